@@ -1,0 +1,1 @@
+//! Templates, sandboxes and keys as users see them.

@@ -1,0 +1,1 @@
+//! The daemon that exports layer stacks as files.

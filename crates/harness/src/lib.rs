@@ -1,0 +1,1 @@
+//! Real servers and sandboxes for tests.

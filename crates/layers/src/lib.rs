@@ -1,0 +1,1 @@
+//! The overlaybd formats, layer stacks and the writable top.

@@ -1,0 +1,1 @@
+//! Namespaces, taps and egress rules for sandboxes.

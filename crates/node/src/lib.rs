@@ -1,0 +1,1 @@
+//! One machine's sandboxes and builds.

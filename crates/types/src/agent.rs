@@ -1,0 +1,59 @@
+//! What the host says to the guest's agent, beside the envd protocol.
+//!
+//! These routes share envd's port, under `/aenv/`. The proxy never forwards them.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Defaults, SandboxId, TemplateId};
+
+pub const PORT: u16 = 49983;
+/// The version of envd whose protocol the agent speaks.
+pub const ENVD_VERSION: &str = "0.6.13";
+
+/// The line that the agent prints on the console once it is listening after a boot.
+pub const READY_LINE: &str = "aenv: agent ready";
+/// Where the initramfs holds the modules to load, uncompressed, in the order of their names.
+pub const BOOT_MODULES_DIR: &str = "boot-modules";
+
+/// POST an [`Init`]; answers 204.
+pub const INIT_PATH: &str = "/aenv/init";
+/// POST; answers 204 once everything that the guest has written is on its disk.
+pub const SYNC_PATH: &str = "/aenv/sync";
+/// GET with `?port=N` and `Upgrade: tcp`; answers 101 and then carries a connection to that
+/// port on the guest's loopback, or 502 if nothing listens there.
+pub const TUNNEL_PATH: &str = "/aenv/tunnel";
+/// GET; answers a [`Usage`].
+pub const USAGE_PATH: &str = "/aenv/usage";
+
+/// Sent after every boot and restore, before any user's traffic. It replaces the previous one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Init {
+    /// Absent while a template is being prepared.
+    pub identity: Option<Identity>,
+    /// The host's wall clock.
+    pub unix_nanos: u64,
+    /// Fresh bytes with which to reseed the kernel's generator.
+    pub entropy: [u8; 32],
+    pub defaults: Defaults,
+    /// A certificate in PEM for programs in the guest to trust, for header injection.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trust: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub sandbox: SandboxId,
+    pub template: TemplateId,
+}
+
+/// The guest's own account of what it uses. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    /// Of all vCPUs together, from 0 to 100, since the previous request or [`Init`].
+    pub cpu_percent: f32,
+    pub memory_used: u64,
+    pub memory_cache: u64,
+    pub memory_total: u64,
+    pub disk_used: u64,
+    pub disk_total: u64,
+}

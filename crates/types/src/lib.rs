@@ -1,0 +1,20 @@
+//! Ids, the snapshot manifest and the messages that cross a boundary.
+#![forbid(unsafe_code)]
+
+pub mod agent;
+mod cause;
+mod id;
+mod manifest;
+pub mod network;
+pub mod pull;
+
+pub use cause::causes;
+pub use id::{
+    BlobId, BuildId, InvalidId, SandboxId, SnapshotId, TemplateId, random_bytes, random_hex,
+};
+pub use manifest::{Defaults, Machine, Manifest, Memory, Platform, RuntimeKind};
+
+/// Bytes in a mebibyte.
+pub const MIB: u64 = 1 << 20;
+/// Bytes in a page of guest memory.
+pub const PAGE_SIZE: u64 = 4096;

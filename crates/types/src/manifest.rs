@@ -1,0 +1,119 @@
+//! What a snapshot is made of.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{BlobId, MIB, SnapshotId};
+
+/// An immutable disk, and the memory of the same instant if the snapshot has any.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// The format of this document; see [`Manifest::VERSION`].
+    pub version: u32,
+    pub id: SnapshotId,
+    /// The capture before this one. It is lineage only: the layer lists are complete.
+    pub parent: Option<SnapshotId>,
+    pub machine: Machine,
+    pub defaults: Defaults,
+    /// The disk's layers, bottom first.
+    pub disk: Vec<BlobId>,
+    /// Absent in a snapshot that restores by booting its disk.
+    pub memory: Option<Memory>,
+}
+
+impl Manifest {
+    pub const VERSION: u32 = 1;
+
+    /// Every blob that a restore reads.
+    pub fn blobs(&self) -> impl Iterator<Item = &BlobId> {
+        let memory =
+            self.memory.iter().flat_map(|m| m.layers.iter().chain([&m.devices, &m.modules]));
+        self.disk.iter().chain(memory)
+    }
+}
+
+/// The running half of a snapshot.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Memory {
+    /// The memory's layers, bottom first.
+    pub layers: Vec<BlobId>,
+    /// The VMM's device state.
+    pub devices: BlobId,
+    /// The one layer of the read-only drive that holds the running kernel's modules.
+    pub modules: BlobId,
+    pub platform: Platform,
+    /// The release of the running kernel.
+    pub kernel: String,
+    /// The digest of the running agent.
+    pub agent: String,
+}
+
+/// What must be the same for saved memory to load.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Platform {
+    pub runtime: RuntimeKind,
+    /// The part of the VMM's version that decides the format of its device state.
+    pub version: String,
+    pub cpu: String,
+}
+
+impl fmt::Display for Platform {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} on {}", self.runtime, self.version, self.cpu)
+    }
+}
+
+/// A VMM and its accelerator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RuntimeKind {
+    Firecracker,
+    QemuKvm,
+    QemuEmulated,
+}
+
+impl fmt::Display for RuntimeKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Firecracker => "firecracker",
+            Self::QemuKvm => "qemu-kvm",
+            Self::QemuEmulated => "qemu-emulated",
+        })
+    }
+}
+
+/// The size of a guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Machine {
+    pub cpus: u32,
+    pub memory_mib: u32,
+    pub disk_mib: u32,
+}
+
+impl Machine {
+    pub fn memory_bytes(self) -> u64 {
+        u64::from(self.memory_mib) * MIB
+    }
+
+    pub fn disk_bytes(self) -> u64 {
+        u64::from(self.disk_mib) * MIB
+    }
+}
+
+impl Default for Machine {
+    fn default() -> Self {
+        Self { cpus: 1, memory_mib: 512, disk_mib: 64 * 1024 }
+    }
+}
+
+/// What a command gets unless it asks for something else.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Defaults {
+    /// In any form that Docker's `USER` takes. Absent means root.
+    pub user: Option<String>,
+    /// Absent means the user's home.
+    pub workdir: Option<String>,
+    pub env: BTreeMap<String, String>,
+}

@@ -1,0 +1,29 @@
+//! The addresses that every guest has, and what it may reach.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+/// Every guest has the same addresses, so that a restore reconfigures nothing.
+pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 21);
+/// The host's end of the tap: the guest's router and resolver.
+pub const GATEWAY_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 22);
+pub const PREFIX_LENGTH: u8 = 30;
+pub const GUEST_MAC: [u8; 6] = [0x02, 0xae, 0, 0, 0, 0x15];
+pub const GATEWAY_MAC: [u8; 6] = [0x02, 0xae, 0, 0, 0, 0x16];
+/// The tap's name inside a sandbox's namespace.
+pub const TAP_NAME: &str = "tap0";
+
+/// Where a guest may connect. Allowing beats denying, and the default is to allow.
+/// Nothing here opens the host, a private range or another sandbox.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Egress {
+    pub allow: Vec<IpNet>,
+    /// In lower case: a name, or `*.` and a name for everything under it.
+    pub allow_domains: Vec<String>,
+    pub deny: Vec<IpNet>,
+    /// Headers to set on HTTP and HTTPS requests, by domain. They allow nothing.
+    pub headers: BTreeMap<String, Vec<(String, String)>>,
+}
