@@ -1,0 +1,75 @@
+//! The distribution's kernel package, downloaded and unpacked but never installed.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::InstallError;
+use crate::distribution::{Distribution, Family, field};
+use crate::files::{self, At};
+use crate::tool::{self, APT_CACHE, APT_GET, DPKG_DEB};
+
+pub(super) struct Unpacked {
+    pub image: PathBuf,
+    pub modules: PathBuf,
+}
+
+pub(super) fn unpack(scratch: &Path, progress: &dyn Fn(&str)) -> Result<Unpacked, InstallError> {
+    let family = Distribution::of_host()?.family;
+    let (meta_packages, wanted) = match family {
+        Family::Debian => {
+            ("^linux-image-(6.12-)?cloud-amd64$", "cloud kernel of Linux 6.12 or later")
+        }
+        Family::Ubuntu => ("^linux-image-virtual$", "package `linux-image-virtual`"),
+    };
+    let names = tool::run(APT_CACHE.command()?.args(["search", "--names-only", meta_packages]))?;
+    let mut records = String::new();
+    for name in names.lines().filter_map(|line| line.split_whitespace().next()) {
+        records += &tool::run(APT_CACHE.command()?.args(["show", name]))?;
+    }
+    let release = choose(family, &records).ok_or(InstallError::NoPackage(wanted))?;
+
+    // Ubuntu, and Debian after 13, split a kernel over several packages.
+    let image_package = format!("linux-image-{release}");
+    let record = tool::run(APT_CACHE.command()?.args(["show", &image_package]))?;
+    let mut packages = vec![image_package.as_str()];
+    packages.extend(dependencies(&record).filter(|name| name.ends_with(release)));
+
+    let (downloads, root) = (scratch.join("downloads"), scratch.join("package"));
+    files::make_dir(&downloads)?;
+    progress(&format!("downloading {image_package}"));
+    tool::run(APT_GET.command()?.arg("download").args(&packages).current_dir(&downloads))
+        .map_err(|source| InstallError::Download { packages: packages.join(" and "), source })?;
+    for entry in fs::read_dir(&downloads).at("list", &downloads)? {
+        let package = entry.at("list", &downloads)?.path();
+        tool::run(DPKG_DEB.command()?.arg("--extract").arg(package).arg(&root))?;
+    }
+
+    let find = |what: &str, places: [String; 2]| {
+        let found = places.iter().map(|place| root.join(place)).find(|path| path.exists());
+        found.ok_or_else(|| InstallError::IncompletePackage(what.to_owned()))
+    };
+    let modules = [format!("usr/lib/modules/{release}"), format!("lib/modules/{release}")];
+    let images = [format!("boot/vmlinuz-{release}"), format!("{}/vmlinuz", modules[0])];
+    Ok(Unpacked { image: find("vmlinuz", images)?, modules: find("modules", modules)? })
+}
+
+fn dependencies(record: &str) -> impl Iterator<Item = &str> {
+    let list = field(record, "Depends").unwrap_or_default();
+    list.split(',').filter_map(|dependency| dependency.split_whitespace().next())
+}
+
+/// The newest release that a meta-package names. On Debian, 6.12 beats later series.
+fn choose(family: Family, records: &str) -> Option<&str> {
+    const TESTED: &[u32] = &[6, 12];
+    records
+        .split("\n\n")
+        .flat_map(dependencies)
+        .filter_map(|name| name.strip_prefix("linux-image-"))
+        .map(|release| {
+            let numbers = release.split(|c: char| !c.is_ascii_digit());
+            (numbers.filter_map(|number| number.parse().ok()).collect::<Vec<u32>>(), release)
+        })
+        .filter(|(version, _)| family == Family::Ubuntu || version.as_slice() >= TESTED)
+        .max_by_key(|(version, _)| (version.starts_with(TESTED), version.clone()))
+        .map(|(_, release)| release)
+}
