@@ -16,6 +16,11 @@ pub const GATEWAY_MAC: [u8; 6] = [0x02, 0xae, 0, 0, 0, 0x16];
 /// The tap's name inside a sandbox's namespace.
 pub const TAP_NAME: &str = "tap0";
 
+/// [`GUEST_MAC`] as text.
+pub fn guest_mac() -> String {
+    GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":")
+}
+
 /// Where a guest may connect. Allowing beats denying, and the default is to allow.
 /// Nothing here opens the host, a private range or another sandbox.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,1 +1,103 @@
 //! Firecracker and QEMU behind one trait.
+//!
+//! Both are given the same files ([`Spec`]) and show the guest the same devices: a root disk,
+//! a read-only modules drive, a network card on the namespace's tap, and a serial console.
+
+mod console;
+mod cpu;
+mod error;
+mod firecracker;
+mod jail;
+mod kernel;
+mod process;
+mod qemu;
+
+use std::fmt::Debug;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
+
+use aenv_types::{Machine, Platform};
+use async_trait::async_trait;
+
+pub use console::Console;
+pub use error::{CallError, SaveError, StartError};
+pub use firecracker::Firecracker;
+pub use jail::Jails;
+pub use process::Process;
+pub use qemu::{Accelerator, Qemu};
+
+/// What a VMM is given, whether it boots or restores.
+#[derive(Debug)]
+pub struct Spec<'a> {
+    pub machine: Machine,
+    pub jails: &'a Jails,
+    /// The user that the VMM runs as. `None` leaves it unconfined, for baselines.
+    pub uid: Option<u32>,
+    /// The network namespace that holds the tap.
+    pub namespace: BorrowedFd<'a>,
+    pub disk: &'a Path,
+    pub modules: &'a Path,
+    /// A file as long as the guest's memory, for a VMM that writes changed pages itself.
+    pub changes: &'a Path,
+}
+
+/// The files of a cold boot.
+#[derive(Clone, Debug)]
+pub struct Boot {
+    pub kernel: PathBuf,
+    pub initramfs: PathBuf,
+}
+
+/// A VMM program, ready to start guests.
+#[async_trait]
+pub trait Runtime: Debug + Send + Sync {
+    fn platform(&self) -> &Platform;
+
+    /// Starts a kernel. It returns before the guest is up.
+    async fn boot(&self, spec: &Spec<'_>, boot: &Boot) -> Result<Box<dyn Vm>, StartError>;
+
+    /// Runs saved `devices` over a private mapping of `memory`.
+    async fn restore(
+        &self,
+        spec: &Spec<'_>,
+        memory: &Path,
+        devices: &[u8],
+    ) -> Result<Box<dyn Vm>, StartError>;
+}
+
+/// A guest and its VMM. Dropping it kills both.
+#[async_trait]
+pub trait Vm: Debug + Send + Sync {
+    fn process(&self) -> &Process;
+
+    /// Stops the vCPUs.
+    async fn stop(&mut self) -> Result<(), CallError>;
+
+    /// Lets stopped vCPUs run again.
+    async fn proceed(&mut self) -> Result<(), CallError>;
+
+    /// Drains a stopped guest's I/O, and saves its devices and every page that has changed since
+    /// the last save that succeeded.
+    async fn save(&mut self) -> Result<Saved, SaveError>;
+
+    /// The VMM's own full save of a stopped guest, into its directory, as a baseline.
+    async fn save_stock(&mut self) -> Result<(), SaveError>;
+}
+
+/// The result of [`Vm::save`].
+#[derive(Debug)]
+pub struct Saved {
+    pub devices: Vec<u8>,
+    pub pages: Pages,
+}
+
+/// Where the changed pages are.
+#[derive(Debug)]
+pub enum Pages {
+    /// In [`Spec::changes`].
+    Written,
+    /// Still in the VMM, at these byte offsets from `address`, until the guest runs again.
+    /// They may include pages that an earlier save gave too.
+    InProcess { pid: u32, address: u64, ranges: Vec<Range<u64>> },
+}

@@ -1,0 +1,109 @@
+//! QEMU's command line. The devices and their order are part of every saved state.
+
+use std::path::Path;
+
+use aenv_types::network::{TAP_NAME, guest_mac};
+use serde_json::json;
+use tokio::process::Command;
+
+use super::{Accelerator, Qemu};
+use crate::{Boot, Spec, cpu, kernel};
+
+pub(super) const MACHINE: &str = "microvm";
+
+#[derive(Clone, Copy)]
+pub(super) enum Origin<'a> {
+    Boot(&'a Boot),
+    Restore { memory: &'a Path, devices: &'a [u8] },
+}
+
+/// The monitor's listening socket must be given as standard input.
+pub(super) fn build(qemu: &Qemu, spec: &Spec<'_>, origin: Origin<'_>) -> Command {
+    let mut command = Command::new(&qemu.binary);
+    command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
+    command.args(["-chardev", "socket,id=monitor,fd=0,server=on,wait=off"]);
+    command.args(["-mon", "chardev=monitor,mode=control"]);
+    command.args(["-chardev", "file,id=console,path=/proc/self/fd/1,append=on"]);
+    command.args(["-serial", "chardev:console"]);
+    add_machine(&mut command, qemu, spec);
+    add_devices(&mut command, spec);
+    add_origin(&mut command, qemu, spec, origin);
+    if let Some(uid) = spec.uid {
+        add_confinement(&mut command, qemu, uid);
+    }
+    command
+}
+
+fn add_machine(command: &mut Command, qemu: &Qemu, spec: &Spec<'_>) {
+    // An emulated kernel hangs at boot without the PIT and the PIC.
+    let machine = "memory-backend=ram,pit=on,pic=on,rtc=on,suppress-vmdesc=on";
+    command.arg("-machine").arg(format!("{MACHINE},{machine}"));
+    command.arg("-accel").arg(match qemu.accelerator {
+        Accelerator::Kvm => "kvm",
+        Accelerator::Emulation => "tcg,tb-size=256",
+    });
+    command.args(["-cpu", &qemu.cpu, "-smp", &spec.machine.cpus.to_string()]);
+    command.args(["-m", &format!("{}M", spec.machine.memory_mib)]);
+}
+
+fn add_devices(command: &mut Command, spec: &Spec<'_>) {
+    command.args(["-global", "virtio-mmio.force-legacy=false"]);
+    for (name, path, read_only) in [("disk", spec.disk, false), ("modules", spec.modules, true)] {
+        let drive = json!({
+            "driver": "file", "node-name": name, "filename": path.to_string_lossy(),
+            "read-only": read_only, "discard": "unmap", "locking": "off",
+            // Other guests are using the modules drive's cached pages.
+            "drop-cache": false,
+        });
+        command.arg("-blockdev").arg(drive.to_string());
+        // The default for a full host disk is to stop the guest and tell nobody.
+        command.arg("-device").arg(format!("virtio-blk-device,drive={name},werror=report"));
+    }
+    let mac = guest_mac();
+    command.arg("-netdev").arg(format!("tap,id=net,ifname={TAP_NAME},script=no,downscript=no"));
+    command
+        .arg("-device")
+        .arg(format!("virtio-net-device,netdev=net,mac={mac},guest_announce=off"));
+}
+
+fn add_origin(command: &mut Command, qemu: &Qemu, spec: &Spec<'_>, origin: Origin<'_>) {
+    let size = spec.machine.memory_bytes();
+    let memory = match origin {
+        Origin::Boot(boot) => {
+            command.arg("-kernel").arg(&boot.kernel).arg("-initrd").arg(&boot.initramfs);
+            command.arg("-append").arg(kernel_arguments(qemu));
+            json!({"qom-type": "memory-backend-ram", "id": "ram", "size": size})
+        }
+        Origin::Restore { memory, .. } => {
+            command.args(["-incoming", "defer"]);
+            json!({
+                "qom-type": "memory-backend-file", "id": "ram", "size": size,
+                "mem-path": memory.to_string_lossy(), "share": false,
+            })
+        }
+    };
+    command.arg("-object").arg(memory.to_string());
+}
+
+fn kernel_arguments(qemu: &Qemu) -> String {
+    let arguments = format!("{} reboot=t", kernel::ARGUMENTS);
+    match qemu.accelerator {
+        Accelerator::Kvm => arguments,
+        // Measuring the counter against the PIT fails when the host is busy, so it is told.
+        // An emulator does not speculate, so mitigations would only cost time.
+        Accelerator::Emulation => {
+            let khz = qemu.counter_khz.get_or_init(cpu::counter_khz);
+            format!("{arguments} tsc=reliable tsc_early_khz={khz} mitigations=off")
+        }
+    }
+}
+
+/// QEMU opens its files first, and gives up root and the filesystem before the guest runs.
+fn add_confinement(command: &mut Command, qemu: &Qemu, uid: u32) {
+    command.args(["-sandbox", "on,obsolete=deny,spawn=deny,resourcecontrol=deny"]);
+    if qemu.version >= (9, 1) {
+        command.arg("-run-with").arg(format!("chroot=.,user={uid}:{uid}"));
+    } else {
+        command.args(["-run-with", "chroot=.", "-runas", &format!("{uid}:{uid}")]);
+    }
+}

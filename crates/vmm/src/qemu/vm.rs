@@ -1,0 +1,123 @@
+//! One running QEMU.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+
+use aenv_types::MIB;
+use async_trait::async_trait;
+use serde_json::{Value, json};
+
+use super::api::Api;
+use super::command::{self, Origin};
+use super::{Qemu, pages, state};
+use crate::error::{CALL_LIMIT, SAVE_LIMIT};
+use crate::jail::{Jail, with_short_path};
+use crate::{CallError, Pages, Process, SaveError, Saved, Spec, StartError, Vm};
+
+const MONITOR: &str = "monitor";
+const INCOMING: &str = "incoming";
+const DEVICES: &str = "devices";
+
+#[derive(Debug)]
+pub(super) struct QemuVm {
+    process: Process,
+    api: Api,
+    memory_bytes: u64,
+}
+
+impl QemuVm {
+    pub async fn start(
+        qemu: &Qemu,
+        spec: &Spec<'_>,
+        origin: Origin<'_>,
+    ) -> Result<Self, StartError> {
+        let jail = spec.jails.create(Path::new("root")).map_err(StartError::Jail)?;
+        std::os::unix::fs::chown(&jail.root, spec.uid, spec.uid).map_err(StartError::Jail)?;
+        if let Origin::Restore { devices, .. } = origin {
+            let stream = state::as_migration(devices).ok_or(StartError::ForeignState)?;
+            jail.give(INCOMING, &stream).map_err(StartError::Jail)?;
+        }
+        let (listener, monitor) = monitor_socket(&jail).map_err(StartError::Jail)?;
+        let mut command = command::build(qemu, spec, origin);
+        command.stdin(listener);
+        let process = Process::spawn(command, jail, spec.namespace, || Ok(())).await?;
+
+        let ready = async {
+            let mut api = Api::connect(monitor).await?;
+            if let Origin::Restore { .. } = origin {
+                let from = json!({"uri": format!("file:{INCOMING}")});
+                let resumed = |event: &Value| (event["event"] == "RESUME").then_some(Ok(()));
+                api.call_until("migrate-incoming", from, CALL_LIMIT, resumed).await?;
+            }
+            Ok(api)
+        };
+        match ready.await {
+            Ok(api) => Ok(Self { process, api, memory_bytes: spec.machine.memory_bytes() }),
+            Err(error) => Err(process.explain(error).await),
+        }
+    }
+
+    /// Where the guest's memory starts in QEMU's address space.
+    async fn memory_address(&mut self) -> Result<u64, SaveError> {
+        // Firmware overlays the first mebibyte.
+        let question = json!({"command-line": format!("gpa2hva {MIB:#x}")});
+        let reply = self.api.call("human-monitor-command", question).await?;
+        let digits = reply.as_str().and_then(|text| text.trim().rsplit_once(" is 0x"));
+        digits
+            .and_then(|(_, digits)| u64::from_str_radix(digits, 16).ok()?.checked_sub(MIB))
+            .ok_or_else(|| SaveError::Pages(io::Error::other(format!("QEMU answered {reply}"))))
+    }
+}
+
+/// Connects before QEMU exists, so that nothing has to wait for its socket to appear.
+fn monitor_socket(jail: &Jail) -> io::Result<(OwnedFd, tokio::net::UnixStream)> {
+    with_short_path(&jail.dir, MONITOR, |path| {
+        let listener = UnixListener::bind(path)?;
+        let stream = UnixStream::connect(path)?;
+        stream.set_nonblocking(true)?;
+        Ok((listener.into(), tokio::net::UnixStream::from_std(stream)?))
+    })
+}
+
+#[async_trait]
+impl Vm for QemuVm {
+    fn process(&self) -> &Process {
+        &self.process
+    }
+
+    async fn stop(&mut self) -> Result<(), CallError> {
+        self.api.call("stop", json!({})).await.map(drop)
+    }
+
+    async fn proceed(&mut self) -> Result<(), CallError> {
+        self.api.call("cont", json!({})).await.map(drop)
+    }
+
+    async fn save(&mut self) -> Result<Saved, SaveError> {
+        // `live` would hand the disks over to another process.
+        let to = json!({"filename": DEVICES, "live": false});
+        self.api.call("xen-save-devices-state", to).await?;
+        let devices = self.process.jail.take(DEVICES).map_err(SaveError::Devices)?;
+
+        let (pid, length) = (self.process.pid(), self.memory_bytes);
+        let address = self.memory_address().await?;
+        let scan = tokio::task::spawn_blocking(move || pages::written(pid, address, length));
+        let ranges = scan.await.map_err(io::Error::other).flatten().map_err(SaveError::Pages)?;
+        Ok(Saved { devices, pages: Pages::InProcess { pid, address, ranges } })
+    }
+
+    async fn save_stock(&mut self) -> Result<(), SaveError> {
+        let events = json!({"capabilities": [{"capability": "events", "state": true}]});
+        self.api.call("migrate-set-capabilities", events).await?;
+        // By default it would be held to 128 MiB a second.
+        self.api.call("migrate-set-parameters", json!({"max-bandwidth": 1_u64 << 40})).await?;
+        let ended = |event: &Value| match event["data"]["status"].as_str()? {
+            "completed" => Some(Ok(())),
+            "failed" => Some(Err("the save failed".to_owned())),
+            _ => None,
+        };
+        Ok(self.api.call_until("migrate", json!({"uri": "file:stock"}), SAVE_LIMIT, ended).await?)
+    }
+}
