@@ -1,1 +1,45 @@
 //! Namespaces, taps and egress rules for sandboxes.
+//!
+//! ```text
+//!            a sandbox's namespace                        the host
+//! guest ─ tap0 ─┬─ its policy, NAT ─────┬─ uplink ─ aenvN ─ bans, NAT ─ internet
+//!               ├─ proxy (80, 443) ─────┘
+//!               ├─ resolver (53) ···························· the host's resolvers
+//!               └─ `Dialer::dial`, `Link::listen`
+//! ```
+
+mod authority;
+mod bans;
+mod dial;
+mod firewall;
+mod host;
+mod link;
+mod namespace;
+mod netlink;
+mod network;
+mod nft;
+mod policy;
+mod proxy;
+mod ranges;
+mod slot;
+mod tap;
+mod veth;
+
+pub use authority::{Authority, AuthorityError, IssueError};
+pub use dial::Dialer;
+pub use link::{EgressError, Link, TakeError};
+pub use network::{Config, Network, StartError};
+pub use policy::{InvalidEgress, check_egress};
+
+/// How many links a host can have, over all its servers.
+pub const MAX_LINKS: u32 = slot::COUNT;
+
+/// Runs `work` to its end on a thread that may block, even if the caller stops waiting.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
+        Ok(value) => value,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // The runtime is shutting down, and is about to drop this task.
+        Err(Err(_)) => std::future::pending().await,
+    }
+}

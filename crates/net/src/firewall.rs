@@ -1,0 +1,141 @@
+//! The rules inside a sandbox's namespace, which carry its own policy.
+
+use std::io;
+use std::net::SocketAddrV4;
+
+use aenv_types::network::{GATEWAY_ADDRESS, GUEST_ADDRESS, TAP_NAME};
+use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, ipproto};
+
+use crate::namespace::Namespace;
+use crate::netlink::Socket;
+use crate::nft::Address::{Destination, Source};
+use crate::nft::Side::{In, Out};
+use crate::nft::{Batch, Hook, Rule, State, rule};
+use crate::policy::Policy;
+use crate::proxy;
+use crate::veth::UPLINK;
+
+const TABLE: &str = "aenv";
+
+#[derive(Debug)]
+pub struct Firewall {
+    /// Kept open, as closing one after a change can wait for the kernel to free the old rules.
+    netfilter: Socket,
+}
+
+impl Firewall {
+    /// Installs the rules in this thread's namespace.
+    pub fn install(policy: &Policy) -> io::Result<Firewall> {
+        let mut batch = Batch::new(TABLE);
+        batch.add_table();
+        batch.refusal();
+        batch.chain("policy", None, refusals(policy));
+        batch.chain("divert", Some(Hook::DestinationNat), diversions(policy));
+        let spoofed = from_guest().is_not(Source, GUEST_ADDRESS).drop();
+        batch.chain("arrival", Some(Hook::Arrival), [spoofed]);
+        batch.chain(
+            "forward",
+            Some(Hook::Forward),
+            [
+                rule().jump("policy"),
+                rule().state(State::Known).accept(),
+                // A connection from before a pause, which would otherwise hang.
+                rule().tcp_midstream().refuse(),
+                from_guest().interface(Out, UPLINK).state(State::New).accept(),
+                rule().refuse(),
+            ],
+        );
+        batch.chain(
+            "input",
+            Some(Hook::Input),
+            [
+                from_guest().is(Destination, GATEWAY_ADDRESS).accept(),
+                rule().state(State::Known).accept(),
+                // Resetting the far end for a late segment would also end a healthy connection.
+                rule().state(State::Invalid).drop(),
+                rule().refuse(),
+            ],
+        );
+        let node = rustix::process::geteuid().as_raw();
+        batch.chain(
+            "output",
+            Some(Hook::Output),
+            [
+                rule().interface(Out, TAP_NAME).accept(),
+                // The VMM lives here too, under another user, and has no business outside.
+                rule().interface(Out, UPLINK).socket_owner(node).accept(),
+                rule().state(State::New).refuse(),
+            ],
+        );
+        let masquerade = rule().interface(Out, UPLINK).masquerade();
+        batch.chain("postrouting", Some(Hook::SourceNat), [masquerade]);
+
+        let mut netfilter = Socket::netfilter()?;
+        batch.commit(&mut netfilter)?;
+        Ok(Firewall { netfilter })
+    }
+
+    /// Takes effect between one packet and the next, on open connections too.
+    pub fn apply(&mut self, policy: &Policy) -> io::Result<()> {
+        let mut batch = Batch::new(TABLE);
+        batch.replace("policy", refusals(policy));
+        batch.replace("divert", diversions(policy));
+        batch.commit(&mut self.netfilter)
+    }
+
+    /// Resets the forwarded connections that `policy` has stopped, so that no reader waits on one.
+    ///
+    /// A reset needs a sequence number that only the guest knows. A stray SYN makes the guest
+    /// state it (RFC 5961), and the rules answer that packet with the reset.
+    pub fn cut(&mut self, namespace: &Namespace, policy: &Policy) -> io::Result<()> {
+        let mut flows = self.netfilter.flows_from(GUEST_ADDRESS)?;
+        flows.retain(|f| f.responder != GATEWAY_ADDRESS && !policy.reaches(None, f.responder));
+        let raw = namespace.enter(|| {
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            Ok(net::socket_with(AddressFamily::INET, SocketType::RAW, flags, Some(ipproto::RAW))?)
+        })?;
+        for flow in flows {
+            self.netfilter.forget(&flow)?;
+            if flow.tcp {
+                let packet = syn(flow.destination, flow.source);
+                // If this is lost, the guest's next packet draws the reset.
+                let _ = net::sendto(&raw, &packet, SendFlags::empty(), &flow.source);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn from_guest() -> Rule {
+    rule().interface(In, TAP_NAME)
+}
+
+fn refusals(policy: &Policy) -> [Rule; 2] {
+    let replies = rule().interface(In, UPLINK).state(State::Established);
+    [
+        from_guest().within(Destination, &policy.refused).refuse(),
+        replies.within(Source, &policy.refused).refuse(),
+    ]
+}
+
+fn diversions(policy: &Policy) -> [Rule; 2] {
+    [proxy::HTTP, proxy::HTTPS].map(|port| {
+        from_guest().tcp_port(port).within(Destination, &policy.diverted).redirect(proxy::PORT)
+    })
+}
+
+/// The kernel fills in the IP header's length and checksum.
+fn syn(from: SocketAddrV4, to: SocketAddrV4) -> Vec<u8> {
+    let addresses = [from.ip().octets(), to.ip().octets()].concat();
+    let mut tcp = [0; 20];
+    tcp[..2].copy_from_slice(&from.port().to_be_bytes());
+    tcp[2..4].copy_from_slice(&to.port().to_be_bytes());
+    tcp[12..14].copy_from_slice(&[5 << 4, 0x02]);
+    let covered = [&addresses[..], &[0, 6, 0, 20], &tcp].concat();
+    let sum = covered.chunks(2).fold(0_u16, |sum, word| {
+        let (sum, carry) = sum.overflowing_add(u16::from_be_bytes([word[0], word[1]]));
+        sum + u16::from(carry)
+    });
+    tcp[16..18].copy_from_slice(&(!sum).to_be_bytes());
+    [&[0x45, 0, 0, 0, 0, 0, 0, 0, 64, 6, 0, 0], &addresses[..], &tcp].concat()
+}

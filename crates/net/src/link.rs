@@ -1,0 +1,189 @@
+//! One sandbox's network: its namespace, and the tasks that serve it.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use aenv_types::network::{Egress, GATEWAY_ADDRESS};
+use tokio::io::unix::AsyncFd;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+use tokio_util::sync::DropGuard;
+
+use crate::dial::Dialer;
+use crate::firewall::Firewall;
+use crate::namespace::{self, Namespace};
+use crate::netlink::{Socket, route, sockets};
+use crate::network::Shared;
+use crate::policy::{InvalidEgress, Policy};
+use crate::slot::Slot;
+use crate::veth::Veth;
+use crate::{blocking, tap};
+
+/// A new namespace copies its IPv4 settings from the machine's first, so none is taken on trust.
+const SETTINGS: [(&str, &str); 6] = [
+    ("ipv4/ip_forward", "1"),
+    ("ipv4/conf/default/forwarding", "1"),
+    ("ipv4/conf/all/accept_source_route", "0"),
+    ("ipv4/conf/all/route_localnet", "0"),
+    // Every refusal is answered, not only the first few.
+    ("ipv4/icmp_ratemask", "0"),
+    // A segment outside the window would count as invalid, and draw a reset.
+    ("netfilter/nf_conntrack_tcp_be_liberal", "1"),
+];
+const LOOPBACK: u32 = 1;
+
+#[derive(Debug, thiserror::Error)]
+pub enum TakeError {
+    #[error("cannot make a network namespace")]
+    Namespace(#[source] io::Error),
+    #[error("cannot install a sandbox's firewall")]
+    Firewall(#[source] io::Error),
+    #[error("cannot make a sandbox's tap")]
+    Tap(#[source] io::Error),
+    #[error("cannot join a sandbox's namespace to the host")]
+    Veth(#[source] io::Error),
+    #[error("cannot listen inside a sandbox's namespace")]
+    Listen(#[source] io::Error),
+    #[error(transparent)]
+    Egress(#[from] EgressError),
+    #[error("the network is shutting down")]
+    ShutDown,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum EgressError {
+    #[error(transparent)]
+    Invalid(#[from] InvalidEgress),
+    #[error("cannot change a sandbox's firewall")]
+    Firewall(#[source] io::Error),
+}
+
+/// One sandbox's network. Dropping it tears the namespace down in the background.
+#[derive(Debug)]
+pub struct Link {
+    namespace: Arc<Namespace>,
+    slot: Slot,
+    dialer: Dialer,
+    firewall: Arc<Mutex<Firewall>>,
+    policy: watch::Sender<Arc<Policy>>,
+    shared: Arc<Shared>,
+    runtime: Handle,
+    _end: DropGuard,
+}
+
+impl Link {
+    /// Makes a link with the default policy. Blocks, and needs a runtime's context.
+    pub(crate) fn create(shared: &Arc<Shared>) -> Result<Link, TakeError> {
+        let policy = Policy::open(&shared.host.bans);
+        let namespace = Arc::new(Namespace::create().map_err(TakeError::Namespace)?);
+        let firewall =
+            namespace.enter(|| Firewall::install(&policy)).map_err(TakeError::Firewall)?;
+        let mut routing = namespace.enter(configure).map_err(TakeError::Namespace)?;
+        let veth = Veth::create(&shared.host, &namespace, &mut routing).map_err(TakeError::Veth)?;
+        let changes = namespace
+            .enter(|| {
+                tap::create(&mut routing)?;
+                AsyncFd::new(Socket::interface_changes()?)
+            })
+            .map_err(TakeError::Tap)?;
+
+        let policy = watch::Sender::new(Arc::new(policy));
+        let (working, tap_working) = watch::channel(false);
+        let ended = shared.stopped.child_token();
+        let services = async move {
+            tap::follow(changes, working).await;
+        };
+        let link = Link {
+            namespace: namespace.clone(),
+            slot: veth.slot(),
+            dialer: Dialer {
+                namespace: Arc::downgrade(&namespace),
+                tap_working,
+                ended: ended.clone(),
+            },
+            firewall: Arc::new(Mutex::new(firewall)),
+            policy,
+            shared: shared.clone(),
+            runtime: Handle::current(),
+            _end: ended.clone().drop_guard(),
+        };
+        shared.tasks.spawn(async move {
+            ended.run_until_cancelled(services).await;
+            ended.cancelled().await;
+            blocking(move || tear_down(&namespace, veth)).await;
+        });
+        Ok(link)
+    }
+
+    /// For the VMM to join. It then opens the tap by name, which needs no privilege.
+    pub fn namespace(&self) -> BorrowedFd<'_> {
+        self.namespace.as_fd()
+    }
+
+    /// Below [`MAX_LINKS`](crate::MAX_LINKS), and unique among the live links of all servers here.
+    pub fn slot(&self) -> u32 {
+        self.slot.0
+    }
+
+    pub fn dialer(&self) -> Dialer {
+        self.dialer.clone()
+    }
+
+    /// Replaces the policy in one step, and cuts the connections that it forbids.
+    pub async fn set_egress(&self, egress: &Egress) -> Result<(), EgressError> {
+        self.enforce(Policy::new(egress, &self.shared.host.bans)?).await
+    }
+
+    /// Listens on the gateway's address. The guest may connect whatever its policy.
+    pub fn listen(&self, port: u16) -> io::Result<TcpListener> {
+        let _context = self.runtime.enter();
+        self.namespace.enter(|| listen(port))
+    }
+
+    pub(crate) async fn enforce(&self, policy: Policy) -> Result<(), EgressError> {
+        let (namespace, firewall) = (self.namespace.clone(), self.firewall.clone());
+        let current = self.policy.clone();
+        let has_guest = *self.dialer.tap_working.borrow();
+        // One piece of work, so that a caller who gives up cannot leave kernel and proxy at odds.
+        blocking(move || {
+            let mut firewall = firewall.lock().unwrap_or_else(PoisonError::into_inner);
+            let policy = Arc::new(policy);
+            firewall.apply(&policy).map_err(EgressError::Firewall)?;
+            current.send_replace(policy.clone());
+            if has_guest && let Err(error) = firewall.cut(&namespace, &policy) {
+                tracing::warn!(%error, "forbidden connections are blocked, but were not reset");
+            }
+            Ok(())
+        })
+        .await
+    }
+}
+
+/// Listens on the gateway's address in this thread's namespace.
+pub(crate) fn listen(port: u16) -> io::Result<TcpListener> {
+    let socket = TcpSocket::new_v4()?;
+    socket.set_reuseaddr(true)?;
+    socket.set_nodelay(true)?;
+    socket.bind((GATEWAY_ADDRESS, port).into())?;
+    socket.listen(256)
+}
+
+/// Sets up this thread's new namespace, and returns a routing socket of it.
+fn configure() -> io::Result<Socket> {
+    namespace::disable_ipv6("default")?;
+    SETTINGS.iter().try_for_each(|(name, value)| namespace::set(name, value))?;
+    let mut routing = Socket::route()?;
+    // A refusal of a local socket comes back this way.
+    routing.execute(&[route::set_up(LOOPBACK, true)])?;
+    Ok(routing)
+}
+
+fn tear_down(namespace: &Namespace, veth: Veth) {
+    // A connection to a guest that is gone would hang, and hold the namespace for minutes.
+    if let Err(error) = namespace.enter(sockets::abort_connections) {
+        tracing::debug!(%error, "cannot abort a sandbox's connections");
+    }
+    drop(veth);
+}

@@ -1,0 +1,215 @@
+//! A server's share of the host's network, and its pool of links made ahead.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use aenv_types::causes;
+use aenv_types::network::Egress;
+use ipnet::IpNet;
+use rustls::pki_types::CertificateDer;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::TaskTracker;
+
+use crate::authority::Authority;
+use crate::bans::Bans;
+use crate::blocking;
+use crate::host::Host;
+use crate::link::{EgressError, Link, TakeError};
+use crate::namespace::Namespace;
+use crate::policy::Policy;
+
+/// Making a link takes CPU and kernel locks that the guest now starting needs.
+const QUIET_AFTER_TAKE: Duration = Duration::from_millis(300);
+const RETRY: Duration = Duration::from_secs(1);
+const FIREWALL_CHECK: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Short, and unique to the data directory, as several servers may share a host.
+    pub instance: String,
+    /// Private ranges and addresses of the host that guests may reach, if their own policy agrees.
+    pub open_ranges: Vec<IpNet>,
+    /// Empty for those of `/etc/resolv.conf`.
+    pub resolvers: Vec<SocketAddr>,
+    /// How many links to keep made ahead.
+    pub spare: usize,
+    /// Signs the certificates used for header injection.
+    pub authority: Authority,
+    /// Trusted, besides the system's, when injecting into HTTPS.
+    pub upstream_roots: Vec<CertificateDer<'static>>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("the instance name {0:?} is not 1 to 64 letters, digits, `-` or `_`")]
+    Instance(String),
+    #[error("{0} cannot be opened: it is IPv6, loopback, multicast or the sandboxes' own range")]
+    OpenRange(IpNet),
+    #[error("cannot read the resolvers from /etc/resolv.conf")]
+    Resolvers(#[source] io::Error),
+    #[error("an upstream root certificate is unusable")]
+    Root(#[source] rustls::Error),
+    #[error("cannot set up the host's firewall, which needs root and a kernel with nftables")]
+    Host(#[source] io::Error),
+}
+
+#[derive(Clone, Debug)]
+pub struct Network {
+    shared: Arc<Shared>,
+    pool: Arc<Pool>,
+    _stop_filling: Arc<DropGuard>,
+}
+
+/// What every link needs of its network.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub host: Arc<Host>,
+    pub tasks: TaskTracker,
+    pub stopped: CancellationToken,
+}
+
+#[derive(Debug)]
+struct Pool {
+    size: usize,
+    state: Mutex<Spares>,
+    taken: Notify,
+}
+
+#[derive(Debug)]
+struct Spares {
+    links: VecDeque<Link>,
+    quiet_until: Instant,
+}
+
+impl Network {
+    /// Treats the namespace of the calling thread as the host, and clears what a crashed run of
+    /// this instance left there.
+    pub async fn start(config: Config) -> Result<Network, StartError> {
+        let Config { instance, open_ranges, spare, .. } = config;
+        let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+        if !(1..=64).contains(&instance.len()) || !instance.bytes().all(plain) {
+            return Err(StartError::Instance(instance));
+        }
+        if let Some(range) = open_ranges.iter().find(|range| !Bans::can_open(**range)) {
+            return Err(StartError::OpenRange(*range));
+        }
+        let namespace = Namespace::current().map_err(StartError::Host)?;
+        let host = blocking(move || Host::prepare(namespace, &instance, Bans::new(&open_ranges)));
+        let host = Arc::new(host.await.map_err(StartError::Host)?);
+
+        let stopped = CancellationToken::new();
+        let shared = Arc::new(Shared { host, tasks: TaskTracker::new(), stopped });
+        let state = Mutex::new(Spares { links: VecDeque::new(), quiet_until: Instant::now() });
+        let pool = Arc::new(Pool { size: spare, state, taken: Notify::new() });
+        let filling = shared.stopped.child_token();
+        let (fill, guard) = (fill(shared.clone(), pool.clone()), guard(shared.host.clone()));
+        shared.tasks.spawn(filling.clone().run_until_cancelled_owned(async {
+            tokio::join!(fill, guard);
+        }));
+        Ok(Network { shared, pool, _stop_filling: Arc::new(filling.drop_guard()) })
+    }
+
+    /// A link that no sandbox has had, with `egress` in force.
+    pub async fn take(&self, egress: &Egress) -> Result<Link, TakeError> {
+        let policy = (*egress != Egress::default())
+            .then(|| Policy::new(egress, &self.shared.host.bans).map_err(EgressError::from))
+            .transpose()?;
+        if self.shared.stopped.is_cancelled() {
+            return Err(TakeError::ShutDown);
+        }
+        let link = match self.pool.take() {
+            Some(link) => link,
+            None => create(&self.shared).await?,
+        };
+        if let Some(policy) = policy {
+            link.enforce(policy).await?;
+        }
+        Ok(link)
+    }
+
+    /// Tears down every link, also those still held, and leaves the host as it was.
+    pub async fn shutdown(&self) {
+        self.shared.stopped.cancel();
+        self.shared.tasks.close();
+        self.shared.tasks.wait().await;
+        self.pool.lock().links.clear();
+        let host = self.shared.host.clone();
+        blocking(move || host.restore()).await;
+    }
+}
+
+impl Pool {
+    fn take(&self) -> Option<Link> {
+        let mut spares = self.lock();
+        spares.quiet_until = Instant::now() + QUIET_AFTER_TAKE;
+        self.taken.notify_one();
+        spares.links.pop_front()
+    }
+
+    /// Returns when it is time to make a link.
+    async fn wants_one(&self) {
+        loop {
+            let (count, quiet_until) = {
+                let spares = self.lock();
+                (spares.links.len(), spares.quiet_until)
+            };
+            let short = count < self.size;
+            if short && (count == 0 || quiet_until <= Instant::now()) {
+                return;
+            }
+            tokio::select! {
+                () = self.taken.notified() => {}
+                () = sleep_until(quiet_until), if short => {}
+            }
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Spares> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+async fn create(shared: &Arc<Shared>) -> Result<Link, TakeError> {
+    // Counted before the check, so that a shutdown either waits for this link or prevents it.
+    let pending = shared.tasks.token();
+    if shared.stopped.is_cancelled() {
+        return Err(TakeError::ShutDown);
+    }
+    let shared = shared.clone();
+    blocking(move || {
+        let _pending = pending;
+        Link::create(&shared)
+    })
+    .await
+}
+
+async fn fill(shared: Arc<Shared>, pool: Arc<Pool>) {
+    loop {
+        pool.wants_one().await;
+        match create(&shared).await {
+            Ok(link) => pool.lock().links.push_back(link),
+            Err(TakeError::ShutDown) => return,
+            Err(error) => {
+                tracing::warn!("cannot make a spare link: {}", causes(&error));
+                sleep(RETRY).await;
+            }
+        }
+    }
+}
+
+/// Reloading the host's firewall flushes our rules with the rest.
+async fn guard(host: Arc<Host>) {
+    loop {
+        sleep(FIREWALL_CHECK).await;
+        let host = host.clone();
+        if let Err(error) = blocking(move || host.repair()).await {
+            tracing::warn!(%error, "cannot check the host's firewall");
+            sleep(RETRY).await;
+        }
+    }
+}

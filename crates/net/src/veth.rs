@@ -1,0 +1,118 @@
+//! The veth pair that joins a sandbox's namespace to the host.
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::host::Host;
+use crate::namespace::{self, Namespace};
+use crate::netlink::route::{self, End};
+use crate::netlink::{Message, Socket};
+use crate::slot::{self, Slot};
+
+/// The name of the end inside the namespace.
+pub const UPLINK: &str = "uplink";
+
+/// Dropping it removes the pair, which blocks for some tens of milliseconds.
+#[derive(Debug)]
+pub struct Veth {
+    host: Arc<Host>,
+    slot: Slot,
+}
+
+impl Veth {
+    /// `inside` is a routing socket of `namespace`.
+    pub fn create(
+        host: &Arc<Host>,
+        namespace: &Namespace,
+        inside: &mut Socket,
+    ) -> io::Result<Veth> {
+        host.namespace.enter(|| {
+            let mut outside = Socket::route()?;
+            let veth = Veth::claim(host, namespace, &mut outside)?;
+            let name = veth.slot.interface();
+            let (near, far) = (veth.slot.host_address(), veth.slot.namespace_address());
+
+            let index = inside.interface(UPLINK)?.index;
+            inside.execute(&configure(index, far, near))?;
+            inside.execute(&[route::add_default_route(index, near)])?;
+
+            namespace::disable_ipv6(&name)?;
+            namespace::set(&format!("ipv4/conf/{name}/forwarding"), "1")?;
+            let index = outside.interface(&name)?.index;
+            outside.execute(&configure(index, near, far))?;
+
+            // The end raised first drops packets until the kernel has noticed its carrier.
+            let deadline = Instant::now() + Duration::from_secs(5);
+            while !inside.interface(UPLINK)?.working {
+                if Instant::now() > deadline {
+                    return Err(io::Error::other(format!("{name} got no carrier")));
+                }
+                std::thread::sleep(Duration::from_micros(100));
+            }
+            Ok(veth)
+        })
+    }
+
+    pub fn slot(&self) -> Slot {
+        self.slot
+    }
+
+    fn claim(host: &Arc<Host>, namespace: &Namespace, outside: &mut Socket) -> io::Result<Veth> {
+        for slot in (0..slot::COUNT).map(Slot).filter(|slot| host.reserve(*slot)) {
+            let near = End { name: &slot.interface(), mac: slot::mac(slot.host_address()) };
+            let far = End { name: UPLINK, mac: slot::mac(slot.namespace_address()) };
+            let Err(error) =
+                outside.execute(&[route::add_veth(near, host.group, far, namespace.as_fd())])
+            else {
+                return Ok(Veth { host: host.clone(), slot });
+            };
+            host.release(slot);
+            // Otherwise another server has the slot.
+            if error.kind() != io::ErrorKind::AlreadyExists {
+                return Err(error);
+            }
+        }
+        Err(io::Error::other(format!("all {} links of this host are in use", slot::COUNT)))
+    }
+}
+
+impl Drop for Veth {
+    fn drop(&mut self) {
+        if let Err(error) = self.host.namespace.enter(|| remove(self.slot)) {
+            tracing::warn!(%error, "cannot remove {}", self.slot.interface());
+        }
+        self.host.release(self.slot);
+    }
+}
+
+/// Removes a slot's pair from this thread's namespace, with the connections tracked for it.
+pub fn remove(slot: Slot) -> io::Result<()> {
+    let mut routing = Socket::route()?;
+    let removed = routing.interface(&slot.interface()).and_then(|interface| {
+        // In this order no new connection appears, and the slot's next holder inherits none.
+        routing.execute(&[route::set_up(interface.index, false)])?;
+        let forgotten = forget_flows(slot);
+        routing.execute(&[route::delete(interface.index)]).and(forgotten)
+    });
+    match removed {
+        Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(()),
+        result => result,
+    }
+}
+
+fn forget_flows(slot: Slot) -> io::Result<()> {
+    let mut netfilter = Socket::netfilter()?;
+    let flows = netfilter.flows_from(slot.namespace_address())?;
+    flows.iter().try_for_each(|flow| netfilter.forget(flow))
+}
+
+fn configure(index: u32, own: Ipv4Addr, peer: Ipv4Addr) -> [Message; 3] {
+    [
+        route::add_address(index, own, 31),
+        route::set_up(index, true),
+        route::add_neighbour(index, peer, slot::mac(peer)),
+    ]
+}
