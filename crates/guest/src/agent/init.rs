@@ -1,0 +1,75 @@
+//! `/aenv/init`: the first thing that the host says after a boot or a restore.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use aenv_types::agent::Init;
+
+use super::connections::ConnectionId;
+use super::{Agent, sockets, trust};
+use crate::console;
+use crate::context::Context;
+use crate::step::Step;
+use crate::wire::{self, Fault, Request};
+
+impl Agent {
+    pub(super) async fn init(&self, request: Request, id: ConnectionId) -> Result<(), Fault> {
+        let text = wire::read_all(&mut request.into_body()).await?;
+        let init: Init = serde_json::from_slice(&text)
+            .map_err(|error| Fault::invalid(format!("invalid Init: {error}")))?;
+        let previous = self.context.borrow().clone();
+
+        self.connections.drop_older_than(id);
+        if let Some(machine) = &self.machine {
+            machine.refresh(&init).map_err(|error| Fault::internal(&error))?;
+            if previous.identity.is_some() || self.processes.any_alive() || machine.has_orphans() {
+                console::tolerate(sockets::destroy_outside_connections());
+            }
+        }
+        self.meter.restart();
+
+        let Init { identity, defaults, trust, .. } = init;
+        let root = previous.root.clone();
+        let trust_env = if trust == previous.trust {
+            previous.trust_env.clone()
+        } else {
+            let (root, trust) = (root.clone(), trust.clone());
+            let install = move || trust::install(&root, trust.as_deref());
+            wire::blocking(move || install().map_err(|error| Fault::internal(&error))).await?
+        };
+        let context = Context { root, identity, defaults, trust, trust_env };
+        // A sandbox whose owner put a file in its place must still resume.
+        console::tolerate(make_workdir(&context));
+        self.context.replace(Arc::new(context));
+        // Only an agent that dies needs it, so a guest too short of memory goes on without.
+        console::tolerate(self.memory.write_all_at(&text, 0).step("keep the Init"));
+        Ok(())
+    }
+}
+
+fn make_workdir(context: &Context) -> Result<(), Fault> {
+    match &context.defaults.workdir {
+        Some(dir) if !(dir.starts_with('/') && std::path::Path::new(dir).is_dir()) => {
+            let caller = context.caller(None).or_else(|_| context.caller(Some("0")))?;
+            caller.make_dirs(&caller.resolve("")?)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The context that an earlier agent left, or the one of a fresh boot.
+pub fn recall(root: PathBuf, memory: &File) -> Context {
+    let size = memory.metadata().ok().and_then(|file| usize::try_from(file.len()).ok());
+    let mut text = vec![0; size.unwrap_or(0)];
+    // Only the first value counts: the tail of a longer, older Init may follow it.
+    let init = memory.read_exact_at(&mut text, 0).ok().and_then(|()| {
+        serde_json::Deserializer::from_slice(&text).into_iter::<Init>().next()?.ok()
+    });
+    let (identity, defaults) = init.map(|init| (init.identity, init.defaults)).unwrap_or_default();
+    // From the disk, which after a boot may hold the certificate of an earlier life.
+    let trust = trust::installed(&root);
+    let trust_env = trust.as_deref().map(|pem| trust::variables(&root, pem)).unwrap_or_default();
+    Context { root, identity, defaults, trust, trust_env }
+}

@@ -1,0 +1,69 @@
+//! What the agent does to the guest's kernel, and must never do to another.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::time::Duration;
+
+use aenv_types::agent::Init;
+use rustix::ioctl::opcode;
+use rustix::time::{ClockId, Timespec, clock_settime};
+
+use crate::step::{Step, StepError};
+
+const RNDADDENTROPY: libc::Ioctl = opcode::write::<[libc::c_int; 2]>(b'R', 3) as libc::Ioctl;
+const RNDRESEEDCRNG: libc::Ioctl = opcode::none(b'R', 7) as libc::Ioctl;
+
+/// The kernel's `rand_pool_info`.
+#[repr(C)]
+struct Entropy {
+    bits: libc::c_int,
+    size: libc::c_int,
+    bytes: [u8; 32],
+}
+
+/// Files opened ahead, so that an Init looks up no path.
+#[derive(Debug)]
+pub struct Machine {
+    random: File,
+    children_of_init: Option<File>,
+}
+
+impl Machine {
+    /// Also puts this process out of reach of the OOM killer.
+    pub(super) fn claim() -> Result<Self, StepError> {
+        fs::write("/proc/self/oom_score_adj", "-1000").step("shield the agent from OOM kills")?;
+        Ok(Self {
+            random: File::open("/dev/urandom").step("open /dev/urandom")?,
+            children_of_init: File::open("/proc/1/task/1/children").ok(),
+        })
+    }
+
+    pub(super) fn log(&self) -> Option<File> {
+        File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg").ok()
+    }
+
+    /// Gives a restored guest the right time, and random numbers that no clone of it draws.
+    pub(super) fn refresh(&self, init: &Init) -> Result<(), StepError> {
+        let now = Timespec::try_from(Duration::from_nanos(init.unix_nanos));
+        now.map_err(io::Error::other)
+            .and_then(|now| Ok(clock_settime(ClockId::Realtime, now)?))
+            .step("set the clock")?;
+        let entropy = Entropy { bits: 256, size: 32, bytes: init.entropy };
+        let random = self.random.as_raw_fd();
+        // SAFETY: the first reads a `rand_pool_info` and `size` bytes; the second takes nothing.
+        let reseeded = unsafe {
+            libc::ioctl(random, RNDADDENTROPY, &raw const entropy) == 0
+                && libc::ioctl(random, RNDRESEEDCRNG, 0) == 0
+        };
+        if reseeded { Ok(()) } else { Err(io::Error::last_os_error()).step("reseed the generator") }
+    }
+
+    /// Whether PID 1 has a child beside the agent, such as a daemon that a command left.
+    pub(super) fn has_orphans(&self) -> bool {
+        let mut pids = [0; 32];
+        let size = self.children_of_init.as_ref().and_then(|file| file.read_at(&mut pids, 0).ok());
+        size.is_none_or(|size| pids[..size].trim_ascii().contains(&b' '))
+    }
+}

@@ -1,0 +1,159 @@
+//! The agent: the server through which the host runs commands and moves files.
+
+mod connections;
+mod init;
+mod machine;
+mod sockets;
+mod trust;
+mod tunnel;
+mod usage;
+
+use std::cell::RefCell;
+use std::convert::Infallible;
+use std::fs::File;
+use std::net::{IpAddr, TcpListener};
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_types::agent::{INIT_PATH, READY_LINE, SYNC_PATH, TUNNEL_PATH, USAGE_PATH};
+use aenv_types::network::GATEWAY_ADDRESS;
+use hyper::StatusCode;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
+use tokio::runtime::{Builder, LocalOptions};
+
+use self::connections::{ConnectionId, Connections};
+pub use self::machine::Machine;
+use self::usage::Meter;
+use crate::context::Context;
+use crate::step::{Step, StepError};
+use crate::wire::{self, Fault, Request, Response};
+use crate::{console, files, process};
+
+/// What hyper may hold for one connection, in each direction.
+const CONNECTION_BUFFER: usize = 128 << 10;
+
+#[derive(Debug)]
+pub struct Settings {
+    pub listener: TcpListener,
+    /// The only address that gets an answer.
+    pub peer: IpAddr,
+    /// Where `etc/passwd`, `etc/group` and the certificate bundles are.
+    pub root: PathBuf,
+    /// Keeps the last Init for the agent that follows this one.
+    pub memory: File,
+    /// Without it the agent leaves the clock, the generator and others' sockets alone.
+    pub machine: Option<Machine>,
+}
+
+struct Agent {
+    context: RefCell<Arc<Context>>,
+    memory: File,
+    machine: Option<Machine>,
+    meter: Meter,
+    connections: Rc<Connections>,
+    processes: Rc<process::Table>,
+    watchers: files::Watchers,
+}
+
+/// Runs as the child of PID 1, with the descriptors that it hands over.
+pub fn run() -> Result<(), StepError> {
+    let listener = std::io::stdin().as_fd().try_clone_to_owned().step("take the listener")?;
+    let memory = std::io::stdout().as_fd().try_clone_to_owned().step("take the last Init")?;
+    let settings = Settings {
+        listener: listener.into(),
+        peer: GATEWAY_ADDRESS.into(),
+        root: "/".into(),
+        memory: memory.into(),
+        machine: Some(Machine::claim()?),
+    };
+    serve(settings, || console::say(READY_LINE))
+}
+
+/// Serves on this thread until the listener is shut down.
+pub fn serve(settings: Settings, ready: impl FnOnce()) -> Result<(), StepError> {
+    let Settings { listener, peer, root, memory, machine } = settings;
+    let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default());
+    runtime.step("start the runtime")?.block_on(async {
+        // Accepted sockets inherit it.
+        rustix::net::sockopt::set_tcp_nodelay(&listener, true).step("set TCP_NODELAY")?;
+        let listener = listener.set_nonblocking(true).map(|()| listener);
+        let listener = listener.and_then(tokio::net::TcpListener::from_std).step("listen")?;
+        let agent = Rc::new(Agent {
+            context: RefCell::new(Arc::new(init::recall(root, &memory))),
+            memory,
+            meter: Meter::new().step("open /proc/stat")?,
+            connections: Rc::default(),
+            processes: Rc::new(process::Table::new(machine.as_ref().and_then(Machine::log))),
+            watchers: files::Watchers::default(),
+            machine,
+        });
+        ready();
+        loop {
+            match listener.accept().await {
+                Ok((stream, from)) if from.ip() == peer => {
+                    agent.connections.spawn(|id| agent.clone().converse(stream, id));
+                }
+                Ok(_) => {}
+                Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => return Ok(()),
+                // Memory or descriptors have run out, and may come back.
+                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+            }
+        }
+    })
+}
+
+impl Agent {
+    async fn converse(self: Rc<Self>, stream: TcpStream, id: ConnectionId) {
+        let service = service_fn(|request| {
+            let agent = self.clone();
+            async move { Ok::<_, Infallible>(agent.route(request, id).await) }
+        });
+        let mut server = http1::Builder::new();
+        server.auto_date_header(false).max_buf_size(CONNECTION_BUFFER);
+        // A connection that breaks is the client's to report.
+        let _ = server.serve_connection(TokioIo::new(stream), service).with_upgrades().await;
+    }
+
+    async fn route(&self, request: Request, id: ConnectionId) -> Response {
+        let context = self.context.borrow().clone();
+        let done = |()| wire::empty(StatusCode::NO_CONTENT);
+        // The rarer routes are boxed, so that a request's future stays within a page or so.
+        match (request.method().as_str(), request.uri().path()) {
+            ("POST", INIT_PATH) => self.init(request, id).await.map(done),
+            ("POST", path) if path.starts_with(process::SERVICE) => {
+                Ok(process::call(&self.processes, &context, request).await)
+            }
+            ("POST", path) if path.starts_with(files::SERVICE) => {
+                Ok(Box::pin(files::call(&self.watchers, context, request)).await)
+            }
+            ("GET", "/health") => Ok(done(())),
+            ("GET" | "HEAD", "/files") => Box::pin(files::download(context, request)).await,
+            ("POST", "/files") => Box::pin(files::upload(context, request)).await,
+            ("POST", SYNC_PATH) => wire::blocking(sync).await.map(done),
+            ("GET", USAGE_PATH) => self.meter.usage().map(|u| wire::json(StatusCode::OK, &u)),
+            ("GET", TUNNEL_PATH) => Box::pin(tunnel::open(&self.connections, request)).await,
+            (method, path) => {
+                let known = [INIT_PATH, SYNC_PATH, USAGE_PATH, TUNNEL_PATH, "/health", "/files"];
+                let status = match known.contains(&path) {
+                    true => StatusCode::METHOD_NOT_ALLOWED,
+                    false => StatusCode::NOT_FOUND,
+                };
+                Ok(wire::failure(status, &format!("the agent does not serve {method} {path}")))
+            }
+        }
+        .unwrap_or_else(Fault::plain)
+    }
+}
+
+fn sync() -> Result<(), Fault> {
+    // `sync` covers filesystems that live in files on the disk; only `syncfs` reports a failure.
+    rustix::fs::sync();
+    let synced = File::open("/").and_then(|root| Ok(rustix::fs::syncfs(root)?));
+    synced.step("sync the disk").map_err(|error| Fault::internal(&error))
+}

@@ -1,0 +1,77 @@
+//! PID 1: turns an image's disk into a running machine, then keeps the agent alive.
+
+mod drives;
+mod etc;
+mod mounts;
+mod network;
+mod supervise;
+
+use std::convert::Infallible;
+use std::fs;
+
+use rustix::process::{Resource, Rlimit, setrlimit, umask};
+use rustix::system::{RebootCommand, reboot};
+
+use crate::step::{Step, StepError};
+use crate::{console, modprobe};
+
+/// The `argv[0]` under which this binary is the agent.
+pub const AGENT_NAME: &str = "aenv-agent";
+/// Where this binary stays within reach once the initramfs is gone.
+const OWN_DIR: &str = "/dev/.aenv";
+const OPEN_FILES: u64 = 1 << 20;
+
+const SYSCTLS: [(&str, &str); 5] = [
+    // Clients name processes by pid, so a pid should not come round again soon.
+    ("kernel/pid_max", "4194304"),
+    // The kernel sizes these for the guest's memory, which leaves too few for a source tree.
+    ("fs/inotify/max_user_instances", "8192"),
+    ("fs/inotify/max_user_watches", "524288"),
+    ("net/ipv4/ip_unprivileged_port_start", "0"),
+    ("net/ipv4/ping_group_range", "0 2147483647"),
+];
+
+/// Never returns: when the guest cannot go on, this resets the machine, which ends the VMM.
+pub fn run() -> ! {
+    let Err(error) = boot();
+    console::warn(&format!("fatal: {}", aenv_types::causes(&error)));
+    rustix::fs::sync();
+    let _ = rustix::termios::tcdrain(std::io::stderr());
+    let _ = reboot(RebootCommand::Restart);
+    // The kernel panics when PID 1 exits, which also resets the machine.
+    std::process::exit(1)
+}
+
+fn boot() -> Result<Infallible, StepError> {
+    umask(rustix::fs::Mode::from_raw_mode(0o022));
+    mounts::early()?;
+    drives::load_boot_modules()?;
+    let drives = drives::find()?;
+    drives::switch_root(&drives.root)?;
+    mounts::container()?;
+    // A disk that is full must still boot, so that its owner can make room.
+    etc::write().into_iter().for_each(console::tolerate);
+    if let Some(modules) = &drives.modules {
+        console::tolerate(drives::mount_modules(modules));
+    }
+    sysctl("kernel/modprobe", &format!("{OWN_DIR}/modprobe"))?;
+    modprobe::load_virtio_drivers();
+    for (name, value) in SYSCTLS {
+        console::tolerate(sysctl(name, value));
+    }
+    network::bring_up()?;
+    raise_limits()?;
+    supervise::agent()
+}
+
+fn sysctl(name: &str, value: &str) -> Result<(), StepError> {
+    fs::write(format!("/proc/sys/{name}"), value).step(format_args!("set {name}"))
+}
+
+/// Every process inherits these, so starting a command need not set them.
+fn raise_limits() -> Result<(), StepError> {
+    let files = Rlimit { current: Some(OPEN_FILES), maximum: Some(OPEN_FILES) };
+    setrlimit(Resource::Nofile, files).step("raise the limit on open files")?;
+    setrlimit(Resource::Nproc, Rlimit { current: None, maximum: None })
+        .step("lift the limit on processes")
+}

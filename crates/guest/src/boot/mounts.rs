@@ -1,0 +1,111 @@
+//! The filesystems and devices that a container runtime provides.
+
+use std::ffi::CStr;
+use std::fs::{self, Permissions};
+use std::io::ErrorKind;
+use std::os::unix::fs::{PermissionsExt, symlink};
+
+use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
+use rustix::io::Errno;
+use rustix::mount::{MountFlags, mount, mount_bind};
+
+use super::{AGENT_NAME, OWN_DIR};
+use crate::console;
+use crate::step::{Step, StepError};
+
+pub struct Filesystem {
+    pub target: &'static str,
+    kind: &'static str,
+    flags: MountFlags,
+    options: &'static CStr,
+}
+
+const NO_PROGRAMS: MountFlags = MountFlags::NOSUID.union(MountFlags::NOEXEC);
+const INERT: MountFlags = NO_PROGRAMS.union(MountFlags::NODEV);
+
+/// Mounted in the initramfs and carried over to the image.
+pub const EARLY: [Filesystem; 3] = [
+    Filesystem { target: "/dev", kind: "devtmpfs", flags: MountFlags::NOSUID, options: c"" },
+    Filesystem { target: "/proc", kind: "proc", flags: INERT, options: c"" },
+    Filesystem { target: "/sys", kind: "sysfs", flags: INERT, options: c"" },
+];
+
+const REQUIRED: [Filesystem; 2] = [
+    Filesystem {
+        target: "/dev/pts",
+        kind: "devpts",
+        flags: NO_PROGRAMS,
+        options: c"gid=5,mode=620,ptmxmode=666",
+    },
+    Filesystem {
+        target: "/dev/shm",
+        kind: "tmpfs",
+        flags: MountFlags::NOSUID.union(MountFlags::NODEV),
+        options: c"mode=1777",
+    },
+];
+
+/// An operator's own kernel may lack these.
+const OPTIONAL: [Filesystem; 2] = [
+    Filesystem { target: "/dev/mqueue", kind: "mqueue", flags: INERT, options: c"" },
+    Filesystem { target: "/sys/fs/cgroup", kind: "cgroup2", flags: INERT, options: c"nsdelegate" },
+];
+
+const LINKS: [(&str, &str); 4] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+];
+
+/// Minor numbers and modes of devices whose module loads when they are first opened.
+const ON_DEMAND: [(&str, u32, u32); 3] =
+    [("/dev/fuse", 229, 0o666), ("/dev/net/tun", 200, 0o666), ("/dev/loop-control", 237, 0o660)];
+const MISC_MAJOR: u32 = 10;
+
+impl Filesystem {
+    fn mount(&self) -> Result<(), StepError> {
+        make_mount_point(self.target)?;
+        mount(self.kind, self.target, self.kind, self.flags, self.options)
+            .step(format_args!("mount {}", self.target))
+    }
+}
+
+pub fn early() -> Result<(), StepError> {
+    EARLY.iter().try_for_each(Filesystem::mount)?;
+    let own = format!("{OWN_DIR}/{AGENT_NAME}");
+    fs::create_dir(OWN_DIR)
+        .and_then(|()| fs::write(&own, ""))
+        .and_then(|()| Ok(mount_bind("/init", &own)?))
+        .and_then(|()| symlink(AGENT_NAME, format!("{OWN_DIR}/modprobe")))
+        .step(format_args!("mount the agent at {own}"))
+}
+
+pub fn container() -> Result<(), StepError> {
+    REQUIRED.iter().try_for_each(Filesystem::mount)?;
+    OPTIONAL.iter().map(Filesystem::mount).for_each(console::tolerate);
+    for (link, target) in LINKS {
+        symlink(target, link).step(format_args!("make {link}"))?;
+    }
+    fs::create_dir_all("/dev/net").step("make /dev/net")?;
+    for (path, minor, mode) in ON_DEMAND {
+        let device = makedev(MISC_MAJOR, minor);
+        match mknodat(CWD, path, FileType::CharacterDevice, Mode::empty(), device) {
+            Ok(()) | Err(Errno::EXIST) => fs::set_permissions(path, Permissions::from_mode(mode)),
+            Err(errno) => Err(errno.into()),
+        }
+        .step(format_args!("make {path}"))?;
+    }
+    Ok(())
+}
+
+/// Replaces whatever else the image has there: a link would lead out of the image.
+pub fn make_mount_point(path: &str) -> Result<(), StepError> {
+    match fs::symlink_metadata(path) {
+        Ok(found) if found.is_dir() => Ok(()),
+        Ok(_) => fs::remove_file(path).and_then(|()| fs::create_dir(path)),
+        Err(error) if error.kind() == ErrorKind::NotFound => fs::create_dir(path),
+        Err(error) => Err(error),
+    }
+    .step(format_args!("make the directory {path}"))
+}

@@ -1,0 +1,79 @@
+//! Keeps an agent running, and reaps every orphan.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddrV4;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use aenv_types::agent::PORT;
+use aenv_types::network::GUEST_ADDRESS;
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use rustix::process::{Pid, WaitOptions, WaitStatus, wait};
+
+use super::{AGENT_NAME, OWN_DIR};
+use crate::console;
+use crate::step::{Step, StepError};
+
+/// An agent that dies this many times in a row, each within `SHORT_LIFE`, will never work.
+const SHORT_LIVES: u32 = 10;
+const SHORT_LIFE: Duration = Duration::from_millis(500);
+
+pub fn agent() -> Result<Infallible, StepError> {
+    // Both outlive any one agent: callers wait out a restart, and the next agent has the last Init.
+    let listener = listen().step(format_args!("listen on port {PORT}"))?;
+    let memory = memfd_create("init", MemfdFlags::CLOEXEC).step("make the agent's memory")?;
+    let mut short_lives = 0;
+    while short_lives < SHORT_LIVES {
+        let born = Instant::now();
+        match start(&listener, &memory).step("start the agent") {
+            Ok(agent) => console::warn(&describe(reap_until(agent)?)),
+            Err(error) => {
+                console::tolerate(Err(error));
+                std::thread::sleep(SHORT_LIFE / 2);
+            }
+        }
+        short_lives = if born.elapsed() < SHORT_LIFE { short_lives + 1 } else { 0 };
+    }
+    Err(io::Error::other("it dies as soon as it starts")).step("keep the agent running")
+}
+
+fn listen() -> io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC;
+    let socket = net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?;
+    net::bind(&socket, &SocketAddrV4::new(GUEST_ADDRESS, PORT))?;
+    net::listen(&socket, 4096)?;
+    Ok(socket)
+}
+
+/// The agent finds the listener as its standard input and the memory as its standard output.
+fn start(listener: &OwnedFd, memory: &OwnedFd) -> io::Result<Pid> {
+    let child = Command::new(format!("{OWN_DIR}/{AGENT_NAME}"))
+        .arg0(AGENT_NAME)
+        .env_clear()
+        .stdin(listener.try_clone()?)
+        .stdout(memory.try_clone()?)
+        .spawn()?;
+    Ok(Pid::from_child(&child))
+}
+
+fn reap_until(agent: Pid) -> Result<WaitStatus, StepError> {
+    loop {
+        match wait(WaitOptions::empty()) {
+            Ok(Some((pid, status))) if pid == agent => return Ok(status),
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(errno) => return Err(errno).step("wait for the agent"),
+        }
+    }
+}
+
+fn describe(status: WaitStatus) -> String {
+    match status.terminating_signal() {
+        Some(signal) => format!("the agent died of signal {signal}"),
+        None => format!("the agent exited with {}", status.exit_status().unwrap_or_default()),
+    }
+}

@@ -1,0 +1,99 @@
+//! What the last Init said, and so whom a request acts as and what its paths mean.
+
+use std::path::{Component, Path, PathBuf};
+
+use aenv_types::Defaults;
+use aenv_types::agent::Identity;
+
+use crate::accounts::{Accounts, User};
+use crate::wire::{Code, Fault};
+
+#[derive(Debug, Default)]
+pub struct Context {
+    /// Where `etc/passwd` and the certificate bundles are: `/`, except under test.
+    pub root: PathBuf,
+    pub identity: Option<Identity>,
+    pub defaults: Defaults,
+    /// The extra certificate that is installed, and the variables that lead programs to it.
+    pub trust: Option<String>,
+    pub trust_env: Vec<(&'static str, String)>,
+}
+
+/// A context, and the user that a request acts as.
+pub struct Caller<'a> {
+    pub context: &'a Context,
+    pub accounts: Accounts,
+    pub user: User,
+}
+
+impl Context {
+    pub fn caller(&self, requested: Option<&str>) -> Result<Caller<'_>, Fault> {
+        let accounts = Accounts::read(&self.root);
+        let unknown = |message| Fault::new(Code::Unauthenticated, message);
+        let default = || {
+            let spec = self.defaults.user.as_deref().filter(|spec| !spec.is_empty()).unwrap_or("0");
+            let missing = || unknown(format!("the default user '{spec}' does not exist"));
+            accounts.find(spec).ok_or_else(missing)
+        };
+        let user = match requested.filter(|spec| !spec.is_empty()) {
+            None => default()?,
+            Some(spec) => match accounts.find(spec) {
+                Some(user) => user,
+                // Older SDKs name E2B's own default when their caller named nobody.
+                None if spec == "user" => default()?,
+                None => return Err(unknown(format!("invalid username: '{spec}' does not exist"))),
+            },
+        };
+        Ok(Caller { context: self, accounts, user })
+    }
+}
+
+impl Caller<'_> {
+    /// An empty path is the working directory. `~` and relative paths start at the user's home.
+    pub fn resolve(&self, path: &str) -> Result<PathBuf, Fault> {
+        let workdir = self.context.defaults.workdir.as_deref().unwrap_or_default();
+        let path = if path.is_empty() { workdir } else { path };
+        if path.contains('\0') {
+            return Err(Fault::invalid(format!("the path {path:?} contains a NUL")));
+        }
+        if path.starts_with('/') {
+            return Ok(path.into());
+        }
+        let relative = match path.strip_prefix('~') {
+            None => path,
+            Some(rest) if rest.is_empty() || rest.starts_with('/') => rest,
+            Some(_) => {
+                return Err(Fault::invalid(format!(
+                    "cannot expand another user's home in '{path}'"
+                )));
+            }
+        };
+        let mut resolved = self.user.home.clone();
+        for component in Path::new(relative).components() {
+            match component {
+                Component::Normal(name) => resolved.push(name),
+                Component::ParentDir => drop(resolved.pop()),
+                _ => {}
+            }
+        }
+        Ok(resolved)
+    }
+
+    /// Makes a directory and its parents. Those that are new belong to the user.
+    pub fn make_dirs(&self, dir: &Path) -> Result<(), Fault> {
+        let missing: Vec<_> = dir.ancestors().take_while(|path| !path.is_dir()).collect();
+        for path in missing.into_iter().rev() {
+            match std::fs::create_dir(path) {
+                Ok(()) => std::os::unix::fs::lchown(path, Some(self.user.uid), Some(self.user.gid)),
+                // Another request made it meanwhile.
+                Err(_) if path.is_dir() => Ok(()),
+                Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {
+                    return Err(Fault::not_a_directory(path));
+                }
+                Err(error) => Err(error),
+            }
+            .map_err(|error| Fault::io("make the directory", path, &error))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,104 @@
+//! Looking at and rearranging the directory tree. All of it blocks.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use super::entry::Entry;
+use crate::context::Caller;
+use crate::wire::{Code, Fault};
+
+fn entry(caller: &Caller<'_>, path: &Path) -> Result<Entry, Fault> {
+    Entry::read(path, &caller.accounts).map_err(|error| Fault::io("stat", path, &error))
+}
+
+pub fn stat(caller: &Caller<'_>, path: &str) -> Result<Entry, Fault> {
+    entry(caller, &caller.resolve(path)?)
+}
+
+pub fn make_dir(caller: &Caller<'_>, path: &str) -> Result<Entry, Fault> {
+    let path = caller.resolve(path)?;
+    if path.is_dir() {
+        let message = format!("directory already exists: {}", path.display());
+        return Err(Fault::new(Code::AlreadyExists, message));
+    }
+    caller.make_dirs(&path)?;
+    entry(caller, &path)
+}
+
+pub fn rename(caller: &Caller<'_>, source: &str, destination: &str) -> Result<Entry, Fault> {
+    let (source, destination) = (caller.resolve(source)?, caller.resolve(destination)?);
+    // First, so that a move that cannot happen makes no directories.
+    fs::symlink_metadata(&source).map_err(|error| Fault::io("move", &source, &error))?;
+    caller.make_dirs(destination.parent().unwrap_or(&destination))?;
+    fs::rename(&source, &destination).map_err(|error| match error.kind() {
+        ErrorKind::NotADirectory => Fault::not_a_directory(&destination),
+        _ => Fault::io(&format!("move '{}' to", source.display()), &destination, &error),
+    })?;
+    entry(caller, &destination)
+}
+
+pub fn remove(caller: &Caller<'_>, path: &str) -> Result<(), Fault> {
+    // Without a slash at the end, which would lead through a link and empty its target.
+    let path: PathBuf = caller.resolve(path)?.components().collect();
+    let removed = fs::symlink_metadata(&path).and_then(|found| match found.is_dir() {
+        true => fs::remove_dir_all(&path),
+        false => fs::remove_file(&path),
+    });
+    match removed {
+        Err(error) if !is_gone(&error) => Err(Fault::io("remove", &path, &error)),
+        _ => Ok(()),
+    }
+}
+
+/// Depth first, in the order of the names. Only the directory itself may be a link.
+pub fn list(caller: &Caller<'_>, path: &str, depth: u32) -> Result<Vec<Entry>, Fault> {
+    let dir = caller.resolve(path)?;
+    require_directory(&dir)?;
+    let mut entries = Vec::new();
+    let mut stack = vec![children(&dir)?];
+    while let Some(siblings) = stack.last_mut() {
+        let Some(path) = siblings.pop() else {
+            stack.pop();
+            continue;
+        };
+        let entry = match Entry::read(&path, &caller.accounts) {
+            Err(error) if is_gone(&error) => continue,
+            entry => entry.map_err(|error| Fault::io("stat", &path, &error))?,
+        };
+        if entry.is_directory() && stack.len() < depth as usize {
+            stack.push(children(&path)?);
+        }
+        entries.push(entry);
+    }
+    Ok(entries)
+}
+
+/// Last name first.
+fn children(dir: &Path) -> Result<Vec<PathBuf>, Fault> {
+    let listing = fs::read_dir(dir).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<PathBuf> = match listing {
+        Err(error) if is_gone(&error) => Vec::new(),
+        paths => paths.map_err(|error| Fault::io("list", dir, &error))?,
+    };
+    paths.sort_unstable_by(|a, b| b.as_os_str().cmp(a.as_os_str()));
+    Ok(paths)
+}
+
+pub fn require_directory(path: &Path) -> Result<(), Fault> {
+    let found = fs::metadata(path).map_err(|error| Fault::io("open", path, &error))?;
+    if found.is_dir() { Ok(()) } else { Err(Fault::not_a_directory(path)) }
+}
+
+/// Refuses what a transfer could wait on for ever, or would wrongly give a new owner.
+pub fn require_file(path: &Path, found: &fs::Metadata) -> Result<(), Fault> {
+    let problem = if found.is_dir() { "is a directory" } else { "is not a regular file" };
+    match found.is_file() {
+        true => Ok(()),
+        false => Err(Fault::invalid(format!("path '{}' {problem}", path.display()))),
+    }
+}
+
+pub fn is_gone(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
+}

@@ -1,0 +1,18 @@
+//! What runs inside every sandbox: PID 1, and the agent that speaks E2B's envd protocol.
+//!
+//! Under emulation every instruction is translated anew after a restore, so the paths of
+//! `/aenv/init` and of starting a command stay on one thread and make few system calls.
+
+mod accounts;
+pub mod agent;
+pub mod boot;
+pub mod console;
+mod context;
+mod files;
+pub mod modprobe;
+mod pollable;
+mod process;
+mod step;
+mod wire;
+
+pub use step::StepError;

@@ -1,0 +1,162 @@
+//! Decides what a request means: which program, with which environment, in which directory.
+#![forbid(unsafe_code)]
+
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use super::messages::Config;
+use crate::context::Caller;
+use crate::wire::Fault;
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// What the SDKs run every command with.
+const SDK_SHELL: &str = "/bin/bash";
+
+/// Runs early in a login shell, after the lines of `/etc/profile` that reset PATH.
+pub const PROFILE_SNIPPET: &str = "\
+# Written by aenv. Gives a command back the PATH that /etc/profile has just reset.
+if [ -n \"${AENV_PATH-}\" ]; then
+    export PATH=\"$AENV_PATH\"
+    unset AENV_PATH
+fi
+";
+
+pub struct Launch {
+    pub program: CString,
+    pub arguments: Vec<CString>,
+    pub environment: Vec<CString>,
+    pub directory: CString,
+}
+
+pub fn plan(caller: &Caller<'_>, config: &Config, terminal: bool) -> Result<Launch, Fault> {
+    let directory = directory(caller, config)?;
+    let mut variables = variables(caller, config, terminal);
+    let path = variables.iter().find(|(name, _)| *name == "PATH").map_or("", |(_, value)| value);
+    let (program, name) = find_program(&config.cmd, path, &directory, is_executable)?;
+    if is_login_shell(config) {
+        set(&mut variables, "AENV_PATH", path);
+    }
+    let arguments = std::iter::once(name).chain(config.args.iter().map(String::as_str));
+    let environment = variables.iter().map(|(name, value)| {
+        if name.is_empty() || name.contains('=') {
+            return Err(Fault::invalid(format!("{name:?} cannot be the name of a variable")));
+        }
+        c_string("a variable", [name, "=", value].concat())
+    });
+    Ok(Launch {
+        program: c_string("the command", program.as_os_str().as_bytes())?,
+        arguments: arguments.map(|text| c_string("an argument", text)).collect::<Result<_, _>>()?,
+        environment: environment.collect::<Result<_, _>>()?,
+        directory: c_string("the directory", directory.as_os_str().as_bytes())?,
+    })
+}
+
+fn c_string(what: &str, bytes: impl Into<Vec<u8>>) -> Result<CString, Fault> {
+    CString::new(bytes).map_err(|_| Fault::invalid(format!("{what} contains a NUL")))
+}
+
+fn directory(caller: &Caller<'_>, config: &Config) -> Result<PathBuf, Fault> {
+    let asked = config.cwd.as_deref().unwrap_or_default();
+    let directory = caller.resolve(asked)?;
+    // System accounts have homes such as /nonexistent, and their commands must still run.
+    let is_home = asked.is_empty() && caller.context.defaults.workdir.is_none();
+    Ok(if is_home && !directory.is_dir() { "/".into() } else { directory })
+}
+
+fn variables<'a>(
+    caller: &'a Caller,
+    config: &'a Config,
+    terminal: bool,
+) -> Vec<(&'a str, &'a str)> {
+    let Caller { context, user, .. } = caller;
+    let home = user.home.to_str().unwrap_or("/");
+    let mut variables = vec![("PATH", DEFAULT_PATH), ("HOME", home), ("E2B_SANDBOX", "true")];
+    if let Some(name) = &user.name {
+        variables.extend([("USER", &**name), ("LOGNAME", name)]);
+    }
+    if let Some(identity) = &context.identity {
+        variables.push(("E2B_SANDBOX_ID", identity.sandbox.as_str()));
+        variables.push(("E2B_TEMPLATE_ID", identity.template.as_str()));
+    }
+    if terminal {
+        variables.push(("TERM", "xterm"));
+    }
+    variables.extend(context.trust_env.iter().map(|(name, value)| (*name, &**value)));
+    for (name, value) in context.defaults.env.iter().chain(&config.envs) {
+        set(&mut variables, name, value);
+    }
+    variables
+}
+
+fn set<'a>(variables: &mut Vec<(&'a str, &'a str)>, name: &'a str, value: &'a str) {
+    match variables.iter_mut().find(|variable| variable.0 == name) {
+        Some(variable) => variable.1 = value,
+        None => variables.push((name, value)),
+    }
+}
+
+fn is_login_shell(config: &Config) -> bool {
+    let mut options = config.args.iter().map_while(|argument| argument.strip_prefix('-'));
+    config.cmd.ends_with("sh")
+        && options
+            .any(|option| option == "-login" || (!option.starts_with('-') && option.contains('l')))
+}
+
+fn is_executable(path: &Path) -> bool {
+    path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+}
+
+/// The file to run and its `argv[0]`, by which BusyBox knows what to be.
+fn find_program<'a>(
+    cmd: &'a str,
+    path: &str,
+    directory: &Path,
+    runs: impl Fn(&Path) -> bool,
+) -> Result<(PathBuf, &'a str), Fault> {
+    let search = |name: &'a str, path: &str| {
+        let mut files = path.split(':').map(|dir| directory.join(dir).join(name));
+        files.find(|file| runs(file)).map(|file| (file, name))
+    };
+    if cmd == SDK_SHELL && !runs(Path::new(cmd)) {
+        let shell = |name| search(name, path).or_else(|| search(name, DEFAULT_PATH));
+        return shell("bash")
+            .or_else(|| shell("sh"))
+            .ok_or_else(|| Fault::invalid("the image has no shell: neither bash nor sh is in it"));
+    }
+    match cmd {
+        "" => Err(Fault::invalid("the request names no command")),
+        _ if cmd.contains('/') => Ok((cmd.into(), cmd)),
+        _ => search(cmd, path).ok_or_else(|| {
+            Fault::invalid(format!("cannot run '{cmd}': not found in PATH ({path})"))
+        }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shell_among(files: &[&str]) -> Result<(PathBuf, &'static str), Fault> {
+        let runs = |file: &Path| files.iter().any(|known| Path::new(known) == file);
+        find_program(SDK_SHELL, "/busybox", Path::new("/"), runs)
+    }
+
+    #[test]
+    fn an_image_without_bin_bash_gets_its_own_bash_or_else_its_sh() {
+        let found = |files| shell_among(files).unwrap();
+        assert_eq!(found(&["/bin/bash", "/bin/sh"]), ("/bin/bash".into(), "/bin/bash"));
+        assert_eq!(
+            found(&["/usr/local/bin/bash", "/bin/sh"]),
+            ("/usr/local/bin/bash".into(), "bash")
+        );
+        assert_eq!(found(&["/bin/sh"]), ("/bin/sh".into(), "sh"));
+        assert_eq!(found(&["/busybox/sh"]), ("/busybox/sh".into(), "sh"));
+    }
+
+    #[test]
+    fn an_image_without_a_shell_says_so() {
+        assert!(shell_among(&[]).unwrap_err().message.contains("no shell"));
+    }
+}

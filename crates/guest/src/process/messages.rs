@@ -1,0 +1,93 @@
+//! The service's messages, as protobuf's JSON spells them.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Start {
+    pub process: Config,
+    pub pty: Option<Pty>,
+    pub tag: Option<String>,
+    /// Absent means yes.
+    pub stdin: Option<bool>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Config {
+    pub cmd: String,
+    pub args: Vec<String>,
+    pub envs: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cwd: Option<String>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default)]
+pub struct Pty {
+    pub size: Size,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default)]
+pub struct Size {
+    pub cols: u16,
+    pub rows: u16,
+}
+
+/// The requests that name a process. Each method reads its own field beside that.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Selected {
+    pub process: Selector,
+    pub input: Input,
+    pub pty: Option<Pty>,
+    /// A name or a number.
+    pub signal: serde_json::Value,
+}
+
+#[derive(Default, Deserialize)]
+pub struct Selector {
+    pub pid: Option<u32>,
+    pub tag: Option<String>,
+}
+
+/// In base64.
+#[derive(Default, Deserialize)]
+pub struct Input {
+    pub stdin: Option<String>,
+    pub pty: Option<String>,
+}
+
+/// With neither field it is a keepalive.
+#[derive(Deserialize)]
+pub struct InputEvent {
+    pub start: Option<Selected>,
+    pub data: Option<Selected>,
+}
+
+#[derive(Serialize)]
+pub struct Listing {
+    pub processes: Vec<Listed>,
+}
+
+#[derive(Serialize)]
+pub struct Listed {
+    pub pid: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tag: Option<String>,
+    pub config: Rc<Config>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct End {
+    pub exit_code: i32,
+    pub exited: bool,
+    pub status: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}

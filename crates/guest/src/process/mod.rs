@@ -1,0 +1,108 @@
+//! The `process.Process` service.
+
+mod launch;
+mod messages;
+mod oom;
+mod output;
+mod running;
+mod spawn;
+mod stdio;
+mod table;
+
+use std::rc::Rc;
+
+use rustix::process::Signal;
+
+pub use self::launch::PROFILE_SNIPPET;
+use self::messages::{InputEvent, Listing, Selected, Start};
+use self::running::Process;
+pub use self::table::Table;
+use crate::context::Context;
+use crate::wire::connect::{self, Call, Empty, Frames, Pace};
+use crate::wire::{Body, Fault, Request, Response};
+
+pub const SERVICE: &str = "/process.Process/";
+
+pub async fn call(table: &Rc<Table>, context: &Context, request: Request) -> Response {
+    if &request.uri().path()[SERVICE.len()..] == "Start" {
+        return connect::streaming(request, async |call| start(table, context, call).await).await;
+    }
+    // Boxed, so that starting a command does not pay for the size of the other methods.
+    Box::pin(call_other(table, request)).await
+}
+
+async fn call_other(table: &Table, request: Request) -> Response {
+    let method = request.uri().path()[SERVICE.len()..].to_owned();
+    match &*method {
+        "Connect" => connect::streaming(request, async |call| attach(table, call).await).await,
+        "StreamInput" => connect::streaming(request, async |call| feed(table, call).await).await,
+        "List" => connect::unary(request, async |call| list(table, call).await).await,
+        "SendInput" | "CloseStdin" | "Update" | "SendSignal" => {
+            connect::unary(request, async |call| act(table, &method, call).await).await
+        }
+        _ => connect::unknown_method(&request),
+    }
+}
+
+async fn start(table: &Rc<Table>, context: &Context, mut call: Call) -> Result<Body, Fault> {
+    let request: Start = call.only_message().await?;
+    let caller = context.caller(call.user.as_deref())?;
+    let process = Process::start(table, &caller, request, call.pace.deadline)?;
+    Ok(events(&process, call.pace))
+}
+
+async fn attach(table: &Table, mut call: Call) -> Result<Body, Fault> {
+    let request: Selected = call.only_message().await?;
+    Ok(events(&*table.running_or_ended(&request.process)?, call.pace))
+}
+
+fn events(process: &Process, pace: Pace) -> Body {
+    let mut first = Frames::default();
+    first.push(&[br#"{"event":{"start":{"pid":"#, process.pid.to_string().as_bytes(), b"}}}"]);
+    connect::stream(first, process.output.reader(), pace)
+}
+
+async fn list(table: &Table, mut call: Call) -> Result<Listing, Fault> {
+    call.message::<serde::de::IgnoredAny>().await?;
+    Ok(Listing { processes: table.list() })
+}
+
+async fn act(table: &Table, method: &str, mut call: Call) -> Result<Empty, Fault> {
+    let request: Selected = call.message().await?;
+    let process = table.running(&request.process)?;
+    match method {
+        "SendInput" => process.input.write(request.input).await?,
+        "CloseStdin" => process.input.close().await?,
+        "Update" => request.pty.map_or(Ok(()), |pty| process.input.resize(pty.size))?,
+        _ => process.signal(signal(&request.signal)?).await?,
+    }
+    Ok(Empty {})
+}
+
+fn signal(value: &serde_json::Value) -> Result<Signal, Fault> {
+    match (value.as_str(), value.as_u64()) {
+        (Some("SIGNAL_SIGKILL"), _) | (_, Some(9)) => Ok(Signal::KILL),
+        (Some("SIGNAL_SIGTERM"), _) | (_, Some(15)) => Ok(Signal::TERM),
+        _ => Err(Fault::invalid(format!("{value} is not SIGNAL_SIGKILL or SIGNAL_SIGTERM"))),
+    }
+}
+
+async fn feed(table: &Table, mut call: Call) -> Result<Body, Fault> {
+    connect::within(call.pace.deadline, async {
+        let mut process = None;
+        while let Some(InputEvent { start, data }) = call.next_message().await? {
+            if let Some(start) = start {
+                process = Some(table.running(&start.process)?);
+            }
+            if let Some(data) = data {
+                let unnamed = || Fault::invalid("input came before `start` named a process");
+                process.as_ref().ok_or_else(unnamed)?.input.write(data.input).await?;
+            }
+        }
+        let mut frames = Frames::default();
+        frames.push(&[b"{}"]);
+        frames.end(None);
+        Ok(frames.into_body())
+    })
+    .await
+}

@@ -1,0 +1,229 @@
+//! One process, from its start until the last holder of its pipes has let go.
+#![forbid(unsafe_code)]
+
+use std::cell::{Cell, RefCell};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::process::{self as sys, Pid, Signal, WaitId, WaitIdOptions, WaitIdStatus};
+use tokio::io::Interest;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::launch::{self, Launch};
+use super::messages::{End, Start};
+use super::output::Output;
+use super::spawn::{SpawnError, spawn};
+use super::stdio::{self, Input, Sources};
+use super::table::Table;
+use crate::context::Caller;
+use crate::pollable::{self, Pollable};
+use crate::wire::{Code, Fault};
+
+/// What a process's children may still add to its output after it has exited, as the `tee` in
+/// `cmd > >(tee log)` does. A daemon delays the end event by no more than this.
+const GRACE: Duration = Duration::from_millis(500);
+const GRACE_BYTES: usize = 2 << 20;
+/// How long a kill waits to see the process gone. One stuck in the kernel can take longer.
+const KILL_PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct Process {
+    pub pid: u32,
+    pub tag: Option<String>,
+    pub input: Input,
+    pub output: Rc<Output>,
+    /// Absent once the process is reaped.
+    pidfd: RefCell<Option<Rc<Pollable>>>,
+    /// Whether a client or the deadline has sent a signal.
+    signalled: Cell<bool>,
+    reaped: Notify,
+}
+
+impl Process {
+    pub fn start(
+        table: &Rc<Table>,
+        caller: &Caller<'_>,
+        request: Start,
+        deadline: Option<Instant>,
+    ) -> Result<Rc<Self>, Fault> {
+        let Start { process: config, pty, tag, stdin } = request;
+        let launch = launch::plan(caller, &config, pty.is_some())?;
+        let short =
+            |error| Fault::new(Code::Internal, format!("cannot set up the process: {error}"));
+        let (theirs, input, sources) = match pty {
+            Some(pty) => stdio::terminal(&caller.user, pty.size),
+            None => stdio::pipes(&caller.user, stdin.unwrap_or(true)),
+        }
+        .map_err(short)?;
+        let child = spawn(&launch, &caller.user, theirs.streams(), pty.is_some())
+            .map_err(|error| explain(&error, &launch))?;
+        let pidfd = Arc::new(child.pidfd);
+        let pidfd = pollable::register(pidfd.clone(), Interest::READABLE).map_err(|error| {
+            let _ = sys::pidfd_send_signal(&pidfd, Signal::KILL);
+            let _ = sys::waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED);
+            short(error)
+        })?;
+        let pidfd = Rc::new(pidfd);
+        let process = Rc::new(Self {
+            pid: child.pid,
+            tag,
+            input,
+            output: Rc::default(),
+            pidfd: RefCell::new(Some(pidfd.clone())),
+            signalled: Cell::new(false),
+            reaped: Notify::new(),
+        });
+        table.add(process.clone(), config);
+        tokio::task::spawn_local(process.clone().tend(table.clone(), pidfd, sources, deadline));
+        Ok(process)
+    }
+
+    /// Reaches this process alone, as in envd: what it has put in the background goes on.
+    pub async fn signal(&self, signal: Signal) -> Result<(), Fault> {
+        let reaped = self.reaped.notified();
+        if self.send(signal).map_err(|error| Fault::internal(&error))? && signal == Signal::KILL {
+            let _ = timeout(KILL_PATIENCE, reaped).await;
+        }
+        Ok(())
+    }
+
+    /// Says whether the process was still there.
+    fn send(&self, signal: Signal) -> io::Result<bool> {
+        let Some(pidfd) = &*self.pidfd.borrow() else { return Ok(false) };
+        self.signalled.set(true);
+        sys::pidfd_send_signal(pidfd, signal)?;
+        Ok(true)
+    }
+
+    async fn tend(
+        self: Rc<Self>,
+        table: Rc<Table>,
+        pidfd: Rc<Pollable>,
+        mut sources: Sources,
+        deadline: Option<Instant>,
+    ) {
+        let status = self.run(&pidfd, &mut sources, deadline).await;
+        drop((pidfd, self.pidfd.take()));
+        self.reaped.notify_waiters();
+        self.input.release();
+        let mut end = describe(&status);
+        let died_of = status.ok().and_then(|status| status.terminating_signal());
+        let stopped = self.signalled.get() && died_of.is_some();
+        if !stopped && (died_of == Some(libc::SIGKILL) || end.exit_code == 128 + libc::SIGKILL) {
+            end.error = table.oom.blame(self.pid, end.exited).or(end.error);
+        }
+        table.retire(&self);
+
+        if !stopped {
+            self.linger(&mut sources).await;
+        }
+        sources.flush(&self.output);
+        self.output.finish(end);
+
+        // The rest of a pipeline that was stopped learns of it by its pipe closing, as in envd.
+        // Any other writer is a daemon, which a closed pipe would kill.
+        let group = Pid::from_raw(self.pid.cast_signed()).filter(|_| stopped);
+        drop(self);
+        if group.is_none_or(|group| sys::test_kill_process_group(group).is_err()) {
+            while sources.is_open() {
+                sources.read(|_, _| {}).await;
+            }
+        }
+    }
+
+    /// Moves output until the process exits.
+    async fn run(
+        &self,
+        pidfd: &Pollable,
+        sources: &mut Sources,
+        deadline: Option<Instant>,
+    ) -> io::Result<WaitIdStatus> {
+        let pump = async {
+            while sources.is_open() {
+                self.output.room().await;
+                sources.read(|stream, bytes| self.output.push(stream, bytes)).await;
+            }
+            std::future::pending().await
+        };
+        let enforce = async {
+            if let Some(deadline) = deadline {
+                sleep_until(deadline).await;
+                self.send(Signal::KILL)?;
+            }
+            std::future::pending().await
+        };
+        let exit = pidfd.async_io(Interest::READABLE, |pidfd| {
+            let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
+            sys::waitid(WaitId::PidFd(pidfd.as_fd()), options)?.ok_or(ErrorKind::WouldBlock.into())
+        });
+        // The pump is last, because a process that writes without pause uses up the task's turn.
+        tokio::select! {
+            biased;
+            status = exit => status,
+            failed = enforce => failed,
+            never = pump => never,
+        }
+    }
+
+    /// Moves output until the pipes close or the grace is over. Waiting for a reader uses none.
+    async fn linger(&self, sources: &mut Sources) {
+        let (mut time, mut moved) = (GRACE, 0);
+        while sources.is_open() && moved < GRACE_BYTES && !time.is_zero() {
+            self.output.room().await;
+            let began = Instant::now();
+            let read = sources.read(|stream, bytes| self.output.push(stream, bytes));
+            moved += timeout(time, read).await.unwrap_or(0);
+            time = time.saturating_sub(began.elapsed());
+        }
+    }
+}
+
+fn explain(error: &SpawnError, launch: &Launch) -> Fault {
+    let (program, cwd) = (launch.program.to_string_lossy(), launch.directory.to_string_lossy());
+    Fault::invalid(match error {
+        SpawnError::Directory(cause) if cause.kind() == ErrorKind::NotFound => {
+            format!("cwd '{cwd}' does not exist")
+        }
+        SpawnError::Directory(cause) => format!("cannot enter cwd '{cwd}': {cause}"),
+        SpawnError::Exec(cause) if cause.kind() == ErrorKind::NotFound => {
+            format!("cannot run '{program}': it, or the interpreter it names, does not exist")
+        }
+        SpawnError::Exec(cause) if cause.kind() != ErrorKind::OutOfMemory => {
+            format!("cannot run '{program}': {cause}")
+        }
+        _ => return Fault::internal(error),
+    })
+}
+
+/// In Go's words, as envd has them.
+fn describe(status: &io::Result<WaitIdStatus>) -> End {
+    let code = status.as_ref().ok().and_then(WaitIdStatus::exit_status);
+    let status = match (code, status.as_ref().map(WaitIdStatus::terminating_signal)) {
+        (Some(code), _) => format!("exit status {code}"),
+        (None, Ok(signal)) => format!("signal: {}", signal_name(signal.unwrap_or_default())),
+        (None, Err(error)) => format!("cannot wait for the process: {error}"),
+    };
+    let error = (code != Some(0)).then(|| status.clone());
+    End { exit_code: code.unwrap_or(-1), exited: code.is_some(), status, error }
+}
+
+fn signal_name(signal: i32) -> String {
+    match signal {
+        libc::SIGHUP => "hangup",
+        libc::SIGINT => "interrupt",
+        libc::SIGQUIT => "quit",
+        libc::SIGILL => "illegal instruction",
+        libc::SIGABRT => "aborted",
+        libc::SIGBUS => "bus error",
+        libc::SIGFPE => "floating point exception",
+        libc::SIGKILL => "killed",
+        libc::SIGSEGV => "segmentation fault",
+        libc::SIGPIPE => "broken pipe",
+        libc::SIGTERM => "terminated",
+        other => return format!("signal {other}"),
+    }
+    .to_owned()
+}

@@ -1,0 +1,90 @@
+//! The processes that clients can name: those that run, and those that have just ended.
+#![forbid(unsafe_code)]
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::fs::File;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use super::messages::{Config, Listed, Selector};
+use super::oom::OomKills;
+use super::running::Process;
+use crate::wire::{Code, Fault};
+
+const RETENTION: Duration = Duration::from_secs(30);
+/// How many of the ended processes keep output that nobody has read.
+const BACKLOGS: usize = 64;
+
+pub struct Table {
+    running: RefCell<Vec<(Rc<Process>, Rc<Config>)>>,
+    /// Oldest first. It is pruned when it is used, so an idle agent has no timer.
+    ended: RefCell<VecDeque<(Rc<Process>, Instant)>>,
+    pub(super) oom: OomKills,
+}
+
+impl Table {
+    pub fn new(kernel_log: Option<File>) -> Self {
+        Self {
+            running: RefCell::default(),
+            ended: RefCell::default(),
+            oom: OomKills::new(kernel_log),
+        }
+    }
+
+    pub fn any_alive(&self) -> bool {
+        !self.running.borrow().is_empty()
+    }
+
+    pub(super) fn add(&self, process: Rc<Process>, config: Config) {
+        self.running.borrow_mut().push((process, Rc::new(config)));
+    }
+
+    pub(super) fn retire(&self, process: &Rc<Process>) {
+        self.running.borrow_mut().retain(|(other, _)| !Rc::ptr_eq(other, process));
+        self.prune();
+        let mut ended = self.ended.borrow_mut();
+        ended.push_back((process.clone(), Instant::now()));
+        if let Some((old, _)) = ended.iter().rev().nth(BACKLOGS) {
+            old.output.forget_backlog();
+        }
+    }
+
+    fn prune(&self) {
+        let mut ended = self.ended.borrow_mut();
+        while ended.pop_front_if(|(_, at)| at.elapsed() > RETENTION).is_some() {}
+    }
+
+    pub(super) fn list(&self) -> Vec<Listed> {
+        let listed = |(process, config): &(Rc<Process>, Rc<Config>)| Listed {
+            pid: process.pid,
+            tag: process.tag.clone(),
+            config: config.clone(),
+        };
+        self.running.borrow().iter().map(listed).collect()
+    }
+
+    pub(super) fn running(&self, selector: &Selector) -> Result<Rc<Process>, Fault> {
+        newest(self.running.borrow().iter().map(|entry| &entry.0), selector)
+    }
+
+    pub(super) fn running_or_ended(&self, selector: &Selector) -> Result<Rc<Process>, Fault> {
+        self.prune();
+        let ended = |_| newest(self.ended.borrow().iter().map(|entry| &entry.0), selector);
+        self.running(selector).or_else(ended)
+    }
+}
+
+fn newest<'a>(
+    mut processes: impl DoubleEndedIterator<Item = &'a Rc<Process>>,
+    selector: &Selector,
+) -> Result<Rc<Process>, Fault> {
+    let (found, name) = match (selector.pid, &selector.tag) {
+        (Some(pid), None) => (processes.rfind(|p| p.pid == pid), format!("pid {pid}")),
+        (None, Some(tag)) => (processes.rfind(|p| p.tag == selector.tag), format!("tag {tag}")),
+        _ => return Err(Fault::invalid("name the process by either `pid` or `tag`")),
+    };
+    found
+        .cloned()
+        .ok_or_else(|| Fault::new(Code::NotFound, format!("process with {name} not found")))
+}

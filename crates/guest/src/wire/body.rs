@@ -1,0 +1,78 @@
+//! Bodies of requests and responses.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures_util::Stream;
+use http_body_util::BodyExt;
+use hyper::body::{Frame, Incoming, SizeHint};
+
+use super::{Code, Fault};
+
+/// The most that one message may hold. Files are streamed, and have no limit.
+pub const MESSAGE_LIMIT: usize = 16 << 20;
+
+pub enum Body {
+    Whole(Option<Bytes>),
+    /// Polled only while the connection has room, so a slow reader slows its source.
+    Stream(Pin<Box<dyn Stream<Item = io::Result<Bytes>>>>),
+}
+
+impl Body {
+    pub fn whole(bytes: Vec<u8>) -> Self {
+        Self::Whole(Some(bytes.into()))
+    }
+}
+
+impl hyper::body::Body for Body {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        match self.get_mut() {
+            Self::Whole(bytes) => Poll::Ready(bytes.take().map(Ok)),
+            Self::Stream(stream) => stream.as_mut().poll_next(context),
+        }
+        .map_ok(Frame::data)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        matches!(self, Self::Whole(None))
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match self {
+            Self::Whole(bytes) => SizeHint::with_exact(bytes.as_ref().map_or(0, Bytes::len) as u64),
+            Self::Stream(_) => SizeHint::default(),
+        }
+    }
+}
+
+/// Appends the next piece of a body, and says whether there was one.
+pub async fn read_more(body: &mut Incoming, buffer: &mut Vec<u8>) -> Result<bool, Fault> {
+    let Some(frame) = body.frame().await else { return Ok(false) };
+    let frame = frame.map_err(|e| Fault::invalid(format!("cannot read the request: {e}")))?;
+    buffer.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
+    Ok(true)
+}
+
+pub async fn read_all(body: &mut Incoming) -> Result<Vec<u8>, Fault> {
+    let mut buffer = Vec::new();
+    while read_more(body, &mut buffer).await? {
+        check_size(buffer.len())?;
+    }
+    Ok(buffer)
+}
+
+pub fn check_size(size: usize) -> Result<(), Fault> {
+    if size <= MESSAGE_LIMIT {
+        return Ok(());
+    }
+    let message = format!("the message is larger than {} MiB", MESSAGE_LIMIT >> 20);
+    Err(Fault::new(Code::ResourceExhausted, message))
+}

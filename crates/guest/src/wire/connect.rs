@@ -1,0 +1,273 @@
+//! The Connect protocol, with JSON messages and no compression.
+
+use std::pin::Pin;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+use hyper::StatusCode;
+use hyper::body::Incoming;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, Sleep, sleep_until};
+
+use super::body::{check_size, read_more};
+use super::{Body, Code, Fault, Request, Response, header, read_all};
+
+const UNARY: &str = "application/json";
+const STREAMING: &str = "application/connect+json";
+const PREFIX: usize = 5;
+const END_OF_STREAM: u8 = 2;
+const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(90);
+
+/// The reply of a method that has nothing to say.
+#[derive(Serialize)]
+pub struct Empty {}
+
+/// A request to a method, with what its headers ask for.
+pub struct Call {
+    pub user: Option<String>,
+    pub pace: Pace,
+    body: Incoming,
+    unread: Vec<u8>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Pace {
+    pub deadline: Option<Instant>,
+    keepalive: Duration,
+}
+
+impl Call {
+    fn new(request: Request) -> Result<Self, Fault> {
+        for name in ["content-encoding", "connect-content-encoding"] {
+            if let Some(coding) = header(&request, name).filter(|coding| *coding != "identity") {
+                let message = format!("messages compressed with {coding} are not supported");
+                return Err(Fault::new(Code::Unimplemented, message));
+            }
+        }
+        let timeout = positive(&request, "connect-timeout-ms")?.map(Duration::from_millis);
+        let keepalive = positive(&request, "keepalive-ping-interval")?.map(Duration::from_secs);
+        let pace = Pace {
+            deadline: timeout.map(|timeout| Instant::now() + timeout),
+            keepalive: keepalive.unwrap_or(DEFAULT_KEEPALIVE),
+        };
+        Ok(Self { user: user(&request)?, pace, body: request.into_body(), unread: Vec::new() })
+    }
+
+    /// The message of a unary call.
+    pub async fn message<T: DeserializeOwned>(&mut self) -> Result<T, Fault> {
+        let bytes = read_all(&mut self.body).await?;
+        parse(if bytes.is_empty() { b"{}" } else { &bytes })
+    }
+
+    /// The message of a call whose reply is a stream.
+    pub async fn only_message<T: DeserializeOwned>(&mut self) -> Result<T, Fault> {
+        let message = self.next_message().await?;
+        // Reading on to the end also lets hyper notice when the client leaves.
+        match (message, self.next_frame().await?) {
+            (Some(message), None) => Ok(message),
+            _ => Err(Fault::invalid("this method takes exactly one message")),
+        }
+    }
+
+    pub async fn next_message<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Fault> {
+        self.next_frame().await?.map(|frame| parse(&frame[PREFIX..])).transpose()
+    }
+
+    async fn next_frame(&mut self) -> Result<Option<Vec<u8>>, Fault> {
+        loop {
+            if let Some(&[flags, a, b, c, d]) = self.unread.first_chunk() {
+                if flags != 0 {
+                    return Err(Fault::invalid(format!("a message has the flags {flags:#x}")));
+                }
+                let size = u32::from_be_bytes([a, b, c, d]) as usize;
+                check_size(size)?;
+                if self.unread.len() >= PREFIX + size {
+                    let rest = self.unread.split_off(PREFIX + size);
+                    return Ok(Some(std::mem::replace(&mut self.unread, rest)));
+                }
+            }
+            if !read_more(&mut self.body, &mut self.unread).await? {
+                let cut = Fault::invalid("the request ends inside a message");
+                return if self.unread.is_empty() { Ok(None) } else { Err(cut) };
+            }
+        }
+    }
+}
+
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Fault> {
+    serde_json::from_slice(bytes).map_err(|e| Fault::invalid(format!("invalid message: {e}")))
+}
+
+/// Zero means that there is none. Connect allows ten digits, which no clock overflows on.
+fn positive(request: &Request, name: &str) -> Result<Option<u64>, Fault> {
+    let Some(text) = header(request, name) else { return Ok(None) };
+    match text.parse() {
+        Ok(0) => Ok(None),
+        Ok(number @ ..10_000_000_000) => Ok(Some(number)),
+        _ => Err(Fault::invalid(format!("{name} is not a number of up to 10 digits: '{text}'"))),
+    }
+}
+
+fn user(request: &Request) -> Result<Option<String>, Fault> {
+    let Some(encoded) = header(request, "authorization").and_then(|v| v.strip_prefix("Basic "))
+    else {
+        return Ok(None);
+    };
+    let text = decode_base64(encoded).and_then(|bytes| String::from_utf8(bytes).ok());
+    let text =
+        text.ok_or_else(|| Fault::new(Code::Unauthenticated, "the user is not in base64"))?;
+    // The last colon starts the password, so that `uid:gid` can be a user.
+    Ok(Some(text.rsplit_once(':').map_or(&*text, |(user, _)| user).to_owned()))
+}
+
+/// Protobuf's JSON allows both alphabets, with padding or without.
+pub fn decode_base64(text: &str) -> Option<Vec<u8>> {
+    let text = text.trim_end_matches('=');
+    let url_safe = |_| STANDARD_NO_PAD.decode(text.replace('-', "+").replace('_', "/"));
+    STANDARD_NO_PAD.decode(text).or_else(url_safe).ok()
+}
+
+fn refuse_codec(request: &Request, wanted: &str) -> Option<Response> {
+    let given = super::media_type(request);
+    (!given.eq_ignore_ascii_case(wanted)).then(|| {
+        let message = format!("the content type '{given}' is not supported: send {wanted}");
+        super::json(StatusCode::UNSUPPORTED_MEDIA_TYPE, &Fault::new(Code::Unimplemented, message))
+    })
+}
+
+pub async fn unary<T: Serialize>(
+    request: Request,
+    method: impl AsyncFnOnce(Call) -> Result<T, Fault>,
+) -> Response {
+    if let Some(refusal) = refuse_codec(&request, UNARY) {
+        return refusal;
+    }
+    let outcome = async {
+        let call = Call::new(request)?;
+        within(call.pace.deadline, method(call)).await
+    };
+    match outcome.await {
+        Ok(reply) => super::json(StatusCode::OK, &reply),
+        Err(fault) => super::json(fault.status(), &fault),
+    }
+}
+
+pub async fn streaming(
+    request: Request,
+    method: impl AsyncFnOnce(Call) -> Result<Body, Fault>,
+) -> Response {
+    if let Some(refusal) = refuse_codec(&request, STREAMING) {
+        return refusal;
+    }
+    let body = async { method(Call::new(request)?).await }.await.unwrap_or_else(|fault| {
+        let mut frames = Frames::default();
+        frames.end(Some(&fault));
+        Body::whole(frames.bytes)
+    });
+    super::typed(STREAMING, body)
+}
+
+pub async fn within<T>(
+    deadline: Option<Instant>,
+    work: impl Future<Output = Result<T, Fault>>,
+) -> Result<T, Fault> {
+    let Some(deadline) = deadline else { return work.await };
+    tokio::time::timeout_at(deadline, work).await.unwrap_or_else(|_| Err(too_late()))
+}
+
+fn too_late() -> Fault {
+    Fault::new(Code::DeadlineExceeded, "the deadline has passed")
+}
+
+pub fn unknown_method(request: &Request) -> Response {
+    let message = format!("there is no method {}", request.uri().path());
+    super::json(StatusCode::NOT_FOUND, &Fault::new(Code::Unimplemented, message))
+}
+
+/// Messages on their way out, which leave in one write.
+#[derive(Default)]
+pub struct Frames {
+    bytes: Vec<u8>,
+    ended: bool,
+}
+
+impl Frames {
+    /// Adds the message whose JSON is these parts, joined.
+    pub fn push(&mut self, parts: &[&[u8]]) {
+        self.frame(0, parts);
+    }
+
+    pub fn end(&mut self, fault: Option<&Fault>) {
+        match fault {
+            None => self.frame(END_OF_STREAM, &[b"{}"]),
+            Some(fault) => {
+                self.frame(END_OF_STREAM, &[br#"{"error":"#, &super::to_json(fault), b"}"])
+            }
+        }
+        self.ended = true;
+    }
+
+    pub fn into_body(self) -> Body {
+        Body::whole(self.bytes)
+    }
+
+    fn frame(&mut self, flags: u8, parts: &[&[u8]]) {
+        let size: usize = parts.iter().map(|part| part.len()).sum();
+        self.bytes.reserve(PREFIX + size);
+        self.bytes.push(flags);
+        self.bytes.extend(u32::try_from(size).expect("an event is small").to_be_bytes());
+        for part in parts {
+            self.bytes.extend_from_slice(part);
+        }
+    }
+}
+
+/// Where a stream's messages come from.
+pub trait Source: 'static {
+    const KEEPALIVE: &'static str;
+
+    /// Waits for messages and adds them. Dropping the future must lose none.
+    async fn fill(&mut self, frames: &mut Frames);
+}
+
+/// Sends `first`, and then what the source gives until it ends or the deadline passes.
+pub fn stream<S: Source>(first: Frames, source: S, pace: Pace) -> Body {
+    let timer = Box::pin(sleep_until(pace.next_alarm()));
+    let state = Some((first, source, timer));
+    Body::Stream(Box::pin(futures_util::stream::unfold(state, move |state| async move {
+        let (mut frames, mut source, mut timer) = state?;
+        if frames.bytes.is_empty() {
+            pace.next(&mut source, &mut frames, timer.as_mut()).await;
+        }
+        let state = (!frames.ended).then(|| (Frames::default(), source, timer));
+        Some((Ok(frames.bytes.into()), state))
+    })))
+}
+
+impl Pace {
+    fn next_alarm(self) -> Instant {
+        let keepalive = Instant::now() + self.keepalive;
+        self.deadline.map_or(keepalive, |deadline| deadline.min(keepalive))
+    }
+
+    async fn next<S: Source>(
+        self,
+        source: &mut S,
+        frames: &mut Frames,
+        mut timer: Pin<&mut Sleep>,
+    ) {
+        timer.as_mut().reset(self.next_alarm());
+        tokio::select! {
+            // A command that its deadline killed must show as late, not as killed.
+            biased;
+            () = timer => if self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+                frames.end(Some(&too_late()));
+            } else {
+                frames.push(&[S::KEEPALIVE.as_bytes()]);
+            },
+            () = source.fill(frames) => {}
+        }
+    }
+}
