@@ -1,1 +1,20 @@
-//! The daemon that exports layer stacks as files.
+//! The daemon that exports layer stacks as files, and its client.
+//!
+//! The daemon ([`run_daemon`]) is a process of its own, so that guests keep their disks and
+//! memory while the server is away. The server drives it through [`Disks`].
+#![forbid(unsafe_code)]
+
+mod client;
+mod daemon;
+mod import;
+mod protocol;
+mod run_dir;
+
+pub use client::{Disks, DisksError, Export};
+pub use daemon::{DaemonConfig, DaemonError, run_daemon};
+pub use import::{ImportError, import_file};
+
+/// A layer's header carries its blob's id. It names no parent, as merging may change that.
+fn identity(id: &aenv_types::BlobId) -> aenv_layers::Identity {
+    aenv_layers::Identity::new(id.as_str(), None).expect("a blob's id is a UUID")
+}

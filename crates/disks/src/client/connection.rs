@@ -1,0 +1,89 @@
+//! Connections to the daemon, each carrying one call at a time.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+
+use super::DisksError;
+use crate::protocol::{Greeting, Reply, Request, VERSION, encode};
+use crate::run_dir::RunDir;
+
+/// Each idle connection keeps a thread of the daemon.
+const MAX_IDLE: usize = 32;
+
+#[derive(Debug)]
+struct Connection(BufReader<UnixStream>);
+
+impl Connection {
+    async fn open(dir: &RunDir, run_dir: &Path) -> Result<Self, DisksError> {
+        let failed = |source| DisksError::Connect { run_dir: run_dir.to_owned(), source };
+        let stream = UnixStream::connect(dir.socket()).await.map_err(failed)?;
+        let mut connection = Self(BufReader::new(stream));
+        match connection.receive().await.map_err(failed)? {
+            Greeting { version: VERSION } => Ok(connection),
+            Greeting { version } => Err(DisksError::Version { daemon: version, client: VERSION }),
+        }
+    }
+
+    async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+        let mut line = Vec::new();
+        if self.0.read_until(b'\n', &mut line).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        Ok(serde_json::from_slice(&line)?)
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Pool {
+    run_dir: PathBuf,
+    dir: RunDir,
+    idle: Mutex<Vec<Connection>>,
+    /// Carries no calls, so it is readable only once the daemon has gone.
+    lifeline: UnixStream,
+}
+
+impl Pool {
+    pub(super) async fn connect(run_dir: &Path) -> Result<Self, DisksError> {
+        let dir = RunDir::open(run_dir)
+            .map_err(|source| DisksError::Connect { run_dir: run_dir.to_owned(), source })?;
+        let lifeline = Connection::open(&dir, run_dir).await?.0.into_inner();
+        Ok(Self { run_dir: run_dir.to_owned(), dir, idle: Mutex::default(), lifeline })
+    }
+
+    pub(super) fn file(&self, name: &str) -> PathBuf {
+        self.dir.mount_point().join(name)
+    }
+
+    /// If this is cancelled its connection is closed, so no other call gets the reply.
+    pub(super) async fn call(&self, request: &Request) -> Result<Reply, DisksError> {
+        let idle = self.idle.lock().pop();
+        let mut connection = match idle {
+            Some(connection) => connection,
+            None => Connection::open(&self.dir, &self.run_dir).await?,
+        };
+        connection.0.write_all(&encode(request)).await.map_err(DisksError::Lost)?;
+        let reply = connection.receive().await.map_err(DisksError::Lost)?;
+        let mut idle = self.idle.lock();
+        if idle.len() < MAX_IDLE {
+            idle.push(connection);
+        }
+        match reply {
+            Reply::Failed(message) => Err(DisksError::Failed(message)),
+            reply => Ok(reply),
+        }
+    }
+
+    pub(super) async fn closed(&self) {
+        while self.lifeline.readable().await.is_ok() {
+            match self.lifeline.try_read(&mut [0]) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                _ => return,
+            }
+        }
+    }
+}

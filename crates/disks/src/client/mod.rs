@@ -1,0 +1,108 @@
+//! The daemon's client.
+
+mod connection;
+mod export;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use aenv_types::BlobId;
+use tokio::runtime::Handle;
+
+use self::connection::Pool;
+pub use self::export::Export;
+use crate::protocol::{Kind, Reply, Request};
+
+/// A call to the daemon failed.
+#[derive(Debug, thiserror::Error)]
+pub enum DisksError {
+    #[error("cannot reach the disk daemon in {}", run_dir.display())]
+    Connect { run_dir: PathBuf, source: io::Error },
+    #[error("the disk daemon speaks protocol {daemon}, and this aenv speaks {client}")]
+    Version { daemon: u32, client: u32 },
+    #[error("lost the connection to the disk daemon")]
+    Lost(#[source] io::Error),
+    #[error("the disk daemon gave a reply of the wrong kind")]
+    Unexpected,
+    /// The daemon's own error, with its causes.
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// A handle on the daemon. Calls do not wait for one another, and any may be cancelled.
+#[derive(Clone, Debug)]
+pub struct Disks {
+    pool: Arc<Pool>,
+    runtime: Handle,
+}
+
+impl Disks {
+    pub async fn connect(run_dir: &Path) -> Result<Self, DisksError> {
+        Ok(Self { pool: Arc::new(Pool::connect(run_dir).await?), runtime: Handle::current() })
+    }
+
+    /// A writable file of `size` bytes over `layers`, bottom first, which the kernel does not
+    /// cache. Punching a hole or zeroing a range takes no space.
+    pub async fn drive(&self, layers: &[BlobId], size: u64) -> Result<Export, DisksError> {
+        self.export(Kind::Drive, layers, size).await
+    }
+
+    /// A read-only file that all users of the same `layers` and `size` share, with its page
+    /// cache, for mapping `MAP_PRIVATE`. It opens for writing, refuses writes, and ignores
+    /// `fallocate`. It is kept for a while after its last user.
+    pub async fn shared(&self, layers: &[BlobId], size: u64) -> Result<Export, DisksError> {
+        self.export(Kind::Shared, layers, size).await
+    }
+
+    /// A file for a VMM's changed pages. It is like a [drive](Disks::drive), but stores neither
+    /// pages of zeros nor pages equal to what it has already recorded.
+    pub async fn recorder(&self, layers: &[BlobId], size: u64) -> Result<Export, DisksError> {
+        self.export(Kind::Recorder, layers, size).await
+    }
+
+    /// Closes the cached layers and unused shared files that involve blobs about to be deleted.
+    pub async fn forget(&self, blobs: &[BlobId]) -> Result<(), DisksError> {
+        self.command(&Request::Forget(blobs.to_vec())).await
+    }
+
+    /// Ends the daemon and every export. It returns once the files are unmounted.
+    pub async fn shutdown(&self) -> Result<(), DisksError> {
+        self.command(&Request::Shutdown).await
+    }
+
+    /// Resolves when the daemon has gone.
+    pub async fn closed(&self) {
+        self.pool.closed().await;
+    }
+
+    async fn export(&self, kind: Kind, layers: &[BlobId], size: u64) -> Result<Export, DisksError> {
+        let request = Request::Export { kind, layers: layers.to_vec(), size };
+        let disks = self.clone();
+        // If the caller goes away the task still gets the export, and dropping it releases it.
+        self.detached(async move {
+            match disks.pool.call(&request).await? {
+                Reply::Exported { lease, name } => {
+                    Ok(Export::new(disks.pool.file(&name), lease, disks))
+                }
+                _ => Err(DisksError::Unexpected),
+            }
+        })
+        .await
+    }
+
+    async fn command(&self, request: &Request) -> Result<(), DisksError> {
+        match self.pool.call(request).await? {
+            Reply::Done => Ok(()),
+            _ => Err(DisksError::Unexpected),
+        }
+    }
+
+    /// Runs `call` to its end even if the returned future is dropped.
+    async fn detached<T: Send + 'static>(
+        &self,
+        call: impl Future<Output = Result<T, DisksError>> + Send + 'static,
+    ) -> Result<T, DisksError> {
+        self.runtime.spawn(call).await.map_err(|error| DisksError::Lost(error.into()))?
+    }
+}

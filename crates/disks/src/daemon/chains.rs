@@ -1,0 +1,163 @@
+//! Opens lists of blobs as stacks, and keeps the most recent ones open.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::sync::{Arc, Weak};
+
+use aenv_layers::{FormatError, Layer, ReadAt, Stack};
+use aenv_store::{Blob, Stamp, Store, StoreError};
+use aenv_types::BlobId;
+use hashlink::LinkedHashMap;
+use parking_lot::Mutex;
+
+const MAX_CHAINS: usize = 256;
+/// The most that the cached chains may weigh, in bytes of index.
+const MAX_WEIGHT: usize = 128 << 20;
+/// What each layer adds to that, which holds the cache to 4,096 descriptors.
+const LAYER_WEIGHT: usize = MAX_WEIGHT / 4096;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum ChainError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("blob {id} is not a usable layer")]
+    Layer { id: BlobId, source: FormatError },
+}
+
+/// A blob as the store had it. With the stamp in every key, no cache can hide that a blob has
+/// been deleted, cut or replaced.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Link {
+    pub(super) id: BlobId,
+    pub(super) stamp: Stamp,
+}
+
+/// A stack and the blobs of its layers. It is cheap to clone.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Chain {
+    pub(super) links: Arc<[Link]>,
+    pub(super) stack: Stack,
+}
+
+impl Chain {
+    pub(super) fn ids(&self) -> Vec<BlobId> {
+        self.links.iter().map(|link| link.id.clone()).collect()
+    }
+
+    pub(super) fn involves(&self, blobs: &HashSet<&BlobId>) -> bool {
+        self.links.iter().any(|link| blobs.contains(&link.id))
+    }
+
+    fn weight(&self) -> usize {
+        self.stack.index_bytes() + self.stack.depth() * LAYER_WEIGHT
+    }
+}
+
+pub(super) struct BlobSource(pub(super) Blob);
+
+impl ReadAt for BlobSource {
+    fn size(&self) -> u64 {
+        self.0.size()
+    }
+
+    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.0.read_exact_at(buffer, offset)
+    }
+}
+
+#[derive(Debug, Default)]
+struct Cache {
+    /// By their highest blob, least recently used first.
+    chains: LinkedHashMap<BlobId, Chain>,
+    weight: usize,
+    /// So that a layer is open once however many chains have it, cached or not.
+    layers: HashMap<Link, Weak<Layer>>,
+    /// The size at which `layers` is next cleared of the closed ones.
+    prune_at: usize,
+}
+
+#[derive(Debug)]
+pub(super) struct Chains {
+    store: Store,
+    /// Never held across I/O.
+    cache: Mutex<Cache>,
+}
+
+impl Chains {
+    pub(super) fn new(store: Store) -> Self {
+        Self { store, cache: Mutex::default() }
+    }
+
+    pub(super) fn links(&self, ids: &[BlobId]) -> Result<Arc<[Link]>, ChainError> {
+        ids.iter().map(|id| Ok(Link { id: id.clone(), stamp: self.store.stamp(id)? })).collect()
+    }
+
+    pub(super) fn open(&self, links: Arc<[Link]>) -> Result<Chain, ChainError> {
+        let ancestor = self.longest_cached(&links);
+        if ancestor.links.len() == links.len() {
+            return Ok(ancestor);
+        }
+        let mut stack = ancestor.stack;
+        for link in &links[ancestor.links.len()..] {
+            stack = stack.with(self.layer(link)?);
+        }
+        let chain = Chain { links, stack };
+        self.remember(&chain);
+        Ok(chain)
+    }
+
+    fn longest_cached(&self, links: &[Link]) -> Chain {
+        let mut cache = self.cache.lock();
+        let cached = (1..=links.len()).rev().find_map(|depth| {
+            let chain = cache.chains.to_back(&links[depth - 1].id)?;
+            (*chain.links == links[..depth]).then(|| chain.clone())
+        });
+        cached.unwrap_or_default()
+    }
+
+    fn layer(&self, link: &Link) -> Result<Arc<Layer>, ChainError> {
+        if let Some(layer) = self.cache.lock().layers.get(link).and_then(Weak::upgrade) {
+            return Ok(layer);
+        }
+        let layer = Layer::open(BlobSource(self.store.open_blob(&link.id)?));
+        Ok(Arc::new(layer.map_err(|source| ChainError::Layer { id: link.id.clone(), source })?))
+    }
+
+    pub(super) fn remember(&self, chain: &Chain) {
+        let Some(highest) = chain.links.last() else { return };
+        // Declared before the guard, so that files are closed after the lock is released.
+        let mut evicted = Vec::new();
+        let mut cache = self.cache.lock();
+        for (link, layer) in chain.links.iter().zip(chain.stack.layers()) {
+            if cache.layers.get(link).is_none_or(|known| known.strong_count() == 0) {
+                cache.layers.insert(link.clone(), Arc::downgrade(layer));
+            }
+        }
+        if cache.layers.len() > cache.prune_at {
+            cache.layers.retain(|_, layer| layer.strong_count() > 0);
+            cache.prune_at = 2 * cache.layers.len();
+        }
+
+        evicted.extend(cache.chains.insert(highest.id.clone(), chain.clone()));
+        cache.weight = cache.weight + chain.weight() - evicted.first().map_or(0, Chain::weight);
+        while (cache.chains.len() > MAX_CHAINS || cache.weight > MAX_WEIGHT)
+            && let Some((_, oldest)) = cache.chains.pop_front()
+        {
+            cache.weight -= oldest.weight();
+            evicted.push(oldest);
+        }
+    }
+
+    pub(super) fn forget(&self, blobs: &HashSet<&BlobId>) {
+        let mut evicted = Vec::new();
+        let mut cache = self.cache.lock();
+        cache.chains.retain(|_, chain| {
+            let keep = !chain.involves(blobs);
+            if !keep {
+                evicted.push(chain.clone());
+            }
+            keep
+        });
+        cache.weight -= evicted.iter().map(Chain::weight).sum::<usize>();
+    }
+}

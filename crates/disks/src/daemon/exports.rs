@@ -1,0 +1,209 @@
+//! Who holds which file, and the calls that change it.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::sync::Arc;
+
+use aenv_layers::SECTOR;
+use aenv_store::{Staged, Store, StoreError};
+use aenv_types::BlobId;
+use fuser::{INodeNo, Notifier};
+use hashlink::LinkedHashSet;
+use parking_lot::Mutex;
+
+use super::chains::{ChainError, Chains, Link};
+use super::files::{Entry, Files};
+use super::janitor::Janitor;
+use super::process_memory::{self, RecordError};
+use super::served::Served;
+use crate::protocol::{Kind, Lease};
+
+/// How many shared files are kept without a user. The kernel can reclaim their pages.
+const MAX_UNUSED: usize = 64;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum ExportError {
+    #[error(transparent)]
+    Chain(#[from] ChainError),
+    #[error("the layers have data up to byte {needed}, past the size of {size} bytes")]
+    TooSmall { size: u64, needed: u64 },
+    #[error("cannot export {size} bytes")]
+    Size { size: u64, source: io::Error },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum SealError {
+    #[error("the disk daemon does not have this export")]
+    Unknown,
+    #[error("cannot seal a layer")]
+    Top(#[from] aenv_layers::SealError<StoreError>),
+}
+
+/// What makes two shared files the same one.
+type SharedKey = (Arc<[Link]>, u64);
+
+#[derive(Debug)]
+struct Shared {
+    entry: Entry,
+    users: usize,
+    /// One of its blobs is being deleted, so it is not kept after its last user.
+    forgotten: bool,
+}
+
+#[derive(Debug, Default)]
+struct Holders {
+    leases: HashMap<Lease, Entry>,
+    shared: HashMap<SharedKey, Shared>,
+    /// The shared files without a user, longest unused first.
+    unused: LinkedHashSet<SharedKey>,
+}
+
+impl Holders {
+    /// Counts one more user of a shared file, if it exists.
+    fn join(&mut self, key: &SharedKey) -> Option<Entry> {
+        let shared = self.shared.get_mut(key)?;
+        shared.users += 1;
+        self.unused.remove(key);
+        Some(shared.entry.clone())
+    }
+
+    /// Counts one user less, and returns the shared file that is to go, if any.
+    fn leave(&mut self, key: SharedKey) -> Option<Entry> {
+        let shared = self.shared.get_mut(&key)?;
+        shared.users -= 1;
+        if shared.users > 0 {
+            return None;
+        }
+        let evicted = if shared.forgotten {
+            key
+        } else {
+            self.unused.insert(key);
+            (self.unused.len() > MAX_UNUSED).then(|| self.unused.pop_front())??
+        };
+        self.shared.remove(&evicted).map(|shared| shared.entry)
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Exports {
+    store: Store,
+    chains: Chains,
+    files: Arc<Files>,
+    kernel: Notifier,
+    janitor: Janitor,
+    /// Never held across I/O.
+    holders: Mutex<Holders>,
+}
+
+impl Exports {
+    pub(super) fn new(store: Store, files: Arc<Files>, kernel: Notifier, janitor: Janitor) -> Self {
+        let chains = Chains::new(store.clone());
+        Self { store, chains, files, kernel, janitor, holders: Mutex::default() }
+    }
+
+    /// Returns a new lease, and the name of its file.
+    pub(super) fn export(
+        &self,
+        kind: Kind,
+        layers: &[BlobId],
+        size: u64,
+    ) -> Result<(Lease, String), ExportError> {
+        let links = self.chains.links(layers)?;
+        let entry = match kind {
+            Kind::Shared => self.share((links, size))?,
+            Kind::Drive | Kind::Recorder => self.files.add(self.serve(kind, links, size)?),
+        };
+        let (lease, name) = (Lease::random(), entry.name.clone());
+        self.holders.lock().leases.insert(lease.clone(), entry);
+        Ok((lease, name))
+    }
+
+    fn serve(&self, kind: Kind, links: Arc<[Link]>, size: u64) -> Result<Served, ExportError> {
+        let chain = self.chains.open(links)?;
+        let end = chain.stack.data_end();
+        if size.div_ceil(SECTOR) < end.0 {
+            return Err(ExportError::TooSmall { size, needed: end.offset() });
+        }
+        Served::new(kind, chain, size, self.store.clone())
+            .map_err(|source| ExportError::Size { size, source })
+    }
+
+    fn share(&self, key: SharedKey) -> Result<Entry, ExportError> {
+        if let Some(entry) = self.holders.lock().join(&key) {
+            return Ok(entry);
+        }
+        let served = self.serve(Kind::Shared, Arc::clone(&key.0), key.1)?;
+        let mut holders = self.holders.lock();
+        // Another call may have made the file meanwhile.
+        Ok(holders.join(&key).unwrap_or_else(|| {
+            let entry = self.files.add(served);
+            holders.shared.insert(key, Shared { entry: entry.clone(), users: 1, forgotten: false });
+            entry
+        }))
+    }
+
+    fn leased(&self, lease: &Lease) -> Option<Arc<Served>> {
+        self.holders.lock().leases.get(lease).map(|entry| Arc::clone(&entry.served))
+    }
+
+    pub(super) fn seal(&self, lease: &Lease) -> Result<Vec<BlobId>, SealError> {
+        Ok(self.leased(lease).ok_or(SealError::Unknown)?.seal(&self.store, &self.chains)?)
+    }
+
+    pub(super) fn record_process(
+        &self,
+        lease: &Lease,
+        pid: u32,
+        address: u64,
+        ranges: &[(u64, u64)],
+    ) -> Result<(), RecordError> {
+        let recorder = self.leased(lease).filter(|served| served.kind == Kind::Recorder);
+        process_memory::record(&*recorder.ok_or(RecordError::NotRecorder)?, pid, address, ranges)
+    }
+
+    /// A lease that is unknown counts as released.
+    pub(super) fn release(&self, lease: &Lease) {
+        let Some(entry) = self.holders.lock().leases.remove(lease) else { return };
+        if entry.served.kind == Kind::Shared {
+            let key = (entry.served.chain().links, entry.served.size);
+            let evicted = self.holders.lock().leave(key);
+            evicted.into_iter().for_each(|entry| self.evict(entry));
+        } else {
+            self.files.remove(&entry);
+            drop_from_kernel(&self.kernel, &entry.name);
+            entry.served.disk.with_top_file(Staged::unlink);
+            // Closing the top is what frees its blocks and pages, which can take seconds.
+            self.janitor.later(move || drop(entry));
+        }
+    }
+
+    pub(super) fn forget(&self, blobs: &[BlobId]) {
+        let blobs: HashSet<_> = blobs.iter().collect();
+        self.chains.forget(&blobs);
+        let mut holders = self.holders.lock();
+        let Holders { shared, unused, .. } = &mut *holders;
+        let evicted = shared.extract_if(|key, shared| {
+            shared.forgotten |= key.0.iter().any(|link| blobs.contains(&link.id));
+            shared.forgotten && unused.remove(key)
+        });
+        let evicted: Vec<_> = evicted.map(|(_, shared)| shared.entry).collect();
+        drop(holders);
+        evicted.into_iter().for_each(|entry| self.evict(entry));
+    }
+
+    /// Removes a shared file. The kernel drops its cached pages with its name, which is slow.
+    fn evict(&self, entry: Entry) {
+        self.files.remove(&entry);
+        let kernel = self.kernel.clone();
+        self.janitor.later(move || {
+            let Entry { name, served, .. } = entry;
+            drop(served);
+            drop_from_kernel(&kernel, &name);
+        });
+    }
+}
+
+fn drop_from_kernel(kernel: &Notifier, name: &str) {
+    // This fails only if the kernel never saw the name, or the mount has gone.
+    let _ = kernel.inval_entry(INodeNo::ROOT, name.as_ref());
+}

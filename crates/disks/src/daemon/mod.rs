@@ -1,0 +1,109 @@
+//! The daemon: its start, and its end.
+
+mod chains;
+mod exports;
+mod files;
+mod fuse;
+mod janitor;
+mod process_memory;
+mod served;
+mod socket;
+
+use std::fs::{self, TryLockError};
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use aenv_store::{OpenError, Store, StoreError};
+use aenv_types::causes;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use self::exports::Exports;
+use self::files::Files;
+use self::fuse::Mount;
+use self::janitor::Janitor;
+use self::socket::Socket;
+use crate::protocol::{Reply, encode};
+use crate::run_dir::RunDir;
+
+/// The kernel's default ceiling, `fs.nr_open`.
+const WANTED_DESCRIPTORS: u64 = 1 << 20;
+
+#[derive(Clone, Debug)]
+pub struct DaemonConfig {
+    pub store: PathBuf,
+    /// Holds the socket and the mount point.
+    pub run_dir: PathBuf,
+}
+
+/// The daemon could not start, or could not end cleanly.
+#[derive(Debug, thiserror::Error)]
+pub enum DaemonError {
+    #[error("cannot set up {}", path.display())]
+    RunDir { path: PathBuf, source: io::Error },
+    #[error("a disk daemon is already running in {}", .0.display())]
+    AlreadyRunning(PathBuf),
+    #[error(transparent)]
+    Store(#[from] OpenError),
+    #[error("cannot delete an earlier daemon's unfinished layers")]
+    Sweep(#[source] StoreError),
+    #[error("cannot open /dev/fuse")]
+    Device(#[source] io::Error),
+    #[error("cannot mount FUSE at {}", path.display())]
+    Mount { path: PathBuf, source: io::Error },
+    #[error("cannot start a thread")]
+    Thread(#[source] io::Error),
+    #[error("cannot listen for clients")]
+    Listen(#[source] io::Error),
+    #[error("cannot unmount {}", path.display())]
+    Unmount { path: PathBuf, source: io::Error },
+}
+
+/// Serves until a client's [`shutdown`](crate::Disks::shutdown) or SIGTERM, then unmounts.
+/// It calls `ready` once clients can connect.
+pub fn run_daemon(config: &DaemonConfig, ready: impl FnOnce()) -> Result<(), DaemonError> {
+    let unusable = |source| DaemonError::RunDir { path: config.run_dir.clone(), source };
+    let dir = RunDir::create(&config.run_dir).map_err(unusable)?;
+    // Only with the lock is it certain that what is found here is stale.
+    dir.try_lock().map_err(|error| match error {
+        TryLockError::WouldBlock => DaemonError::AlreadyRunning(config.run_dir.clone()),
+        TryLockError::Error(source) => unusable(source),
+    })?;
+    protect_process();
+    let store = Store::open(&config.store)?;
+    store.sweep_staging().map_err(DaemonError::Sweep)?;
+
+    let mut socket = Socket::bind(dir.socket()).map_err(DaemonError::Listen)?;
+    let (janitor, janitor_thread) = Janitor::start().map_err(DaemonError::Thread)?;
+    let files = Arc::new(Files::default());
+    let mount = Mount::new(dir.mount_point(), Arc::clone(&files), janitor.clone())?;
+    let exports = Arc::new(Exports::new(store, Arc::clone(&files), mount.notifier(), janitor));
+    ready();
+
+    let served = socket.serve(&exports).map_err(DaemonError::Listen);
+    let ended = served.and(mount.unmount());
+    let waiting = socket.finish_calls();
+    drop((exports, files, janitor_thread));
+    // Whoever sees this daemon end may start the next at once.
+    let ended = ended.and(dir.unlock().map_err(unusable));
+    let reply = ended.as_ref().map_or_else(|error| Reply::Failed(causes(error)), |()| Reply::Done);
+    for mut client in waiting {
+        // A client that did not stay for the answer does not need it.
+        let _ = client.write_all(&encode(&reply));
+    }
+    ended
+}
+
+/// Every guest's disk and memory end with this process, and each open layer takes a descriptor.
+fn protect_process() {
+    if let Err(error) = fs::write("/proc/self/oom_score_adj", "-1000") {
+        tracing::warn!("cannot exempt the disk daemon from the OOM killer: {error}");
+    }
+    let hard = getrlimit(Resource::Nofile).maximum;
+    let raise = |limit| setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
+    if let Err(error) =
+        raise(hard.map(|hard| hard.max(WANTED_DESCRIPTORS))).or_else(|_| raise(hard))
+    {
+        tracing::warn!("cannot raise the disk daemon's limit on open files: {error}");
+    }
+}

@@ -1,0 +1,76 @@
+//! What is behind one exported file.
+
+use std::io;
+
+use aenv_layers::{Disk, SealError};
+use aenv_store::{Staged, Store, StoreError};
+use aenv_types::{BlobId, causes};
+use parking_lot::Mutex;
+
+use super::chains::{BlobSource, Chain, Chains, Link};
+use crate::protocol::Kind;
+
+#[derive(Debug)]
+pub(super) struct Served {
+    pub(super) kind: Kind,
+    pub(super) size: u64,
+    /// A shared file's is never written.
+    pub(super) disk: Disk<Staged>,
+    /// The disk's sealed layers. Held for the whole of a seal.
+    chain: Mutex<Chain>,
+}
+
+impl Served {
+    pub(super) fn new(kind: Kind, chain: Chain, size: u64, store: Store) -> io::Result<Self> {
+        let stage = move || store.stage().map_err(staging_error);
+        let disk = Disk::new(chain.stack.clone(), size, stage)?;
+        Ok(Self { kind, size, disk, chain: Mutex::new(chain) })
+    }
+
+    pub(super) fn chain(&self) -> Chain {
+        self.chain.lock().clone()
+    }
+
+    pub(super) fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        match self.kind {
+            Kind::Drive => self.disk.write_at(bytes, offset),
+            Kind::Recorder => self.disk.record(&[(offset, bytes)]),
+            Kind::Shared => Err(io::ErrorKind::ReadOnlyFilesystem.into()),
+        }
+    }
+
+    /// QEMU's balloon punches holes in the file that it maps, and fails if it cannot.
+    pub(super) fn zero(&self, offset: u64, length: u64) -> io::Result<()> {
+        if self.kind == Kind::Shared { Ok(()) } else { self.disk.zero(offset, length) }
+    }
+
+    pub(super) fn seal(
+        &self,
+        store: &Store,
+        chains: &Chains,
+    ) -> Result<Vec<BlobId>, SealError<StoreError>> {
+        let mut chain = self.chain.lock();
+        let id = BlobId::random();
+        let mut link = None;
+        let stack = self.disk.seal(crate::identity(&id), |top| {
+            let blob = store.commit(top, &id)?;
+            link = Some(Link { id: id.clone(), stamp: blob.stamp() });
+            Ok(BlobSource(blob))
+        })?;
+        if let Some(stack) = stack {
+            *chain = Chain { links: chain.links.iter().cloned().chain(link).collect(), stack };
+            // The next start is likely to be from what has just been captured.
+            chains.remember(&chain);
+        }
+        Ok(chain.ids())
+    }
+}
+
+/// Keeps the kind, as a guest must learn that the disk is full.
+fn staging_error(error: StoreError) -> io::Error {
+    let kind = match &error {
+        StoreError::Directory { source, .. } => source.kind(),
+        _ => io::ErrorKind::Other,
+    };
+    io::Error::new(kind, causes(&error))
+}

@@ -1,0 +1,71 @@
+//! What the client and the daemon say: one JSON value a line.
+//!
+//! The daemon opens each connection with a [`Greeting`], whose form never changes. The client
+//! then sends one [`Request`] at a time and waits for its [`Reply`]; calls that run at the same
+//! time use connections of their own.
+
+use std::ops::Range;
+
+use aenv_types::{BlobId, random_hex};
+use serde::{Deserialize, Serialize};
+
+pub(crate) const VERSION: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Greeting {
+    pub(crate) version: u32,
+}
+
+/// One user's hold on an export. It is random, so it means nothing to a later daemon.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Lease(String);
+
+impl Lease {
+    pub(crate) fn random() -> Self {
+        Self(random_hex::<16>())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Kind {
+    Drive,
+    Shared,
+    Recorder,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Request {
+    Export { kind: Kind, layers: Vec<BlobId>, size: u64 },
+    Seal(Lease),
+    RecordProcess { lease: Lease, pid: u32, address: u64, ranges: Vec<(u64, u64)> },
+    Release(Lease),
+    Forget(Vec<BlobId>),
+    Shutdown,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Reply {
+    Done,
+    /// `name` is the file's in the mount.
+    Exported {
+        lease: Lease,
+        name: String,
+    },
+    Sealed(Vec<BlobId>),
+    /// The error with its causes.
+    Failed(String),
+}
+
+/// Pairs are less than half as long in JSON, and a capture sends thousands.
+pub(crate) fn pairs(ranges: &[Range<u64>]) -> Vec<(u64, u64)> {
+    ranges.iter().map(|range| (range.start, range.end)).collect()
+}
+
+pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(message).expect("every message has a JSON form");
+    line.push(b'\n');
+    line
+}
