@@ -1,0 +1,70 @@
+//! Why a registry did not give what was asked of it.
+
+use reqwest::StatusCode;
+
+#[derive(Debug, thiserror::Error)]
+pub enum RegistryError {
+    #[error("`{0}` is not a registry's address")]
+    Address(String),
+    #[error("cannot set up TLS")]
+    Client(#[source] reqwest::Error),
+    #[error("cannot reach {host}")]
+    Unreachable { host: String, source: reqwest::Error },
+    #[error("the transfer from {host} broke off")]
+    Interrupted { host: String, source: reqwest::Error },
+    #[error("the registry points to {host} over plain HTTP")]
+    PlainHttp { host: String },
+    #[error("{registry} has no {name}")]
+    NotFound { registry: String, name: String },
+    #[error("{registry} denies {} access to {repository}, or has no such image", who(user))]
+    Denied { registry: String, repository: String, user: Option<String> },
+    #[error("{host} answered {status}{}", said.as_ref().map(|s| format!(": {s}")).unwrap_or_default())]
+    Status { host: String, status: StatusCode, said: Option<String> },
+    #[error("{host} {fault}")]
+    Protocol { host: String, fault: &'static str },
+}
+
+fn who(user: &Option<String>) -> String {
+    user.as_ref().map_or_else(|| "anonymous".to_owned(), |user| format!("the user `{user}`"))
+}
+
+impl RegistryError {
+    pub fn hint(&self) -> Option<String> {
+        match self {
+            Self::Client(_) => Some("install the package `ca-certificates`".to_owned()),
+            Self::Unreachable { host, source } if is_tls_failure(source) => Some(format!(
+                "if it speaks plain HTTP or has a certificate of its own, \
+                 start the server with `aenv serve --insecure-registry {host}`"
+            )),
+            Self::PlainHttp { host } => Some(format!(
+                "to allow that, start the server with `aenv serve --insecure-registry {host}`"
+            )),
+            Self::NotFound { .. } => Some("check the image's name and tag".to_owned()),
+            Self::Denied { registry, .. } => {
+                Some(format!("check the image's name, or log in with `docker login {registry}`"))
+            }
+            Self::Status { status: StatusCode::TOO_MANY_REQUESTS, .. } => {
+                Some("wait, or log in with `docker login` for a higher limit".to_owned())
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether asking again may help.
+    pub(super) fn is_transient(&self) -> bool {
+        match self {
+            Self::Unreachable { .. } | Self::Interrupted { .. } => true,
+            Self::Status { status, .. } => status.is_server_error(),
+            _ => false,
+        }
+    }
+}
+
+fn is_tls_failure(error: &(dyn std::error::Error + 'static)) -> bool {
+    // An `io::Error` skips the error that it wraps when asked for its source.
+    let inner = match error.downcast_ref::<std::io::Error>() {
+        Some(io) => io.get_ref().map(|inner| inner as _),
+        None => error.source(),
+    };
+    error.is::<rustls::Error>() || inner.is_some_and(is_tls_failure)
+}
