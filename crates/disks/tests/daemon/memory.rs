@@ -1,0 +1,193 @@
+//! Shared files and recorders, used as the VMMs use them.
+
+use std::fs::File;
+use std::io::{Seek, SeekFrom, Write};
+use std::os::unix::fs::FileExt;
+use std::{process, ptr, slice};
+
+use aenv_disks::Export;
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags};
+
+use crate::fixture::{Daemon, PAGE, SIZE, noise, open, open_path, read, until};
+
+const MAPPED: usize = 1024 * PAGE;
+
+/// The start of a file, mapped privately.
+struct Mapping(*mut u8);
+
+impl Mapping {
+    fn of(export: &Export) -> Self {
+        let (access, file) = (ProtFlags::READ | ProtFlags::WRITE, open(export));
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let mapped = unsafe {
+            rustix::mm::mmap(ptr::null_mut(), MAPPED, access, MapFlags::PRIVATE, file, 0)
+        };
+        Self(mapped.unwrap().cast())
+    }
+
+    fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: this value alone owns the mapping.
+        unsafe { slice::from_raw_parts_mut(self.0, MAPPED) }
+    }
+
+    /// The frame of physical memory behind a page.
+    fn frame(&mut self, page: usize) -> u64 {
+        std::hint::black_box(self.bytes()[page * PAGE]);
+        let entry = (self.0 as usize / PAGE + page) as u64 * 8;
+        let entry = read(&File::open("/proc/self/pagemap").unwrap(), entry, 8);
+        u64::from_le_bytes(entry.try_into().unwrap()) % (1 << 55)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: no borrow of the mapping outlives this value.
+        unsafe { rustix::mm::munmap(self.0.cast(), MAPPED) }.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn private_mappings_share_every_page_that_they_have_not_written() {
+    let daemon = Daemon::start().await;
+    let model = noise(1, MAPPED);
+    let layers = daemon.layer(&[], 0, &model).await;
+    let first = daemon.disks.shared(&layers, SIZE).await.unwrap();
+    let second = daemon.disks.shared(&layers, SIZE).await.unwrap();
+    assert_ne!(daemon.disks.shared(&layers, 2 * SIZE).await.unwrap().path(), first.path());
+
+    let mut one = Mapping::of(&first);
+    one.bytes()[0] ^= 1;
+    assert_ne!(one.frame(1), 0);
+    let mut other = Mapping::of(&second);
+    assert_ne!(one.frame(0), other.frame(0));
+    // The kernel may move a page between the two looks.
+    until("both have the same frame", || one.frame(1) == other.frame(1)).await;
+    first.release().await.unwrap();
+    assert!(other.bytes() == model);
+    drop((one, other));
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_shared_file_and_its_cache_outlast_the_last_user() {
+    let daemon = Daemon::start().await;
+    let model = noise(1, PAGE);
+    let layers = daemon.layer(&[], 0, &model).await;
+    let shared = daemon.disks.shared(&layers, SIZE).await.unwrap();
+    let path = shared.path().to_owned();
+    assert!(read(&open(&shared), 0, PAGE) == model);
+    shared.release().await.unwrap();
+
+    let shared = daemon.disks.shared(&layers, SIZE).await.unwrap();
+    assert_eq!(shared.path(), path);
+    // From here on only the kernel's cache has the bytes.
+    open_path(&daemon.scratch.blob(&layers[0])).set_len(0).unwrap();
+    assert!(read(&open(&shared), 0, PAGE) == model);
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_shared_file_refuses_writes_and_ignores_holes() {
+    let daemon = Daemon::start().await;
+    let model = noise(1, MAPPED);
+    let shared = daemon.disks.shared(&daemon.layer(&[], 0, &model).await, SIZE).await.unwrap();
+    let (file, mut sibling) = (open(&shared), Mapping::of(&shared));
+    sibling.bytes()[PAGE] ^= 1;
+    fallocate(&file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, SIZE).unwrap();
+    sibling.bytes()[PAGE] ^= 1;
+    assert!(sibling.bytes() == model);
+
+    assert!(file.set_len(0).is_err());
+    assert!(file.write_at(&[1; PAGE], 0).is_err());
+    assert!(read(&file, 0, MAPPED) == model);
+    until("the refused bytes leave the cache", || sibling.bytes() == model).await;
+    drop(sibling);
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_recorder_takes_firecrackers_diffs_and_stores_only_news() {
+    let daemon = Daemon::start().await;
+    let mut model = noise(1, MAPPED);
+    let base = daemon.layer(&[], 0, &model).await;
+    let recorder = daemon.disks.recorder(&base, SIZE).await.unwrap();
+    let dump = |model: &[u8]| {
+        let mut options = File::options();
+        let mut file = options.write(true).create(true).truncate(false).open(recorder.path());
+        let file = file.as_mut().unwrap();
+        file.set_len(SIZE).unwrap();
+        file.seek(SeekFrom::Start(PAGE as u64)).unwrap();
+        file.write_all(&model[PAGE..101 * PAGE]).unwrap();
+        file.sync_all().unwrap();
+    };
+
+    model[PAGE..11 * PAGE].copy_from_slice(&noise(2, 10 * PAGE));
+    model[11 * PAGE..101 * PAGE].fill(0);
+    dump(&model);
+    let first = recorder.seal().await.unwrap();
+    assert_eq!(daemon.store.size(&first[1]).unwrap(), (10 + 3) * PAGE as u64);
+    dump(&model);
+    assert_eq!(recorder.seal().await.unwrap(), first);
+
+    model[5 * PAGE] ^= 1;
+    dump(&model);
+    let second = recorder.seal().await.unwrap();
+    assert_eq!(daemon.store.size(&second[2]).unwrap(), (1 + 3) * PAGE as u64);
+    assert!(daemon.read(&second, 0, MAPPED).await == model);
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_process_is_recorded_generation_after_generation() {
+    let daemon = Daemon::start().await;
+    let mut layers = daemon.layer(&[], 0, &noise(0, MAPPED)).await;
+    let page = PAGE as u64;
+    let short = (0..100).map(|run| 3 * run * page..(3 * run + 2) * page);
+    let ranges: Vec<_> = short.chain(std::iter::once(400 * page..1000 * page)).collect();
+    for generation in 1..5 {
+        let shared = daemon.disks.shared(&layers, SIZE).await.unwrap();
+        let recorder = daemon.disks.recorder(&layers, SIZE).await.unwrap();
+        let mut guest = Mapping::of(&shared);
+        for range in &ranges {
+            let bytes = &mut guest.bytes()[range.start as usize..range.end as usize];
+            bytes.copy_from_slice(&noise(range.start + generation, bytes.len()));
+            bytes[generation as usize % 2 * PAGE..][..PAGE].fill(0);
+        }
+        recorder.record_process(process::id(), guest.0 as u64, &ranges).await.unwrap();
+        layers = recorder.seal().await.unwrap();
+        assert!(daemon.read(&layers, 0, MAPPED).await == guest.bytes());
+
+        recorder.record_process(process::id(), guest.0 as u64, &ranges).await.unwrap();
+        assert_eq!(recorder.seal().await.unwrap(), layers);
+    }
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn memory_that_cannot_be_read_is_an_error_and_never_zeros() {
+    let daemon = Daemon::start().await;
+    let base = daemon.layer(&[], 0, &noise(1, MAPPED)).await;
+    let shared = daemon.disks.shared(&base, SIZE).await.unwrap();
+    let recorder = daemon.disks.recorder(&base, SIZE).await.unwrap();
+    let mut guest = Mapping::of(&shared);
+    guest.bytes().fill(1);
+    let (pid, address, closed) = (process::id(), guest.0 as u64, guest.0.wrapping_add(PAGE));
+    // SAFETY: the page belongs to the mapping, which is not read again.
+    unsafe { rustix::mm::mprotect(closed.cast(), PAGE, MprotectFlags::empty()) }.unwrap();
+
+    let faults = [
+        (&recorder, pid, 0..16384, format!("at {:#x}: Bad address", closed as u64)),
+        (&recorder, u32::MAX >> 1, 0..4096, "No such process".into()),
+        (&recorder, pid, 0..100, "not page-aligned".into()),
+        (&recorder, pid, 0..2 * SIZE, "within".into()),
+        (&shared, pid, 0..4096, "only a recorder".into()),
+    ];
+    for (export, pid, range, expected) in faults {
+        let error = export.record_process(pid, address, &[range]).await.unwrap_err().to_string();
+        assert!(error.contains(&expected), "{error}");
+    }
+    assert_eq!(recorder.seal().await.unwrap(), base);
+    drop(guest);
+    daemon.stop().await;
+}
