@@ -11,6 +11,7 @@ use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
 };
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use rustls::sign::CertifiedKey;
@@ -136,7 +137,12 @@ fn pair(
     key: &KeyPair,
 ) -> Result<CertifiedKey, rustls::Error> {
     let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
-    CertifiedKey::from_der(vec![certificate], key, &rustls::crypto::ring::default_provider())
+    CertifiedKey::from_der(vec![certificate], key, &provider())
+}
+
+#[allow(deprecated, reason = "the whole project builds rustls on ring")]
+pub(crate) fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 fn write(directory: &File, path: &Path, text: &str, mode: u32) -> io::Result<()> {

@@ -31,7 +31,7 @@ impl Firewall {
         batch.refusal();
         batch.chain("policy", None, refusals(policy));
         batch.chain("divert", Some(Hook::DestinationNat), diversions(policy));
-        let spoofed = from_guest().is_not(Source, GUEST_ADDRESS).drop();
+        let spoofed = from_guest().not_at(Source, GUEST_ADDRESS).drop();
         batch.chain("arrival", Some(Hook::Arrival), [spoofed]);
         batch.chain(
             "forward",
@@ -49,7 +49,7 @@ impl Firewall {
             "input",
             Some(Hook::Input),
             [
-                from_guest().is(Destination, GATEWAY_ADDRESS).accept(),
+                from_guest().at(Destination, GATEWAY_ADDRESS).accept(),
                 rule().state(State::Known).accept(),
                 // Resetting the far end for a late segment would also end a healthy connection.
                 rule().state(State::Invalid).drop(),

@@ -11,8 +11,10 @@
 mod authority;
 mod bans;
 mod dial;
+mod dns;
 mod firewall;
 mod host;
+mod limits;
 mod link;
 mod namespace;
 mod netlink;

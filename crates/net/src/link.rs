@@ -5,18 +5,19 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use aenv_types::network::{Egress, GATEWAY_ADDRESS};
-use tokio::io::unix::AsyncFd;
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::{TcpListener, TcpSocket, UdpSocket};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio_util::sync::DropGuard;
 
 use crate::dial::Dialer;
+use crate::dns::{self, Resolver};
 use crate::firewall::Firewall;
 use crate::namespace::{self, Namespace};
 use crate::netlink::{Socket, route, sockets};
 use crate::network::Shared;
 use crate::policy::{InvalidEgress, Policy};
+use crate::proxy::{self, Proxy};
 use crate::slot::Slot;
 use crate::veth::Veth;
 use crate::{blocking, tap};
@@ -85,15 +86,26 @@ impl Link {
         let changes = namespace
             .enter(|| {
                 tap::create(&mut routing)?;
-                AsyncFd::new(Socket::interface_changes()?)
+                tap::changes()
             })
             .map_err(TakeError::Tap)?;
+        let (dns_udp, dns_tcp, diverted) = namespace
+            .enter(|| Ok((bind(dns::PORT)?, listen(dns::PORT)?, listen(proxy::PORT)?)))
+            .map_err(TakeError::Listen)?;
 
         let policy = watch::Sender::new(Arc::new(policy));
         let (working, tap_working) = watch::channel(false);
         let ended = shared.stopped.child_token();
-        let services = async move {
-            tap::follow(changes, working).await;
+        let resolver = Resolver::new(shared.resolver.clone(), policy.subscribe());
+        let proxy = Proxy {
+            namespace: namespace.clone(),
+            policy: policy.subscribe(),
+            resolver: shared.resolver.clone(),
+            tls: shared.tls.clone(),
+        };
+        let services = async {
+            let tap = tap::follow(changes, working);
+            tokio::join!(tap, resolver.serve(dns_udp, dns_tcp), proxy.serve(diverted));
         };
         let link = Link {
             namespace: namespace.clone(),
@@ -111,7 +123,6 @@ impl Link {
         };
         shared.tasks.spawn(async move {
             ended.run_until_cancelled(services).await;
-            ended.cancelled().await;
             blocking(move || tear_down(&namespace, veth)).await;
         });
         Ok(link)
@@ -137,6 +148,8 @@ impl Link {
     }
 
     /// Listens on the gateway's address. The guest may connect whatever its policy.
+    ///
+    /// Ports 53 and 3128 are taken. The listener holds the namespace, so drop it with the link.
     pub fn listen(&self, port: u16) -> io::Result<TcpListener> {
         let _context = self.runtime.enter();
         self.namespace.enter(|| listen(port))
@@ -162,12 +175,18 @@ impl Link {
 }
 
 /// Listens on the gateway's address in this thread's namespace.
-pub(crate) fn listen(port: u16) -> io::Result<TcpListener> {
+fn listen(port: u16) -> io::Result<TcpListener> {
     let socket = TcpSocket::new_v4()?;
     socket.set_reuseaddr(true)?;
     socket.set_nodelay(true)?;
     socket.bind((GATEWAY_ADDRESS, port).into())?;
     socket.listen(256)
+}
+
+fn bind(port: u16) -> io::Result<UdpSocket> {
+    let socket = std::net::UdpSocket::bind((GATEWAY_ADDRESS, port))?;
+    socket.set_nonblocking(true)?;
+    UdpSocket::from_std(socket)
 }
 
 /// Sets up this thread's new namespace, and returns a routing socket of it.

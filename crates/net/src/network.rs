@@ -18,10 +18,12 @@ use tokio_util::task::TaskTracker;
 use crate::authority::Authority;
 use crate::bans::Bans;
 use crate::blocking;
+use crate::dns::{Upstream, system_resolvers};
 use crate::host::Host;
 use crate::link::{EgressError, Link, TakeError};
 use crate::namespace::Namespace;
 use crate::policy::Policy;
+use crate::proxy::Tls;
 
 /// Making a link takes CPU and kernel locks that the guest now starting needs.
 const QUIET_AFTER_TAKE: Duration = Duration::from_millis(300);
@@ -69,6 +71,8 @@ pub struct Network {
 #[derive(Debug)]
 pub(crate) struct Shared {
     pub host: Arc<Host>,
+    pub resolver: Arc<Upstream>,
+    pub tls: Arc<Tls>,
     pub tasks: TaskTracker,
     pub stopped: CancellationToken,
 }
@@ -90,7 +94,8 @@ impl Network {
     /// Treats the namespace of the calling thread as the host, and clears what a crashed run of
     /// this instance left there.
     pub async fn start(config: Config) -> Result<Network, StartError> {
-        let Config { instance, open_ranges, spare, .. } = config;
+        let Config { instance, open_ranges, mut resolvers, spare, authority, upstream_roots } =
+            config;
         let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
         if !(1..=64).contains(&instance.len()) || !instance.bytes().all(plain) {
             return Err(StartError::Instance(instance));
@@ -98,12 +103,17 @@ impl Network {
         if let Some(range) = open_ranges.iter().find(|range| !Bans::can_open(**range)) {
             return Err(StartError::OpenRange(*range));
         }
+        if resolvers.is_empty() {
+            resolvers = system_resolvers().map_err(StartError::Resolvers)?;
+        }
+        let tls = Arc::new(Tls::new(authority, upstream_roots).map_err(StartError::Root)?);
         let namespace = Namespace::current().map_err(StartError::Host)?;
         let host = blocking(move || Host::prepare(namespace, &instance, Bans::new(&open_ranges)));
         let host = Arc::new(host.await.map_err(StartError::Host)?);
 
+        let resolver = Arc::new(Upstream::new(host.clone(), resolvers));
         let stopped = CancellationToken::new();
-        let shared = Arc::new(Shared { host, tasks: TaskTracker::new(), stopped });
+        let shared = Arc::new(Shared { host, resolver, tls, tasks: TaskTracker::new(), stopped });
         let state = Mutex::new(Spares { links: VecDeque::new(), quiet_until: Instant::now() });
         let pool = Arc::new(Pool { size: spare, state, taken: Notify::new() });
         let filling = shared.stopped.child_token();

@@ -68,3 +68,38 @@ impl Ranges {
         Ranges(spans)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn nets() -> impl Strategy<Value = Vec<Ipv4Net>> {
+        let address = prop_oneof![any::<u32>(), 0..64_u32, u32::MAX - 64..=u32::MAX];
+        let net = (address, prop_oneof![0..=32_u8, 27..=32_u8]);
+        prop::collection::vec(
+            net.prop_map(|(a, length)| Ipv4Net::new_assert(a.into(), length)),
+            0..8,
+        )
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_difference_holds_what_is_in_one_list_and_not_the_other(a in nets(), b in nets()) {
+            let difference = Ranges::of(a.clone()).without(&Ranges::of(b.clone()));
+            prop_assert!(difference.0.windows(2).all(|pair| pair[0].1 + 1 < pair[1].0));
+            for net in a.iter().chain(&b) {
+                let (first, last) = (u32::from(net.network()), u32::from(net.broadcast()));
+                for edge in [first.wrapping_sub(1), first, last, last.wrapping_add(1)] {
+                    let edge = Ipv4Addr::from(edge);
+                    let listed = |nets: &[Ipv4Net]| nets.iter().any(|net| net.contains(&edge));
+                    prop_assert_eq!(difference.contains(edge), listed(&a) && !listed(&b));
+                }
+            }
+        }
+    }
+}

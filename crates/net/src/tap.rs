@@ -46,6 +46,13 @@ fn create_persistent() -> io::Result<()> {
     if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
+/// For [`follow`], from this thread's namespace.
+pub fn changes() -> io::Result<AsyncFd<Socket>> {
+    let socket = Socket::interface_changes()?;
+    // SAFETY: a `Socket` owns its descriptor, and never closes or replaces it while it lives.
+    Ok(unsafe { AsyncFd::register(socket) }?)
+}
+
 /// Keeps `working` true while packets sent to the tap reach a VMM.
 ///
 /// The kernel starts the tap's queue a moment after a VMM opens it, and drops what is sent before

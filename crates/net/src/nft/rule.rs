@@ -72,11 +72,11 @@ impl Rule {
         self.meta(10).equals(&uid.to_ne_bytes())
     }
 
-    pub fn is(self, which: Address, address: Ipv4Addr) -> Rule {
+    pub fn at(self, which: Address, address: Ipv4Addr) -> Rule {
         self.address(which).equals(&address.octets())
     }
 
-    pub fn is_not(self, which: Address, address: Ipv4Addr) -> Rule {
+    pub fn not_at(self, which: Address, address: Ipv4Addr) -> Rule {
         self.address(which).differs(&address.octets())
     }
 

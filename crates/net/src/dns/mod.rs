@@ -1,0 +1,141 @@
+//! The guest's resolver: it passes on the questions that the policy lets out.
+
+mod upstream;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hickory_proto::op::{Edns, Message, MessageType, OpCode, ResponseCode};
+use hickory_proto::rr::{DNSClass, RecordType};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+pub use upstream::{Upstream, system_resolvers};
+
+use crate::limits::{Pace, serve_each};
+use crate::policy::{Policy, host_name};
+
+pub const PORT: u16 = 53;
+/// The largest message that no common path fragments.
+const DATAGRAM: u16 = 1232;
+const MAX_PENDING: usize = 64;
+const MAX_CONNECTIONS: usize = 16;
+const IDLE: Duration = Duration::from_secs(10);
+
+#[derive(Debug)]
+pub struct Resolver {
+    upstream: Arc<Upstream>,
+    policy: watch::Receiver<Arc<Policy>>,
+    pace: Pace,
+}
+
+impl Resolver {
+    pub fn new(upstream: Arc<Upstream>, policy: watch::Receiver<Arc<Policy>>) -> Arc<Resolver> {
+        Arc::new(Resolver { upstream, policy, pace: Pace::new() })
+    }
+
+    pub async fn serve(self: Arc<Self>, udp: UdpSocket, tcp: TcpListener) {
+        let streams = serve_each(tcp, MAX_CONNECTIONS, |stream| {
+            let resolver = self.clone();
+            async move { drop(resolver.serve_stream(stream).await) }
+        });
+        tokio::join!(streams, self.serve_datagrams(Arc::new(udp)));
+    }
+
+    async fn serve_datagrams(self: &Arc<Self>, socket: Arc<UdpSocket>) {
+        let mut pending = JoinSet::new();
+        loop {
+            // While this waits, the socket's buffer fills and the kernel drops the excess.
+            self.pace.wait().await;
+            if pending.len() == MAX_PENDING {
+                pending.join_next().await;
+            }
+            let mut query = vec![0; DATAGRAM.into()];
+            let Ok((length, guest)) = socket.recv_from(&mut query).await else { continue };
+            while pending.try_join_next().is_some() {}
+            let (resolver, socket) = (self.clone(), socket.clone());
+            pending.spawn(async move {
+                let room = |query: &Message| query.max_payload().min(DATAGRAM);
+                if let Some(reply) = resolver.reply(&query[..length], room).await {
+                    // The guest asks again.
+                    let _ = socket.send_to(&reply, guest).await;
+                }
+            });
+        }
+    }
+
+    async fn serve_stream(&self, mut stream: TcpStream) -> io::Result<()> {
+        loop {
+            let query = timeout(IDLE, read_framed(&mut stream)).await??;
+            self.pace.wait().await;
+            let Some(reply) = self.reply(&query, |_| u16::MAX).await else { return Ok(()) };
+            timeout(IDLE, write_framed(&mut stream, &reply)).await??;
+        }
+    }
+
+    /// None for bytes that are no query.
+    async fn reply(&self, query: &[u8], room: impl Fn(&Message) -> u16) -> Option<Vec<u8>> {
+        let query = Message::from_vec(query).ok()?;
+        if query.metadata.message_type != MessageType::Query {
+            return None;
+        }
+        let (id, operation) = (query.metadata.id, query.metadata.op_code);
+        let mut reply = match self.resolve(&query).await {
+            Ok(answer) => answer,
+            Err(code) => Message::error_msg(id, operation, code),
+        };
+        reply.metadata.id = id;
+        reply.metadata.recursion_desired = query.metadata.recursion_desired;
+        reply.metadata.recursion_available = true;
+        reply.queries = query.queries.iter().take(1).cloned().collect();
+        reply.edns = query.edns.is_some().then(edns);
+        let bytes = reply.to_vec().ok()?;
+        if bytes.len() <= room(&query).into() {
+            Some(bytes)
+        } else {
+            reply.truncate().to_vec().ok()
+        }
+    }
+
+    async fn resolve(&self, query: &Message) -> Result<Message, ResponseCode> {
+        let [question] = &query.queries[..] else { return Err(ResponseCode::FormErr) };
+        // The host's resolver may trust the host with more than look-ups.
+        if query.metadata.op_code != OpCode::Query
+            || question.query_class != DNSClass::IN
+            || matches!(question.query_type, RecordType::AXFR | RecordType::IXFR)
+        {
+            return Err(ResponseCode::NotImp);
+        }
+        // A dot inside a label is escaped here, so it cannot pass for an allowed name's.
+        let name = host_name(&question.name.to_ascii()).unwrap_or_default();
+        if !self.policy.borrow().resolves(&name) {
+            // musl takes a refusal for silence, and waits five seconds.
+            return Err(ResponseCode::NXDomain);
+        }
+        self.upstream.ask(&question.name, question.query_type).await.map_err(|error| {
+            tracing::debug!(%error, "no resolver answered");
+            ResponseCode::ServFail
+        })
+    }
+}
+
+fn edns() -> Edns {
+    let mut edns = Edns::new();
+    edns.set_max_payload(DATAGRAM);
+    edns
+}
+
+async fn read_framed(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
+    let mut message = vec![0; stream.read_u16().await?.into()];
+    stream.read_exact(&mut message).await?;
+    Ok(message)
+}
+
+async fn write_framed(stream: &mut TcpStream, message: &[u8]) -> io::Result<()> {
+    let length = u16::try_from(message.len()).map_err(io::Error::other)?;
+    stream.write_all(&[&length.to_be_bytes(), message].concat()).await
+}

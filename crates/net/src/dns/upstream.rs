@@ -1,0 +1,130 @@
+//! Asking the host's resolvers.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
+use hickory_proto::rr::{Name, RData, RecordType};
+use tokio::net::{TcpSocket, UdpSocket};
+use tokio::time::timeout;
+
+use super::{PORT, edns, read_framed, write_framed};
+use crate::host::Host;
+
+const PATIENCE: Duration = Duration::from_secs(2);
+const ROUNDS: usize = 2;
+
+#[derive(Debug)]
+pub struct Upstream {
+    host: Arc<Host>,
+    servers: Vec<SocketAddr>,
+    /// The server that answered last, so that a dead one delays one query and not each.
+    preferred: AtomicUsize,
+}
+
+impl Upstream {
+    pub fn new(host: Arc<Host>, servers: Vec<SocketAddr>) -> Upstream {
+        Upstream { host, servers, preferred: AtomicUsize::new(0) }
+    }
+
+    pub async fn addresses(&self, name: &str) -> io::Result<Vec<Ipv4Addr>> {
+        let name = Name::from_ascii(format!("{name}.")).map_err(io::Error::other)?;
+        let answers = self.ask(&name, RecordType::A).await?.answers;
+        let address = |data| if let RData::A(address) = data { Some(address.0) } else { None };
+        Ok(answers.into_iter().filter_map(|record| address(record.data)).collect())
+    }
+
+    /// The query is made anew, so that nothing a guest wrote leaves but the name and the type.
+    pub async fn ask(&self, name: &Name, kind: RecordType) -> io::Result<Message> {
+        let id = u16::from_ne_bytes(aenv_types::random_bytes());
+        let mut query = Message::new(id, MessageType::Query, OpCode::Query);
+        query.metadata.recursion_desired = true;
+        query.add_query(Query::query(name.to_lowercase(), kind)).set_edns(edns());
+
+        let mut outcome = Err(io::ErrorKind::TimedOut.into());
+        let first = self.preferred.load(Ordering::Relaxed);
+        let servers = self.servers.iter().enumerate().cycle().skip(first);
+        for (index, server) in servers.take(ROUNDS * self.servers.len()) {
+            let Ok(result) = timeout(PATIENCE, self.exchange(*server, &query)).await else {
+                continue;
+            };
+            outcome = result;
+            let code = outcome.as_ref().map(|answer| answer.metadata.response_code);
+            if matches!(code, Ok(ResponseCode::NoError | ResponseCode::NXDomain)) {
+                self.preferred.store(index, Ordering::Relaxed);
+                break;
+            }
+        }
+        outcome
+    }
+
+    async fn exchange(&self, server: SocketAddr, query: &Message) -> io::Result<Message> {
+        let bytes = query.to_vec().map_err(io::Error::other)?;
+        let answering = |bytes: &[u8]| {
+            Message::from_vec(bytes).ok().filter(|answer| {
+                answer.metadata.message_type == MessageType::Response
+                    && answer.metadata.id == query.metadata.id
+                    && answer.queries == query.queries
+            })
+        };
+
+        let (any, new_stream): (IpAddr, fn() -> io::Result<TcpSocket>) = match server {
+            SocketAddr::V4(_) => (Ipv4Addr::UNSPECIFIED.into(), TcpSocket::new_v4),
+            SocketAddr::V6(_) => (Ipv6Addr::UNSPECIFIED.into(), TcpSocket::new_v6),
+        };
+        let socket = self.host.namespace.enter(|| std::net::UdpSocket::bind((any, 0)))?;
+        socket.set_nonblocking(true)?;
+        socket.connect(server)?;
+        let socket = UdpSocket::from_std(socket)?;
+        socket.send(&bytes).await?;
+        let mut datagram = vec![0; 4096];
+        loop {
+            let length = socket.recv(&mut datagram).await?;
+            match answering(&datagram[..length]) {
+                Some(answer) if answer.metadata.truncation => break,
+                Some(answer) => return Ok(answer),
+                None => {}
+            }
+        }
+
+        let mut stream = self.host.namespace.enter(new_stream)?.connect(server).await?;
+        write_framed(&mut stream, &bytes).await?;
+        answering(&read_framed(&mut stream).await?)
+            .ok_or_else(|| io::Error::other(format!("{server} answered another question")))
+    }
+}
+
+pub fn system_resolvers() -> io::Result<Vec<SocketAddr>> {
+    match std::fs::read("/etc/resolv.conf") {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(name_servers("")),
+        text => Ok(name_servers(&String::from_utf8_lossy(&text?))),
+    }
+}
+
+/// With none listed, the C library asks the local machine, and so does this.
+fn name_servers(text: &str) -> Vec<SocketAddr> {
+    let server = |line: &str| {
+        let mut words = line.split([' ', '\t', '#', ';']).filter(|word| !word.is_empty());
+        words.next().filter(|word| *word == "nameserver" && line.starts_with(word))?;
+        Some(SocketAddr::new(words.next()?.parse().ok()?, PORT))
+    };
+    let servers: Vec<_> = text.lines().filter_map(server).collect();
+    if servers.is_empty() { vec![(Ipv4Addr::LOCALHOST, PORT).into()] } else { servers }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::name_servers;
+
+    #[test]
+    fn name_servers_are_read_in_order_past_comments_and_nonsense() {
+        let text = "#nameserver 192.0.2.9\nsearch a\nnameserver 192.0.2.1 # b\nnameserver x\n\
+                    nameserver\t2001:db8::1\nnameserver\n";
+        let found: Vec<_> = name_servers(text).iter().map(ToString::to_string).collect();
+        assert_eq!(found, ["192.0.2.1:53", "[2001:db8::1]:53"]);
+        assert_eq!(name_servers("")[0].to_string(), "127.0.0.1:53");
+    }
+}
