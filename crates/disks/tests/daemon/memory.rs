@@ -100,8 +100,8 @@ async fn a_shared_file_refuses_writes_and_ignores_holes() {
 
     assert!(file.set_len(0).is_err());
     assert!(file.write_at(&[1; PAGE], 0).is_err());
-    assert!(read(&file, 0, MAPPED) == model);
     until("the refused bytes leave the cache", || sibling.bytes() == model).await;
+    assert!(read(&file, 0, MAPPED) == model);
     drop(sibling);
     daemon.stop().await;
 }
