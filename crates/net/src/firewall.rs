@@ -29,7 +29,7 @@ impl Firewall {
         let mut batch = Batch::new(TABLE);
         batch.add_table();
         batch.refusal();
-        batch.chain("policy", None, refusals(policy));
+        batch.chain("egress", None, refusals(policy));
         batch.chain("divert", Some(Hook::DestinationNat), diversions(policy));
         let spoofed = from_guest().not_at(Source, GUEST_ADDRESS).drop();
         batch.chain("arrival", Some(Hook::Arrival), [spoofed]);
@@ -37,7 +37,7 @@ impl Firewall {
             "forward",
             Some(Hook::Forward),
             [
-                rule().jump("policy"),
+                rule().jump("egress"),
                 rule().state(State::Known).accept(),
                 // A connection from before a pause, which would otherwise hang.
                 rule().tcp_midstream().refuse(),
@@ -78,7 +78,7 @@ impl Firewall {
     /// Takes effect between one packet and the next, on open connections too.
     pub fn apply(&mut self, policy: &Policy) -> io::Result<()> {
         let mut batch = Batch::new(TABLE);
-        batch.replace("policy", refusals(policy));
+        batch.replace("egress", refusals(policy));
         batch.replace("divert", diversions(policy));
         batch.commit(&mut self.netfilter)
     }

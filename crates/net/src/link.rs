@@ -85,7 +85,7 @@ impl Link {
         let veth = Veth::create(&shared.host, &namespace, &mut routing).map_err(TakeError::Veth)?;
         let changes = namespace
             .enter(|| {
-                tap::create(&mut routing)?;
+                tap::create(&mut routing, veth.slot().uid())?;
                 tap::changes()
             })
             .map_err(TakeError::Tap)?;
@@ -121,14 +121,16 @@ impl Link {
             runtime: Handle::current(),
             _end: ended.clone().drop_guard(),
         };
+        let teardowns = shared.teardowns.clone();
         shared.tasks.spawn(async move {
             ended.run_until_cancelled(services).await;
+            let _turn = teardowns.acquire().await;
             blocking(move || tear_down(&namespace, veth)).await;
         });
         Ok(link)
     }
 
-    /// For the VMM to join. It then opens the tap by name, which needs no privilege.
+    /// For the VMM to join. It then opens the tap by name, as root or as [`Link::uid`].
     pub fn namespace(&self) -> BorrowedFd<'_> {
         self.namespace.as_fd()
     }
@@ -136,6 +138,11 @@ impl Link {
     /// Below [`MAX_LINKS`](crate::MAX_LINKS), and unique among the live links of all servers here.
     pub fn slot(&self) -> u32 {
         self.slot.0
+    }
+
+    /// The user that the VMM runs as: it owns the tap, and no other live link has it.
+    pub fn uid(&self) -> u32 {
+        self.slot.uid()
     }
 
     pub fn dialer(&self) -> Dialer {

@@ -10,7 +10,7 @@ use aenv_types::causes;
 use aenv_types::network::Egress;
 use ipnet::IpNet;
 use rustls::pki_types::CertificateDer;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
@@ -27,6 +27,8 @@ use crate::proxy::Tls;
 
 /// Making a link takes CPU and kernel locks that the guest now starting needs.
 const QUIET_AFTER_TAKE: Duration = Duration::from_millis(300);
+/// Each holds a thread, and queues for the kernel lock that starting a guest needs too.
+const TEARDOWNS_AT_ONCE: usize = 4;
 const RETRY: Duration = Duration::from_secs(1);
 const FIREWALL_CHECK: Duration = Duration::from_millis(250);
 
@@ -73,6 +75,7 @@ pub(crate) struct Shared {
     pub host: Arc<Host>,
     pub resolver: Arc<Upstream>,
     pub tls: Arc<Tls>,
+    pub teardowns: Arc<Semaphore>,
     pub tasks: TaskTracker,
     pub stopped: CancellationToken,
 }
@@ -112,8 +115,10 @@ impl Network {
         let host = Arc::new(host.await.map_err(StartError::Host)?);
 
         let resolver = Arc::new(Upstream::new(host.clone(), resolvers));
+        let teardowns = Arc::new(Semaphore::new(TEARDOWNS_AT_ONCE));
         let stopped = CancellationToken::new();
-        let shared = Arc::new(Shared { host, resolver, tls, tasks: TaskTracker::new(), stopped });
+        let shared =
+            Arc::new(Shared { host, resolver, tls, teardowns, tasks: TaskTracker::new(), stopped });
         let state = Mutex::new(Spares { links: VecDeque::new(), quiet_until: Instant::now() });
         let pool = Arc::new(Pool { size: spare, state, taken: Notify::new() });
         let filling = shared.stopped.child_token();

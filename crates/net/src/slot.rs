@@ -10,6 +10,8 @@ pub const BLOCK: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 192, 0), 
 pub const COUNT: u32 = 8000;
 /// Starts the name of the host's end of every veth, whichever server made it.
 pub const PREFIX: &str = "aenv";
+/// Far above the ids of people, services and subordinate ranges.
+const FIRST_UID: u32 = 0x7ae0_0000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Slot(pub u32);
@@ -22,6 +24,10 @@ impl Slot {
 
     pub fn of_interface(name: &str) -> Option<Slot> {
         name.strip_prefix(PREFIX)?.parse().ok().filter(|number| *number < COUNT).map(Slot)
+    }
+
+    pub fn uid(self) -> u32 {
+        FIRST_UID + self.0
     }
 
     pub fn host_address(self) -> Ipv4Addr {

@@ -14,10 +14,10 @@ use tokio::sync::watch;
 use crate::netlink::{Socket, route};
 
 /// Makes the tap in this thread's namespace, which must be that of `routing`.
-pub fn create(routing: &mut Socket) -> io::Result<()> {
+pub fn create(routing: &mut Socket, owner: u32) -> io::Result<()> {
     // Raised only once it is closed: a tap that is up with no carrier has its next carrier treated
     // as urgent, where the kernel otherwise takes up to a second.
-    create_persistent()?;
+    create_persistent(owner)?;
     let index = routing.interface(TAP_NAME)?.index;
     routing.execute(&[
         route::set_mac(index, GATEWAY_MAC),
@@ -27,8 +27,8 @@ pub fn create(routing: &mut Socket) -> io::Result<()> {
     ])
 }
 
-/// It has no owner, so any user inside the namespace may open it.
-fn create_persistent() -> io::Result<()> {
+/// Some kernels let only a privileged user open a tap that has no owner.
+fn create_persistent(owner: u32) -> io::Result<()> {
     let device = File::options().read(true).write(true).open("/dev/net/tun");
     let device = device.map_err(|e| io::Error::new(e.kind(), format!("/dev/net/tun: {e}")))?;
     // SAFETY: `ifreq` is plain data, for which zeros are valid.
@@ -38,9 +38,10 @@ fn create_persistent() -> io::Result<()> {
     }
     let flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
     request.ifr_ifru.ifru_flags = flags.try_into().expect("the flags fit 15 bits");
-    // SAFETY: the descriptor is open, the first call takes an `ifreq` and the second a number.
+    // SAFETY: the descriptor is open, the first call takes an `ifreq` and the others a number.
     let failed = unsafe {
         libc::ioctl(device.as_raw_fd(), libc::TUNSETIFF, &raw mut request) < 0
+            || libc::ioctl(device.as_raw_fd(), libc::TUNSETOWNER, libc::c_ulong::from(owner)) < 0
             || libc::ioctl(device.as_raw_fd(), libc::TUNSETPERSIST, 1 as libc::c_ulong) < 0
     };
     if failed { Err(io::Error::last_os_error()) } else { Ok(()) }

@@ -1,0 +1,114 @@
+//! Living with the host's own settings and firewall.
+
+use aenv_net::{Config, Network};
+use aenv_types::network::Egress;
+
+use crate::guest::Sandbox;
+use crate::internet::{API, ECHO, serve_echo};
+use crate::world::{HOST, Namespace, World, until, world};
+
+fn state(world: &World) -> String {
+    world.host.sh("nft -s list ruleset; ip -br link; ip -4 route; cd /proc/sys/net/ipv4
+         grep . ip_forward conf/all/accept_redirects conf/*/forwarding")
+}
+
+#[test]
+fn after_the_last_shutdown_the_host_is_as_it_was() {
+    world(async |world| {
+        for forwarding in [0, 1] {
+            world.host.sh(&format!(
+                "cd /proc/sys/net/ipv4; echo {forwarding} > ip_forward
+                 echo {forwarding} > conf/all/accept_redirects"
+            ));
+            let before = state(world);
+            let first = Network::start(Config { spare: 3, ..world.config() }).await.unwrap();
+            let second = Network::start(Config { instance: "b".into(), ..world.config() });
+            let second = second.await.unwrap();
+            let held = Sandbox::start(&second, &Egress::default()).await;
+            first.shutdown().await;
+            assert!(held.reaches(API).await);
+            second.shutdown().await;
+            assert_eq!(state(world), before);
+        }
+    });
+}
+
+#[test]
+fn a_start_clears_what_a_crash_of_the_same_instance_left() {
+    world(async |world| {
+        let before = state(world);
+        let crashed = world.network().await;
+        // As when a VMM outlives its server.
+        std::mem::forget(crashed.take(&Egress::default()).await.unwrap());
+        drop(crashed);
+        let other =
+            Network::start(Config { instance: "b".into(), ..world.config() }).await.unwrap();
+        let _link = other.take(&Egress::default()).await.unwrap();
+        assert_eq!(world.veths().len(), 2);
+
+        let network = world.network().await;
+        assert_eq!(world.veths(), ["aenv1"]);
+        other.shutdown().await;
+        network.shutdown().await;
+        assert_eq!(state(world), before);
+    });
+}
+
+#[test]
+fn a_host_that_routed_for_nobody_routes_only_for_sandboxes() {
+    world(async |world| {
+        let neighbour = Namespace::new();
+        let fd = std::os::fd::AsRawFd::as_raw_fd(&neighbour.0);
+        world.host.sh(&format!(
+            "ip link add lan type veth peer name lan netns /proc/{}/fd/{fd}
+             ip address add 192.0.2.1/24 dev lan; ip link set lan up",
+            std::process::id()
+        ));
+        neighbour.sh("ip address add 192.0.2.2/24 dev lan; ip link set lan up
+                      ip route add default via 192.0.2.1");
+        world.internet.namespace.sh(&format!("ip route add default via {HOST}"));
+        let _network = world.network().await;
+        serve_echo(world.host.listen("192.0.2.1", ECHO));
+
+        let (sender, receiver) =
+            (neighbour.udp("0.0.0.0", 0), world.internet.namespace.udp(API, 9));
+        sender.send_to(b"guarded", (API, 9)).await.unwrap();
+        // Once this is answered, the host has dealt with the datagram.
+        neighbour.connect("192.0.2.1", ECHO).await.unwrap();
+        world.host.sh("nft flush chain ip aenv forward");
+        sender.send_to(b"unguarded", (API, 9)).await.unwrap();
+        let mut first = Vec::with_capacity(32);
+        receiver.recv_buf(&mut first).await.unwrap();
+        assert_eq!(first, b"unguarded");
+    });
+}
+
+#[test]
+fn guests_get_out_where_iptables_drops_forwarded_packets() {
+    world(async |world| {
+        world.host.sh("iptables-nft -P FORWARD DROP; iptables-nft -A FORWARD -i docker0 -j ACCEPT");
+        let rules = || world.host.sh("iptables-nft -S");
+        let before = rules();
+        let network = world.network().await;
+        let sandbox = Sandbox::start(&network, &Egress::default()).await;
+        assert!(sandbox.reaches(API).await);
+        assert!(rules().contains("-A FORWARD -i aenv+"), "{}", rules());
+
+        world.host.sh("rules=$(iptables-nft-save); echo \"$rules\" | iptables-nft-restore");
+        network.shutdown().await;
+        assert_eq!(rules(), before);
+    });
+}
+
+#[test]
+fn the_rules_come_back_after_the_hosts_firewall_is_reloaded() {
+    world(async |world| {
+        let network = world.network().await;
+        serve_echo(world.host.listen(HOST, ECHO));
+        let sandbox = Sandbox::start(&network, &Egress::default()).await;
+        world.host.sh("nft flush ruleset; iptables-nft -P FORWARD DROP");
+        until("the rules return", || world.host.sh("iptables-nft -S").contains("aenv+")).await;
+        assert!(sandbox.reaches(API).await && !sandbox.reaches(HOST).await);
+        assert!(world.host.sh("nft list table ip aenv").contains("drop"));
+    });
+}
