@@ -52,12 +52,12 @@ fn listen() -> io::Result<OwnedFd> {
 
 /// The agent finds the listener as its standard input and the memory as its standard output.
 fn start(listener: &OwnedFd, memory: &OwnedFd) -> io::Result<Pid> {
-    let child = Command::new(format!("{OWN_DIR}/{AGENT_NAME}"))
-        .arg0(AGENT_NAME)
-        .env_clear()
-        .stdin(listener.try_clone()?)
-        .stdout(memory.try_clone()?)
-        .spawn()?;
+    let mut command = Command::new(format!("{OWN_DIR}/{AGENT_NAME}"));
+    command.arg0(AGENT_NAME).env_clear().stdin(listener.try_clone()?).stdout(memory.try_clone()?);
+    // This also keeps std from `posix_spawn`, which leaves two signals ignored in every descendant.
+    // SAFETY: it makes one system call.
+    unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+    let child = command.spawn()?;
     Ok(Pid::from_child(&child))
 }
 

@@ -116,6 +116,8 @@ fn become_command(handover: &Handover<'_>) -> SpawnError {
         if !prepared {
             return SpawnError::Prepare(error());
         }
+        // The agent opens nothing that outlasts `execve`, but it may have inherited something.
+        libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
         libc::execve(launch.program.as_ptr(), arguments.as_ptr(), environment.as_ptr());
     }
     SpawnError::Exec(error())
