@@ -19,6 +19,16 @@ pub(crate) enum Family {
     Ubuntu,
 }
 
+impl Family {
+    /// Also the `Origin` of its archive.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Debian => "Debian",
+            Self::Ubuntu => "Ubuntu",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Distribution {
     pub family: Family,

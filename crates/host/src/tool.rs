@@ -3,7 +3,8 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
-use std::{env, io};
+use std::time::Duration;
+use std::{env, io, thread};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ToolError {
@@ -23,10 +24,12 @@ pub(crate) struct Tool {
 }
 
 pub(crate) const APT_CACHE: Tool = Tool { program: "apt-cache", package: "apt" };
+pub(crate) const APT_CONFIG: Tool = Tool { program: "apt-config", package: "apt" };
 pub(crate) const APT_GET: Tool = Tool { program: "apt-get", package: "apt" };
 pub(crate) const DEPMOD: Tool = Tool { program: "depmod", package: "kmod" };
 pub(crate) const DPKG_DEB: Tool = Tool { program: "dpkg-deb", package: "dpkg" };
 pub(crate) const MKE2FS: Tool = Tool { program: "mke2fs", package: "e2fsprogs" };
+pub(crate) const MMDEBSTRAP: Tool = Tool { program: "mmdebstrap", package: "mmdebstrap" };
 
 impl Tool {
     pub fn command(self) -> Result<Command, ToolError> {
@@ -64,6 +67,23 @@ pub(crate) fn run(command: &mut Command) -> Result<String, ToolError> {
         return Err(ToolError::Failed { program, status: output.status, said });
     }
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// What a program prints for `--version`.
+pub(crate) fn version_output(program: &Path) -> Result<String, ToolError> {
+    let ask = || run(Command::new(program).arg("--version").stdin(Stdio::null()));
+    for _ in 0..100 {
+        match ask() {
+            // A file just written stays open in any child that another thread is starting.
+            Err(ToolError::Spawn { source, .. })
+                if source.kind() == io::ErrorKind::ExecutableFileBusy =>
+            {
+                thread::sleep(Duration::from_millis(10));
+            }
+            outcome => return outcome,
+        }
+    }
+    ask()
 }
 
 /// The end of a log, where the cause of a failure is.
