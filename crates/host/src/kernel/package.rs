@@ -73,3 +73,27 @@ fn choose(family: Family, records: &str) -> Option<&str> {
         .max_by_key(|(version, _)| (version.starts_with(TESTED), version.clone()))
         .map(|(_, release)| release)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn chosen(family: Family, releases: &[&str]) -> Option<String> {
+        let record = |release| format!("Depends: kmod, linux-image-{release} (= 1)\n\n");
+        choose(family, &releases.iter().map(record).collect::<String>()).map(str::to_owned)
+    }
+
+    #[test]
+    fn debian_gets_the_newest_6_12_or_else_a_later_series() {
+        let all = ["6.1.0-59-cloud", "6.17.2-cloud", "6.12.95-cloud", "6.12.122-cloud"];
+        assert_eq!(chosen(Family::Debian, &all).unwrap(), "6.12.122-cloud");
+        assert_eq!(chosen(Family::Debian, &all[..2]).unwrap(), "6.17.2-cloud");
+        assert_eq!(chosen(Family::Debian, &all[..1]), None);
+    }
+
+    #[test]
+    fn ubuntu_gets_its_newest() {
+        let all = ["6.8.0-100-generic", "6.8.0-31-generic"];
+        assert_eq!(chosen(Family::Ubuntu, &all).unwrap(), "6.8.0-100-generic");
+    }
+}

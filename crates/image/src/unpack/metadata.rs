@@ -58,7 +58,7 @@ fn is_builders_own(name: &[u8]) -> bool {
 }
 
 fn clear_xattrs(path: &[u8]) -> Result<(), Errno> {
-    let mut names = vec![0; fs::llistxattr(path, &mut [0u8; 0])?.min(MAX_XATTR_LIST)];
+    let mut names = vec![0; MAX_XATTR_LIST];
     let len = fs::llistxattr(path, &mut names)?;
     names[..len]
         .split(|&byte| byte == 0)

@@ -300,3 +300,6 @@ fn timestamp(value: &[u8]) -> Option<Timespec> {
     }
     Some(Timespec { tv_sec, tv_nsec })
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,13 @@
+//! Pulls and conversions against real tools: umoci, skopeo, docker-registry and e2fsck.
+
+#![expect(clippy::unwrap_used, reason = "fixtures fail as their tests do")]
+
+mod daemon;
+mod docker_login;
+mod failures;
+mod fixture;
+mod front;
+mod local;
+mod names;
+mod registry;
+mod trees;
