@@ -97,7 +97,8 @@ impl Drop for Daemon {
     fn drop(&mut self) {
         let _ = kill_process(self.pid(), Signal::TERM);
         let _ = self.process.wait();
-        let script = r#"for mount in "$1/store" "$1"/run/*; do umount -l "$mount" || :; done"#;
+        // The store, and the files of a daemon that was killed.
+        let script = r#"cut -d' ' -f2 /proc/mounts | grep -F "$1/" | xargs umount --lazy"#;
         sh(script, &[&self.dir.path()]);
     }
 }
