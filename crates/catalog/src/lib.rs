@@ -1,1 +1,21 @@
-//! The SQL record of sandboxes, templates and snapshots.
+//! The SQL record of sandboxes, templates and snapshots. With the store, it is the only truth.
+#![forbid(unsafe_code)]
+
+mod database;
+mod holds;
+mod page;
+mod results;
+mod sandboxes;
+mod secrets;
+mod snapshots;
+mod templates;
+#[cfg(test)]
+mod tests;
+
+pub use database::{Catalog, CatalogError, OpenError};
+pub use holds::{Garbage, Holder};
+pub use page::{Cursor, Order, Page, PageRequest};
+pub use sandboxes::{Admission, SandboxFilter};
+pub use secrets::Secret;
+pub use snapshots::{Level, Snapshot};
+pub use templates::{Build, BuildFilter, NewBuild, Published, TemplateKind};

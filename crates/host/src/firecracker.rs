@@ -118,9 +118,6 @@ pub async fn install(release: &Release, bin_dir: &Path) -> Result<Firecracker, I
 }
 
 async fn download(url: &str) -> Result<Vec<u8>, InstallError> {
-    // It fails only if a provider is installed already.
-    #[allow(deprecated, reason = "the alternative, aws-lc, needs more to build")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
     let failed = |error: reqwest::Error| InstallError::Download {
         url: url.to_owned(),
         source: error.without_url(),

@@ -140,9 +140,8 @@ fn pair(
     CertifiedKey::from_der(vec![certificate], key, &provider())
 }
 
-#[allow(deprecated, reason = "the whole project builds rustls on ring")]
 pub(crate) fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
 fn write(directory: &File, path: &Path, text: &str, mode: u32) -> io::Result<()> {

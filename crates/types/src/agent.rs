@@ -25,9 +25,12 @@ pub const TUNNEL_PATH: &str = "/aenv/tunnel";
 /// GET; answers a [`Usage`].
 pub const USAGE_PATH: &str = "/aenv/usage";
 
-/// Sent after every boot and restore, before any user's traffic. It replaces the previous one.
+/// Sent after every boot and restore, before any user's traffic, and again whenever part of it
+/// is out of date. It replaces the previous one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Init {
+    /// False if the guest has kept running since the previous one, so its connections are alive.
+    pub restored: bool,
     /// Absent while a template is being prepared.
     pub identity: Option<Identity>,
     /// The host's wall clock.

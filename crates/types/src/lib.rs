@@ -7,14 +7,23 @@ mod id;
 mod manifest;
 pub mod network;
 pub mod pull;
+pub mod sandbox;
+pub mod server;
 
 pub use cause::causes;
 pub use id::{
     BlobId, BuildId, InvalidId, SandboxId, SnapshotId, TemplateId, random_bytes, random_hex,
 };
-pub use manifest::{Defaults, Machine, Manifest, Memory, Platform, RuntimeKind};
+pub use manifest::{Defaults, Machine, Manifest, Memory, Platform, RuntimeKind, System};
 
 /// Bytes in a mebibyte.
 pub const MIB: u64 = 1 << 20;
 /// Bytes in a page of guest memory.
 pub const PAGE_SIZE: u64 = 4096;
+
+pub type Time = chrono::DateTime<chrono::Utc>;
+
+/// The time to the microsecond, which is what the catalog keeps and what clients can give back.
+pub fn now() -> Time {
+    chrono::SubsecRound::trunc_subsecs(chrono::Utc::now(), 6)
+}

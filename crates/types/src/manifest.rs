@@ -29,7 +29,7 @@ impl Manifest {
     /// Every blob that a restore reads.
     pub fn blobs(&self) -> impl Iterator<Item = &BlobId> {
         let memory =
-            self.memory.iter().flat_map(|m| m.layers.iter().chain([&m.devices, &m.modules]));
+            self.memory.iter().flat_map(|m| m.layers.iter().chain([&m.devices, &m.system.modules]));
         self.disk.iter().chain(memory)
     }
 }
@@ -41,12 +41,19 @@ pub struct Memory {
     pub layers: Vec<BlobId>,
     /// The VMM's device state.
     pub devices: BlobId,
-    /// The one layer of the read-only drive that holds the running kernel's modules.
-    pub modules: BlobId,
     pub platform: Platform,
-    /// The release of the running kernel.
+    pub system: System,
+}
+
+/// What aenv adds to an image at boot.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct System {
+    /// The kernel's release.
     pub kernel: String,
-    /// The digest of the running agent.
+    /// The one layer of the read-only drive that holds the kernel's modules.
+    pub modules: BlobId,
+    pub modules_bytes: u64,
+    /// The agent's digest.
     pub agent: String,
 }
 

@@ -32,3 +32,10 @@ pub struct Egress {
     /// Headers to set on HTTP and HTTPS requests, by domain. They allow nothing.
     pub headers: BTreeMap<String, Vec<(String, String)>>,
 }
+
+impl Egress {
+    /// Nothing may leave.
+    pub fn closed() -> Self {
+        Self { deny: vec![IpNet::default()], ..Self::default() }
+    }
+}

@@ -34,6 +34,12 @@ impl Jails {
         Ok(Self(path.canonicalize()?))
     }
 
+    /// For a server that is about to exit, whoever still refers to this.
+    pub fn unmount(&self) {
+        // It fails only if that has been done.
+        let _ = rustix::mount::unmount(&self.0, UnmountFlags::DETACH);
+    }
+
     /// A new jail whose VMM will live in `root`, a path under it.
     pub(crate) fn create(&self, root: &Path) -> io::Result<Jail> {
         let dir = self.0.join(random_hex::<8>());
@@ -45,9 +51,7 @@ impl Jails {
 
 impl Drop for Jails {
     fn drop(&mut self) {
-        if let Err(error) = rustix::mount::unmount(&self.0, UnmountFlags::DETACH) {
-            tracing::warn!("cannot unmount {}: {error}", self.0.display());
-        }
+        self.unmount();
     }
 }
 

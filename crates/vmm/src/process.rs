@@ -91,6 +91,11 @@ impl Process {
         }
     }
 
+    /// Whether it has ended because its guest reset the machine, and not by a fault of its own.
+    pub fn ended_cleanly(&self) -> bool {
+        self.status.borrow().is_some_and(|status| status.success())
+    }
+
     /// A VMM that cannot start says why on its console and hangs up, so prefer what it said.
     pub(crate) async fn explain(&self, error: CallError) -> StartError {
         if let CallError::Connection(_) = error

@@ -21,10 +21,15 @@ impl Agent {
             .map_err(|error| Fault::invalid(format!("invalid Init: {error}")))?;
         let previous = self.context.borrow().clone();
 
-        self.connections.drop_older_than(id);
+        if init.restored {
+            self.connections.drop_older_than(id);
+        }
         if let Some(machine) = &self.machine {
             machine.refresh(&init).map_err(|error| Fault::internal(&error))?;
-            if previous.identity.is_some() || self.processes.any_alive() || machine.has_orphans() {
+            let has_run = || {
+                previous.identity.is_some() || self.processes.any_alive() || machine.has_orphans()
+            };
+            if init.restored && has_run() {
                 console::tolerate(sockets::destroy_outside_connections());
             }
         }

@@ -80,7 +80,8 @@ impl Guest {
     /// `changes` holds fields of the Init or of its defaults.
     pub async fn init(&self, changes: Value) {
         let mut init = json!({
-            "unix_nanos": 0, "entropy": vec![0; 32], "defaults": {"user": "ada", "env": {}},
+            "restored": true, "unix_nanos": 0, "entropy": vec![0; 32],
+            "defaults": {"user": "ada", "env": {}},
         });
         for (name, value) in changes.as_object().unwrap() {
             let is_default = ["user", "workdir", "env"].contains(&name.as_str());

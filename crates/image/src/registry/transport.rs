@@ -78,9 +78,6 @@ impl Transport {
             return Err(RegistryError::PlainHttp { host: authority(url) });
         }
         let build = async || {
-            // It fails only if a provider is installed already.
-            #[allow(deprecated, reason = "the alternative, aws-lc, needs more to build")]
-            let _ = rustls::crypto::ring::default_provider().install_default();
             let builder = Client::builder()
                 .user_agent(concat!("aenv/", env!("CARGO_PKG_VERSION")))
                 .redirect(redirect::Policy::none())

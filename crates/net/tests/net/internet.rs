@@ -130,10 +130,9 @@ impl Internet {
     }
 }
 
-#[allow(deprecated, reason = "the whole project builds rustls on ring")]
 pub fn acceptor(authority: &Authority, names: &[&str]) -> TlsAcceptor {
     let key = authority.issue(&names.iter().map(ToString::to_string).collect::<Vec<_>>()).unwrap();
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let config = rustls::ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .unwrap()

@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use rustix::mount::MountPropagationFlags;
+use rustix::mount::{MountFlags, MountPropagationFlags};
 use rustix::thread::UnshareFlags;
 use tokio::process::Command;
 
@@ -69,6 +69,10 @@ fn bind(files: &[(PathBuf, PathBuf)]) -> io::Result<()> {
     for (file, place) in files {
         File::create(place)?;
         rustix::mount::mount_bind(file, place)?;
+        // The rest are shared, and a write would reach other guests through the page cache.
+        if !(place.ends_with(DISK) || place.ends_with(CHANGES)) {
+            rustix::mount::mount_remount(place, MountFlags::BIND | MountFlags::RDONLY, "")?;
+        }
     }
     Ok(())
 }

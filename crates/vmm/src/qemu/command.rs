@@ -79,6 +79,8 @@ fn add_origin(command: &mut Command, qemu: &Qemu, spec: &Spec<'_>, origin: Origi
             json!({
                 "qom-type": "memory-backend-file", "id": "ram", "size": size,
                 "mem-path": memory.to_string_lossy(), "share": false,
+                // Other guests map this file. The guest still writes, to private copies.
+                "readonly": true, "rom": "off",
             })
         }
     };

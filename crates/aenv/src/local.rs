@@ -1,0 +1,114 @@
+//! How the commands find a server on this machine without being told.
+//!
+//! A server writes its address into its data directory, and links that from `/run/aenv`.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::data_dir::DataDir;
+use crate::failure::hinted;
+
+const LINKS: &str = "/run/aenv";
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Address {
+    url: String,
+    pid: u32,
+    /// A loopback address means something else in each network namespace.
+    network: u64,
+}
+
+fn this_network() -> u64 {
+    fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino())
+}
+
+#[derive(Debug)]
+pub struct LocalServer {
+    pub url: String,
+    pub data_dir: DataDir,
+}
+
+impl LocalServer {
+    /// The server that is running on `data_dir`.
+    pub fn on(data_dir: DataDir) -> Option<Self> {
+        let address: Address = serde_json::from_slice(&fs::read(data_dir.address()).ok()?).ok()?;
+        let is_here = address.network == this_network()
+            && Path::new(&format!("/proc/{}", address.pid)).exists();
+        is_here.then_some(Self { url: address.url, data_dir })
+    }
+
+    /// The server on `given`, or else the one on the default directory, or else the only one.
+    pub fn find(given: Option<&Path>) -> Result<Self> {
+        let data_dir = DataDir::new(given)?;
+        if let Some(server) = Self::on(data_dir.clone()) {
+            return Ok(server);
+        }
+        let start = "start one with `sudo aenv serve`, or name one with AENV_URL and AENV_API_KEY";
+        if given.is_some() {
+            return Err(hinted(
+                format!("no server is running on {}", data_dir.path().display()),
+                start,
+            ));
+        }
+        let links = fs::read_dir(LINKS).into_iter().flatten().flatten();
+        let mut servers: Vec<_> =
+            links.filter_map(|link| Self::on(DataDir::new(Some(&link.path())).ok()?)).collect();
+        if servers.len() > 1 {
+            let dirs: Vec<_> =
+                servers.iter().map(|server| server.data_dir.path().display().to_string()).collect();
+            return Err(hinted(
+                "several servers are running here",
+                format!("give --data-dir as one of {}", dirs.join(", ")),
+            ));
+        }
+        servers.pop().ok_or_else(|| hinted("no server is running on this machine", start))
+    }
+
+    pub fn key(&self) -> Result<String> {
+        let path = self.data_dir.key();
+        let key = fs::read_to_string(&path).map_err(|error| {
+            let hint = "it belongs to whoever ran `sudo aenv serve`; use sudo, or set AENV_API_KEY";
+            hinted(format!("cannot read the API key in {}: {error}", path.display()), hint)
+        })?;
+        Ok(key.trim().to_owned())
+    }
+}
+
+/// Lets the commands find this process's server, until it is dropped.
+#[derive(Debug)]
+pub struct Announcement([PathBuf; 2]);
+
+impl Announcement {
+    pub fn make(data_dir: &DataDir, url: &str) -> Result<Self> {
+        let address =
+            Address { url: url.to_owned(), pid: std::process::id(), network: this_network() };
+        let link = Path::new(LINKS).join(data_dir.instance());
+        let write = || -> io::Result<()> {
+            fs::create_dir_all(LINKS)?;
+            // What killed servers have left.
+            for stale in fs::read_dir(LINKS)?.flatten().map(|entry| entry.path()) {
+                if stale == link || !stale.exists() {
+                    let _ = fs::remove_file(stale);
+                }
+            }
+            std::os::unix::fs::symlink(data_dir.path(), &link)?;
+            let partial = data_dir.address().with_extension("partial");
+            fs::write(&partial, serde_json::to_vec(&address)?)?;
+            fs::rename(partial, data_dir.address())
+        };
+        write().context("cannot record the server's address")?;
+        Ok(Self([data_dir.address(), link]))
+    }
+}
+
+impl Drop for Announcement {
+    fn drop(&mut self) {
+        for path in &self.0 {
+            let _ = fs::remove_file(path);
+        }
+    }
+}

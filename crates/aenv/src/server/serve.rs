@@ -1,0 +1,71 @@
+//! `aenv serve`.
+
+use aenv_api::{Api, Key};
+use aenv_host::Kernel;
+use aenv_types::server::ServerInfo;
+use anyhow::{Result, anyhow};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::engine::{Engine, Reach};
+use super::{claim, edge, runtime};
+use crate::data_dir::DataDir;
+use crate::local::Announcement;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    edge: edge::Args,
+    #[command(flatten)]
+    runtime: runtime::Args,
+    #[command(flatten)]
+    reach: Reach,
+}
+
+/// Resolves when the process is asked to end. From this call on, no such signal ends it.
+pub fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = hangup.recv() => {}
+        }
+    })
+}
+
+pub async fn run(args: &Args, data_dir: &DataDir) -> Result<()> {
+    claim::require_root("serve")?;
+    super::start_log(tracing::Level::INFO)?;
+    let listener = args.edge.bind()?;
+    let bound = listener.local_addr()?;
+    let kernel = Kernel::load(&data_dir.kernel())?;
+    let stop = stop_signal()?;
+    let engine = Engine::start(data_dir, &kernel, &args.runtime, &args.reach).await?;
+
+    let served = async {
+        let tls = args.edge.tls(data_dir)?;
+        let info = ServerInfo {
+            version: env!("CARGO_PKG_VERSION").into(),
+            platform: engine.platform.clone(),
+            domain: args.edge.sandbox_domain(bound),
+            tls: tls.is_some(),
+        };
+        let url = edge::local_url(bound);
+        let public = if info.tls { format!("https://api.{}", info.domain) } else { url.clone() };
+        let api = Api { control: engine.control.clone(), key: Key(claim::key(data_dir)?), info };
+        engine.node.attend_to_paused().await?;
+        let _announcement = Announcement::make(data_dir, &url)?;
+        tracing::info!("serving {public} with {}", engine.platform);
+        tokio::select! {
+            never = aenv_api::serve(listener, api, tls) => match never {},
+            () = stop => Ok(()),
+            () = engine.daemon.disks.closed() => Err(anyhow!("the disk daemon has died")),
+        }
+    };
+    let served = served.await;
+    tracing::info!("pausing every sandbox");
+    let stopped = engine.stop().await;
+    served.and(stopped)
+}

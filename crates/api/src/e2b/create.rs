@@ -1,0 +1,126 @@
+//! Starting a sandbox from a template.
+
+use aenv_control::Create;
+use aenv_types::sandbox::{OnTimeout, Settings};
+use axum::Json;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode};
+use serde::Deserialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::Strings;
+use super::lifecycle::{V1_TIMEOUT, V2_TIMEOUT};
+use super::network::Network;
+use super::sandbox::Started;
+use crate::error::{ApiError, Result};
+use crate::extract::Body;
+use crate::router::Routes;
+use crate::{Api, Shared};
+
+pub(super) fn routes() -> Routes {
+    Routes::new().routes(routes!(create_v1)).routes(routes!(create))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct NewSandbox {
+    /// An id, a name or a snapshot. The default is `base`.
+    #[serde(rename = "templateID")]
+    template_id: Option<String>,
+    /// In seconds.
+    timeout: Option<u32>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+    #[schema(value_type = Option<HashMap<String, String>>)]
+    metadata: Option<Strings>,
+    #[schema(value_type = Option<HashMap<String, String>>)]
+    env_vars: Option<Strings>,
+    auto_pause: Option<bool>,
+    auto_pause_memory: Option<bool>,
+    auto_resume: Option<AutoResume>,
+    paused_retention_seconds: Option<u32>,
+    /// False lets anybody who knows the sandbox's id call its agent.
+    secure: Option<bool>,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+    network: Option<Network>,
+    /// Refused.
+    mcp: Option<Value>,
+    /// Refused.
+    iam: Option<Value>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct AutoResume {
+    enabled: bool,
+}
+
+type Reply = Result<(StatusCode, Json<Started>)>;
+
+/// Start a sandbox. The timeout is 15 s unless it is given.
+#[utoipa::path(post, path = "/sandboxes", request_body = NewSandbox,
+    params(("Idempotency-Key" = Option<String>, Header)), responses((status = 201, body = Started)))]
+async fn create_v1(State(api): Shared, headers: HeaderMap, Body(new): Body<NewSandbox>) -> Reply {
+    start(&api, &headers, new, V1_TIMEOUT).await
+}
+
+/// Start a sandbox. The timeout is 300 s unless it is given.
+#[utoipa::path(post, path = "/v2/sandboxes", request_body = NewSandbox,
+    params(("Idempotency-Key" = Option<String>, Header)), responses((status = 201, body = Started)))]
+async fn create(State(api): Shared, headers: HeaderMap, Body(new): Body<NewSandbox>) -> Reply {
+    start(&api, &headers, new, V2_TIMEOUT).await
+}
+
+async fn start(api: &Api, headers: &HeaderMap, new: NewSandbox, usual_timeout: u32) -> Reply {
+    if new.mcp.is_some() {
+        // The SDKs' own words for a gateway that does not come up, which programs look for.
+        let message = "Failed to start MCP gateway: `mcp` is not supported by aenv";
+        return Err(ApiError::invalid(message).hint("start the MCP server as a command"));
+    }
+    if new.iam.is_some() {
+        return Err(ApiError::unsupported("iam", "a network rule can inject a secret as a header"));
+    }
+    let (ingress, outbound) = new.network.unwrap_or_default().split(new.allow_internet_access)?;
+    let auto_resume = new.auto_resume.is_some_and(|resume| resume.enabled);
+    let on_timeout = match (new.auto_pause.unwrap_or(false), new.auto_pause_memory.unwrap_or(true))
+    {
+        (false, true) => OnTimeout::Kill,
+        (false, false) => {
+            return Err(ApiError::invalid("`autoPauseMemory: false` needs `autoPause`"));
+        }
+        (true, true) => OnTimeout::Pause,
+        (true, false) => OnTimeout::PauseDisk,
+    };
+    let settings = Settings {
+        metadata: new.metadata.unwrap_or_default(),
+        env: new.env_vars.unwrap_or_default(),
+        timeout_seconds: new.timeout.unwrap_or(usual_timeout),
+        on_timeout,
+        auto_resume,
+        retention_seconds: new.paused_retention_seconds,
+        agent_token: new.secure.unwrap_or(true).then(String::new),
+        ingress,
+        ..Settings::default()
+    };
+    let create = Create {
+        template: new.template_id.unwrap_or_else(|| "base".into()),
+        cpus: new.cpu_count,
+        memory_mib: new.memory_mb,
+        settings,
+        outbound,
+        idempotency_key: idempotency_key(headers)?,
+    };
+    let sandbox = api.control.create(create).await?;
+    Ok((StatusCode::CREATED, Json(Started::of(api, &sandbox))))
+}
+
+fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>> {
+    let Some(key) = headers.get("idempotency-key") else { return Ok(None) };
+    let key = key.to_str().ok().filter(|key| (1..=255).contains(&key.len()));
+    let refusal = || ApiError::invalid("Idempotency-Key must have 1 to 255 ASCII characters");
+    key.map(|key| Some(key.to_owned())).ok_or_else(refusal)
+}

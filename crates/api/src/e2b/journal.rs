@@ -1,0 +1,128 @@
+//! A sandbox's log and its usage.
+
+use aenv_types::Time;
+use aenv_types::sandbox::{LogEntry, LogLevel};
+use axum::Json;
+use axum::extract::State;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::routes;
+
+use crate::Shared;
+use crate::error::Result;
+use crate::extract::{Path, Query};
+use crate::router::Routes;
+
+pub(super) fn routes() -> Routes {
+    Routes::new().routes(routes!(metrics)).routes(routes!(logs))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+struct Period {
+    /// In seconds since 1970.
+    start: Option<u64>,
+    end: Option<u64>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Metric {
+    #[schema(value_type = String, format = DateTime)]
+    timestamp: Time,
+    timestamp_unix: i64,
+    cpu_count: u32,
+    cpu_used_pct: f32,
+    mem_used: u64,
+    mem_total: u64,
+    mem_cache: u64,
+    disk_used: u64,
+    disk_total: u64,
+}
+
+/// The guest's usage. It is sampled every 5 s from the first call until an hour after the last.
+#[utoipa::path(get, path = "/sandboxes/{id}/metrics", params(("id" = String, Path), Period),
+    responses((status = 200, body = Vec<Metric>)))]
+async fn metrics(
+    State(api): Shared,
+    Path(id): Path<String>,
+    Query(period): Query<Period>,
+) -> Result<Json<Vec<Metric>>> {
+    let cpu_count = api.control.sandbox(&id).await?.machine.cpus;
+    let period = period.start.unwrap_or(0)..=period.end.unwrap_or(u64::MAX);
+    let samples = api.control.journal(&id, true).await?.samples.into_iter();
+    let metrics = samples
+        .filter(|sample| period.contains(&sample.at.timestamp().cast_unsigned()))
+        .map(|sample| Metric {
+            timestamp: sample.at,
+            timestamp_unix: sample.at.timestamp(),
+            cpu_count,
+            cpu_used_pct: sample.usage.cpu_percent,
+            mem_used: sample.usage.memory_used,
+            mem_total: sample.usage.memory_total,
+            mem_cache: sample.usage.memory_cache,
+            disk_used: sample.usage.disk_used,
+            disk_total: sample.usage.disk_total,
+        });
+    Ok(Json(metrics.collect()))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+struct LogQuery {
+    /// In milliseconds since 1970.
+    start: Option<u64>,
+    limit: Option<usize>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Logs {
+    /// The same entries, each as a line of JSON.
+    logs: Vec<Line>,
+    log_entries: Vec<Entry>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Line {
+    #[schema(value_type = String, format = DateTime)]
+    timestamp: Time,
+    line: String,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Entry {
+    #[schema(value_type = String, format = DateTime)]
+    timestamp: Time,
+    #[schema(value_type = String)]
+    level: LogLevel,
+    message: String,
+    #[schema(value_type = HashMap<String, String>)]
+    fields: super::Strings,
+}
+
+/// The sandbox's starts, captures, commands and failures, oldest first.
+#[utoipa::path(get, path = "/sandboxes/{id}/logs", params(("id" = String, Path), LogQuery),
+    responses((status = 200, body = Logs)))]
+async fn logs(
+    State(api): Shared,
+    Path(id): Path<String>,
+    Query(query): Query<LogQuery>,
+) -> Result<Json<Logs>> {
+    let log = api.control.journal(&id, false).await?.log.into_iter();
+    let log =
+        log.filter(|entry| entry.at.timestamp_millis().cast_unsigned() >= query.start.unwrap_or(0));
+    let shapes =
+        log.take(query.limit.unwrap_or(usize::MAX)).map(|LogEntry { at, level, message }| {
+            let line = json!({"level": level, "logger": "aenv", "message": message}).to_string();
+            (
+                Line { timestamp: at, line },
+                Entry { timestamp: at, level, message, fields: super::Strings::new() },
+            )
+        });
+    let (logs, log_entries) = shapes.unzip();
+    Ok(Json(Logs { logs, log_entries }))
+}

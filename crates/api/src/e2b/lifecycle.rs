@@ -1,0 +1,191 @@
+//! What happens to a sandbox after its start.
+
+use aenv_control::{Keep, Kind, Resume};
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::sandbox::{Detail, Started};
+use crate::error::{ApiError, Result};
+use crate::extract::{Body, Path};
+use crate::router::Routes;
+use crate::{Api, Shared};
+
+pub(super) const V1_TIMEOUT: u32 = 15;
+pub(super) const V2_TIMEOUT: u32 = 300;
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(get_sandbox, kill))
+        .routes(routes!(connect_v1))
+        .routes(routes!(connect))
+        .routes(routes!(pause))
+        .routes(routes!(fork))
+        .routes(routes!(set_timeout))
+        .routes(routes!(set_retention))
+}
+
+pub(super) fn keep(memory: Option<bool>) -> Keep {
+    if memory == Some(false) { Keep::Disk } else { Keep::Everything }
+}
+
+/// Describe a sandbox.
+#[utoipa::path(get, path = "/sandboxes/{id}", params(("id" = String, Path)), responses((status = 200, body = Detail)))]
+async fn get_sandbox(State(api): Shared, Path(id): Path<String>) -> Result<Json<Detail>> {
+    Ok(Json(Detail::of(&api, &*api.control.sandbox(&id).await?)))
+}
+
+/// Delete a sandbox, running or paused.
+#[utoipa::path(delete, path = "/sandboxes/{id}", params(("id" = String, Path)), responses((status = 204)))]
+async fn kill(State(api): Shared, Path(id): Path<String>) -> Result<StatusCode> {
+    api.control.kill(&id).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Connect {
+    /// In seconds. It never shortens a running sandbox's life.
+    timeout: Option<u32>,
+    /// False boots a paused sandbox's disk.
+    memory: Option<bool>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+}
+
+type Connected = Result<(StatusCode, Json<Started>)>;
+
+/// Resume a sandbox if it is paused. The timeout is 15 s unless it is given.
+#[utoipa::path(post, path = "/sandboxes/{id}/connect", params(("id" = String, Path)), request_body = Connect,
+    responses((status = 200, description = "It was running", body = Started), (status = 201, description = "It was resumed", body = Started)))]
+async fn connect_v1(
+    State(api): Shared,
+    Path(id): Path<String>,
+    Body(request): Body<Connect>,
+) -> Connected {
+    resume(&api, &id, request, V1_TIMEOUT).await
+}
+
+/// Resume a sandbox if it is paused. The timeout is 300 s unless it is given.
+#[utoipa::path(post, path = "/v2/sandboxes/{id}/connect", params(("id" = String, Path)), request_body = Connect,
+    responses((status = 200, description = "It was running", body = Started), (status = 201, description = "It was resumed", body = Started)))]
+async fn connect(
+    State(api): Shared,
+    Path(id): Path<String>,
+    Body(request): Body<Connect>,
+) -> Connected {
+    resume(&api, &id, request, V2_TIMEOUT).await
+}
+
+async fn resume(api: &Api, id: &str, request: Connect, usual_timeout: u32) -> Connected {
+    let resume = Resume {
+        timeout_seconds: request.timeout.unwrap_or(usual_timeout),
+        reboot: request.memory == Some(false),
+        cpus: request.cpu_count,
+        memory_mib: request.memory_mb,
+    };
+    let connected = api.control.connect(id, resume).await?;
+    let status = if connected.resumed { StatusCode::CREATED } else { StatusCode::OK };
+    Ok((status, Json(Started::of(api, &connected.sandbox))))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Pause {
+    /// False keeps only the disk, so that it boots when it resumes.
+    memory: Option<bool>,
+    /// True leaves it running if its agent does not answer.
+    require_healthy_guest: Option<bool>,
+}
+
+/// Pause a sandbox. One that is paused already gives 409.
+#[utoipa::path(post, path = "/sandboxes/{id}/pause", params(("id" = String, Path)), request_body = Pause, responses((status = 204)))]
+async fn pause(
+    State(api): Shared,
+    Path(id): Path<String>,
+    Body(request): Body<Pause>,
+) -> Result<StatusCode> {
+    let healthy = request.require_healthy_guest.unwrap_or(false);
+    match api.control.pause(&id, keep(request.memory), healthy).await {
+        Ok(()) => Ok(StatusCode::NO_CONTENT),
+        // The SDKs take any 409 here to mean that it is paused.
+        Err(refusal) if refusal.kind == Kind::Unresponsive => {
+            Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, refusal.message))
+        }
+        Err(refusal) => Err(refusal.into()),
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Fork {
+    /// The children's, in seconds.
+    timeout: Option<u32>,
+    count: Option<u32>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+enum Forked {
+    Sandbox(Started),
+    Error(ApiError),
+}
+
+/// Start copies of a sandbox, memory included, from one capture.
+#[utoipa::path(post, path = "/sandboxes/{id}/fork", params(("id" = String, Path)), request_body = Fork,
+    responses((status = 201, body = Vec<Forked>)))]
+async fn fork(
+    State(api): Shared,
+    Path(id): Path<String>,
+    Body(request): Body<Fork>,
+) -> Result<(StatusCode, Json<Vec<Forked>>)> {
+    let children =
+        api.control.fork(&id, request.count.unwrap_or(1), request.timeout.unwrap_or(V2_TIMEOUT));
+    let children = children.await?.into_iter().map(|child| match child {
+        Ok(sandbox) => Forked::Sandbox(Started::of(&api, &sandbox)),
+        Err(refusal) => Forked::Error(refusal.into()),
+    });
+    Ok((StatusCode::CREATED, Json(children.collect())))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Timeout {
+    /// In seconds from now.
+    timeout: u32,
+}
+
+/// Set when a running sandbox times out, sooner or later than before.
+#[utoipa::path(post, path = "/sandboxes/{id}/timeout", params(("id" = String, Path)), request_body = Timeout, responses((status = 204)))]
+async fn set_timeout(
+    State(api): Shared,
+    Path(id): Path<String>,
+    Body(request): Body<Timeout>,
+) -> Result<StatusCode> {
+    api.control.set_timeout(&id, request.timeout).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Retention {
+    /// Null keeps it for good. It must be given, as leaving it out is more likely a slip.
+    #[serde(deserialize_with = "Option::deserialize")]
+    #[schema(required)]
+    paused_retention_seconds: Option<u32>,
+}
+
+/// Set how long a sandbox may stay paused before it is deleted.
+#[utoipa::path(put, path = "/sandboxes/{id}/paused-retention", params(("id" = String, Path)), request_body = Retention, responses((status = 204)))]
+async fn set_retention(
+    State(api): Shared,
+    Path(id): Path<String>,
+    Body(request): Body<Retention>,
+) -> Result<StatusCode> {
+    api.control.set_retention(&id, request.paused_retention_seconds).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,153 @@
+//! A sandbox's network settings.
+
+use std::collections::BTreeMap;
+
+use aenv_control::OutboundRequest;
+use aenv_types::sandbox::{Ingress, Settings};
+use axum::extract::State;
+use axum::http::StatusCode;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use crate::Shared;
+use crate::error::{ApiError, Result};
+use crate::extract::{Body, Path};
+use crate::router::Routes;
+
+pub(super) fn routes() -> Routes {
+    Routes::new().routes(routes!(update_network))
+}
+
+#[derive(Default, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(super) struct Network {
+    allow_public_traffic: Option<bool>,
+    expose_localhost_ports: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mask_request_host: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    https_ports: Option<Vec<u16>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    allow_out: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    deny_out: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dns_servers: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rules: Option<BTreeMap<String, Vec<Rule>>>,
+    /// Refused.
+    #[serde(skip_serializing)]
+    egress_proxy: Option<Value>,
+}
+
+#[derive(Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Rule {
+    transform: Option<Transform>,
+}
+
+#[derive(Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Transform {
+    #[serde(default)]
+    headers: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct NetworkUpdate {
+    allow_out: Option<Vec<String>>,
+    deny_out: Option<Vec<String>>,
+    dns_servers: Option<Vec<String>>,
+    rules: Option<BTreeMap<String, Vec<Rule>>>,
+    /// Refused.
+    egress_proxy: Option<Value>,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+}
+
+impl NetworkUpdate {
+    fn into_request(self) -> Result<OutboundRequest> {
+        if self.egress_proxy.is_some() {
+            return Err(ApiError::unsupported(
+                "egressProxy",
+                "route the host's own traffic instead",
+            ));
+        }
+        let headers = |rules: Vec<Rule>| {
+            rules.into_iter().flat_map(|rule| rule.transform).flat_map(|t| t.headers).collect()
+        };
+        Ok(OutboundRequest {
+            internet: self.allow_internet_access,
+            allow: self.allow_out.unwrap_or_default(),
+            deny: self.deny_out.unwrap_or_default(),
+            dns_servers: self.dns_servers,
+            headers: self
+                .rules
+                .into_iter()
+                .flatten()
+                .map(|(domain, rules)| (domain, headers(rules)))
+                .collect(),
+        })
+    }
+}
+
+impl Network {
+    pub fn split(self, allow_internet_access: Option<bool>) -> Result<(Ingress, OutboundRequest)> {
+        let ingress = Ingress {
+            token: (self.allow_public_traffic == Some(false)).then(String::new),
+            host_mask: self.mask_request_host,
+            https_ports: self.https_ports.unwrap_or_default(),
+            hide_loopback: self.expose_localhost_ports == Some(false),
+        };
+        let Self { allow_out, deny_out, dns_servers, rules, egress_proxy, .. } = self;
+        let outbound = NetworkUpdate {
+            allow_out,
+            deny_out,
+            dns_servers,
+            rules,
+            egress_proxy,
+            allow_internet_access,
+        };
+        Ok((ingress, outbound.into_request()?))
+    }
+
+    pub fn of(Settings { ingress, outbound, .. }: &Settings) -> Self {
+        fn some<T: Clone>(list: &[T]) -> Option<Vec<T>> {
+            (!list.is_empty()).then(|| list.to_vec())
+        }
+        let rule = |headers: &[_]| Rule {
+            transform: Some(Transform { headers: headers.iter().cloned().collect() }),
+        };
+        let rules = outbound
+            .egress
+            .headers
+            .iter()
+            .map(|(domain, headers)| (domain.clone(), vec![rule(headers)]));
+        Self {
+            allow_public_traffic: Some(ingress.token.is_none()),
+            expose_localhost_ports: Some(!ingress.hide_loopback),
+            mask_request_host: ingress.host_mask.clone(),
+            https_ports: some(&ingress.https_ports),
+            allow_out: some(&outbound.allow),
+            deny_out: some(&outbound.deny),
+            dns_servers: outbound.dns_servers.clone(),
+            rules: Some(rules.collect()).filter(|rules: &BTreeMap<_, _>| !rules.is_empty()),
+            egress_proxy: None,
+        }
+    }
+}
+
+/// Replace the outbound policy. What is left out is cleared.
+#[utoipa::path(put, path = "/sandboxes/{id}/network", params(("id" = String, Path)),
+    request_body = NetworkUpdate, responses((status = 204)))]
+async fn update_network(
+    State(api): Shared,
+    Path(id): Path<String>,
+    Body(update): Body<NetworkUpdate>,
+) -> Result<StatusCode> {
+    api.control.set_outbound(&id, update.into_request()?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

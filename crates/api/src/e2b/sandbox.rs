@@ -1,0 +1,156 @@
+//! A sandbox as replies show it.
+
+use aenv_types::Time;
+use aenv_types::agent::ENVD_VERSION;
+use aenv_types::sandbox::{OnTimeout, Sandbox};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::Strings;
+use super::network::Network;
+use crate::Api;
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Identity {
+    #[serde(rename = "sandboxID")]
+    sandbox_id: String,
+    #[serde(rename = "templateID")]
+    template_id: String,
+    #[serde(rename = "clientID")]
+    client_id: &'static str,
+    envd_version: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    alias: Option<String>,
+}
+
+impl Identity {
+    fn of(sandbox: &Sandbox) -> Self {
+        Self {
+            sandbox_id: sandbox.id.to_string(),
+            template_id: sandbox.template.to_string(),
+            client_id: "aenv",
+            envd_version: ENVD_VERSION,
+            alias: sandbox.alias.clone(),
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Access {
+    /// Always given: without it an SDK would send the sandbox's traffic to E2B's own hosts.
+    domain: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    envd_access_token: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    traffic_access_token: Option<String>,
+}
+
+impl Access {
+    fn of(api: &Api, sandbox: &Sandbox) -> Self {
+        Self {
+            domain: api.info.domain.clone(),
+            envd_access_token: sandbox.settings.agent_token.clone(),
+            traffic_access_token: sandbox.settings.ingress.token.clone(),
+        }
+    }
+}
+
+/// What a client needs in order to use a sandbox.
+#[derive(Serialize, ToSchema)]
+#[schema(as = Sandbox)]
+pub(super) struct Started {
+    #[serde(flatten)]
+    identity: Identity,
+    #[serde(flatten)]
+    access: Access,
+}
+
+impl Started {
+    pub fn of(api: &Api, sandbox: &Sandbox) -> Self {
+        Self { identity: Identity::of(sandbox), access: Access::of(api, sandbox) }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = ListedSandbox)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Listed {
+    #[serde(flatten)]
+    identity: Identity,
+    /// `running` or `paused`.
+    state: &'static str,
+    #[schema(value_type = String, format = DateTime)]
+    started_at: Time,
+    #[schema(value_type = String, format = DateTime)]
+    end_at: Time,
+    cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    memory_mb: u32,
+    #[serde(rename = "diskSizeMB")]
+    disk_size_mb: u32,
+    #[schema(value_type = HashMap<String, String>)]
+    metadata: Strings,
+    paused_retention_seconds: Option<u32>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    expires_at: Option<Time>,
+}
+
+impl Listed {
+    pub fn of(sandbox: &Sandbox) -> Self {
+        Self {
+            identity: Identity::of(sandbox),
+            state: if sandbox.pause().is_some() { "paused" } else { "running" },
+            started_at: sandbox.started_at,
+            end_at: sandbox.pause().map_or(sandbox.end_at, |pause| pause.at),
+            cpu_count: sandbox.machine.cpus,
+            memory_mb: sandbox.machine.memory_mib,
+            disk_size_mb: sandbox.machine.disk_mib,
+            metadata: sandbox.settings.metadata.clone(),
+            paused_retention_seconds: sandbox.settings.retention_seconds,
+            expires_at: sandbox.expires_at(),
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = SandboxDetail)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Detail {
+    #[serde(flatten)]
+    listed: Listed,
+    #[serde(flatten)]
+    access: Access,
+    allow_internet_access: Option<bool>,
+    network: Network,
+    lifecycle: Lifecycle,
+    /// `full` or `filesystem`, while it is paused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pause_mode: Option<&'static str>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Lifecycle {
+    /// `kill` or `pause`.
+    on_timeout: &'static str,
+    auto_resume: bool,
+}
+
+impl Detail {
+    pub fn of(api: &Api, sandbox: &Sandbox) -> Self {
+        let settings = &sandbox.settings;
+        let on_timeout = if settings.on_timeout == OnTimeout::Kill { "kill" } else { "pause" };
+        Self {
+            listed: Listed::of(sandbox),
+            access: Access::of(api, sandbox),
+            allow_internet_access: settings.outbound.internet,
+            network: Network::of(settings),
+            lifecycle: Lifecycle { on_timeout, auto_resume: settings.auto_resume },
+            pause_mode: sandbox
+                .pause()
+                .map(|pause| if pause.memory { "full" } else { "filesystem" }),
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Secrets. No reply holds a value.
+
+use aenv_control::Order;
+use aenv_types::Time;
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::Response;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::routes;
+
+use super::{Strings, paging};
+use crate::Shared;
+use crate::error::{ApiError, Result};
+use crate::extract::{Body, Path, Query};
+use crate::router::Routes;
+
+pub(super) fn routes() -> Routes {
+    Routes::new().routes(routes!(create_secret, list_secrets)).routes(routes!(
+        get_secret,
+        update_secret,
+        delete_secret
+    ))
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Secret {
+    #[serde(rename = "secretID")]
+    secret_id: String,
+    name: String,
+    current_version: i64,
+    #[schema(value_type = HashMap<String, String>)]
+    metadata: Strings,
+    #[schema(value_type = String, format = DateTime)]
+    created_at: Time,
+    #[schema(value_type = String, format = DateTime)]
+    updated_at: Time,
+    /// Always false: a network rule names it as `${e2b.secrets.NAME}`.
+    randomized_placeholder: bool,
+}
+
+impl Secret {
+    fn of(secret: &aenv_control::Secret) -> Self {
+        Self {
+            secret_id: secret.id.clone(),
+            name: secret.name.clone(),
+            current_version: secret.version,
+            metadata: secret.metadata.clone(),
+            created_at: secret.created_at,
+            updated_at: secret.updated_at,
+            randomized_placeholder: false,
+        }
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct NewSecret {
+    name: String,
+    value: String,
+    #[schema(value_type = Option<HashMap<String, String>>)]
+    metadata: Option<Strings>,
+    /// Refused if true.
+    randomized_placeholder: Option<bool>,
+}
+
+/// Store a secret.
+#[utoipa::path(post, path = "/secrets", request_body = NewSecret, responses((status = 201, body = Secret)))]
+async fn create_secret(
+    State(api): Shared,
+    Body(new): Body<NewSecret>,
+) -> Result<(StatusCode, Json<Secret>)> {
+    if new.randomized_placeholder == Some(true) {
+        return Err(ApiError::unsupported(
+            "randomizedPlaceholder",
+            "refer to the secret by its name",
+        ));
+    }
+    let secret =
+        api.control.add_secret(&new.name, &new.value, &new.metadata.unwrap_or_default()).await?;
+    Ok((StatusCode::CREATED, Json(Secret::of(&secret))))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Paging {
+    limit: Option<u32>,
+    next_token: Option<String>,
+}
+
+/// List secrets, newest first.
+#[utoipa::path(get, path = "/secrets", params(Paging), responses((status = 200, body = Vec<Secret>)))]
+async fn list_secrets(State(api): Shared, Query(query): Query<Paging>) -> Result<Response> {
+    let page = paging::request(query.limit, query.next_token.as_deref(), Order::NewestFirst)?;
+    Ok(paging::reply(&api.control.secrets(&page).await?, Secret::of))
+}
+
+/// Describe a secret, given by its id or its name.
+#[utoipa::path(get, path = "/secrets/{id}", params(("id" = String, Path)), responses((status = 200, body = Secret)))]
+async fn get_secret(State(api): Shared, Path(id): Path<String>) -> Result<Json<Secret>> {
+    Ok(Json(Secret::of(&api.control.secret(&id).await?)))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct SecretUpdate {
+    value: String,
+    #[schema(value_type = Option<HashMap<String, String>>)]
+    metadata: Option<Strings>,
+}
+
+/// Give a secret a new value, which running sandboxes use from then on.
+#[utoipa::path(post, path = "/secrets/{id}", params(("id" = String, Path)), request_body = SecretUpdate,
+    responses((status = 200, body = Secret)))]
+async fn update_secret(
+    State(api): Shared,
+    Path(id): Path<String>,
+    Body(update): Body<SecretUpdate>,
+) -> Result<Json<Secret>> {
+    Ok(Json(Secret::of(
+        &api.control.update_secret(&id, &update.value, update.metadata.as_ref()).await?,
+    )))
+}
+
+/// Delete a secret.
+#[utoipa::path(delete, path = "/secrets/{id}", params(("id" = String, Path)), responses((status = 204)))]
+async fn delete_secret(State(api): Shared, Path(id): Path<String>) -> Result<StatusCode> {
+    api.control.delete_secret(&id).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

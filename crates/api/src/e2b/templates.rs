@@ -1,0 +1,112 @@
+//! Listing, finding and deleting templates.
+
+use aenv_control::{Build, qualified_name};
+use aenv_types::Time;
+use aenv_types::agent::ENVD_VERSION;
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use serde::Serialize;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use crate::Shared;
+use crate::error::{ApiError, Result};
+use crate::extract::Path;
+use crate::router::Routes;
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(list_templates))
+        .routes(routes!(delete_template))
+        .routes(routes!(find_alias))
+}
+
+/// A template, and its newest build. `image` and `tags` are aenv's own.
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Template {
+    #[serde(rename = "templateID")]
+    template_id: String,
+    #[serde(rename = "buildID")]
+    build_id: String,
+    aliases: Vec<String>,
+    names: Vec<String>,
+    cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    memory_mb: u32,
+    #[serde(rename = "diskSizeMB")]
+    disk_size_mb: u32,
+    public: bool,
+    #[schema(value_type = String, format = DateTime)]
+    created_at: Time,
+    #[schema(value_type = String, format = DateTime)]
+    updated_at: Time,
+    created_by: Option<String>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    last_spawned_at: Option<Time>,
+    spawn_count: i64,
+    build_count: usize,
+    envd_version: &'static str,
+    build_status: &'static str,
+    image: String,
+    tags: Vec<String>,
+}
+
+impl Template {
+    fn of(builds: &[Build]) -> Option<Self> {
+        let newest = builds.first()?;
+        let machine = newest.snapshot.manifest.machine;
+        Some(Self {
+            template_id: newest.template.to_string(),
+            build_id: newest.id.to_string(),
+            aliases: newest.name.iter().cloned().collect(),
+            names: qualified_name(newest).into_iter().collect(),
+            cpu_count: machine.cpus,
+            memory_mb: machine.memory_mib,
+            disk_size_mb: machine.disk_mib,
+            public: false,
+            created_at: newest.template_created_at,
+            updated_at: newest.created_at,
+            created_by: None,
+            last_spawned_at: newest.last_spawned_at,
+            spawn_count: newest.spawn_count,
+            build_count: builds.len(),
+            envd_version: ENVD_VERSION,
+            build_status: "ready",
+            image: newest.source.clone(),
+            tags: builds.iter().map(|build| build.tag.clone()).collect(),
+        })
+    }
+}
+
+/// List the templates that were made from images, newest first.
+#[utoipa::path(get, path = "/templates", responses((status = 200, body = Vec<Template>)))]
+async fn list_templates(State(api): Shared) -> Result<Json<Vec<Template>>> {
+    Ok(Json(
+        api.control.templates().await?.iter().filter_map(|builds| Template::of(builds)).collect(),
+    ))
+}
+
+/// Delete a template or a snapshot, or with `:tag` one tag of it. Its sandboxes run on.
+#[utoipa::path(delete, path = "/templates/{id}", params(("id" = String, Path)), responses((status = 204)))]
+async fn delete_template(State(api): Shared, Path(id): Path<String>) -> Result<StatusCode> {
+    api.control.delete_template(&id).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Serialize, ToSchema)]
+struct Alias {
+    #[serde(rename = "templateID")]
+    template_id: String,
+    public: bool,
+}
+
+/// Find a template by its name.
+#[utoipa::path(get, path = "/templates/aliases/{name}", params(("name" = String, Path)), responses((status = 200, body = Alias)))]
+async fn find_alias(State(api): Shared, Path(name): Path<String>) -> Result<Json<Alias>> {
+    let missing =
+        || ApiError::new(StatusCode::NOT_FOUND, format!("the template `{name}` does not exist"));
+    let build = api.control.template(&name).await?.ok_or_else(missing)?;
+    Ok(Json(Alias { template_id: build.template.into(), public: false }))
+}

@@ -1,0 +1,83 @@
+//! aenv's own routes.
+
+use std::convert::Infallible;
+
+use aenv_control::RouteError;
+use aenv_types::pull::PullRequest;
+use aenv_types::server::ServerInfo;
+use aenv_types::{agent, causes};
+use axum::Json;
+use axum::extract::{Request, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+use utoipa_axum::routes;
+
+use crate::error::{ApiError, Result};
+use crate::extract::{Body, Path};
+use crate::router::Routes;
+use crate::{Shared, proxy};
+
+pub(crate) fn routes() -> Routes {
+    Routes::new().routes(routes!(server)).routes(routes!(pull)).routes(routes!(port))
+}
+
+/// Whether the server is up.
+#[utoipa::path(get, path = "/health", security(()), responses((status = 200, body = Object)))]
+pub(crate) async fn health() -> Json<Value> {
+    Json(json!({"status": "ok"}))
+}
+
+/// The server's version, runtime and domain.
+#[utoipa::path(get, path = "/aenv/v1/server", responses((status = 200, body = Object)))]
+async fn server(State(api): Shared) -> Json<ServerInfo> {
+    Json(api.info.clone())
+}
+
+/// Make a template from an image.
+///
+/// The body has `image` and `name`, and may have `cpus`, `memory_mib` and `credentials`
+/// (`username`, `password`). Each line of the reply is an event; the last is `done` or `failed`.
+#[utoipa::path(post, path = "/aenv/v1/pulls", request_body = Object,
+    responses((status = 200, body = String, content_type = "application/x-ndjson")))]
+async fn pull(State(api): Shared, Body(request): Body<PullRequest>) -> Result<Response> {
+    let mut events = api.control.pull(request).await?;
+    let lines = futures_util::stream::poll_fn(move |context| {
+        events
+            .poll_recv(context)
+            .map(|event| event.map(|event| Ok::<_, Infallible>(format!("{}\n", json!(event)))))
+    });
+    Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], axum::body::Body::from_stream(lines))
+        .into_response())
+}
+
+/// Carry a TCP connection to a guest's port.
+///
+/// Send `Connection: upgrade` and `Upgrade: tcp`, over HTTP/1.1.
+#[utoipa::path(get, path = "/aenv/v1/sandboxes/{id}/ports/{port}",
+    params(("id" = String, Path), ("port" = u16, Path)), responses((status = 101)))]
+async fn port(
+    State(api): Shared,
+    Path((id, port)): Path<(String, u16)>,
+    request: Request,
+) -> Result<Response> {
+    if request.headers().get(header::UPGRADE).is_none_or(|protocol| protocol != "tcp") {
+        return Err(ApiError::invalid("this route needs `Upgrade: tcp`"));
+    }
+    if [0, agent::PORT].contains(&port) {
+        return Err(ApiError::invalid(format!("port {port} cannot be forwarded")));
+    }
+    let live = api.control.wake(&id).await?;
+    let guest = live.route.dial(port, true).await.map_err(|error: RouteError| {
+        ApiError::new(
+            StatusCode::BAD_GATEWAY,
+            format!("cannot reach port {port} of sandbox {id}: {}", causes(&error)),
+        )
+    })?;
+    proxy::splice(hyper::upgrade::on(request), async { Ok(guest) }, &live.route);
+    Ok((
+        StatusCode::SWITCHING_PROTOCOLS,
+        [(header::CONNECTION, "upgrade"), (header::UPGRADE, "tcp")],
+    )
+        .into_response())
+}

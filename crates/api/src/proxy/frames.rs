@@ -1,0 +1,155 @@
+//! A Connect stream from a guest, passed on in whole frames so that the proxy can end it properly,
+//! with the cause, when the guest goes away in the middle.
+
+use std::convert::Infallible;
+use std::fmt::Display;
+use std::pin::Pin;
+
+use aenv_control::End;
+use bytes::{Bytes, BytesMut};
+use futures_util::{Stream, StreamExt, stream};
+use serde_json::json;
+
+use super::failure::not_running;
+
+pub(super) const HEADER_BYTES: usize = 5;
+const END_FLAG: u8 = 2;
+/// The agent sends far less in a frame. A guest that has replaced it could claim any length.
+const MOST_FRAME_BYTES: usize = 4 << 20;
+
+#[derive(Default)]
+struct Framer {
+    partial: BytesMut,
+    /// The guest has sent its own last frame.
+    finished: bool,
+}
+
+impl Framer {
+    /// The whole frames that `chunk` completes. `None` if one is too long.
+    fn push(&mut self, chunk: &[u8]) -> Option<Bytes> {
+        self.partial.extend_from_slice(chunk);
+        let mut whole = 0;
+        while let Some(&[flags, a, b, c, d]) = self.partial[whole..].first_chunk()
+            && !self.finished
+        {
+            let length = u32::from_be_bytes([a, b, c, d]) as usize;
+            if length > MOST_FRAME_BYTES {
+                return None;
+            }
+            if self.partial.len() < whole + HEADER_BYTES + length {
+                break;
+            }
+            whole += HEADER_BYTES + length;
+            self.finished = flags & END_FLAG != 0;
+        }
+        Some(self.partial.split_to(whole).freeze())
+    }
+}
+
+fn last_frame(code: &str, message: &str) -> Bytes {
+    let text = json!({"error": {"code": code, "message": message}}).to_string();
+    let length = u32::try_from(text.len()).unwrap_or(u32::MAX).to_be_bytes();
+    [&[END_FLAG][..], &length, text.as_bytes()].concat().into()
+}
+
+fn frame_for(end: &End) -> Bytes {
+    match end {
+        // Another code is another type of exception, so a trainer can tell this from the rest.
+        End::PlatformFault(_) => last_frame("internal", &end.to_string()),
+        _ => last_frame("unavailable", &not_running(end)),
+    }
+}
+
+struct State<S, F> {
+    chunks: S,
+    ended: Pin<Box<F>>,
+    framer: Framer,
+}
+
+pub(super) fn until_end<E: Display>(
+    chunks: impl Stream<Item = Result<Bytes, E>> + Unpin,
+    ended: impl Future<Output = End>,
+) -> impl Stream<Item = Result<Bytes, Infallible>> {
+    let state = State { chunks, ended: Box::pin(ended), framer: Framer::default() };
+    let frames = stream::unfold(Some(state), |state| async {
+        let mut state = state?;
+        loop {
+            let chunk = tokio::select! {
+                biased;
+                chunk = state.chunks.next() => chunk.map(|chunk| chunk.map_err(|error| error.to_string())),
+                end = &mut state.ended => return (!state.framer.finished).then(|| (frame_for(&end), None)),
+            };
+            // Reading on to the body's end, after the last frame, is what frees the connection.
+            if state.framer.finished {
+                return None;
+            }
+            let problem = match chunk {
+                Some(Ok(chunk)) => match state.framer.push(&chunk) {
+                    Some(whole) if whole.is_empty() => continue,
+                    Some(whole) => return Some((whole, Some(state))),
+                    None => "it sent a frame that is too long".to_owned(),
+                },
+                Some(Err(error)) => error,
+                None => "it ended the stream early".to_owned(),
+            };
+            return Some((
+                last_frame("aborted", &format!("the guest's agent failed: {problem}")),
+                None,
+            ));
+        }
+    });
+    frames.map(Ok)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn frame(flags: u8, payload: &[u8]) -> Vec<u8> {
+        [&[flags][..], &u32::try_from(payload.len()).unwrap().to_be_bytes(), payload].concat()
+    }
+
+    fn passed_on(chunks: Vec<Vec<u8>>) -> Vec<u8> {
+        let chunks = stream::iter(chunks).map(|chunk| Ok::<_, Infallible>(Bytes::from(chunk)));
+        let frames = until_end(chunks.chain(stream::pending()), async { End::Killed });
+        let collected = frames.map(|frame| frame.unwrap().to_vec()).concat();
+        futures_util::FutureExt::now_or_never(collected).unwrap()
+    }
+
+    #[test]
+    fn a_frame_of_a_hostile_length_ends_the_stream() {
+        let output = passed_on(vec![vec![0, 0xff, 0xff, 0xff, 0xff]]);
+        assert!(String::from_utf8_lossy(&output).contains("too long"));
+    }
+
+    #[test]
+    fn a_stream_that_has_ended_gets_no_second_end() {
+        assert_eq!(passed_on(vec![frame(END_FLAG, b"{}")]), frame(END_FLAG, b"{}"));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_stream_cut_anywhere_ends_after_its_last_whole_frame(
+            payloads in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..20), 1..6),
+            cut in any::<prop::sample::Index>(),
+            chunk_size in 1..30_usize,
+        ) {
+            let frames: Vec<_> = payloads.iter().map(|payload| frame(0, payload)).collect();
+            let all = frames.concat();
+            let sent = &all[..cut.index(all.len() + 1)];
+            let mut expected = Vec::new();
+            for frame in &frames {
+                if expected.len() + frame.len() > sent.len() {
+                    break;
+                }
+                expected.extend(frame);
+            }
+            expected.extend(frame_for(&End::Killed));
+            prop_assert_eq!(passed_on(sent.chunks(chunk_size).map(<[u8]>::to_vec).collect()), expected);
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Traffic into guests. Tokens are checked here, so no guest holds one.
+
+mod agent;
+mod failure;
+mod frames;
+mod port;
+mod signature;
+mod target;
+mod unverified;
+
+use aenv_control::{RequestBody, Route};
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::{HeaderMap, HeaderName, header};
+use axum::response::{IntoResponse, Response};
+use futures_util::StreamExt;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use self::failure::Failure;
+pub(crate) use self::target::Target;
+use crate::Api;
+
+pub(crate) async fn forward(api: &Api, target: Target, request: Request) -> Response {
+    let (sandbox, port) = match target {
+        Target::Port { sandbox, port } => (sandbox, port),
+        Target::SignedFile => match signature::find_sandbox(api, &request) {
+            Ok(sandbox) => (sandbox, aenv_types::agent::PORT),
+            Err(failure) => return failure.into_response(),
+        },
+        Target::Invalid(problem) => return Failure::invalid(problem).into_response(),
+    };
+    let response = if port == aenv_types::agent::PORT {
+        agent::forward(api, &sandbox, request).await
+    } else {
+        port::forward(api, &sandbox, port, request).await
+    };
+    response.unwrap_or_else(|failure| failure.at(sandbox, port).into_response())
+}
+
+/// Copies both ways between an upgraded client and a guest, until either or the guest's run ends.
+pub(crate) fn splice<S: AsyncRead + AsyncWrite + Send + Unpin>(
+    client: OnUpgrade,
+    guest: impl Future<Output = hyper::Result<S>> + Send + 'static,
+    route: &Route,
+) {
+    spawn_for_run(route, async {
+        let (client, mut guest) = tokio::try_join!(client, guest).ok()?;
+        let size = 64 * 1024;
+        tokio::io::copy_bidirectional_with_sizes(&mut TokioIo::new(client), &mut guest, size, size)
+            .await
+            .ok()
+    });
+}
+
+fn spawn_for_run(route: &Route, work: impl Future + Send + 'static) {
+    let ended = route.ended();
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = work => {}
+            _ = ended => {}
+        }
+    });
+}
+
+/// Removes the headers that are about one connection and not about the message.
+fn remove_hop_headers(headers: &mut HeaderMap) {
+    let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
+    let listed =
+        listed.flat_map(|value| value.split(',')).filter_map(|name| name.trim().parse().ok());
+    for name in listed.collect::<Vec<HeaderName>>() {
+        headers.remove(name);
+    }
+    for name in
+        ["connection", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"]
+    {
+        headers.remove(name);
+    }
+}
+
+fn to_guest(body: Body) -> RequestBody {
+    body.map_err(Into::into).boxed_unsync()
+}
+
+/// A guest's reply, which breaks off when its run ends.
+fn from_guest(body: Incoming, route: &Route) -> Body {
+    use hyper::body::Body as _;
+
+    if body.is_end_stream() {
+        return Body::empty();
+    }
+    let state = Some((body.into_data_stream(), Box::pin(route.ended())));
+    Body::from_stream(futures_util::stream::unfold(state, async |state| {
+        let (mut chunks, mut ended) = state?;
+        tokio::select! {
+            biased;
+            chunk = chunks.next() => Some((chunk?.map_err(std::io::Error::other), Some((chunks, ended)))),
+            end = &mut ended => Some((Err(std::io::Error::other(end.to_string())), None)),
+        }
+    }))
+}

@@ -1,0 +1,118 @@
+//! Requests for a server that the user runs in a guest.
+
+use aenv_control::{Route, RouteError};
+use aenv_types::causes;
+use aenv_types::sandbox::Ingress;
+use axum::extract::Request;
+use axum::http::request::Parts;
+use axum::http::{HeaderValue, StatusCode, Uri, Version, header};
+use axum::response::Response;
+use futures_util::TryFutureExt;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use super::failure::Failure;
+use super::target::{self, PORT_HEADER, SANDBOX_HEADER};
+use super::{from_guest, remove_hop_headers, spawn_for_run, splice, to_guest, unverified};
+use crate::{Api, auth};
+
+const TOKEN_HEADER: &str = "e2b-traffic-access-token";
+
+pub(super) async fn forward(
+    api: &Api,
+    id: &str,
+    port: u16,
+    request: Request,
+) -> Result<Response, Failure> {
+    let sandbox = api.control.sandbox(id).await?;
+    let ingress = &sandbox.settings.ingress;
+    if ingress
+        .token
+        .as_deref()
+        .is_some_and(|token| !auth::presents(request.headers(), TOKEN_HEADER, token))
+    {
+        let message = "this sandbox's ports need its token in E2B-Traffic-Access-Token";
+        return Err(Failure::new(StatusCode::FORBIDDEN, message));
+    }
+    let route = api.control.wake(id).await?.route;
+    let stream = route.dial(port, !ingress.hide_loopback).await?;
+    let exchange = async {
+        if ingress.https_ports.contains(&port) {
+            let stream = unverified::connect(stream).await.map_err(|error| guest_failed(&error))?;
+            exchange(stream, &route, ingress, port, request).await
+        } else {
+            exchange(stream, &route, ingress, port, request).await
+        }
+    };
+    tokio::select! {
+        biased;
+        end = route.ended() => Err(RouteError::Ended(end).into()),
+        response = exchange => response,
+    }
+}
+
+fn guest_failed(error: &dyn std::error::Error) -> Failure {
+    Failure::bad_gateway(format!(
+        "the server on this port of the sandbox failed: {}",
+        causes(error)
+    ))
+}
+
+async fn exchange(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    route: &Route,
+    ingress: &Ingress,
+    port: u16,
+    mut request: Request,
+) -> Result<Response, Failure> {
+    let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream));
+    let (mut sender, connection) = handshake.await.map_err(|error| guest_failed(&error))?;
+    spawn_for_run(route, connection.with_upgrades());
+
+    let client = hyper::upgrade::on(&mut request);
+    let host = target::host(&request).and_then(|host| HeaderValue::try_from(host).ok());
+    let (mut head, body) = request.into_parts();
+    rewrite(&mut head, host, ingress, port);
+    let reply = sender.send_request(Request::from_parts(head, to_guest(body)));
+    let mut reply = reply.await.map_err(|error| guest_failed(&error))?;
+
+    if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
+        splice(client, hyper::upgrade::on(&mut reply).map_ok(TokioIo::new), route);
+        return Ok(reply.map(|_| axum::body::Body::empty()));
+    }
+    remove_hop_headers(reply.headers_mut());
+    *reply.version_mut() = Version::HTTP_11;
+    Ok(reply.map(|body| from_guest(body, route)))
+}
+
+/// Makes the request one of HTTP/1.1 that holds none of this server's tokens.
+fn rewrite(head: &mut Parts, host: Option<HeaderValue>, ingress: &Ingress, port: u16) {
+    let headers = &mut head.headers;
+    let upgrade = headers.get(header::UPGRADE).cloned();
+    remove_hop_headers(headers);
+    if let Some(protocol) = upgrade {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
+        headers.insert(header::UPGRADE, protocol);
+    }
+    for name in [TOKEN_HEADER, SANDBOX_HEADER, PORT_HEADER] {
+        headers.remove(name);
+    }
+    // HTTP/2 may split the cookies into several headers, which HTTP/1.1 may not.
+    let cookies: Vec<_> =
+        headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if cookies.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&cookies.join(&b"; "[..]))
+    {
+        headers.insert(header::COOKIE, joined);
+    }
+    let mask = ingress.host_mask.as_ref().map(|mask| mask.replace("${PORT}", &port.to_string()));
+    let mask = mask.and_then(|mask| HeaderValue::try_from(mask).ok());
+    if let Some(original) = host.as_ref().filter(|_| mask.is_some()) {
+        headers.insert("x-forwarded-host", original.clone());
+    }
+    if let Some(host) = mask.or(host) {
+        headers.insert(header::HOST, host);
+    }
+    head.uri = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
+    head.version = Version::HTTP_11;
+}

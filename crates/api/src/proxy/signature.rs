@@ -1,0 +1,64 @@
+//! Signed URLs, which give one file to somebody who has no token.
+
+use aenv_types::now;
+use axum::extract::{Query, Request};
+use axum::http::Method;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD_NO_PAD;
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+
+use super::failure::Failure;
+use crate::{Api, auth};
+
+#[derive(Debug, Deserialize)]
+pub(super) struct Signed {
+    #[serde(default)]
+    path: String,
+    #[serde(default)]
+    username: String,
+    signature: String,
+    signature_expiration: Option<i64>,
+    #[serde(skip)]
+    writes: bool,
+}
+
+impl Signed {
+    pub fn of<B>(request: &Request<B>) -> Result<Self, Failure> {
+        let Query(signed) = Query::<Self>::try_from_uri(request.uri()).map_err(|_| {
+            Failure::unauthorized(
+                "the request has neither an access token nor a readable signature",
+            )
+        })?;
+        Ok(Self { writes: ![Method::GET, Method::HEAD].contains(request.method()), ..signed })
+    }
+
+    fn is_by(&self, token: &str) -> bool {
+        let operation = if self.writes { "write" } else { "read" };
+        let mut text = format!("{}:{operation}:{}:{token}", self.path, self.username);
+        text.extend(self.signature_expiration.map(|at| format!(":{at}")));
+        let expected = format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(Sha256::digest(text)));
+        auth::same(self.signature.as_bytes(), &expected)
+    }
+
+    pub fn check(&self, token: &str) -> Result<(), Failure> {
+        if !self.is_by(token) {
+            return Err(Failure::unauthorized("invalid signature"));
+        }
+        if self.signature_expiration.is_some_and(|at| at < now().timestamp()) {
+            return Err(Failure::unauthorized("signature is already expired"));
+        }
+        Ok(())
+    }
+}
+
+/// The running sandbox whose token made the request's signature.
+pub(super) fn find_sandbox(api: &Api, request: &Request) -> Result<String, Failure> {
+    let signed = Signed::of(request)?;
+    let mut sandboxes = api.control.all_live().into_iter().map(|live| live.sandbox);
+    let found = sandboxes.find(|sandbox| {
+        sandbox.settings.agent_token.as_deref().is_some_and(|token| signed.is_by(token))
+    });
+    let unknown = || Failure::unauthorized("invalid signature, or its sandbox is not running");
+    found.map(|sandbox| sandbox.id.to_string()).ok_or_else(unknown)
+}

@@ -1,0 +1,96 @@
+//! The bounds on what a request may ask for. `docs/api.md` lists them.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use aenv_types::agent;
+use aenv_types::sandbox::{OnTimeout, Settings};
+
+use crate::{Refusal, Result};
+
+const HOUR: u32 = 3600;
+const YEAR: u32 = 365 * 24 * HOUR;
+const MOST_FORKS: u32 = 100;
+const MOST_METADATA_ENTRIES: usize = 256;
+const MOST_METADATA_BYTES: usize = 64 * 1024;
+/// Linux passes a program no variable longer than 128 KiB.
+const MOST_VARIABLE_BYTES: usize = 128 * 1024 - 2;
+const MOST_ENV_BYTES: usize = 512 * 1024;
+
+fn within(name: &str, value: u32, range: RangeInclusive<u32>) -> Result<()> {
+    let (least, most) = (range.start(), range.end());
+    let refusal =
+        || Refusal::invalid(format!("{name} must be from {least} to {most}, not {value}"));
+    range.contains(&value).then_some(()).ok_or_else(refusal)
+}
+
+pub(crate) fn timeout(seconds: u32) -> Result<()> {
+    within("the timeout, in seconds,", seconds, 0..=YEAR)
+}
+
+pub(crate) fn retention(seconds: Option<u32>) -> Result<()> {
+    seconds.map_or(Ok(()), |seconds| {
+        within("the retention, in seconds,", seconds, HOUR..=100 * YEAR + 25 * 24 * HOUR)
+    })
+}
+
+pub(crate) fn forks(count: u32) -> Result<()> {
+    within("the number of forks", count, 1..=MOST_FORKS)
+}
+
+fn bytes(map: &BTreeMap<String, String>) -> usize {
+    map.iter().map(|(key, value)| key.len() + value.len()).sum()
+}
+
+pub(crate) fn metadata(metadata: &BTreeMap<String, String>) -> Result<()> {
+    if metadata.len() > MOST_METADATA_ENTRIES || bytes(metadata) > MOST_METADATA_BYTES {
+        return Err(Refusal::invalid(format!(
+            "metadata may have {MOST_METADATA_ENTRIES} entries and {MOST_METADATA_BYTES} bytes at most"
+        )));
+    }
+    Ok(())
+}
+
+fn env(env: &BTreeMap<String, String>) -> Result<()> {
+    for (name, value) in env {
+        if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+            return Err(Refusal::invalid(format!(
+                "{name:?} and its value cannot be an environment variable"
+            )));
+        }
+        if name.len() + value.len() > MOST_VARIABLE_BYTES {
+            return Err(Refusal::invalid(format!(
+                "the variable {name:.40} is over {MOST_VARIABLE_BYTES} bytes"
+            )));
+        }
+    }
+    if bytes(env) > MOST_ENV_BYTES {
+        return Err(Refusal::invalid(format!(
+            "the variables are over {MOST_ENV_BYTES} bytes together"
+        )));
+    }
+    Ok(())
+}
+
+pub(crate) fn settings(settings: &Settings) -> Result<()> {
+    timeout(settings.timeout_seconds)?;
+    retention(settings.retention_seconds)?;
+    metadata(&settings.metadata)?;
+    env(&settings.env)?;
+    if settings.auto_resume && settings.on_timeout == OnTimeout::PauseDisk {
+        return Err(Refusal::invalid(
+            "traffic cannot resume a sandbox that pauses without its memory",
+        ));
+    }
+    let ingress = &settings.ingress;
+    if let Some(port) = ingress.https_ports.iter().find(|port| [0, agent::PORT].contains(port)) {
+        return Err(Refusal::invalid(format!("{port} cannot be an HTTPS port")));
+    }
+    if let Some(mask) = &ingress.host_mask {
+        let host = mask.replace("${PORT}", "1");
+        if host.contains('@') || host.parse::<http::uri::Authority>().is_err() {
+            return Err(Refusal::invalid(format!("the host mask {mask:?} is not a host")));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,79 @@
+//! How templates are named: `[default/]NAME[:TAG]`.
+
+use aenv_catalog::Build;
+
+use crate::{Refusal, Result};
+
+pub(crate) const DEFAULT_TAG: &str = "default";
+/// E2B's names start with their team's.
+const TEAM_PREFIX: &str = "default/";
+const MOST_CHARS: usize = 128;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct TemplateRef {
+    /// A name or an id.
+    pub template: String,
+    /// A tag or a build's id.
+    pub tag: Option<String>,
+}
+
+impl TemplateRef {
+    /// For looking one up. What could not be a name simply matches nothing.
+    pub fn of(text: &str) -> Self {
+        let text = text.to_lowercase();
+        let text = text.strip_prefix(TEAM_PREFIX).unwrap_or(&text);
+        let (template, tag) =
+            text.split_once(':').map_or((text, None), |(name, tag)| (name, Some(tag)));
+        Self { template: template.to_owned(), tag: tag.map(str::to_owned) }
+    }
+
+    /// For giving one.
+    pub fn checked(text: &str) -> Result<Self> {
+        let parsed = Self::of(text);
+        if is_word(&parsed.template) && parsed.tag.as_deref().is_none_or(is_word) {
+            return Ok(parsed);
+        }
+        Err(Refusal::invalid(format!("{text:?} cannot be a name")).hint(format!(
+            "a name and its tag have up to {MOST_CHARS} letters, digits, `.`, `_` and `-` each, \
+             and start with a letter or a digit"
+        )))
+    }
+
+    pub fn tag(&self) -> &str {
+        self.tag.as_deref().unwrap_or(DEFAULT_TAG)
+    }
+}
+
+pub(crate) fn is_word(text: &str) -> bool {
+    text.len() <= MOST_CHARS
+        && text.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+}
+
+/// The name with its team, if the template has a name.
+pub fn qualified_name(build: &Build) -> Option<String> {
+    build.name.as_ref().map(|name| format!("{TEAM_PREFIX}{name}"))
+}
+
+/// What names this very tag.
+pub fn full_name(build: &Build) -> String {
+    format!("{}:{}", qualified_name(build).unwrap_or_else(|| build.template.to_string()), build.tag)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_may_have_a_team_a_tag_and_capitals() {
+        let parsed = TemplateRef::checked("default/My-App:V1.2").unwrap();
+        assert_eq!((parsed.template.as_str(), parsed.tag()), ("my-app", "v1.2"));
+    }
+
+    #[test]
+    fn what_is_not_a_name_is_refused() {
+        for text in ["", "a/b", "-rf", "a:", ":b", "a:b:c", "a b", "é", &"a".repeat(129)] {
+            assert!(TemplateRef::checked(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! Finding, making and deleting templates. A user's snapshot is one too.
+
+use std::sync::Arc;
+
+use aenv_catalog::{
+    Build, BuildFilter, Level, NewBuild, Page, PageRequest, Published, TemplateKind,
+};
+use aenv_image::Source;
+use aenv_types::pull::{PullEvent, PullRequest};
+use aenv_types::{Machine, SnapshotId, causes};
+use tokio::sync::mpsc;
+
+use crate::names::{DEFAULT_TAG, TemplateRef};
+use crate::{Control, Kind, Refusal, Result};
+
+/// How many names are compared with a mistyped one.
+const MOST_CANDIDATES: u32 = 10_000;
+/// Progress is dropped, not queued, for a reader that is this far behind.
+const PROGRESS_BACKLOG: usize = 1024;
+
+impl Control {
+    pub(crate) async fn find(&self, wanted: &TemplateRef) -> Result<Option<Build>> {
+        let (template, tag) = (Some(wanted.template.as_str()), Some(wanted.tag()));
+        let filter = BuildFilter { template, tag, ..BuildFilter::default() };
+        let mut found = self.catalog.builds(&filter, &PageRequest::ALL).await?.items;
+        // A name may look like another template's id, and must not take its place.
+        found.sort_by_key(|build| build.template.as_str() == wanted.template);
+        Ok(found.pop())
+    }
+
+    /// The build to start from.
+    pub(crate) async fn resolve(&self, text: &str) -> Result<Build> {
+        let wanted = TemplateRef::of(text);
+        match self.find(&wanted).await? {
+            Some(build) if build.snapshot.level == Level::Torn => Err(Refusal::new(
+                Kind::Fault,
+                "it is torn: the host went down before it was on the disk",
+            )),
+            Some(build) => Ok(build),
+            None => Err(self.no_such_template(&wanted).await?),
+        }
+    }
+
+    async fn no_such_template(&self, wanted: &TemplateRef) -> Result<Refusal> {
+        const ALL: &str = "`aenv template list` shows them all";
+        let names = self.catalog.template_names(MOST_CANDIDATES).await?;
+        let start: String = wanted.template.chars().take(200).collect();
+        let distances = names.iter().map(|name| (strsim::damerau_levenshtein(name, &start), name));
+        let hint = match distances.min() {
+            Some((0, name)) => format!("`{name}` has no tag `{}`", wanted.tag()),
+            _ if wanted.template == "base" => "`aenv setup` makes it".to_owned(),
+            Some((1..=2, name)) => format!("did you mean `{name}`? {ALL}"),
+            _ => ALL.to_owned(),
+        };
+        // Harbor looks for "does not exist".
+        Ok(Refusal::new(Kind::NotFound, "the template does not exist").hint(hint))
+    }
+
+    /// Any build of the template that has this name or id.
+    pub async fn template(&self, text: &str) -> Result<Option<Build>> {
+        let wanted = TemplateRef::of(text);
+        let filter = BuildFilter { template: Some(&wanted.template), ..BuildFilter::default() };
+        let page = PageRequest { limit: 1, ..PageRequest::ALL };
+        Ok(self.catalog.builds(&filter, &page).await?.items.pop())
+    }
+
+    /// Each template that was made from an image, with the builds of its tags, newest first.
+    pub async fn templates(&self) -> Result<Vec<Vec<Build>>> {
+        let filter = BuildFilter { kind: Some(TemplateKind::Image), ..BuildFilter::default() };
+        let mut builds = self.catalog.builds(&filter, &PageRequest::ALL).await?.items;
+        builds.sort_by_key(|build| {
+            std::cmp::Reverse((build.template_created_at, build.template.clone()))
+        });
+        Ok(builds.chunk_by(|a, b| a.template == b.template).map(<[Build]>::to_vec).collect())
+    }
+
+    pub async fn snapshots(
+        &self,
+        sandbox: Option<&str>,
+        name: Option<&str>,
+        page: &PageRequest,
+    ) -> Result<Page<Build>> {
+        let name = name.map(TemplateRef::of);
+        let filter = BuildFilter {
+            kind: Some(TemplateKind::Snapshot),
+            template: name.as_ref().map(|name| name.template.as_str()),
+            tag: name.as_ref().and_then(|name| name.tag.as_deref()),
+            source: sandbox,
+        };
+        Ok(self.catalog.builds(&filter, page).await?)
+    }
+
+    /// Deletes one tag if `text` has one, or else the whole template. Its sandboxes run on.
+    pub async fn delete_template(&self, text: &str) -> Result<()> {
+        let wanted = TemplateRef::of(text);
+        match self.catalog.remove_tags(&wanted.template, wanted.tag.as_deref()).await? {
+            Some(garbage) => self.node.delete(garbage),
+            None => {
+                return Err(self
+                    .no_such_template(&wanted)
+                    .await?
+                    .cannot(format!("delete `{text}`")));
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses a name before the work is done that it could not be given to.
+    pub(crate) async fn check_name(&self, text: &str, kind: TemplateKind) -> Result<TemplateRef> {
+        let name = TemplateRef::checked(text)?;
+        match self.template(&name.template).await? {
+            Some(other) if other.kind != kind || other.name.as_ref() != Some(&name.template) => {
+                Err(name_taken(text))
+            }
+            _ => Ok(name),
+        }
+    }
+
+    pub(crate) async fn publish(
+        &self,
+        name: Option<&TemplateRef>,
+        kind: TemplateKind,
+        source: &str,
+        snapshot: &SnapshotId,
+    ) -> Result<Build> {
+        let tag = name.map_or(DEFAULT_TAG, TemplateRef::tag);
+        let name = name.map(|name| name.template.as_str());
+        match self.catalog.publish(&NewBuild { name, tag, kind, source, snapshot }).await? {
+            Published::As(build, garbage) => {
+                self.node.delete(garbage);
+                Ok(*build)
+            }
+            Published::NameTaken => Err(name_taken(name.unwrap_or_default())),
+        }
+    }
+
+    /// Makes a template from an image. Once accepted, it goes on whether or not anybody listens.
+    pub async fn pull(&self, request: PullRequest) -> Result<mpsc::Receiver<PullEvent>> {
+        let name = self.check_name(&request.name, TemplateKind::Image).await?;
+        let source: Source =
+            request.image.parse().map_err(|error| Refusal::invalid(causes(&error)))?;
+        let usual = Machine::default();
+        let machine = Machine {
+            cpus: request.cpus.unwrap_or(usual.cpus),
+            memory_mib: request.memory_mib.unwrap_or(usual.memory_mib),
+            ..usual
+        };
+        let (events, receiver) = mpsc::channel(PROGRESS_BACKLOG);
+        let (control, progress) = (self.clone(), events.clone());
+        let report = Arc::new(move |event| drop(progress.try_send(event)));
+        tokio::spawn(async move {
+            let image = source.to_string();
+            let pulled = async {
+                let (manifest, _hold) =
+                    control.node.pull(source, request.credentials, machine, report).await?;
+                control.publish(Some(&name), TemplateKind::Image, &image, &manifest.id).await
+            };
+            let last = match pulled.await.map_err(|refusal| refusal.cannot(format!("pull {image}")))
+            {
+                Ok(build) => PullEvent::Done {
+                    template: build.template,
+                    build: build.id,
+                    name: request.name.to_lowercase(),
+                },
+                Err(Refusal { message, hint, .. }) => PullEvent::Failed { message, hint },
+            };
+            let _ = events.send(last).await;
+        });
+        Ok(receiver)
+    }
+}
+
+fn name_taken(name: &str) -> Refusal {
+    Refusal::new(Kind::Conflict, format!("the name `{name}` is taken")).hint(
+        "snapshots and the templates of images cannot replace each other; delete the other first",
+    )
+}

@@ -1,0 +1,127 @@
+//! What the host itself asks of a guest's agent. Every reply is bounded in size and in time.
+
+use std::time::{Duration, SystemTime};
+
+use aenv_types::agent::{INIT_PATH, Init, SYNC_PATH, USAGE_PATH, Usage};
+use aenv_types::{causes, random_bytes};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Limited};
+use hyper::{Method, Request, header};
+use serde_json::json;
+
+use super::route::whole;
+use super::{End, Guest, Route};
+
+const MOST_REPLY_BYTES: usize = 1 << 20;
+/// Under the 60 s after which E2B's SDKs give up, so that they get the cause.
+const START_LIMIT: Duration = Duration::from_secs(45);
+const ANSWER_LIMIT: Duration = Duration::from_secs(10);
+const FLUSH_LIMIT: Duration = Duration::from_secs(300);
+
+#[derive(Debug, thiserror::Error)]
+pub enum AgentError {
+    #[error("the guest's agent did not answer within {} s", .0.as_secs())]
+    Silent(Duration),
+    #[error("the guest's agent failed: {0}")]
+    Failed(String),
+    #[error("{0}")]
+    Ended(End),
+}
+
+impl Guest {
+    /// The first words after a boot or a restore.
+    pub(super) async fn greet(&mut self) -> Result<(), AgentError> {
+        self.init(true, START_LIMIT).await
+    }
+
+    /// Brings the clock and the settings of a guest that has kept running up to date.
+    pub(super) async fn refresh(&self) -> Result<(), AgentError> {
+        self.init(false, ANSWER_LIMIT).await
+    }
+
+    async fn init(&self, restored: bool, limit: Duration) -> Result<(), AgentError> {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let init = Init {
+            restored,
+            identity: self.identity.clone(),
+            unix_nanos: u64::try_from(now.as_nanos()).unwrap_or(u64::MAX),
+            entropy: random_bytes(),
+            defaults: self.defaults.clone(),
+            trust: self.trusts_egress.then(|| self.parts.config.egress_certificate.clone()),
+        };
+        let body = serde_json::to_vec(&init).map_err(failed)?;
+        self.ask(Method::POST, INIT_PATH, "application/json", body, limit).await.map(drop)
+    }
+
+    pub async fn flush(&self) -> Result<(), AgentError> {
+        self.ask(Method::POST, SYNC_PATH, "application/json", Vec::new(), FLUSH_LIMIT)
+            .await
+            .map(drop)
+    }
+
+    pub async fn check_health(&self) -> Result<(), AgentError> {
+        self.ask(Method::GET, "/health", "application/json", Vec::new(), ANSWER_LIMIT)
+            .await
+            .map(drop)
+    }
+
+    /// Runs an empty command as the SDKs would, so that what any command reads is in memory.
+    pub async fn warm_up(&self) -> Result<(), AgentError> {
+        let process =
+            json!({"process": {"cmd": "/bin/bash", "args": ["-l", "-c", "true"]}}).to_string();
+        let length = u32::try_from(process.len()).map_err(failed)?.to_be_bytes();
+        let frame = [&[0][..], &length, process.as_bytes()].concat();
+        let (path, kind) = ("/process.Process/Start", "application/connect+json");
+        self.ask(Method::POST, path, kind, frame, START_LIMIT).await.map(drop)
+    }
+
+    async fn ask(
+        &self,
+        method: Method,
+        path: &str,
+        kind: &str,
+        body: Vec<u8>,
+        limit: Duration,
+    ) -> Result<Bytes, AgentError> {
+        tokio::select! {
+            biased;
+            end = self.stopped() => Err(AgentError::Ended(end)),
+            reply = self.route.ask(method, path, kind, body, limit) => reply,
+        }
+    }
+}
+
+impl Route {
+    pub(crate) async fn usage(&self) -> Result<Usage, AgentError> {
+        let reply = self.ask(Method::GET, USAGE_PATH, "application/json", Vec::new(), ANSWER_LIMIT);
+        serde_json::from_slice(&reply.await?).map_err(failed)
+    }
+
+    async fn ask(
+        &self,
+        method: Method,
+        path: &str,
+        kind: &str,
+        body: Vec<u8>,
+        limit: Duration,
+    ) -> Result<Bytes, AgentError> {
+        let exchange = async {
+            let request =
+                Request::builder().method(method).uri(path).header(header::CONTENT_TYPE, kind);
+            let request = request.body(whole(body.into())).map_err(failed)?;
+            let (head, body) = self.send_to_agent(request).await.map_err(failed)?.into_parts();
+            let body = Limited::new(body, MOST_REPLY_BYTES).collect().await;
+            let body = body.map_err(|error| AgentError::Failed(causes(&*error)))?.to_bytes();
+            if head.status.is_success() {
+                return Ok(body);
+            }
+            let text: String = String::from_utf8_lossy(&body).chars().take(500).collect();
+            Err(AgentError::Failed(format!("{} {}", head.status, text.escape_debug())))
+        };
+        tokio::time::timeout(limit, exchange).await.map_err(|_| AgentError::Silent(limit))?
+    }
+}
+
+fn failed(error: impl std::error::Error) -> AgentError {
+    AgentError::Failed(causes(&error))
+}

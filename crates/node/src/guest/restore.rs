@@ -1,0 +1,163 @@
+//! The one way in which a guest starts: from a snapshot's memory, or by booting its disk.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_disks::DisksError;
+use aenv_types::agent::{Identity, READY_LINE};
+use aenv_types::network::Egress;
+use aenv_types::{BlobId, Defaults, Machine, Memory, Platform, SnapshotId};
+use aenv_vmm::{Spec, Vm};
+use tokio::sync::watch;
+
+use super::{AgentError, End, Files, Guest, Route};
+use crate::CapacityError;
+use crate::parts::Parts;
+
+/// An emulated boot takes seconds, and far longer on a busy host.
+const BOOT_LIMIT: Duration = Duration::from_secs(300);
+
+type Cause = Box<dyn std::error::Error + Send + Sync>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum RestoreError {
+    #[error(transparent)]
+    Capacity(#[from] CapacityError),
+    #[error("its memory was saved by {saved}, which this host's {host} cannot load")]
+    Incompatible { saved: Box<Platform>, host: Box<Platform> },
+    #[error("cannot make the guest's network")]
+    Network(#[source] Cause),
+    #[error("cannot attach the guest's disk and memory")]
+    Files(#[from] DisksError),
+    #[error("cannot read the saved device state")]
+    Devices(#[source] Cause),
+    #[error("cannot start the VMM")]
+    Vmm(#[from] aenv_vmm::StartError),
+    #[error("the guest did not boot ({0})")]
+    Boot(String),
+    #[error(transparent)]
+    Agent(#[from] AgentError),
+}
+
+#[derive(Debug)]
+pub(crate) struct Start<'a> {
+    pub parent: Option<&'a SnapshotId>,
+    pub machine: Machine,
+    pub disk: &'a [BlobId],
+    /// `None` boots the disk.
+    pub memory: Option<&'a Memory>,
+    pub defaults: Defaults,
+    pub identity: Option<Identity>,
+    pub egress: &'a Egress,
+}
+
+impl Guest {
+    /// Returns once the agent has its identity, the time and fresh entropy.
+    pub async fn start(parts: &Arc<Parts>, start: Start<'_>) -> Result<Self, RestoreError> {
+        let config = &parts.config;
+        let host = config.runtime.platform();
+        if let Some(memory) = start.memory.filter(|memory| memory.platform != *host) {
+            let (saved, host) = (memory.platform.clone().into(), host.clone().into());
+            return Err(RestoreError::Incompatible { saved, host });
+        }
+        let reservation = config.capacity.reserve(start.machine)?;
+        let _turn = config.capacity.turn_to_start().await;
+
+        let link = async {
+            config
+                .network
+                .take(start.egress)
+                .await
+                .map_err(|error| RestoreError::Network(error.into()))
+        };
+        let (link, files, devices) =
+            tokio::try_join!(link, attach(parts, &start), devices(parts, &start))?;
+        let spec = Spec {
+            machine: start.machine,
+            jails: &config.jails,
+            uid: Some(link.uid()),
+            namespace: link.namespace(),
+            disk: files.disk.path(),
+            modules: files.modules.path(),
+            changes: files.recorder.path(),
+        };
+        let vm = match files.memory.as_ref().zip(devices) {
+            Some((memory, devices)) => {
+                config.runtime.restore(&spec, memory.path(), &devices).await?
+            }
+            None => booted(config.runtime.boot(&spec, &config.boot).await?).await?,
+        };
+
+        let (end, ended) = watch::channel(None);
+        let mut guest = Self {
+            parts: Arc::clone(parts),
+            route: Route::new(link.dialer(), ended),
+            vm,
+            files,
+            link,
+            end,
+            _reservation: reservation,
+            machine: start.machine,
+            system: start.memory.map_or(&config.system, |memory| &memory.system).clone(),
+            identity: start.identity,
+            defaults: start.defaults,
+            trusts_egress: !start.egress.headers.is_empty(),
+            parent: start.parent.cloned(),
+            unrecorded: Vec::new(),
+            behind: Duration::ZERO,
+        };
+        if let Err(error) = guest.greet().await {
+            guest.end(End::PlatformFault(error.to_string()));
+            return Err(error.into());
+        }
+        Ok(guest)
+    }
+
+    /// Puts a policy in force, for open connections too.
+    pub async fn set_egress(&mut self, egress: &Egress) -> Result<(), RestoreError> {
+        if !egress.headers.is_empty() && !self.trusts_egress {
+            self.trusts_egress = true;
+            self.refresh().await.inspect_err(|_| self.trusts_egress = false)?;
+        }
+        self.link.set_egress(egress).await.map_err(|error| RestoreError::Network(error.into()))
+    }
+}
+
+async fn attach(parts: &Parts, start: &Start<'_>) -> Result<Files, RestoreError> {
+    let disks = &parts.config.disks;
+    let system = start.memory.map_or(&parts.config.system, |memory| &memory.system);
+    let pages = start.memory.map_or(&[][..], |memory| &memory.layers);
+    let memory_bytes = start.machine.memory_bytes();
+    let memory = async {
+        match start.memory {
+            Some(_) => disks.shared(pages, memory_bytes).await.map(Some),
+            None => Ok(None),
+        }
+    };
+    let (disk, modules, recorder, memory) = tokio::join!(
+        disks.drive(start.disk, start.machine.disk_bytes()),
+        disks.shared(std::slice::from_ref(&system.modules), system.modules_bytes),
+        disks.recorder(pages, memory_bytes),
+        memory,
+    );
+    Ok(Files { disk: disk?, modules: modules?, recorder: recorder?, memory: memory? })
+}
+
+async fn devices(parts: &Parts, start: &Start<'_>) -> Result<Option<Vec<u8>>, RestoreError> {
+    let Some(memory) = start.memory else { return Ok(None) };
+    let (store, blob) = (parts.config.store.clone(), memory.devices.clone());
+    let read = async { Ok(tokio::task::spawn_blocking(move || store.get(&blob)).await??) };
+    read.await.map(Some).map_err(RestoreError::Devices)
+}
+
+async fn booted(vm: Box<dyn Vm>) -> Result<Box<dyn Vm>, RestoreError> {
+    let console = vm.process().console();
+    match tokio::time::timeout(BOOT_LIMIT, console.shows(READY_LINE)).await {
+        Ok(true) => Ok(vm),
+        Ok(false) => Err(RestoreError::Boot(vm.process().ended().await)),
+        Err(_) => {
+            let (limit, output) = (BOOT_LIMIT.as_secs(), console.last_lines(5).join(" | "));
+            Err(RestoreError::Boot(format!("not up after {limit} s; last output: {output}")))
+        }
+    }
+}

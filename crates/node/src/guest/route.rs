@@ -1,0 +1,148 @@
+//! The way into one run of a guest: its agent and its ports.
+
+use std::error::Error;
+use std::io;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use aenv_net::Dialer;
+use aenv_types::agent::{PORT, TUNNEL_PATH};
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::upgrade::Upgraded;
+use hyper::{Request, Response, StatusCode, Uri, header};
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio_util::either::Either;
+
+use super::End;
+
+const DIAL_LIMIT: Duration = Duration::from_secs(45);
+const MOST_IDLE_CONNECTIONS: usize = 8;
+
+pub type RequestBody = UnsyncBoxBody<Bytes, Box<dyn Error + Send + Sync>>;
+
+pub(super) fn whole(bytes: Bytes) -> RequestBody {
+    Full::new(bytes).map_err(|never| match never {}).boxed_unsync()
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum RouteError {
+    #[error("{0}")]
+    Ended(End),
+    #[error("nothing listens on the port")]
+    Closed,
+    #[error("cannot reach the guest")]
+    Unreachable(#[source] Box<dyn Error + Send + Sync>),
+}
+
+fn unreachable(error: impl Error + Send + Sync + 'static) -> RouteError {
+    RouteError::Unreachable(error.into())
+}
+
+#[derive(Clone, Debug)]
+pub struct Route {
+    dialer: Dialer,
+    agent: Client<AgentConnector, RequestBody>,
+    end: watch::Receiver<Option<End>>,
+}
+
+impl Route {
+    pub(super) fn new(dialer: Dialer, end: watch::Receiver<Option<End>>) -> Self {
+        let agent = Client::builder(TokioExecutor::new())
+            .pool_idle_timeout(None)
+            .pool_max_idle_per_host(MOST_IDLE_CONNECTIONS)
+            .build(AgentConnector(dialer.clone()));
+        Self { dialer, agent, end }
+    }
+
+    /// Waits for this run to end. A dead guest closes no connection, so every user of one must.
+    pub fn ended(&self) -> impl Future<Output = End> + Send + use<> {
+        let mut end = self.end.clone();
+        async move {
+            let end = end.wait_for(Option::is_some).await.ok().and_then(|end| end.clone());
+            end.unwrap_or_else(|| End::PlatformFault("its task ended".into()))
+        }
+    }
+
+    async fn unless_ended<T>(
+        &self,
+        work: impl Future<Output = Result<T, RouteError>>,
+    ) -> Result<T, RouteError> {
+        tokio::select! {
+            biased;
+            end = self.ended() => Err(RouteError::Ended(end)),
+            result = work => result,
+        }
+    }
+
+    /// Sends a request, of whose URI only the path and the query count.
+    pub async fn send_to_agent(
+        &self,
+        mut request: Request<RequestBody>,
+    ) -> Result<Response<Incoming>, RouteError> {
+        let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
+        let uri = Uri::builder().scheme("http").authority("agent").path_and_query(path).build();
+        *request.uri_mut() = uri.map_err(unreachable)?;
+        self.unless_ended(async { self.agent.request(request).await.map_err(unreachable) }).await
+    }
+
+    /// Connects to one of the guest's own ports, and if `loopback` allows it, to a listener that
+    /// is bound to the guest's loopback alone.
+    pub async fn dial(
+        &self,
+        port: u16,
+        loopback: bool,
+    ) -> Result<Either<TcpStream, TokioIo<Upgraded>>, RouteError> {
+        self.unless_ended(async {
+            match dial(&self.dialer, port).await {
+                Ok(stream) => Ok(Either::Left(stream)),
+                Err(error) if error.kind() != io::ErrorKind::ConnectionRefused => {
+                    Err(unreachable(error))
+                }
+                Err(_) if loopback => self.tunnel(port).await.map(Either::Right),
+                Err(_) => Err(RouteError::Closed),
+            }
+        })
+        .await
+    }
+
+    async fn tunnel(&self, port: u16) -> Result<TokioIo<Upgraded>, RouteError> {
+        let request = Request::get(format!("{TUNNEL_PATH}?port={port}"))
+            .header(header::CONNECTION, "upgrade")
+            .header(header::UPGRADE, "tcp")
+            .body(whole(Bytes::new()));
+        let response = self.send_to_agent(request.map_err(unreachable)?).await?;
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            return Err(RouteError::Closed);
+        }
+        hyper::upgrade::on(response).await.map(TokioIo::new).map_err(unreachable)
+    }
+}
+
+async fn dial(dialer: &Dialer, port: u16) -> io::Result<TcpStream> {
+    tokio::time::timeout(DIAL_LIMIT, dialer.dial(port)).await?
+}
+
+#[derive(Clone, Debug)]
+struct AgentConnector(Dialer);
+
+impl tower_service::Service<Uri> for AgentConnector {
+    type Response = TokioIo<TcpStream>;
+    type Error = io::Error;
+    type Future = BoxFuture<'static, io::Result<Self::Response>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, _: Uri) -> Self::Future {
+        let dialer = self.0.clone();
+        Box::pin(async move { dial(&dialer, PORT).await.map(TokioIo::new) })
+    }
+}

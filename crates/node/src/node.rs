@@ -1,0 +1,124 @@
+//! Starting and stopping a node.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_catalog::{CatalogError, Garbage, Holder};
+use aenv_types::{causes, now};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::keeper::Keeper;
+use crate::keyed_lock::KeyedLock;
+use crate::parts::{Config, Parts};
+use crate::sandbox::Tasks;
+
+/// Retention is counted in hours, so this is prompt enough.
+const LOOK_FOR_DUE_EVERY: Duration = Duration::from_secs(30);
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("cannot read the host's boot id")]
+    BootId(#[source] std::io::Error),
+    #[error(transparent)]
+    Catalog(#[from] CatalogError),
+    #[error("cannot prepare the store")]
+    Store(#[source] Box<dyn std::error::Error + Send + Sync>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub(crate) parts: Arc<Parts>,
+    pub(crate) tasks: Tasks,
+    pub(crate) stopping: CancellationToken,
+}
+
+impl Node {
+    /// Finishes or undoes what the previous server left half done.
+    pub async fn open(config: Config) -> Result<Self, OpenError> {
+        let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
+        let parts = Arc::new(Parts {
+            keeper: Keeper::start(
+                config.catalog.clone(),
+                config.store.clone(),
+                config.disks.clone(),
+            ),
+            boot_id: boot_id.map_err(OpenError::BootId)?.trim().to_owned(),
+            making: KeyedLock::default(),
+            tasks: TaskTracker::new(),
+            config,
+        });
+        recover(&parts).await?;
+        Ok(Self {
+            tasks: Tasks::new(Arc::clone(&parts)),
+            parts,
+            stopping: CancellationToken::new(),
+        })
+    }
+
+    /// Resumes what the last stop paused, and from then on deletes paused sandboxes on time.
+    pub async fn attend_to_paused(&self) -> Result<(), CatalogError> {
+        self.queue_due().await?;
+        let node = self.clone();
+        tokio::spawn(self.stopping.clone().run_until_cancelled_owned(async move {
+            loop {
+                tokio::time::sleep(LOOK_FOR_DUE_EVERY).await;
+                if let Err(error) = node.queue_due().await {
+                    tracing::error!("cannot look for expired sandboxes: {}", causes(&error));
+                }
+            }
+        }));
+        Ok(())
+    }
+
+    async fn queue_due(&self) -> Result<(), CatalogError> {
+        for id in self.parts.config.catalog.due_sandboxes(now()).await? {
+            drop(self.act_when_due(&id));
+        }
+        Ok(())
+    }
+
+    /// Deletes what a change to the catalog has left behind.
+    pub fn delete(&self, garbage: Garbage) {
+        self.parts.keeper.delete(garbage);
+    }
+
+    /// Pauses every sandbox, syncs it, and returns how many were lost instead.
+    pub async fn stop(&self) -> usize {
+        self.stopping.cancel();
+        let lost = self.tasks.stop().await;
+        self.parts.tasks.close();
+        self.parts.tasks.wait().await;
+        self.parts.keeper.finished().await;
+        self.parts.config.jails.unmount();
+        lost
+    }
+}
+
+async fn recover(parts: &Parts) -> Result<(), OpenError> {
+    let Config { catalog, store, system, modules_image, .. } = &parts.config;
+    // What these leave behind is found below, with every other blob that nothing holds.
+    let _ = catalog.release_all_work().await?;
+    for id in catalog.unpaused_sandboxes().await? {
+        tracing::warn!(sandbox = %id, "it was lost when the previous server ended without a stop");
+        let _ = catalog.remove_sandbox(&id).await?;
+    }
+    // This server's own hold, which the next one releases above.
+    catalog.hold_blob(&Holder::work(), &system.modules).await?;
+
+    let (store, modules, image) = (store.clone(), system.modules.clone(), modules_image.clone());
+    let blobs = tokio::task::spawn_blocking(move || {
+        let blobs = store.list()?;
+        if !blobs.contains(&modules) {
+            aenv_disks::import_file(&store, &modules, &image)?;
+            store.sync(&[modules])?;
+        }
+        Ok(blobs)
+    });
+    let blobs = blobs.await.map_err(Into::into).flatten().map_err(OpenError::Store)?;
+    parts.keeper.delete(catalog.unheld(blobs).await?);
+    for snapshot in catalog.unsynced_snapshots(&parts.boot_id).await? {
+        parts.keeper.sync(snapshot);
+    }
+    Ok(())
+}

@@ -1,0 +1,50 @@
+//! What all of a node's work shares.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use aenv_catalog::Catalog;
+use aenv_disks::Disks;
+use aenv_net::Network;
+use aenv_store::Store;
+use aenv_types::System;
+use aenv_vmm::{Boot, Jails, Runtime};
+use tokio_util::task::TaskTracker;
+
+use crate::Capacity;
+use crate::keeper::Keeper;
+use crate::keyed_lock::KeyedLock;
+
+/// The parts that a node is built from.
+#[derive(Debug)]
+pub struct Config {
+    pub catalog: Catalog,
+    pub store: Store,
+    pub disks: Disks,
+    pub network: Network,
+    pub runtime: Arc<dyn Runtime>,
+    pub jails: Jails,
+    pub capacity: Capacity,
+    /// The kernel and the initramfs of [`Self::system`].
+    pub boot: Boot,
+    pub system: System,
+    /// The file from which the layer of the system's modules is made when the store lacks it.
+    pub modules_image: PathBuf,
+    /// The certificate, in PEM, that a guest must trust for headers to be injected.
+    pub egress_certificate: String,
+    /// Where downloads wait to be converted.
+    pub scratch: PathBuf,
+    pub insecure_registries: Vec<String>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Parts {
+    pub config: Config,
+    pub keeper: Keeper,
+    /// The host's boot id.
+    pub boot_id: String,
+    /// Keeps two callers from making the same layer or variant at once.
+    pub making: KeyedLock,
+    /// Everything that must finish before the node has stopped.
+    pub tasks: TaskTracker,
+}

@@ -1,0 +1,126 @@
+//! What callers can ask of a node's sandboxes. Each goes through the sandbox's queue.
+
+use std::sync::Arc;
+
+use aenv_types::SandboxId;
+use aenv_types::sandbox::{Journal, Outbound, Sandbox};
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+
+use super::starts::Created;
+use super::task::Result;
+use super::{Captured, CommandError, Connected, Keep, Live, NewSandbox, Resume};
+use crate::{End, Node};
+
+impl Node {
+    /// Starts a sandbox, or gives the one that was started under the same idempotency key.
+    pub async fn create(&self, new: NewSandbox) -> Result<Arc<Sandbox>> {
+        loop {
+            let new = new.clone();
+            let earlier =
+                match self.tasks.call(&SandboxId::random(), |task| task.create(new).boxed()).await?
+                {
+                    Created::New(sandbox) => return Ok(sandbox),
+                    Created::Repeats(earlier) => earlier,
+                };
+            // This waits behind the earlier start, and if that fails the key is free again.
+            match self.tasks.call(&earlier, |task| task.sandbox().boxed()).await {
+                Err(CommandError::NotFound) => {}
+                result => return result,
+            }
+        }
+    }
+
+    pub async fn connect(&self, id: &SandboxId, resume: Resume) -> Result<Connected> {
+        self.tasks.call(id, move |task| task.connect(resume).boxed()).await
+    }
+
+    /// With `healthy`, a guest whose agent does not answer is left running.
+    pub async fn pause(&self, id: &SandboxId, keep: Keep, healthy: bool) -> Result<()> {
+        let paused = self.tasks.call(id, move |task| {
+            Box::pin(async move {
+                if healthy {
+                    task.running()
+                        .await?
+                        .guest
+                        .check_health()
+                        .await
+                        .map_err(CommandError::Unhealthy)?;
+                }
+                task.pause(keep, false).await
+            })
+        });
+        paused.await
+    }
+
+    pub async fn snapshot(&self, id: &SandboxId, keep: Keep) -> Result<Captured> {
+        self.tasks.call(id, move |task| task.snapshot(keep).boxed()).await
+    }
+
+    pub async fn kill(&self, id: &SandboxId) -> Result<()> {
+        self.tasks.call(id, |task| task.remove(End::Killed).boxed()).await
+    }
+
+    pub async fn set_timeout(&self, id: &SandboxId, seconds: u32) -> Result<()> {
+        self.tasks.call(id, move |task| task.set_timeout(seconds).boxed()).await
+    }
+
+    pub async fn set_retention(&self, id: &SandboxId, seconds: Option<u32>) -> Result<()> {
+        let edit = move |sandbox: &mut Sandbox| sandbox.settings.retention_seconds = seconds;
+        self.tasks.call(id, move |task| task.change(edit).boxed()).await.map(drop)
+    }
+
+    pub async fn set_outbound(&self, id: &SandboxId, outbound: Outbound) -> Result<()> {
+        self.tasks.call(id, |task| task.set_outbound(outbound).boxed()).await
+    }
+
+    /// Has every sandbox that injects headers use the secrets as they are now.
+    pub async fn secrets_changed(&self) -> Result<()> {
+        // One that is starting has read the old values and is not yet live, so all tasks are asked.
+        let asked = self.tasks.ids().into_iter().map(|id| {
+            self.tasks.call(&id, |task| {
+                let injects = |run: &super::task::Run| {
+                    !run.sandbox.settings.outbound.egress.headers.is_empty()
+                };
+                let injects = task.run.as_ref().is_some_and(injects);
+                Box::pin(
+                    async move { if injects { task.enforce_outbound().await } else { Ok(()) } },
+                )
+            })
+        });
+        join_all(asked).await.into_iter().collect()
+    }
+
+    /// With `usage`, a running sandbox is sampled from now on.
+    pub async fn journal(&self, id: &SandboxId, usage: bool) -> Result<Journal> {
+        if let Some(live) = self.live(id).filter(|_| usage) {
+            live.watch_usage().await;
+        }
+        let journal = self
+            .tasks
+            .call(id, |task| Box::pin(async { task.sandbox().await.and(task.journal().await) }));
+        journal.await
+    }
+
+    /// The way into a sandbox that is running now.
+    pub fn live(&self, id: &SandboxId) -> Option<Live> {
+        self.tasks.live(id)
+    }
+
+    pub fn all_live(&self) -> Vec<Live> {
+        self.tasks.all_live()
+    }
+
+    /// The way into a sandbox that is running, or that traffic may resume.
+    pub async fn wake(&self, id: &SandboxId) -> Result<Live> {
+        match self.live(id) {
+            Some(live) => Ok(live),
+            None => self.tasks.call(id, |task| task.wake().boxed()).await,
+        }
+    }
+
+    /// The command is queued even if the future is dropped.
+    pub(crate) fn act_when_due(&self, id: &SandboxId) -> impl Future<Output = Result<()>> + use<> {
+        self.tasks.call(id, |task| task.act_when_due().boxed()).boxed()
+    }
+}

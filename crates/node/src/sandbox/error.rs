@@ -1,0 +1,32 @@
+//! How a command to a sandbox fails.
+
+use aenv_catalog::CatalogError;
+use aenv_types::SnapshotId;
+
+use crate::{AgentError, CaptureError, RestoreError};
+
+#[derive(Debug, thiserror::Error)]
+pub enum CommandError {
+    #[error("no such sandbox")]
+    NotFound,
+    #[error("it is paused")]
+    Paused,
+    #[error("the server is stopping")]
+    Stopping,
+    #[error("its template was deleted")]
+    SnapshotGone,
+    #[error("snapshot {0} is torn: the host went down before it was on the disk")]
+    Torn(SnapshotId),
+    #[error("its size can change only when it resumes without its memory")]
+    Resize,
+    #[error(transparent)]
+    Unhealthy(AgentError),
+    #[error(transparent)]
+    Restore(#[from] RestoreError),
+    #[error(transparent)]
+    Capture(#[from] CaptureError),
+    #[error(transparent)]
+    Catalog(#[from] CatalogError),
+    #[error("its task failed; the server's log says why")]
+    Crashed,
+}

@@ -1,0 +1,80 @@
+//! What can be known of a running sandbox, and done with it, without waiting in its queue.
+
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use aenv_types::now;
+use aenv_types::sandbox::{Journal, LogEntry, LogLevel, Sample, Sandbox};
+
+use crate::Route;
+
+const MOST_MESSAGE_CHARS: usize = 1000;
+const SAMPLE_EVERY: Duration = Duration::from_secs(5);
+const SAMPLE_FOR_SECONDS: i64 = 3600;
+
+#[derive(Clone, Debug)]
+pub struct Live {
+    pub sandbox: Arc<Sandbox>,
+    pub route: Route,
+    pub(super) notes: Arc<Notes>,
+    /// Until when usage is sampled, in seconds since 1970. Zero if it is not.
+    pub(super) sampled_until: Arc<AtomicI64>,
+}
+
+impl Live {
+    /// Adds a line to the sandbox's own log.
+    pub fn log(&self, message: &str) {
+        self.notes.log(LogLevel::Info, message);
+    }
+
+    /// Samples usage now and for a while. A guest that nobody asks about is never woken for it.
+    pub(crate) async fn watch_usage(&self) {
+        let until = now().timestamp() + SAMPLE_FOR_SECONDS;
+        if self.sampled_until.swap(until, Ordering::Relaxed) != 0 {
+            return;
+        }
+        let (first_taken, first) = tokio::sync::oneshot::channel::<()>();
+        let live = self.clone();
+        tokio::spawn(async move {
+            let sampling = async {
+                live.sample().await;
+                drop(first_taken);
+                while now().timestamp() < live.sampled_until.load(Ordering::Relaxed) {
+                    tokio::time::sleep(SAMPLE_EVERY).await;
+                    live.sample().await;
+                }
+                live.sampled_until.store(0, Ordering::Relaxed);
+            };
+            tokio::select! {
+                () = sampling => {}
+                _ = live.route.ended() => {}
+            }
+        });
+        let _ = first.await;
+    }
+
+    async fn sample(&self) {
+        // A guest too busy to answer has a gap in its samples.
+        if let Ok(usage) = self.route.usage().await {
+            let samples = [Sample { at: now(), usage }].into();
+            self.notes.journal().append(Journal { samples, ..Journal::default() });
+        }
+    }
+}
+
+/// The part of a sandbox's journal that is not yet in the catalog.
+#[derive(Debug, Default)]
+pub(super) struct Notes(Mutex<Journal>);
+
+impl Notes {
+    pub fn journal(&self) -> MutexGuard<'_, Journal> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn log(&self, level: LogLevel, message: &str) {
+        let message = message.chars().take(MOST_MESSAGE_CHARS).collect();
+        let log = [LogEntry { at: now(), level, message }].into();
+        self.journal().append(Journal { log, ..Journal::default() });
+    }
+}

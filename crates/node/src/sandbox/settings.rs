@@ -1,0 +1,51 @@
+//! The commands that change a sandbox's record and not its state.
+
+use std::sync::Arc;
+
+use aenv_types::now;
+use aenv_types::sandbox::{LogLevel, Outbound, Sandbox};
+use chrono::TimeDelta;
+
+use super::task::{Result, Task};
+use crate::placeholders;
+
+impl Task {
+    pub(super) async fn change(&mut self, edit: impl FnOnce(&mut Sandbox)) -> Result<Arc<Sandbox>> {
+        let mut sandbox = self.sandbox().await?;
+        edit(Arc::make_mut(&mut sandbox));
+        self.parts.config.catalog.update_sandbox(&sandbox).await?;
+        if let Some(run) = &mut self.run {
+            run.due = sandbox.end_at;
+            run.sandbox = Arc::clone(&sandbox);
+            self.publish();
+        }
+        Ok(sandbox)
+    }
+
+    pub(super) async fn set_timeout(&mut self, seconds: u32) -> Result<()> {
+        self.running().await?;
+        self.change(|sandbox| sandbox.end_at = now() + TimeDelta::seconds(seconds.into()))
+            .await
+            .map(drop)
+    }
+
+    pub(super) async fn set_outbound(&mut self, outbound: Outbound) -> Result<()> {
+        let before = self.sandbox().await?.settings.outbound.clone();
+        self.change(|sandbox| sandbox.settings.outbound = outbound).await?;
+        if let Err(error) = self.enforce_outbound().await {
+            // The record must say what is in force.
+            self.change(|sandbox| sandbox.settings.outbound = before).await?;
+            return Err(error);
+        }
+        self.notes.log(LogLevel::Info, "network policy replaced");
+        Ok(())
+    }
+
+    /// Applies the recorded policy, with the secrets as they are now.
+    pub(super) async fn enforce_outbound(&mut self) -> Result<()> {
+        let Some(run) = &mut self.run else { return Ok(()) };
+        let egress = &run.sandbox.settings.outbound.egress;
+        let (egress, _) = placeholders::fill(&self.parts.config.catalog, egress).await?;
+        Ok(run.guest.set_egress(&egress).await?)
+    }
+}

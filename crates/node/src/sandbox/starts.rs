@@ -1,0 +1,201 @@
+//! The transitions into the running state.
+
+use std::sync::Arc;
+
+use aenv_catalog::{Admission, Level};
+use aenv_types::agent::Identity;
+use aenv_types::sandbox::{LogLevel, Sandbox, Settings, State};
+use aenv_types::{Machine, Manifest, SandboxId, SnapshotId, TemplateId, causes, now};
+use chrono::TimeDelta;
+
+use super::CommandError;
+use super::task::{Result, Run, Task};
+use crate::guest::{Guest, Start};
+use crate::{End, Live, placeholders};
+
+/// A run that traffic began lasts at least this long, as a short first timeout would end it
+/// before the request that woke it.
+const LEAST_WAKE_SECONDS: u32 = 300;
+
+#[derive(Clone, Debug)]
+pub struct NewSandbox {
+    pub template: TemplateId,
+    pub alias: Option<String>,
+    pub manifest: Arc<Manifest>,
+    /// The manifest's own, unless it has no memory.
+    pub machine: Machine,
+    pub settings: Settings,
+    pub idempotency_key: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Resume {
+    pub timeout_seconds: u32,
+    /// Boot its disk even if its memory was kept.
+    pub reboot: bool,
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<u32>,
+}
+
+#[derive(Debug)]
+pub struct Connected {
+    pub sandbox: Arc<Sandbox>,
+    /// False if it was running already.
+    pub resumed: bool,
+}
+
+pub(super) enum Created {
+    New(Arc<Sandbox>),
+    Repeats(SandboxId),
+}
+
+impl Task {
+    pub(super) async fn create(&mut self, new: NewSandbox) -> Result<Created> {
+        let sandbox = Sandbox {
+            id: self.id.clone(),
+            template: new.template,
+            alias: new.alias,
+            state: State::Starting,
+            snapshot: new.manifest.id.clone(),
+            machine: new.machine,
+            started_at: now(),
+            end_at: now(),
+            settings: new.settings,
+        };
+        let catalog = &self.parts.config.catalog;
+        match catalog.add_sandbox(&sandbox, new.idempotency_key.as_deref()).await? {
+            Admission::Added => {}
+            Admission::SnapshotGone => return Err(CommandError::SnapshotGone),
+            Admission::Repeats(id) => return Ok(Created::Repeats(id)),
+        }
+        let length = TimeDelta::seconds(sandbox.settings.timeout_seconds.into());
+        let started = self.begin_run(sandbox, &new.manifest, false, length).await;
+        if started.is_err()
+            && let Err(error) = self.remove(End::Killed).await
+        {
+            tracing::error!(sandbox = %self.id, "cannot forget it: {}", causes(&error));
+        }
+        started.map(Created::New)
+    }
+
+    /// Resumes it if it is paused, and lets it run for at least the timeout.
+    pub(super) async fn connect(&mut self, resume: Resume) -> Result<Connected> {
+        let mut sandbox = Sandbox::clone(&*self.sandbox().await?);
+        let machine = Machine {
+            cpus: resume.cpus.unwrap_or(sandbox.machine.cpus),
+            memory_mib: resume.memory_mib.unwrap_or(sandbox.machine.memory_mib),
+            ..sandbox.machine
+        };
+        let boots = sandbox.pause().is_some_and(|pause| resume.reboot || !pause.memory);
+        if machine != sandbox.machine && !boots {
+            return Err(CommandError::Resize);
+        }
+        let length = TimeDelta::seconds(resume.timeout_seconds.into());
+        if self.run.is_some() {
+            let sandbox =
+                self.change(|sandbox| sandbox.end_at = sandbox.end_at.max(now() + length)).await?;
+            return Ok(Connected { sandbox, resumed: false });
+        }
+        sandbox.machine = machine;
+        sandbox.settings.timeout_seconds = resume.timeout_seconds;
+        Ok(Connected { sandbox: self.resume(sandbox, resume.reboot, length).await?, resumed: true })
+    }
+
+    /// The way in for traffic, after resuming the sandbox if it lets traffic do that.
+    pub(super) async fn wake(&mut self) -> Result<Live> {
+        let sandbox = self.sandbox().await?;
+        match sandbox.pause() {
+            Some(pause) if pause.by_shutdown => self.act_when_due().await?,
+            Some(pause) if pause.memory && sandbox.settings.auto_resume => {
+                let seconds = sandbox.settings.timeout_seconds.max(LEAST_WAKE_SECONDS);
+                self.resume(Sandbox::clone(&sandbox), false, TimeDelta::seconds(seconds.into()))
+                    .await?;
+            }
+            _ => {}
+        }
+        self.view.borrow().clone().ok_or(CommandError::Paused)
+    }
+
+    /// Resumes what a shutdown paused, with the time that it had left, or ends its retention.
+    pub(super) async fn act_when_due(&mut self) -> Result<()> {
+        let mut sandbox = Sandbox::clone(&*self.sandbox().await?);
+        if sandbox.due_at().is_none_or(|due| due > now()) {
+            return Ok(());
+        }
+        let State::Paused(pause) = &mut sandbox.state else { return Ok(()) };
+        if !std::mem::take(&mut pause.by_shutdown) {
+            return self.remove(End::TimedOut).await;
+        }
+        let left = sandbox.end_at - pause.at;
+        let resumed = self.resume(sandbox.clone(), false, left).await;
+        if resumed.is_err() {
+            // It becomes an ordinary paused sandbox, and is not tried again unasked.
+            self.parts.config.catalog.update_sandbox(&sandbox).await?;
+        }
+        resumed.map(drop)
+    }
+
+    async fn resume(
+        &mut self,
+        sandbox: Sandbox,
+        reboot: bool,
+        length: TimeDelta,
+    ) -> Result<Arc<Sandbox>> {
+        let resumed = async {
+            let manifest = self.manifest(&sandbox.snapshot).await?;
+            self.begin_run(sandbox, &manifest, reboot, length).await
+        };
+        resumed.await.inspect_err(|error| self.report("cannot resume", error))
+    }
+
+    pub(super) async fn manifest(&self, id: &SnapshotId) -> Result<Manifest> {
+        let snapshot = self.parts.config.catalog.snapshot(id).await?;
+        let snapshot = snapshot.ok_or(CommandError::SnapshotGone)?;
+        if snapshot.level == Level::Torn {
+            return Err(CommandError::Torn(id.clone()));
+        }
+        Ok(snapshot.manifest)
+    }
+
+    async fn begin_run(
+        &mut self,
+        mut sandbox: Sandbox,
+        manifest: &Manifest,
+        reboot: bool,
+        length: TimeDelta,
+    ) -> Result<Arc<Sandbox>> {
+        let catalog = &self.parts.config.catalog;
+        let (egress, _) = placeholders::fill(catalog, &sandbox.settings.outbound.egress).await?;
+        let mut defaults = manifest.defaults.clone();
+        defaults.env.extend(sandbox.settings.env.clone());
+        let memory = manifest.memory.as_ref().filter(|_| !reboot);
+        let start = Start {
+            parent: Some(&manifest.id),
+            machine: sandbox.machine,
+            disk: &manifest.disk,
+            memory,
+            defaults,
+            identity: Some(Identity {
+                sandbox: sandbox.id.clone(),
+                template: sandbox.template.clone(),
+            }),
+            egress: &egress,
+        };
+        let guest = Guest::start(&self.parts, start).await?;
+
+        sandbox.state = State::Running;
+        sandbox.started_at = now();
+        sandbox.end_at = sandbox.started_at + length;
+        if let Err(error) = catalog.update_sandbox(&sandbox).await {
+            guest.end(End::PlatformFault(error.to_string()));
+            return Err(error.into());
+        }
+        let how = if memory.is_some() { "restored" } else { "booted" };
+        self.notes.log(LogLevel::Info, &format!("{how} from snapshot {}", manifest.id));
+        let (due, sandbox) = (sandbox.end_at, Arc::new(sandbox));
+        self.run =
+            Some(Run { sandbox: Arc::clone(&sandbox), guest, due, sampled_until: Arc::default() });
+        self.publish();
+        Ok(sandbox)
+    }
+}

@@ -1,0 +1,157 @@
+//! What is recorded about a sandbox.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use chrono::TimeDelta;
+use serde::{Deserialize, Serialize};
+
+use crate::agent::Usage;
+use crate::network::Egress;
+use crate::{Machine, SandboxId, SnapshotId, TemplateId, Time};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sandbox {
+    pub id: SandboxId,
+    pub template: TemplateId,
+    /// The template's name when the sandbox was made.
+    pub alias: Option<String>,
+    pub state: State,
+    /// Its latest capture, or what it started from.
+    pub snapshot: SnapshotId,
+    pub machine: Machine,
+    /// The start of its current or last run.
+    pub started_at: Time,
+    /// When that run times out.
+    pub end_at: Time,
+    pub settings: Settings,
+}
+
+impl Sandbox {
+    pub fn pause(&self) -> Option<&Pause> {
+        match &self.state {
+            State::Paused(pause) => Some(pause),
+            State::Starting | State::Running => None,
+        }
+    }
+
+    /// When a paused sandbox will be deleted.
+    pub fn expires_at(&self) -> Option<Time> {
+        let retention = TimeDelta::seconds(self.settings.retention_seconds?.into());
+        Some(self.pause()?.at + retention)
+    }
+
+    /// When a server should next act on a paused sandbox, unasked.
+    pub fn due_at(&self) -> Option<Time> {
+        self.pause().filter(|pause| pause.by_shutdown).map(|pause| pause.at).or(self.expires_at())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Starting,
+    Running,
+    Paused(Pause),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pause {
+    pub at: Time,
+    /// False if only the disk was kept.
+    pub memory: bool,
+    /// The server paused it in order to stop, and resumes it when it starts.
+    pub by_shutdown: bool,
+}
+
+/// What its owner chose. A fork inherits all of it but the tokens.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    pub metadata: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+    /// The length of a run, as last given at a start or a resume.
+    pub timeout_seconds: u32,
+    pub on_timeout: OnTimeout,
+    /// Traffic resumes it.
+    pub auto_resume: bool,
+    pub retention_seconds: Option<u32>,
+    /// Absent if the agent is open to all.
+    pub agent_token: Option<String>,
+    pub ingress: Ingress,
+    pub outbound: Outbound,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnTimeout {
+    #[default]
+    Kill,
+    Pause,
+    PauseDisk,
+}
+
+/// How the proxy reaches the guest's own ports.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Ingress {
+    /// Absent if the ports are open to all.
+    pub token: Option<String>,
+    /// Replaces the `Host` header; `${PORT}` in it stands for the port.
+    pub host_mask: Option<String>,
+    pub https_ports: Vec<u16>,
+    pub hide_loopback: bool,
+}
+
+/// A policy for outbound traffic, as it was given and as it is enforced.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Outbound {
+    pub internet: Option<bool>,
+    pub allow: Vec<String>,
+    pub deny: Vec<String>,
+    pub dns_servers: Option<Vec<String>>,
+    /// Its header values still hold the placeholders of secrets.
+    pub egress: Egress,
+}
+
+/// The newest of what a sandbox has logged and of its usage samples.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Journal {
+    pub log: VecDeque<LogEntry>,
+    pub samples: VecDeque<Sample>,
+}
+
+impl Journal {
+    /// Of each kind. At one sample in five seconds it is an hour.
+    pub const MOST_ENTRIES: usize = 720;
+
+    /// Adds `newer` at the end, and drops the oldest entries that do not fit.
+    pub fn append(&mut self, newer: Self) {
+        fn join<T>(kept: &mut VecDeque<T>, newer: VecDeque<T>) {
+            kept.extend(newer);
+            kept.drain(..kept.len().saturating_sub(Journal::MOST_ENTRIES));
+        }
+        join(&mut self.log, newer.log);
+        join(&mut self.samples, newer.samples);
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogEntry {
+    pub at: Time,
+    pub level: LogLevel,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LogLevel {
+    Info,
+    Error,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    pub at: Time,
+    pub usage: Usage,
+}
