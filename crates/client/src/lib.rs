@@ -1,1 +1,22 @@
-//! An HTTP client for an aenv server.
+//! An HTTP client for an aenv server: its control plane, and the agents of its sandboxes.
+#![forbid(unsafe_code)]
+
+mod client;
+mod error;
+mod files;
+mod frames;
+mod lists;
+mod process;
+mod pull;
+mod reply;
+mod sandbox;
+
+pub use client::Client;
+pub use error::{Error, Refusal};
+pub use files::{Download, Entry, Files, Kind};
+pub use lists::SandboxFilter;
+pub use process::{Command, End, Event, Output, Process, ProcessHandle, Signal, Size};
+pub use reqwest::{Method, StatusCode, Upgraded};
+pub use sandbox::Sandbox;
+
+type Result<T> = std::result::Result<T, Error>;

@@ -1,0 +1,194 @@
+//! One server, and the way to it.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_types::server::{SERVER_PATH, ServerInfo};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::header::HeaderValue;
+use reqwest::{Certificate, Method, RequestBuilder, Response, StatusCode, Url, redirect};
+use serde_json::{Value, json};
+
+use crate::{Error, Result, Sandbox, reply};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// Its clones share their connections.
+#[derive(Clone, Debug)]
+pub struct Client {
+    http: reqwest::Client,
+    settings: Arc<Settings>,
+}
+
+#[derive(Clone, Debug)]
+struct Settings {
+    url: Url,
+    key: HeaderValue,
+    roots: Vec<Certificate>,
+    address: Option<SocketAddr>,
+}
+
+impl Settings {
+    fn build(self) -> Result<Client> {
+        let host = self.url.host_str().unwrap_or_default();
+        // A redirect would carry the key, or a sandbox's token, to another host.
+        let mut builder = reqwest::Client::builder()
+            .user_agent(concat!("aenv/", env!("CARGO_PKG_VERSION")))
+            .redirect(redirect::Policy::none())
+            .connect_timeout(CONNECT_TIMEOUT)
+            .tcp_nodelay(true)
+            .http1_only();
+        if is_loopback(host) || self.address.is_some() {
+            builder = builder.no_proxy();
+        }
+        if let Some(address) = self.address {
+            builder = builder.resolve(host, address);
+        }
+        builder = match self.url.scheme() {
+            "https" => builder.tls_certs_merge(self.roots.clone()),
+            // Reading the system's roots takes longer than most calls do.
+            _ => builder.tls_certs_only([]),
+        };
+        Ok(Client { http: builder.build().map_err(Error::Setup)?, settings: Arc::new(self) })
+    }
+}
+
+fn is_loopback(host: &str) -> bool {
+    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+    address.is_ok_and(|address| address.to_canonical().is_loopback())
+        || host.rsplit('.').next() == Some("localhost")
+}
+
+/// Text as one segment of a path, or as one value of a query.
+pub(crate) fn encode(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
+}
+
+impl Client {
+    /// HTTPS trusts the system's roots, or those that `SSL_CERT_FILE` names.
+    pub fn new(url: &str, key: &str) -> Result<Self> {
+        let invalid = |reason| Error::Url { url: url.to_owned(), reason };
+        let url = Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        let url = url.ok_or_else(|| invalid("write http://HOST:PORT or https://api.DOMAIN"))?;
+        if url.query().or(url.fragment()).or(url.password()).is_some() || url.username() != "" {
+            return Err(invalid("it has a login, a query or a fragment"));
+        }
+        let key = HeaderValue::from_str(key).ok().filter(|_| key.is_ascii() && !key.is_empty());
+        let mut key = key.ok_or(Error::Key)?;
+        key.set_sensitive(true);
+        Settings { url, key, roots: Vec::new(), address: None }.build()
+    }
+
+    /// Also trusts the authorities in `pem`.
+    pub fn with_root(self, pem: impl AsRef<[u8]>) -> Result<Self> {
+        let roots = Certificate::from_pem_bundle(pem.as_ref()).ok();
+        let mut settings = Arc::unwrap_or_clone(self.settings);
+        settings.roots.extend(roots.filter(|roots| !roots.is_empty()).ok_or(Error::Root)?);
+        settings.build()
+    }
+
+    /// Connects to `address` without looking the URL's host up.
+    pub fn with_address(self, address: SocketAddr) -> Result<Self> {
+        Settings { address: Some(address), ..Arc::unwrap_or_clone(self.settings) }.build()
+    }
+
+    /// Without a slash at its end.
+    pub fn url(&self) -> &str {
+        self.settings.url.as_str().trim_end_matches('/')
+    }
+
+    pub(crate) fn keyless(&self, method: Method, path: &str) -> RequestBuilder {
+        self.http.request(method, format!("{}/{}", self.url(), path.trim_start_matches('/')))
+    }
+
+    pub(crate) fn keyed(&self, method: Method, path: &str) -> RequestBuilder {
+        self.keyless(method, path).header("x-api-key", self.settings.key.clone())
+    }
+
+    pub(crate) async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        let response = request.send().await.map_err(|error| {
+            if !error.is_connect() {
+                return Error::broken(error);
+            }
+            // The layers above the last say only that connecting failed.
+            let chain =
+                std::iter::successors(Some(&error as &dyn std::error::Error), |e| e.source());
+            let source = chain.last().map(ToString::to_string).unwrap_or_default().into();
+            Error::Unreachable { url: self.url().to_owned(), source }
+        })?;
+        reply::accepted(response).await
+    }
+
+    /// Calls any route of the control plane. `path` may have a query. No body reads as `null`.
+    pub async fn request(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<(StatusCode, Value)> {
+        let mut request = self.keyed(method, path);
+        if let Some(body) = body {
+            request = request.json(body);
+        }
+        let response = self.send(request).await?;
+        Ok((response.status(), reply::json(response).await?))
+    }
+
+    pub async fn info(&self) -> Result<ServerInfo> {
+        reply::json(self.send(self.keyed(Method::GET, SERVER_PATH)).await?).await
+    }
+
+    /// `options` is an object with further fields of `POST /v2/sandboxes`.
+    pub async fn create(&self, template: &str, mut options: Value) -> Result<Sandbox> {
+        // Anything else goes as it is, for the server to refuse.
+        if options.is_object() || options.is_null() {
+            options["templateID"] = template.into();
+        }
+        let (_, started) = self.request(Method::POST, "/v2/sandboxes", Some(&options)).await?;
+        Sandbox::of(self, &started)
+    }
+
+    /// Resumes the sandbox if it is paused. It then runs for at least `timeout` seconds, or 300.
+    pub async fn connect(&self, id: &str, timeout: Option<u32>) -> Result<Sandbox> {
+        let path = format!("/v2/sandboxes/{}/connect", encode(id));
+        let body = json!({"timeout": timeout});
+        Sandbox::of(self, &self.request(Method::POST, &path, Some(&body)).await?.1)
+    }
+
+    /// Neither resumes it nor moves its timeout.
+    pub async fn sandbox(&self, id: &str) -> Result<Sandbox> {
+        let path = format!("/sandboxes/{}", encode(id));
+        Sandbox::of(self, &self.request(Method::GET, &path, None).await?.1)
+    }
+
+    /// Deletes a template or a snapshot, or with `:tag` one tag of it.
+    pub async fn delete_template(&self, name: &str) -> Result<()> {
+        self.request(Method::DELETE, &format!("/templates/{}", encode(name)), None).await.map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_not_a_servers_url_is_refused() {
+        for url in ["", "localhost:8000", "ftp://host", "http://a:b@host", "http://host/?a"] {
+            assert!(matches!(Client::new(url, "key"), Err(Error::Url { .. })), "{url}");
+        }
+    }
+
+    #[test]
+    fn a_key_cannot_add_a_header_and_is_never_shown() {
+        assert!(matches!(Client::new("http://localhost", "a\r\nb: c"), Err(Error::Key)));
+        let client = Client::new("http://localhost", "hush").unwrap();
+        assert!(!format!("{client:?}").contains("hush"));
+    }
+
+    #[test]
+    fn only_loopback_goes_around_a_proxy() {
+        assert!(["localhost", "api.localhost", "127.0.0.2", "[::1]"].into_iter().all(is_loopback));
+        assert!(!["localhost.test", "notlocalhost", "10.0.0.1"].into_iter().any(is_loopback));
+    }
+}

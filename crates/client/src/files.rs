@@ -1,0 +1,152 @@
+//! Files in a sandbox. A relative path starts at the user's home.
+
+use std::io;
+
+use bytes::Bytes;
+use futures_util::Stream;
+use reqwest::{Body, Method, RequestBuilder, Response, header};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::{Error, Result, Sandbox, reply};
+
+/// What a guest says of a file. Nothing in it is checked.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Entry {
+    pub name: String,
+    pub path: String,
+    #[serde(rename = "type")]
+    kind: String,
+    /// A 64-bit number is a string in protobuf's JSON.
+    size: String,
+    /// The lowest nine bits; a link has its target's.
+    pub mode: u32,
+    pub is_symlink: bool,
+    /// Where the link leads in the end, or its own text if it leads nowhere.
+    pub symlink_target: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    File,
+    Directory,
+    /// A device, a socket, a pipe, or a link that leads nowhere.
+    Other,
+}
+
+impl Entry {
+    /// A link has its target's.
+    pub fn kind(&self) -> Kind {
+        match self.kind.as_str() {
+            "FILE_TYPE_FILE" => Kind::File,
+            "FILE_TYPE_DIRECTORY" => Kind::Directory,
+            _ => Kind::Other,
+        }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size.parse().unwrap_or(0)
+    }
+}
+
+impl Sandbox {
+    /// Its files as `user` names and owns them, or the default user.
+    pub fn files<'a>(&'a self, user: Option<&'a str>) -> Files<'a> {
+        Files { sandbox: self, user }
+    }
+
+    pub async fn read_file(&self, path: &str) -> Result<Vec<u8>> {
+        let response = self.files(None).download(path).await?.0;
+        Ok(response.bytes().await.map_err(Error::broken)?.into())
+    }
+
+    /// Makes missing parents.
+    pub async fn write_file(&self, path: &str, bytes: impl AsRef<[u8]>) -> Result<()> {
+        self.files(None).write(path, bytes.as_ref().to_vec().into()).await.map(drop)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Files<'a> {
+    sandbox: &'a Sandbox,
+    user: Option<&'a str>,
+}
+
+impl Files<'_> {
+    fn content(&self, method: Method, path: &str) -> RequestBuilder {
+        self.sandbox.agent(method, "/files").query(&[("path", Some(path)), ("username", self.user)])
+    }
+
+    async fn write(&self, path: &str, body: Body) -> Result<String> {
+        let request = self.content(Method::POST, path);
+        let request = request.header(header::CONTENT_TYPE, "application/octet-stream").body(body);
+        let written: Value = reply::json(self.sandbox.client.send(request).await?).await?;
+        reply::text(&written[0], "path")
+    }
+
+    /// Makes missing parents, and gives the file's absolute path.
+    pub async fn upload(
+        &self,
+        path: &str,
+        content: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+    ) -> Result<String> {
+        self.write(path, Body::wrap_stream(content)).await
+    }
+
+    pub async fn download(&self, path: &str) -> Result<Download> {
+        self.sandbox.client.send(self.content(Method::GET, path)).await.map(Download)
+    }
+
+    async fn call<T: DeserializeOwned>(&self, method: &str, message: Value) -> Result<T> {
+        self.sandbox.call(&format!("/filesystem.Filesystem/{method}"), self.user, &message).await
+    }
+
+    /// `None` if nothing is there.
+    pub async fn stat(&self, path: &str) -> Result<Option<Entry>> {
+        #[derive(Deserialize)]
+        struct Found {
+            entry: Entry,
+        }
+        match self.call("Stat", json!({"path": path})).await {
+            Ok(Found { entry }) => Ok(Some(entry)),
+            Err(error) if error.error_code() == Some("not_found") => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The directory's own entries, in the order of their names.
+    pub async fn list(&self, path: &str) -> Result<Vec<Entry>> {
+        #[derive(Deserialize)]
+        struct Listing {
+            #[serde(default)]
+            entries: Vec<Entry>,
+        }
+        Ok(self.call::<Listing>("ListDir", json!({"path": path, "depth": 1})).await?.entries)
+    }
+
+    /// Makes it and its parents, unless it is there.
+    pub async fn make_dir(&self, path: &str) -> Result<()> {
+        match self.call::<Value>("MakeDir", json!({"path": path})).await {
+            Err(error) if error.error_code() != Some("already_exists") => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Removes it and all that is in it, if it is there. A link goes, and not its target.
+    pub async fn remove(&self, path: &str) -> Result<()> {
+        self.call::<Value>("Remove", json!({"path": path})).await.map(drop)
+    }
+}
+
+/// A file's content on its way.
+#[derive(Debug)]
+pub struct Download(Response);
+
+impl Download {
+    /// `None` at the file's end.
+    pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
+        self.0.chunk().await.map_err(Error::broken)
+    }
+}

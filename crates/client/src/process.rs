@@ -1,0 +1,298 @@
+//! Commands in a sandbox.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use base64::prelude::*;
+use reqwest::{RequestBuilder, Response, StatusCode, header};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::frames::{self, Decoder, Frame};
+use crate::{Error, Refusal, Result, Sandbox};
+
+/// Under the minute after which proxies commonly drop a silent connection.
+const KEEPALIVE_SECONDS: u32 = 50;
+
+#[derive(Clone, Debug, Default)]
+pub struct Command {
+    pub program: String,
+    pub args: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub cwd: Option<String>,
+    pub user: Option<String>,
+    /// Gives it a terminal, on which its input and both outputs then are.
+    pub pty: Option<Size>,
+    /// Without it, and without a terminal, it reads from `/dev/null`.
+    pub stdin: bool,
+    pub tag: Option<String>,
+    /// It is killed after this long.
+    pub timeout: Option<Duration>,
+}
+
+impl Command {
+    pub fn new(program: &str, args: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let args = args.into_iter().map(Into::into).collect();
+        Self { program: program.to_owned(), args, ..Self::default() }
+    }
+
+    /// As E2B's SDKs run a script. An image without bash gets its `sh`.
+    pub fn shell(script: &str) -> Self {
+        Self::new("/bin/bash", ["-l", "-c", script])
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Size {
+    pub cols: u16,
+    pub rows: u16,
+}
+
+/// The signals that envd's protocol has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Signal {
+    #[serde(rename = "SIGNAL_SIGTERM")]
+    Term,
+    #[serde(rename = "SIGNAL_SIGKILL")]
+    Kill,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    Stdout(Vec<u8>),
+    Stderr(Vec<u8>),
+    Pty(Vec<u8>),
+    End(End),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+pub struct End {
+    /// -1 if a signal ended it.
+    #[serde(rename = "exitCode")]
+    pub code: i32,
+    /// Such as `exit status 1` or `signal: killed`.
+    pub status: String,
+    /// Absent if it succeeded.
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Output {
+    /// -1 if a signal ended it.
+    pub code: i32,
+    /// Or all that it wrote to its terminal.
+    pub stdout: Vec<u8>,
+    pub stderr: Vec<u8>,
+    pub error: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Message {
+    event: Happening,
+}
+
+/// With no field it is a keepalive.
+#[derive(Default, Deserialize)]
+struct Happening {
+    start: Option<Started>,
+    data: Option<Data>,
+    end: Option<End>,
+}
+
+#[derive(Deserialize)]
+struct Started {
+    pid: u32,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Data {
+    Stdout(String),
+    Stderr(String),
+    Pty(String),
+}
+
+impl Sandbox {
+    /// Runs [`Command::shell`] to its end, in one request. Its failure is not an error.
+    pub async fn run(&self, script: &str) -> Result<Output> {
+        self.start(&Command::shell(script)).await?.wait().await
+    }
+
+    pub async fn start(&self, command: &Command) -> Result<Process> {
+        let Command { program, args, env, cwd, user, pty, stdin, tag, timeout } = command;
+        let mut request = self.rpc("/process.Process/Start", user.as_deref());
+        if let Some(timeout) = timeout {
+            request = request.header("connect-timeout-ms", timeout.as_millis().max(1).to_string());
+        }
+        let message = json!({
+            "process": {"cmd": program, "args": args, "envs": env, "cwd": cwd},
+            "pty": pty.map(|size| json!({"size": size})),
+            "stdin": stdin,
+            "tag": tag,
+        });
+        self.follow(request, &message).await
+    }
+
+    /// Follows a command that is running, or that ended in the last 30 seconds.
+    pub async fn attach(&self, pid: u32) -> Result<Process> {
+        let message = json!({"process": {"pid": pid}});
+        self.follow(self.rpc("/process.Process/Connect", None), &message).await
+    }
+
+    async fn follow(&self, request: RequestBuilder, message: &Value) -> Result<Process> {
+        let request = request
+            .header(header::CONTENT_TYPE, "application/connect+json")
+            .header("keepalive-ping-interval", KEEPALIVE_SECONDS)
+            .body(frames::encode(message.to_string().as_bytes()));
+        let response = self.client.send(request).await?;
+        let mut stream = Stream { response, decoder: Decoder::default() };
+        let started = stream.next().await?.start;
+        let Started { pid } = started.ok_or_else(|| Error::reply("it names no process"))?;
+        Ok(Process { handle: ProcessHandle { sandbox: self.clone(), pid }, stream, end: None })
+    }
+}
+
+#[derive(Debug)]
+struct Stream {
+    response: Response,
+    decoder: Decoder,
+}
+
+impl Stream {
+    async fn next(&mut self) -> Result<Happening> {
+        let early = || Error::reply("it ended before the command did");
+        loop {
+            match self.decoder.pop()? {
+                Some(Frame::Message(json)) => {
+                    let message = serde_json::from_slice::<Message>(&json);
+                    return Ok(message.map_err(Error::reply)?.event);
+                }
+                Some(Frame::End(json)) => {
+                    let last: Value = serde_json::from_slice(&json).map_err(Error::reply)?;
+                    let error = last.get("error").ok_or_else(early)?;
+                    return Err(Refusal::of(StatusCode::OK, error).into());
+                }
+                None => {
+                    let chunk = self.response.chunk().await.map_err(Error::broken)?;
+                    self.decoder.push(&chunk.ok_or_else(early)?);
+                }
+            }
+        }
+    }
+}
+
+/// A command and its output. Dropping it leaves the command running.
+#[derive(Debug)]
+pub struct Process {
+    handle: ProcessHandle,
+    stream: Stream,
+    end: Option<End>,
+}
+
+impl Process {
+    /// Gives `End` last, and again if it is called again. Cancelling it loses nothing.
+    pub async fn next(&mut self) -> Result<Event> {
+        let decode = |text| BASE64_STANDARD.decode(text).map_err(Error::reply);
+        loop {
+            if let Some(end) = &self.end {
+                // Only a connection whose reply was read to its end is used again.
+                while let Ok(Some(_)) = self.stream.response.chunk().await {}
+                return Ok(Event::End(end.clone()));
+            }
+            let Happening { data, end, .. } = self.stream.next().await?;
+            self.end = end;
+            match data {
+                Some(Data::Stdout(text)) => return decode(text).map(Event::Stdout),
+                Some(Data::Stderr(text)) => return decode(text).map(Event::Stderr),
+                Some(Data::Pty(text)) => return decode(text).map(Event::Pty),
+                None => {}
+            }
+        }
+    }
+
+    /// Collects the rest of its output in memory.
+    pub async fn wait(mut self) -> Result<Output> {
+        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        loop {
+            match self.next().await? {
+                Event::Stdout(bytes) | Event::Pty(bytes) => stdout.extend(bytes),
+                Event::Stderr(bytes) => stderr.extend(bytes),
+                Event::End(End { code, error, .. }) => {
+                    return Ok(Output { code, stdout, stderr, error });
+                }
+            }
+        }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.handle.pid
+    }
+
+    /// Acts on the command while something else waits in [`Self::next`].
+    pub fn handle(&self) -> ProcessHandle {
+        self.handle.clone()
+    }
+
+    pub async fn input(&self, bytes: &[u8]) -> Result<()> {
+        self.handle.input(bytes).await
+    }
+
+    pub async fn pty_input(&self, bytes: &[u8]) -> Result<()> {
+        self.handle.pty_input(bytes).await
+    }
+
+    pub async fn close_stdin(&self) -> Result<()> {
+        self.handle.close_stdin().await
+    }
+
+    pub async fn signal(&self, signal: Signal) -> Result<()> {
+        self.handle.signal(signal).await
+    }
+
+    pub async fn resize(&self, size: Size) -> Result<()> {
+        self.handle.resize(size).await
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct ProcessHandle {
+    sandbox: Sandbox,
+    pid: u32,
+}
+
+impl ProcessHandle {
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    /// Writes to its stdin, and waits until the pipe has taken all of it.
+    pub async fn input(&self, bytes: &[u8]) -> Result<()> {
+        self.call("SendInput", json!({"input": {"stdin": BASE64_STANDARD.encode(bytes)}})).await
+    }
+
+    /// Types on its terminal.
+    pub async fn pty_input(&self, bytes: &[u8]) -> Result<()> {
+        self.call("SendInput", json!({"input": {"pty": BASE64_STANDARD.encode(bytes)}})).await
+    }
+
+    pub async fn close_stdin(&self) -> Result<()> {
+        self.call("CloseStdin", json!({})).await
+    }
+
+    /// Reaches this process, and not its children.
+    pub async fn signal(&self, signal: Signal) -> Result<()> {
+        self.call("SendSignal", json!({"signal": signal})).await
+    }
+
+    pub async fn resize(&self, size: Size) -> Result<()> {
+        self.call("Update", json!({"pty": {"size": size}})).await
+    }
+
+    async fn call(&self, method: &str, mut message: Value) -> Result<()> {
+        message["process"] = json!({"pid": self.pid});
+        let path = format!("/process.Process/{method}");
+        self.sandbox.call::<Value>(&path, None, &message).await.map(drop)
+    }
+}

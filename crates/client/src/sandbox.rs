@@ -1,0 +1,129 @@
+//! One sandbox: its lifecycle, and the way to its agent.
+
+use std::fmt;
+
+use aenv_types::agent;
+use aenv_types::server::port_path;
+use base64::prelude::*;
+use reqwest::{Method, RequestBuilder, StatusCode, Upgraded, header};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::client::encode;
+use crate::{Client, Error, Refusal, Result, reply};
+
+/// Dropping it leaves the sandbox as it is.
+#[derive(Clone)]
+pub struct Sandbox {
+    pub(crate) client: Client,
+    id: String,
+    token: Option<String>,
+}
+
+impl fmt::Debug for Sandbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sandbox").field("id", &self.id).finish_non_exhaustive()
+    }
+}
+
+impl Sandbox {
+    pub(crate) fn of(client: &Client, described: &Value) -> Result<Self> {
+        Ok(Self {
+            client: client.clone(),
+            id: reply::text(described, "sandboxID")?,
+            token: reply::text(described, "envdAccessToken").ok(),
+        })
+    }
+
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// What its agent is called with. Empty if it was started with `secure: false`.
+    pub fn token(&self) -> &str {
+        self.token.as_deref().unwrap_or_default()
+    }
+
+    /// Calls a route under `/sandboxes/{id}`, such as `/logs`.
+    pub async fn request(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Value> {
+        let path = format!("/sandboxes/{}{path}", encode(&self.id));
+        Ok(self.client.request(method, &path, body).await?.1)
+    }
+
+    pub async fn info(&self) -> Result<Value> {
+        self.request(Method::GET, "", None).await
+    }
+
+    /// One that is paused already gives 409.
+    pub async fn pause(&self) -> Result<()> {
+        self.request(Method::POST, "/pause", None).await.map(drop)
+    }
+
+    /// It then runs for at least 300 seconds.
+    pub async fn resume(&self) -> Result<()> {
+        self.client.connect(&self.id, None).await.map(drop)
+    }
+
+    pub async fn kill(&self) -> Result<()> {
+        self.request(Method::DELETE, "", None).await.map(drop)
+    }
+
+    /// From now, whether that is sooner or later than before.
+    pub async fn set_timeout(&self, seconds: u32) -> Result<()> {
+        self.request(Method::POST, "/timeout", Some(&json!({"timeout": seconds}))).await.map(drop)
+    }
+
+    /// Each child starts or fails by itself.
+    pub async fn fork(&self, count: u32) -> Result<Vec<Result<Self>>> {
+        self.fork_for(count, None).await
+    }
+
+    /// The children run for `timeout` seconds, or 300.
+    pub async fn fork_for(&self, count: u32, timeout: Option<u32>) -> Result<Vec<Result<Self>>> {
+        let body = json!({"count": count, "timeout": timeout});
+        let children = self.request(Method::POST, "/fork", Some(&body)).await?;
+        let children = children.as_array().ok_or_else(|| Error::reply("it is not a list"))?;
+        let child = |child: &Value| match child.get("error") {
+            Some(error) => Err(Refusal::of(StatusCode::CREATED, error).into()),
+            None => Self::of(&self.client, &child["sandbox"]),
+        };
+        Ok(children.iter().map(child).collect())
+    }
+
+    /// Gives the snapshot's id, which starts and is deleted as a template is.
+    pub async fn snapshot(&self, name: Option<&str>) -> Result<String> {
+        let body = json!({"name": name});
+        reply::text(&self.request(Method::POST, "/snapshots", Some(&body)).await?, "snapshotID")
+    }
+
+    /// A TCP connection to a port of the guest.
+    pub async fn dial(&self, port: u16) -> Result<Upgraded> {
+        let request = self.client.keyed(Method::GET, &port_path(&encode(&self.id), port));
+        let request = request.header(header::CONNECTION, "upgrade").header(header::UPGRADE, "tcp");
+        self.client.send(request).await?.upgrade().await.map_err(Error::broken)
+    }
+
+    pub(crate) fn agent(&self, method: Method, path: &str) -> RequestBuilder {
+        let request = self.client.keyless(method, path);
+        let request =
+            request.header("e2b-sandbox-id", &self.id).header("e2b-sandbox-port", agent::PORT);
+        self.token.iter().fold(request, |request, token| request.header("x-access-token", token))
+    }
+
+    pub(crate) fn rpc(&self, path: &str, user: Option<&str>) -> RequestBuilder {
+        user.iter().fold(self.agent(Method::POST, path), |request, user| {
+            let login = BASE64_STANDARD.encode(format!("{user}:"));
+            request.header(header::AUTHORIZATION, format!("Basic {login}"))
+        })
+    }
+
+    /// Calls a unary RPC of the agent, such as `/filesystem.Filesystem/Stat`.
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        user: Option<&str>,
+        message: &Value,
+    ) -> Result<T> {
+        reply::json(self.client.send(self.rpc(path, user).json(message)).await?).await
+    }
+}
