@@ -52,7 +52,7 @@ pub(super) fn run<T: Send>(
 }
 
 fn command(recipe: Recipe, host: &Distribution, scratch: &Path) -> Result<Command, BuildError> {
-    let Recipe::Base = recipe;
+    let (Recipe::Base | Recipe::CodeInterpreter) = recipe;
     let mut command = MMDEBSTRAP.command()?;
     let sources = apt::sources(host)?;
     let inputs = scratch.join("inputs");

@@ -9,6 +9,8 @@ use crate::distribution::Distribution;
 pub enum Recipe {
     /// Python, Node.js, git and build tools, for `user`, who may `sudo`.
     Base,
+    /// `Base` with a Jupyter kernel, behind the server that `e2b-code-interpreter` calls.
+    CodeInterpreter,
 }
 
 pub(super) const PACKAGES: &str = "build-essential ca-certificates curl git iproute2 \
@@ -30,12 +32,39 @@ path-include=/usr/share/man/man[1-9]
 /// Runs inside the image, after the last package.
 pub(super) const CUSTOMIZE: &str = include_str!("base.sh");
 
+const START: &str = "exec /usr/bin/python3 -I /opt/code-interpreter/server.py";
+const READY: &str = "curl -fsS --noproxy '*' http://127.0.0.1:49999/health";
+
 impl Recipe {
+    /// The name of the template, and of its layout's directory.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Base => "base",
+            Self::CodeInterpreter => "code-interpreter-v1",
+        }
+    }
+
+    pub fn memory_mib(self) -> u32 {
+        match self {
+            Self::Base => 512,
+            Self::CodeInterpreter => 1024,
+        }
+    }
+
+    /// Shell scripts for the default user: one to start after a boot, and one that succeeds once
+    /// the template may be captured.
+    pub fn startup(self) -> Option<(&'static str, &'static str)> {
+        match self {
+            Self::Base => None,
+            Self::CodeInterpreter => Some((START, READY)),
+        }
+    }
+
     /// The `config` object of the image's configuration.
     pub(super) fn settings(self) -> Value {
         let path = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
         match self {
-            Self::Base => json!({
+            Self::Base | Self::CodeInterpreter => json!({
                 "User": "user",
                 "WorkingDir": "/home/user",
                 "Env": [path, "LANG=C.UTF-8"],
