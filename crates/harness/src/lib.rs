@@ -1,1 +1,39 @@
 //! Real servers and sandboxes for tests.
+//!
+//! ```no_run
+//! use aenv_harness::{Server, Shell};
+//! # async fn test() {
+//! let server = Server::start().await;
+//! let sandbox = server.sandbox().await;
+//! assert_eq!(sandbox.sh("echo hello").await, "hello");
+//! # }
+//! ```
+//!
+//! Each test has a server of its own, in a network namespace with no route out. The namespace
+//! belongs to the test's thread, so tests use `#[tokio::test]` with its single thread.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `AENV_TEST_CACHE` | where kernels, images and prepared data directories are kept between runs |
+//! | `AENV_TEST_BINARY` | the `aenv` to test, if not the one beside the test |
+#![allow(clippy::unwrap_used, reason = "a failure here is a failure of the test")]
+
+mod image;
+mod internet;
+mod namespace;
+mod program;
+mod registry;
+mod seed;
+mod server;
+mod shell;
+mod wait;
+
+pub use image::{Image, Layer};
+pub use internet::Internet;
+pub use namespace::isolate;
+pub use program::{Background, output_of};
+pub use registry::Registry;
+pub use seed::{Seed, binary, cache};
+pub use server::Server;
+pub use shell::Shell;
+pub use wait::eventually;

@@ -1,0 +1,59 @@
+//! Another namespace, which is all the internet that a test's guests can reach.
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use crate::namespace::ip;
+use crate::{Background, isolate};
+
+/// Every address of 198.51.100.0/24 and 10.99.0.0/24 answers there, and every name under `test`
+/// resolves to 198.51.100.7. Ports 80 and 443 reply with the request's headers.
+#[derive(Debug)]
+pub struct Internet {
+    _servers: Background,
+    dir: tempfile::TempDir,
+}
+
+impl Internet {
+    /// The test's own address on the way there.
+    pub const HOST: &str = "203.0.113.1";
+    pub const RESOLVER: &str = "198.51.100.53";
+
+    pub fn start() -> Self {
+        isolate();
+        let dir = tempfile::tempdir().unwrap();
+        let mut command = Command::new("unshare");
+        command.args(["--net", "python3", "-c", include_str!("internet.py")]).current_dir(&dir);
+        let mut servers = Background::spawn(command.stdout(Stdio::piped()));
+        let mut line = String::new();
+        BufReader::new(servers.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        assert_eq!(line, "ready\n");
+
+        let pid = servers.0.id();
+        ip(&format!("link add outside type veth peer name inside netns {pid}"));
+        ip(&format!("address add {}/24 dev outside", Self::HOST));
+        ip("link set outside up");
+        for arguments in ["address add 203.0.113.2/24 dev inside", "link set inside up"] {
+            let mut there = Command::new("nsenter");
+            crate::output_of(
+                there.arg(format!("--net=/proc/{pid}/ns/net")).arg("ip").args(arguments.split(' ')),
+            );
+        }
+        // Only these ranges lead anywhere: there is still no default route.
+        for range in ["198.51.100.0/24", "10.99.0.0/24"] {
+            ip(&format!("route add {range} via 203.0.113.2"));
+        }
+        Self { _servers: servers, dir }
+    }
+
+    /// The authority behind its HTTPS, for `api.example.test`.
+    pub fn authority(&self) -> impl AsRef<Path> + use<> {
+        self.dir.path().join("ca.crt")
+    }
+
+    /// Every name that its resolver has been asked for.
+    pub fn queries(&self) -> String {
+        std::fs::read_to_string(self.dir.path().join("queries")).unwrap_or_default()
+    }
+}

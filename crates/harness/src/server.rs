@@ -1,0 +1,196 @@
+//! An `aenv serve` of the test's own.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus};
+
+use aenv_client::{Client, Error, Sandbox};
+use rustix::process::{Pid, Signal};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{Image, Seed, binary, cache, eventually, isolate};
+
+/// It is also a [`Client`] of itself. Dropping it stops it and deletes its directory.
+#[derive(Debug)]
+pub struct Server {
+    dir: PathBuf,
+    flags: Vec<String>,
+    process: Option<Child>,
+    client: Client,
+    seed: Seed,
+    _owned: Option<TempDir>,
+}
+
+impl Deref for Server {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+impl Server {
+    /// One that has the template `tiny`.
+    pub async fn start() -> Self {
+        Self::with(Seed::Tiny, &[]).await
+    }
+
+    /// `flags` are for `aenv serve`.
+    pub async fn with(seed: Seed, flags: &[&str]) -> Self {
+        fs::create_dir_all(cache()).unwrap();
+        // Beside the seeds, so that their blobs can be linked.
+        let dir = TempDir::with_prefix_in("server-", cache()).unwrap();
+        seed.copy_to(dir.path()).await;
+        let flags = flags.iter().map(|&flag| flag.to_owned()).collect();
+        let mut server = Self::on(dir.path(), seed, flags).await;
+        server._owned = Some(dir);
+        server
+    }
+
+    pub(crate) async fn on(dir: &Path, seed: Seed, flags: Vec<String>) -> Self {
+        isolate();
+        let (process, client) = launch(dir, &flags).await;
+        Self { dir: dir.to_owned(), flags, process: Some(process), client, seed, _owned: None }
+    }
+
+    /// A sandbox of the seed's template, with time enough for any test.
+    pub async fn sandbox(&self) -> Sandbox {
+        self.sandbox_with(json!({})).await
+    }
+
+    /// `options` are fields of E2B's create request.
+    pub async fn sandbox_with(&self, mut options: Value) -> Sandbox {
+        options.as_object_mut().unwrap().entry("timeout").or_insert(json!(3600));
+        self.create(if self.seed == Seed::Tiny { "tiny" } else { "base" }, options).await.unwrap()
+    }
+
+    /// A sandbox that exists, left in the state that it is in.
+    pub async fn sandbox_named(&self, id: &str) -> Sandbox {
+        self.client.sandbox(id).await.unwrap()
+    }
+
+    pub async fn pull_image(&self, image: &Image, name: &str) -> Result<(), Error> {
+        self.pull_sized(image, name, 1, 256).await
+    }
+
+    pub async fn pull_sized(
+        &self,
+        image: &Image,
+        name: &str,
+        cpus: u32,
+        memory_mib: u32,
+    ) -> Result<(), Error> {
+        let layout = tempfile::tempdir().unwrap();
+        let request = json!({"image": image.write(layout.path()), "name": name, "cpus": cpus, "memory_mib": memory_mib});
+        self.pull(&serde_json::from_value(request).unwrap(), |_| {}).await
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn key(&self) -> String {
+        key(&self.dir)
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().unwrap().id()
+    }
+
+    /// `aenv`, set up to find this server and nothing of the user's.
+    pub fn cli(&self) -> Command {
+        let mut command = Command::new(binary());
+        command.env_remove("AENV_URL").env_remove("AENV_API_KEY").env("AENV_DATA_DIR", &self.dir);
+        command
+            .env("XDG_CONFIG_HOME", self.dir.join("config"))
+            .env("DOCKER_CONFIG", self.dir.join("docker"));
+        command
+    }
+
+    /// Stops it as Ctrl-C would, and fails the test unless that goes well.
+    pub fn stop(&mut self) {
+        let status = self.signal(Signal::INT);
+        assert!(status.success(), "the server ended with {status}");
+    }
+
+    /// Kills it, and only it.
+    pub fn crash(&mut self) {
+        self.signal(Signal::KILL);
+    }
+
+    /// Starts it again after a stop or a crash, at the same address.
+    pub async fn restart(&mut self) {
+        let (process, client) = launch(&self.dir, &self.flags).await;
+        (self.process, self.client) = (Some(process), client);
+    }
+
+    fn signal(&mut self, signal: Signal) -> ExitStatus {
+        let mut process = self.process.take().unwrap();
+        let _ = rustix::process::kill_process(Pid::from_child(&process), signal);
+        process.wait().unwrap()
+    }
+
+    pub fn blob_dir(&self) -> PathBuf {
+        self.dir.join("private/store/blobs")
+    }
+
+    /// The size of each stored blob, by its name.
+    pub fn blobs(&self) -> BTreeMap<String, u64> {
+        let entries = fs::read_dir(self.blob_dir()).unwrap().flatten();
+        entries
+            .filter_map(|entry| {
+                Some((entry.file_name().into_string().ok()?, entry.metadata().ok()?.len()))
+            })
+            .collect()
+    }
+
+    /// The process ids of its VMMs.
+    pub fn vmms(&self) -> BTreeSet<u32> {
+        let jails = fs::read_dir(self.dir.join("private/run/jails")).unwrap().flatten();
+        jails
+            .filter_map(|jail| fs::read_to_string(jail.path().join("pid")).ok()?.parse().ok())
+            .collect()
+    }
+}
+
+fn key(dir: &Path) -> String {
+    fs::read_to_string(dir.join("api-key")).unwrap().trim().to_owned()
+}
+
+fn log(dir: &Path) -> String {
+    fs::read_to_string(dir.join("log")).unwrap_or_default()
+}
+
+async fn launch(dir: &Path, flags: &[String]) -> (Child, Client) {
+    let output = File::options().create(true).append(true).open(dir.join("log")).unwrap();
+    let mut command = Command::new(binary());
+    let mut process =
+        command.arg("serve").arg("--data-dir").arg(dir).args(flags).stderr(output).spawn().unwrap();
+    let mut url = None;
+    eventually("the server listens", async || {
+        assert!(process.try_wait().unwrap().is_none(), "the server did not start:\n{}", log(dir));
+        let address: Option<Value> = fs::read(dir.join("server.json"))
+            .ok()
+            .and_then(|text| serde_json::from_slice(&text).ok());
+        url = address
+            .filter(|address| address["pid"] == process.id())
+            .map(|address| address["url"].clone());
+        url.is_some()
+    })
+    .await;
+    (process, Client::new(url.unwrap().as_str().unwrap(), &key(dir)).unwrap())
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if self.process.is_some() {
+            self.signal(Signal::INT);
+        }
+        if std::thread::panicking() {
+            eprintln!("--- the server's log ---\n{}", log(&self.dir));
+        }
+    }
+}
