@@ -6,7 +6,7 @@ use std::process::{ChildStdout, Command, Stdio};
 use std::{fs, panic, thread};
 
 use super::recipe::{CUSTOMIZE, DPKG_OPTIONS, OPTIONAL_PACKAGES, PACKAGES};
-use super::{BuildError, Recipe, apt};
+use super::{BuildError, apt};
 use crate::distribution::Distribution;
 use crate::files::{self, At};
 use crate::tool::{self, MMDEBSTRAP, ToolError};
@@ -19,7 +19,6 @@ const LAST_HOOK: &str = r#"chroot "$1" /bin/sh -s <"$AENV_INPUTS/customize.sh" &
 
 /// Streams the root filesystem's tar into `keep`.
 pub(super) fn run<T: Send>(
-    recipe: Recipe,
     host: &Distribution,
     scratch: &Path,
     progress: &dyn Fn(&str),
@@ -27,7 +26,7 @@ pub(super) fn run<T: Send>(
 ) -> Result<T, BuildError> {
     let program = MMDEBSTRAP.program.to_owned();
     let lost = |source| ToolError::Spawn { program: program.clone(), source };
-    let mut child = command(recipe, host, scratch)?.spawn().map_err(lost)?;
+    let mut child = command(host, scratch)?.spawn().map_err(lost)?;
     let (tar, messages) = child.stdout.take().zip(child.stderr.take()).expect("both are piped");
     let mut log = String::new();
     let kept = thread::scope(|scope| {
@@ -51,8 +50,7 @@ pub(super) fn run<T: Send>(
     Ok(kept)
 }
 
-fn command(recipe: Recipe, host: &Distribution, scratch: &Path) -> Result<Command, BuildError> {
-    let (Recipe::Base | Recipe::CodeInterpreter) = recipe;
+fn command(host: &Distribution, scratch: &Path) -> Result<Command, BuildError> {
     let mut command = MMDEBSTRAP.command()?;
     let sources = apt::sources(host)?;
     let inputs = scratch.join("inputs");

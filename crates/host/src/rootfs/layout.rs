@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::files::{self, FileError};
+use crate::files::{self, At, FileError};
 
 pub(super) const MARKER: &str = "oci-layout";
 const RECIPE_ANNOTATION: &str = "aenv.recipe";
@@ -23,7 +23,6 @@ pub(super) struct Layer {
 
 /// Whether `dir` was made from this recipe and still has every blob at its full size.
 pub(super) fn holds(dir: &Path, fingerprint: &str) -> bool {
-    let read = |path: PathBuf| serde_json::from_slice::<Value>(&fs::read(path).ok()?).ok();
     let blob = |descriptor: &Value| {
         let path = blob_path(dir, descriptor["digest"].as_str()?);
         (path.metadata().ok()?.len() == descriptor["size"].as_u64()?).then_some(path)
@@ -36,6 +35,28 @@ pub(super) fn holds(dir: &Path, fingerprint: &str) -> bool {
         Some(current && blobs.all(|descriptor| blob(descriptor).is_some()))
     };
     whole().unwrap_or(false)
+}
+
+fn read(path: PathBuf) -> Option<Value> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
+}
+
+fn layers(dir: &Path) -> Option<Vec<Layer>> {
+    let document = |descriptor: &Value| read(blob_path(dir, descriptor["digest"].as_str()?));
+    let manifest = document(&read(dir.join("index.json"))?["manifests"][0])?;
+    let config = document(&manifest["config"])?;
+    let pairs = manifest["layers"].as_array()?.iter().zip(config["rootfs"]["diff_ids"].as_array()?);
+    pairs
+        .map(|(descriptor, diff_id)| {
+            Some(Layer { descriptor: descriptor.clone(), diff_id: diff_id.as_str()?.to_owned() })
+        })
+        .collect()
+}
+
+impl Layer {
+    fn path(&self, dir: &Path) -> PathBuf {
+        blob_path(dir, self.descriptor["digest"].as_str().unwrap_or_default())
+    }
 }
 
 fn blob_path(dir: &Path, digest: &str) -> PathBuf {
@@ -66,6 +87,25 @@ impl Writer {
         let kind = "application/vnd.oci.image.layer.v1.tar+zstd";
         let descriptor = json!({ "mediaType": kind, "digest": stored, "size": size });
         Ok(Layer { descriptor, diff_id: digest(plain.hash) })
+    }
+
+    /// Takes over another layout's layers, and where it can, their very files.
+    pub fn share_layers(&self, other: &Path) -> Result<Vec<Layer>, FileError> {
+        let layers =
+            layers(other).ok_or(io::ErrorKind::InvalidData).at("read the layout", other)?;
+        for layer in &layers {
+            let (from, to) = (layer.path(other), layer.path(&self.dir));
+            if fs::hard_link(&from, &to).is_err() {
+                fs::copy(&from, &to).at("copy", &from)?;
+                files::sync(&to)?;
+            }
+        }
+        Ok(layers)
+    }
+
+    pub fn read_layer(&self, layer: &Layer) -> Result<impl Read, FileError> {
+        let path = layer.path(&self.dir);
+        File::open(&path).and_then(zstd::Decoder::new).at("read", &path)
     }
 
     pub fn finish(

@@ -2,6 +2,8 @@
 
 mod apt;
 mod bootstrap;
+mod changes;
+mod extend;
 mod layout;
 mod recipe;
 
@@ -38,7 +40,8 @@ pub fn is_built(recipe: Recipe, layout_dir: &Path) -> bool {
 }
 
 /// Makes an OCI layout with the tag `latest`, unless it [`is_built`], and replaces an older one
-/// in one step.
+/// in one step. A recipe that adds to `base` takes it from the sibling directory of that name,
+/// and builds it there first.
 pub fn build(recipe: Recipe, layout_dir: &Path, progress: &dyn Fn(&str)) -> Result<(), BuildError> {
     let layout_dir = std::path::absolute(layout_dir).at("find", layout_dir)?;
     let occupied = || BuildError::Occupied(layout_dir.clone());
@@ -48,6 +51,10 @@ pub fn build(recipe: Recipe, layout_dir: &Path, progress: &dyn Fn(&str)) -> Resu
         return Err(occupied());
     }
     files::make_dir(parent)?;
+    let base = parent.join(Recipe::Base.name());
+    if recipe.extension().is_some() && !is_built(recipe, &layout_dir) {
+        build(Recipe::Base, &base, progress)?;
+    }
     let _lock = files::lock(parent)?;
     if is_built(recipe, &layout_dir) {
         return Ok(());
@@ -59,9 +66,15 @@ pub fn build(recipe: Recipe, layout_dir: &Path, progress: &dyn Fn(&str)) -> Resu
     let staging = tempfile::TempDir::with_prefix_in(&prefix, parent).at("write to", parent)?;
     let fresh = staging.path().join("layout");
     let writer = layout::Writer::create(&fresh)?;
-    let layer =
-        bootstrap::run(recipe, &host, staging.path(), progress, |tar| writer.add_layer(tar))?;
-    writer.finish(&[layer], &recipe.settings(), &recipe.fingerprint(&host))?;
+    let layers = match recipe.extension() {
+        None => vec![bootstrap::run(&host, staging.path(), progress, |tar| writer.add_layer(tar))?],
+        Some(extension) => {
+            let mut layers = writer.share_layers(&base)?;
+            layers.push(extend::run(extension, &layers, &writer, &host, staging.path(), progress)?);
+            layers
+        }
+    };
+    writer.finish(&layers, &recipe.settings(), &recipe.fingerprint(&host))?;
 
     match renameat_with(CWD, &fresh, CWD, &layout_dir, RenameFlags::EXCHANGE) {
         Err(Errno::NOENT) => rustix::fs::rename(&fresh, &layout_dir),

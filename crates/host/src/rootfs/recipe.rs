@@ -32,7 +32,44 @@ path-include=/usr/share/man/man[1-9]
 /// Runs inside the image, after the last package.
 pub(super) const CUSTOMIZE: &str = include_str!("base.sh");
 
-const START: &str = "exec /usr/bin/python3 -I /opt/code-interpreter/server.py";
+/// One layer on top of `base`.
+pub(super) struct Extension {
+    pub packages: &'static str,
+    /// Where `files` go, below the image's root.
+    pub directory: &'static str,
+    pub files: &'static [(&'static str, &'static str)],
+    /// Runs inside the image, after the last package.
+    pub customize: &'static str,
+}
+
+macro_rules! server_files {
+    ($($name:literal),*) => {
+        &[$(($name, include_str!(concat!("../../code-interpreter/aenv_interpreter/", $name)))),*]
+    };
+}
+
+const CODE_INTERPRETER: Extension = Extension {
+    // munkres stands in for SciPy, on which fontTools would depend, and with it on Boost's headers.
+    packages: "libopenblas0-pthread python3-ipykernel python3-jupyter-client python3-matplotlib \
+        python3-munkres python3-numpy python3-pandas python3-tornado",
+    directory: "usr/lib/python3/dist-packages/aenv_interpreter",
+    files: server_files![
+        "__init__.py",
+        "__main__.py",
+        "connection.py",
+        "contexts.py",
+        "display.py",
+        "environment.py",
+        "events.py",
+        "kernel.py",
+        "process.py",
+        "routes.py",
+        "zygote.py"
+    ],
+    customize: include_str!("code-interpreter.sh"),
+};
+
+const START: &str = "exec /usr/bin/python3 -I -m aenv_interpreter";
 const READY: &str = "curl -fsS --noproxy '*' http://127.0.0.1:49999/health";
 
 impl Recipe {
@@ -60,6 +97,13 @@ impl Recipe {
         }
     }
 
+    pub(super) fn extension(self) -> Option<&'static Extension> {
+        match self {
+            Self::Base => None,
+            Self::CodeInterpreter => Some(&CODE_INTERPRETER),
+        }
+    }
+
     /// The `config` object of the image's configuration.
     pub(super) fn settings(self) -> Value {
         let path = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -73,11 +117,15 @@ impl Recipe {
         }
     }
 
-    /// Changes with anything in this file, and with the host's release.
+    /// Changes with anything that goes into the image, and with the host's release.
     pub(super) fn fingerprint(self, host: &Distribution) -> String {
         let settings = self.settings().to_string();
-        let parts =
-            [&host.codename, PACKAGES, OPTIONAL_PACKAGES, DPKG_OPTIONS, CUSTOMIZE, &settings];
+        let mut parts =
+            vec![&host.codename, PACKAGES, OPTIONAL_PACKAGES, DPKG_OPTIONS, CUSTOMIZE, &settings];
+        if let Some(Extension { packages, directory, files, customize }) = self.extension() {
+            parts.extend([*packages, directory, customize]);
+            parts.extend(files.iter().flat_map(|&(name, text)| [name, text]));
+        }
         hex::encode(Sha256::digest(parts.join("\0")))
     }
 }

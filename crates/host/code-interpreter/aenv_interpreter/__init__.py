@@ -1,0 +1,1 @@
+"""The server that `e2b-code-interpreter` calls, and the Jupyter kernels behind it."""
