@@ -16,9 +16,11 @@ MAX_VALUES = 100_000
 
 
 def plain(value: Any) -> object:
-    pandas = sys.modules["pandas"]
+    numpy, pandas = sys.modules["numpy"], sys.modules["pandas"]
     if value is None or value is pandas.NA or value is pandas.NaT:
         return None
+    if isinstance(value, numpy.number | numpy.bool_):
+        value = value.item()
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, datetime.date | datetime.time):

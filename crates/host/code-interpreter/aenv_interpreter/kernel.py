@@ -1,5 +1,6 @@
 """The process that runs cells: IPython's kernel, in the sandbox's environment."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -19,6 +20,11 @@ class Kernel(IPythonKernel):  # type: ignore[misc]
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._environment = Environment()
+
+    def start(self) -> None:
+        super().start()
+        # Any handler makes every signal wake the loop. A cell in `await` would miss its interrupt.
+        asyncio.get_event_loop().add_signal_handler(signal.SIGURG, lambda: None)
 
     async def execute_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         with self._environment.of_cell(parent["metadata"].get("env_vars", {})):
