@@ -36,8 +36,9 @@ async fn server(State(api): Shared) -> Json<ServerInfo> {
 
 /// Make a template from an image.
 ///
-/// The body has `image` and `name`, and may have `cpus`, `memory_mib` and `credentials`
-/// (`username`, `password`). Each line of the reply is an event; the last is `done` or `failed`.
+/// The body has `image` and `name`, and may have `cpus`, `memory_mib`, `credentials`
+/// (`username`, `password`) and `startup` (`command`, `ready`).
+/// Each line of the reply is an event; the last is `done` or `failed`.
 #[utoipa::path(post, path = "/aenv/v1/pulls", request_body = Object,
     responses((status = 200, body = String, content_type = "application/x-ndjson")))]
 async fn pull(State(api): Shared, Body(request): Body<PullRequest>) -> Result<Response> {

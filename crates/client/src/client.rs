@@ -1,6 +1,6 @@
 //! One server, and the way to it.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -42,7 +42,9 @@ impl Settings {
         if is_loopback(host) || self.address.is_some() {
             builder = builder.no_proxy();
         }
-        if let Some(address) = self.address {
+        // Browsers and curl know where these names lead, but not every resolver does.
+        let implied = host.ends_with(".localhost").then_some((Ipv4Addr::LOCALHOST, 0).into());
+        if let Some(address) = self.address.or(implied) {
             builder = builder.resolve(host, address);
         }
         builder = match self.url.scheme() {

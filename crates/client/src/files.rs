@@ -126,11 +126,11 @@ impl Files<'_> {
         Ok(self.call::<Listing>("ListDir", json!({"path": path, "depth": 1})).await?.entries)
     }
 
-    /// Makes it and its parents, unless it is there.
-    pub async fn make_dir(&self, path: &str) -> Result<()> {
+    /// Makes it and its parents, and says whether it is new.
+    pub async fn make_dir(&self, path: &str) -> Result<bool> {
         match self.call::<Value>("MakeDir", json!({"path": path})).await {
-            Err(error) if error.error_code() != Some("already_exists") => Err(error),
-            _ => Ok(()),
+            Err(error) if error.error_code() == Some("already_exists") => Ok(false),
+            made => made.map(|_| true),
         }
     }
 

@@ -39,6 +39,11 @@ impl Client {
         self.pages("/snapshots", &[("sandboxID", sandbox)]).await
     }
 
+    /// The tags of the snapshot that has this name or id, or the one tag that it names.
+    pub async fn snapshots_named(&self, name: &str) -> Result<Vec<Value>> {
+        self.pages("/snapshots", &[("name", Some(name))]).await
+    }
+
     async fn pages(&self, path: &str, query: &[(&str, Option<&str>)]) -> Result<Vec<Value>> {
         let (mut items, mut token) = (Vec::new(), None::<String>);
         loop {

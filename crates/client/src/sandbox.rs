@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use aenv_types::agent;
 use aenv_types::server::port_path;
+use aenv_types::{Time, agent};
 use base64::prelude::*;
+use chrono::DateTime;
 use reqwest::{Method, RequestBuilder, StatusCode, Upgraded, header};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -71,6 +72,26 @@ impl Sandbox {
     /// From now, whether that is sooner or later than before.
     pub async fn set_timeout(&self, seconds: u32) -> Result<()> {
         self.request(Method::POST, "/timeout", Some(&json!({"timeout": seconds}))).await.map(drop)
+    }
+
+    /// Lets it run for at least `seconds` more, and says how many it has. Unlike
+    /// [`Client::connect`] it never resumes: a paused sandbox gives `None`.
+    pub async fn keep_alive(&self, seconds: u32) -> Result<Option<u32>> {
+        let request = self.client.keyed(Method::GET, &format!("/sandboxes/{}", encode(&self.id)));
+        let response = self.client.send(request).await?;
+        // By the server's clock, which may not be this machine's.
+        let date = response.headers().get(header::DATE).and_then(|date| date.to_str().ok());
+        let now = date.and_then(|date| DateTime::parse_from_rfc2822(date).ok());
+        let now = now.map_or_else(aenv_types::now, |now| now.to_utc());
+        let info: Value = reply::json(response).await?;
+        if info["state"] != "running" {
+            return Ok(None);
+        }
+        let end: Time = reply::text(&info, "endAt")?.parse().map_err(Error::reply)?;
+        match u32::try_from((end - now).num_seconds()) {
+            Ok(left) if left > seconds => Ok(Some(left)),
+            _ => self.set_timeout(seconds).await.map(|()| Some(seconds)),
+        }
     }
 
     /// Each child starts or fails by itself.

@@ -151,8 +151,10 @@ impl Control {
         tokio::spawn(async move {
             let image = source.to_string();
             let pulled = async {
-                let (manifest, _hold) =
-                    control.node.pull(source, request.credentials, machine, report).await?;
+                let (manifest, _hold) = control
+                    .node
+                    .pull(source, request.credentials, machine, request.startup, report)
+                    .await?;
                 control.publish(Some(&name), TemplateKind::Image, &image, &manifest.id).await
             };
             let last = match pulled.await.map_err(|refusal| refusal.cannot(format!("pull {image}")))

@@ -6,12 +6,15 @@
 
 mod client;
 mod daemon;
+mod flatten;
 mod import;
 mod protocol;
 mod run_dir;
+mod source;
 
 pub use client::{Disks, DisksError, Export};
 pub use daemon::{DaemonConfig, DaemonError, run_daemon};
+pub use flatten::{FlattenError, flatten};
 pub use import::{ImportError, import_file};
 
 /// A layer's header carries its blob's id. It names no parent, as merging may change that.

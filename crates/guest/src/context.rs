@@ -27,6 +27,17 @@ pub struct Caller<'a> {
 }
 
 impl Context {
+    /// What every command gets, whoever runs it. A later pair replaces an earlier one.
+    pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
+        let identity = self.identity.iter().flat_map(|Identity { sandbox, template }| {
+            [("E2B_SANDBOX_ID", sandbox.as_str()), ("E2B_TEMPLATE_ID", template.as_str())]
+        });
+        let trust = self.trust_env.iter().map(|(name, value)| (*name, value.as_str()));
+        let defaults =
+            self.defaults.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        [("E2B_SANDBOX", "true")].into_iter().chain(identity).chain(trust).chain(defaults)
+    }
+
     pub fn caller(&self, requested: Option<&str>) -> Result<Caller<'_>, Fault> {
         let accounts = Accounts::read(&self.root);
         let unknown = |message| Fault::new(Code::Unauthenticated, message);

@@ -166,6 +166,7 @@ impl Settings {
         env.extend(pairs.filter(|(name, _)| !name.is_empty()).map(|(n, v)| (n.into(), v.into())));
         let workdir = self.working_dir.unwrap_or_default();
         Ok(Defaults {
+            startup: None,
             user: self.user.filter(|user| !user.is_empty()),
             workdir: Some(format!("/{}", workdir.trim_start_matches('/'))),
             env,

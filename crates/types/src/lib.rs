@@ -14,7 +14,7 @@ pub use cause::causes;
 pub use id::{
     BlobId, BuildId, InvalidId, SandboxId, SnapshotId, TemplateId, random_bytes, random_hex,
 };
-pub use manifest::{Defaults, Machine, Manifest, Memory, Platform, RuntimeKind, System};
+pub use manifest::{Defaults, Machine, Manifest, Memory, Platform, RuntimeKind, Startup, System};
 
 /// Bytes in a mebibyte.
 pub const MIB: u64 = 1 << 20;

@@ -123,4 +123,16 @@ pub struct Defaults {
     /// Absent means the user's home.
     pub workdir: Option<String>,
     pub env: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub startup: Option<Startup>,
+}
+
+/// Shell scripts that bring up a template's own services after a cold boot.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Startup {
+    /// Runs in the background.
+    pub command: String,
+    /// Is repeated until it exits with 0, and only then is the template captured.
+    pub ready: String,
 }

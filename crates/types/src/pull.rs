@@ -4,12 +4,12 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{BuildId, TemplateId};
+use crate::{BuildId, Startup, TemplateId};
 
 /// POST a [`PullRequest`]; answers one [`PullEvent`] a line.
 pub const PULL_PATH: &str = "/aenv/v1/pulls";
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct PullRequest {
     /// A registry reference, `oci:DIR[:TAG]` or `docker-archive:FILE`. Paths are the server's.
@@ -19,6 +19,7 @@ pub struct PullRequest {
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
     pub credentials: Option<Credentials>,
+    pub startup: Option<Startup>,
 }
 
 /// A login for a registry.

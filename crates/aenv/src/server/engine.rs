@@ -4,12 +4,14 @@ use std::fs;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
+use aenv_api::{Api, Key};
 use aenv_catalog::Catalog;
 use aenv_control::Control;
 use aenv_host::Kernel;
 use aenv_net::{Authority, Network};
 use aenv_node::{Capacity, Node};
 use aenv_store::Store;
+use aenv_types::server::ServerInfo;
 use aenv_types::{Platform, RuntimeKind, System};
 use aenv_vmm::Jails;
 use anyhow::{Context, Result, bail};
@@ -55,7 +57,7 @@ fn resolver(text: &str) -> Result<SocketAddr> {
 
 #[derive(Debug)]
 pub struct Engine {
-    pub control: Control,
+    control: Control,
     pub node: Node,
     pub platform: Platform,
     catalog: Catalog,
@@ -126,6 +128,12 @@ impl Engine {
         };
         let control = Control::new(catalog.clone(), node.clone());
         Ok(Self { control, node, platform, catalog, network, daemon, _claim: claim })
+    }
+
+    pub fn api(&self, key: String, domain: String, tls: bool) -> Api {
+        let version = env!("CARGO_PKG_VERSION").into();
+        let info = ServerInfo { version, platform: self.platform.clone(), domain, tls };
+        Api { control: self.control.clone(), key: Key(key), info }
     }
 
     /// Pauses every sandbox, and leaves nothing running or mounted.

@@ -1,5 +1,6 @@
 //! The commands that work on this machine itself.
 
+mod bench;
 mod claim;
 mod daemon;
 mod doctor;
@@ -14,6 +15,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use crate::Global;
+use crate::commands::explain;
 use crate::data_dir::DataDir;
 
 /// The guest's PID 1 and agent.
@@ -27,6 +29,8 @@ pub enum Command {
     Doctor(runtime::Args),
     /// Run the server
     Serve(serve::Args),
+    /// Time starts, pauses and forks on the local server, beside the bare VMM
+    Bench(bench::Args),
     #[command(hide = true)]
     DiskDaemon,
 }
@@ -35,9 +39,10 @@ pub fn run(command: Command, global: &Global) -> Result<ExitCode> {
     let data_dir = DataDir::new(global.data_dir.as_deref())?;
     let tasks = || tokio::runtime::Runtime::new();
     match command {
-        Command::Setup(args) => tasks()?.block_on(setup::run(&args, &data_dir))?,
+        Command::Setup(args) => tasks()?.block_on(setup::run(&args, &data_dir)).map_err(explain)?,
         Command::Doctor(args) => return tasks()?.block_on(doctor::run(&args, &data_dir, global)),
         Command::Serve(args) => tasks()?.block_on(serve::run(&args, &data_dir))?,
+        Command::Bench(args) => tasks()?.block_on(bench::run(&args, global)).map_err(explain)?,
         Command::DiskDaemon => daemon::run(&data_dir)?,
     }
     Ok(ExitCode::SUCCESS)

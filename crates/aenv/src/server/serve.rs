@@ -1,8 +1,6 @@
 //! `aenv serve`.
 
-use aenv_api::{Api, Key};
 use aenv_host::Kernel;
-use aenv_types::server::ServerInfo;
 use anyhow::{Result, anyhow};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -46,15 +44,9 @@ pub async fn run(args: &Args, data_dir: &DataDir) -> Result<()> {
 
     let served = async {
         let tls = args.edge.tls(data_dir)?;
-        let info = ServerInfo {
-            version: env!("CARGO_PKG_VERSION").into(),
-            platform: engine.platform.clone(),
-            domain: args.edge.sandbox_domain(bound),
-            tls: tls.is_some(),
-        };
-        let url = edge::local_url(bound);
-        let public = if info.tls { format!("https://api.{}", info.domain) } else { url.clone() };
-        let api = Api { control: engine.control.clone(), key: Key(claim::key(data_dir)?), info };
+        let (url, domain) = (edge::local_url(bound), args.edge.sandbox_domain(bound));
+        let public = if tls.is_some() { format!("https://api.{domain}") } else { url.clone() };
+        let api = engine.api(claim::key(data_dir)?, domain, tls.is_some());
         engine.node.attend_to_paused().await?;
         let _announcement = Announcement::make(data_dir, &url)?;
         tracing::info!("serving {public} with {}", engine.platform);

@@ -1,17 +1,22 @@
 //! `aenv setup`.
 
-use std::path::{Path, PathBuf};
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
 
+use aenv_client::{Client, Method, StatusCode};
 use aenv_host::rootfs::{self, Recipe};
 use aenv_host::{Kernel, KernelSource, firecracker, kvm};
-use aenv_types::causes;
-use aenv_types::pull::{PullEvent, PullRequest};
-use anyhow::{Context, Result, bail};
+use aenv_image::Source;
+use aenv_types::pull::PullRequest;
+use aenv_types::{Startup, causes, random_hex};
+use anyhow::{Context, Result, anyhow};
+use tokio::net::TcpListener;
 use tokio::task::block_in_place;
 
 use super::engine::{Engine, Reach};
 use super::runtime::{self, Wanted};
-use super::{claim, serve};
+use super::{claim, edge, serve};
+use crate::commands;
 use crate::data_dir::DataDir;
 use crate::failure::hinted;
 use crate::local::LocalServer;
@@ -29,6 +34,9 @@ pub struct Args {
     /// Do not make the template `base`
     #[arg(long)]
     no_base: bool,
+    /// Also make the template `code-interpreter-v1`, with a Jupyter kernel
+    #[arg(long)]
+    code_interpreter: bool,
 }
 
 fn say(step: &str) {
@@ -43,8 +51,18 @@ pub async fn run(args: &Args, data_dir: &DataDir) -> Result<()> {
     install_firecracker(&args.runtime, data_dir).await?;
     let choice = runtime::choose(&args.runtime, data_dir, Some(&kernel)).await?;
     say(&format!("runtime: {} ({})", choice.runtime.platform().runtime, choice.why));
-    if !args.no_base {
-        make_template(args, data_dir, &kernel).await.context("cannot make the template `base`")?;
+    let wanted = [(Recipe::Base, !args.no_base), (Recipe::CodeInterpreter, args.code_interpreter)];
+    let recipes: Vec<_> =
+        wanted.into_iter().filter_map(|(recipe, wanted)| wanted.then_some(recipe)).collect();
+    if !recipes.is_empty() {
+        let make_all = async |client| {
+            for recipe in recipes {
+                let made = make_template(&client, data_dir, recipe).await;
+                made.with_context(|| format!("cannot make the template `{}`", recipe.name()))?;
+            }
+            Ok(())
+        };
+        with_server(args, data_dir, &kernel, make_all).await?;
     }
     say("ready: `sudo aenv serve` starts the server");
     Ok(())
@@ -90,60 +108,52 @@ async fn install_firecracker(args: &runtime::Args, data_dir: &DataDir) -> Result
 }
 
 /// Goes through the server if one is running, and otherwise stands in for it.
-async fn make_template(args: &Args, data_dir: &DataDir, kernel: &Kernel) -> Result<()> {
-    let (name, recipe) = ("base", Recipe::Base);
-    let layout = data_dir.images().join(name);
+async fn with_server(
+    args: &Args,
+    data_dir: &DataDir,
+    kernel: &Kernel,
+    work: impl AsyncFnOnce(Client) -> Result<()>,
+) -> Result<()> {
     if let Some(server) = LocalServer::on(data_dir.clone()) {
-        return through_server(&server, name, || build(recipe, name, &layout)).await;
+        return work(Client::new(&server.url, &server.key()?)?).await;
     }
-    let catalog = aenv_catalog::Catalog::open(&data_dir.catalog()).await?;
-    let filter = aenv_catalog::BuildFilter { template: Some(name), ..Default::default() };
-    let exists = !catalog.builds(&filter, &aenv_catalog::PageRequest::ALL).await?.items.is_empty();
-    catalog.close().await;
-    if exists {
-        say(&format!("template {name}: already there"));
-        return Ok(());
-    }
-    let request = build(recipe, name, &layout)?;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+    let key = random_hex::<20>();
+    let client = Client::new(&edge::local_url(listener.local_addr()?), &key)?;
     let stop = serve::stop_signal()?;
     let engine = Engine::start(data_dir, kernel, &args.runtime, &Reach::default()).await?;
-    let pulled = async {
-        let mut events = engine.control.pull(request).await?;
-        while let Some(event) = events.recv().await {
-            show(event)?;
-        }
-        Ok(())
-    };
-    let pulled = tokio::select! {
-        pulled = pulled => pulled,
-        () = stop => Err(anyhow::anyhow!("interrupted")),
+    let worked = tokio::select! {
+        never = aenv_api::serve(listener, engine.api(key, "localhost".into(), false), None) => match never {},
+        worked = work(client) => worked,
+        () = stop => Err(anyhow!("interrupted")),
     };
     let stopped = engine.stop().await;
-    pulled.and(stopped)
+    worked.and(stopped)
 }
 
-async fn through_server(
-    _: &LocalServer,
-    _: &str,
-    _: impl FnOnce() -> Result<PullRequest>,
-) -> Result<()> {
-    bail!("a server is running")
-}
-
-fn build(recipe: Recipe, name: &str, layout: &Path) -> Result<PullRequest> {
-    block_in_place(|| rootfs::build(recipe, layout, &say))?;
-    let image = format!("oci:{}:latest", layout.display());
-    Ok(PullRequest { image, name: name.into(), cpus: None, memory_mib: None, credentials: None })
-}
-
-fn show(event: PullEvent) -> Result<()> {
-    match event {
-        PullEvent::Resolved { .. } => say("converting the image"),
-        PullEvent::Layer { .. } => {}
-        PullEvent::Booting => say("booting it once"),
-        PullEvent::Done { name, .. } => say(&format!("template {name}: made")),
-        PullEvent::Failed { message, hint: Some(hint) } => return Err(hinted(message, hint)),
-        PullEvent::Failed { message, hint: None } => bail!(message),
+/// A template that has the name already is left alone: it may be the user's own.
+async fn make_template(client: &Client, data_dir: &DataDir, recipe: Recipe) -> Result<()> {
+    let name = recipe.name();
+    match client.request(Method::GET, &format!("/templates/aliases/{name}"), None).await {
+        Ok(_) => {
+            say(&format!("template {name}: already there"));
+            return Ok(());
+        }
+        Err(error) if error.status() == Some(StatusCode::NOT_FOUND) => {}
+        Err(error) => return Err(error.into()),
     }
+    let layout = data_dir.images().join(name);
+    let request = PullRequest {
+        image: Source::Layout { dir: layout.clone(), tag: None }.to_string(),
+        name: name.into(),
+        memory_mib: Some(recipe.memory_mib()),
+        startup: recipe
+            .startup()
+            .map(|(command, ready)| Startup { command: command.into(), ready: ready.into() }),
+        ..PullRequest::default()
+    };
+    tokio::task::spawn_blocking(move || rootfs::build(recipe, &layout, &say)).await??;
+    commands::pull(client, &request).await?;
+    say(&format!("template {name}: made"));
     Ok(())
 }

@@ -1,14 +1,15 @@
 //! Opens lists of blobs as stacks, and keeps the most recent ones open.
 
 use std::collections::{HashMap, HashSet};
-use std::io;
 use std::sync::{Arc, Weak};
 
-use aenv_layers::{FormatError, Layer, ReadAt, Stack};
-use aenv_store::{Blob, Stamp, Store, StoreError};
+use aenv_layers::{FormatError, Layer, Stack};
+use aenv_store::{Stamp, Store, StoreError};
 use aenv_types::BlobId;
 use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
+
+use crate::source::BlobSource;
 
 const MAX_CHAINS: usize = 256;
 /// The most that the cached chains may weigh, in bytes of index.
@@ -50,18 +51,6 @@ impl Chain {
 
     fn weight(&self) -> usize {
         self.stack.index_bytes() + self.stack.depth() * LAYER_WEIGHT
-    }
-}
-
-pub(super) struct BlobSource(pub(super) Blob);
-
-impl ReadAt for BlobSource {
-    fn size(&self) -> u64 {
-        self.0.size()
-    }
-
-    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        self.0.read_exact_at(buffer, offset)
     }
 }
 

@@ -7,8 +7,9 @@ use aenv_store::{Staged, Store, StoreError};
 use aenv_types::{BlobId, causes};
 use parking_lot::Mutex;
 
-use super::chains::{BlobSource, Chain, Chains, Link};
+use super::chains::{Chain, Chains, Link};
 use crate::protocol::Kind;
+use crate::source::BlobSource;
 
 #[derive(Debug)]
 pub(super) struct Served {

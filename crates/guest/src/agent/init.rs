@@ -47,6 +47,9 @@ impl Agent {
         let context = Context { root, identity, defaults, trust, trust_env };
         // A sandbox whose owner put a file in its place must still resume.
         console::tolerate(make_workdir(&context));
+        if let Some(machine) = &self.machine {
+            console::tolerate(machine.publish_environment(&context));
+        }
         self.context.replace(Arc::new(context));
         // Only an agent that dies needs it, so a guest too short of memory goes on without.
         console::tolerate(self.memory.write_all_at(&text, 0).step("keep the Init"));

@@ -1,5 +1,6 @@
 //! What the agent does to the guest's kernel, and must never do to another.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -10,10 +11,14 @@ use aenv_types::agent::Init;
 use rustix::ioctl::opcode;
 use rustix::time::{ClockId, Timespec, clock_settime};
 
+use crate::context::Context;
 use crate::step::{Step, StepError};
 
 const RNDADDENTROPY: libc::Ioctl = opcode::write::<[libc::c_int; 2]>(b'R', 3) as libc::Ioctl;
 const RNDRESEEDCRNG: libc::Ioctl = opcode::none(b'R', 7) as libc::Ioctl;
+
+/// For programs that were started in the template, before the sandbox had its variables.
+const ENVIRONMENT: &str = "/dev/.aenv/env.json";
 
 /// The kernel's `rand_pool_info`.
 #[repr(C)]
@@ -28,6 +33,7 @@ struct Entropy {
 pub struct Machine {
     random: File,
     children_of_init: Option<File>,
+    environment: File,
 }
 
 impl Machine {
@@ -37,6 +43,7 @@ impl Machine {
         Ok(Self {
             random: File::open("/dev/urandom").step("open /dev/urandom")?,
             children_of_init: File::open("/proc/1/task/1/children").ok(),
+            environment: File::create(ENVIRONMENT).step("make the environment's file")?,
         })
     }
 
@@ -58,6 +65,15 @@ impl Machine {
                 && libc::ioctl(random, RNDRESEEDCRNG, 0) == 0
         };
         if reseeded { Ok(()) } else { Err(io::Error::last_os_error()).step("reseed the generator") }
+    }
+
+    pub(super) fn publish_environment(&self, context: &Context) -> Result<(), StepError> {
+        let text = serde_json::to_vec(&context.variables().collect::<BTreeMap<_, _>>());
+        let write = |text: Vec<u8>| {
+            self.environment.write_all_at(&text, 0)?;
+            self.environment.set_len(text.len() as u64)
+        };
+        text.map_err(io::Error::other).and_then(write).step("publish the environment")
     }
 
     /// Whether PID 1 has a child beside the agent, such as a daemon that a command left.

@@ -72,19 +72,15 @@ fn variables<'a>(
 ) -> Vec<(&'a str, &'a str)> {
     let Caller { context, user, .. } = caller;
     let home = user.home.to_str().unwrap_or("/");
-    let mut variables = vec![("PATH", DEFAULT_PATH), ("HOME", home), ("E2B_SANDBOX", "true")];
+    let mut variables = vec![("PATH", DEFAULT_PATH), ("HOME", home)];
     if let Some(name) = &user.name {
         variables.extend([("USER", &**name), ("LOGNAME", name)]);
-    }
-    if let Some(identity) = &context.identity {
-        variables.push(("E2B_SANDBOX_ID", identity.sandbox.as_str()));
-        variables.push(("E2B_TEMPLATE_ID", identity.template.as_str()));
     }
     if terminal {
         variables.push(("TERM", "xterm"));
     }
-    variables.extend(context.trust_env.iter().map(|(name, value)| (*name, &**value)));
-    for (name, value) in context.defaults.env.iter().chain(&config.envs) {
+    let own = config.envs.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+    for (name, value) in context.variables().chain(own) {
         set(&mut variables, name, value);
     }
     variables

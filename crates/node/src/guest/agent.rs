@@ -7,14 +7,13 @@ use aenv_types::{causes, random_bytes};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
 use hyper::{Method, Request, header};
-use serde_json::json;
 
 use super::route::whole;
 use super::{End, Guest, Route};
 
 const MOST_REPLY_BYTES: usize = 1 << 20;
 /// Under the 60 s after which E2B's SDKs give up, so that they get the cause.
-const START_LIMIT: Duration = Duration::from_secs(45);
+pub(super) const START_LIMIT: Duration = Duration::from_secs(45);
 const ANSWER_LIMIT: Duration = Duration::from_secs(10);
 const FLUSH_LIMIT: Duration = Duration::from_secs(300);
 
@@ -65,17 +64,7 @@ impl Guest {
             .map(drop)
     }
 
-    /// Runs an empty command as the SDKs would, so that what any command reads is in memory.
-    pub async fn warm_up(&self) -> Result<(), AgentError> {
-        let process =
-            json!({"process": {"cmd": "/bin/bash", "args": ["-l", "-c", "true"]}}).to_string();
-        let length = u32::try_from(process.len()).map_err(failed)?.to_be_bytes();
-        let frame = [&[0][..], &length, process.as_bytes()].concat();
-        let (path, kind) = ("/process.Process/Start", "application/connect+json");
-        self.ask(Method::POST, path, kind, frame, START_LIMIT).await.map(drop)
-    }
-
-    async fn ask(
+    pub(super) async fn ask(
         &self,
         method: Method,
         path: &str,
@@ -122,6 +111,6 @@ impl Route {
     }
 }
 
-fn failed(error: impl std::error::Error) -> AgentError {
+pub(super) fn failed(error: impl std::error::Error) -> AgentError {
     AgentError::Failed(causes(&error))
 }

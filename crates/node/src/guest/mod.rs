@@ -4,6 +4,7 @@ mod agent;
 mod capture;
 mod restore;
 mod route;
+mod startup;
 
 use std::fmt;
 use std::sync::Arc;

@@ -106,7 +106,11 @@ impl Guest {
             unrecorded: Vec::new(),
             behind: Duration::ZERO,
         };
-        if let Err(error) = guest.greet().await {
+        let mut greeted = guest.greet().await;
+        if greeted.is_ok() && start.memory.is_none() {
+            greeted = guest.launch_services().await;
+        }
+        if let Err(error) = greeted {
             guest.end(End::PlatformFault(error.to_string()));
             return Err(error.into());
         }

@@ -95,6 +95,8 @@ impl Node {
         let starting = self.stopping.run_until_cancelled(Guest::start(&self.parts, start));
         let mut guest = starting.await.ok_or(PrepareError::Stopping)??;
         let captured = async {
+            let ready = self.stopping.run_until_cancelled(guest.wait_for_services()).await;
+            ready.ok_or(PrepareError::Stopping)?.map_err(RestoreError::Agent)?;
             if let Err(error) = guest.warm_up().await {
                 tracing::warn!("a template starts cold: {}", causes(&error));
             }

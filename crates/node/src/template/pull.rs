@@ -5,7 +5,7 @@ use std::sync::Arc;
 use aenv_catalog::CatalogError;
 use aenv_image::{ConvertError, FetchError, FetchedLayer, Image, OpenError, PullOptions, Source};
 use aenv_types::pull::{Credentials, LayerStage, PullEvent, PullLayer};
-use aenv_types::{BlobId, Machine, Manifest};
+use aenv_types::{BlobId, Defaults, Machine, Manifest, Startup};
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
@@ -53,6 +53,7 @@ impl Node {
         source: Source,
         credentials: Option<Credentials>,
         machine: Machine,
+        startup: Option<Startup>,
         report: Report,
     ) -> Result<(Manifest, Hold), PullError> {
         let config = &self.parts.config;
@@ -73,7 +74,9 @@ impl Node {
             let hold = node.parts.keeper.hold();
             let disk = node.convert(&image, machine.disk_bytes(), &hold, &report).await?;
             report(PullEvent::Booting);
-            let manifest = node.prepare(&disk, machine, image.defaults(), &hold).await?;
+            let manifest = node
+                .prepare(&disk, machine, Defaults { startup, ..image.defaults() }, &hold)
+                .await?;
             Ok((manifest, hold))
         });
         pulled.await.unwrap_or(Err(PrepareError::Stopping.into()))

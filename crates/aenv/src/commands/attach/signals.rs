@@ -1,0 +1,139 @@
+//! Passing signals on to a command, and a signal as an exit code.
+
+use std::io;
+use std::time::Duration;
+
+use aenv_client::{Command, ProcessHandle, Sandbox};
+use rustix::process::Signal;
+use tokio::signal::unix::{self, SignalKind};
+
+/// How long leaving waits for a sandbox that may not be answering.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// In the agent's words. It gives any other by its number.
+const NAMES: [(&str, Signal); 11] = [
+    ("hangup", Signal::HUP),
+    ("interrupt", Signal::INT),
+    ("quit", Signal::QUIT),
+    ("illegal instruction", Signal::ILL),
+    ("aborted", Signal::ABORT),
+    ("bus error", Signal::BUS),
+    ("floating point exception", Signal::FPE),
+    ("killed", Signal::KILL),
+    ("segmentation fault", Signal::SEGV),
+    ("broken pipe", Signal::PIPE),
+    ("terminated", Signal::TERM),
+];
+
+pub fn exit_code(signal: Signal) -> u8 {
+    code_of_number(signal.as_raw())
+}
+
+/// From a status such as `signal: killed`.
+pub fn exit_code_of(status: &str) -> u8 {
+    let name = status.trim_start_matches("signal: ");
+    let named = NAMES.iter().find(|known| known.0 == name).map(|known| known.1.as_raw());
+    let number = named.or_else(|| name.strip_prefix("signal ")?.parse().ok());
+    number.map_or(super::OWN_FAILURE, code_of_number)
+}
+
+fn code_of_number(number: i32) -> u8 {
+    u8::try_from(number).ok().and_then(|n| n.checked_add(128)).unwrap_or(super::OWN_FAILURE)
+}
+
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    pub sandbox: &'a Sandbox,
+    pub process: &'a ProcessHandle,
+}
+
+impl Target<'_> {
+    /// To the whole process group, as a terminal does. envd's protocol has only SIGTERM and
+    /// SIGKILL for one process, so that is for images without a shell.
+    async fn send(self, signal: Signal) {
+        let script = format!("kill -{} -{}", signal.as_raw(), self.process.pid());
+        let kill = Command { user: Some("0".into()), ..Command::new("/bin/bash", ["-c", &script]) };
+        let sent = async { self.sandbox.start(&kill).await?.wait().await };
+        if !sent.await.is_ok_and(|output| output.code == 0) {
+            use aenv_client::Signal::{Kill, Term};
+            let _ = self.process.signal(if signal == Signal::KILL { Kill } else { Term }).await;
+        }
+    }
+
+    pub async fn abandon(self, signal: Signal) {
+        let _ = tokio::time::timeout(PATIENCE, self.send(signal)).await;
+    }
+}
+
+/// While this exists, these signals do not end the process.
+pub struct Signals {
+    streams: [unix::Signal; 4],
+    first: Option<Signal>,
+}
+
+impl Signals {
+    pub fn catch() -> io::Result<Self> {
+        let streams = [
+            unix::signal(SignalKind::interrupt())?,
+            unix::signal(SignalKind::terminate())?,
+            unix::signal(SignalKind::hangup())?,
+            unix::signal(SignalKind::quit())?,
+        ];
+        Ok(Self { streams, first: None })
+    }
+
+    async fn next(&mut self) -> Signal {
+        let [interrupt, terminate, hangup, quit] = &mut self.streams;
+        tokio::select! {
+            _ = interrupt.recv() => Signal::INT,
+            _ = terminate.recv() => Signal::TERM,
+            _ = hangup.recv() => Signal::HUP,
+            _ = quit.recv() => Signal::QUIT,
+        }
+    }
+
+    async fn first(&mut self) -> Signal {
+        let first = match self.first {
+            Some(first) => first,
+            None => self.next().await,
+        };
+        *self.first.insert(first)
+    }
+
+    /// Waits for a second signal, and keeps the first for [`Self::forward`].
+    pub async fn insistent(&mut self) -> Signal {
+        self.first().await;
+        self.next().await
+    }
+
+    /// Passes the first signal on, and kills at the second. Returns when it is time to leave.
+    pub async fn forward(&mut self, target: Target<'_>, tty: bool) -> Signal {
+        let first = self.first().await;
+        // An interactive shell ignores SIGTERM, and ends when its terminal goes away.
+        if first == Signal::HUP || (tty && first == Signal::TERM) {
+            target.abandon(Signal::HUP).await;
+            return first;
+        }
+        let send = async {
+            target.send(first).await;
+            std::future::pending().await
+        };
+        let second = tokio::select! {
+            second = self.next() => second,
+            never = send => never,
+        };
+        target.abandon(Signal::KILL).await;
+        second
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_death_by_signal_has_a_shells_code() {
+        let statuses = ["signal: killed", "signal: signal 10", "signal: signal 999", "?"];
+        assert_eq!(statuses.map(exit_code_of), [137, 138, 125, 125]);
+    }
+}

@@ -1,0 +1,71 @@
+//! `aenv env`.
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::discover::{self, Server};
+use super::print;
+use crate::data_dir::DataDir;
+use crate::local::LocalServer;
+use crate::{Global, Output};
+
+/// Each would send a sandbox's traffic elsewhere, if it were left from another server.
+const OVERRIDES: [&str; 2] = ["E2B_DEBUG", "E2B_SANDBOX_URL"];
+
+pub async fn run(global: &Global) -> Result<()> {
+    let Server { client, key, .. } = discover::find(global)?;
+    let info = client.info().await?;
+    let url = if info.tls { format!("https://api.{}", info.domain) } else { client.url().into() };
+    let authority = own_data_dir(global, &key).map(|dir| dir.certificate());
+    let mut variables = vec![
+        ("E2B_API_URL", url.clone()),
+        ("E2B_API_KEY", key),
+        ("E2B_DOMAIN", info.domain),
+        ("E2B_VOLUME_API_URL", url.clone()),
+    ];
+    if !info.tls {
+        variables.push(("E2B_SANDBOX_URL", url));
+    } else if let Some(path) = authority.filter(|path| path.exists()) {
+        let path = path.to_str().context("the data directory's path is not UTF-8")?;
+        variables.extend(["SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"].map(|name| (name, path.into())));
+    }
+
+    if global.output == Some(Output::Json) {
+        return print::json(&Value::from_iter(variables));
+    }
+    for (name, value) in &variables {
+        print::line(format_args!("export {name}={}", quoted(value)))?;
+    }
+    let mut stale = OVERRIDES.into_iter().filter(|name| {
+        std::env::var_os(name).is_some() && variables.iter().all(|(set, _)| set != name)
+    });
+    stale.try_for_each(|name| print::line(format_args!("unset {name}")))
+}
+
+/// The server's data directory, if it is on this machine, by whatever URL it was reached.
+fn own_data_dir(global: &Global, key: &str) -> Option<DataDir> {
+    let local = LocalServer::find(global.data_dir.as_deref()).ok()?;
+    (local.key().ok()? == key).then_some(local.data_dir)
+}
+
+fn quoted(text: &str) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-.:/".contains(c);
+    if !text.is_empty() && text.chars().all(is_plain) {
+        return text.to_owned();
+    }
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shell_reads_a_quoted_value_back_as_it_was() {
+        for text in ["", "http://a:1", "a b", "it's", "$HOME `echo x` \\ \"\n*", "~", "[::1]"] {
+            let script = format!("export V={}; printf %s \"$V\"", quoted(text));
+            let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
+            assert_eq!(output.stdout, text.as_bytes());
+        }
+    }
+}

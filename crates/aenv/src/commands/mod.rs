@@ -1,0 +1,131 @@
+//! The commands that use a server.
+#![forbid(unsafe_code)]
+
+mod attach;
+mod auth;
+mod completions;
+mod discover;
+mod env;
+mod exec;
+mod explain;
+mod forward;
+mod ids;
+mod lifecycle;
+mod list;
+mod logs;
+mod pairs;
+mod print;
+mod pull;
+#[cfg(test)]
+mod reference;
+mod shell;
+mod table;
+mod templates;
+mod transfer;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+pub use self::discover::connect;
+pub use self::explain::explain;
+pub use self::pull::pull;
+pub use self::table::{Table, wants_table};
+use crate::{Global, failure};
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Make a template from an image
+    Pull(pull::Args),
+    /// Start a sandbox and attach a shell to it
+    Start(shell::StartArgs),
+    /// Attach a new shell to a sandbox, resuming it if it is paused
+    #[command(visible_alias = "cn")]
+    Connect(shell::ConnectArgs),
+    /// Run a program in a sandbox, and exit with its code
+    Exec(exec::Args),
+    /// List sandboxes, newest first
+    #[command(visible_alias = "ls")]
+    List(list::ListArgs),
+    /// Describe a sandbox
+    Inspect(ids::One),
+    /// Show a sandbox's starts, captures, commands and failures
+    Logs(logs::Args),
+    /// Save the memory and disk of sandboxes, and stop them
+    Pause(ids::Many),
+    /// Let paused sandboxes go on
+    Resume(lifecycle::ResumeArgs),
+    /// Set how long from now a sandbox runs
+    Timeout(lifecycle::TimeoutArgs),
+    /// Start copies of a sandbox, memory included, and print their ids
+    Fork(lifecycle::ForkArgs),
+    /// Delete sandboxes, running or paused
+    #[command(visible_alias = "rm")]
+    Delete(ids::Many),
+    /// Create, list and delete snapshots
+    #[command(subcommand)]
+    Snapshot(templates::SnapshotCommand),
+    /// List and delete templates
+    #[command(subcommand)]
+    Template(templates::TemplateCommand),
+    /// Copy a file or a directory into a sandbox
+    Upload(transfer::upload::Args),
+    /// Copy a file or a directory out of a sandbox
+    Download(transfer::download::Args),
+    /// Carry TCP connections from local ports to a sandbox's
+    PortForward(forward::Args),
+    /// Print the `export` lines that point E2B's SDKs at the server
+    Env,
+    /// Save a server's URL and key, or show which server the commands use
+    Auth(auth::Args),
+    /// Print a shell's completion script
+    Completions(completions::Args),
+}
+
+pub fn run(command: Command, global: &Global) -> Result<ExitCode> {
+    let failed = match &command {
+        Command::Start(args) if args.detach => 1,
+        Command::Start(_) | Command::Connect(_) | Command::Exec(_) => attach::OWN_FAILURE,
+        _ => 1,
+    };
+    let tasks = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = tasks.block_on(dispatch(command, global));
+    // A write to a reader that has stopped reading must not hold up the exit.
+    tasks.shutdown_background();
+    Ok(ExitCode::from(match result {
+        Ok(code) => code,
+        Err(error) if error.is::<print::Closed>() => 0,
+        Err(error) => {
+            failure::report(&explain(error));
+            failed
+        }
+    }))
+}
+
+/// Gives the exit code.
+async fn dispatch(command: Command, global: &Global) -> Result<u8> {
+    let client = || connect(global);
+    match command {
+        Command::Start(args) => return shell::start(&client()?, args, global).await,
+        Command::Connect(args) => return shell::connect(&client()?, &args).await,
+        Command::Exec(args) => return exec::run(&client()?, args).await,
+        Command::Pull(args) => pull::run(&client()?, args, global).await,
+        Command::List(args) => list::list(&client()?, args, global).await,
+        Command::Inspect(args) => list::inspect(&client()?, &args, global).await,
+        Command::Logs(args) => logs::run(&client()?, &args, global).await,
+        Command::Pause(args) => lifecycle::pause(&client()?, &args).await,
+        Command::Resume(args) => lifecycle::resume(&client()?, &args).await,
+        Command::Timeout(args) => lifecycle::timeout(&client()?, &args).await,
+        Command::Fork(args) => lifecycle::fork(&client()?, &args, global).await,
+        Command::Delete(args) => lifecycle::delete(&client()?, &args).await,
+        Command::Snapshot(command) => templates::snapshot(&client()?, command, global).await,
+        Command::Template(command) => templates::template(&client()?, command, global).await,
+        Command::Upload(args) => transfer::upload::run(&client()?, &args).await,
+        Command::Download(args) => transfer::download::run(&client()?, &args).await,
+        Command::PortForward(args) => forward::run(&client()?, &args, global).await,
+        Command::Env => env::run(global).await,
+        Command::Auth(args) => auth::run(&args, global).await,
+        Command::Completions(args) => completions::run(&args),
+    }
+    .map(|()| 0)
+}

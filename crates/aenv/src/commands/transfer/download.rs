@@ -1,0 +1,163 @@
+//! `aenv download`.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use aenv_client::{Client, Entry, Files, Kind, Sandbox};
+use anyhow::{Context, Result, bail, ensure};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use indicatif::ProgressBar;
+
+use super::destination::Dir;
+use super::{AT_ONCE, join, own_name, script, warn};
+use crate::commands::{ids, print};
+use crate::failure::hinted;
+
+/// Each level holds a descriptor, and a guest could list levels without end.
+const MOST_DEPTH: usize = 128;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    sandbox: ids::One,
+    /// A file or a directory in the sandbox; `DIR/.` is what the directory holds
+    remote: String,
+    /// The copy's path, a directory to put it in, or `-` for standard output
+    #[arg(default_value = ".")]
+    local: String,
+    /// In whose home a relative path starts [default: the image's user]
+    #[arg(long, short)]
+    user: Option<String>,
+}
+
+pub async fn run(client: &Client, args: &Args) -> Result<()> {
+    let sandbox = args.sandbox.find(client).await?;
+    let files = sandbox.files(args.user.as_deref());
+    if args.local == "-" {
+        let mut content = files.download(&args.remote).await?;
+        while let Some(piece) = content.chunk().await? {
+            print::bytes(&piece)?;
+        }
+        return Ok(());
+    }
+    let missing = || format!("sandbox {} has no {}", sandbox.id(), args.remote);
+    let source = files.stat(&args.remote).await?.with_context(missing)?;
+    ensure!(source.kind() != Kind::Other, "{} is neither a file nor a directory", args.remote);
+    let (parent, name) = place(args)?;
+    let copy = Copier { sandbox: &sandbox, files, root: &source, bar: super::bar(0) };
+    let copied = async {
+        let dir = Dir::open(&parent)?;
+        match (source.kind(), name) {
+            (Kind::Directory, None) => copy.tree(&source.path, dir, source.mode, 0).await,
+            (Kind::Directory, Some(name)) => {
+                copy.tree(&source.path, dir.dir(name)?, source.mode, 0).await
+            }
+            (_, name) => {
+                copy.bar.inc_length(source.size());
+                copy.file(&source.path, &dir, name.context("give the copy a name")?, source.mode)
+                    .await
+            }
+        }
+    };
+    // Dropping the copy removes the files that are not whole.
+    tokio::select! {
+        copied = copied => copied?,
+        _ = tokio::signal::ctrl_c() => bail!("interrupted"),
+    }
+    super::finish(&copy.bar, name.iter().fold(parent, |parent, name| parent.join(name)).display());
+    Ok(())
+}
+
+/// The directory that gets the copy, and its name there. Neither is the guest's choice.
+fn place(args: &Args) -> Result<(PathBuf, Option<&str>)> {
+    let local = Path::new(&args.local);
+    if args.local.ends_with('/') {
+        fs::create_dir_all(local).with_context(|| format!("cannot make {}", args.local))?;
+    }
+    if local.is_dir() {
+        return Ok((local.to_owned(), own_name(&args.remote)));
+    }
+    // The copy would take the place of a device, or of a link such as /dev/stdout.
+    if fs::symlink_metadata(local).is_ok_and(|found| !found.is_file()) {
+        let problem = format!("{} is neither a file nor a directory", args.local);
+        return Err(hinted(problem, "`-` writes to standard output"));
+    }
+    match local.parent().zip(local.file_name().and_then(OsStr::to_str)) {
+        Some((parent, name)) => Ok((parent.to_owned(), Some(name))),
+        None => bail!("{:?} cannot be the copy's path", args.local),
+    }
+}
+
+struct Copier<'a> {
+    sandbox: &'a Sandbox,
+    files: Files<'a>,
+    root: &'a Entry,
+    bar: ProgressBar,
+}
+
+impl Copier<'_> {
+    async fn file(&self, remote: &str, dir: &Dir, name: &str, mode: u32) -> Result<()> {
+        let failed = || format!("cannot download {remote}");
+        let mut file = dir.file(name)?;
+        let mut content = self.files.download(remote).await.with_context(failed)?;
+        while let Some(piece) = content.chunk().await.with_context(failed)? {
+            file.write(&piece)?;
+            self.bar.inc(piece.len() as u64);
+        }
+        file.finish(mode)
+    }
+
+    async fn tree(&self, remote: &str, dir: Dir, mode: u32, depth: usize) -> Result<()> {
+        ensure!(depth <= MOST_DEPTH, "{} is over {MOST_DEPTH} directories deep", self.root.path);
+        let (mut files, mut dirs, mut links) = (Vec::new(), Vec::new(), Vec::new());
+        for mut entry in self.files.list(remote).await? {
+            entry.path = join(remote, &entry.name);
+            match entry.kind() {
+                _ if entry.is_symlink => links.push(entry),
+                Kind::File => files.push(entry),
+                Kind::Directory => dirs.push(entry),
+                Kind::Other => {
+                    warn(
+                        &self.bar,
+                        format_args!("{} is left out: it is a special file", entry.path),
+                    );
+                }
+            }
+        }
+        files.iter().for_each(|file| self.bar.inc_length(file.size()));
+        let copies = stream::iter(files)
+            .map(async |file| self.file(&file.path, &dir, &file.name, file.mode).await);
+        copies.buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+        for batch in links.chunks(script::MOST_ARGUMENTS) {
+            self.links(batch, &dir, depth).await?;
+        }
+        for entry in dirs {
+            Box::pin(self.tree(&entry.path, dir.dir(&entry.name)?, entry.mode, depth + 1)).await?;
+        }
+        dir.finish(mode)
+    }
+
+    async fn links(&self, links: &[Entry], dir: &Dir, depth: usize) -> Result<()> {
+        const SCRIPT: &str = r#"for link do readlink -n "$link" || exit; printf '\0'; done"#;
+        let paths = links.iter().map(|link| link.path.as_str());
+        let texts = script::run(self.sandbox, Some("0"), SCRIPT, paths).await;
+        let texts = texts.context("cannot read a link")?.unwrap_or_default();
+        let mut texts = texts.split(|&byte| byte == 0).filter(|text| !text.is_empty());
+        links.iter().try_for_each(|link| match texts.next() {
+            Some(text) => dir.link(&link.name, OsStr::from_bytes(text)),
+            None => dir.link(&link.name, self.listed_target(link, depth).as_os_str()),
+        })
+    }
+
+    /// For an image without `readlink`: where the link leads, relative if that is in the copy.
+    fn listed_target(&self, link: &Entry, depth: usize) -> PathBuf {
+        let target = Path::new(link.symlink_target.as_deref().unwrap_or_default());
+        match target.strip_prefix(self.root.symlink_target.as_ref().unwrap_or(&self.root.path)) {
+            Ok(inside) if depth == 0 && inside.as_os_str().is_empty() => ".".into(),
+            Ok(inside) => Path::new(&"../".repeat(depth)).join(inside),
+            Err(_) => target.to_owned(),
+        }
+    }
+}
