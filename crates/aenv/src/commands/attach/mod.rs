@@ -9,7 +9,7 @@ use std::io::{self, ErrorKind, IsTerminal};
 use std::pin::pin;
 use std::time::Duration;
 
-use aenv_client::{Command, End, Event, Process, ProcessHandle, Sandbox};
+use aenv_client::{Command, End, Event, Process, ProcessHandle, Refusal, Sandbox};
 use anyhow::{Context, Result};
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
@@ -46,30 +46,49 @@ pub async fn run(sandbox: &Sandbox, mut command: Command, tty: bool) -> Result<u
         }
         std::future::pending().await
     };
-    let ended = tokio::select! {
-        ended = copy_output(&mut process) => ended,
+    let outcome = tokio::select! {
+        ended = copy_output(&mut process) => ended.map(Outcome::Ended),
         Err(error) = copy_input(&handle, tty), if command.stdin || tty => Err(error),
-        signal = signals.forward(target, tty) => return Ok(signals::exit_code(signal)),
+        (got, send) = signals.forward(target, tty) => Ok(Outcome::Left { got, send }),
         never = resize => never,
     };
     drop(raw);
 
-    match ended {
-        Ok(end) => {
+    match outcome {
+        Ok(Outcome::Ended(end)) => {
             // Such as that it ran out of memory, which its code does not say.
             end.error.iter().filter(|error| **error != end.status).for_each(print::note);
             Ok(u8::try_from(end.code).unwrap_or_else(|_| signals::exit_code_of(&end.status)))
+        }
+        Ok(Outcome::Left { got, send }) => {
+            target.abandon(send).await;
+            Ok(signals::exit_code(got))
         }
         Err(error) if error.is::<print::Closed>() => {
             target.abandon(Signal::PIPE).await;
             Ok(signals::exit_code(Signal::PIPE))
         }
+        // Its sandbox is not running, and one more call could wake it.
+        Err(error) if refusal(&error).is_some() => Err(error),
         Err(error) => {
-            // Its input may be incomplete, and it must not wait for the rest for ever.
+            // It must not wait for ever for the rest of its input.
             target.abandon(Signal::HUP).await;
             Err(error)
         }
     }
+}
+
+enum Outcome {
+    Ended(End),
+    /// This process `got` a signal to leave, and the command is to be sent its last.
+    Left {
+        got: Signal,
+        send: Signal,
+    },
+}
+
+fn refusal(error: &anyhow::Error) -> Option<&Refusal> {
+    error.downcast_ref::<aenv_client::Error>()?.refusal()
 }
 
 async fn copy_output(process: &mut Process) -> Result<End> {
@@ -103,14 +122,13 @@ async fn copy_input(process: &ProcessHandle, tty: bool) -> Result<Infallible> {
         }
         anyhow::Ok(process.close_stdin().await?)
     };
-    // It has stopped reading, or it or its sandbox has ended, which its output will tell.
-    let is_refusal = |error: &anyhow::Error| {
-        error.downcast_ref::<aenv_client::Error>().is_some_and(|error| {
-            matches!(error.error_code(), Some("failed_precondition" | "not_found"))
-        })
+    // The command's output then tells how it went.
+    let has_stopped_reading = |error: &anyhow::Error| {
+        let code = refusal(error).and_then(|refusal| refusal.error_code.as_deref());
+        matches!(code, Some("failed_precondition" | "not_found"))
     };
     match copy.await {
-        Err(error) if !is_refusal(&error) => Err(error),
+        Err(error) if !has_stopped_reading(&error) => Err(error),
         _ => std::future::pending().await,
     }
 }

@@ -106,24 +106,22 @@ impl Signals {
         self.next().await
     }
 
-    /// Passes the first signal on, and kills at the second. Returns when it is time to leave.
-    pub async fn forward(&mut self, target: Target<'_>, tty: bool) -> Signal {
+    /// Passes the first signal on. Returns when it is time to leave, as at a second one, with
+    /// the signal that says so and the one to end the command with.
+    pub async fn forward(&mut self, target: Target<'_>, tty: bool) -> (Signal, Signal) {
         let first = self.first().await;
         // An interactive shell ignores SIGTERM, and ends when its terminal goes away.
         if first == Signal::HUP || (tty && first == Signal::TERM) {
-            target.abandon(Signal::HUP).await;
-            return first;
+            return (first, Signal::HUP);
         }
         let send = async {
             target.send(first).await;
             std::future::pending().await
         };
-        let second = tokio::select! {
-            second = self.next() => second,
+        tokio::select! {
+            second = self.next() => (second, Signal::KILL),
             never = send => never,
-        };
-        target.abandon(Signal::KILL).await;
-        second
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use super::{Cli, fed, noise};
 
 /// Starts it, and waits for its first line.
 fn begun(mut command: Command) -> (Background, BufReader<impl Read>, String) {
-    let mut process = Background::spawn(command.stdout(Stdio::piped()));
+    let mut process = Background::spawn(command.stdout(Stdio::piped()).stderr(Stdio::null()));
     let (mut output, mut line) = (BufReader::new(process.0.stdout.take().unwrap()), String::new());
     output.read_line(&mut line).unwrap();
     (process, output, line.trim_end().to_owned())

@@ -50,8 +50,8 @@ async fn a_directory_goes_in_and_comes_back_as_it_was() {
     let owners = sandbox.sh("stat -c '%u %a' /tmp /tmp/key /tmp/up | xargs").await;
     assert_eq!(owners, "0 1777 1234 600 1234 777");
     ok(&["upload", id, "app/run", "bin/renamed"]);
-    ok(&["upload", id, "app/run"]);
-    assert_eq!(sandbox.sh("~/bin/renamed; ./run").await, "ran\nran");
+    ok(&["upload", id, "app/second"]);
+    assert_eq!(sandbox.sh("~/bin/renamed; ./second").await, "ran\nran");
     assert_eq!(ok(&["download", id, "/tmp/key", "-"]), "key\n");
     ok(&["download", id, "/tmp/key", "copy"]);
     assert_eq!(sh(here, "stat -c %a copy; cat copy"), "600\nkey\n");
@@ -61,7 +61,7 @@ async fn a_directory_goes_in_and_comes_back_as_it_was() {
     fails(&mut aenv(&["download", id, "/absent"]), 1, "has no /absent");
     fails(&mut aenv(&["download", id, "/tmp/key", "app/first"]), 1, "neither a file nor");
 
-    sandbox.sh("rm /bin/readlink /bin/chmod /bin/ln").await;
+    sandbox.sh("rm /bin/sh").await;
     ok(&["download", id, "/tmp/app", "bare"]);
     assert_eq!(sh(here, "readlink bare/second bare/absolute"), "run\n/etc/hosts\n");
     fails(&mut aenv(&["upload", id, "app/private", "/bare"]), 0, "warning: modes are not kept");
@@ -73,12 +73,12 @@ fn a_hostile_listing_writes_nothing_outside_the_destination() {
     const ID: &str = "abcdefghij0123456789";
     let outside = tempfile::tempdir().unwrap();
     let absolute = outside.path().join("absolute");
-    for (name, kind) in [
-        ("../escaped", "FILE"),
-        (absolute.to_str().unwrap(), "FILE"),
-        ("..", "DIRECTORY"),
-        ("link", "DIRECTORY"),
-        ("endless", "DIRECTORY"),
+    for (name, kind, refusal) in [
+        ("../escaped", "FILE", "is not a file's name"),
+        (absolute.to_str().unwrap(), "FILE", "is not a file's name"),
+        ("..", "DIRECTORY", "is not a file's name"),
+        ("link", "DIRECTORY", "cannot write destination/link"),
+        ("endless", "DIRECTORY", "directories deep"),
     ] {
         let entry = |name: &str, kind| json!({"name": name, "path": "/../..", "type": format!("FILE_TYPE_{kind}"), "mode": 0o755});
         let (root, listed) =
@@ -89,7 +89,7 @@ fn a_hostile_listing_writes_nothing_outside_the_destination() {
         sh(outside.path(), "mkdir -p destination; ln -sfn .. destination/link");
 
         let mut download = mock.aenv(&["download", ID, "/out/.", "destination"]);
-        fails(download.current_dir(&outside), 1, "error: ");
+        fails(download.current_dir(&outside), 1, refusal);
 
         assert_eq!(sh(outside.path(), "ls -A"), "destination\n", "{name}");
     }
