@@ -35,7 +35,8 @@ impl Control {
             Some(build) if build.snapshot.level == Level::Torn => Err(Refusal::new(
                 Kind::Fault,
                 "it is torn: the host went down before it was on the disk",
-            )),
+            )
+            .hint("delete it and make it again")),
             Some(build) => Ok(build),
             None => Err(self.no_such_template(&wanted).await?),
         }

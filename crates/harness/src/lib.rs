@@ -26,6 +26,7 @@ mod registry;
 mod seed;
 mod server;
 mod shell;
+mod swap;
 mod wait;
 
 pub use image::{Image, Layer};
@@ -36,4 +37,5 @@ pub use registry::Registry;
 pub use seed::{Seed, binary, cache};
 pub use server::Server;
 pub use shell::Shell;
+pub use swap::Swap;
 pub use wait::eventually;

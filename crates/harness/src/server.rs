@@ -127,6 +127,11 @@ impl Server {
         (self.process, self.client) = (Some(process), client);
     }
 
+    pub async fn restart_with(&mut self, flags: &[&str]) {
+        self.flags = flags.iter().map(|&flag| flag.to_owned()).collect();
+        self.restart().await;
+    }
+
     fn signal(&mut self, signal: Signal) -> ExitStatus {
         let mut process = self.process.take().unwrap();
         let _ = rustix::process::kill_process(Pid::from_child(&process), signal);

@@ -32,9 +32,9 @@ async fn run_in_lab(runtime: &str, vmm: Layer) {
     lab.sh(r#""$(cat /proc/sys/kernel/modprobe)" -q -- kvm_amd; test -e /dev/kvm"#).await;
 
     let filter = std::env::var("AENV_LAB_TESTS").unwrap_or("lifecycle::".into());
-    // Busybox's shell would prefer its own commands to the programs on the path.
-    let mut tests =
-        lab.start(&Command::new("/usr/bin/tests", ["--test-threads=1", &filter])).await.unwrap();
+    let arguments =
+        ["--test-threads=1", "--include-ignored", "--skip=cli::", "--skip=lab::", &filter];
+    let mut tests = lab.start(&Command::new("/usr/bin/tests", arguments)).await.unwrap();
     let mut printed = Vec::new();
     let end = loop {
         match tests.next().await.unwrap() {

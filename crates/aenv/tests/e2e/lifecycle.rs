@@ -5,7 +5,7 @@ use std::fs;
 use std::time::{Duration, Instant, SystemTime};
 
 use aenv_client::{Command, Event, Method, Process, Sandbox, StatusCode};
-use aenv_harness::{Server, Shell, eventually};
+use aenv_harness::{Server, Shell, Swap, eventually};
 use futures_util::future::join_all;
 use serde_json::json;
 use sqlx::Connection;
@@ -314,4 +314,20 @@ async fn after_the_last_delete_nothing_is_left() {
     .await;
     server.delete_template("tiny").await.unwrap();
     eventually("only the kernel's modules are left", async || server.blobs().len() == 1).await;
+}
+
+#[tokio::test]
+#[ignore = "turns on swap for the whole machine: scripts/test --lab"]
+async fn a_guest_that_the_host_has_swapped_out_is_captured_whole() {
+    let server = Server::start().await;
+    let _swap = Swap::on();
+    let sandbox = server.sandbox().await;
+    let sum = sandbox.sh("head -c 8000000 /dev/urandom > /dev/shm/big; md5sum /dev/shm/big").await;
+
+    let swapped = Swap::push_out(server.vmms().pop_first().unwrap());
+    assert!(swapped > 7_000_000, "only {swapped} bytes were swapped out");
+    sandbox.pause().await.unwrap();
+    sandbox.resume().await.unwrap();
+
+    assert_eq!(sandbox.sh("md5sum /dev/shm/big").await, sum);
 }

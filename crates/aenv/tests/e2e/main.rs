@@ -2,5 +2,17 @@
 #![allow(clippy::unwrap_used, reason = "a failure here is a failure of the test")]
 
 mod cli;
+mod commands;
+mod host;
+mod images;
 mod lab;
 mod lifecycle;
+mod network;
+mod ports;
+mod refusals;
+mod sdk;
+
+/// For requests that the client crate would not make.
+fn http() -> reqwest::Client {
+    reqwest::Client::builder().no_proxy().build().unwrap()
+}

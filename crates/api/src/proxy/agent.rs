@@ -12,7 +12,7 @@ use super::signature::Signed;
 use super::{frames, from_guest, remove_hop_headers, to_guest};
 use crate::{Api, auth};
 
-const TOKEN_HEADER: &str = "x-access-token";
+pub(super) const TOKEN_HEADER: &str = "x-access-token";
 const START_PATH: &str = "/process.Process/Start";
 /// Linux takes no more than this in arguments and variables either.
 const MOST_START_BYTES: usize = 8 << 20;

@@ -8,12 +8,13 @@ use axum::http::request::Parts;
 use axum::http::{HeaderValue, StatusCode, Uri, Version, header};
 use axum::response::Response;
 use futures_util::TryFutureExt;
+use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::failure::Failure;
 use super::target::{self, PORT_HEADER, SANDBOX_HEADER};
-use super::{from_guest, remove_hop_headers, spawn_for_run, splice, to_guest, unverified};
+use super::{agent, from_guest, remove_hop_headers, spawn_for_run, splice, to_guest, unverified};
 use crate::{Api, auth};
 
 const TOKEN_HEADER: &str = "e2b-traffic-access-token";
@@ -22,7 +23,7 @@ pub(super) async fn forward(
     api: &Api,
     id: &str,
     port: u16,
-    request: Request,
+    mut request: Request,
 ) -> Result<Response, Failure> {
     let sandbox = api.control.sandbox(id).await?;
     let ingress = &sandbox.settings.ingress;
@@ -33,6 +34,16 @@ pub(super) async fn forward(
     {
         let message = "this sandbox's ports need its token in E2B-Traffic-Access-Token";
         return Err(Failure::new(StatusCode::FORBIDDEN, message));
+    }
+    // The SDKs send these to some ports too. A guest's server may use the same names for its own.
+    let own = [
+        (agent::TOKEN_HEADER, sandbox.settings.agent_token.as_ref()),
+        (auth::KEY_HEADER, Some(&api.key.0)),
+    ];
+    for (name, secret) in own {
+        if secret.is_some_and(|secret| auth::presents(request.headers(), name, secret)) {
+            request.headers_mut().remove(name);
+        }
     }
     let route = api.control.wake(id).await?.route;
     let stream = route.dial(port, !ingress.hide_loopback).await?;
@@ -65,7 +76,8 @@ async fn exchange(
     port: u16,
     mut request: Request,
 ) -> Result<Response, Failure> {
-    let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream));
+    // `Host` and not `host`, as E2B sends it: hand-written servers often compare names exactly.
+    let handshake = http1::Builder::new().title_case_headers(true).handshake(TokioIo::new(stream));
     let (mut sender, connection) = handshake.await.map_err(|error| guest_failed(&error))?;
     spawn_for_run(route, connection.with_upgrades());
 

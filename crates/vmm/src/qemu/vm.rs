@@ -118,6 +118,9 @@ impl Vm for QemuVm {
             "failed" => Some(Err("the save failed".to_owned())),
             _ => None,
         };
-        Ok(self.api.call_until("migrate", json!({"uri": "file:stock"}), SAVE_LIMIT, ended).await?)
+        self.api.call_until("migrate", json!({"uri": "file:stock"}), SAVE_LIMIT, ended).await?;
+        // It reports the end a moment before it will let the guest go on.
+        while self.api.call("query-status", json!({})).await?["status"] == "finish-migrate" {}
+        Ok(())
     }
 }

@@ -1,0 +1,74 @@
+//! `aenv setup`, `aenv doctor` and `aenv bench`.
+
+use aenv_harness::{Seed, Server, Shell, output_of};
+use serde_json::Value;
+
+#[tokio::test]
+async fn setup_makes_a_base_like_e2bs_and_is_safe_to_repeat() {
+    let server = Server::with(Seed::Base, &[]).await;
+    let before = (server.templates().await.unwrap(), server.blobs());
+
+    // There is no route out here, so it also fetches nothing.
+    output_of(server.cli().arg("setup"));
+
+    assert_eq!((server.templates().await.unwrap(), server.blobs()), before);
+    let sandbox = server.sandbox().await;
+    assert_eq!(sandbox.sh("echo $USER $PWD $(sudo id -u) 2>&1").await, "user /home/user 0");
+    sandbox.sh("type python python3 pip node npm yarn git gh curl gcc make socat ss pgrep && touch /code/a /usr/local/a").await;
+}
+
+#[tokio::test]
+async fn doctor_names_the_runtime_and_says_how_to_mend_what_is_missing() {
+    let server = Server::start().await;
+    let row = |report: &[u8], name: &str| {
+        serde_json::from_slice::<Vec<Value>>(report)
+            .unwrap()
+            .into_iter()
+            .find(|row| row["name"] == name)
+            .unwrap()
+    };
+    let report = output_of(server.cli().args(["doctor", "--output", "json"]));
+    let runtime = server.info().await.unwrap().platform.runtime.to_string();
+    let detail = row(report.as_bytes(), "runtime")["detail"].as_str().unwrap().to_owned();
+    assert!(detail.starts_with(&runtime) && detail.contains("because"), "{detail}");
+
+    let unprepared = server
+        .cli()
+        .args(["doctor", "--output", "json", "--data-dir", "/no/such/dir"])
+        .output()
+        .unwrap();
+    assert!(!unprepared.status.success());
+    assert_eq!(row(&unprepared.stdout, "guest kernel")["mend"], "run `sudo aenv setup`");
+}
+
+#[tokio::test]
+async fn emulation_says_that_it_is_slow_and_no_boundary() {
+    let server = Server::with(Seed::Tiny, &["--runtime", "emulated"]).await;
+    let log = std::fs::read_to_string(server.dir().join("log")).unwrap();
+    assert!(log.contains("slower") && log.contains("no security boundary"), "{log}");
+}
+
+#[tokio::test]
+async fn bench_gives_each_measure_beside_its_baseline_and_leaves_nothing() {
+    let server = Server::start().await;
+    let report = output_of(server.cli().args([
+        "bench",
+        "--template",
+        "tiny",
+        "--samples",
+        "1",
+        "--output",
+        "json",
+    ]));
+    let report: Value = serde_json::from_str(&report).unwrap();
+
+    let median = |name: &str| report["measures"][name]["p50_ms"].as_f64().unwrap();
+    for name in ["start", "start_to_first_result", "pause", "resume", "snapshot", "fork"] {
+        let row = &report["measures"][name];
+        let ratio = median(name) / median(row["baseline"].as_str().unwrap());
+        assert!(ratio > 0.0 && (row["ratio"].as_f64().unwrap() - ratio).abs() < 1e-6, "{report}");
+    }
+    assert!((1..10 << 20).contains(&report["idle_snapshot_bytes"].as_u64().unwrap()));
+    assert!(server.sandboxes(&Default::default()).await.unwrap().is_empty());
+    assert!(server.snapshots(None).await.unwrap().is_empty());
+}

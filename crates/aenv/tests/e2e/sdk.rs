@@ -1,0 +1,128 @@
+//! E2B's own clients, unchanged. The suites are in `tests/sdk`, and `scripts/sdk-env` installs
+//! what they run on. Each client runs over plain HTTP and over TLS with a domain.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use aenv_harness::{Image, Registry, Seed, Server, cache, output_of};
+
+const DOMAIN: &str = "sandbox.test";
+
+#[derive(Clone, Copy)]
+enum Edge {
+    /// With the variables that `aenv env` prints.
+    Plain,
+    /// With only the API's URL, the key and the authority, so all else must come from replies.
+    Tls,
+}
+
+struct Rig {
+    server: Server,
+    edge: Edge,
+}
+
+fn suites() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/sdk")
+}
+
+impl Rig {
+    async fn start(seed: Seed, edge: Edge) -> Self {
+        let flags: &[&str] = match edge {
+            Edge::Plain => &[],
+            Edge::Tls => &["--domain", DOMAIN],
+        };
+        Self { server: Server::with(seed, flags).await, edge }
+    }
+
+    /// One whose template `pulled` has come from a registry.
+    async fn pulled(edge: Edge) -> Self {
+        let rig = Self::start(Seed::Tiny, edge).await;
+        let (registry, layout) = (Registry::start().await, tempfile::tempdir().unwrap());
+        let image = registry.push(&Image::tiny().write(layout.path()), "team/tiny:1");
+        output_of(rig.server.cli().args(["pull", &image, "--name", "pulled"]));
+        rig
+    }
+
+    fn python(&self, arguments: &[&str]) {
+        self.run("python", "SSL_CERT_FILE", &[&["pytest"], arguments].concat());
+    }
+
+    fn node(&self, arguments: &[&str]) {
+        // One file at a time, as some tests expect to find no sandbox but their own.
+        let runner = ["node", "--test", "--test-concurrency=1", "--test-timeout=600000"];
+        let command = [&runner[..], &["--test-reporter=spec"], arguments].concat();
+        self.run("js", "NODE_EXTRA_CA_CERTS", &command);
+    }
+
+    fn run(&self, language: &str, authority_variable: &str, words: &[&str]) {
+        let tools = cache().join("sdk");
+        assert!(tools.join(language).join("stamp").exists(), "run scripts/sdk-env first");
+        let path =
+            format!("{0}/python/bin:{0}/js/node_modules/.bin:/usr/bin:/bin", tools.display());
+        let home = tempfile::tempdir().unwrap();
+
+        let mut command = Command::new("env");
+        command.current_dir(suites().join(language)).env_clear();
+        command.env("PATH", path).env("HOME", home.path());
+        command.env("PYTHONDONTWRITEBYTECODE", "1").env("NO_UPDATE_NOTIFIER", "1");
+        match self.edge {
+            Edge::Plain => {
+                let printed = output_of(self.server.cli().args(["env", "--output", "json"]));
+                command.envs(serde_json::from_str::<BTreeMap<String, String>>(&printed).unwrap());
+            }
+            Edge::Tls => {
+                command.env("E2B_API_URL", format!("https://api.{DOMAIN}:8000"));
+                command.env("E2B_API_KEY", self.server.key());
+                command.env(authority_variable, self.server.dir().join("ca.crt"));
+                command.arg("python3").arg(suites().join("wildcard_dns.py")).arg(DOMAIN);
+            }
+        }
+        let output = command.args(words).output().unwrap();
+        print!("{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+        assert!(output.status.success(), "`{}` failed", words.join(" "));
+    }
+}
+
+#[tokio::test]
+async fn python_uses_an_image_from_a_registry_over_plain_http() {
+    Rig::pulled(Edge::Plain).await.python(&["test_core.py"]);
+}
+
+#[tokio::test]
+async fn python_uses_the_whole_api_over_tls() {
+    let others = ["--ignore=test_core.py", "--ignore=test_code_interpreter.py"];
+    Rig::start(Seed::Base, Edge::Tls).await.python(&others);
+}
+
+#[tokio::test]
+async fn javascript_uses_an_image_from_a_registry_over_tls() {
+    Rig::pulled(Edge::Tls).await.node(&["core.test.ts"]);
+}
+
+#[tokio::test]
+async fn javascript_uses_the_whole_api_over_plain_http() {
+    let files = ["lifecycle.test.ts", "guest.test.ts"];
+    Rig::start(Seed::Base, Edge::Plain).await.node(&files);
+}
+
+#[tokio::test]
+async fn e2bs_cli_works_over_plain_http() {
+    Rig::start(Seed::Tiny, Edge::Plain).await.node(&["cli.test.ts"]);
+}
+
+#[tokio::test]
+async fn e2bs_cli_works_over_tls() {
+    Rig::start(Seed::Tiny, Edge::Tls).await.node(&["--test-name-pattern=^exec", "cli.test.ts"]);
+}
+
+#[tokio::test]
+async fn the_code_interpreter_works_over_plain_http() {
+    Rig::start(Seed::CodeInterpreter, Edge::Plain).await.python(&["test_code_interpreter.py"]);
+}
+
+#[tokio::test]
+async fn the_code_interpreter_works_over_tls() {
+    let some = ["test_code_interpreter.py", "-k", "state_is_kept or callbacks or a_fork"];
+    Rig::start(Seed::CodeInterpreter, Edge::Tls).await.python(&some);
+}
