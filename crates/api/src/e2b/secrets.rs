@@ -37,8 +37,11 @@ struct Secret {
     created_at: Time,
     #[schema(value_type = String, format = DateTime)]
     updated_at: Time,
-    /// Always false: a network rule names it as `${e2b.secrets.NAME}`.
+    /// Always false.
     randomized_placeholder: bool,
+    /// What stands for it in a network rule.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    placeholder: Option<String>,
 }
 
 impl Secret {
@@ -51,6 +54,7 @@ impl Secret {
             created_at: secret.created_at,
             updated_at: secret.updated_at,
             randomized_placeholder: false,
+            placeholder: Some(format!("${{e2b.secrets.{}}}", secret.name)),
         }
     }
 }
@@ -98,10 +102,25 @@ async fn list_secrets(State(api): Shared, Query(query): Query<Paging>) -> Result
     Ok(paging::reply(&api.control.secrets(&page).await?, Secret::of))
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Shown {
+    include_placeholder: Option<bool>,
+}
+
 /// Describe a secret, given by its id or its name.
-#[utoipa::path(get, path = "/secrets/{id}", params(("id" = String, Path)), responses((status = 200, body = Secret)))]
-async fn get_secret(State(api): Shared, Path(id): Path<String>) -> Result<Json<Secret>> {
-    Ok(Json(Secret::of(&api.control.secret(&id).await?)))
+#[utoipa::path(get, path = "/secrets/{id}", params(("id" = String, Path), Shown), responses((status = 200, body = Secret)))]
+async fn get_secret(
+    State(api): Shared,
+    Path(id): Path<String>,
+    Query(shown): Query<Shown>,
+) -> Result<Json<Secret>> {
+    let mut secret = Secret::of(&api.control.secret(&id).await?);
+    if shown.include_placeholder == Some(false) {
+        secret.placeholder = None;
+    }
+    Ok(Json(secret))
 }
 
 #[derive(Deserialize, ToSchema)]
