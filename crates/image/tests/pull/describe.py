@@ -1,5 +1,10 @@
 """Prints everything about a tree that unpacking decides, a line for each name."""
-import hashlib, os, stat, sys, time
+
+import hashlib
+import os
+import stat
+import sys
+import time
 
 os.chdir(sys.argv[1])
 first_name = {}
