@@ -17,6 +17,8 @@ use crate::failure::hinted;
 
 /// Each level holds a descriptor, and a guest could list levels without end.
 const MOST_DEPTH: usize = 128;
+/// Each of these holds one too.
+const MOST_WAITING: usize = 128;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -50,9 +52,11 @@ pub async fn run(client: &Client, args: &Args) -> Result<()> {
     let copied = async {
         let dir = Dir::open(&parent)?;
         match (source.kind(), name) {
-            (Kind::Directory, None) => copy.tree(&source.path, dir, source.mode, 0).await,
-            (Kind::Directory, Some(name)) => {
-                copy.tree(&source.path, dir.dir(name)?, source.mode, 0).await
+            (Kind::Directory, name) => {
+                let dir = if let Some(name) = name { dir.dir(name)? } else { dir };
+                let mut waiting = Vec::new();
+                copy.tree(&source, dir, 0, &mut waiting).await?;
+                copy.finish(&mut waiting).await
             }
             (_, name) => {
                 copy.bar.inc_length(source.size());
@@ -90,6 +94,14 @@ fn place(args: &Args) -> Result<(PathBuf, Option<&str>)> {
     }
 }
 
+/// A directory that lacks only its links. Reading those takes a command, so many go together.
+struct Unfinished {
+    dir: Dir,
+    mode: u32,
+    depth: usize,
+    links: Vec<Entry>,
+}
+
 struct Copier<'a> {
     sandbox: &'a Sandbox,
     files: Files<'a>,
@@ -109,11 +121,17 @@ impl Copier<'_> {
         file.finish(mode)
     }
 
-    async fn tree(&self, remote: &str, dir: Dir, mode: u32, depth: usize) -> Result<()> {
+    async fn tree(
+        &self,
+        remote: &Entry,
+        dir: Dir,
+        depth: usize,
+        waiting: &mut Vec<Unfinished>,
+    ) -> Result<()> {
         ensure!(depth <= MOST_DEPTH, "{} is over {MOST_DEPTH} directories deep", self.root.path);
         let (mut files, mut dirs, mut links) = (Vec::new(), Vec::new(), Vec::new());
-        for mut entry in self.files.list(remote).await? {
-            entry.path = join(remote, &entry.name);
+        for mut entry in self.files.list(&remote.path).await? {
+            entry.path = join(&remote.path, &entry.name);
             match entry.kind() {
                 _ if entry.is_symlink => links.push(entry),
                 Kind::File => files.push(entry),
@@ -130,25 +148,32 @@ impl Copier<'_> {
         let copies = stream::iter(files)
             .map(async |file| self.file(&file.path, &dir, &file.name, file.mode).await);
         copies.buffer_unordered(AT_ONCE).try_collect::<()>().await?;
-        for batch in links.chunks(script::MOST_ARGUMENTS) {
-            self.links(batch, &dir, depth).await?;
+        for entry in &dirs {
+            Box::pin(self.tree(entry, dir.dir(&entry.name)?, depth + 1, waiting)).await?;
         }
-        for entry in dirs {
-            Box::pin(self.tree(&entry.path, dir.dir(&entry.name)?, entry.mode, depth + 1)).await?;
+        if links.is_empty() {
+            return dir.finish(remote.mode);
         }
-        dir.finish(mode)
+        waiting.push(Unfinished { dir, mode: remote.mode, depth, links });
+        if waiting.len() < MOST_WAITING { Ok(()) } else { self.finish(waiting).await }
     }
 
-    async fn links(&self, links: &[Entry], dir: &Dir, depth: usize) -> Result<()> {
+    async fn finish(&self, waiting: &mut Vec<Unfinished>) -> Result<()> {
         const SCRIPT: &str = r#"for link do readlink -n "$link" || exit; printf '\0'; done"#;
-        let paths = links.iter().map(|link| link.path.as_str());
-        let texts = script::run(self.sandbox, Some("0"), SCRIPT, paths).await;
-        let texts = texts.context("cannot read a link")?.unwrap_or_default();
-        let mut texts = texts.split(|&byte| byte == 0).filter(|text| !text.is_empty());
-        links.iter().try_for_each(|link| match texts.next() {
-            Some(text) => dir.link(&link.name, OsStr::from_bytes(text)),
-            None => dir.link(&link.name, self.listed_target(link, depth).as_os_str()),
-        })
+        let links =
+            waiting.iter().flat_map(|place| place.links.iter().map(move |link| (place, link)));
+        for batch in links.collect::<Vec<_>>().chunks(script::MOST_ARGUMENTS) {
+            let paths = batch.iter().map(|(_, link)| link.path.as_str());
+            let texts = script::run(self.sandbox, Some("0"), SCRIPT, paths).await;
+            let texts = texts.context("cannot read a link")?.unwrap_or_default();
+            let mut texts = texts.split(|&byte| byte == 0).filter(|text| !text.is_empty());
+            for (Unfinished { dir, depth, .. }, link) in batch {
+                let text = texts.next().map(|text| OsStr::from_bytes(text).into());
+                let text = text.unwrap_or_else(|| self.listed_target(link, *depth));
+                dir.link(&link.name, text.as_os_str())?;
+            }
+        }
+        waiting.drain(..).try_for_each(|place| place.dir.finish(place.mode))
     }
 
     /// For an image without `readlink`: where the link leads, relative if that is in the copy.
