@@ -135,6 +135,20 @@ async fn an_agent_answers_only_its_own_token_and_only_on_envds_routes() {
     assert_eq!(status(Method::GET, "/files?path=/etc/hostname", other.token()).await, 401);
     assert_eq!(status(Method::POST, "/process.Process/List", "").await, 401);
     assert_eq!(status(Method::POST, "/aenv/sync", mine.token()).await, 404);
+
+    // Nothing listens on the code interpreter's port here, so a request that is let through gets 502.
+    let execute = async |token: &str| {
+        let request =
+            http().post(format!("{}/execute", server.url())).header("e2b-sandbox-id", mine.id());
+        request
+            .header("e2b-sandbox-port", "49999")
+            .header("x-access-token", token)
+            .send()
+            .await
+            .unwrap()
+            .status()
+    };
+    assert_eq!([execute(other.token()).await, execute(mine.token()).await], [401, 502]);
 }
 
 #[tokio::test]

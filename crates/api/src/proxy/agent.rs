@@ -1,6 +1,7 @@
 //! Requests for a guest's agent, which stands in for E2B's envd.
 
 use aenv_control::Live;
+use aenv_types::sandbox::Sandbox;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Version, header};
@@ -69,24 +70,28 @@ pub(super) async fn forward(api: &Api, id: &str, request: Request) -> Result<Res
 /// Checks the request's token or signature, and only then lets it wake the sandbox.
 async fn admit(api: &Api, id: &str, request: &Request<()>) -> Result<Live, Failure> {
     let sandbox = api.control.sandbox(id).await?;
-    let token = sandbox.settings.agent_token.as_deref();
-    match token.filter(|token| !auth::presents(request.headers(), TOKEN_HEADER, token)) {
-        None => {}
-        Some(_) if request.uri().path() == "/health" => {
-            return api
-                .control
-                .live(&sandbox.id)
-                .ok_or_else(|| Failure::bad_gateway(not_running("it is paused")));
+    if let Err(refusal) = require_token(&sandbox, request.headers()) {
+        match (request.uri().path(), &sandbox.settings.agent_token) {
+            ("/health", _) => {
+                let paused = || Failure::bad_gateway(not_running("it is paused"));
+                return api.control.live(&sandbox.id).ok_or_else(paused);
+            }
+            ("/files", Some(token)) if !request.headers().contains_key(TOKEN_HEADER) => {
+                Signed::of(request)?.check(token)?;
+            }
+            _ => return Err(refusal),
         }
-        Some(token)
-            if request.uri().path() == "/files"
-                && !request.headers().contains_key(TOKEN_HEADER) =>
-        {
-            Signed::of(request)?.check(token)?;
-        }
-        Some(_) => return Err(Failure::unauthorized("the access token is missing or wrong")),
     }
     Ok(api.control.wake(id).await?)
+}
+
+pub(super) fn require_token(sandbox: &Sandbox, headers: &HeaderMap) -> Result<(), Failure> {
+    match &sandbox.settings.agent_token {
+        Some(token) if !auth::presents(headers, TOKEN_HEADER, token) => {
+            Err(Failure::unauthorized("the access token is missing or wrong"))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Browsers may call from any origin, as no cookie grants anything here.

@@ -17,6 +17,7 @@ use super::target::{self, PORT_HEADER, SANDBOX_HEADER};
 use super::{agent, from_guest, remove_hop_headers, spawn_for_run, splice, to_guest, unverified};
 use crate::{Api, auth};
 
+const INTERPRETER_PORT: u16 = 49999;
 const TOKEN_HEADER: &str = "e2b-traffic-access-token";
 
 pub(super) async fn forward(
@@ -34,6 +35,9 @@ pub(super) async fn forward(
     {
         let message = "this sandbox's ports need its token in E2B-Traffic-Access-Token";
         return Err(Failure::new(StatusCode::FORBIDDEN, message));
+    }
+    if runs_code(port, request.uri().path()) {
+        agent::require_token(&sandbox, request.headers())?;
     }
     // The SDKs send these to some ports too. A guest's server may use the same names for its own.
     let own = [
@@ -60,6 +64,14 @@ pub(super) async fn forward(
         end = route.ended() => Err(RouteError::Ended(end).into()),
         response = exchange => response,
     }
+}
+
+/// The code interpreter is as powerful as the agent, and so needs the same token. The SDK sends
+/// that only with code, so what merely manages its contexts has to stay open.
+fn runs_code(port: u16, path: &str) -> bool {
+    let is_plain = !path.contains(['.', '%']);
+    let is_open = path == "/health" || path == "/contexts" || path.starts_with("/contexts/");
+    port == INTERPRETER_PORT && !(is_plain && is_open)
 }
 
 fn guest_failed(error: &dyn std::error::Error) -> Failure {
