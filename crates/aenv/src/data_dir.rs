@@ -55,6 +55,10 @@ impl DataDir {
         self.private().join("store")
     }
 
+    pub fn volumes(&self) -> PathBuf {
+        self.private().join("volumes")
+    }
+
     pub fn authorities(&self) -> PathBuf {
         self.private().join("authorities")
     }

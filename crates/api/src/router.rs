@@ -6,6 +6,7 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::routing::get;
 use axum::{Json, Router, middleware};
 use utoipa::openapi::security::{ApiKey, ApiKeyValue, SecurityRequirement, SecurityScheme};
+use utoipa::openapi::security::{Http, HttpAuthScheme};
 use utoipa::openapi::{Content, OpenApi, Ref, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -29,8 +30,9 @@ fn keyed() -> Routes {
     e2b::routes().merge(own::routes())
 }
 
+/// Those that need no API key.
 fn open() -> Routes {
-    Routes::new().routes(routes!(own::health))
+    Routes::new().routes(routes!(own::health)).merge(e2b::volume_content::routes())
 }
 
 pub fn openapi() -> OpenApi {
@@ -38,6 +40,8 @@ pub fn openapi() -> OpenApi {
     document.merge(keyed().merge(open()).into_openapi());
     let key = SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new(auth::KEY_HEADER)));
     document.components.get_or_insert_default().add_security_scheme("key", key);
+    let token = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("volumeToken", token);
     document.security = Some(vec![SecurityRequirement::new("key", [""; 0])]);
 
     let body = Content::new(Some(Ref::from_schema_name("Error")));

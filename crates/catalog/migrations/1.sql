@@ -90,3 +90,16 @@ CREATE TABLE secrets (
     created_at BIGINT NOT NULL,
     updated_at BIGINT NOT NULL
 );
+
+CREATE TABLE volumes (
+    id TEXT PRIMARY KEY,
+    name TEXT NOT NULL UNIQUE,
+    token TEXT NOT NULL
+);
+
+CREATE TABLE sandbox_volumes (
+    sandbox TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
+    volume TEXT NOT NULL REFERENCES volumes (id),
+    PRIMARY KEY (sandbox, volume)
+);
+CREATE INDEX sandbox_volumes_by_volume ON sandbox_volumes (volume);

@@ -11,6 +11,7 @@ mod snapshots;
 mod templates;
 #[cfg(test)]
 mod tests;
+mod volumes;
 
 pub use database::{Catalog, CatalogError, OpenError};
 pub use holds::{Garbage, Holder};
@@ -19,3 +20,4 @@ pub use sandboxes::{Admission, SandboxFilter};
 pub use secrets::Secret;
 pub use snapshots::{Level, Snapshot};
 pub use templates::{Build, BuildFilter, NewBuild, Published, TemplateKind};
+pub use volumes::{Volume, VolumeRemoval};

@@ -6,13 +6,15 @@ use sqlx::QueryBuilder;
 
 use crate::database::{Result, Tx, decode, encode, parse, set_aside};
 use crate::holds::{hand_over, hold, hold_snapshot, release};
-use crate::{Catalog, Cursor, Garbage, Holder, Page, PageRequest, snapshots};
+use crate::{Catalog, Cursor, Garbage, Holder, Page, PageRequest, snapshots, volumes};
 
 /// The answer to [`Catalog::add_sandbox`].
 #[derive(Debug, PartialEq, Eq)]
 pub enum Admission {
     Added,
     SnapshotGone,
+    /// The volume of this name has been deleted.
+    VolumeGone(String),
     /// This sandbox was added under the same idempotency key.
     Repeats(SandboxId),
 }
@@ -60,6 +62,11 @@ impl Catalog {
         .bind(encode(sandbox))
         .execute(&mut *tx)
         .await?;
+        for mount in &sandbox.settings.mounts {
+            if !volumes::attach(&mut tx, &sandbox.id, &mount.volume).await? {
+                return Ok(Admission::VolumeGone(mount.name.clone()));
+            }
+        }
         if !sandbox.settings.metadata.is_empty() {
             let mut insert =
                 QueryBuilder::new("INSERT INTO sandbox_metadata (sandbox, key, value) ");

@@ -1,4 +1,4 @@
-//! Templates, sandboxes and secrets as users see them: names, limits and refusals.
+//! Templates, sandboxes, secrets and volumes as users see them: names, limits and refusals.
 //! It knows no VMM and no HTTP.
 #![forbid(unsafe_code)]
 
@@ -9,9 +9,10 @@ mod refusal;
 mod sandboxes;
 mod secrets;
 mod templates;
+mod volumes;
 
 use aenv_catalog::Catalog;
-pub use aenv_catalog::{Build, Cursor, Order, Page, PageRequest, Secret};
+pub use aenv_catalog::{Build, Cursor, Order, Page, PageRequest, Secret, Volume};
 use aenv_node::Node;
 pub use aenv_node::{Connected, End, Keep, Live, RequestBody, Resume, Route, RouteError};
 
@@ -19,6 +20,7 @@ pub use names::{full_name, qualified_name};
 pub use outbound::OutboundRequest;
 pub use refusal::{Kind, Refusal};
 pub use sandboxes::{Create, Listing};
+pub use volumes::{Content, MountRequest};
 
 pub type Result<T> = std::result::Result<T, Refusal>;
 

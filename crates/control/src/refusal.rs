@@ -78,6 +78,7 @@ impl From<CommandError> for Refusal {
         let (kind, hint) = match &error {
             CommandError::NotFound => (Kind::NotFound, Some("`aenv list` shows them all")),
             CommandError::SnapshotGone => (Kind::NotFound, None),
+            CommandError::VolumeGone(_) => (Kind::Invalid, None),
             CommandError::Paused => (Kind::Conflict, None),
             CommandError::Resize => (Kind::Invalid, Some(REBOOT)),
             CommandError::Stopping => (Kind::Stopping, None),
@@ -121,6 +122,7 @@ fn restore_kind(error: &RestoreError) -> Kind {
     match error {
         RestoreError::Capacity(error) => capacity_kind(error),
         RestoreError::Incompatible { .. } => Kind::Conflict,
+        RestoreError::Agent(AgentError::MountPoint(_)) => Kind::Invalid,
         RestoreError::Agent(AgentError::Silent(_)) => Kind::Unresponsive,
         _ => Kind::Fault,
     }

@@ -8,7 +8,7 @@ use aenv_types::sandbox::{Journal, Outbound, Sandbox, Settings, State};
 use aenv_types::{Machine, Manifest, SandboxId, Time, random_hex};
 use futures_util::future::join_all;
 
-use crate::{Control, OutboundRequest, Refusal, Result, limits};
+use crate::{Control, MountRequest, OutboundRequest, Refusal, Result, limits};
 
 #[derive(Debug)]
 pub struct Create {
@@ -18,6 +18,7 @@ pub struct Create {
     /// Tokens that are present here are replaced with new ones, and the policy with `outbound`.
     pub settings: Settings,
     pub outbound: OutboundRequest,
+    pub mounts: Vec<MountRequest>,
     pub idempotency_key: Option<String>,
 }
 
@@ -56,6 +57,7 @@ impl Control {
         let created = async {
             limits::settings(&create.settings)?;
             let outbound = self.check_outbound(create.outbound).await?;
+            let mounts = self.check_mounts(create.mounts).await?;
             let build = self.resolve(&create.template).await?;
             let own = build.snapshot.manifest.machine;
             let machine = Machine {
@@ -70,7 +72,7 @@ impl Control {
                 template: build.template,
                 alias: build.name,
                 machine,
-                settings: with_new_tokens(Settings { outbound, ..create.settings }),
+                settings: with_new_tokens(Settings { outbound, mounts, ..create.settings }),
                 idempotency_key: create.idempotency_key,
             };
             Ok(self.node.create(new).await?)

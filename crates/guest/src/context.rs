@@ -4,6 +4,7 @@ use std::path::{Component, Path, PathBuf};
 
 use aenv_types::Defaults;
 use aenv_types::agent::Identity;
+use aenv_types::sandbox::Mount;
 
 use crate::accounts::{Accounts, User};
 use crate::wire::{Code, Fault};
@@ -17,6 +18,7 @@ pub struct Context {
     /// The extra certificate that is installed, and the variables that lead programs to it.
     pub trust: Option<String>,
     pub trust_env: Vec<(&'static str, String)>,
+    pub mounts: Vec<Mount>,
 }
 
 /// A context, and the user that a request acts as.

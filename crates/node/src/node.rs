@@ -78,6 +78,10 @@ impl Node {
         Ok(())
     }
 
+    pub fn volumes(&self) -> &aenv_volumes::Volumes {
+        &self.parts.config.volumes
+    }
+
     /// Deletes what a change to the catalog has left behind.
     pub fn delete(&self, garbage: Garbage) {
         self.parts.keeper.delete(garbage);
@@ -102,6 +106,7 @@ async fn recover(parts: &Parts) -> Result<(), OpenError> {
     for id in catalog.unpaused_sandboxes().await? {
         tracing::warn!(sandbox = %id, "it was lost when the previous server ended without a stop");
         let _ = catalog.remove_sandbox(&id).await?;
+        parts.config.volumes.forget(&id);
     }
     // This server's own hold, which the next one releases above.
     catalog.hold_blob(&Holder::work(), &system.modules).await?;

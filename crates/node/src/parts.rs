@@ -9,6 +9,7 @@ use aenv_net::Network;
 use aenv_store::Store;
 use aenv_types::System;
 use aenv_vmm::{Boot, Jails, Runtime};
+use aenv_volumes::Volumes;
 use tokio_util::task::TaskTracker;
 
 use crate::Capacity;
@@ -22,6 +23,7 @@ pub struct Config {
     pub store: Store,
     pub disks: Disks,
     pub network: Network,
+    pub volumes: Volumes,
     pub runtime: Arc<dyn Runtime>,
     pub jails: Jails,
     pub capacity: Capacity,

@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::sandbox::Mount;
 use crate::{Defaults, SandboxId, TemplateId};
 
 pub const PORT: u16 = 49983;
@@ -15,7 +16,7 @@ pub const READY_LINE: &str = "aenv: agent ready";
 /// Where the initramfs holds the modules to load, uncompressed, in the order of their names.
 pub const BOOT_MODULES_DIR: &str = "boot-modules";
 
-/// POST an [`Init`]; answers 204.
+/// POST an [`Init`]; answers 204, or 409 if all is done but for a mount whose path is unusable.
 pub const INIT_PATH: &str = "/aenv/init";
 /// POST; answers 204 once everything that the guest has written is on its disk.
 pub const SYNC_PATH: &str = "/aenv/sync";
@@ -41,6 +42,9 @@ pub struct Init {
     /// A certificate in PEM for programs in the guest to trust, for header injection.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trust: Option<String>,
+    /// Any other volume that the guest has mounted is detached.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<Mount>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -112,6 +112,10 @@ id!(
     TemplateId, "template", random_name, is_name
 );
 id!(
+    /// Names a directory that outlives the sandboxes that mount it.
+    VolumeId, "volume", random_name, is_name
+);
+id!(
     /// Names one version of a template. E2B's SDKs parse it as a UUID.
     BuildId, "build", random_uuid, is_uuid
 );

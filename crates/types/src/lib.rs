@@ -12,7 +12,8 @@ pub mod server;
 
 pub use cause::causes;
 pub use id::{
-    BlobId, BuildId, InvalidId, SandboxId, SnapshotId, TemplateId, random_bytes, random_hex,
+    BlobId, BuildId, InvalidId, SandboxId, SnapshotId, TemplateId, VolumeId, random_bytes,
+    random_hex,
 };
 pub use manifest::{Defaults, Machine, Manifest, Memory, Platform, RuntimeKind, Startup, System};
 

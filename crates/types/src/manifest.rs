@@ -43,6 +43,9 @@ pub struct Memory {
     pub devices: BlobId,
     pub platform: Platform,
     pub system: System,
+    /// The guest has had volumes, and would wait for good if nothing answered its calls to them.
+    #[serde(default)]
+    pub had_volumes: bool,
 }
 
 /// What aenv adds to an image at boot.

@@ -13,6 +13,8 @@ pub const GATEWAY_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 22);
 pub const PREFIX_LENGTH: u8 = 30;
 pub const GUEST_MAC: [u8; 6] = [0x02, 0xae, 0, 0, 0, 0x15];
 pub const GATEWAY_MAC: [u8; 6] = [0x02, 0xae, 0, 0, 0, 0x16];
+/// Where a guest that has volumes finds NFS and its mount protocol, on the gateway's address.
+pub const VOLUME_PORT: u16 = 2049;
 /// The tap's name inside a sandbox's namespace.
 pub const TAP_NAME: &str = "tap0";
 

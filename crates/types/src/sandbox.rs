@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::agent::Usage;
 use crate::network::Egress;
-use crate::{Machine, SandboxId, SnapshotId, TemplateId, Time};
+use crate::{Machine, SandboxId, SnapshotId, TemplateId, Time, VolumeId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sandbox {
@@ -79,6 +79,16 @@ pub struct Settings {
     pub agent_token: Option<String>,
     pub ingress: Ingress,
     pub outbound: Outbound,
+    pub mounts: Vec<Mount>,
+}
+
+/// A volume, and where a guest has it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount {
+    pub volume: VolumeId,
+    /// The volume's name, which never changes.
+    pub name: String,
+    pub path: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -14,6 +14,7 @@ use aenv_store::Store;
 use aenv_types::server::ServerInfo;
 use aenv_types::{Platform, RuntimeKind, System};
 use aenv_vmm::Jails;
+use aenv_volumes::Volumes;
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use rustix::process::{Resource, Rlimit};
@@ -85,6 +86,7 @@ impl Engine {
 
         let catalog = Catalog::open(&data_dir.catalog()).await?;
         let store = Store::open(&data_dir.store())?;
+        let volumes = Volumes::open(&data_dir.volumes())?;
         let authority = Authority::load_or_create(&data_dir.authorities(), "egress")?;
         let egress_certificate = authority.certificate_pem().to_owned();
         let network = network_config(data_dir, reach, authority)?;
@@ -109,6 +111,7 @@ impl Engine {
             store,
             disks: daemon.disks.clone(),
             network: network.clone(),
+            volumes,
             runtime,
             jails,
             capacity: Capacity::of_this_host(),

@@ -14,6 +14,7 @@ use super::Strings;
 use super::lifecycle::{V1_TIMEOUT, V2_TIMEOUT};
 use super::network::Network;
 use super::sandbox::Started;
+use super::volumes::VolumeMount;
 use crate::error::{ApiError, Result};
 use crate::extract::Body;
 use crate::router::Routes;
@@ -47,6 +48,7 @@ struct NewSandbox {
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
     network: Option<Network>,
+    volume_mounts: Option<Vec<VolumeMount>>,
     /// Refused.
     mcp: Option<Value>,
     /// Refused.
@@ -112,6 +114,7 @@ async fn start(api: &Api, headers: &HeaderMap, new: NewSandbox, usual_timeout: u
         memory_mib: new.memory_mb,
         settings,
         outbound,
+        mounts: new.volume_mounts.into_iter().flatten().map(Into::into).collect(),
         idempotency_key: idempotency_key(headers)?,
     };
     let sandbox = api.control.create(create).await?;

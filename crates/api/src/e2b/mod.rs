@@ -12,6 +12,8 @@ mod sandbox;
 mod secrets;
 mod snapshots;
 mod templates;
+pub(crate) mod volume_content;
+mod volumes;
 
 use crate::router::Routes;
 
@@ -27,6 +29,7 @@ pub(crate) fn routes() -> Routes {
         secrets::routes,
         snapshots::routes,
         templates::routes,
+        volumes::routes,
     ]
     .iter()
     .fold(Routes::new(), |all, more| all.merge(more()))

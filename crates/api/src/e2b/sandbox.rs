@@ -8,6 +8,7 @@ use utoipa::ToSchema;
 
 use super::Strings;
 use super::network::Network;
+use super::volumes::VolumeMount;
 use crate::Api;
 
 #[derive(Serialize, ToSchema)]
@@ -92,6 +93,7 @@ pub(super) struct Listed {
     disk_size_mb: u32,
     #[schema(value_type = HashMap<String, String>)]
     metadata: Strings,
+    volume_mounts: Vec<VolumeMount>,
     paused_retention_seconds: Option<u32>,
     #[schema(value_type = Option<String>, format = DateTime)]
     expires_at: Option<Time>,
@@ -108,6 +110,7 @@ impl Listed {
             memory_mb: sandbox.machine.memory_mib,
             disk_size_mb: sandbox.machine.disk_mib,
             metadata: sandbox.settings.metadata.clone(),
+            volume_mounts: sandbox.settings.mounts.iter().map(VolumeMount::of).collect(),
             paused_retention_seconds: sandbox.settings.retention_seconds,
             expires_at: sandbox.expires_at(),
         }

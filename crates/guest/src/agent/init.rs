@@ -8,7 +8,7 @@ use std::sync::Arc;
 use aenv_types::agent::Init;
 
 use super::connections::ConnectionId;
-use super::{Agent, sockets, trust};
+use super::{Agent, sockets, trust, volumes};
 use crate::console;
 use crate::context::Context;
 use crate::step::Step;
@@ -35,7 +35,7 @@ impl Agent {
         }
         self.meter.restart();
 
-        let Init { identity, defaults, trust, .. } = init;
+        let Init { identity, defaults, trust, mounts, .. } = init;
         let root = previous.root.clone();
         let trust_env = if trust == previous.trust {
             previous.trust_env.clone()
@@ -44,7 +44,13 @@ impl Agent {
             let install = move || trust::install(&root, trust.as_deref());
             wire::blocking(move || install().map_err(|error| Fault::internal(&error))).await?
         };
-        let context = Context { root, identity, defaults, trust, trust_env };
+        let mounted = if mounts == previous.mounts || self.machine.is_none() {
+            Ok(())
+        } else {
+            let mounts = mounts.clone();
+            wire::blocking(move || volumes::replace(&mounts)).await
+        };
+        let context = Context { root, identity, defaults, trust, trust_env, mounts };
         // A sandbox whose owner put a file in its place must still resume.
         console::tolerate(make_workdir(&context));
         if let Some(machine) = &self.machine {
@@ -53,7 +59,7 @@ impl Agent {
         self.context.replace(Arc::new(context));
         // Only an agent that dies needs it, so a guest too short of memory goes on without.
         console::tolerate(self.memory.write_all_at(&text, 0).step("keep the Init"));
-        Ok(())
+        mounted
     }
 }
 
@@ -75,9 +81,10 @@ pub fn recall(root: PathBuf, memory: &File) -> Context {
     let init = memory.read_exact_at(&mut text, 0).ok().and_then(|()| {
         serde_json::Deserializer::from_slice(&text).into_iter::<Init>().next()?.ok()
     });
-    let (identity, defaults) = init.map(|init| (init.identity, init.defaults)).unwrap_or_default();
+    let (identity, defaults, mounts) =
+        init.map(|init| (init.identity, init.defaults, init.mounts)).unwrap_or_default();
     // From the disk, which after a boot may hold the certificate of an earlier life.
     let trust = trust::installed(&root);
     let trust_env = trust.as_deref().map(|pem| trust::variables(&root, pem)).unwrap_or_default();
-    Context { root, identity, defaults, trust, trust_env }
+    Context { root, identity, defaults, trust, trust_env, mounts }
 }

@@ -7,6 +7,7 @@ mod sockets;
 mod trust;
 mod tunnel;
 mod usage;
+mod volumes;
 
 use std::cell::RefCell;
 use std::convert::Infallible;

@@ -6,7 +6,7 @@ use aenv_types::agent::{INIT_PATH, Init, SYNC_PATH, USAGE_PATH, Usage};
 use aenv_types::{causes, random_bytes};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
-use hyper::{Method, Request, header};
+use hyper::{Method, Request, StatusCode, header};
 
 use super::route::whole;
 use super::{End, Guest, Route};
@@ -23,6 +23,8 @@ pub enum AgentError {
     Silent(Duration),
     #[error("the guest's agent failed: {0}")]
     Failed(String),
+    #[error("{0}")]
+    MountPoint(String),
     #[error("{0}")]
     Ended(End),
 }
@@ -47,6 +49,7 @@ impl Guest {
             entropy: random_bytes(),
             defaults: self.defaults.clone(),
             trust: self.trusts_egress.then(|| self.parts.config.egress_certificate.clone()),
+            mounts: self.mounts.clone(),
         };
         let body = serde_json::to_vec(&init).map_err(failed)?;
         self.ask(Method::POST, INIT_PATH, "application/json", body, limit).await.map(drop)
@@ -105,6 +108,12 @@ impl Route {
                 return Ok(body);
             }
             let text: String = String::from_utf8_lossy(&body).chars().take(500).collect();
+            if path == INIT_PATH && head.status == StatusCode::CONFLICT {
+                let fault: serde_json::Value = serde_json::from_slice(&body).map_err(failed)?;
+                let message = fault["message"].as_str().unwrap_or_default().chars();
+                let printable = message.filter(|c| !c.is_control());
+                return Err(AgentError::MountPoint(printable.take(2000).collect()));
+            }
             Err(AgentError::Failed(format!("{} {}", head.status, text.escape_debug())))
         };
         tokio::time::timeout(limit, exchange).await.map_err(|_| AgentError::Silent(limit))?

@@ -77,6 +77,7 @@ impl Guest {
             devices,
             platform: self.parts.config.runtime.platform().clone(),
             system: self.system.clone(),
+            had_volumes: self.volumes.is_some(),
         })
     }
 

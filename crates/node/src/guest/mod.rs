@@ -13,6 +13,7 @@ use std::time::Duration;
 use aenv_disks::Export;
 use aenv_net::Link;
 use aenv_types::agent::Identity;
+use aenv_types::sandbox::Mount;
 use aenv_types::{BlobId, Defaults, Machine, SnapshotId, System};
 use aenv_vmm::Vm;
 use tokio::sync::{OwnedSemaphorePermit, watch};
@@ -60,6 +61,7 @@ pub(crate) struct Guest {
     vm: Box<dyn Vm>,
     files: Files,
     link: Link,
+    volumes: Option<aenv_volumes::Server>,
     route: Route,
     end: watch::Sender<Option<End>>,
     _reservation: OwnedSemaphorePermit,
@@ -69,6 +71,7 @@ pub(crate) struct Guest {
     identity: Option<Identity>,
     defaults: Defaults,
     trusts_egress: bool,
+    mounts: Vec<Mount>,
     /// What the next capture is a child of.
     parent: Option<SnapshotId>,
     /// Blobs that it has written and that no recorded snapshot is known to hold.

@@ -4,10 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_disks::DisksError;
+use aenv_net::Link;
 use aenv_types::agent::{Identity, READY_LINE};
-use aenv_types::network::Egress;
+use aenv_types::network::{Egress, VOLUME_PORT};
+use aenv_types::sandbox::Mount;
 use aenv_types::{BlobId, Defaults, Machine, Memory, Platform, SnapshotId};
 use aenv_vmm::{Spec, Vm};
+use aenv_volumes::{Server, VolumeError};
 use tokio::sync::watch;
 
 use super::{AgentError, End, Files, Guest, Route};
@@ -29,6 +32,8 @@ pub enum RestoreError {
     Network(#[source] Cause),
     #[error("cannot attach the guest's disk and memory")]
     Files(#[from] DisksError),
+    #[error(transparent)]
+    Volumes(#[from] VolumeError),
     #[error("cannot read the saved device state")]
     Devices(#[source] Cause),
     #[error("cannot start the VMM")]
@@ -49,6 +54,9 @@ pub(crate) struct Start<'a> {
     pub defaults: Defaults,
     pub identity: Option<Identity>,
     pub egress: &'a Egress,
+    pub mounts: &'a [Mount],
+    /// The sandbox has run before.
+    pub resumes: bool,
 }
 
 impl Guest {
@@ -72,6 +80,7 @@ impl Guest {
         };
         let (link, files, devices) =
             tokio::try_join!(link, attach(parts, &start), devices(parts, &start))?;
+        let volumes = serve_volumes(parts, &start, &link)?;
         let spec = Spec {
             machine: start.machine,
             jails: &config.jails,
@@ -95,6 +104,7 @@ impl Guest {
             vm,
             files,
             link,
+            volumes,
             end,
             _reservation: reservation,
             machine: start.machine,
@@ -102,11 +112,17 @@ impl Guest {
             identity: start.identity,
             defaults: start.defaults,
             trusts_egress: !start.egress.headers.is_empty(),
+            mounts: start.mounts.to_vec(),
             parent: start.parent.cloned(),
             unrecorded: Vec::new(),
             behind: Duration::ZERO,
         };
         let mut greeted = guest.greet().await;
+        // A sandbox whose owner put a file in a volume's place must still resume.
+        if let (true, Err(AgentError::MountPoint(why))) = (start.resumes, &greeted) {
+            tracing::warn!("{why}");
+            greeted = Ok(());
+        }
         if greeted.is_ok() && start.memory.is_none() {
             greeted = guest.launch_services().await;
         }
@@ -125,6 +141,19 @@ impl Guest {
         }
         self.link.set_egress(egress).await.map_err(|error| RestoreError::Network(error.into()))
     }
+}
+
+/// Comes before the VMM, as a restored guest calls at once, and backs off if it is refused.
+fn serve_volumes(
+    parts: &Parts,
+    start: &Start<'_>,
+    link: &Link,
+) -> Result<Option<Server>, VolumeError> {
+    let needed = !start.mounts.is_empty() || start.memory.is_some_and(|memory| memory.had_volumes);
+    let Some(identity) = start.identity.as_ref().filter(|_| needed) else { return Ok(None) };
+    let listener = link.listen(VOLUME_PORT).map_err(VolumeError::Serve)?;
+    let ids: Vec<_> = start.mounts.iter().map(|mount| mount.volume.clone()).collect();
+    parts.config.volumes.serve(listener, &identity.sandbox, &ids).map(Some)
 }
 
 async fn attach(parts: &Parts, start: &Start<'_>) -> Result<Files, RestoreError> {

@@ -15,6 +15,8 @@ pub enum CommandError {
     Stopping,
     #[error("its template was deleted")]
     SnapshotGone,
+    #[error("the volume `{0}` was deleted")]
+    VolumeGone(String),
     #[error("snapshot {0} is torn: the host went down before it was on the disk")]
     Torn(SnapshotId),
     #[error("its size can change only when it resumes without its memory")]

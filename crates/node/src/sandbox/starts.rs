@@ -66,6 +66,7 @@ impl Task {
         match catalog.add_sandbox(&sandbox, new.idempotency_key.as_deref()).await? {
             Admission::Added => {}
             Admission::SnapshotGone => return Err(CommandError::SnapshotGone),
+            Admission::VolumeGone(name) => return Err(CommandError::VolumeGone(name)),
             Admission::Repeats(id) => return Ok(Created::Repeats(id)),
         }
         let length = TimeDelta::seconds(sandbox.settings.timeout_seconds.into());
@@ -180,6 +181,8 @@ impl Task {
                 template: sandbox.template.clone(),
             }),
             egress: &egress,
+            mounts: &sandbox.settings.mounts,
+            resumes: sandbox.state != State::Starting,
         };
         let guest = Guest::start(&self.parts, start).await?;
 

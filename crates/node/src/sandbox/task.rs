@@ -215,6 +215,7 @@ impl Task {
     pub async fn remove(&mut self, why: End) -> Result<()> {
         let garbage = self.parts.config.catalog.remove_sandbox(&self.id).await?;
         self.end_run(why);
+        self.parts.config.volumes.forget(&self.id);
         *self.notes.journal() = Journal::default();
         self.parts.keeper.delete(garbage.ok_or(CommandError::NotFound)?);
         Ok(())

@@ -91,6 +91,8 @@ impl Node {
             defaults,
             identity: None,
             egress: &egress,
+            mounts: &[],
+            resumes: false,
         };
         let starting = self.stopping.run_until_cancelled(Guest::start(&self.parts, start));
         let mut guest = starting.await.ok_or(PrepareError::Stopping)??;

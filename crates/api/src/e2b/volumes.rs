@@ -1,0 +1,104 @@
+//! Volumes. Their files have routes of their own.
+
+use aenv_control::MountRequest;
+use aenv_types::sandbox::Mount;
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use crate::error::Result;
+use crate::extract::{Body, Path};
+use crate::router::Routes;
+use crate::{Api, Shared};
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(create_volume, list_volumes))
+        .routes(routes!(get_volume, delete_volume))
+}
+
+#[derive(Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct VolumeMount {
+    /// The volume's name.
+    name: String,
+    /// An absolute path in the sandbox.
+    path: String,
+}
+
+impl VolumeMount {
+    pub fn of(mount: &Mount) -> Self {
+        Self { name: mount.name.clone(), path: mount.path.clone() }
+    }
+}
+
+impl From<VolumeMount> for MountRequest {
+    fn from(VolumeMount { name, path }: VolumeMount) -> Self {
+        Self { name, path }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+struct Volume {
+    #[serde(rename = "volumeID")]
+    volume_id: String,
+    name: String,
+}
+
+#[derive(Serialize, ToSchema)]
+struct VolumeAndToken {
+    #[serde(flatten)]
+    volume: Volume,
+    /// The bearer token for the volume's files.
+    token: String,
+    /// Always given: without it an SDK would send the files and the token to E2B's own hosts.
+    domain: String,
+}
+
+impl VolumeAndToken {
+    fn of(api: &Api, aenv_control::Volume { id, name, token }: aenv_control::Volume) -> Self {
+        let volume = Volume { volume_id: id.into(), name };
+        Self { volume, token, domain: api.info.domain.clone() }
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct NewVolume {
+    name: String,
+}
+
+/// Make an empty volume.
+#[utoipa::path(post, path = "/volumes", request_body = NewVolume,
+    responses((status = 201, body = VolumeAndToken)))]
+async fn create_volume(
+    State(api): Shared,
+    Body(new): Body<NewVolume>,
+) -> Result<(StatusCode, Json<VolumeAndToken>)> {
+    let volume = api.control.add_volume(new.name).await?;
+    Ok((StatusCode::CREATED, Json(VolumeAndToken::of(&api, volume))))
+}
+
+/// List volumes, by name.
+#[utoipa::path(get, path = "/volumes", responses((status = 200, body = Vec<Volume>)))]
+async fn list_volumes(State(api): Shared) -> Result<Json<Vec<Volume>>> {
+    let volumes = api.control.volumes().await?.into_iter();
+    Ok(Json(volumes.map(|v| Volume { volume_id: v.id.into(), name: v.name }).collect()))
+}
+
+/// Describe a volume, with its token.
+#[utoipa::path(get, path = "/volumes/{id}", params(("id" = String, Path)),
+    responses((status = 200, body = VolumeAndToken)))]
+async fn get_volume(State(api): Shared, Path(id): Path<String>) -> Result<Json<VolumeAndToken>> {
+    Ok(Json(VolumeAndToken::of(&api, api.control.volume(&id).await?)))
+}
+
+/// Delete a volume and its files, unless a running or paused sandbox mounts it.
+#[utoipa::path(delete, path = "/volumes/{id}", params(("id" = String, Path)), responses((status = 204)))]
+async fn delete_volume(State(api): Shared, Path(id): Path<String>) -> Result<StatusCode> {
+    api.control.delete_volume(&id).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,201 @@
+//! Volumes: directories that outlive the sandboxes that mount them.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use aenv_catalog::{Volume, VolumeRemoval};
+use aenv_types::sandbox::Mount;
+use aenv_types::{causes, random_hex};
+use aenv_volumes::{ContentError, VolumeError, VolumePath, Volumes};
+
+use crate::{Control, Kind, Refusal, Result};
+
+const MOST_NAME_CHARS: usize = 128;
+const MOST_MOUNTS: usize = 16;
+const MOST_PATH_BYTES: usize = 1024;
+const MOST_SANDBOXES_NAMED: usize = 10;
+/// The guest's kernel and agent need these as they are.
+const RESERVED: [&str; 5] = ["/dev", "/proc", "/sys", "/lib/modules", "/usr/lib/modules"];
+
+#[derive(Debug)]
+pub struct MountRequest {
+    pub name: String,
+    pub path: String,
+}
+
+/// The files of one volume.
+#[derive(Clone, Debug)]
+pub struct Content(Arc<aenv_volumes::Volume>);
+
+impl Content {
+    /// Runs `work` on a thread that may block, and says in a refusal what could not be done.
+    pub async fn at<T: Send + 'static>(
+        &self,
+        action: &str,
+        path: &str,
+        work: impl FnOnce(&aenv_volumes::Volume, &VolumePath) -> std::result::Result<T, ContentError>
+        + Send
+        + 'static,
+    ) -> Result<T> {
+        let (volume, parsed) = (Arc::clone(&self.0), path.parse());
+        let done = blocking(move || work(&volume, &parsed?)).await;
+        done.map_err(|refusal| refusal.cannot(format_args!("{action} {path:?}")))
+    }
+}
+
+impl From<ContentError> for Refusal {
+    fn from(error: ContentError) -> Self {
+        let kind = match error {
+            ContentError::NotFound => Kind::NotFound,
+            ContentError::Exists => Kind::Conflict,
+            ContentError::Outside | ContentError::Invalid(_) => Kind::Invalid,
+            ContentError::Io(_) => Kind::Fault,
+        };
+        Self::new(kind, causes(&error))
+    }
+}
+
+impl From<VolumeError> for Refusal {
+    fn from(error: VolumeError) -> Self {
+        Self::new(Kind::Fault, causes(&error))
+    }
+}
+
+async fn blocking<T: Send + 'static, E: Into<Refusal> + Send + 'static>(
+    work: impl FnOnce() -> std::result::Result<T, E> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(crashed)?.map_err(Into::into)
+}
+
+fn crashed(error: tokio::task::JoinError) -> Refusal {
+    Refusal::new(Kind::Fault, error.to_string())
+}
+
+fn not_found(id: &str) -> Refusal {
+    Refusal::new(Kind::NotFound, format!("the volume {id:?} does not exist"))
+}
+
+impl Control {
+    pub async fn add_volume(&self, name: String) -> Result<Volume> {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
+        if !(1..=MOST_NAME_CHARS).contains(&name.len()) || !name.chars().all(allowed) {
+            return Err(Refusal::invalid(format!("{name:?} cannot be a volume's name"))
+                .hint(format!("it has up to {MOST_NAME_CHARS} letters, digits, `_` and `-`")));
+        }
+        // A task of its own, here and below: a dropped request must not leave files unrecorded.
+        let control = self.clone();
+        let added = tokio::spawn(async move {
+            let id = control.on_disk(Volumes::create).await?;
+            let volume = Volume { id, name, token: random_hex::<32>() };
+            let added = control.catalog.add_volume(&volume).await;
+            if let Ok(true) = added {
+                control.catalog.sync().await?;
+                return Ok(volume);
+            }
+            control.on_disk(move |volumes| volumes.delete(&volume.id)).await?;
+            added?;
+            Err(Refusal::new(
+                Kind::Conflict,
+                format!("the volume `{}` already exists", volume.name),
+            ))
+        });
+        added.await.map_err(crashed)?
+    }
+
+    pub async fn volume(&self, id: &str) -> Result<Volume> {
+        let parsed = id.parse().map_err(|_| not_found(id))?;
+        self.catalog.volume(&parsed).await?.ok_or_else(|| not_found(id))
+    }
+
+    pub async fn volumes(&self) -> Result<Vec<Volume>> {
+        Ok(self.catalog.volumes().await?)
+    }
+
+    pub async fn content(&self, volume: Volume) -> Result<Content> {
+        Ok(Content(Arc::new(self.on_disk(move |volumes| volumes.volume(&volume.id)).await?)))
+    }
+
+    pub async fn delete_volume(&self, id: &str) -> Result<()> {
+        let (Volume { id, name, .. }, control) = (self.volume(id).await?, self.clone());
+        let deleted = tokio::spawn(async move {
+            match control.catalog.remove_volume(&id).await? {
+                VolumeRemoval::Removed => {
+                    control.catalog.sync().await?;
+                    control.on_disk(move |volumes| volumes.delete(&id)).await
+                }
+                VolumeRemoval::NotFound => Err(not_found(id.as_str())),
+                VolumeRemoval::MountedBy(all) => {
+                    let named = all.iter().take(MOST_SANDBOXES_NAMED).map(|id| id.as_str());
+                    let mut who = named.collect::<Vec<_>>().join(", ");
+                    if all.len() > MOST_SANDBOXES_NAMED {
+                        who += &format!(" and {} more", all.len() - MOST_SANDBOXES_NAMED);
+                    }
+                    Err(Refusal::new(Kind::Conflict, format!("it is mounted by sandbox {who}"))
+                        .cannot(format_args!("delete the volume `{name}`"))
+                        .hint("delete the sandboxes that mount it first, paused ones too"))
+                }
+            }
+        });
+        deleted.await.map_err(crashed)?
+    }
+
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Volumes) -> std::result::Result<T, VolumeError> + Send + 'static,
+    ) -> Result<T> {
+        let volumes = self.node.volumes().clone();
+        blocking(move || work(&volumes)).await
+    }
+
+    pub(crate) async fn check_mounts(&self, requests: Vec<MountRequest>) -> Result<Vec<Mount>> {
+        if requests.len() > MOST_MOUNTS {
+            return Err(Refusal::invalid(format!("a sandbox has {MOST_MOUNTS} mounts at most")));
+        }
+        let mut mounts: Vec<Mount> = Vec::new();
+        for MountRequest { name, path } in requests {
+            let taken = RESERVED.into_iter().chain(mounts.iter().map(|mount| mount.path.as_str()));
+            check_path(&path, taken).map_err(|why| {
+                Refusal::invalid(format!("a volume cannot be mounted at {path:?}: {why}"))
+            })?;
+            let unknown = || Refusal { kind: Kind::Invalid, ..not_found(&name) };
+            let volume = self.catalog.volume_named(&name).await?.ok_or_else(unknown)?;
+            mounts.push(Mount { volume: volume.id, name, path });
+        }
+        Ok(mounts)
+    }
+}
+
+fn check_path<'a>(
+    path: &str,
+    mut taken: impl Iterator<Item = &'a str>,
+) -> std::result::Result<(), String> {
+    if !path.starts_with('/') {
+        return Err("the path is not absolute".into());
+    }
+    if path.len() > MOST_PATH_BYTES || path.contains(char::is_control) {
+        return Err(format!("a path has {MOST_PATH_BYTES} bytes at most and no control character"));
+    }
+    if path.split('/').any(|name| matches!(name, "." | "..")) {
+        return Err("the path has `.` or `..` in it".into());
+    }
+    let overlaps =
+        |other: &&str| Path::new(path).starts_with(other) || Path::new(other).starts_with(path);
+    taken.find(overlaps).map_or(Ok(()), |other| Err(format!("it overlaps {other}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mount_needs_a_plain_path_of_its_own() {
+        let check = |path| check_path(path, RESERVED.into_iter().chain(["/mnt/a"]));
+        for good in ["/data", "/mnt/ab", "/devices", "/home/user/my data/"] {
+            assert_eq!(check(good), Ok(()), "{good}");
+        }
+        for bad in ["", "data", "/", "//proc/1", "/a/../dev", "/a\0", "/mnt", "/mnt/a/", "/mnt/a/b"]
+        {
+            assert!(check(bad).is_err(), "{bad}");
+        }
+    }
+}

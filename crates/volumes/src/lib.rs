@@ -1,0 +1,20 @@
+//! Directories that outlive sandboxes. The API reaches them by path, and guests by NFS.
+//!
+//! Neither is trusted. A path is resolved by the kernel beneath the volume's root, a file handle
+//! is signed, and nothing but a regular file or a directory is ever opened for I/O.
+//! Calls block unless they say otherwise.
+
+mod content;
+mod entry;
+mod nfs;
+mod path;
+mod scratch;
+#[cfg(test)]
+mod tests;
+mod volume;
+
+pub use content::{Attributes, ContentError, Upload};
+pub use entry::{Entry, Listing};
+pub use nfs::Server;
+pub use path::VolumePath;
+pub use volume::{Volume, VolumeError, Volumes};

@@ -1,0 +1,131 @@
+//! NFS version 3 (RFC 1813) for one guest.
+//!
+//! A guest's calls are answered one at a time, from two buffers of a fixed size, so it can hold
+//! neither much memory nor many threads. Nothing that it relies on lives only in this process.
+
+mod attributes;
+mod caller;
+mod directories;
+mod files;
+mod handle;
+mod replies;
+mod rpc;
+#[cfg(test)]
+mod tests;
+mod xdr;
+
+use std::io;
+use std::net::{Shutdown, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use aenv_types::{SandboxId, VolumeId};
+use sha2::{Digest, Sha256};
+use tokio::net::TcpListener;
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
+
+pub(crate) use self::handle::check_handles;
+use self::replies::Replies;
+use crate::{Volume, VolumeError, Volumes};
+
+/// The most that one call reads or writes.
+const MOST_DATA: u32 = 512 << 10;
+/// Linux uses one for all its mounts, and another while it mounts.
+const MOST_CONNECTIONS: usize = 4;
+/// Only root in the guest can use a lower port, so no other user can claim to be somebody else.
+const FIRST_OPEN_PORT: u16 = 1024;
+
+/// A failure is told to the guest as the status nearest to its errno.
+type Result<T> = io::Result<T>;
+
+/// Serves until it is dropped.
+#[derive(Debug)]
+pub struct Server {
+    _accepting: AbortOnDropHandle<()>,
+}
+
+/// All that one guest can reach.
+struct Exports {
+    volumes: Vec<Volume>,
+    /// When it changes, a guest sends again what it has not had committed. The host's page cache
+    /// outlives this process, so only a reboot changes it.
+    write_verifier: [u8; 8],
+}
+
+struct Service {
+    exports: Exports,
+    replies: Mutex<Replies>,
+}
+
+impl Volumes {
+    /// Serves the volumes `ids`, and no others, to whoever connects. Needs a runtime's context.
+    pub fn serve(
+        &self,
+        listener: TcpListener,
+        sandbox: &SandboxId,
+        ids: &[VolumeId],
+    ) -> std::result::Result<Server, VolumeError> {
+        let service = Arc::new(Service::new(self, sandbox, ids)?);
+        Ok(Server { _accepting: AbortOnDropHandle::new(tokio::spawn(accept(listener, service))) })
+    }
+}
+
+impl Service {
+    fn new(
+        all: &Volumes,
+        sandbox: &SandboxId,
+        ids: &[VolumeId],
+    ) -> std::result::Result<Self, VolumeError> {
+        let volumes = ids.iter().map(|id| all.volume(id)).collect::<std::result::Result<_, _>>()?;
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").map_err(VolumeError::Serve)?;
+        let boot = Sha256::digest(boot);
+        let replies = Replies::open(&all.replies(sandbox)).map_err(VolumeError::Serve)?;
+        let exports = Exports { volumes, write_verifier: std::array::from_fn(|at| boot[at]) };
+        Ok(Self { exports, replies: Mutex::new(replies) })
+    }
+}
+
+async fn accept(listener: TcpListener, service: Arc<Service>) {
+    let mut connections = JoinSet::new();
+    loop {
+        tokio::select! {
+            accepted = listener.accept(), if connections.len() < MOST_CONNECTIONS => match accepted {
+                Ok((stream, peer)) if peer.port() < FIRST_OPEN_PORT => {
+                    connections.spawn(attend(stream, Arc::clone(&service)));
+                }
+                Ok(_) => {}
+                // Out of descriptors, as a rule. Trying again at once would only spin.
+                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+            },
+            Some(ended) = connections.join_next() => {
+                if let Ok(Err(error)) = ended {
+                    tracing::debug!(%error, "a guest's connection to its volumes ended");
+                }
+            }
+        }
+    }
+}
+
+/// Wakes the thread that is blocked on the stream.
+struct HangUp(Arc<TcpStream>);
+
+impl Drop for HangUp {
+    fn drop(&mut self) {
+        let _ = self.0.shutdown(Shutdown::Both);
+    }
+}
+
+/// The thread takes on the guest's users, so it is never one of a pool.
+async fn attend(stream: tokio::net::TcpStream, service: Arc<Service>) -> Result<()> {
+    let stream = Arc::new(stream.into_std()?);
+    stream.set_nonblocking(false)?;
+    let _hang_up = HangUp(Arc::clone(&stream));
+    let (finished, outcome) = oneshot::channel();
+    std::thread::Builder::new().name("nfs".into()).spawn(move || {
+        let served = caller::clear_umask().and_then(|()| rpc::converse(&*stream, &service));
+        let _ = finished.send(served);
+    })?;
+    outcome.await.map_err(io::Error::other)?
+}

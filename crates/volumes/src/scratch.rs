@@ -1,0 +1,89 @@
+//! Room beside the volumes for what is on its way in or out.
+
+use std::fs;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use aenv_types::random_hex;
+use rustix::fs::CWD;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Scratch(PathBuf);
+
+/// An unused name. Whatever has it when this is dropped is deleted.
+#[derive(Debug)]
+pub(crate) struct Place {
+    scratch: Scratch,
+    path: PathBuf,
+}
+
+impl Scratch {
+    /// Deletes what an earlier server left.
+    pub fn open(dir: PathBuf) -> io::Result<Self> {
+        fs::create_dir_all(&dir)?;
+        let scratch = Self(dir);
+        for left in fs::read_dir(&scratch.0)?.collect::<io::Result<Vec<_>>>()? {
+            drop(Place { scratch: scratch.clone(), path: left.path() });
+        }
+        Ok(scratch)
+    }
+
+    pub fn place(&self) -> Place {
+        Place { scratch: self.clone(), path: self.0.join(random_hex::<16>()) }
+    }
+
+    /// Takes a file or a tree out of `dir` in one step, and then deletes it.
+    pub fn discard(&self, dir: impl AsFd, name: &Path) -> io::Result<()> {
+        Ok(rustix::fs::renameat(dir, name, CWD, self.place().path())?)
+    }
+
+    /// A guest can nest directories deeper than any stack, so each is moved up here to be emptied.
+    /// No guest can swap a name that is directly in the scratch directory for a symlink.
+    fn delete(&self, path: &Path) -> io::Result<()> {
+        match fs::remove_file(path) {
+            Err(error) if error.kind() == io::ErrorKind::IsADirectory => {}
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            outcome => return outcome,
+        }
+        let batch = random_hex::<16>();
+        let numbered = |number: u64| self.0.join(format!("{batch}-{number}"));
+        fs::rename(path, numbered(0))?;
+        let (mut done, mut found) = (0, 1);
+        while done < found {
+            for entry in fs::read_dir(numbered(done))? {
+                let path = entry?.path();
+                match fs::remove_file(&path) {
+                    Err(error) if error.kind() == io::ErrorKind::IsADirectory => {
+                        fs::rename(&path, numbered(found))?;
+                        // It may have been swapped since it was seen to be a directory.
+                        if fs::symlink_metadata(numbered(found))?.is_dir() {
+                            found += 1;
+                        } else {
+                            fs::remove_file(numbered(found))?;
+                        }
+                    }
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                    outcome => outcome?,
+                }
+            }
+            fs::remove_dir(numbered(done))?;
+            done += 1;
+        }
+        Ok(())
+    }
+}
+
+impl Place {
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        if let Err(error) = self.scratch.delete(&self.path) {
+            tracing::warn!(%error, "some deleted files of a volume stay until the next start");
+        }
+    }
+}

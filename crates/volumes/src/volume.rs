@@ -1,0 +1,119 @@
+//! Where volumes lie.
+//!
+//! ```text
+//! ID/root/          the volume's files
+//! ID/key            signs its file handles
+//! replies/SANDBOX   what a guest was last told
+//! scratch/          uploads under way, and trees being deleted
+//! ```
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use aenv_types::{SandboxId, VolumeId, random_bytes};
+use rustix::fs::CWD;
+
+use crate::nfs;
+use crate::scratch::Scratch;
+
+#[derive(Debug, thiserror::Error)]
+pub enum VolumeError {
+    #[error("cannot prepare {}", .0.display())]
+    Prepare(PathBuf, #[source] io::Error),
+    #[error("cannot make the volume's directory")]
+    Create(#[source] io::Error),
+    #[error(
+        "volumes need file handles: a data directory on a filesystem such as ext4, XFS or Btrfs, \
+         and CAP_DAC_READ_SEARCH"
+    )]
+    NoHandles(#[source] io::Error),
+    #[error("cannot open the directory of volume {0}")]
+    Open(VolumeId, #[source] io::Error),
+    #[error("cannot delete the files of volume {0}")]
+    Delete(VolumeId, #[source] io::Error),
+    #[error("cannot serve volumes to the guest")]
+    Serve(#[source] io::Error),
+}
+
+#[derive(Clone, Debug)]
+pub struct Volumes {
+    dir: PathBuf,
+    scratch: Scratch,
+}
+
+#[derive(Debug)]
+pub struct Volume {
+    pub(crate) id: VolumeId,
+    pub(crate) root: File,
+    pub(crate) root_inode: u64,
+    pub(crate) key: [u8; 32],
+    pub(crate) scratch: Scratch,
+}
+
+impl Volumes {
+    pub fn open(dir: &Path) -> Result<Self, VolumeError> {
+        let prepare = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(dir.join("replies"))?;
+            // Guests choose owners and modes, setuid included, so no user of the host may get in.
+            fs::set_permissions(dir, Permissions::from_mode(0o700))?;
+            Scratch::open(dir.join("scratch"))
+        };
+        let scratch = prepare().map_err(|error| VolumeError::Prepare(dir.to_owned(), error))?;
+        Ok(Self { dir: dir.to_owned(), scratch })
+    }
+
+    /// Makes an empty volume in which any user of a guest may write.
+    pub fn create(&self) -> Result<VolumeId, VolumeError> {
+        let (id, staged) = (VolumeId::random(), self.scratch.place());
+        let root = staged.path().join("root");
+        let fill = || {
+            fs::create_dir_all(&root)?;
+            fs::set_permissions(&root, Permissions::from_mode(0o777))?;
+            let mut key = File::create_new(staged.path().join("key"))?;
+            key.write_all(&random_bytes::<32>())?;
+            key.sync_all()?;
+            File::open(staged.path())?.sync_all()?;
+            File::open(&root)
+        };
+        nfs::check_handles(&fill().map_err(VolumeError::Create)?)
+            .map_err(VolumeError::NoHandles)?;
+        fs::rename(staged.path(), self.dir.join(id.as_str()))
+            .and_then(|()| File::open(&self.dir)?.sync_all())
+            .map_err(VolumeError::Create)?;
+        Ok(id)
+    }
+
+    pub fn volume(&self, id: &VolumeId) -> Result<Volume, VolumeError> {
+        let dir = self.dir.join(id.as_str());
+        let open = || {
+            let (root, mut key) = (File::open(dir.join("root"))?, [0; 32]);
+            File::open(dir.join("key"))?.read_exact(&mut key)?;
+            let root_inode = root.metadata()?.ino();
+            Ok(Volume { id: id.clone(), root, root_inode, key, scratch: self.scratch.clone() })
+        };
+        open().map_err(|error| VolumeError::Open(id.clone(), error))
+    }
+
+    pub fn delete(&self, id: &VolumeId) -> Result<(), VolumeError> {
+        let discarded = self.scratch.discard(CWD, &self.dir.join(id.as_str()));
+        discarded.map_err(|error| VolumeError::Delete(id.clone(), error))
+    }
+
+    /// Drops what was kept for a sandbox that will never resume.
+    pub fn forget(&self, sandbox: &SandboxId) {
+        // Most sandboxes have none.
+        let _ = fs::remove_file(self.replies(sandbox));
+    }
+
+    pub(crate) fn replies(&self, sandbox: &SandboxId) -> PathBuf {
+        self.dir.join("replies").join(sandbox.as_str())
+    }
+}
+
+/// Names the very inode that `file` is open on, even a symlink, for calls that refuse `O_PATH`.
+pub(crate) fn path_of(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}
