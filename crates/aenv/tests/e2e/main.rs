@@ -11,6 +11,7 @@ mod network;
 mod ports;
 mod refusals;
 mod sdk;
+mod volumes;
 
 /// For requests that the client crate would not make.
 fn http() -> reqwest::Client {
