@@ -7,6 +7,7 @@ use aenv_types::agent::BOOT_MODULES_DIR;
 
 use crate::files::{At, FileError};
 
+const PAGE: usize = 4096;
 const DIRECTORY: usize = 0o040_000;
 const FILE: usize = 0o100_000;
 const CHARACTER_DEVICE: usize = 0o020_000;
@@ -28,6 +29,9 @@ pub(super) fn build(agent: &[u8], boot_modules: &Path) -> Result<Vec<u8>, FileEr
         archive.add(&name, FILE | 0o644, NO_DEVICE, &fs::read(&path).at("read", &path)?);
     }
     archive.add("TRAILER!!!", 0, NO_DEVICE, &[]);
+    // QEMU's microvm ends it just short of the top of memory. Only a size in whole pages keeps it
+    // out of the last page, where it would overwrite the ACPI tables and hang the boot.
+    archive.bytes.resize(archive.bytes.len().next_multiple_of(PAGE), 0);
     Ok(archive.bytes)
 }
 
