@@ -52,7 +52,8 @@ fn bz_image(sources: &Path, compressor: &str) -> PathBuf {
 /// Each entry's name, mode and contents.
 fn read_cpio(path: &Path) -> Vec<(String, usize, Vec<u8>)> {
     let (bytes, mut at, mut entries) = (fs::read(path).unwrap(), 0, Vec::new());
-    while at < bytes.len() {
+    assert!(bytes.len().is_multiple_of(4096), "QEMU needs whole pages");
+    while bytes[at..].iter().any(|&byte| byte != 0) {
         assert_eq!(&bytes[at..at + 6], b"070701");
         let field = |n: usize| {
             usize::from_str_radix(str::from_utf8(&bytes[at + 6 + n * 8..][..8]).unwrap(), 16)
