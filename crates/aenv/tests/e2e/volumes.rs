@@ -23,8 +23,7 @@ impl Volume {
     }
 
     async fn call(&self, method: Method, route: &str, body: &str) -> (u16, String) {
-        let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
-        let request = http.request(method, format!("{}/{route}", self.url));
+        let request = crate::http().request(method, format!("{}/{route}", self.url));
         let reply = request.bearer_auth(&self.token).body(body.to_owned()).send().await.unwrap();
         (reply.status().as_u16(), reply.text().await.unwrap())
     }
@@ -108,9 +107,10 @@ async fn a_bad_mount_is_refused_and_leaves_nothing() {
 #[tokio::test]
 async fn an_ordinary_user_and_the_api_share_a_volume() {
     let server = Server::start().await;
-    let passwd = Layer::default().file("etc/passwd", 0o644, "user:x:1000:1000::/:/bin/sh\n");
+    let extra = Layer::default().file("etc/passwd", 0o644, "user:x:1000:1000::/:/bin/sh\n");
+    let extra = extra.program("usr/bin/flock", "/usr/bin/flock");
     server
-        .pull_image(&Image::tiny().and(passwd).config(json!({"User": "user"})), "app")
+        .pull_image(&Image::tiny().and(extra).config(json!({"User": "user"})), "app")
         .await
         .unwrap();
     let volume = Volume::create(&server, "data").await;
@@ -135,7 +135,8 @@ async fn an_ordinary_user_and_the_api_share_a_volume() {
         "1000 775 directory\n1000 644 fifo"
     );
     assert_eq!(
-        sh("touch -d @5 e/a; truncate -s 3 note; flock note stat -c %Y e/b; cat note").await,
+        sh("touch -d @5 e/a; truncate -s 3 note; /usr/bin/flock note stat -c %Y e/b; cat note")
+            .await,
         "5\ntwo"
     );
     sh("mkdir many; cd many; for n in $(seq 600); do : > a-name-that-fills-a-listing-$n; done")
@@ -154,7 +155,7 @@ async fn an_open_file_outlives_a_rename_a_pause_a_restart_and_a_fork() {
     let volume = Volume::create(&server, "data").await;
     let sandbox = server.sandbox_with(mounting("data", "/data")).await;
     let holder = "mkdir /data/a; mkfifo /say; exec 3>> /data/a/log 4<> /say; echo open
-                  while read word <&4; do printf $word >&3; done";
+                  while read word <&4 && test $word != close; do printf $word >&3; done";
     start(&sandbox, holder).await;
     // Any call that ran twice would fail, and end the loop.
     let churn =
@@ -171,8 +172,7 @@ async fn an_open_file_outlives_a_rename_a_pause_a_restart_and_a_fork() {
         sandbox.resume().await.unwrap();
         let resumed = Instant::now();
         say(&sandbox, word).await;
-        eprintln!("RESUME {:?}", resumed.elapsed());
-        assert!(resumed.elapsed() < Duration::from_secs(20), "it waited for a timeout");
+        assert!(resumed.elapsed() < Duration::from_secs(15), "it waited for a timeout");
     }
     server.stop();
     server.restart().await;
@@ -182,6 +182,8 @@ async fn an_open_file_outlives_a_rename_a_pause_a_restart_and_a_fork() {
     let child = sandbox.fork(1).await.unwrap().remove(0).unwrap();
     say(&child, "5").await;
     assert_eq!(volume.read("b/moved").await, "12345");
+    // A guest trusts its cache of a file for as long as it has it open for writing.
+    sandbox.sh("echo close > /say").await;
     eventually("the parent sees it", async || sandbox.sh("cat /data/b/moved").await == "12345")
         .await;
 
