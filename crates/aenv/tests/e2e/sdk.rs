@@ -102,7 +102,7 @@ async fn javascript_uses_an_image_from_a_registry_over_tls() {
 
 #[tokio::test]
 async fn javascript_uses_the_whole_api_over_plain_http() {
-    let files = ["lifecycle.test.ts", "guest.test.ts"];
+    let files = ["lifecycle.test.ts", "guest.test.ts", "volumes.test.ts"];
     Rig::start(Seed::Base, Edge::Plain).await.node(&files);
 }
 
