@@ -220,3 +220,13 @@ async fn a_snapshot_leaves_its_volumes_out_and_a_boot_mounts_them_again() {
     sandbox.resume().await.unwrap();
     assert_eq!(sandbox.sh("cat /data/name").await, "old");
 }
+
+#[tokio::test]
+async fn a_write_larger_than_the_guests_dirty_limit_does_not_stall() {
+    let server = Server::start().await;
+    Volume::create(&server, "data").await;
+    let sandbox = server.sandbox_with(mounting("data", "/data")).await;
+    let began = Instant::now();
+    sandbox.sh("dd if=/dev/zero of=/data/large bs=1M count=100").await;
+    assert!(began.elapsed() < Duration::from_secs(28), "it waited for the default writeback");
+}

@@ -18,12 +18,24 @@ use crate::wire::{Code, Fault};
 const OPTIONS: &str = "vers=3,proto=tcp,mountvers=3,mountproto=tcp,sec=sys,hard,nolock,noacl,\
                        write=wait,actimeo=1,lookupcache=positive";
 
+/// Settings with their values for a guest that has volumes, and the kernel's defaults. Pages sent
+/// with `write=wait` count against the dirty limit until the periodic writeback commits them, so by
+/// default a large write would stand still for 30 s.
+const WRITEBACK: [(&str, &str, &str); 2] = [
+    ("/proc/sys/vm/dirty_expire_centisecs", "50", "3000"),
+    ("/proc/sys/vm/dirty_writeback_centisecs", "10", "500"),
+];
+
 /// Detaches the volumes that a snapshot came with, and mounts each of `mounts` that it can.
 pub fn replace(mounts: &[Mount]) -> Result<(), Fault> {
     let table = fs::read("/proc/self/mounts").step("list the mounts");
     for path in mount_points(&table.map_err(|error| Fault::internal(&error))?).iter().rev() {
         let detached = rustix::mount::unmount(path.as_slice(), UnmountFlags::DETACH);
         console::tolerate(detached.step(format_args!("detach {}", path.escape_ascii())));
+    }
+    for (setting, prompt, default) in WRITEBACK {
+        let set = fs::write(setting, if mounts.is_empty() { default } else { prompt });
+        console::tolerate(set.step(format_args!("set {setting}")));
     }
     let outcomes: Vec<_> = mounts.iter().map(mount).collect();
     outcomes.into_iter().collect()
