@@ -85,7 +85,7 @@ impl Process {
     pub async fn ended(&self) -> String {
         let status = self.status.clone().wait_for(Option::is_some).await.ok().and_then(|s| *s);
         let status = status.map_or("unknown status".to_owned(), |status| status.to_string());
-        match self.console.last_lines(5).join(" | ") {
+        match self.console.last_lines(12).join(" | ") {
             output if output.is_empty() => status,
             output => format!("{status}; last output: {output}"),
         }
