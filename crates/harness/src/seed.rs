@@ -61,7 +61,7 @@ fn copy(from: &Path, to: &Path, link: bool) {
 /// Runs in the namespace that the process began in, as the first set-up fetches packages.
 fn setup(dir: &Path, flags: &[&str]) {
     let mut command = Command::new("nsenter");
-    let outside = format!("/proc/{}/ns/net", rustix::process::getppid().unwrap().as_raw_nonzero());
+    let outside = crate::namespace::outside();
     command.arg(format!("--net={outside}")).arg(binary()).arg("setup").args(flags);
     output_of(command.arg("--data-dir").arg(dir));
 }

@@ -136,3 +136,33 @@ async fn a_burst_of_creates_waits_its_turn_and_none_fails() {
     futures_util::future::join_all(burst).await;
     assert_eq!(server.vmms().len(), 24);
 }
+
+#[tokio::test]
+async fn a_paused_sandbox_is_deleted_when_its_retention_ends() {
+    let mut server = Server::start().await;
+    let before = server.blobs();
+    let expiring = server.sandbox_with(json!({"pausedRetentionSeconds": 3600})).await;
+    let kept = server.sandbox().await;
+    for sandbox in [&expiring, &kept] {
+        sandbox.pause().await.unwrap();
+    }
+    server.stop();
+
+    // The shortest retention is an hour, so both pauses are moved back by two.
+    let catalog =
+        aenv_catalog::Catalog::open(&server.dir().join("private/catalog.db")).await.unwrap();
+    for sandbox in [&expiring, &kept] {
+        let mut record = catalog.sandbox(&sandbox.id().parse().unwrap()).await.unwrap().unwrap();
+        let aenv_types::sandbox::State::Paused(pause) = &mut record.state else { panic!() };
+        pause.at -= std::time::Duration::from_secs(7200);
+        catalog.update_sandbox(&record).await.unwrap();
+    }
+    catalog.close().await;
+    server.restart().await;
+
+    let listed = async || server.sandboxes(&Default::default()).await.unwrap();
+    eventually("one has gone", async || listed().await.len() == 1).await;
+    assert_eq!(listed().await[0]["sandboxID"], kept.id());
+    server.sandbox_named(kept.id()).await.kill().await.unwrap();
+    eventually("its blobs have gone", async || server.blobs() == before).await;
+}
