@@ -1,3 +1,4 @@
+# shellcheck shell=sh
 set -eu
 
 useradd --uid 1000 --user-group --groups sudo --create-home --shell /bin/bash user
