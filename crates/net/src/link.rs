@@ -151,7 +151,7 @@ impl Link {
 
     /// Replaces the policy in one step, and cuts the connections that it forbids.
     pub async fn set_egress(&self, egress: &Egress) -> Result<(), EgressError> {
-        self.enforce(Policy::new(egress, &self.shared.host.bans)?).await
+        self.enforce(Policy::new(egress, &self.shared.host.bans)?, true).await
     }
 
     /// Listens on the gateway's address. The guest may connect whatever its policy.
@@ -162,10 +162,10 @@ impl Link {
         self.namespace.enter(|| listen(port))
     }
 
-    pub(crate) async fn enforce(&self, policy: Policy) -> Result<(), EgressError> {
+    /// Looking for open connections takes a while, and is left out before there is a guest.
+    pub(crate) async fn enforce(&self, policy: Policy, has_guest: bool) -> Result<(), EgressError> {
         let (namespace, firewall) = (self.namespace.clone(), self.firewall.clone());
         let current = self.policy.clone();
-        let has_guest = *self.dialer.tap_working.borrow();
         // One piece of work, so that a caller who gives up cannot leave kernel and proxy at odds.
         blocking(move || {
             let mut firewall = firewall.lock().unwrap_or_else(PoisonError::into_inner);

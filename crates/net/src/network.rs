@@ -142,7 +142,7 @@ impl Network {
             None => create(&self.shared).await?,
         };
         if let Some(policy) = policy {
-            link.enforce(policy).await?;
+            link.enforce(policy, false).await?;
         }
         Ok(link)
     }

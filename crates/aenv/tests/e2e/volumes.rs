@@ -203,8 +203,9 @@ async fn a_snapshot_leaves_its_volumes_out_and_a_boot_mounts_them_again() {
     old.write("name", "old").await;
     new.write("name", "new").await;
     let sandbox = server.sandbox_with(mounting("old", "/data")).await;
-    let holder =
-        "mkfifo /go; exec 3>> /data/name; echo open; cat /go; echo more >&3; echo $? > /status";
+    // While the file's attributes are cached, the kernel reports the failure only at the sync.
+    let holder = "mkfifo /go; exec 3>> /data/name; echo open; cat /go; \
+                  echo more | dd conv=fsync >&3; echo $? > /status";
     start(&sandbox, holder).await;
     let snapshot = sandbox.snapshot(None).await.unwrap();
 
