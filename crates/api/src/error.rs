@@ -51,6 +51,7 @@ impl From<Refusal> for ApiError {
             }
             Kind::Full => (StatusCode::TOO_MANY_REQUESTS, None),
             Kind::Stopping => (StatusCode::SERVICE_UNAVAILABLE, None),
+            Kind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, Some("store_unavailable")),
             Kind::Fault => {
                 tracing::error!("{message}");
                 (StatusCode::INTERNAL_SERVER_ERROR, Some("platform_fault"))

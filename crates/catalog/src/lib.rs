@@ -1,6 +1,7 @@
 //! The SQL record of sandboxes, templates and snapshots. With the store, it is the only truth.
 #![forbid(unsafe_code)]
 
+pub mod builds;
 mod database;
 mod holds;
 mod page;
@@ -8,7 +9,7 @@ mod results;
 mod sandboxes;
 mod secrets;
 mod snapshots;
-mod templates;
+pub mod templates;
 #[cfg(test)]
 mod tests;
 mod volumes;

@@ -10,6 +10,8 @@ async fn catalog() -> (Catalog, tempfile::TempDir) {
 
 fn manifest(disk: &[&BlobId]) -> Manifest {
     Manifest {
+        drives: Vec::new(),
+        prefetch: None,
         version: Manifest::VERSION,
         id: SnapshotId::random(),
         parent: None,

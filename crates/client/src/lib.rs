@@ -1,6 +1,7 @@
 //! An HTTP client for an aenv server: its control plane, and the agents of its sandboxes.
 #![forbid(unsafe_code)]
 
+pub mod build;
 mod client;
 mod error;
 mod files;
@@ -10,6 +11,7 @@ mod process;
 mod pull;
 mod reply;
 mod sandbox;
+pub mod storage;
 
 pub use client::Client;
 pub use error::{Error, Refusal};

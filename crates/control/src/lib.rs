@@ -2,12 +2,15 @@
 //! It knows no VMM and no HTTP.
 #![forbid(unsafe_code)]
 
+pub mod builds;
+pub mod images;
 mod limits;
 mod names;
 mod outbound;
 mod refusal;
 mod sandboxes;
 mod secrets;
+pub mod storage;
 mod templates;
 mod volumes;
 

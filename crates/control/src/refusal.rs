@@ -4,7 +4,7 @@ use std::fmt;
 
 use aenv_catalog::CatalogError;
 use aenv_node::{AgentError, CapacityError, CaptureError, CommandError, PlaceholderError};
-use aenv_node::{PrepareError, PullError, RestoreError};
+use aenv_node::{PrepareError, RestoreError};
 use aenv_types::causes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +18,8 @@ pub enum Kind {
     /// There is no room now. There may be later.
     Full,
     Stopping,
+    /// The store or a registry does not answer. It may later.
+    Unavailable,
     /// A fault of the platform, not of the request or the guest.
     Fault,
 }
@@ -112,18 +114,14 @@ impl From<PrepareError> for Refusal {
     }
 }
 
-impl From<PullError> for Refusal {
-    fn from(error: PullError) -> Self {
-        Self { kind: Kind::Invalid, message: causes(&error), hint: error.hint() }
-    }
-}
-
 fn restore_kind(error: &RestoreError) -> Kind {
     match error {
         RestoreError::Capacity(error) => capacity_kind(error),
         RestoreError::Incompatible { .. } => Kind::Conflict,
         RestoreError::Agent(AgentError::MountPoint(_)) => Kind::Invalid,
         RestoreError::Agent(AgentError::Silent(_)) => Kind::Unresponsive,
+        RestoreError::Storage(error) if error.is_full() => Kind::Full,
+        RestoreError::Storage(error) if error.is_unavailable() => Kind::Unavailable,
         _ => Kind::Fault,
     }
 }

@@ -1,22 +1,15 @@
 //! Finding, making and deleting templates. A user's snapshot is one too.
 
-use std::sync::Arc;
-
 use aenv_catalog::{
     Build, BuildFilter, Level, NewBuild, Page, PageRequest, Published, TemplateKind,
 };
-use aenv_image::Source;
-use aenv_types::pull::{PullEvent, PullRequest};
-use aenv_types::{Machine, SnapshotId, causes};
-use tokio::sync::mpsc;
+use aenv_types::SnapshotId;
 
 use crate::names::{DEFAULT_TAG, TemplateRef};
 use crate::{Control, Kind, Refusal, Result};
 
 /// How many names are compared with a mistyped one.
 const MOST_CANDIDATES: u32 = 10_000;
-/// Progress is dropped, not queued, for a reader that is this far behind.
-const PROGRESS_BACKLOG: usize = 1024;
 
 impl Control {
     pub(crate) async fn find(&self, wanted: &TemplateRef) -> Result<Option<Build>> {
@@ -133,43 +126,6 @@ impl Control {
             }
             Published::NameTaken => Err(name_taken(name.unwrap_or_default())),
         }
-    }
-
-    /// Makes a template from an image. Once accepted, it goes on whether or not anybody listens.
-    pub async fn pull(&self, request: PullRequest) -> Result<mpsc::Receiver<PullEvent>> {
-        let name = self.check_name(&request.name, TemplateKind::Image).await?;
-        let source: Source =
-            request.image.parse().map_err(|error| Refusal::invalid(causes(&error)))?;
-        let usual = Machine::default();
-        let machine = Machine {
-            cpus: request.cpus.unwrap_or(usual.cpus),
-            memory_mib: request.memory_mib.unwrap_or(usual.memory_mib),
-            ..usual
-        };
-        let (events, receiver) = mpsc::channel(PROGRESS_BACKLOG);
-        let (control, progress) = (self.clone(), events.clone());
-        let report = Arc::new(move |event| drop(progress.try_send(event)));
-        tokio::spawn(async move {
-            let image = source.to_string();
-            let pulled = async {
-                let (manifest, _hold) = control
-                    .node
-                    .pull(source, request.credentials, machine, request.startup, report)
-                    .await?;
-                control.publish(Some(&name), TemplateKind::Image, &image, &manifest.id).await
-            };
-            let last = match pulled.await.map_err(|refusal| refusal.cannot(format!("pull {image}")))
-            {
-                Ok(build) => PullEvent::Done {
-                    template: build.template,
-                    build: build.id,
-                    name: request.name.to_lowercase(),
-                },
-                Err(Refusal { message, hint, .. }) => PullEvent::Failed { message, hint },
-            };
-            let _ = events.send(last).await;
-        });
-        Ok(receiver)
     }
 }
 

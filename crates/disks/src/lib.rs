@@ -5,7 +5,9 @@
 #![forbid(unsafe_code)]
 
 mod client;
+mod config;
 mod daemon;
+pub mod export;
 mod flatten;
 mod import;
 mod protocol;
@@ -13,7 +15,9 @@ mod run_dir;
 mod source;
 
 pub use client::{Disks, DisksError, Export};
-pub use daemon::{DaemonConfig, DaemonError, run_daemon};
+pub use config::DaemonConfig;
+pub use daemon::{DaemonError, run_daemon};
+pub use export::DiskExport;
 pub use flatten::{FlattenError, flatten};
 pub use import::{ImportError, import_file};
 

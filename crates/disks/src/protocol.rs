@@ -30,6 +30,8 @@ impl Lease {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Kind {
     Drive,
+    /// A drive as a ublk device.
+    Device,
     Shared,
     Recorder,
 }

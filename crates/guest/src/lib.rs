@@ -6,6 +6,7 @@
 mod accounts;
 pub mod agent;
 pub mod boot;
+mod build;
 pub mod console;
 mod context;
 mod files;

@@ -18,14 +18,15 @@
 //! | `AENV_TEST_BINARY` | the `aenv` to test, if not the one beside the test |
 #![allow(clippy::unwrap_used, reason = "a failure here is a failure of the test")]
 
-mod image;
+pub mod image;
 mod internet;
 mod namespace;
 mod program;
-mod registry;
+pub mod registry;
 mod seed;
 mod server;
 mod shell;
+pub mod storage;
 mod swap;
 mod wait;
 

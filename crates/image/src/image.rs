@@ -189,3 +189,10 @@ impl Blobs {
 async fn read_blob(path: PathBuf) -> Result<Vec<u8>, OpenError> {
     blocking(move || layout::read_document(path)).await
 }
+
+/// How the operator wants registries reached.
+#[derive(Clone, Debug, Default)]
+pub struct Registries {
+    /// Hosts that may be reached over plain HTTP.
+    pub insecure: Vec<String>,
+}

@@ -23,7 +23,7 @@ pub use convert::{ConvertError, base_key, convert, format, layer_key};
 pub use credentials::{CredentialsError, docker_credentials};
 pub use error::{FetchError, Mismatch, OpenError};
 pub use fetch::FetchedLayer;
-pub use image::{Image, LayerInfo, PullOptions};
+pub use image::{Image, LayerInfo, PullOptions, Registries};
 pub use registry::RegistryError;
 pub use source::{InvalidSource, Reference, Source};
 pub use unpack::UnpackError;

@@ -4,21 +4,23 @@
 //! ([`sandbox`]) puts those in order and records them; [`template`] makes what they start from.
 #![forbid(unsafe_code)]
 
+pub mod build;
 mod capacity;
 mod guest;
-mod keeper;
 mod keyed_lock;
 mod node;
 mod parts;
 mod placeholders;
 mod sandbox;
-mod template;
+pub mod storage;
+pub mod template;
+mod variants;
 
 pub use capacity::{Capacity, CapacityError};
 pub use guest::{AgentError, CaptureError, End, RequestBody, RestoreError, Route, RouteError};
-pub use keeper::Hold;
 pub use node::{Node, OpenError};
 pub use parts::Config;
 pub use placeholders::{PlaceholderError, resolve_secrets};
 pub use sandbox::{Captured, CommandError, Connected, Keep, Live, NewSandbox, Resume};
-pub use template::{PrepareError, PullError};
+pub use storage::Hold;
+pub use variants::PrepareError;

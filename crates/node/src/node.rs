@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{CatalogError, Garbage, Holder};
+use aenv_catalog::{CatalogError, Garbage};
 use aenv_types::{causes, now};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::keeper::Keeper;
 use crate::keyed_lock::KeyedLock;
 use crate::parts::{Config, Parts};
 use crate::sandbox::Tasks;
+use crate::storage::{self, Keeper};
 
 /// Retention is counted in hours, so this is prompt enough.
 const LOOK_FOR_DUE_EVERY: Duration = Duration::from_secs(30);
@@ -38,26 +38,22 @@ impl Node {
     pub async fn open(config: Config) -> Result<Self, OpenError> {
         let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
         let parts = Arc::new(Parts {
-            keeper: Keeper::start(
-                config.catalog.clone(),
-                config.store.clone(),
-                config.disks.clone(),
-            ),
+            keeper: Keeper::start(&config),
             boot_id: boot_id.map_err(OpenError::BootId)?.trim().to_owned(),
+            builds: crate::build::Builds::default(),
             making: KeyedLock::default(),
             tasks: TaskTracker::new(),
             config,
         });
-        recover(&parts).await?;
-        Ok(Self {
-            tasks: Tasks::new(Arc::clone(&parts)),
-            parts,
-            stopping: CancellationToken::new(),
-        })
+        forget_lost(&parts).await?;
+        storage::recover(&parts).await?;
+        let tasks = Tasks::new(Arc::clone(&parts));
+        Ok(Self { tasks, parts, stopping: CancellationToken::new() })
     }
 
     /// Resumes what the last stop paused, and from then on deletes paused sandboxes on time.
     pub async fn attend_to_paused(&self) -> Result<(), CatalogError> {
+        self.attend_to_store();
         self.queue_due().await?;
         let node = self.clone();
         tokio::spawn(self.stopping.clone().run_until_cancelled_owned(async move {
@@ -99,31 +95,13 @@ impl Node {
     }
 }
 
-async fn recover(parts: &Parts) -> Result<(), OpenError> {
-    let Config { catalog, store, system, modules_image, .. } = &parts.config;
-    // What these leave behind is found below, with every other blob that nothing holds.
-    let _ = catalog.release_all_work().await?;
+/// What these leave behind is found with every other blob that nothing holds.
+async fn forget_lost(parts: &Parts) -> Result<(), CatalogError> {
+    let catalog = &parts.config.catalog;
     for id in catalog.unpaused_sandboxes().await? {
         tracing::warn!(sandbox = %id, "it was lost when the previous server ended without a stop");
         let _ = catalog.remove_sandbox(&id).await?;
         parts.config.volumes.forget(&id);
-    }
-    // This server's own hold, which the next one releases above.
-    catalog.hold_blob(&Holder::work(), &system.modules).await?;
-
-    let (store, modules, image) = (store.clone(), system.modules.clone(), modules_image.clone());
-    let blobs = tokio::task::spawn_blocking(move || {
-        let blobs = store.list()?;
-        if !blobs.contains(&modules) {
-            aenv_disks::import_file(&store, &modules, &image)?;
-            store.sync(&[modules])?;
-        }
-        Ok(blobs)
-    });
-    let blobs = blobs.await.map_err(Into::into).flatten().map_err(OpenError::Store)?;
-    parts.keeper.delete(catalog.unheld(blobs).await?);
-    for snapshot in catalog.unsynced_snapshots(&parts.boot_id).await? {
-        parts.keeper.sync(snapshot);
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use aenv_catalog::Catalog;
-use aenv_disks::Disks;
+use aenv_disks::{DiskExport, Disks};
 use aenv_net::Network;
 use aenv_store::Store;
 use aenv_types::System;
@@ -13,8 +13,8 @@ use aenv_volumes::Volumes;
 use tokio_util::task::TaskTracker;
 
 use crate::Capacity;
-use crate::keeper::Keeper;
 use crate::keyed_lock::KeyedLock;
+use crate::storage::{self, Keeper};
 
 /// The parts that a node is built from.
 #[derive(Debug)]
@@ -36,13 +36,17 @@ pub struct Config {
     pub egress_certificate: String,
     /// Where downloads wait to be converted.
     pub scratch: PathBuf,
-    pub insecure_registries: Vec<String>,
+    pub registries: aenv_image::Registries,
+    pub storage: storage::Config,
+    pub disk_export: DiskExport,
 }
 
 #[derive(Debug)]
 pub(crate) struct Parts {
     pub config: Config,
     pub keeper: Keeper,
+    #[allow(dead_code, reason = "builds use it")]
+    pub builds: crate::build::Builds,
     /// The host's boot id.
     pub boot_id: String,
     /// Keeps two callers from making the same layer or variant at once.

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub mod agent;
+pub mod build;
 mod cause;
 mod id;
 mod manifest;
@@ -9,13 +10,16 @@ pub mod network;
 pub mod pull;
 pub mod sandbox;
 pub mod server;
+pub mod storage;
 
 pub use cause::causes;
 pub use id::{
     BlobId, BuildId, InvalidId, SandboxId, SnapshotId, TemplateId, VolumeId, random_bytes,
     random_hex,
 };
-pub use manifest::{Defaults, Machine, Manifest, Memory, Platform, RuntimeKind, Startup, System};
+pub use manifest::{
+    Defaults, Drive, Machine, Manifest, Memory, Platform, RuntimeKind, Startup, System,
+};
 
 /// Bytes in a mebibyte.
 pub const MIB: u64 = 1 << 20;

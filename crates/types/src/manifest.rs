@@ -21,6 +21,20 @@ pub struct Manifest {
     pub disk: Vec<BlobId>,
     /// Absent in a snapshot that restores by booting its disk.
     pub memory: Option<Memory>,
+    /// Further disks, in the order in which the guest has them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub drives: Vec<Drive>,
+    /// What a start and a first command read, so that a cold node can fetch it ahead.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prefetch: Option<BlobId>,
+}
+
+/// A disk besides the root's.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Drive {
+    /// Bottom first. In a template's snapshot there are none: each sandbox puts in its own.
+    pub layers: Vec<BlobId>,
+    pub writable: bool,
 }
 
 impl Manifest {
@@ -30,7 +44,15 @@ impl Manifest {
     pub fn blobs(&self) -> impl Iterator<Item = &BlobId> {
         let memory =
             self.memory.iter().flat_map(|m| m.layers.iter().chain([&m.devices, &m.system.modules]));
-        self.disk.iter().chain(memory)
+        let drives = self.drives.iter().flat_map(|drive| &drive.layers);
+        self.disk.iter().chain(drives).chain(memory).chain(&self.prefetch)
+    }
+
+    /// Each list of layers.
+    pub fn stacks_mut(&mut self) -> impl Iterator<Item = &mut Vec<BlobId>> {
+        let drives = self.drives.iter_mut().map(|drive| &mut drive.layers);
+        let memory = self.memory.iter_mut().map(|memory| &mut memory.layers);
+        [&mut self.disk].into_iter().chain(drives).chain(memory)
     }
 }
 

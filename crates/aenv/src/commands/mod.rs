@@ -3,6 +3,7 @@
 
 mod attach;
 mod auth;
+mod build;
 mod completions;
 mod discover;
 mod env;
@@ -10,6 +11,7 @@ mod exec;
 mod explain;
 mod forward;
 mod ids;
+mod images;
 mod lifecycle;
 mod list;
 mod logs;
@@ -35,8 +37,10 @@ use crate::{Global, failure};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
-    /// Make a template from an image
-    Pull(pull::Args),
+    #[command(flatten)]
+    Images(images::Command),
+    /// Make a template from a Dockerfile
+    Build(Box<build::Args>),
     /// Start a sandbox and attach a shell to it
     Start(shell::StartArgs),
     /// Attach a new shell to a sandbox, resuming it if it is paused
@@ -109,7 +113,8 @@ async fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Start(args) => return shell::start(&client()?, args, global).await,
         Command::Connect(args) => return shell::connect(&client()?, &args).await,
         Command::Exec(args) => return exec::run(&client()?, args).await,
-        Command::Pull(args) => pull::run(&client()?, args, global).await,
+        Command::Images(command) => images::run(command, global).await,
+        Command::Build(args) => build::run(&client()?, *args, global).await,
         Command::List(args) => list::list(&client()?, args, global).await,
         Command::Inspect(args) => list::inspect(&client()?, &args, global).await,
         Command::Logs(args) => logs::run(&client()?, &args, global).await,

@@ -14,7 +14,7 @@ use crate::data_dir::DataDir;
 pub fn run(data_dir: &DataDir) -> Result<()> {
     rustix::process::setsid().context("cannot leave the server's session")?;
     super::start_log(tracing::Level::INFO)?;
-    let config = DaemonConfig { store: data_dir.store(), run_dir: data_dir.run() };
+    let config = DaemonConfig::new(data_dir.store(), data_dir.run());
     Ok(aenv_disks::run_daemon(&config, || println!("ready"))?)
 }
 

@@ -24,16 +24,28 @@ use sha2::{Digest, Sha256};
 
 use super::claim::Claim;
 use super::daemon::Daemon;
-use super::{AGENT, runtime};
+use super::{AGENT, export, registries, runtime, storage};
 use crate::data_dir::DataDir;
 
 /// Enough for a fork of the usual size to find its namespaces made.
 const SPARE_LINKS: usize = 8;
 
-/// What guests and pulls may reach.
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    storage: storage::Args,
+    #[command(flatten)]
+    export: export::Args,
+    #[command(flatten)]
+    registries: registries::Args,
+    #[command(flatten)]
+    reach: Reach,
+}
+
+/// What guests may reach.
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Network")]
-pub struct Reach {
+struct Reach {
     /// A private range that guests may reach, such as a package mirror's; may be repeated
     #[arg(long, value_name = "CIDR", value_parser = range)]
     allow_private: Vec<IpNet>,
@@ -43,9 +55,6 @@ pub struct Reach {
     /// Certificates in PEM to trust, besides the system's, when injecting headers into HTTPS
     #[arg(long, value_name = "FILE")]
     upstream_ca: Option<PathBuf>,
-    /// A registry to pull from over plain HTTP; may be repeated
-    #[arg(long, value_name = "HOST")]
-    insecure_registry: Vec<String>,
 }
 
 fn range(text: &str) -> Result<IpNet> {
@@ -72,7 +81,7 @@ impl Engine {
         data_dir: &DataDir,
         kernel: &Kernel,
         wanted: &runtime::Args,
-        reach: &Reach,
+        options: &Options,
     ) -> Result<Self> {
         let claim = Claim::take(data_dir)?;
         let runtime = runtime::choose(wanted, data_dir, Some(kernel)).await?.runtime;
@@ -84,12 +93,15 @@ impl Engine {
         let most = rustix::process::getrlimit(Resource::Nofile).maximum;
         rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
 
+        let storage = options.storage.settle(data_dir)?;
+        let disk_export = options.export.choose(platform.runtime)?;
+        let registries = options.registries.config()?;
         let catalog = Catalog::open(&data_dir.catalog()).await?;
         let store = Store::open(&data_dir.store())?;
         let volumes = Volumes::open(&data_dir.volumes())?;
         let authority = Authority::load_or_create(&data_dir.authorities(), "egress")?;
         let egress_certificate = authority.certificate_pem().to_owned();
-        let network = network_config(data_dir, reach, authority)?;
+        let network = network_config(data_dir, &options.reach, authority)?;
         let system = System {
             kernel: kernel.release.clone(),
             modules: kernel.modules_id.clone(),
@@ -120,7 +132,9 @@ impl Engine {
             modules_image: kernel.modules_image.clone(),
             egress_certificate,
             scratch: data_dir.run(),
-            insecure_registries: reach.insecure_registry.clone(),
+            registries,
+            storage,
+            disk_export,
         };
         let node = match Node::open(config).await {
             Ok(node) => node,

@@ -6,9 +6,12 @@ mod daemon;
 mod doctor;
 mod edge;
 mod engine;
+mod export;
+mod registries;
 mod runtime;
 mod serve;
 mod setup;
+mod storage;
 
 use std::process::ExitCode;
 
@@ -28,7 +31,7 @@ pub enum Command {
     /// Say what this machine has, which runtime it gets, and how to mend what is missing
     Doctor(runtime::Args),
     /// Run the server
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     /// Time starts, pauses and forks on the local server, beside the bare VMM
     Bench(bench::Args),
     #[command(hide = true)]

@@ -4,7 +4,7 @@ use aenv_host::Kernel;
 use anyhow::{Result, anyhow};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::engine::{Engine, Reach};
+use super::engine::{Engine, Options};
 use super::{claim, edge, runtime};
 use crate::data_dir::DataDir;
 use crate::local::Announcement;
@@ -16,7 +16,7 @@ pub struct Args {
     #[command(flatten)]
     runtime: runtime::Args,
     #[command(flatten)]
-    reach: Reach,
+    options: Options,
 }
 
 /// Resolves when the process is asked to end. From this call on, no such signal ends it.
@@ -40,7 +40,7 @@ pub async fn run(args: &Args, data_dir: &DataDir) -> Result<()> {
     let bound = listener.local_addr()?;
     let kernel = Kernel::load(&data_dir.kernel())?;
     let stop = stop_signal()?;
-    let engine = Engine::start(data_dir, &kernel, &args.runtime, &args.reach).await?;
+    let engine = Engine::start(data_dir, &kernel, &args.runtime, &args.options).await?;
 
     let served = async {
         let tls = args.edge.tls(data_dir)?;

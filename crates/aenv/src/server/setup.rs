@@ -13,7 +13,7 @@ use anyhow::{Context, Result, anyhow};
 use tokio::net::TcpListener;
 use tokio::task::block_in_place;
 
-use super::engine::{Engine, Reach};
+use super::engine::{Engine, Options};
 use super::runtime::{self, Wanted};
 use super::{claim, edge, serve};
 use crate::commands;
@@ -121,7 +121,7 @@ async fn with_server(
     let key = random_hex::<20>();
     let client = Client::new(&edge::local_url(listener.local_addr()?), &key)?;
     let stop = serve::stop_signal()?;
-    let engine = Engine::start(data_dir, kernel, &args.runtime, &Reach::default()).await?;
+    let engine = Engine::start(data_dir, kernel, &args.runtime, &Options::default()).await?;
     let worked = tokio::select! {
         never = aenv_api::serve(listener, engine.api(key, "localhost".into(), false), None) => match never {},
         worked = work(client) => worked,

@@ -54,7 +54,9 @@ impl From<Refusal> for Failure {
             Kind::NotFound | Kind::Conflict => Self::bad_gateway(not_running(refusal)),
             Kind::Invalid | Kind::Unresponsive => Self::bad_gateway(refusal.message),
             Kind::Full => Self::new(StatusCode::TOO_MANY_REQUESTS, refusal.message),
-            Kind::Stopping => Self::new(StatusCode::SERVICE_UNAVAILABLE, refusal.message),
+            Kind::Stopping | Kind::Unavailable => {
+                Self::new(StatusCode::SERVICE_UNAVAILABLE, refusal.message)
+            }
             Kind::Fault => Self::new(StatusCode::INTERNAL_SERVER_ERROR, refusal.message),
         }
     }

@@ -12,6 +12,7 @@ use tokio::runtime::Handle;
 
 use self::connection::Pool;
 pub use self::export::Export;
+use crate::DiskExport;
 use crate::protocol::{Kind, Reply, Request};
 
 /// A call to the daemon failed.
@@ -46,6 +47,17 @@ impl Disks {
     /// cache. Punching a hole or zeroing a range takes no space.
     pub async fn drive(&self, layers: &[BlobId], size: u64) -> Result<Export, DisksError> {
         self.export(Kind::Drive, layers, size).await
+    }
+
+    /// A [drive](Disks::drive) for a VMM. With ublk, its path is a block device's.
+    pub async fn drive_as(
+        &self,
+        export: DiskExport,
+        layers: &[BlobId],
+        size: u64,
+    ) -> Result<Export, DisksError> {
+        let kind = if export == DiskExport::Ublk { Kind::Device } else { Kind::Drive };
+        self.export(kind, layers, size).await
     }
 
     /// A read-only file that all users of the same `layers` and `size` share, with its page

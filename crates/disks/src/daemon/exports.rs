@@ -111,7 +111,9 @@ impl Exports {
         let links = self.chains.links(layers)?;
         let entry = match kind {
             Kind::Shared => self.share((links, size))?,
-            Kind::Drive | Kind::Recorder => self.files.add(self.serve(kind, links, size)?),
+            Kind::Drive | Kind::Device | Kind::Recorder => {
+                self.files.add(self.serve(kind, links, size)?)
+            }
         };
         let (lease, name) = (Lease::random(), entry.name.clone());
         self.holders.lock().leases.insert(lease.clone(), entry);

@@ -31,7 +31,7 @@ pub(super) struct Files(RwLock<Table>);
 impl Files {
     pub(super) fn add(&self, served: Served) -> Entry {
         let kind = match served.kind {
-            Kind::Drive => "drive",
+            Kind::Drive | Kind::Device => "drive",
             Kind::Shared => "shared",
             Kind::Recorder => "recorder",
         };

@@ -14,7 +14,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use aenv_store::{OpenError, Store, StoreError};
+use aenv_store::{OpenError, StoreError};
 use aenv_types::causes;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -23,18 +23,12 @@ use self::files::Files;
 use self::fuse::Mount;
 use self::janitor::Janitor;
 use self::socket::Socket;
+use crate::DaemonConfig;
 use crate::protocol::{Reply, encode};
 use crate::run_dir::RunDir;
 
 /// The kernel's default ceiling, `fs.nr_open`.
 const WANTED_DESCRIPTORS: u64 = 1 << 20;
-
-#[derive(Clone, Debug)]
-pub struct DaemonConfig {
-    pub store: PathBuf,
-    /// Holds the socket and the mount point.
-    pub run_dir: PathBuf,
-}
 
 /// The daemon could not start, or could not end cleanly.
 #[derive(Debug, thiserror::Error)]
@@ -70,7 +64,7 @@ pub fn run_daemon(config: &DaemonConfig, ready: impl FnOnce()) -> Result<(), Dae
         TryLockError::Error(source) => unusable(source),
     })?;
     protect_process();
-    let store = Store::open(&config.store)?;
+    let store = config.open_store()?;
     store.sweep_staging().map_err(DaemonError::Sweep)?;
 
     let mut socket = Socket::bind(dir.socket()).map_err(DaemonError::Listen)?;

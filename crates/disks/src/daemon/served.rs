@@ -34,7 +34,7 @@ impl Served {
 
     pub(super) fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
         match self.kind {
-            Kind::Drive => self.disk.write_at(bytes, offset),
+            Kind::Drive | Kind::Device => self.disk.write_at(bytes, offset),
             Kind::Recorder => self.disk.record(&[(offset, bytes)]),
             Kind::Shared => Err(io::ErrorKind::ReadOnlyFilesystem.into()),
         }

@@ -32,7 +32,7 @@ impl Scratch {
         let dir = TempDir::new().unwrap();
         // Longer than a socket's address can be.
         let run_dir = dir.path().join("run".repeat(50));
-        Self { config: DaemonConfig { store: dir.path().join("store"), run_dir }, dir }
+        Self { config: DaemonConfig::new(dir.path().join("store"), run_dir), dir }
     }
 
     /// With the store on a filesystem of 4 MiB.

@@ -173,7 +173,7 @@ impl Drop for Process {
 #[tokio::test]
 async fn a_killed_daemon_is_cleared_up_after_and_a_terminated_one_clears_up_itself() {
     if let [Some(store), Some(run_dir)] = ["DAEMON_STORE", "DAEMON_RUN_DIR"].map(std::env::var_os) {
-        let config = DaemonConfig { store: store.into(), run_dir: run_dir.into() };
+        let config = DaemonConfig::new(store.into(), run_dir.into());
         return run_daemon(&config, || println!("ready")).unwrap();
     }
     let scratch = Scratch::new();

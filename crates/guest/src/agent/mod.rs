@@ -34,7 +34,7 @@ use self::usage::Meter;
 use crate::context::Context;
 use crate::step::{Step, StepError};
 use crate::wire::{self, Fault, Request, Response};
-use crate::{console, files, process};
+use crate::{build, console, files, process};
 
 /// What hyper may hold for one connection, in each direction.
 const CONNECTION_BUFFER: usize = 128 << 10;
@@ -139,6 +139,9 @@ impl Agent {
             ("POST", SYNC_PATH) => wire::blocking(sync).await.map(done),
             ("GET", USAGE_PATH) => self.meter.usage().map(|u| wire::json(StatusCode::OK, &u)),
             ("GET", TUNNEL_PATH) => Box::pin(tunnel::open(&self.connections, request)).await,
+            (_, path) if path.starts_with(build::PREFIX) => {
+                Ok(Box::pin(build::call(context, request)).await)
+            }
             (method, path) => {
                 let known = [INIT_PATH, SYNC_PATH, USAGE_PATH, TUNNEL_PATH, "/health", "/files"];
                 let status = match known.contains(&path) {

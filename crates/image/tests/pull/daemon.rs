@@ -107,7 +107,7 @@ impl Drop for Daemon {
 async fn the_empty_filesystem_is_small_and_leaves_guests_nothing_to_initialise() {
     // `Daemon` runs this program again, and this test in it.
     if let Some(dir) = env::var_os("DAEMON_DIR").map(PathBuf::from) {
-        let config = DaemonConfig { store: dir.join("store"), run_dir: dir.join("run") };
+        let config = DaemonConfig::new(dir.join("store"), dir.join("run"));
         return run_daemon(&config, || println!("ready")).unwrap();
     }
     let daemon = Daemon::with(64 << 30, "2g").await;

@@ -45,7 +45,7 @@ impl Guest {
         // Seal last. Saving drains the VMM's I/O, which would otherwise be in memory but not on disk.
         let disk =
             seal(&self.files.disk, &mut self.unrecorded).await.map_err(CaptureError::Disk)?;
-        Ok(Manifest {
+        let manifest = Manifest {
             version: Manifest::VERSION,
             id: SnapshotId::random(),
             parent: self.parent.clone(),
@@ -53,7 +53,10 @@ impl Guest {
             defaults: self.defaults.clone(),
             disk,
             memory,
-        })
+            drives: Vec::new(),
+            prefetch: self.prefetch.clone(),
+        };
+        Ok(self.parts.shorten(manifest, &mut self.hold).await)
     }
 
     async fn save_memory(&mut self) -> Result<Memory, CaptureError> {

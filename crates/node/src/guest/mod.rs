@@ -23,6 +23,7 @@ pub use self::capture::CaptureError;
 pub use self::restore::RestoreError;
 pub(crate) use self::restore::Start;
 pub use self::route::{RequestBody, Route, RouteError};
+use crate::Hold;
 use crate::parts::Parts;
 
 /// Why a run of a sandbox ended.
@@ -74,6 +75,9 @@ pub(crate) struct Guest {
     mounts: Vec<Mount>,
     /// What the next capture is a child of.
     parent: Option<SnapshotId>,
+    prefetch: Option<BlobId>,
+    /// Keeps the layers that it reads and that its captures no longer list.
+    hold: Option<Hold>,
     /// Blobs that it has written and that no recorded snapshot is known to hold.
     unrecorded: Vec<BlobId>,
     /// How long its clock has stood still for captures since it was last set.
@@ -110,7 +114,7 @@ impl Guest {
     pub fn end(self, why: End) {
         self.vm.process().kill();
         self.end.send_replace(Some(why));
-        let Self { parts, vm, files, link, unrecorded, _reservation: reservation, .. } = self;
+        let Self { parts, vm, files, link, unrecorded, hold, _reservation: reservation, .. } = self;
         drop(reservation);
         parts.tasks.clone().spawn(async move {
             vm.process().ended().await;
@@ -122,6 +126,7 @@ impl Guest {
                     tracing::warn!("cannot release a guest's file: {}", aenv_types::causes(&error));
                 }
             }
+            drop(hold);
             parts.keeper.delete_if_unheld(unrecorded);
         });
     }

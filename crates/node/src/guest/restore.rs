@@ -8,7 +8,7 @@ use aenv_net::Link;
 use aenv_types::agent::{Identity, READY_LINE};
 use aenv_types::network::{Egress, VOLUME_PORT};
 use aenv_types::sandbox::Mount;
-use aenv_types::{BlobId, Defaults, Machine, Memory, Platform, SnapshotId};
+use aenv_types::{Defaults, Machine, Manifest, Memory, Platform};
 use aenv_vmm::{Spec, Vm};
 use aenv_volumes::{Server, VolumeError};
 use tokio::sync::watch;
@@ -34,8 +34,8 @@ pub enum RestoreError {
     Files(#[from] DisksError),
     #[error(transparent)]
     Volumes(#[from] VolumeError),
-    #[error("cannot read the saved device state")]
-    Devices(#[source] Cause),
+    #[error(transparent)]
+    Storage(#[from] crate::storage::RestoreError),
     #[error("cannot start the VMM")]
     Vmm(#[from] aenv_vmm::StartError),
     #[error("the guest did not boot ({0})")]
@@ -46,9 +46,8 @@ pub enum RestoreError {
 
 #[derive(Debug)]
 pub(crate) struct Start<'a> {
-    pub parent: Option<&'a SnapshotId>,
+    pub snapshot: &'a Manifest,
     pub machine: Machine,
-    pub disk: &'a [BlobId],
     /// `None` boots the disk.
     pub memory: Option<&'a Memory>,
     pub defaults: Defaults,
@@ -57,6 +56,23 @@ pub(crate) struct Start<'a> {
     pub mounts: &'a [Mount],
     /// The sandbox has run before.
     pub resumes: bool,
+}
+
+impl<'a> Start<'a> {
+    /// Nobody has given this guest a policy, so it gets no network.
+    pub fn anonymous(snapshot: &'a Manifest) -> Self {
+        static CLOSED: std::sync::LazyLock<Egress> = std::sync::LazyLock::new(Egress::closed);
+        Self {
+            snapshot,
+            machine: snapshot.machine,
+            memory: snapshot.memory.as_ref(),
+            defaults: snapshot.defaults.clone(),
+            identity: None,
+            egress: &CLOSED,
+            mounts: &[],
+            resumes: false,
+        }
+    }
 }
 
 impl Guest {
@@ -69,6 +85,7 @@ impl Guest {
             return Err(RestoreError::Incompatible { saved, host });
         }
         let reservation = config.capacity.reserve(start.machine)?;
+        parts.before_restore(start.snapshot).await?;
         let _turn = config.capacity.turn_to_start().await;
 
         let link = async {
@@ -78,8 +95,11 @@ impl Guest {
                 .await
                 .map_err(|error| RestoreError::Network(error.into()))
         };
-        let (link, files, devices) =
-            tokio::try_join!(link, attach(parts, &start), devices(parts, &start))?;
+        let devices = async {
+            let Some(memory) = start.memory else { return Ok(None) };
+            Ok(Some(parts.device_state(&memory.devices).await?))
+        };
+        let (link, files, devices) = tokio::try_join!(link, attach(parts, &start), devices)?;
         let volumes = serve_volumes(parts, &start, &link)?;
         let spec = Spec {
             machine: start.machine,
@@ -97,6 +117,7 @@ impl Guest {
             None => booted(config.runtime.boot(&spec, &config.boot).await?).await?,
         };
 
+        let is_sandbox = start.identity.is_some();
         let (end, ended) = watch::channel(None);
         let mut guest = Self {
             parts: Arc::clone(parts),
@@ -113,7 +134,9 @@ impl Guest {
             defaults: start.defaults,
             trusts_egress: !start.egress.headers.is_empty(),
             mounts: start.mounts.to_vec(),
-            parent: start.parent.cloned(),
+            parent: Some(start.snapshot.id.clone()).filter(|_| is_sandbox),
+            prefetch: start.snapshot.prefetch.clone(),
+            hold: None,
             unrecorded: Vec::new(),
             behind: Duration::ZERO,
         };
@@ -131,6 +154,15 @@ impl Guest {
             return Err(error.into());
         }
         Ok(guest)
+    }
+
+    /// Restores `snapshot` with no identity and no network, runs an empty command, and ends it.
+    #[allow(dead_code, reason = "prefetch uses it")]
+    pub async fn rehearse(parts: &Arc<Parts>, snapshot: &Manifest) -> Result<(), RestoreError> {
+        let guest = Self::start(parts, Start::anonymous(snapshot)).await?;
+        let warmed = guest.warm_up().await;
+        guest.end(End::Killed);
+        Ok(warmed?)
     }
 
     /// Puts a policy in force, for open connections too.
@@ -168,19 +200,12 @@ async fn attach(parts: &Parts, start: &Start<'_>) -> Result<Files, RestoreError>
         }
     };
     let (disk, modules, recorder, memory) = tokio::join!(
-        disks.drive(start.disk, start.machine.disk_bytes()),
+        disks.drive_as(parts.config.disk_export, &start.snapshot.disk, start.machine.disk_bytes()),
         disks.shared(std::slice::from_ref(&system.modules), system.modules_bytes),
         disks.recorder(pages, memory_bytes),
         memory,
     );
     Ok(Files { disk: disk?, modules: modules?, recorder: recorder?, memory: memory? })
-}
-
-async fn devices(parts: &Parts, start: &Start<'_>) -> Result<Option<Vec<u8>>, RestoreError> {
-    let Some(memory) = start.memory else { return Ok(None) };
-    let (store, blob) = (parts.config.store.clone(), memory.devices.clone());
-    let read = async { Ok(tokio::task::spawn_blocking(move || store.get(&blob)).await??) };
-    read.await.map(Some).map_err(RestoreError::Devices)
 }
 
 async fn booted(vm: Box<dyn Vm>) -> Result<Box<dyn Vm>, RestoreError> {

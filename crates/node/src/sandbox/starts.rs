@@ -171,9 +171,8 @@ impl Task {
         defaults.env.extend(sandbox.settings.env.clone());
         let memory = manifest.memory.as_ref().filter(|_| !reboot);
         let start = Start {
-            parent: Some(&manifest.id),
+            snapshot: manifest,
             machine: sandbox.machine,
-            disk: &manifest.disk,
             memory,
             defaults,
             identity: Some(Identity {

@@ -1,7 +1,5 @@
-//! Making the snapshots that sandboxes start from.
+//! Making templates of images.
 
-mod prepare;
 mod pull;
 
-pub use self::prepare::PrepareError;
 pub use self::pull::PullError;

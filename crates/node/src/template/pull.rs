@@ -60,7 +60,7 @@ impl Node {
         config.capacity.check(machine)?;
         let options = PullOptions {
             credentials,
-            insecure_registries: config.insecure_registries.clone(),
+            insecure_registries: config.registries.insecure.clone(),
             scratch: config.scratch.clone(),
         };
         // A task of its own, so that a conversion or a boot is never abandoned halfway.

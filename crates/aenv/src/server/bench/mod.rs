@@ -1,6 +1,9 @@
 //! `aenv bench`: operations through the HTTP API, beside the bare VMM doing the same.
 
 mod baseline;
+mod builds;
+mod disk;
+mod loading;
 mod operations;
 mod report;
 
@@ -26,8 +29,21 @@ const WARM_UP_ROUNDS: u32 = 2;
 /// Left before each timed step, so that it does not pay for tidying up after the one before.
 const GAP: Duration = Duration::from_millis(150);
 
+#[derive(Debug, clap::Subcommand)]
+enum Suite {
+    /// Measure starts with an empty cache: bytes fetched, and what prefetch saves
+    Loading(loading::Args),
+    /// Run fio on the disk daemon's exports, beside qemu-storage-daemon's
+    Disk(disk::Args),
+    /// Time builds, rebuilds and pulls
+    Builds(builds::Args),
+}
+
 #[derive(Debug, clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
 pub struct Args {
+    #[command(subcommand)]
+    suite: Option<Suite>,
     /// The template to start
     #[arg(long, default_value = "base", value_name = "NAME")]
     template: String,
@@ -40,6 +56,12 @@ pub struct Args {
 
 pub async fn run(args: &Args, global: &Global) -> Result<()> {
     claim::require_root("bench")?;
+    match &args.suite {
+        Some(Suite::Loading(args)) => return loading::run(args, global).await,
+        Some(Suite::Disk(args)) => return disk::run(args, global).await,
+        Some(Suite::Builds(args)) => return builds::run(args, global).await,
+        None => {}
+    }
     let server = LocalServer::find(global.data_dir.as_deref())
         .context("the baselines need the server's own machine")?;
     let client = aenv_client::Client::new(&server.url, &server.key()?)?;

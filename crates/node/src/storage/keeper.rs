@@ -25,7 +25,9 @@ enum Job {
 pub(crate) struct Keeper(mpsc::UnboundedSender<Job>);
 
 impl Keeper {
-    pub fn start(catalog: Catalog, store: Store, disks: Disks) -> Self {
+    pub fn start(config: &crate::Config) -> Self {
+        let (catalog, store, disks) =
+            (config.catalog.clone(), config.store.clone(), config.disks.clone());
         let (sender, mut jobs) = mpsc::unbounded_channel();
         let worker = Worker { catalog, store, disks };
         tokio::spawn(async move {

@@ -1,8 +1,7 @@
 //! Giving a disk its memory: one cold boot, a warm-up and a capture.
 
 use aenv_catalog::{CatalogError, Level};
-use aenv_types::network::Egress;
-use aenv_types::{BlobId, Defaults, Machine, Manifest, causes};
+use aenv_types::{BlobId, Defaults, Machine, Manifest, SnapshotId, causes};
 
 use crate::guest::{Guest, Start};
 use crate::{CapacityError, CaptureError, End, Hold, Node, RestoreError};
@@ -74,26 +73,25 @@ impl Node {
         Ok(variant)
     }
 
-    pub(super) async fn prepare(
+    pub(crate) async fn prepare(
         &self,
         disk: &[BlobId],
         machine: Machine,
         defaults: Defaults,
         hold: &Hold,
     ) -> Result<Manifest, PrepareError> {
-        // Nobody has given this guest a policy, so it gets no network.
-        let egress = Egress::closed();
-        let start = Start {
+        let image = Manifest {
+            version: Manifest::VERSION,
+            id: SnapshotId::random(),
             parent: None,
             machine,
-            disk,
-            memory: None,
             defaults,
-            identity: None,
-            egress: &egress,
-            mounts: &[],
-            resumes: false,
+            disk: disk.to_vec(),
+            memory: None,
+            drives: Vec::new(),
+            prefetch: None,
         };
+        let start = Start::anonymous(&image);
         let starting = self.stopping.run_until_cancelled(Guest::start(&self.parts, start));
         let mut guest = starting.await.ok_or(PrepareError::Stopping)??;
         let captured = async {
@@ -105,6 +103,7 @@ impl Node {
             // Variants boot this disk without this memory.
             guest.flush().await.map_err(CaptureError::Flush)?;
             let manifest = guest.capture(true).await?;
+            let manifest = self.record_prefetch(manifest, hold).await;
             self.parts
                 .config
                 .catalog

@@ -1,9 +1,9 @@
 //! aenv's own routes.
 
-use std::convert::Infallible;
+mod images;
+mod storage;
 
 use aenv_control::RouteError;
-use aenv_types::pull::PullRequest;
 use aenv_types::server::ServerInfo;
 use aenv_types::{agent, causes};
 use axum::Json;
@@ -14,12 +14,16 @@ use serde_json::{Value, json};
 use utoipa_axum::routes;
 
 use crate::error::{ApiError, Result};
-use crate::extract::{Body, Path};
+use crate::extract::Path;
 use crate::router::Routes;
 use crate::{Shared, proxy};
 
 pub(crate) fn routes() -> Routes {
-    Routes::new().routes(routes!(server)).routes(routes!(pull)).routes(routes!(port))
+    Routes::new()
+        .routes(routes!(server))
+        .routes(routes!(port))
+        .merge(images::routes())
+        .merge(storage::routes())
 }
 
 /// Whether the server is up.
@@ -32,24 +36,6 @@ pub(crate) async fn health() -> Json<Value> {
 #[utoipa::path(get, path = "/aenv/v1/server", responses((status = 200, body = Object)))]
 async fn server(State(api): Shared) -> Json<ServerInfo> {
     Json(api.info.clone())
-}
-
-/// Make a template from an image.
-///
-/// The body has `image` and `name`, and may have `cpus`, `memory_mib`, `credentials`
-/// (`username`, `password`) and `startup` (`command`, `ready`).
-/// Each line of the reply is an event; the last is `done` or `failed`.
-#[utoipa::path(post, path = "/aenv/v1/pulls", request_body = Object,
-    responses((status = 200, body = String, content_type = "application/x-ndjson")))]
-async fn pull(State(api): Shared, Body(request): Body<PullRequest>) -> Result<Response> {
-    let mut events = api.control.pull(request).await?;
-    let lines = futures_util::stream::poll_fn(move |context| {
-        events
-            .poll_recv(context)
-            .map(|event| event.map(|event| Ok::<_, Infallible>(format!("{}\n", json!(event)))))
-    });
-    Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], axum::body::Body::from_stream(lines))
-        .into_response())
 }
 
 /// Carry a TCP connection to a guest's port.

@@ -1,0 +1,1 @@
+//! Templates from Dockerfiles and from E2B's API.

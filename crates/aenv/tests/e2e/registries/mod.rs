@@ -1,0 +1,1 @@
+//! Images that stay in their registries, and pushing and pulling many.

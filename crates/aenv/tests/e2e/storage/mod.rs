@@ -1,0 +1,1 @@
+//! The store, the cache and collection.

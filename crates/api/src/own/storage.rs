@@ -1,0 +1,7 @@
+//! The store's routes.
+
+use crate::router::Routes;
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+}

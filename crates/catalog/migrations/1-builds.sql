@@ -1,0 +1,1 @@
+-- Builds under way, their logs and their uploads.

@@ -1,0 +1,5 @@
+//! Running a build's steps in guests.
+
+/// What a node's builds share.
+#[derive(Debug, Default)]
+pub(crate) struct Builds {}

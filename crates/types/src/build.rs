@@ -1,0 +1,1 @@
+//! Building a template: the request, and what answers it.
