@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use aenv_catalog::TemplateKind;
+use aenv_catalog::{Build, Level, TemplateKind};
 use aenv_image::Source;
-use aenv_node::template::PullError;
+use aenv_node::template::{Pull, PullError};
 use aenv_types::pull::{PullEvent, PullRequest};
 use aenv_types::{Machine, causes};
 use tokio::sync::mpsc;
@@ -20,22 +20,29 @@ impl Control {
         let name = self.check_name(&request.name, TemplateKind::Image).await?;
         let source: Source =
             request.image.parse().map_err(|error| Refusal::invalid(causes(&error)))?;
-        let usual = Machine::default();
-        let machine = Machine {
+        let (usual, image) = (Machine::default(), source.to_string());
+        let pull = Pull {
+            source,
+            credentials: request.credentials,
             cpus: request.cpus.unwrap_or(usual.cpus),
             memory_mib: request.memory_mib.unwrap_or(usual.memory_mib),
-            ..usual
+            disk_mib: request.disk_mib,
+            startup: request.startup,
+            plain: request.plain,
         };
         let (events, receiver) = mpsc::channel(PROGRESS_BACKLOG);
         let (control, progress) = (self.clone(), events.clone());
         let report = Arc::new(move |event| drop(progress.try_send(event)));
         tokio::spawn(async move {
-            let image = source.to_string();
             let pulled = async {
-                let (manifest, _hold) = control
-                    .node
-                    .pull(source, request.credentials, machine, request.startup, report)
-                    .await?;
+                if request.if_missing
+                    && let Some(build) = control.find(&name).await?
+                    && is_result_of(&build, &pull)
+                {
+                    report(PullEvent::Kept);
+                    return Ok(build);
+                }
+                let (manifest, _hold) = control.node.pull(pull, report).await?;
                 control.publish(Some(&name), TemplateKind::Image, &image, &manifest.id).await
             };
             let last = match pulled.await.map_err(|refusal| refusal.cannot(format!("pull {image}")))
@@ -51,6 +58,15 @@ impl Control {
         });
         Ok(receiver)
     }
+}
+
+fn is_result_of(build: &Build, pull: &Pull) -> bool {
+    let (machine, defaults) = (build.snapshot.manifest.machine, &build.snapshot.manifest.defaults);
+    build.snapshot.level != Level::Torn
+        && build.source == pull.source.to_string()
+        && (machine.cpus, machine.memory_mib) == (pull.cpus, pull.memory_mib)
+        && pull.disk_mib.is_none_or(|asked| asked == machine.disk_mib)
+        && (pull.startup.is_none() || pull.startup == defaults.startup)
 }
 
 impl From<PullError> for Refusal {

@@ -8,13 +8,16 @@ use std::path::Path;
 use serde::Deserialize;
 
 use crate::compression::Compression;
+use crate::config::Config;
 use crate::fetch::Extent;
-use crate::manifest::{self, Config};
+use crate::manifest;
 use crate::unpack::clean;
 use crate::{OpenError, Reference, digest};
 
 pub(crate) struct Saved {
     pub config: Config,
+    /// Of the configuration, as an archive need have no manifest.
+    pub digest: String,
     pub layers: Vec<SavedLayer>,
 }
 
@@ -59,7 +62,7 @@ pub(crate) fn open(
         Ok(SavedLayer { extent: members.get(name).map_err(foreign)?, digest: digest_in_name(name) })
     });
     let layers = layers.collect::<Result<_, OpenError>>()?;
-    Ok(Saved { config: manifest::parse("configuration", &config)?, layers })
+    Ok(Saved { digest: digest::of(&config), config: manifest::parse("configuration", &config)?, layers })
 }
 
 /// A compressed archive cannot be read in place.

@@ -6,15 +6,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
+use aenv_registry::{DOCKER_HUB, IDENTITY_TOKEN};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 
 use crate::Credentials;
-use crate::source::DOCKER_HUB;
 
-/// The user name with which Docker marks a password as an OAuth refresh token.
-pub(crate) const IDENTITY_TOKEN: &str = "<token>";
 /// The name under which Docker files its own registry.
 const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
 

@@ -40,8 +40,14 @@ pub enum OpenError {
     Invalid(String),
     #[error("{0} is not supported")]
     Unsupported(String),
-    #[error("the image's layers are in the overlaybd format, which cannot be pulled")]
-    Overlaybd,
+    #[error("the image's overlaybd layers hold `{}`, and guests boot only ext4", .0.escape_debug())]
+    Filesystem(String),
+    #[error("the image mixes overlaybd layers with layers of files")]
+    Mixed,
+    #[error("the image's overlaybd layers were compressed again when it was copied")]
+    Recompressed,
+    #[error("the layer {digest} is not there as the image says")]
+    Layer { digest: String, source: Mismatch },
 }
 
 impl OpenError {
@@ -56,7 +62,10 @@ impl OpenError {
             }
             Self::NotAnArchive { .. } => Some("for an OCI layout, write oci:DIR".to_owned()),
             Self::Platform { .. } => Some("build it with `--platform linux/amd64`".to_owned()),
-            Self::Overlaybd => Some("pull the image that it was converted from".to_owned()),
+            Self::Recompressed => Some("copy it with `skopeo copy --preserve-digests`".to_owned()),
+            Self::Filesystem(_) | Self::Mixed => {
+                Some("pull the image that it was converted from".to_owned())
+            }
             _ => None,
         }
     }

@@ -7,10 +7,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{mem, panic};
 
+use aenv_registry::{Client, MAX_DOCUMENT, Repository};
 use sha2::{Digest, Sha256};
 
-use crate::manifest::MAX_DOCUMENT;
-use crate::registry::Registry;
 use crate::{FetchError, LayerInfo, Mismatch, digest};
 
 /// How much is hashed at a time, away from the async threads.
@@ -20,7 +19,7 @@ const STEP: usize = 1 << 20;
 #[derive(Debug)]
 pub struct FetchedLayer {
     pub(crate) extent: Extent,
-    pub(crate) diff_id: String,
+    pub(crate) diff_id: Option<String>,
 }
 
 /// A range of a file. Reading consumes it, and leaves its clones as they were.
@@ -95,19 +94,19 @@ pub(crate) async fn joined<T>(task: tokio::task::JoinHandle<T>) -> T {
 }
 
 pub(crate) async fn download(
-    registry: &Registry,
+    client: &Client,
+    repositories: &[Repository],
     layer: &LayerInfo,
     scratch: &Path,
     progress: impl Fn(u64),
 ) -> Result<Extent, FetchError> {
     let no_room = |source| FetchError::Scratch { dir: scratch.to_owned(), source };
     let mut spool = (tempfile::tempfile_in(scratch).map_err(no_room)?, Sha256::new());
-    let mut download = registry.download(&layer.digest);
+    let failed = |source| FetchError::Download { digest: layer.digest.clone(), source };
+    let mut download = client.download(repositories, &layer.digest).map_err(failed)?;
     let (mut received, mut pending) = (0, Vec::new());
     loop {
-        let chunk = download.next().await;
-        let chunk = chunk
-            .map_err(|source| FetchError::Download { digest: layer.digest.clone(), source })?;
+        let chunk = download.next().await.map_err(failed)?;
         if let Some(chunk) = &chunk {
             received += chunk.len() as u64;
             if received > layer.size {

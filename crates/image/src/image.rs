@@ -1,32 +1,37 @@
 //! An image whose manifest and configuration have been read, from any source.
 
 use std::path::PathBuf;
+use std::slice;
 
-use aenv_types::Defaults;
+use aenv_registry::{Registries, RemoteBlob, Repository};
+use aenv_types::{Defaults, causes};
 
+use crate::blobs::{Blobs, Found};
 use crate::compression::Compression;
 use crate::fetch::{self, Extent, blocking};
-use crate::manifest::{self, Config, Descriptor, Document};
-use crate::registry::Registry;
-use crate::{Credentials, FetchError, FetchedLayer, OpenError, Reference, Source, archive, layout};
+use crate::manifest::Descriptor;
+use crate::overlaybd::{self, Layers};
+use crate::{Credentials, FetchError, FetchedLayer, ImageConfig, OpenError, Reference, Source};
+use crate::{archive, layout};
 
-/// Indexes may list indexes. Real images have two levels at most.
-const MAX_NESTING: usize = 4;
+/// How many of an image's overlaybd referrers are tried.
+const MOST_REFERRERS: usize = 4;
 
 #[derive(Clone, Debug)]
 pub struct PullOptions {
     pub credentials: Option<Credentials>,
-    /// Hosts, with a port or without, that may speak plain HTTP or show any certificate.
-    pub insecure_registries: Vec<String>,
+    pub registries: Registries,
     /// A directory for downloads, which get no name in it.
     pub scratch: PathBuf,
+    /// Take the image's own layers, even if an overlaybd image refers to it.
+    pub plain: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LayerInfo {
     /// Of the layer as stored, or its diff id where an archive records no other.
     pub digest: String,
-    /// The digest of the uncompressed tar.
+    /// The digest of the uncompressed tar, or else `digest` where the image records none.
     pub diff_id: String,
     /// As stored, in bytes.
     pub size: u64,
@@ -35,9 +40,18 @@ pub struct LayerInfo {
 #[derive(Debug)]
 pub struct Image {
     contents: Contents,
-    defaults: Defaults,
+    config: ImageConfig,
+    format: Format,
     layers: Vec<LayerInfo>,
     scratch: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Format {
+    Tars,
+    /// The tars behind a turboOCI image, which does not give their diff ids.
+    Targets,
+    Overlaybd,
 }
 
 #[derive(Debug)]
@@ -47,33 +61,25 @@ enum Contents {
     Archive(Vec<(Extent, bool)>),
 }
 
-/// A place that is read by digest.
-#[derive(Debug)]
-enum Blobs {
-    Registry(Box<Registry>),
-    Layout(PathBuf),
-}
-
 impl Image {
     /// Reads the manifest and the configuration for linux/amd64, and no layer.
     pub async fn open(source: &Source, options: &PullOptions) -> Result<Self, OpenError> {
         let scratch = options.scratch.clone();
         match source.clone() {
             Source::Registry(reference) => {
-                let registry = Registry::connect(&reference, options).await?;
+                let repository = reference.repository(&options.registries, options.credentials.clone());
+                let blobs = Blobs::Registry(options.registries.client.clone(), repository.into());
                 let name = reference.digest.as_ref().or(reference.tag.as_ref());
-                let bytes = registry.manifest(name.map_or("latest", String::as_str)).await?;
-                if let Some(digest) = &reference.digest {
-                    manifest::verify("manifest", &bytes, digest)?;
-                }
-                let top = manifest::parse("manifest", &bytes)?;
-                Self::resolve(Blobs::Registry(Box::new(registry)), top, scratch).await
+                let top = blobs.manifest(name.map_or("latest", String::as_str)).await?;
+                // A digest vouches for the image's own layers, and for no referrer's.
+                let plain = options.plain || reference.digest.is_some();
+                Self::resolve(blobs, top, plain, scratch).await
             }
             Source::Layout { dir, tag } => {
                 let blobs = Blobs::Layout(dir.clone());
                 let entries = blocking(move || layout::entries(&dir, tag.as_deref())).await?;
-                let top = blobs.manifest(manifest::choose(&entries)?).await?;
-                Self::resolve(blobs, top, scratch).await
+                let top = blobs.choose(&entries).await?;
+                Self::resolve(blobs, top, true, scratch).await
             }
             Source::Archive { file, reference } => {
                 blocking(move || Self::from_archive(file, reference, scratch)).await
@@ -81,14 +87,30 @@ impl Image {
         }
     }
 
-    /// The image's `ENV`, `USER` and `WORKDIR`, with Docker's `PATH` and `/` where it has none.
+    pub fn config(&self) -> &ImageConfig {
+        &self.config
+    }
+
     pub fn defaults(&self) -> Defaults {
-        self.defaults.clone()
+        self.config.defaults.clone()
     }
 
     /// Bottom first.
     pub fn layers(&self) -> &[LayerInfo] {
         &self.layers
+    }
+
+    /// Whether the layers are the blocks of a whole disk, and not tars to convert.
+    /// The host must never mount those.
+    pub fn is_overlaybd(&self) -> bool {
+        self.format == Format::Overlaybd
+    }
+
+    /// Where a layer can be read from later, if the image is in a registry.
+    pub fn remote(&self, layer: &LayerInfo) -> Option<RemoteBlob> {
+        let Contents::Blobs(Blobs::Registry(_, repository)) = &self.contents else { return None };
+        let repositories = vec![Repository::clone(repository)];
+        Some(RemoteBlob { digest: layer.digest.clone(), size: layer.size, repositories })
     }
 
     /// Gets and checks one layer. `progress` is told the total so far, up to the layer's size.
@@ -99,8 +121,16 @@ impl Image {
     ) -> Result<FetchedLayer, FetchError> {
         let layer = self.layers.get(index).ok_or(FetchError::NoSuchLayer(index))?;
         let extent = match &self.contents {
-            Contents::Blobs(Blobs::Registry(registry)) => {
-                fetch::download(registry, layer, &self.scratch, &progress).await?
+            Contents::Blobs(Blobs::Registry(client, repository)) => {
+                let from = slice::from_ref(&**repository);
+                match fetch::download(client, from, layer, &self.scratch, &progress).await {
+                    Err(error @ FetchError::Corrupt { .. }) if !repository.mirrors.is_empty() => {
+                        let direct = [Repository { mirrors: Vec::new(), ..from[0].clone() }];
+                        let again = fetch::download(client, &direct, layer, &self.scratch, &progress);
+                        again.await.map_err(|_| error)?
+                    }
+                    downloaded => downloaded?,
+                }
             }
             Contents::Blobs(Blobs::Layout(dir)) => {
                 let extent = Extent::open(&layout::blob_path(dir, &layer.digest))
@@ -118,30 +148,35 @@ impl Image {
                 extent.clone()
             }
         };
-        Ok(FetchedLayer { extent, diff_id: layer.diff_id.clone() })
+        let diff_id = (self.format != Format::Targets).then(|| layer.diff_id.clone());
+        Ok(FetchedLayer { extent, diff_id })
     }
 
-    async fn resolve(blobs: Blobs, mut top: Document, scratch: PathBuf) -> Result<Self, OpenError> {
-        for _ in 0..MAX_NESTING {
-            let Some(entries) = &top.manifests else { break };
-            top = blobs.manifest(manifest::choose(entries)?).await?;
-        }
-        if top.schema_version == Some(1) {
-            return Err(OpenError::Unsupported("Docker's manifest schema 1".to_owned()));
-        }
-        let Some(config) = top.config else {
-            return Err(OpenError::Invalid("its manifest names no configuration".to_owned()));
+    async fn resolve(blobs: Blobs, top: Found, plain: bool, scratch: PathBuf) -> Result<Self, OpenError> {
+        let found = blobs.descend(top).await?;
+        let stored = found.document.layers.clone().unwrap_or_default();
+        let count = stored.len();
+        let referred = async {
+            if plain || !matches!(overlaybd::classify(stored.clone()), Ok(Layers::Tars(_))) {
+                return None;
+            }
+            referred_blocks(&blobs, &found).await
         };
-        config.check_is_config()?;
-        let stored = top.layers.unwrap_or_default();
-        stored.iter().try_for_each(Descriptor::check_is_layer)?;
-        let (defaults, diff_ids) = blobs.config(&config).await?.accept(stored.len())?;
-        let layers = stored
-            .into_iter()
-            .zip(diff_ids)
-            .map(|(layer, diff_id)| LayerInfo { digest: layer.digest, diff_id, size: layer.size })
-            .collect();
-        Ok(Self { contents: Contents::Blobs(blobs), defaults, layers, scratch })
+        let (config, referred) = tokio::join!(blobs.config(&found.document), referred);
+        let (config, diff_ids) = config?.accept(count, found.descriptor.digest.clone())?;
+        let (format, layers) = match (referred, overlaybd::classify(stored)?) {
+            (Some(layers), _) => (Format::Overlaybd, layers),
+            (None, Layers::Blocks(layers)) => (Format::Overlaybd, proven(&blobs, layers).await?),
+            (None, Layers::Targets(digests)) => {
+                let wanted = digests.into_iter().map(|digest| (digest, None));
+                (Format::Targets, sized(&blobs, wanted.collect()).await?)
+            }
+            (None, Layers::Tars(layers)) => {
+                let info = |(Descriptor { digest, size, .. }, diff_id)| LayerInfo { digest, diff_id, size };
+                (Format::Tars, layers.into_iter().zip(diff_ids).map(info).collect())
+            }
+        };
+        Ok(Self { contents: Contents::Blobs(blobs), config, format, layers, scratch })
     }
 
     fn from_archive(
@@ -150,7 +185,7 @@ impl Image {
         scratch: PathBuf,
     ) -> Result<Self, OpenError> {
         let saved = archive::open(&path, reference.as_ref(), &scratch)?;
-        let (defaults, diff_ids) = saved.config.accept(saved.layers.len())?;
+        let (config, diff_ids) = saved.config.accept(saved.layers.len(), saved.digest)?;
         let (mut layers, mut members) = (Vec::new(), Vec::new());
         for (layer, diff_id) in saved.layers.into_iter().zip(diff_ids) {
             let compression = Compression::of(&layer.extent)
@@ -160,39 +195,40 @@ impl Image {
             layers.push(LayerInfo { digest, diff_id, size: layer.extent.len() });
             members.push((layer.extent, has_digest));
         }
-        Ok(Self { contents: Contents::Archive(members), defaults, layers, scratch })
+        Ok(Self { contents: Contents::Archive(members), config, format: Format::Tars, layers, scratch })
     }
 }
 
-impl Blobs {
-    async fn manifest(&self, entry: &Descriptor) -> Result<Document, OpenError> {
-        manifest::check_digest(&entry.digest)?;
-        let bytes = match self {
-            Self::Registry(registry) => registry.manifest(&entry.digest).await?,
-            Self::Layout(dir) => read_blob(layout::blob_path(dir, &entry.digest)).await?,
+/// The layers of an overlaybd version of `image`. Whatever goes wrong, its own layers still serve.
+async fn referred_blocks(blobs: &Blobs, image: &Found) -> Option<Vec<LayerInfo>> {
+    let passed_over = |error: OpenError| {
+        let image = &image.descriptor.digest;
+        tracing::warn!(%image, "cannot use an overlaybd referrer: {}", causes(&error));
+    };
+    let mut referrers = image.overlaybd_referrers().await.map_err(passed_over).ok()?;
+    referrers.truncate(MOST_REFERRERS);
+    for referrer in referrers {
+        let layers = async {
+            let found = blobs.descend(blobs.choose(&[referrer]).await?).await?;
+            match overlaybd::classify(found.document.layers.unwrap_or_default())? {
+                Layers::Blocks(layers) => proven(blobs, layers).await,
+                _ => Err(OpenError::Invalid("it has no overlaybd layers".to_owned())),
+            }
         };
-        manifest::verify("manifest", &bytes, &entry.digest)?;
-        manifest::parse("manifest", &bytes)
+        if let Ok(layers) = layers.await.map_err(passed_over) {
+            return Some(layers);
+        }
     }
-
-    async fn config(&self, entry: &Descriptor) -> Result<Config, OpenError> {
-        manifest::check_digest(&entry.digest)?;
-        let bytes = match self {
-            Self::Registry(registry) => registry.small_blob(&entry.digest).await?,
-            Self::Layout(dir) => read_blob(layout::blob_path(dir, &entry.digest)).await?,
-        };
-        manifest::verify("configuration", &bytes, &entry.digest)?;
-        manifest::parse("configuration", &bytes)
-    }
+    None
 }
 
-async fn read_blob(path: PathBuf) -> Result<Vec<u8>, OpenError> {
-    blocking(move || layout::read_document(path)).await
+/// A manifest can name any digest, also that of a layer which another's login has linked.
+async fn proven(blobs: &Blobs, layers: Vec<Descriptor>) -> Result<Vec<LayerInfo>, OpenError> {
+    sized(blobs, layers.into_iter().map(|layer| (layer.digest, Some(layer.size))).collect()).await
 }
 
-/// How the operator wants registries reached.
-#[derive(Clone, Debug, Default)]
-pub struct Registries {
-    /// Hosts that may be reached over plain HTTP.
-    pub insecure: Vec<String>,
+async fn sized(blobs: &Blobs, wanted: Vec<(String, Option<u64>)>) -> Result<Vec<LayerInfo>, OpenError> {
+    let sizes = blobs.sizes(wanted.clone()).await?;
+    let info = |((digest, _), size): ((String, _), _)| LayerInfo { diff_id: digest.clone(), digest, size };
+    Ok(wanted.into_iter().zip(sizes).map(info).collect())
 }

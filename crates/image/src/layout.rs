@@ -31,7 +31,7 @@ pub(crate) fn entries(dir: &Path, tag: Option<&str>) -> Result<Vec<Descriptor>, 
         other => other?,
     };
     let mut entries = manifest::parse::<Document>("index", &index)?.manifests.unwrap_or_default();
-    let name = |entry: &Descriptor| entry.annotations.as_ref()?.get(NAME_ANNOTATION).cloned();
+    let name = |entry: &Descriptor| entry.annotation(NAME_ANNOTATION).map(str::to_owned);
     let mut names: Vec<_> = entries.iter().filter_map(name).collect();
     names.sort();
     names.dedup();

@@ -2,28 +2,32 @@
 //!
 //! A pull is [`Image::open`], then for each layer that is not cached under its [`layer_key`],
 //! [`Image::fetch`] and [`convert`]. The bottom of every stack is the one layer from [`format`].
+//! The layers of an overlaybd image are a whole disk already, and are used as they are.
 #![deny(unsafe_code)]
 
 mod archive;
+mod blobs;
 mod compression;
+mod config;
 mod convert;
 mod credentials;
-mod digest;
 mod error;
 mod fetch;
 mod image;
 mod layout;
 mod manifest;
-mod registry;
+mod overlaybd;
 mod source;
 mod unpack;
 
+use aenv_registry::digest;
+pub use aenv_registry::{Mirror, Registries, RegistryError, RemoteBlob};
 pub use aenv_types::pull::Credentials;
+pub use config::ImageConfig;
 pub use convert::{ConvertError, base_key, convert, format, layer_key};
 pub use credentials::{CredentialsError, docker_credentials};
 pub use error::{FetchError, Mismatch, OpenError};
 pub use fetch::FetchedLayer;
-pub use image::{Image, LayerInfo, PullOptions, Registries};
-pub use registry::RegistryError;
+pub use image::{Image, LayerInfo, PullOptions};
 pub use source::{InvalidSource, Reference, Source};
 pub use unpack::UnpackError;

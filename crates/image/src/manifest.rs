@@ -3,16 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use aenv_types::Defaults;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::{Mismatch, OpenError, digest};
-
-/// The most that an index, a manifest or a configuration may take.
-pub(crate) const MAX_DOCUMENT: u64 = 16 << 20;
-const OVERLAYBD_ANNOTATIONS: &str = "containerd.io/snapshot/overlaybd/";
-const DOCKER_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub(crate) fn parse<T: DeserializeOwned>(what: &'static str, bytes: &[u8]) -> Result<T, OpenError> {
     serde_json::from_slice(bytes).map_err(|source| OpenError::Malformed { what, source })
@@ -37,6 +31,7 @@ pub(crate) fn verify(what: &'static str, bytes: &[u8], expected: &str) -> Result
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Document {
     pub schema_version: Option<u32>,
+    pub media_type: Option<String>,
     pub manifests: Option<Vec<Descriptor>>,
     pub config: Option<Descriptor>,
     pub layers: Option<Vec<Descriptor>>,
@@ -54,6 +49,10 @@ pub(crate) struct Descriptor {
 }
 
 impl Descriptor {
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.annotations.as_ref()?.get(key).map(String::as_str)
+    }
+
     pub fn check_is_config(&self) -> Result<(), OpenError> {
         match self.media_type.as_str() {
             ""
@@ -64,12 +63,8 @@ impl Descriptor {
         }
     }
 
-    pub fn check_is_layer(&self) -> Result<(), OpenError> {
+    pub fn check_is_tar(&self) -> Result<(), OpenError> {
         check_digest(&self.digest)?;
-        let mut keys = self.annotations.iter().flat_map(BTreeMap::keys);
-        if keys.any(|key| key.starts_with(OVERLAYBD_ANNOTATIONS)) {
-            return Err(OpenError::Overlaybd);
-        }
         let kind = &self.media_type;
         let endings = [".tar", ".tar+gzip", ".tar.gzip", ".tar+zstd", ".tar.zstd"];
         if endings.iter().any(|ending| kind.ends_with(ending)) {
@@ -88,7 +83,7 @@ pub(crate) struct Platform {
 }
 
 impl Platform {
-    fn is_ours(&self) -> bool {
+    pub fn is_ours(&self) -> bool {
         matches!(self.os.as_str(), "linux" | "")
             && matches!(self.architecture.as_str(), "amd64" | "x86_64" | "")
     }
@@ -115,61 +110,4 @@ pub(crate) fn choose(entries: &[Descriptor]) -> Result<&Descriptor, OpenError> {
         }
         OpenError::Platform { platforms }
     })
-}
-
-#[derive(Deserialize)]
-pub(crate) struct Config {
-    #[serde(flatten)]
-    platform: Platform,
-    config: Option<Settings>,
-    rootfs: RootFs,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Settings {
-    user: Option<String>,
-    working_dir: Option<String>,
-    env: Option<Vec<String>>,
-}
-
-#[derive(Deserialize)]
-struct RootFs {
-    diff_ids: Option<Vec<String>>,
-}
-
-impl Config {
-    /// The settings and diff ids of an image with this many layers, if it can run here.
-    pub fn accept(self, layers: usize) -> Result<(Defaults, Vec<String>), OpenError> {
-        if !self.platform.is_ours() {
-            return Err(OpenError::Platform { platforms: vec![self.platform.to_string()] });
-        }
-        let diff_ids = self.rootfs.diff_ids.unwrap_or_default();
-        if diff_ids.len() != layers {
-            let listed = diff_ids.len();
-            let reason = format!("it has {layers} layers, and its configuration lists {listed}");
-            return Err(OpenError::Invalid(reason));
-        }
-        diff_ids.iter().try_for_each(|diff_id| check_digest(diff_id).map(drop))?;
-        Ok((self.config.unwrap_or_default().into_defaults()?, diff_ids))
-    }
-}
-
-impl Settings {
-    fn into_defaults(self) -> Result<Defaults, OpenError> {
-        let variables = self.env.unwrap_or_default();
-        if variables.iter().chain(&self.user).chain(&self.working_dir).any(|s| s.contains('\0')) {
-            return Err(OpenError::Invalid("one of its settings holds a NUL byte".to_owned()));
-        }
-        let mut env = BTreeMap::from([("PATH".to_owned(), DOCKER_PATH.to_owned())]);
-        let pairs = variables.iter().filter_map(|variable| variable.split_once('='));
-        env.extend(pairs.filter(|(name, _)| !name.is_empty()).map(|(n, v)| (n.into(), v.into())));
-        let workdir = self.working_dir.unwrap_or_default();
-        Ok(Defaults {
-            startup: None,
-            user: self.user.filter(|user| !user.is_empty()),
-            workdir: Some(format!("/{}", workdir.trim_start_matches('/'))),
-            env,
-        })
-    }
 }

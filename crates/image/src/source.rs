@@ -5,9 +5,8 @@ use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use crate::digest;
-
-pub(crate) const DOCKER_HUB: &str = "docker.io";
+use aenv_registry::{DOCKER_HUB, Registries, Repository, digest};
+use aenv_types::pull::Credentials;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -116,6 +115,12 @@ impl fmt::Display for Source {
         let path = path.to_string_lossy().replace('\\', r"\\").replace(':', r"\:");
         write!(f, "{scheme}:{path}")?;
         name.map_or(Ok(()), |name| write!(f, ":{name}"))
+    }
+}
+
+impl Reference {
+    pub(crate) fn repository(&self, registries: &Registries, login: Option<Credentials>) -> Repository {
+        registries.repository(&self.registry, &self.repository, login)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Making a template from an image: the request, and the events that answer it.
+//! From an image to a template and back: the requests, and the events that answer them.
 
 use std::fmt;
 
@@ -8,6 +8,8 @@ use crate::{BuildId, Startup, TemplateId};
 
 /// POST a [`PullRequest`]; answers one [`PullEvent`] a line.
 pub const PULL_PATH: &str = "/aenv/v1/pulls";
+/// POST a [`PushRequest`]; answers one [`PushEvent`] a line.
+pub const PUSH_PATH: &str = "/aenv/v1/pushes";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -18,12 +20,20 @@ pub struct PullRequest {
     pub name: String,
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
+    /// An overlaybd image has a size of its own, and no other.
+    pub disk_mib: Option<u32>,
     pub credentials: Option<Credentials>,
     pub startup: Option<Startup>,
+    /// Convert the image's own layers, even if an overlaybd image refers to it.
+    #[serde(default)]
+    pub plain: bool,
+    /// Do nothing if the name already stands for a pull of this reference with these settings.
+    #[serde(default)]
+    pub if_missing: bool,
 }
 
 /// A login for a registry.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Credentials {
     pub username: String,
     pub password: String,
@@ -50,6 +60,8 @@ pub enum PullEvent {
         bytes: u64,
     },
     Booting,
+    /// The template is there already; see [`PullRequest::if_missing`].
+    Kept,
     Done {
         template: TemplateId,
         build: BuildId,
@@ -75,4 +87,42 @@ pub enum LayerStage {
     Converted,
     /// An earlier pull converted it.
     Reused,
+    /// An overlaybd layer, which stays in its registry and is read from there on demand.
+    Linked,
+    /// An overlaybd layer from a file.
+    Copied,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PushRequest {
+    /// A template or a snapshot.
+    pub template: String,
+    /// A registry reference.
+    pub image: String,
+    pub credentials: Option<Credentials>,
+    /// `image` is the one that the template was pulled from. It stays, and gains a referrer.
+    #[serde(default)]
+    pub referrer: bool,
+}
+
+/// The last event of a push is `Done` or `Failed`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum PushEvent {
+    /// `index` counts from the bottom, and `size` is 0 until the layer is packed.
+    Layer { index: usize, stage: PushStage, bytes: u64, size: u64 },
+    /// `image` names what was written, by its digest.
+    Done { image: String },
+    Failed { message: String, hint: Option<String> },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PushStage {
+    Packing,
+    Uploading,
+    Uploaded,
+    /// The registry had it.
+    Present,
 }

@@ -67,12 +67,12 @@ impl Image {
     pub fn request(&self, name: &str) -> Result<PullRequest> {
         let login = self.source.registry().map_or(Ok(None), docker_credentials);
         Ok(PullRequest {
-            startup: None,
             image: self.source.to_string(),
             name: name.to_owned(),
             cpus: self.cpus,
             memory_mib: self.memory_mib,
             credentials: login.map_err(|error| with_hint(&error, error.hint()))?,
+            ..PullRequest::default()
         })
     }
 }
@@ -122,7 +122,7 @@ impl Progress {
                 self.boot.take().inspect(|boot| boot.finish_and_clear());
                 self.all.suspend(|| print::note(format_args!("the template `{name}` is ready")));
             }
-            PullEvent::Failed { .. } => {}
+            PullEvent::Kept | PullEvent::Failed { .. } => {}
         }
     }
 
@@ -141,6 +141,8 @@ impl Progress {
             LayerStage::Converting => "converting",
             LayerStage::Converted => "converted",
             LayerStage::Reused => "reused",
+            LayerStage::Linked => "linked",
+            LayerStage::Copied => "copied",
         };
         if bar.message() != word {
             bar.set_message(word);
@@ -149,7 +151,7 @@ impl Progress {
             }
         }
         bar.set_position(bytes);
-        if matches!(stage, LayerStage::Converted | LayerStage::Reused) {
+        if !matches!(stage, LayerStage::Downloading | LayerStage::Converting) {
             bar.finish();
         }
     }

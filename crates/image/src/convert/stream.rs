@@ -34,8 +34,8 @@ pub(super) fn feed(
         decompressor.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;
         consumed?;
         let actual = hasher.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
-        if actual != diff_id {
-            return Err(ConvertError::DiffId(Mismatch::Digest { expected: diff_id, actual }));
+        if let Some(expected) = diff_id.filter(|expected| *expected != actual) {
+            return Err(ConvertError::DiffId(Mismatch::Digest { expected, actual }));
         }
         Ok(())
     })

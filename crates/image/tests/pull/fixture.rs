@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use aenv_image::{Image, OpenError, PullOptions};
+use aenv_image::{Image, OpenError, PullOptions, Registries};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tar::{EntryType, Header};
@@ -42,7 +42,8 @@ pub fn noise(len: usize) -> Vec<u8> {
 }
 
 pub fn options() -> PullOptions {
-    PullOptions { credentials: None, insecure_registries: vec![], scratch: std::env::temp_dir() }
+    let (registries, scratch) = (Registries::default(), std::env::temp_dir());
+    PullOptions { credentials: None, registries, scratch, plain: false }
 }
 
 pub async fn open(source: &str) -> Result<Image, OpenError> {

@@ -52,9 +52,9 @@ async fn an_image_that_cannot_run_is_refused_when_opened() {
         (
             |_, layers| {
                 layers[0]["annotations"] =
-                    json!({ "containerd.io/snapshot/overlaybd/version": "" });
+                    json!({ "containerd.io/snapshot/overlaybd/blob-digest": digest(b"before") });
             },
-            "overlaybd",
+            "compressed again",
         ),
     ];
     for (edit, words) in cases {

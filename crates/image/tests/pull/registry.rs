@@ -138,6 +138,7 @@ async fn plain_http_is_refused_unless_the_host_is_listed() {
 
     let hint = open(&name).await.unwrap_err().hint().unwrap();
     assert!(hint.contains(&format!("--insecure-registry {host}")), "{hint}");
-    let listed = PullOptions { insecure_registries: vec![host], ..options() };
+    let mut listed = options();
+    listed.registries.insecure.push(host);
     assert_eq!(Image::open(&name.parse().unwrap(), &listed).await.unwrap().layers().len(), 2);
 }

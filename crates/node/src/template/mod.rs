@@ -1,5 +1,6 @@
 //! Making templates of images.
 
+mod convert;
 mod pull;
 
-pub use self::pull::PullError;
+pub use self::pull::{ImageDisk, Pull, PullError, Report};

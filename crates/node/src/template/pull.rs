@@ -3,19 +3,36 @@
 use std::sync::Arc;
 
 use aenv_catalog::CatalogError;
-use aenv_image::{ConvertError, FetchError, FetchedLayer, Image, OpenError, PullOptions, Source};
-use aenv_types::pull::{Credentials, LayerStage, PullEvent, PullLayer};
+use aenv_image::{ConvertError, FetchError, Image, ImageConfig, OpenError, PullOptions, Source};
+use aenv_types::pull::{Credentials, PullEvent, PullLayer};
 use aenv_types::{BlobId, Defaults, Machine, Manifest, Startup};
-use futures_util::{StreamExt, stream};
-use tokio::sync::mpsc;
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::{CapacityError, Hold, Node, PrepareError};
 
-/// Layers convert one by one, while this many download.
-const DOWNLOADS_AHEAD: usize = 3;
+pub type Report = Arc<dyn Fn(PullEvent) + Send + Sync>;
 
-pub(crate) type Report = Arc<dyn Fn(PullEvent) + Send + Sync>;
+/// An image, and the template to make of it.
+#[derive(Debug)]
+pub struct Pull {
+    pub source: Source,
+    pub credentials: Option<Credentials>,
+    pub cpus: u32,
+    pub memory_mib: u32,
+    pub disk_mib: Option<u32>,
+    /// In place of the image's own, which only an image from `aenv push` has.
+    pub startup: Option<Startup>,
+    /// Pass over the overlaybd images that refer to it.
+    pub plain: bool,
+}
+
+/// An image as a disk that has never been booted.
+#[derive(Clone, Debug)]
+pub struct ImageDisk {
+    /// Bottom first. They may be a registry's own blocks, so the host must not mount them.
+    pub layers: Vec<BlobId>,
+    pub disk_mib: u32,
+    pub config: ImageConfig,
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum PullError {
@@ -31,6 +48,8 @@ pub enum PullError {
     Prepare(#[from] PrepareError),
     #[error(transparent)]
     Catalog(#[from] CatalogError),
+    #[error("a disk has at most 8 TiB")]
+    DiskTooLarge,
     #[error("cannot sync a converted layer")]
     Sync(#[source] Box<dyn std::error::Error + Send + Sync>),
 }
@@ -48,138 +67,71 @@ impl PullError {
 
 impl Node {
     /// Converts what no earlier pull has, and boots it. The snapshot lasts as long as the hold.
-    pub async fn pull(
-        &self,
-        source: Source,
-        credentials: Option<Credentials>,
-        machine: Machine,
-        startup: Option<Startup>,
-        report: Report,
-    ) -> Result<(Manifest, Hold), PullError> {
-        let config = &self.parts.config;
-        config.capacity.check(machine)?;
-        let options = PullOptions {
-            credentials,
-            insecure_registries: config.registries.insecure.clone(),
-            scratch: config.scratch.clone(),
-        };
+    pub async fn pull(&self, pull: Pull, report: Report) -> Result<(Manifest, Hold), PullError> {
+        let Pull { source, credentials, cpus, memory_mib, disk_mib, startup, plain } = pull;
+        let machine = Machine { cpus, memory_mib, ..Machine::default() };
+        self.parts.config.capacity.check(machine)?;
         // A task of its own, so that a conversion or a boot is never abandoned halfway.
         let node = self.clone();
         let pulled = self.parts.tasks.spawn(async move {
-            let image = Arc::new(node.unless_stopping(Image::open(&source, &options)).await??);
-            let layers = image.layers().iter();
-            let layers =
-                layers.map(|layer| PullLayer { digest: layer.digest.clone(), size: layer.size });
-            report(PullEvent::Resolved { layers: layers.collect() });
+            let image = node.open_image(&source, credentials, plain || disk_mib.is_some()).await?;
             let hold = node.parts.keeper.hold();
-            let disk = node.convert(&image, machine.disk_bytes(), &hold, &report).await?;
+            let ImageDisk { layers, disk_mib, config } = node.disk_of(image, disk_mib, &hold, &report).await?;
             report(PullEvent::Booting);
-            let manifest = node
-                .prepare(&disk, machine, Defaults { startup, ..image.defaults() }, &hold)
-                .await?;
+            let startup = startup.or(config.defaults.startup);
+            let defaults = Defaults { startup, ..config.defaults };
+            let manifest = node.prepare(&layers, Machine { disk_mib, ..machine }, defaults, &hold).await?;
             Ok((manifest, hold))
         });
         pulled.await.unwrap_or(Err(PrepareError::Stopping.into()))
     }
 
-    async fn unless_stopping<T>(&self, work: impl Future<Output = T>) -> Result<T, PrepareError> {
-        self.stopping.run_until_cancelled(work).await.ok_or(PrepareError::Stopping)
-    }
-
-    async fn convert(
+    /// Converts or links an image's layers, which last as long as the hold. Without `disk_mib`, the
+    /// disk has the usual size, or that of an overlaybd image.
+    pub async fn image_disk(
         &self,
-        image: &Arc<Image>,
-        disk_bytes: u64,
+        source: &Source,
+        credentials: Option<Credentials>,
+        disk_mib: Option<u32>,
         hold: &Hold,
         report: &Report,
-    ) -> Result<Vec<BlobId>, PullError> {
-        let disks = &self.parts.config.disks;
-        let format = async { Ok(aenv_image::format(disks, disk_bytes).await?) };
-        let mut disk = vec![self.layer(&aenv_image::base_key(disk_bytes), hold, format).await?];
-        // Started at the first layer that is missing.
-        let mut downloads = None;
-        for (index, layer) in image.layers().iter().enumerate() {
-            let mut stage = LayerStage::Reused;
-            let convert = async {
-                stage = LayerStage::Converted;
-                let downloads =
-                    downloads.get_or_insert_with(|| Downloads::start(image, index, report));
-                let fetched = self.unless_stopping(downloads.take(index)).await??;
-                let report = Arc::clone(report);
-                let progress = move |bytes| {
-                    report(PullEvent::Layer { index, stage: LayerStage::Converting, bytes })
-                };
-                Ok(aenv_image::convert(disks, &disk, disk_bytes, fetched, progress).await?)
-            };
-            let blob =
-                self.layer(&aenv_image::layer_key(&disk, &layer.diff_id), hold, convert).await?;
-            report(PullEvent::Layer { index, stage, bytes: layer.size });
-            disk.push(blob);
-        }
-        Ok(disk)
+    ) -> Result<ImageDisk, PullError> {
+        // A referrer's disk has a size of its own.
+        let image = self.open_image(source, credentials, disk_mib.is_some()).await?;
+        self.disk_of(image, disk_mib, hold, report).await
     }
 
-    /// The layer remembered under `key`, or else the one that `make` gives.
-    async fn layer(
+    pub(super) async fn open_image(
         &self,
-        key: &str,
+        source: &Source,
+        credentials: Option<Credentials>,
+        plain: bool,
+    ) -> Result<Arc<Image>, PullError> {
+        let config = &self.parts.config;
+        let (registries, scratch) = (config.registries.clone(), config.scratch.clone());
+        let options = PullOptions { credentials, registries, scratch, plain };
+        Ok(Arc::new(self.unless_stopping(Image::open(source, &options)).await??))
+    }
+
+    async fn disk_of(
+        &self,
+        image: Arc<Image>,
+        disk_mib: Option<u32>,
         hold: &Hold,
-        make: impl Future<Output = Result<BlobId, PullError>>,
-    ) -> Result<BlobId, PullError> {
-        let catalog = &self.parts.config.catalog;
-        let _only_maker = self.parts.making.lock(key).await;
-        if let Some(layer) = catalog.reuse_layer(key, &hold.holder).await? {
-            return Ok(layer);
+        report: &Report,
+    ) -> Result<ImageDisk, PullError> {
+        let layers = image.layers().iter();
+        let layers = layers.map(|layer| PullLayer { digest: layer.digest.clone(), size: layer.size });
+        report(PullEvent::Resolved { layers: layers.collect() });
+        if image.is_overlaybd() {
+            return Err(OpenError::Unsupported("an overlaybd image".to_owned()).into());
         }
-        let layer = make.await?;
-        let remembered = async {
-            // Later pulls build on it without looking, so it must be whole after a loss of power.
-            let (store, blobs) = (self.parts.config.store.clone(), [layer.clone()]);
-            let synced =
-                async { Ok(tokio::task::spawn_blocking(move || store.sync(&blobs)).await??) };
-            synced.await.map_err(PullError::Sync)?;
-            Ok(catalog.remember_layer(key, &layer, &hold.holder).await?)
-        };
-        let remembered: Result<(), PullError> = remembered.await;
-        remembered.inspect_err(|_| self.parts.keeper.delete_if_unheld(vec![layer.clone()]))?;
-        Ok(layer)
-    }
-}
-
-/// Fetches layers in order, ahead of their conversion.
-struct Downloads {
-    fetched: mpsc::Receiver<(usize, Result<FetchedLayer, FetchError>)>,
-    _task: AbortOnDropHandle<()>,
-}
-
-impl Downloads {
-    fn start(image: &Arc<Image>, first: usize, report: &Report) -> Self {
-        let (sender, fetched) = mpsc::channel(image.layers().len());
-        let (image, report) = (Arc::clone(image), Arc::clone(report));
-        let task = tokio::spawn(async move {
-            let (image, report) = (&image, &report);
-            let fetch = |index| async move {
-                let progress = |bytes| {
-                    report(PullEvent::Layer { index, stage: LayerStage::Downloading, bytes })
-                };
-                (index, image.fetch(index, progress).await)
-            };
-            let mut layers =
-                stream::iter(first..image.layers().len()).map(fetch).buffered(DOWNLOADS_AHEAD);
-            while let Some(layer) = layers.next().await
-                && sender.send(layer).await.is_ok()
-            {}
-        });
-        Self { fetched, _task: AbortOnDropHandle::new(task) }
+        let disk_mib = disk_mib.unwrap_or(Machine::default().disk_mib);
+        let layers = self.convert(&image, disk_mib, hold, report).await?;
+        Ok(ImageDisk { layers, disk_mib, config: image.config().clone() })
     }
 
-    /// Passes over layers that another pull has converted in the meantime.
-    async fn take(&mut self, wanted: usize) -> Result<FetchedLayer, PullError> {
-        while let Some((index, layer)) = self.fetched.recv().await {
-            if index == wanted {
-                return Ok(layer?);
-            }
-        }
-        Err(PrepareError::Stopping.into())
+    pub(super) async fn unless_stopping<T>(&self, work: impl Future<Output = T>) -> Result<T, PrepareError> {
+        self.stopping.run_until_cancelled(work).await.ok_or(PrepareError::Stopping)
     }
 }

@@ -1,27 +1,33 @@
 //! Answering a registry's challenge, with a password or with a token from its token service.
 
+use std::time::Duration;
+
+use aenv_types::pull::Credentials;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http_auth::{ChallengeParser, ChallengeRef};
 use reqwest::Url;
-use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue, WWW_AUTHENTICATE};
+use reqwest::header::{HeaderMap, HeaderValue, WWW_AUTHENTICATE};
 use serde::Deserialize;
 
-use super::transport::{fault, read_body};
-use super::{Registry, RegistryError};
-use crate::Credentials;
-use crate::credentials::IDENTITY_TOKEN;
+use crate::RegistryError;
+use crate::endpoint::Endpoint;
+use crate::transport::{Ask, fault, read_body};
+
+/// The user name with which Docker marks a password as an OAuth refresh token.
+pub const IDENTITY_TOKEN: &str = "<token>";
 
 /// The `Authorization` that the headers of a 401 ask for.
-pub(super) async fn answer(
-    registry: &Registry,
+pub(crate) async fn answer(
+    registry: &Endpoint,
     headers: &HeaderMap,
+    silence: Duration,
 ) -> Result<HeaderValue, RegistryError> {
     let values = headers.get_all(WWW_AUTHENTICATE).iter().filter_map(|value| value.to_str().ok());
     let challenges: Vec<_> = values.flat_map(ChallengeParser::new).flatten().collect();
     let offered = |scheme| challenges.iter().find(|c| c.scheme.eq_ignore_ascii_case(scheme));
-    match (offered("bearer"), offered("basic"), &registry.credentials) {
-        (Some(challenge), ..) => bearer(registry, challenge).await,
+    match (offered("bearer"), offered("basic"), &registry.site.login) {
+        (Some(challenge), ..) => bearer(registry, challenge, silence).await,
         (None, Some(_), Some(login)) => basic(login).ok_or_else(|| registry.denied()),
         _ => Err(registry.denied()),
     }
@@ -38,8 +44,9 @@ fn secret(scheme: &str, text: &str) -> Option<HeaderValue> {
 }
 
 async fn bearer(
-    registry: &Registry,
+    registry: &Endpoint,
     challenge: &ChallengeRef<'_>,
+    silence: Duration,
 ) -> Result<HeaderValue, RegistryError> {
     #[derive(Deserialize)]
     struct Grant {
@@ -52,22 +59,22 @@ async fn bearer(
         found.map(|(_, value)| value.to_unescaped())
     };
     let realm = parameter("realm").and_then(|realm| Url::parse(&realm).ok());
-    let mut url = realm.ok_or_else(|| fault(&registry.base, "names no valid token service"))?;
+    let mut url = realm.ok_or_else(|| fault(&registry.root, "names no valid token service"))?;
     url.query_pairs_mut()
         .extend_pairs(parameter("service").map(|service| ("service", service)))
-        .append_pair("scope", &format!("repository:{}:pull", registry.reference.repository));
+        .extend_pairs(registry.site.scopes.iter().map(|scope| ("scope", scope)));
 
-    let response = match &registry.credentials {
+    let response = match &registry.site.login {
         Some(login) if login.username == IDENTITY_TOKEN => {
             url.query_pairs_mut()
                 .append_pair("grant_type", "refresh_token")
                 .append_pair("client_id", "aenv")
                 .append_pair("refresh_token", &login.password);
-            registry.transport.post_query(url.clone()).await?
+            registry.transport.post_query(url.clone(), silence).await?
         }
         login => {
-            let header = login.as_ref().and_then(basic).map(|value| (AUTHORIZATION, value));
-            registry.transport.get(&url, header.into_iter().collect()).await?
+            let ask = Ask::get(url.clone()).authorized(login.as_ref().and_then(basic));
+            registry.transport.send(ask.within(silence)).await?
         }
     };
     if !response.status().is_success() {

@@ -3,16 +3,16 @@
 use sha2::{Digest, Sha256};
 
 /// The hexadecimal part of a well-formed SHA-256 digest.
-pub(crate) fn hex_of(digest: &str) -> Option<&str> {
+pub fn hex_of(digest: &str) -> Option<&str> {
     digest.strip_prefix("sha256:").filter(|hex| {
         hex.len() == 64 && hex.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
     })
 }
 
-pub(crate) fn finish(hash: Sha256) -> String {
+pub fn finish(hash: Sha256) -> String {
     format!("sha256:{}", hex::encode(hash.finalize()))
 }
 
-pub(crate) fn of(bytes: &[u8]) -> String {
+pub fn of(bytes: &[u8]) -> String {
     finish(Sha256::new_with_prefix(bytes))
 }

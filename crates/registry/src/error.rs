@@ -1,5 +1,6 @@
 //! Why a registry did not give what was asked of it.
 
+use aenv_types::causes;
 use reqwest::StatusCode;
 
 #[derive(Debug, thiserror::Error)]
@@ -12,20 +13,35 @@ pub enum RegistryError {
     Unreachable { host: String, source: reqwest::Error },
     #[error("the transfer from {host} broke off")]
     Interrupted { host: String, source: reqwest::Error },
+    #[error("{host} does not answer in time")]
+    Silent { host: String },
     #[error("the registry points to {host} over plain HTTP")]
     PlainHttp { host: String },
     #[error("{registry} has no {name}")]
     NotFound { registry: String, name: String },
-    #[error("{registry} denies {} access to {repository}, or has no such image", who(user))]
+    #[error("{registry} denies {} access to {repository}, or has no such image", who(user, "anonymous"))]
     Denied { registry: String, repository: String, user: Option<String> },
+    #[error("{registry} does not let {} push to {repository}", who(user, "anonymous users"))]
+    ReadOnly { registry: String, repository: String, user: Option<String> },
     #[error("{host} answered {status}{}", said.as_ref().map(|s| format!(": {s}")).unwrap_or_default())]
     Status { host: String, status: StatusCode, said: Option<String> },
     #[error("{host} {fault}")]
     Protocol { host: String, fault: &'static str },
+    #[error("bytes {start} to {end} are not inside a blob of {size}")]
+    Range { start: u64, end: u64, size: u64 },
+    #[error("no repository is known to have the blob")]
+    Nowhere,
+    /// The registry's own failure, and those of the places that were asked in its stead.
+    #[error("{}; elsewhere: {}", causes(&**own), all(others))]
+    Everywhere { own: Box<Self>, others: Vec<Self> },
 }
 
-fn who(user: &Option<String>) -> String {
-    user.as_ref().map_or_else(|| "anonymous".to_owned(), |user| format!("the user `{user}`"))
+fn all(errors: &[RegistryError]) -> String {
+    errors.iter().map(|error| causes(error)).collect::<Vec<_>>().join("; ")
+}
+
+fn who(user: &Option<String>, nobody: &str) -> String {
+    user.as_ref().map_or_else(|| nobody.to_owned(), |user| format!("the user `{user}`"))
 }
 
 impl RegistryError {
@@ -43,6 +59,10 @@ impl RegistryError {
             Self::Denied { registry, .. } => {
                 Some(format!("check the image's name, or log in with `docker login {registry}`"))
             }
+            Self::ReadOnly { registry, .. } => Some(format!("log in with `docker login {registry}`")),
+            Self::Everywhere { own, others } => {
+                own.hint().or_else(|| others.iter().find_map(Self::hint))
+            }
             Self::Status { status: StatusCode::TOO_MANY_REQUESTS, .. } => {
                 Some("wait, or log in with `docker login` for a higher limit".to_owned())
             }
@@ -51,10 +71,16 @@ impl RegistryError {
     }
 
     /// Whether asking again may help.
-    pub(super) fn is_transient(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         match self {
-            Self::Unreachable { .. } | Self::Interrupted { .. } => true,
-            Self::Status { status, .. } => status.is_server_error(),
+            Self::Unreachable { .. } | Self::Interrupted { .. } | Self::Silent { .. } => true,
+            Self::Status { status, .. } => {
+                status.is_server_error()
+                    || matches!(*status, StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT)
+            }
+            Self::Everywhere { own, others } => {
+                own.is_transient() || others.iter().any(Self::is_transient)
+            }
             _ => false,
         }
     }

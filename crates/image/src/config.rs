@@ -1,0 +1,119 @@
+//! An image's configuration: read from any image, and written for ours.
+
+use std::collections::BTreeMap;
+
+use aenv_types::{Defaults, Startup};
+use serde::Deserialize;
+
+use crate::OpenError;
+use crate::manifest::{Platform, check_digest};
+
+const DOCKER_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Labels for the defaults that Docker has no setting for.
+const START_LABEL: &str = "aenv.start-cmd";
+const READY_LABEL: &str = "aenv.ready-cmd";
+const HOME_LABEL: &str = "aenv.starts-at-home";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ImageConfig {
+    /// `ENV`, `USER` and `WORKDIR`, with Docker's `PATH` and `/` where the image has none.
+    pub defaults: Defaults,
+    pub cmd: Option<Vec<String>>,
+    pub entrypoint: Option<Vec<String>>,
+    pub shell: Option<Vec<String>>,
+    pub on_build: Vec<String>,
+    /// Of the manifest for linux/amd64, or of an archive's configuration.
+    pub digest: String,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Config {
+    #[serde(flatten)]
+    platform: Platform,
+    config: Option<Settings>,
+    rootfs: RootFs,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Settings {
+    user: Option<String>,
+    working_dir: Option<String>,
+    env: Option<Vec<String>>,
+    cmd: Option<Words>,
+    entrypoint: Option<Words>,
+    shell: Option<Words>,
+    on_build: Option<Vec<String>>,
+    labels: Option<BTreeMap<String, Option<String>>>,
+}
+
+/// Docker takes a lone string as a list of one.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Words {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl From<Words> for Vec<String> {
+    fn from(words: Words) -> Self {
+        match words {
+            Words::One(word) => vec![word],
+            Words::Many(words) => words,
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct RootFs {
+    diff_ids: Option<Vec<String>>,
+}
+
+impl Config {
+    /// The settings and diff ids of an image with this many layers, if it can run here.
+    pub fn accept(self, layers: usize, digest: String) -> Result<(ImageConfig, Vec<String>), OpenError> {
+        if !self.platform.is_ours() {
+            return Err(OpenError::Platform { platforms: vec![self.platform.to_string()] });
+        }
+        let diff_ids = self.rootfs.diff_ids.unwrap_or_default();
+        if diff_ids.len() != layers {
+            let listed = diff_ids.len();
+            let reason = format!("it has {layers} layers, and its configuration lists {listed}");
+            return Err(OpenError::Invalid(reason));
+        }
+        diff_ids.iter().try_for_each(|diff_id| check_digest(diff_id).map(drop))?;
+        let settings = self.config.unwrap_or_default();
+        let config = ImageConfig {
+            defaults: settings.defaults()?,
+            cmd: settings.cmd.map(Vec::from),
+            entrypoint: settings.entrypoint.map(Vec::from),
+            shell: settings.shell.map(Vec::from),
+            on_build: settings.on_build.unwrap_or_default(),
+            digest,
+        };
+        Ok((config, diff_ids))
+    }
+}
+
+impl Settings {
+    fn defaults(&self) -> Result<Defaults, OpenError> {
+        let label = |name: &str| self.labels.as_ref()?.get(name)?.clone();
+        let (start, ready) = (label(START_LABEL), label(READY_LABEL));
+        let variables = self.env.as_deref().unwrap_or_default();
+        let others = [&self.user, &self.working_dir, &start, &ready].into_iter().flatten();
+        if variables.iter().chain(others).any(|text| text.contains('\0')) {
+            return Err(OpenError::Invalid("one of its settings holds a NUL byte".to_owned()));
+        }
+        let mut env = BTreeMap::from([("PATH".to_owned(), DOCKER_PATH.to_owned())]);
+        let pairs = variables.iter().filter_map(|variable| variable.split_once('='));
+        env.extend(pairs.filter(|(name, _)| !name.is_empty()).map(|(n, v)| (n.into(), v.into())));
+        let workdir = self.working_dir.as_deref().unwrap_or_default();
+        let at_home = workdir.is_empty() && label(HOME_LABEL).is_some();
+        Ok(Defaults {
+            startup: start.map(|command| Startup { command, ready: ready.unwrap_or_default() }),
+            user: self.user.clone().filter(|user| !user.is_empty()),
+            workdir: (!at_home).then(|| format!("/{}", workdir.trim_start_matches('/'))),
+            env,
+        })
+    }
+}

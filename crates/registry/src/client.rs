@@ -1,0 +1,113 @@
+//! Which place is asked, and how often.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::endpoint::{Endpoint, Site};
+use crate::transport::Pools;
+use crate::{RegistryError, Repository};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// A node goes through far more repositories than it reads at once.
+const MOST_ENDPOINTS: usize = 4096;
+
+/// Its clones share connections, tokens and signed locations.
+#[derive(Clone)]
+pub struct Client {
+    pools: Arc<Pools>,
+    endpoints: Arc<Mutex<HashMap<Site, Arc<Endpoint>>>>,
+    pub(crate) patience: Duration,
+}
+
+impl Default for Client {
+    fn default() -> Self {
+        Self::with_patience(PATIENCE)
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").field("patience", &self.patience).finish_non_exhaustive()
+    }
+}
+
+impl Client {
+    /// One that gives up on a blob after about this long, in place of 30 s.
+    pub fn with_patience(patience: Duration) -> Self {
+        Self { pools: Arc::default(), endpoints: Arc::default(), patience }
+    }
+
+    pub(crate) fn endpoint(&self, site: Site) -> Result<Arc<Endpoint>, RegistryError> {
+        let mut known = self.endpoints.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(endpoint) = known.get(&site) {
+            return Ok(Arc::clone(endpoint));
+        }
+        if known.len() >= MOST_ENDPOINTS {
+            known.retain(|_, endpoint| Arc::strong_count(endpoint) > 1);
+        }
+        let endpoint = Arc::new(Endpoint::new(site.clone(), Arc::clone(&self.pools))?);
+        known.insert(site, Arc::clone(&endpoint));
+        Ok(endpoint)
+    }
+
+    /// Each repository's mirrors, and then its registry.
+    pub(crate) fn places(&self, repositories: &[Repository]) -> Result<Places, RegistryError> {
+        let sites = repositories.iter().flat_map(|repository| {
+            let mirrors = repository.mirrors.iter().map(|mirror| Site::mirror(repository, mirror));
+            mirrors.chain([Site::registry(repository, "pull")])
+        });
+        sites.map(|site| self.endpoint(site)).collect::<Result<_, _>>().map(Places)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Places(pub Vec<Arc<Endpoint>>);
+
+impl Places {
+    /// The first success of `ask`. While some place may yet recover, it goes round again.
+    pub async fn first<T, F: Future<Output = Result<T, RegistryError>>>(
+        &self,
+        name: &str,
+        patience: Duration,
+        ask: impl Fn(Arc<Endpoint>) -> F,
+    ) -> Result<T, RegistryError> {
+        let (start, mut pause) = (Instant::now(), FIRST_PAUSE);
+        loop {
+            let mut order: Vec<_> = self.0.iter().map(Arc::clone).enumerate().collect();
+            // What a tag means must not depend on who failed last.
+            if name.contains(':') {
+                order.sort_by_cached_key(|(_, endpoint)| endpoint.is_doubted(name));
+            }
+            let mut failures = Vec::new();
+            for (at, endpoint) in order {
+                let outcome = ask(Arc::clone(&endpoint)).await;
+                endpoint.note(name, outcome.as_ref().err());
+                match outcome {
+                    Ok(answer) => return Ok(answer),
+                    Err(error) => failures.push(((endpoint.site.is_mirror(), at), error)),
+                }
+            }
+            failures.sort_by_key(|(rank, _)| *rank);
+            let error = combine(failures.into_iter().map(|(_, error)| error));
+            if !error.is_transient() || start.elapsed() + pause > patience {
+                return Err(error);
+            }
+            // Guests that failed together should not all come back together.
+            let [spread] = aenv_types::random_bytes();
+            tokio::time::sleep(pause * (256 + u32::from(spread)) / 512).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+}
+
+fn combine(mut failures: impl Iterator<Item = RegistryError>) -> RegistryError {
+    let own = failures.next().unwrap_or(RegistryError::Nowhere);
+    match failures.collect::<Vec<_>>() {
+        others if others.is_empty() => own,
+        others => RegistryError::Everywhere { own: own.into(), others },
+    }
+}

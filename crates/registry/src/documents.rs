@@ -1,0 +1,135 @@
+//! Manifests, configurations and lists of referrers.
+
+use std::slice;
+use std::sync::Arc;
+use std::time::Duration;
+
+use reqwest::header::{ACCEPT, CONTENT_TYPE, LINK};
+use reqwest::{Response, Url};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+
+use crate::endpoint::Endpoint;
+use crate::transport::{Ask, header, read_body};
+use crate::{Client, RegistryError, Repository, digest};
+
+/// The most that an index, a manifest or a configuration may take.
+pub const MAX_DOCUMENT: u64 = 16 << 20;
+pub const OCI_INDEX: &str = "application/vnd.oci.image.index.v1+json";
+pub const OCI_MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
+const DOCKER_TYPES: &str = "application/vnd.docker.distribution.manifest.list.v2+json, \
+    application/vnd.docker.distribution.manifest.v2+json";
+/// Somebody is waiting, and has most likely mistyped a host.
+pub(crate) const BRIEFLY: Duration = Duration::from_secs(1);
+const MOST_PAGES: usize = 8;
+
+/// A manifest, an index or a configuration. Its digest is for the caller to check.
+#[derive(Debug)]
+pub struct Document {
+    pub bytes: Vec<u8>,
+    pub media_type: Option<String>,
+    from: Arc<Endpoint>,
+}
+
+impl Client {
+    /// An index or a manifest, by tag or digest.
+    pub async fn manifest(&self, repository: &Repository, name: &str) -> Result<Document, RegistryError> {
+        let places = self.places(slice::from_ref(repository))?;
+        places.first(name, BRIEFLY, |endpoint| read(endpoint, "manifests", name)).await
+    }
+
+    pub async fn small_blob(&self, repository: &Repository, digest: &str) -> Result<Vec<u8>, RegistryError> {
+        let places = self.places(slice::from_ref(repository))?;
+        Ok(places.first(digest, BRIEFLY, |endpoint| read(endpoint, "blobs", digest)).await?.bytes)
+    }
+}
+
+impl Document {
+    /// The descriptors of the manifests of this type that have this one as their subject.
+    /// Only the place that gave this one is asked: behind a mirror, the registry may be out of reach.
+    pub async fn referrers(&self, artifact_type: &str) -> Result<Vec<Value>, RegistryError> {
+        let subject = digest::of(&self.bytes);
+        let mut found = match listed_referrers(&self.from, &subject, artifact_type).await? {
+            Some(listed) => listed,
+            None => tagged_referrers(&self.from, &subject).await?,
+        };
+        // A registry need not apply the filter.
+        found.retain(|entry| entry["artifactType"] == artifact_type);
+        Ok(found)
+    }
+}
+
+async fn read(from: Arc<Endpoint>, kind: &str, name: &str) -> Result<Document, RegistryError> {
+    let mut ask = Ask::get(from.url(kind, name).await?);
+    if kind == "manifests" {
+        ask = ask.header(ACCEPT, &format!("{OCI_INDEX}, {OCI_MANIFEST}, {DOCKER_TYPES}"));
+    }
+    let response = from.fetch(ask, name).await?;
+    let media_type = header(&response, CONTENT_TYPE).and_then(|kind| kind.split(';').next());
+    let media_type = media_type.map(str::to_owned);
+    let bytes = read_body(response).await?;
+    // The next place may have a sound copy.
+    let is_sound = || match name.contains(':') {
+        true => digest::of(&bytes) == name,
+        false => serde_json::from_slice::<IgnoredAny>(&bytes).is_ok(),
+    };
+    if from.site.is_mirror() && !is_sound() {
+        return Err(from.fault("sends another document than was asked for"));
+    }
+    Ok(Document { bytes, media_type, from })
+}
+
+#[derive(Deserialize)]
+struct Index {
+    manifests: Option<Vec<Value>>,
+}
+
+/// Absent if the registry lacks the API, which some say with another status than 404.
+async fn listed_referrers(
+    endpoint: &Endpoint,
+    subject: &str,
+    artifact_type: &str,
+) -> Result<Option<Vec<Value>>, RegistryError> {
+    let mut url = endpoint.url("referrers", subject).await?;
+    url.query_pairs_mut().append_pair("artifactType", artifact_type);
+    let mut found = Vec::new();
+    for _ in 0..MOST_PAGES {
+        let response = endpoint.send(Ask::get(url).header(ACCEPT, OCI_INDEX)).await?;
+        if !response.status().is_success() {
+            return Ok(None);
+        }
+        let next = next_page(&response);
+        let Ok(Index { manifests }) = serde_json::from_slice(&read_body(response).await?) else {
+            return Ok(None);
+        };
+        found.extend(manifests.unwrap_or_default());
+        let Some(next) = next else { break };
+        url = next;
+    }
+    Ok(Some(found))
+}
+
+fn next_page(response: &Response) -> Option<Url> {
+    let link = header(response, LINK)?.split(',').find(|link| link.contains("next"))?;
+    response.url().join(link.split_once('<')?.1.split_once('>')?.0).ok()
+}
+
+/// The tag of the index in which clients list referrers for a registry that does not.
+pub(crate) fn referrers_tag(subject: &str) -> String {
+    subject.replace(':', "-")
+}
+
+pub(crate) async fn tagged_referrers(
+    endpoint: &Arc<Endpoint>,
+    subject: &str,
+) -> Result<Vec<Value>, RegistryError> {
+    match read(Arc::clone(endpoint), "manifests", &referrers_tag(subject)).await {
+        Err(RegistryError::NotFound { .. }) => Ok(Vec::new()),
+        read => {
+            let index = serde_json::from_slice::<Index>(&read?.bytes).ok();
+            let entries = index.and_then(|index| index.manifests);
+            entries.ok_or_else(|| endpoint.fault("has no index under the tag of an image's referrers"))
+        }
+    }
+}
