@@ -62,7 +62,11 @@ pub(crate) fn open(
         Ok(SavedLayer { extent: members.get(name).map_err(foreign)?, digest: digest_in_name(name) })
     });
     let layers = layers.collect::<Result<_, OpenError>>()?;
-    Ok(Saved { digest: digest::of(&config), config: manifest::parse("configuration", &config)?, layers })
+    Ok(Saved {
+        digest: digest::of(&config),
+        config: manifest::parse("configuration", &config)?,
+        layers,
+    })
 }
 
 /// A compressed archive cannot be read in place.

@@ -78,7 +78,9 @@ impl Blobs {
         entry.check_is_config()?;
         manifest::check_digest(&entry.digest)?;
         let bytes = match self {
-            Self::Registry(client, repository) => client.small_blob(repository, &entry.digest).await?,
+            Self::Registry(client, repository) => {
+                client.small_blob(repository, &entry.digest).await?
+            }
             Self::Layout(dir) => read_blob(layout::blob_path(dir, &entry.digest)).await?,
         };
         manifest::verify("configuration", &bytes, &entry.digest)?;
@@ -115,7 +117,11 @@ impl Found {
     pub async fn overlaybd_referrers(&self) -> Result<Vec<Descriptor>, OpenError> {
         let Some(served) = &self.served else { return Ok(Vec::new()) };
         let listed = served.referrers(overlaybd::ARTIFACT_TYPE).await?;
-        Ok(listed.into_iter().rev().filter_map(|entry| serde_json::from_value(entry).ok()).collect())
+        Ok(listed
+            .into_iter()
+            .rev()
+            .filter_map(|entry| serde_json::from_value(entry).ok())
+            .collect())
     }
 }
 

@@ -71,7 +71,11 @@ struct RootFs {
 
 impl Config {
     /// The settings and diff ids of an image with this many layers, if it can run here.
-    pub fn accept(self, layers: usize, digest: String) -> Result<(ImageConfig, Vec<String>), OpenError> {
+    pub fn accept(
+        self,
+        layers: usize,
+        digest: String,
+    ) -> Result<(ImageConfig, Vec<String>), OpenError> {
         if !self.platform.is_ours() {
             return Err(OpenError::Platform { platforms: vec![self.platform.to_string()] });
         }

@@ -67,7 +67,8 @@ impl Image {
         let scratch = options.scratch.clone();
         match source.clone() {
             Source::Registry(reference) => {
-                let repository = reference.repository(&options.registries, options.credentials.clone());
+                let repository =
+                    reference.repository(&options.registries, options.credentials.clone());
                 let blobs = Blobs::Registry(options.registries.client.clone(), repository.into());
                 let name = reference.digest.as_ref().or(reference.tag.as_ref());
                 let top = blobs.manifest(name.map_or("latest", String::as_str)).await?;
@@ -126,7 +127,8 @@ impl Image {
                 match fetch::download(client, from, layer, &self.scratch, &progress).await {
                     Err(error @ FetchError::Corrupt { .. }) if !repository.mirrors.is_empty() => {
                         let direct = [Repository { mirrors: Vec::new(), ..from[0].clone() }];
-                        let again = fetch::download(client, &direct, layer, &self.scratch, &progress);
+                        let again =
+                            fetch::download(client, &direct, layer, &self.scratch, &progress);
                         again.await.map_err(|_| error)?
                     }
                     downloaded => downloaded?,
@@ -152,7 +154,12 @@ impl Image {
         Ok(FetchedLayer { extent, diff_id })
     }
 
-    async fn resolve(blobs: Blobs, top: Found, plain: bool, scratch: PathBuf) -> Result<Self, OpenError> {
+    async fn resolve(
+        blobs: Blobs,
+        top: Found,
+        plain: bool,
+        scratch: PathBuf,
+    ) -> Result<Self, OpenError> {
         let found = blobs.descend(top).await?;
         let stored = found.document.layers.clone().unwrap_or_default();
         let count = stored.len();
@@ -172,7 +179,11 @@ impl Image {
                 (Format::Targets, sized(&blobs, wanted.collect()).await?)
             }
             (None, Layers::Tars(layers)) => {
-                let info = |(Descriptor { digest, size, .. }, diff_id)| LayerInfo { digest, diff_id, size };
+                let info = |(Descriptor { digest, size, .. }, diff_id)| LayerInfo {
+                    digest,
+                    diff_id,
+                    size,
+                };
                 (Format::Tars, layers.into_iter().zip(diff_ids).map(info).collect())
             }
         };
@@ -195,7 +206,13 @@ impl Image {
             layers.push(LayerInfo { digest, diff_id, size: layer.extent.len() });
             members.push((layer.extent, has_digest));
         }
-        Ok(Self { contents: Contents::Archive(members), config, format: Format::Tars, layers, scratch })
+        Ok(Self {
+            contents: Contents::Archive(members),
+            config,
+            format: Format::Tars,
+            layers,
+            scratch,
+        })
     }
 }
 
@@ -227,8 +244,12 @@ async fn proven(blobs: &Blobs, layers: Vec<Descriptor>) -> Result<Vec<LayerInfo>
     sized(blobs, layers.into_iter().map(|layer| (layer.digest, Some(layer.size))).collect()).await
 }
 
-async fn sized(blobs: &Blobs, wanted: Vec<(String, Option<u64>)>) -> Result<Vec<LayerInfo>, OpenError> {
+async fn sized(
+    blobs: &Blobs,
+    wanted: Vec<(String, Option<u64>)>,
+) -> Result<Vec<LayerInfo>, OpenError> {
     let sizes = blobs.sizes(wanted.clone()).await?;
-    let info = |((digest, _), size): ((String, _), _)| LayerInfo { diff_id: digest.clone(), digest, size };
+    let info =
+        |((digest, _), size): ((String, _), _)| LayerInfo { diff_id: digest.clone(), digest, size };
     Ok(wanted.into_iter().zip(sizes).map(info).collect())
 }

@@ -43,7 +43,8 @@ pub(crate) fn classify(mut layers: Vec<Descriptor>) -> Result<Layers, OpenError>
         return Err(OpenError::Mixed);
     }
     // Such a copy keeps the annotations, and can no longer be read by range.
-    if layers.iter().any(|layer| note(layer, "blob-digest").is_some_and(|own| own != layer.digest)) {
+    if layers.iter().any(|layer| note(layer, "blob-digest").is_some_and(|own| own != layer.digest))
+    {
         return Err(OpenError::Recompressed);
     }
     let top = layers.last().ok_or_else(|| OpenError::Invalid("it has no disk".to_owned()))?;

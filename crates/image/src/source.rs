@@ -119,7 +119,11 @@ impl fmt::Display for Source {
 }
 
 impl Reference {
-    pub(crate) fn repository(&self, registries: &Registries, login: Option<Credentials>) -> Repository {
+    pub(crate) fn repository(
+        &self,
+        registries: &Registries,
+        login: Option<Credentials>,
+    ) -> Repository {
         registries.repository(&self.registry, &self.repository, login)
     }
 }

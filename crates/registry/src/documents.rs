@@ -34,12 +34,20 @@ pub struct Document {
 
 impl Client {
     /// An index or a manifest, by tag or digest.
-    pub async fn manifest(&self, repository: &Repository, name: &str) -> Result<Document, RegistryError> {
+    pub async fn manifest(
+        &self,
+        repository: &Repository,
+        name: &str,
+    ) -> Result<Document, RegistryError> {
         let places = self.places(slice::from_ref(repository))?;
         places.first(name, BRIEFLY, |endpoint| read(endpoint, "manifests", name)).await
     }
 
-    pub async fn small_blob(&self, repository: &Repository, digest: &str) -> Result<Vec<u8>, RegistryError> {
+    pub async fn small_blob(
+        &self,
+        repository: &Repository,
+        digest: &str,
+    ) -> Result<Vec<u8>, RegistryError> {
         let places = self.places(slice::from_ref(repository))?;
         Ok(places.first(digest, BRIEFLY, |endpoint| read(endpoint, "blobs", digest)).await?.bytes)
     }
@@ -129,7 +137,8 @@ pub(crate) async fn tagged_referrers(
         read => {
             let index = serde_json::from_slice::<Index>(&read?.bytes).ok();
             let entries = index.and_then(|index| index.manifests);
-            entries.ok_or_else(|| endpoint.fault("has no index under the tag of an image's referrers"))
+            entries
+                .ok_or_else(|| endpoint.fault("has no index under the tag of an image's referrers"))
         }
     }
 }

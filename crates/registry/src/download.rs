@@ -30,7 +30,11 @@ pub struct Download {
 
 impl Client {
     /// From whichever of `repositories` has it.
-    pub fn download(&self, repositories: &[Repository], digest: &str) -> Result<Download, RegistryError> {
+    pub fn download(
+        &self,
+        repositories: &[Repository],
+        digest: &str,
+    ) -> Result<Download, RegistryError> {
         Ok(Download::new(self.places(repositories)?, digest, self.patience))
     }
 }

@@ -150,7 +150,11 @@ impl Endpoint {
             status if status.is_success() => Ok(response),
             StatusCode::NOT_FOUND => Err(RegistryError::NotFound {
                 registry: self.site.host.clone(),
-                name: format!("{}{}{name}", self.site.name, if name.contains(':') { '@' } else { ':' }),
+                name: format!(
+                    "{}{}{name}",
+                    self.site.name,
+                    if name.contains(':') { '@' } else { ':' }
+                ),
             }),
             _ => Err(self.refusal(response).await),
         }

@@ -19,7 +19,10 @@ pub enum RegistryError {
     PlainHttp { host: String },
     #[error("{registry} has no {name}")]
     NotFound { registry: String, name: String },
-    #[error("{registry} denies {} access to {repository}, or has no such image", who(user, "anonymous"))]
+    #[error(
+        "{registry} denies {} access to {repository}, or has no such image",
+        who(user, "anonymous")
+    )]
     Denied { registry: String, repository: String, user: Option<String> },
     #[error("{registry} does not let {} push to {repository}", who(user, "anonymous users"))]
     ReadOnly { registry: String, repository: String, user: Option<String> },
@@ -59,7 +62,9 @@ impl RegistryError {
             Self::Denied { registry, .. } => {
                 Some(format!("check the image's name, or log in with `docker login {registry}`"))
             }
-            Self::ReadOnly { registry, .. } => Some(format!("log in with `docker login {registry}`")),
+            Self::ReadOnly { registry, .. } => {
+                Some(format!("log in with `docker login {registry}`"))
+            }
             Self::Everywhere { own, others } => {
                 own.hint().or_else(|| others.iter().find_map(Self::hint))
             }
@@ -70,13 +75,25 @@ impl RegistryError {
         }
     }
 
+    /// Whether the registry lacks what was asked for, or no longer shows it to this login.
+    pub fn is_missing(&self) -> bool {
+        match self {
+            Self::NotFound { .. } | Self::Denied { .. } | Self::Nowhere => true,
+            Self::Everywhere { own, .. } => own.is_missing() && !self.is_transient(),
+            _ => false,
+        }
+    }
+
     /// Whether asking again may help.
     pub fn is_transient(&self) -> bool {
         match self {
             Self::Unreachable { .. } | Self::Interrupted { .. } | Self::Silent { .. } => true,
             Self::Status { status, .. } => {
                 status.is_server_error()
-                    || matches!(*status, StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT)
+                    || matches!(
+                        *status,
+                        StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT
+                    )
             }
             Self::Everywhere { own, others } => {
                 own.is_transient() || others.iter().any(Self::is_transient)

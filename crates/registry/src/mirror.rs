@@ -33,10 +33,13 @@ impl FromStr for Mirror {
         };
         let in_host = |c: char| c.is_ascii_alphanumeric() || ".-:[]".contains(c);
         if registry.is_empty() || !registry.chars().all(in_host) {
-            return Err(InvalidMirror("a registry's host, such as `ghcr.io`, comes before the `=`"));
+            return Err(InvalidMirror(
+                "a registry's host, such as `ghcr.io`, comes before the `=`",
+            ));
         }
         let url = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let url = url.ok_or(InvalidMirror("a mirror is a URL that starts with http:// or https://"))?;
+        let url =
+            url.ok_or(InvalidMirror("a mirror is a URL that starts with http:// or https://"))?;
         let has_login = !url.username().is_empty() || url.password().is_some();
         if has_login || url.query().or(url.fragment()).is_some() {
             return Err(InvalidMirror("a mirror's URL has no login, query or fragment"));

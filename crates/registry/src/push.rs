@@ -61,7 +61,9 @@ impl Pusher {
     pub async fn mount(&self, digest: &str, from: &Repository) -> bool {
         let mut site = self.endpoint.site.clone();
         site.scopes.push(format!("repository:{}:pull", from.name));
-        let Some(endpoint) = self.client.endpoint(site).ok().filter(|e| e.site.host == from.registry) else {
+        let Some(endpoint) =
+            self.client.endpoint(site).ok().filter(|e| e.site.host == from.registry)
+        else {
             return false;
         };
         match begin(&endpoint, &[("mount", digest), ("from", &from.name)]).await {
@@ -82,7 +84,8 @@ impl Pusher {
         size: u64,
         progress: impl Fn(u64) + Send + Sync + 'static,
     ) -> Result<(), RegistryError> {
-        let (file, progress, sent) = (Arc::new(file), Arc::new(progress), Arc::new(AtomicU64::new(0)));
+        let (file, progress, sent) =
+            (Arc::new(file), Arc::new(progress), Arc::new(AtomicU64::new(0)));
         let body = || {
             let (progress, sent) = (Arc::clone(&progress), Arc::clone(&sent));
             Body::wrap_stream(chunks(Arc::clone(&file), size, move |bytes| {
@@ -127,7 +130,11 @@ impl Pusher {
 
     /// Writes an OCI manifest under `tag`, or else under its digest alone, which it gives.
     /// One that has a subject is listed among that one's referrers.
-    pub async fn put_manifest(&self, tag: Option<&str>, manifest: &Value) -> Result<String, RegistryError> {
+    pub async fn put_manifest(
+        &self,
+        tag: Option<&str>,
+        manifest: &Value,
+    ) -> Result<String, RegistryError> {
         let bytes = manifest.to_string();
         let digest = digest::of(bytes.as_bytes());
         let response = self.put_document(tag.unwrap_or(&digest), OCI_MANIFEST, &bytes).await?;
@@ -150,11 +157,17 @@ impl Pusher {
         Ok(digest)
     }
 
-    async fn put_document(&self, name: &str, kind: &str, text: &str) -> Result<Response, RegistryError> {
+    async fn put_document(
+        &self,
+        name: &str,
+        kind: &str,
+        text: &str,
+    ) -> Result<Response, RegistryError> {
         let body = || Body::from(text.to_owned());
         let put = || async {
             let ask = Ask::new(Method::PUT, self.endpoint.url("manifests", name).await?);
-            accepted(&self.endpoint, Ask { body: Some(&body), ..ask.header(CONTENT_TYPE, kind) }).await
+            accepted(&self.endpoint, Ask { body: Some(&body), ..ask.header(CONTENT_TYPE, kind) })
+                .await
         };
         self.retrying(self.client.patience, put).await
     }
@@ -199,7 +212,11 @@ async fn begin(endpoint: &Endpoint, query: &[(&str, &str)]) -> Result<Response, 
 
 async fn accepted(endpoint: &Endpoint, ask: Ask<'_>) -> Result<Response, RegistryError> {
     let response = endpoint.send(ask).await?;
-    if response.status().is_success() { Ok(response) } else { Err(endpoint.refusal(response).await) }
+    if response.status().is_success() {
+        Ok(response)
+    } else {
+        Err(endpoint.refusal(response).await)
+    }
 }
 
 /// It reads by position, as the body of an earlier try may still be reading too.

@@ -66,9 +66,17 @@ enum Answer {
 
 impl Client {
     /// It goes on asking while a failure may pass, for about 30 s.
-    pub async fn read_range(&self, blob: &RemoteBlob, range: Range<u64>) -> Result<Fetched, RegistryError> {
+    pub async fn read_range(
+        &self,
+        blob: &RemoteBlob,
+        range: Range<u64>,
+    ) -> Result<Fetched, RegistryError> {
         if range.start > range.end || range.end > blob.size {
-            return Err(RegistryError::Range { start: range.start, end: range.end, size: blob.size });
+            return Err(RegistryError::Range {
+                start: range.start,
+                end: range.end,
+                size: blob.size,
+            });
         }
         if range.is_empty() {
             return Ok(Fetched::Range(Bytes::new()));
@@ -87,7 +95,8 @@ impl Client {
             Answer::Range(bytes) => Fetched::Range(bytes),
             Answer::Whole(response) => Fetched::Whole(Whole(Box::new(Checked {
                 from: response.url().clone(),
-                download: Download::new(places, &blob.digest, self.patience).reading(*response, silence),
+                download: Download::new(places, &blob.digest, self.patience)
+                    .reading(*response, silence),
                 digest: blob.digest.clone(),
                 hash: Sha256::new(),
                 left: blob.size,
@@ -96,7 +105,11 @@ impl Client {
     }
 
     /// Proves that the repository's login can read the blob, and gives its size if that is told.
-    pub async fn blob_size(&self, repository: &Repository, digest: &str) -> Result<Option<u64>, RegistryError> {
+    pub async fn blob_size(
+        &self,
+        repository: &Repository,
+        digest: &str,
+    ) -> Result<Option<u64>, RegistryError> {
         // A location that is signed for GET may refuse HEAD.
         let attempt = |endpoint: Arc<Endpoint>| async move {
             let ask = ranged(endpoint.url("blobs", digest).await?, &(0..1), SILENCE);

@@ -108,7 +108,11 @@ impl Transport {
     }
 
     /// Posts the query of `url` as a form, to that very host.
-    pub async fn post_query(&self, mut url: Url, silence: Duration) -> Result<Response, RegistryError> {
+    pub async fn post_query(
+        &self,
+        mut url: Url,
+        silence: Duration,
+    ) -> Result<Response, RegistryError> {
         let form = url.query().unwrap_or_default().to_owned();
         url.set_query(None);
         let request = self.client(&url).await?.post(url.clone()).body(form);

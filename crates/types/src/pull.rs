@@ -111,10 +111,20 @@ pub struct PushRequest {
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum PushEvent {
     /// `index` counts from the bottom, and `size` is 0 until the layer is packed.
-    Layer { index: usize, stage: PushStage, bytes: u64, size: u64 },
+    Layer {
+        index: usize,
+        stage: PushStage,
+        bytes: u64,
+        size: u64,
+    },
     /// `image` names what was written, by its digest.
-    Done { image: String },
-    Failed { message: String, hint: Option<String> },
+    Done {
+        image: String,
+    },
+    Failed {
+        message: String,
+        hint: Option<String>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

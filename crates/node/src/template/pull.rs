@@ -76,11 +76,13 @@ impl Node {
         let pulled = self.parts.tasks.spawn(async move {
             let image = node.open_image(&source, credentials, plain || disk_mib.is_some()).await?;
             let hold = node.parts.keeper.hold();
-            let ImageDisk { layers, disk_mib, config } = node.disk_of(image, disk_mib, &hold, &report).await?;
+            let ImageDisk { layers, disk_mib, config } =
+                node.disk_of(image, disk_mib, &hold, &report).await?;
             report(PullEvent::Booting);
             let startup = startup.or(config.defaults.startup);
             let defaults = Defaults { startup, ..config.defaults };
-            let manifest = node.prepare(&layers, Machine { disk_mib, ..machine }, defaults, &hold).await?;
+            let manifest =
+                node.prepare(&layers, Machine { disk_mib, ..machine }, defaults, &hold).await?;
             Ok((manifest, hold))
         });
         pulled.await.unwrap_or(Err(PrepareError::Stopping.into()))
@@ -121,7 +123,8 @@ impl Node {
         report: &Report,
     ) -> Result<ImageDisk, PullError> {
         let layers = image.layers().iter();
-        let layers = layers.map(|layer| PullLayer { digest: layer.digest.clone(), size: layer.size });
+        let layers =
+            layers.map(|layer| PullLayer { digest: layer.digest.clone(), size: layer.size });
         report(PullEvent::Resolved { layers: layers.collect() });
         if image.is_overlaybd() {
             return Err(OpenError::Unsupported("an overlaybd image".to_owned()).into());
@@ -131,7 +134,10 @@ impl Node {
         Ok(ImageDisk { layers, disk_mib, config: image.config().clone() })
     }
 
-    pub(super) async fn unless_stopping<T>(&self, work: impl Future<Output = T>) -> Result<T, PrepareError> {
+    pub(super) async fn unless_stopping<T>(
+        &self,
+        work: impl Future<Output = T>,
+    ) -> Result<T, PrepareError> {
         self.stopping.run_until_cancelled(work).await.ok_or(PrepareError::Stopping)
     }
 }
