@@ -3,8 +3,10 @@
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+
+use aenv_ublk::Owner;
 
 /// A directory inside `run_dir` that only its owner can enter. That is all that guards the socket
 /// and the exports, whose files are open to anyone who is handed one.
@@ -36,6 +38,13 @@ impl RunDir {
 
     pub(crate) fn mount_point(&self) -> PathBuf {
         self.path.join("files")
+    }
+
+    /// The mark on the block devices of this directory's daemons. It names what the lock is on, so
+    /// no two living daemons have the same, whatever their namespaces.
+    pub(crate) fn device_owner(&self) -> io::Result<Owner> {
+        let metadata = self.dir.metadata()?;
+        Ok(Owner(metadata.dev().rotate_left(32) ^ metadata.ino()))
     }
 
     /// Claims the directory for one daemon.

@@ -20,6 +20,7 @@
 
 pub mod image;
 mod internet;
+mod lab;
 mod namespace;
 mod program;
 pub mod registry;
@@ -32,6 +33,7 @@ mod wait;
 
 pub use image::{Image, Layer};
 pub use internet::Internet;
+pub use lab::Lab;
 pub use namespace::isolate;
 pub use program::{Background, output_of};
 pub use registry::Registry;

@@ -1,4 +1,4 @@
-//! A file that the daemon serves.
+//! A file or device that the daemon serves.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -10,12 +10,12 @@ use tokio::sync::Mutex;
 use super::{Disks, DisksError};
 use crate::protocol::{Lease, Reply, Request, pairs};
 
-/// A hold on one of the daemon's files. Dropping it releases the file in the background, and
+/// A hold on one of the daemon's exports. Dropping it releases that in the background, and
 /// deletes what was written since the last seal.
 #[derive(Debug)]
 pub struct Export {
     path: PathBuf,
-    lease: Lease,
+    pub(crate) lease: Lease,
     disks: Disks,
     /// Held for the whole of a call, so that a cancelled one cannot take effect after a later one.
     turn: Arc<Mutex<()>>,
@@ -64,7 +64,7 @@ impl Export {
         self.disks.detached(async move { disks.command(&request).await }).await
     }
 
-    async fn call(&self, request: Request) -> Result<Reply, DisksError> {
+    pub(crate) async fn call(&self, request: Request) -> Result<Reply, DisksError> {
         let turn = Arc::clone(&self.turn).lock_owned().await;
         let pool = Arc::clone(&self.disks.pool);
         let call = async move {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use aenv_layers::SECTOR;
 use aenv_store::{Staged, Store, StoreError};
 use aenv_types::BlobId;
+use aenv_ublk::{Owner, UblkError};
 use fuser::{INodeNo, Notifier};
 use hashlink::LinkedHashSet;
 use parking_lot::Mutex;
@@ -16,6 +17,8 @@ use super::files::{Entry, Files};
 use super::janitor::Janitor;
 use super::process_memory::{self, RecordError};
 use super::served::Served;
+use super::transfers::Transfers;
+use super::ublk::{Device, LostWrites};
 use crate::protocol::{Kind, Lease};
 
 /// How many shared files are kept without a user. The kernel can reclaim their pages.
@@ -29,12 +32,16 @@ pub(super) enum ExportError {
     TooSmall { size: u64, needed: u64 },
     #[error("cannot export {size} bytes")]
     Size { size: u64, source: io::Error },
+    #[error("cannot make a block device")]
+    Device(#[from] UblkError),
 }
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum SealError {
     #[error("the disk daemon does not have this export")]
     Unknown,
+    #[error(transparent)]
+    Lost(#[from] LostWrites),
     #[error("cannot seal a layer")]
     Top(#[from] aenv_layers::SealError<StoreError>),
 }
@@ -50,9 +57,24 @@ struct Shared {
     forgotten: bool,
 }
 
+#[derive(Clone, Debug)]
+enum Held {
+    File(Entry),
+    Device(Arc<Device>),
+}
+
+impl Held {
+    fn served(&self) -> &Arc<Served> {
+        match self {
+            Self::File(entry) => &entry.served,
+            Self::Device(device) => device.served(),
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 struct Holders {
-    leases: HashMap<Lease, Entry>,
+    leases: HashMap<Lease, Held>,
     shared: HashMap<SharedKey, Shared>,
     /// The shared files without a user, longest unused first.
     unused: LinkedHashSet<SharedKey>,
@@ -91,17 +113,26 @@ pub(super) struct Exports {
     files: Arc<Files>,
     kernel: Notifier,
     janitor: Janitor,
+    transfers: Arc<Transfers>,
+    device_owner: Owner,
     /// Never held across I/O.
     holders: Mutex<Holders>,
 }
 
 impl Exports {
-    pub(super) fn new(store: Store, files: Arc<Files>, kernel: Notifier, janitor: Janitor) -> Self {
-        let chains = Chains::new(store.clone());
-        Self { store, chains, files, kernel, janitor, holders: Mutex::default() }
+    pub(super) fn new(
+        store: Store,
+        files: Arc<Files>,
+        kernel: Notifier,
+        janitor: Janitor,
+        transfers: Arc<Transfers>,
+        device_owner: Owner,
+    ) -> Self {
+        let (chains, holders) = (Chains::new(store.clone()), Mutex::default());
+        Self { store, chains, files, kernel, janitor, transfers, device_owner, holders }
     }
 
-    /// Returns a new lease, and the name of its file.
+    /// Returns a new lease, and the name of its file or the absolute path of its device.
     pub(super) fn export(
         &self,
         kind: Kind,
@@ -109,14 +140,23 @@ impl Exports {
         size: u64,
     ) -> Result<(Lease, String), ExportError> {
         let links = self.chains.links(layers)?;
-        let entry = match kind {
-            Kind::Shared => self.share((links, size))?,
-            Kind::Drive | Kind::Device | Kind::Recorder => {
-                self.files.add(self.serve(kind, links, size)?)
+        let held = match kind {
+            Kind::Shared => Held::File(self.share((links, size))?),
+            Kind::Drive | Kind::Recorder => {
+                Held::File(self.files.add(self.serve(kind, links, size)?))
+            }
+            Kind::Device => {
+                let (served, transfers) =
+                    (self.serve(kind, links, size)?, Arc::clone(&self.transfers));
+                Held::Device(Arc::new(Device::start(served, self.device_owner, transfers)?))
             }
         };
-        let (lease, name) = (Lease::random(), entry.name.clone());
-        self.holders.lock().leases.insert(lease.clone(), entry);
+        let name = match &held {
+            Held::File(entry) => entry.name.clone(),
+            Held::Device(device) => device.path().display().to_string(),
+        };
+        let lease = Lease::random();
+        self.holders.lock().leases.insert(lease.clone(), held);
         Ok((lease, name))
     }
 
@@ -144,12 +184,30 @@ impl Exports {
         }))
     }
 
-    fn leased(&self, lease: &Lease) -> Option<Arc<Served>> {
-        self.holders.lock().leases.get(lease).map(|entry| Arc::clone(&entry.served))
+    fn held(&self, lease: &Lease) -> Option<Held> {
+        self.holders.lock().leases.get(lease).cloned()
+    }
+
+    pub(super) fn leased(&self, lease: &Lease) -> Option<Arc<Served>> {
+        self.held(lease).map(|held| Arc::clone(held.served()))
+    }
+
+    /// Has the host write back and drop what it caches for this export alone.
+    #[allow(dead_code, reason = "idle sandboxes will use it")]
+    pub(super) fn page_out(&self, lease: &Lease) -> io::Result<()> {
+        let Some(held) = self.held(lease) else { return Ok(()) };
+        if let Held::Device(device) = &held {
+            device.page_out()?;
+        }
+        held.served().page_out()
     }
 
     pub(super) fn seal(&self, lease: &Lease) -> Result<Vec<BlobId>, SealError> {
-        Ok(self.leased(lease).ok_or(SealError::Unknown)?.seal(&self.store, &self.chains)?)
+        let held = self.held(lease).ok_or(SealError::Unknown)?;
+        if let Held::Device(device) = &held {
+            device.flush()?;
+        }
+        Ok(held.served().seal(&self.store, &self.chains)?)
     }
 
     pub(super) fn record_process(
@@ -165,18 +223,24 @@ impl Exports {
 
     /// A lease that is unknown counts as released.
     pub(super) fn release(&self, lease: &Lease) {
-        let Some(entry) = self.holders.lock().leases.remove(lease) else { return };
-        if entry.served.kind == Kind::Shared {
-            let key = (entry.served.chain().links, entry.served.size);
-            let evicted = self.holders.lock().leave(key);
-            evicted.into_iter().for_each(|entry| self.evict(entry));
-        } else {
-            self.files.remove(&entry);
-            drop_from_kernel(&self.kernel, &entry.name);
-            entry.served.disk.with_top_file(Staged::unlink);
-            // Closing the top is what frees its blocks and pages, which can take seconds.
-            self.janitor.later(move || drop(entry));
+        let Some(held) = self.holders.lock().leases.remove(lease) else { return };
+        let served = Arc::clone(held.served());
+        match held {
+            Held::File(_) if served.kind == Kind::Shared => {
+                let key = (served.chain().links, served.size);
+                let evicted = self.holders.lock().leave(key);
+                return evicted.into_iter().for_each(|entry| self.evict(entry));
+            }
+            Held::File(entry) => {
+                self.files.remove(&entry);
+                drop_from_kernel(&self.kernel, &entry.name);
+                drop(entry);
+            }
+            Held::Device(device) => drop(device),
         }
+        served.disk.with_top_file(Staged::unlink);
+        // Closing the top is what frees its blocks and pages, which can take seconds.
+        self.janitor.later(move || drop(served));
     }
 
     pub(super) fn forget(&self, blobs: &[BlobId]) {

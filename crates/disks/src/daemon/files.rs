@@ -8,7 +8,6 @@ use fuser::INodeNo;
 use parking_lot::RwLock;
 
 use super::served::Served;
-use crate::protocol::Kind;
 
 /// A file's number and name. Neither is ever reused, so the kernel may cache them for good.
 #[derive(Clone, Debug)]
@@ -30,11 +29,7 @@ pub(super) struct Files(RwLock<Table>);
 
 impl Files {
     pub(super) fn add(&self, served: Served) -> Entry {
-        let kind = match served.kind {
-            Kind::Drive | Kind::Device => "drive",
-            Kind::Shared => "shared",
-            Kind::Recorder => "recorder",
-        };
+        let kind = served.name();
         let random = random_hex::<6>();
         let mut table = self.0.write();
         table.added += 1;

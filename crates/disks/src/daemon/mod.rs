@@ -8,6 +8,8 @@ mod janitor;
 mod process_memory;
 mod served;
 mod socket;
+mod transfers;
+mod ublk;
 
 use std::fs::{self, TryLockError};
 use std::io::{self, Write};
@@ -23,6 +25,7 @@ use self::files::Files;
 use self::fuse::Mount;
 use self::janitor::Janitor;
 use self::socket::Socket;
+use self::transfers::Transfers;
 use crate::DaemonConfig;
 use crate::protocol::{Reply, encode};
 use crate::run_dir::RunDir;
@@ -66,12 +69,21 @@ pub fn run_daemon(config: &DaemonConfig, ready: impl FnOnce()) -> Result<(), Dae
     protect_process();
     let store = config.open_store()?;
     store.sweep_staging().map_err(DaemonError::Sweep)?;
+    let owner = dir.device_owner().map_err(unusable)?;
+    // They only take up numbers, and a host that forbids io_uring must still get its FUSE.
+    if let Err(error) = aenv_ublk::remove_all(owner) {
+        tracing::warn!("cannot remove an earlier daemon's block devices: {}", causes(&error));
+    }
 
     let mut socket = Socket::bind(dir.socket()).map_err(DaemonError::Listen)?;
     let (janitor, janitor_thread) = Janitor::start().map_err(DaemonError::Thread)?;
     let files = Arc::new(Files::default());
-    let mount = Mount::new(dir.mount_point(), Arc::clone(&files), janitor.clone())?;
-    let exports = Arc::new(Exports::new(store, Arc::clone(&files), mount.notifier(), janitor));
+    let transfers = Arc::new(Transfers::new().map_err(DaemonError::Thread)?);
+    let mount =
+        Mount::new(dir.mount_point(), Arc::clone(&files), janitor.clone(), Arc::clone(&transfers))?;
+    let exports =
+        Exports::new(store, Arc::clone(&files), mount.notifier(), janitor, transfers, owner);
+    let exports = Arc::new(exports);
     ready();
 
     let served = socket.serve(&exports).map_err(DaemonError::Listen);

@@ -1,4 +1,4 @@
-//! What is behind one exported file.
+//! What is behind one export.
 
 use std::io;
 
@@ -6,6 +6,7 @@ use aenv_layers::{Disk, SealError};
 use aenv_store::{Staged, Store, StoreError};
 use aenv_types::{BlobId, causes};
 use parking_lot::Mutex;
+use rustix::fs::{Advice, fadvise};
 
 use super::chains::{Chain, Chains, Link};
 use crate::protocol::Kind;
@@ -32,6 +33,19 @@ impl Served {
         self.chain.lock().clone()
     }
 
+    pub(super) fn name(&self) -> &'static str {
+        match self.kind {
+            Kind::Drive => "drive",
+            Kind::Device => "device",
+            Kind::Shared => "shared",
+            Kind::Recorder => "recorder",
+        }
+    }
+
+    pub(super) fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.disk.read_at(buffer, offset)
+    }
+
     pub(super) fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
         match self.kind {
             Kind::Drive | Kind::Device => self.disk.write_at(bytes, offset),
@@ -43,6 +57,18 @@ impl Served {
     /// QEMU's balloon punches holes in the file that it maps, and fails if it cannot.
     pub(super) fn zero(&self, offset: u64, length: u64) -> io::Result<()> {
         if self.kind == Kind::Shared { Ok(()) } else { self.disk.zero(offset, length) }
+    }
+
+    /// Writes back the top, and drops it from the host's cache.
+    pub(super) fn page_out(&self) -> io::Result<()> {
+        // A handle of its own, so that a seal does not wait for the host's disk.
+        let mut top = None;
+        self.disk.with_top_file(|staged| top = Some(staged.file().try_clone()));
+        if let Some(top) = top.transpose()? {
+            top.sync_data()?;
+            fadvise(top, 0, None, Advice::DontNeed)?;
+        }
+        Ok(())
     }
 
     pub(super) fn seal(

@@ -1,23 +1,26 @@
-//! Writable files, and the layers that they become.
+//! Drives of either export, and the layers that they become.
 
-use std::fs::{self, File};
-use std::io::ErrorKind;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::fs;
+use std::io::{ErrorKind, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use aenv_disks::import_file;
-use aenv_types::BlobId;
+use aenv_disks::{DiskExport, Disks};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
+use rustix::process::Signal;
 
-use crate::fixture::{Daemon, PAGE, SIZE, Scratch, noise, open, open_path, read, until};
+use crate::fixture::{
+    Daemon, Direct, PAGE, SIZE, Scratch, export, noise, open, open_path, read, until,
+};
+use crate::process::Process;
 
 #[tokio::test]
 async fn writes_and_holes_at_any_alignment_survive_seals_and_a_new_daemon() {
     let daemon = Daemon::start().await;
-    let drive = daemon.disks.drive(&[], SIZE).await.unwrap();
+    let drive = daemon.drive(&[]).await;
     let file = open(&drive);
     assert_eq!(drive.seal().await.unwrap(), []);
     assert_eq!(daemon.scratch.staged(), 0);
@@ -27,13 +30,16 @@ async fn writes_and_holes_at_any_alignment_survive_seals_and_a_new_daemon() {
     let first = drive.seal().await.unwrap();
     model[777..9001].copy_from_slice(&noise(2, 8224));
     file.write_all_at(&model[777..9001], 777).unwrap();
-    fallocate(&file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 5000, 1 << 20)
+    // The kernel takes only whole sectors for a device's holes.
+    let hole = if export() == DiskExport::Ublk { 5120 } else { 5000 };
+    fallocate(&file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, hole, 1 << 20)
         .unwrap();
-    model[5000..][..1 << 20].fill(0);
+    model[hole as usize..][..1 << 20].fill(0);
     fallocate(&file, FallocateFlags::ZERO_RANGE, 2 << 20, 8192).unwrap();
     model[2 << 20..][..8192].fill(0);
     file.sync_all().unwrap();
     assert!(read(&file, 0, model.len()) == model);
+    assert!(Direct::open(&drive).read(0, model.len()).unwrap() == model);
 
     let layers = drive.seal().await.unwrap();
     assert_eq!((layers.len(), &layers[..1]), (2, &first[..]));
@@ -46,25 +52,25 @@ async fn writes_and_holes_at_any_alignment_survive_seals_and_a_new_daemon() {
 }
 
 #[tokio::test]
-async fn a_drive_keeps_its_size_and_is_guarded_only_by_its_directory() {
+async fn a_drive_keeps_its_size_which_may_be_far_over_the_stores() {
+    const HUGE: u64 = 16 << 40;
     let daemon = Daemon::start().await;
-    let drive = daemon.disks.drive(&[], SIZE).await.unwrap();
-    let file = open(&drive);
-    assert_eq!(file.write_at(&[1; 2], SIZE - 1).unwrap_err().kind(), ErrorKind::StorageFull);
-    assert_eq!(file.read_at(&mut [0; 9], SIZE - 4).unwrap(), 4);
+    let sized = async |layers, size| daemon.disks.drive_as(export(), layers, size).await;
+    let drive = sized(&[], HUGE).await.unwrap();
+    let mut file = open(&drive);
+    assert_eq!(file.seek(SeekFrom::End(0)).unwrap(), HUGE);
+    assert_eq!(file.write_at(&[1], HUGE).unwrap_err().kind(), ErrorKind::StorageFull);
+    assert_eq!(file.read_at(&mut [0; 9], HUGE - 4).unwrap(), 4);
     assert!(file.set_len(0).is_err());
-    assert_eq!(file.metadata().map(|m| (m.len(), m.mode() & 0o777)).unwrap(), (SIZE, 0o666));
-    assert_eq!(fs::metadata(drive.path().ancestors().nth(2).unwrap()).unwrap().mode() % 512, 0o700);
+    file.write_all_at(b"last", HUGE - 4).unwrap();
+    fallocate(&file, FallocateFlags::ZERO_RANGE, 0, 64 << 30).unwrap();
 
-    let as_nobody =
-        ["--reuid=65534", "--regid=65534", "--clear-groups", "head", "-c4", "/dev/stdin"];
-    let output = Command::new("setpriv").args(as_nobody).stdin(file).output().unwrap();
-    assert_eq!(output.stdout, [0; 4], "{output:?}");
-
-    let layers = daemon.layer(&[], 8192, b"x").await;
-    let error = daemon.disks.drive(&layers, 4096).await.unwrap_err().to_string();
+    let layers = drive.seal().await.unwrap();
+    assert!(daemon.store.size(&layers[0]).unwrap() < 32 << 10);
+    assert_eq!(read(&open(&sized(&layers, HUGE).await.unwrap()), HUGE - 5, 5), b"\0last");
+    let error = sized(&layers, 4096).await.unwrap_err().to_string();
     assert!(error.contains("past the size of 4096"), "{error}");
-    assert!(daemon.disks.drive(&[], u64::MAX).await.unwrap_err().to_string().contains("64 TiB"));
+    assert!(sized(&[], u64::MAX).await.unwrap_err().to_string().contains("64 TiB"));
     daemon.stop().await;
 }
 
@@ -72,14 +78,14 @@ async fn a_drive_keeps_its_size_and_is_guarded_only_by_its_directory() {
 async fn each_seal_under_a_writer_running_flat_out_is_of_one_instant() {
     const SLOTS: u64 = 16;
     let daemon = Daemon::start().await;
-    let drive = daemon.disks.drive(&[], SIZE).await.unwrap();
-    let (file, written) = (open(&drive), Arc::new(AtomicU64::new(0)));
+    let drive = daemon.drive(&[]).await;
+    let (file, written) = (Direct::open(&drive), Arc::new(AtomicU64::new(0)));
     let progress = Arc::downgrade(&written);
     let writer = std::thread::spawn(move || {
         while let Some(written) = progress.upgrade() {
             let count = written.load(Ordering::SeqCst) + 1;
             let page = count.to_le_bytes().repeat(PAGE / 8);
-            file.write_all_at(&page, count % SLOTS * PAGE as u64).unwrap();
+            file.write(&page, count % SLOTS * PAGE as u64).unwrap();
             written.store(count, Ordering::SeqCst);
         }
     });
@@ -107,7 +113,7 @@ async fn each_seal_under_a_writer_running_flat_out_is_of_one_instant() {
 #[tokio::test]
 async fn a_failed_seal_loses_nothing() {
     let daemon = Daemon::start().await;
-    let drive = daemon.disks.drive(&[], SIZE).await.unwrap();
+    let drive = daemon.drive(&[]).await;
     let (file, model) = (open(&drive), noise(1, 3 * PAGE));
     let store = &daemon.scratch.config.store;
     file.write_all_at(&model[..2 * PAGE], 0).unwrap();
@@ -129,18 +135,18 @@ async fn a_full_store_fails_writes_and_seals_and_harms_nothing() {
     let daemon = Daemon::start_in(Scratch::small()).await;
     let mut model = noise(1, 1 << 20);
     let base = daemon.layer(&[], 0, &model).await;
-    let drive = daemon.disks.drive(&base, SIZE).await.unwrap();
-    let file = open(&drive);
+    let drive = daemon.drive(&base).await;
+    let file = Direct::open(&drive);
     model[..PAGE].fill(7);
-    file.write_all_at(&model[..PAGE], 0).unwrap();
+    file.write(&model[..PAGE], 0).unwrap();
 
     // Room for a part of the write.
     let filler = daemon.scratch.config.store.join("filler");
     fs::write(&filler, vec![1; 4 << 20]).unwrap_err();
     open_path(&filler).set_len(fs::metadata(&filler).unwrap().len() - 16384).unwrap();
-    let error = file.write_all_at(&noise(2, 16 * PAGE), 0).unwrap_err();
+    let error = file.write(&noise(2, 16 * PAGE), 0).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::StorageFull);
-    assert!(read(&file, 0, model.len()) == model);
+    assert!(file.read(0, model.len()).unwrap() == model);
 
     fs::write(&filler, vec![1; 4 << 20]).unwrap_err();
     assert!(drive.seal().await.unwrap_err().to_string().contains("No space left"));
@@ -155,11 +161,13 @@ async fn a_full_store_fails_writes_and_seals_and_harms_nothing() {
 async fn a_damaged_layer_is_named_even_if_cached_and_never_reads_as_zeros() {
     let daemon = Daemon::start().await;
     let layers = daemon.layer(&[], 0, &noise(1, 16 * PAGE)).await;
-    let drive = daemon.disks.drive(&layers, SIZE).await.unwrap();
+    let drive = daemon.drive(&layers).await;
     let shared = daemon.disks.shared(&layers, SIZE).await.unwrap();
     let refused = async |cause: &str| {
         let disks = &daemon.disks;
-        for result in [disks.drive(&layers, SIZE).await, disks.shared(&layers, SIZE).await] {
+        for result in
+            [disks.drive_as(export(), &layers, SIZE).await, disks.shared(&layers, SIZE).await]
+        {
             let error = result.unwrap_err().to_string();
             assert!(error.contains(layers[0].as_str()) && error.contains(cause), "{error}");
         }
@@ -179,36 +187,19 @@ async fn a_damaged_layer_is_named_even_if_cached_and_never_reads_as_zeros() {
 }
 
 #[tokio::test]
-async fn an_imported_file_reads_back_and_its_zeros_take_no_space() {
+async fn a_filesystem_made_on_a_drive_is_clean() {
     let daemon = Daemon::start().await;
-    let path = daemon.scratch.dir.path().join("plain");
-    let file = File::create(&path).unwrap();
-    file.write_all_at(&[noise(1, 5000), vec![0; 2 << 20], noise(2, 10)].concat(), 100).unwrap();
-    file.write_all_at(&noise(3, 777), 9 << 20).unwrap();
-    let (model, id) = (fs::read(&path).unwrap(), [BlobId::random()]);
-
-    import_file(&daemon.store, &id[0], &path).unwrap();
-    assert!(daemon.store.size(&id[0]).unwrap() < 32 << 10);
-    let shared = daemon.disks.shared(&id, model.len() as u64).await.unwrap();
-    assert!(fs::read(shared.path()).unwrap() == model);
-
-    file.set_len(0).unwrap();
-    import_file(&daemon.store, &id[0], &path).unwrap();
-    assert_eq!(daemon.read(&id, 100, 4).await, [0; 4]);
-    daemon.stop().await;
-}
-
-#[tokio::test]
-async fn a_filesystem_made_through_a_loop_device_with_direct_io_is_clean() {
-    let daemon = Daemon::start().await;
-    let drive = daemon.disks.drive(&[], 1 << 30).await.unwrap();
+    let drive = daemon.disks.drive_as(export(), &[], 1 << 30).await.unwrap();
     let script = r#"
-        device=$(losetup --find --show --direct-io=on "$1")
-        trap 'losetup --detach "$device"' EXIT
-        test $(losetup --noheadings --output DIO "$device") = 1
+        device=$1
+        if test -f "$1"; then
+            device=$(losetup --find --show --direct-io=on "$1")
+            trap 'losetup --detach "$device"' EXIT
+            test $(losetup --noheadings --output DIO "$device") = 1
+        fi
         mkfs.ext4 -q "$device"
         mkdir "$2"
-        mount "$device" "$2"
+        mount -t ext4 "$device" "$2"
         echo kept > "$2/file"
         umount "$2"
     "#;
@@ -219,10 +210,74 @@ async fn a_filesystem_made_through_a_loop_device_with_direct_io_is_clean() {
 
     let layers = drive.seal().await.unwrap();
     assert!(daemon.store.size(&layers[0]).unwrap() < 8 << 20);
-    let copy = daemon.disks.drive(&layers, 1 << 30).await.unwrap();
+    let copy = daemon.disks.drive_as(export(), &layers, 1 << 30).await.unwrap();
     let check = Command::new("e2fsck").arg("-fn").arg(copy.path()).output().unwrap();
     assert!(check.status.success(), "{check:?}");
     let cat = Command::new("debugfs").args(["-R", "cat /file"]).arg(copy.path()).output().unwrap();
     assert_eq!(cat.stdout, b"kept\n");
     daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_layer_is_open_and_cached_once_however_many_drives_read_it() {
+    let daemon = Daemon::start().await;
+    let (old, new) = (noise(1, 64 * PAGE), noise(2, 64 * PAGE));
+    let layers = daemon.layer(&[], 0, &old).await;
+    let drives = futures_util::future::join_all((0..8).map(|_| daemon.drive(&layers))).await;
+    // A file needs no `O_DIRECT` for this.
+    let read_all = |drive| match export() {
+        DiskExport::Fuse => read(&open(drive), 0, old.len()),
+        DiskExport::Ublk => Direct::open(drive).read(0, old.len()).unwrap(),
+    };
+    assert!(drives.iter().all(|drive| read_all(drive) == old));
+    until("the layer is open once", || daemon.descriptors() == 1).await;
+
+    // A drive that had a copy of its own would not see the layer's pages change.
+    open_path(&daemon.scratch.blob(&layers[0])).write_all_at(&new, PAGE as u64).unwrap();
+    assert!(drives.iter().all(|drive| read_all(drive) == new));
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_released_drive_is_gone_for_who_has_it_open_and_the_next_has_nothing_of_it() {
+    let daemon = Daemon::start().await;
+    let drive = daemon.drive(&[]).await;
+    let (path, cached, direct) = (drive.path().to_owned(), open(&drive), Direct::open(&drive));
+    direct.write(&noise(1, PAGE), 0).unwrap();
+    cached.write_all_at(&noise(2, PAGE), PAGE as u64).unwrap();
+
+    drive.release().await.unwrap();
+    assert_eq!((daemon.scratch.staged(), path.exists()), (0, false));
+    let next = daemon.drive(&[]).await;
+    assert!(direct.read(0, PAGE).is_err() && direct.write(&[1; PAGE], 0).is_err());
+    drop((cached, direct));
+
+    // This one may get the first one's number.
+    for drive in [next, daemon.drive(&[]).await] {
+        assert!(read(&open(&drive), 0, 2 * PAGE) == [0; 2 * PAGE]);
+        assert_eq!(drive.seal().await.unwrap(), []);
+    }
+    until("the top is closed", || daemon.descriptors() == 0).await;
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_killed_daemon_is_cleared_up_after_and_a_terminated_one_clears_up_itself() {
+    if Process::serve_if_asked() {
+        return;
+    }
+    let scratch = Scratch::new();
+    for (signal, left_behind) in [(Signal::KILL, 1), (Signal::TERM, 0)] {
+        let process = Process::start(&scratch.config);
+        assert_eq!((scratch.mounts(), scratch.staged()), (1, 0));
+        let disks = Disks::connect(&scratch.config.run_dir).await.unwrap();
+        let drive = disks.drive_as(export(), &[], SIZE).await.unwrap();
+        let file = Direct::open(&drive);
+        file.write(&[1; PAGE], 0).unwrap();
+
+        assert_eq!(process.end(signal), signal == Signal::TERM);
+        disks.closed().await;
+        assert_eq!((scratch.mounts(), scratch.staged()), (left_behind, left_behind));
+        assert!(file.read(0, PAGE).is_err());
+    }
 }

@@ -1,20 +1,31 @@
 //! A daemon on a thread, and ways to look at its files.
 
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use aenv_disks::{DaemonConfig, DaemonError, Disks, Export, run_daemon};
+use aenv_disks::{DaemonConfig, DaemonError, DiskExport, Disks, Export, run_daemon};
 use aenv_store::Store;
 use aenv_types::BlobId;
+use rustix::fs::OFlags;
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::thread::UnshareFlags;
 use tempfile::TempDir;
 
 pub const PAGE: usize = 4096;
 pub const SIZE: u64 = 64 << 20;
+
+/// The export under test, which `AENV_DISK_EXPORT` names as it does for a server.
+pub fn export() -> DiskExport {
+    match std::env::var("AENV_DISK_EXPORT").as_deref() {
+        Ok("ublk") => DiskExport::Ublk,
+        Ok("fuse") | Err(_) => DiskExport::Fuse,
+        Ok(other) => panic!("{other} is no export"),
+    }
+}
 
 /// A directory, and a mount namespace for this thread and those that it starts, so that even a
 /// failed test leaves nothing mounted.
@@ -100,6 +111,11 @@ impl Daemon {
         self.scratch
     }
 
+    /// A drive of the export under test.
+    pub async fn drive(&self, layers: &[BlobId]) -> Export {
+        self.disks.drive_as(export(), layers, SIZE).await.unwrap()
+    }
+
     /// `below`, and a layer with `bytes` at `offset`.
     pub async fn layer(&self, below: &[BlobId], offset: u64, bytes: &[u8]) -> Vec<BlobId> {
         let drive = self.disks.drive(below, SIZE).await.unwrap();
@@ -125,6 +141,41 @@ impl Daemon {
     }
 }
 
+/// An export opened with `O_DIRECT`, as QEMU opens a device.
+pub struct Direct(File);
+
+impl Direct {
+    pub fn open(export: &Export) -> Self {
+        let direct = OFlags::DIRECT.bits().cast_signed();
+        Self(
+            File::options()
+                .read(true)
+                .write(true)
+                .custom_flags(direct)
+                .open(export.path())
+                .unwrap(),
+        )
+    }
+
+    pub fn read(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        aligned(length, |buffer| self.0.read_exact_at(buffer, offset).map(|()| buffer.to_vec()))
+    }
+
+    pub fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        aligned(bytes.len(), |buffer| {
+            buffer.copy_from_slice(bytes);
+            self.0.write_all_at(buffer, offset)
+        })
+    }
+}
+
+fn aligned<T>(length: usize, with: impl FnOnce(&mut [u8]) -> T) -> T {
+    let mut room = vec![0xEE; length + PAGE];
+    let start = room.as_ptr().align_offset(PAGE);
+    with(&mut room[start..][..length])
+}
+
+/// As Firecracker opens a disk: if the host caches it, then through that cache.
 pub fn open(export: &Export) -> File {
     open_path(export.path())
 }

@@ -1,17 +1,15 @@
 //! How exports, caches and the daemon itself begin and end.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
+use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixListener;
-use std::process::{Child, Command, Stdio};
 
-use aenv_disks::{DaemonConfig, DaemonError, Disks, DisksError, run_daemon};
+use aenv_disks::{DaemonError, Disks, DisksError, run_daemon};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
-use rustix::process::{Pid, Signal, kill_process};
 
-use crate::fixture::{Daemon, SIZE, Scratch, open, open_path, read, until};
+use crate::fixture::{Daemon, SIZE, open, open_path, read, until};
 
 #[tokio::test]
 async fn releasing_or_dropping_an_export_removes_its_file_and_its_top() {
@@ -142,50 +140,4 @@ async fn a_daemon_with_another_protocol_is_refused() {
     std::thread::spawn(move || listener.accept().unwrap().0.write_all(b"{\"version\":99}\n"));
     let refused = Disks::connect(dir.path()).await;
     assert!(matches!(refused, Err(DisksError::Version { daemon: 99, .. })));
-}
-
-/// A daemon in a process of its own: this program again, running the test below.
-struct Process(Child);
-
-impl Process {
-    fn start(config: &DaemonConfig) -> Self {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--nocapture", "a_killed_daemon_is_cleared_up_after"]);
-        command.env("DAEMON_STORE", &config.store).env("DAEMON_RUN_DIR", &config.run_dir);
-        let mut process = Self(command.stdout(Stdio::piped()).spawn().unwrap());
-        let mut lines = BufReader::new(process.0.stdout.as_mut().unwrap()).lines();
-        assert!(lines.any(|line| line.unwrap().ends_with("ready")));
-        process
-    }
-
-    fn end(mut self, signal: Signal) -> bool {
-        kill_process(Pid::from_child(&self.0), signal).unwrap();
-        self.0.wait().unwrap().success()
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
-
-#[tokio::test]
-async fn a_killed_daemon_is_cleared_up_after_and_a_terminated_one_clears_up_itself() {
-    if let [Some(store), Some(run_dir)] = ["DAEMON_STORE", "DAEMON_RUN_DIR"].map(std::env::var_os) {
-        let config = DaemonConfig::new(store.into(), run_dir.into());
-        return run_daemon(&config, || println!("ready")).unwrap();
-    }
-    let scratch = Scratch::new();
-    for (signal, left_behind) in [(Signal::KILL, 1), (Signal::TERM, 0)] {
-        let process = Process::start(&scratch.config);
-        assert_eq!((scratch.mounts(), scratch.staged()), (1, 0));
-        let disks = Disks::connect(&scratch.config.run_dir).await.unwrap();
-        let drive = disks.drive(&[], SIZE).await.unwrap();
-        open(&drive).write_all_at(b"x", 0).unwrap();
-
-        assert_eq!(process.end(signal), signal == Signal::TERM);
-        disks.closed().await;
-        assert_eq!((scratch.mounts(), scratch.staged()), (left_behind, left_behind));
-    }
 }

@@ -14,7 +14,7 @@ use crate::range_lock::{Access, RangeLock};
 use crate::sector::{covering, in_memory, overlap};
 use crate::source::check_bounds;
 use crate::top::{Top, gaps};
-use crate::{Identity, Layer, MAX_DISK_SIZE, ReadAt, SECTOR, SealError, Sector, Stack};
+use crate::{Extent, Identity, Layer, MAX_DISK_SIZE, ReadAt, SECTOR, SealError, Sector, Stack};
 
 /// A writable disk whose top is kept in an `F`. Any number of threads may use it at once, at any
 /// alignment, and each call is wholly before or wholly after a seal.
@@ -53,8 +53,15 @@ impl<F: Borrow<File>> Disk<F> {
         })
     }
 
+    /// Layers never change and may be far away, so they are read with no lock held: neither a write
+    /// nor a seal waits for them.
     pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        self.locked(offset, buffer.len() as u64, Access::Read, |state| state.read(buffer, offset))
+        let mut rest = None;
+        self.locked(offset, buffer.len() as u64, Access::Read, |state| {
+            rest = Some((state.read_top(buffer, offset)?, state.stack.clone()));
+            Ok(())
+        })?;
+        rest.map_or(Ok(()), |(top, stack)| read_below(&stack, &top, buffer, offset))
     }
 
     /// After a failure, each sector holds either its old bytes or its new ones.
@@ -155,8 +162,12 @@ impl<F: Borrow<File>> State<F> {
         if buffer.is_empty() {
             return Ok(());
         }
-        let sectors = covering(offset, buffer.len() as u64);
-        let extents = self.top.extents(&sectors);
+        read_below(&self.stack, &self.read_top(buffer, offset)?, buffer, offset)
+    }
+
+    /// Fills the parts of `buffer` that the top maps, and says which those are.
+    fn read_top(&self, buffer: &mut [u8], offset: u64) -> io::Result<Vec<Extent>> {
+        let extents = self.top.extents(&covering(offset, buffer.len() as u64));
         for extent in &extents {
             let (part, skip) = overlap(&extent.range(), offset, buffer.len());
             match extent.data {
@@ -164,17 +175,22 @@ impl<F: Borrow<File>> State<F> {
                 None => buffer[part].fill(0),
             }
         }
-        for gap in gaps(&sectors, &extents) {
-            let (part, skip) = overlap(&gap, offset, buffer.len());
-            self.stack.read_at(&mut buffer[part], gap.start.offset() + skip)?;
-        }
-        Ok(())
+        Ok(extents)
     }
 
     /// A zeroed entry is needed only where there is data below to hide.
     fn zero(&self, range: &Range<Sector>) {
         self.top.zero(range, self.stack.data_within(range));
     }
+}
+
+/// Fills the parts of `buffer` that are outside the extents of the `top`.
+fn read_below(stack: &Stack, top: &[Extent], buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    for gap in gaps(&covering(offset, buffer.len() as u64), top) {
+        let (part, skip) = overlap(&gap, offset, buffer.len());
+        stack.read_at(&mut buffer[part], gap.start.offset() + skip)?;
+    }
+    Ok(())
 }
 
 impl<F> fmt::Debug for Disk<F> {

@@ -5,7 +5,6 @@ use std::io;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
-use aenv_types::causes;
 use fuser::{
     BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation,
     INodeNo, InitFlags, KernelConfig, LockOwner, Notifier, OpenFlags, ReplyAttr, ReplyData,
@@ -16,17 +15,20 @@ use rustix::fs::FallocateFlags;
 
 use crate::daemon::files::Files;
 use crate::daemon::janitor::Janitor;
+use crate::daemon::transfers::Transfers;
 use crate::protocol::Kind;
 
 const TTL: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 const BLOCK: u32 = 4096;
 const MAX_WRITE: u32 = 1 << 20;
-/// Readahead and asynchronous I/O of all guests together queue behind this many requests.
-const MAX_BACKGROUND: u16 = 1024;
+/// Readahead and asynchronous I/O of all guests together queue behind this many requests,
+/// including those that wait for a slow store.
+const MAX_BACKGROUND: u16 = 8192;
 
 pub(super) struct ExportFs {
     pub(super) files: Arc<Files>,
     pub(super) janitor: Janitor,
+    pub(super) transfers: Arc<Transfers>,
     /// Set before the first request.
     pub(super) kernel: Arc<OnceLock<Notifier>>,
 }
@@ -55,14 +57,8 @@ fn attributes(inode: INodeNo, size: u64) -> FileAttr {
     }
 }
 
-/// Logs the cause, of which the caller sees only a number.
-fn errno(action: &str, inode: INodeNo, offset: u64, error: &io::Error) -> Errno {
-    tracing::error!("cannot {action} export {} at byte {offset}: {}", inode.0, causes(error));
-    match error.kind() {
-        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Errno::ENOSPC,
-        io::ErrorKind::ReadOnlyFilesystem => Errno::EROFS,
-        _ => Errno::EIO,
-    }
+fn errno(errno: rustix::io::Errno) -> Errno {
+    Errno::from_i32(errno.raw_os_error())
 }
 
 impl ExportFs {
@@ -154,11 +150,11 @@ impl Filesystem for ExportFs {
     ) {
         let Some(served) = self.files.get(inode) else { return reply.error(Errno::EIO) };
         let left = u32::try_from(served.size.saturating_sub(offset)).unwrap_or(u32::MAX);
-        let mut buffer = vec![0; length.min(left) as usize];
-        match served.disk.read_at(&mut buffer, offset.min(served.size)) {
-            Ok(()) => reply.data(&buffer),
-            Err(error) => reply.error(errno("read", inode, offset, &error)),
-        }
+        let (offset, length) = (offset.min(served.size), length.min(left) as usize);
+        self.transfers.read(&served, offset, length, |read| match read {
+            Ok(bytes) => reply.data(bytes),
+            Err(error) => reply.error(errno(error)),
+        });
     }
 
     fn write(
@@ -180,10 +176,10 @@ impl Filesystem for ExportFs {
         } else if offset.saturating_add(length.into()) > served.size {
             return reply.error(Errno::ENOSPC);
         }
-        match served.write(bytes, offset) {
+        self.transfers.write(&served, offset, bytes, move |written| match written {
             Ok(()) => reply.written(length),
-            Err(error) => reply.error(errno("write", inode, offset, &error)),
-        }
+            Err(error) => reply.error(errno(error)),
+        });
     }
 
     fn fallocate(
@@ -209,10 +205,15 @@ impl Filesystem for ExportFs {
         if !mode.intersects(zeroing) || offset >= served.size {
             return reply.ok();
         }
-        match served.zero(offset, end.min(served.size) - offset) {
-            Ok(()) => reply.ok(),
-            Err(error) => reply.error(errno("zero", inode, offset, &error)),
-        }
+        self.transfers.zero(
+            &served,
+            offset,
+            end.min(served.size) - offset,
+            |zeroed| match zeroed {
+                Ok(()) => reply.ok(),
+                Err(error) => reply.error(errno(error)),
+            },
+        );
     }
 
     /// The kernel takes this answer for success, and never asks again. Durability comes from

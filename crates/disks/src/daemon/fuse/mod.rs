@@ -7,7 +7,7 @@ use std::io;
 use std::num::NonZero;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use fuser::{BackgroundSession, Config, Notifier, Session, SessionACL};
 use rustix::io::Errno;
@@ -18,6 +18,7 @@ use self::filesystem::ExportFs;
 use super::DaemonError;
 use super::files::Files;
 use super::janitor::Janitor;
+use super::transfers::Transfers;
 
 #[derive(Debug)]
 pub(super) struct Mount {
@@ -35,14 +36,15 @@ impl Mount {
         path: PathBuf,
         files: Arc<Files>,
         janitor: Janitor,
+        transfers: Arc<Transfers>,
     ) -> Result<Self, DaemonError> {
         let device = File::options().read(true).write(true).open("/dev/fuse");
         let device = device.map_err(DaemonError::Device)?;
-        Self::start(&path, device, files, janitor)
-            .map_err(|source| DaemonError::Mount { path, source })
+        let filesystem = ExportFs { files, janitor, transfers, kernel: Arc::default() };
+        Self::start(&path, device, filesystem).map_err(|source| DaemonError::Mount { path, source })
     }
 
-    fn start(path: &Path, device: File, files: Arc<Files>, janitor: Janitor) -> io::Result<Self> {
+    fn start(path: &Path, device: File, filesystem: ExportFs) -> io::Result<Self> {
         unmount_all(path)?;
         fs::create_dir_all(path)?;
         let options = std::ffi::CString::new(format!(
@@ -59,8 +61,7 @@ impl Mount {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let mut config = Config::default();
         config.n_threads = Some((2 * cores).clamp(8, 64));
-        let kernel = Arc::new(OnceLock::new());
-        let filesystem = ExportFs { files, janitor, kernel: Arc::clone(&kernel) };
+        let kernel = Arc::clone(&filesystem.kernel);
         let session = Session::from_fd(filesystem, device.into(), SessionACL::All, config)?;
         kernel.get_or_init(|| session.notifier());
         Ok(Self { point, session: session.spawn()? })

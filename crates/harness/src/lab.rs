@@ -1,0 +1,70 @@
+//! A machine with KVM and ublk, for a host that has neither.
+//!
+//! The lab is a sandbox whose emulated processor has AMD's virtualisation, so that KVM loads in
+//! it. It holds the very test program that starts it. It proves behaviour, not speed.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use aenv_client::{Command, Event, Sandbox};
+use serde_json::{Value, json};
+
+use crate::{Image, Layer, Seed, Server, Shell, output_of};
+
+#[derive(Debug)]
+pub struct Lab {
+    pub machine: Sandbox,
+    _server: Server,
+}
+
+impl Lab {
+    /// A layer with those of the host's programs, in `/usr/bin`.
+    pub fn programs(names: &[&str]) -> Layer {
+        names.iter().fold(Layer::default(), |layer, name| {
+            let mut find = std::process::Command::new("sh");
+            let path =
+                PathBuf::from(output_of(find.args(["-c", r#"command -v "$0""#, name])).trim());
+            layer.program(&format!("/usr/bin/{name}"), path)
+        })
+    }
+
+    /// `contents` is given the outer server, and says what the lab has besides busybox and the tests.
+    pub async fn start(
+        memory_mib: u32,
+        variables: Value,
+        contents: impl FnOnce(&Server) -> Layer,
+    ) -> Self {
+        let flags = ["--runtime=emulated", "--qemu-cpu=EPYC,+svm,+npt", "--disk-export=fuse"];
+        let server = Server::with(Seed::Tiny, &flags).await;
+        let contents =
+            contents(&server).program("/usr/bin/tests", std::env::current_exe().unwrap());
+        let image = Image::of([Layer::busybox(), contents]);
+        server.pull_sized(&image, "lab", 2, memory_mib).await.unwrap();
+        let options = json!({"timeout": 3600, "envVars": variables});
+        let machine = server.create("lab", options).await.unwrap();
+        let load =
+            r#"for m in kvm_amd ublk_drv; do "$(cat /proc/sys/kernel/modprobe)" -q -- $m; done"#;
+        machine.sh(&format!("{load}; test -e /dev/kvm && test -e /dev/ublk-control")).await;
+        Self { machine, _server: server }
+    }
+
+    /// Runs those of the tests whose names contain one of `names`, ignored or not, and shows their
+    /// output as it comes. It fails the test unless there are some and they all pass.
+    pub async fn pass(&self, names: impl IntoIterator<Item = &str>) {
+        let options = ["--test-threads=1", "--include-ignored", "--skip=cli::", "--skip=lab::"];
+        let command = Command::new("/usr/bin/tests", options.into_iter().chain(names));
+        let mut tests = self.machine.start(&command).await.unwrap();
+        let mut printed = Vec::new();
+        let end = loop {
+            match tests.next().await.unwrap() {
+                Event::Stdout(bytes) | Event::Stderr(bytes) | Event::Pty(bytes) => {
+                    std::io::stderr().write_all(&bytes).unwrap();
+                    printed.extend(bytes);
+                }
+                Event::End(end) => break end,
+            }
+        };
+        assert_eq!(end.code, 0);
+        assert!(!String::from_utf8_lossy(&printed).contains("running 0 tests"));
+    }
+}
