@@ -2,22 +2,27 @@
 
 use std::path::PathBuf;
 
-use aenv_store::{OpenError, Store};
+use aenv_store::{DEFAULT_CACHE_SIZE, OpenError, SharedStore, Store};
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DaemonConfig {
+    /// Holds the local blobs and the cache.
     pub store: PathBuf,
     /// Holds the socket and the mount point.
     pub run_dir: PathBuf,
+    pub shared: Option<SharedStore>,
+    /// The most bytes of disk that the cache takes.
+    pub cache_size: u64,
 }
 
 impl DaemonConfig {
     /// For a store that is a local directory alone.
     pub fn new(store: PathBuf, run_dir: PathBuf) -> Self {
-        Self { store, run_dir }
+        Self { store, run_dir, shared: None, cache_size: DEFAULT_CACHE_SIZE }
     }
 
     pub(crate) fn open_store(&self) -> Result<Store, OpenError> {
-        Store::open(&self.store)
+        Store::open_with(&self.store, self.shared.as_ref(), self.cache_size)
     }
 }

@@ -4,16 +4,22 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use aenv_layers::{LsmtWriter, PAGE, SECTOR, Sector, is_zero};
+use aenv_layers::{
+    ExportError, FormatError, Layer, LsmtWriter, Merged, PAGE, SECTOR, Sector, Stack, is_zero,
+};
 use aenv_store::{Store, StoreError};
 use aenv_types::{BlobId, MIB, PAGE_SIZE};
 use rustix::io::Errno;
+
+use crate::source::FileSource;
 
 /// A file could not be stored as a layer.
 #[derive(Debug, thiserror::Error)]
 pub enum ImportError {
     #[error("cannot read {}", path.display())]
     Read { path: PathBuf, source: io::Error },
+    #[error("{} is not a usable layer", path.display())]
+    Format { path: PathBuf, source: FormatError },
     #[error("cannot write the layer")]
     Write(#[from] io::Error),
     #[error(transparent)]
@@ -43,6 +49,24 @@ pub fn import_file(store: &Store, id: &BlobId, file: &Path) -> Result<(), Import
         next = offset + MIB;
     }
     layer.finish()?.flush()?;
+    store.commit(&staged, id)?;
+    Ok(())
+}
+
+/// Checks a layer's file, in any of overlaybd's forms, and stores a bare copy as the blob `id`.
+/// None of the file's bytes are trusted. It blocks, needs no daemon, and does not sync.
+pub fn import_layer(store: &Store, id: &BlobId, file: &Path) -> Result<(), ImportError> {
+    let unreadable = |source| ImportError::Read { path: file.to_owned(), source };
+    let layer = Layer::open(FileSource::open(file).map_err(unreadable)?);
+    let layer = layer.map_err(|source| ImportError::Format { path: file.to_owned(), source })?;
+    let (stack, staged) = (Stack::default().with(layer.into()), store.stage()?);
+    let mut out = BufWriter::with_capacity(256 * PAGE, staged.file());
+    match Merged::new(&stack, false, 0).write(crate::identity(id), &mut out) {
+        Ok(()) => out.flush()?,
+        Err(ExportError::Read(error)) => return Err(unreadable(error)),
+        Err(ExportError::Write(error)) => return Err(error.into()),
+        Err(error) => return Err(io::Error::other(error).into()),
+    }
     store.commit(&staged, id)?;
     Ok(())
 }

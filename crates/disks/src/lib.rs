@@ -10,16 +10,24 @@ mod daemon;
 pub mod export;
 mod flatten;
 mod import;
+mod process;
 mod protocol;
 mod run_dir;
 mod source;
+mod storage;
 
-pub use client::{Disks, DisksError, Export};
+pub use aenv_layers::Descriptor;
+pub use aenv_store::{
+    DEFAULT_CACHE_SIZE, Fault, InvalidLocation, Listed, Location, MIN_CACHE_SIZE, OpenError,
+    RemoteBlob, SharedStore, Usage,
+};
+pub use client::{Disks, DisksError, Export, Trace};
 pub use config::DaemonConfig;
 pub use daemon::{DaemonError, run_daemon};
 pub use export::DiskExport;
-pub use flatten::{FlattenError, flatten};
-pub use import::{ImportError, import_file};
+pub use flatten::flatten;
+pub use import::{ImportError, import_file, import_layer};
+pub use storage::StorageError;
 
 /// A layer's header carries its blob's id. It names no parent, as merging may change that.
 fn identity(id: &aenv_types::BlobId) -> aenv_layers::Identity {

@@ -4,10 +4,14 @@
 //! then sends one [`Request`] at a time and waits for its [`Reply`]; calls that run at the same
 //! time use connections of their own.
 
+use std::error::Error;
 use std::ops::Range;
 
-use aenv_types::{BlobId, random_hex};
+use aenv_store::{Fault, StoreError};
+use aenv_types::{BlobId, causes, random_hex};
 use serde::{Deserialize, Serialize};
+
+use crate::storage::{Answer, Call};
 
 pub(crate) const VERSION: u32 = 1;
 
@@ -42,7 +46,9 @@ pub(crate) enum Request {
     Export { kind: Kind, layers: Vec<BlobId>, size: u64 },
     Seal(Lease),
     RecordProcess { lease: Lease, pid: u32, address: u64, ranges: Vec<(u64, u64)> },
+    Process { lease: Lease, call: serde_json::Value },
     Release(Lease),
+    Storage(Call),
     Forget(Vec<BlobId>),
     Shutdown,
 }
@@ -57,8 +63,26 @@ pub(crate) enum Reply {
         name: String,
     },
     Sealed(Vec<BlobId>),
+    Process(serde_json::Value),
+    Storage(Answer),
     /// The error with its causes.
     Failed(String),
+    /// The same, where a caller can tell what kind it is.
+    Faulted {
+        fault: Fault,
+        blob: Option<BlobId>,
+        message: String,
+    },
+}
+
+impl Reply {
+    pub(crate) fn failure(error: &(dyn Error + 'static)) -> Self {
+        let blob = StoreError::within(error).and_then(StoreError::blob).cloned();
+        match Fault::of(error) {
+            Some(fault) => Self::Faulted { fault, blob, message: causes(error) },
+            None => Self::Failed(causes(error)),
+        }
+    }
 }
 
 /// Pairs are less than half as long in JSON, and a capture sends thousands.

@@ -1,4 +1,4 @@
-//! Blobs for other overlaybd programs: an LSMT in a ZFile in a tar.
+//! Copying layers into one: a bare LSMT, or for other overlaybd programs one in a ZFile in a tar.
 
 use std::io::{self, Seek, Write};
 
@@ -11,6 +11,76 @@ use crate::{
 
 const MAX_ENTRIES: u64 = 1_000_000;
 const CHUNK_SECTORS: u64 = 2048;
+
+/// One layer that reads as the layers of a stack do.
+#[derive(Debug)]
+pub struct Merged<'a> {
+    stack: &'a Stack,
+    size: u64,
+    /// Of an extent's `data`, only its presence counts: the stack finds the bytes.
+    extents: Vec<Extent>,
+}
+
+impl<'a> Merged<'a> {
+    /// Zeroed extents are kept unless it is the `bottom`, where they have nothing to hide. The disk
+    /// has the stack's size, or `size` bytes if that is more.
+    pub fn new(stack: &'a Stack, bottom: bool, size: u64) -> Self {
+        let data = stack.data().map(|run| Extent {
+            start: run.start,
+            end: run.end,
+            data: Some(FIRST_DATA),
+        });
+        let mut extents: Vec<_> = data.collect();
+        if !bottom {
+            extents.extend(zeroed(stack));
+            extents.sort_unstable_by_key(|extent| extent.start);
+        }
+        let end = extents.last().map_or(0, |last| last.end.offset());
+        Self { stack, size: stack.size().max(size).max(end), extents }
+    }
+
+    /// Writes a bare LSMT.
+    pub fn write(&self, identity: Identity, out: impl Write) -> Result<(), ExportError> {
+        let read = |buffer: &mut [u8], sector: Sector| self.stack.read_at(buffer, sector.offset());
+        write_lsmt(self.size, &self.extents, read, identity, out).map(drop)
+    }
+
+    /// Writes a blob for other overlaybd programs.
+    pub fn export(
+        &self,
+        identity: Identity,
+        codec: Codec,
+        out: &mut (impl Write + Seek),
+    ) -> Result<(), ExportError> {
+        let read = |buffer: &mut [u8], sector: Sector| self.stack.read_at(buffer, sector.offset());
+        export(self.size, &self.extents, read, identity, codec, out)
+    }
+}
+
+/// What some layer maps, and yet reads as zeros.
+fn zeroed(stack: &Stack) -> Vec<Extent> {
+    let all = stack.layers().iter().flat_map(|layer| layer.extents());
+    let mut all: Vec<_> = all.filter(|extent| extent.data.is_none()).map(Extent::range).collect();
+    all.sort_unstable_by_key(|range| range.start);
+    let (mut zeroed, mut done) = (Vec::new(), Sector(0));
+    let mut add = |start, end| {
+        if start < end {
+            Extent { start, end, data: None }.append_to(&mut zeroed);
+        }
+    };
+    for range in all {
+        done = done.max(range.start);
+        if done < range.end {
+            for run in stack.runs_in(&(done..range.end)) {
+                add(done, run.start);
+                done = run.end;
+            }
+            add(done, range.end);
+            done = done.max(range.end);
+        }
+    }
+    zeroed
+}
 
 /// Writes one layer, zeroed entries included, to stand on the same layers as it does.
 pub fn export_layer(
@@ -34,11 +104,7 @@ pub fn export_stack(
     codec: Codec,
     out: &mut (impl Write + Seek),
 ) -> Result<(), ExportError> {
-    let disk = Sector(0)..Sector(stack.size() / SECTOR);
-    let extent = |start, end| Extent { start, end, data: Some(FIRST_DATA) }.clip(&disk);
-    let extents: Vec<_> = stack.runs_in(&disk).iter().map(|r| extent(r.start, r.end)).collect();
-    let read = |buffer: &mut [u8], sector: Sector| stack.read_at(buffer, sector.offset());
-    export(stack.size(), &extents, read, identity, codec, out)
+    Merged::new(stack, true, 0).export(identity, codec, out)
 }
 
 /// Of an extent's `data`, only its presence counts: `read` finds the bytes.
@@ -55,24 +121,33 @@ fn export(
         return Err(ExportError::TooManyEntries(entries));
     }
     tarball::wrap(out, |out| {
-        let mut lsmt = LsmtWriter::new(ZFileWriter::new(out, codec)?, identity, size)?;
-        let mut buffer = vec![0; in_memory(CHUNK_SECTORS * SECTOR)];
-        for extent in extents {
-            if extent.data.is_none() {
-                lsmt.zero(extent.range())?;
-                continue;
-            }
-            for start in (extent.start.0..extent.end.0).step_by(in_memory(CHUNK_SECTORS)) {
-                let start = Sector(start);
-                let chunk =
-                    &mut buffer[..in_memory(CHUNK_SECTORS.min(extent.end - start) * SECTOR)];
-                read(chunk, start).map_err(ExportError::Read)?;
-                lsmt.data(start, chunk)?;
-            }
-        }
-        lsmt.finish()?.finish()?;
+        write_lsmt(size, extents, read, identity, ZFileWriter::new(out, codec)?)?.finish()?;
         Ok(())
     })
+}
+
+fn write_lsmt<W: Write>(
+    size: u64,
+    extents: &[Extent],
+    read: impl Fn(&mut [u8], Sector) -> io::Result<()>,
+    identity: Identity,
+    out: W,
+) -> Result<W, ExportError> {
+    let mut lsmt = LsmtWriter::new(out, identity, size)?;
+    let mut buffer = vec![0; in_memory(CHUNK_SECTORS * SECTOR)];
+    for extent in extents {
+        if extent.data.is_none() {
+            lsmt.zero(extent.range())?;
+            continue;
+        }
+        for start in (extent.start.0..extent.end.0).step_by(in_memory(CHUNK_SECTORS)) {
+            let start = Sector(start);
+            let chunk = &mut buffer[..in_memory(CHUNK_SECTORS.min(extent.end - start) * SECTOR)];
+            read(chunk, start).map_err(ExportError::Read)?;
+            lsmt.data(start, chunk)?;
+        }
+    }
+    Ok(lsmt.finish()?)
 }
 
 /// The extents as they are once their data is stored in order, which joins neighbours.

@@ -1,6 +1,6 @@
 //! One read-only layer.
 
-use std::fmt;
+use std::{fmt, io};
 
 use crate::source::starts_with;
 use crate::{Extent, FormatError, ReadAt, ZFile, lsmt, tarball, zfile};
@@ -28,6 +28,15 @@ impl Layer {
         Ok(Self { source, size, extents })
     }
 
+    /// Passes the errors of later reads through `explain`, as a layer does not know its own name.
+    #[must_use]
+    pub fn explaining(
+        self,
+        explain: impl Fn(io::Error) -> io::Error + Send + Sync + 'static,
+    ) -> Self {
+        Self { source: Box::new(Explained(self.source, explain)), ..self }
+    }
+
     /// The virtual disk's size in bytes, or 0 if the layer leaves that to those below.
     pub fn size(&self) -> u64 {
         self.size
@@ -36,6 +45,18 @@ impl Layer {
     /// In ascending order, with index entries that continue one another joined.
     pub fn extents(&self) -> &[Extent] {
         &self.extents
+    }
+}
+
+struct Explained<F>(Box<dyn ReadAt>, F);
+
+impl<F: Fn(io::Error) -> io::Error + Send + Sync> ReadAt for Explained<F> {
+    fn size(&self) -> u64 {
+        self.0.size()
+    }
+
+    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.0.read_exact_at(buffer, offset).map_err(&self.1)
     }
 }
 

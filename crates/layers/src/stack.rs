@@ -81,6 +81,11 @@ impl Stack {
         self.runs.last().map_or(Sector(0), |run| run.end)
     }
 
+    /// The sectors that have data, in ascending order.
+    pub fn data(&self) -> impl Iterator<Item = Range<Sector>> {
+        self.runs.iter().map(|run| run.start..run.end)
+    }
+
     /// The memory taken by the merged index and the layers' own.
     pub fn index_bytes(&self) -> usize {
         let own = self.layers.iter().map(|layer| size_of_val(layer.extents()));

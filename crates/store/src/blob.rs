@@ -1,53 +1,129 @@
 //! A finished blob, open for reading.
 
-use std::fs::{File, Metadata};
+use std::collections::BTreeSet;
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::{Arc, Weak};
 
 use aenv_types::BlobId;
+use parking_lot::{Mutex, RwLock};
 
-/// Differs once a blob's file has been replaced, cut or written to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Stamp {
-    inode: u64,
-    pub(crate) size: u64,
-    modified: (i64, i64),
+use crate::page_cache::PageCache;
+use crate::remote::{Link, Remote};
+use crate::{Stamp, StoreError, chunk};
+
+/// The chunks that have been read.
+pub(crate) type Recording = Mutex<BTreeSet<u64>>;
+
+/// A blob's plain bytes, or for a link those of its target. A clone is the same open blob.
+///
+/// After an upload it reads the same bytes from the cache and the shared store. It stays readable
+/// after the blob is removed only if it was local then.
+#[derive(Clone, Debug)]
+pub struct Blob(pub(crate) Arc<Opened>);
+
+#[derive(Clone, Debug)]
+pub(crate) enum Source {
+    Local(Arc<File>, Arc<PageCache>),
+    Remote(Arc<Remote>),
 }
 
-impl Stamp {
-    pub(crate) fn of(metadata: &Metadata) -> Self {
-        let modified = (metadata.mtime(), metadata.mtime_nsec());
-        Self { inode: metadata.ino(), size: metadata.len(), modified }
-    }
-}
-
-/// A blob's stored bytes. It stays readable after the blob is removed.
 #[derive(Debug)]
-pub struct Blob {
+pub(crate) struct Opened {
     id: BlobId,
-    file: File,
+    size: u64,
     stamp: Stamp,
+    /// Never held across I/O.
+    state: RwLock<State>,
+}
+
+#[derive(Debug)]
+struct State {
+    source: Source,
+    recordings: Vec<Weak<Recording>>,
 }
 
 impl Blob {
-    pub(crate) fn new(id: &BlobId, file: File) -> io::Result<Self> {
-        Ok(Self { id: id.clone(), stamp: Stamp::of(&file.metadata()?), file })
+    pub(crate) fn new(id: &BlobId, size: u64, stamp: Stamp, source: Source) -> Self {
+        let state = RwLock::new(State { source, recordings: Vec::new() });
+        Self(Arc::new(Opened { id: id.clone(), size, stamp, state }))
+    }
+
+    pub fn id(&self) -> &BlobId {
+        &self.0.id
     }
 
     pub fn size(&self) -> u64 {
-        self.stamp.size
+        self.0.size
     }
 
     /// As of when the blob was opened.
     pub fn stamp(&self) -> Stamp {
-        self.stamp
+        self.0.stamp
     }
 
-    /// Fills all of `buffer`, or fails with an error that names the blob.
+    /// Fills all of `buffer`, or fails with a [`StoreError`] that names the blob.
     pub fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        self.file.read_exact_at(buffer, offset).map_err(|error| {
-            let text = format!("cannot read blob {} at byte {offset}: {error}", self.id);
-            io::Error::new(error.kind(), text)
-        })
+        Ok(self.read(buffer, offset)?)
+    }
+
+    pub(crate) fn read(&self, buffer: &mut [u8], offset: u64) -> Result<(), StoreError> {
+        let length = buffer.len() as u64;
+        if offset.checked_add(length).is_none_or(|end| end > self.size()) {
+            let reason = format!("{length} bytes at {offset} pass its end, so it may be truncated");
+            return Err(StoreError::corrupt(self.id(), reason));
+        }
+        if length == 0 {
+            return Ok(());
+        }
+        let source = {
+            let state = self.0.state.read();
+            for recording in state.recordings.iter().filter_map(Weak::upgrade) {
+                recording.lock().extend(chunk::covering(offset, length));
+            }
+            state.source.clone()
+        };
+        match source {
+            Source::Local(file, pages) => pages
+                .read(&file, buffer, offset)
+                .map_err(|error| StoreError::io("read", self.id(), error)),
+            Source::Remote(remote) => remote.read(buffer, offset),
+        }
+    }
+
+    /// For a reader that finds the bytes wrong. Nothing vouches for a range from a registry, so
+    /// those are dropped from the cache, to be fetched again.
+    pub fn distrust(&self) {
+        if let Some(remote) = self.remote().filter(|remote| remote.link().is_some()) {
+            remote.purge();
+        }
+    }
+
+    pub(crate) fn remote(&self) -> Option<Arc<Remote>> {
+        match &self.0.state.read().source {
+            Source::Local(..) => None,
+            Source::Remote(remote) => Some(Arc::clone(remote)),
+        }
+    }
+
+    pub(crate) fn with_link<T>(&self, visit: impl FnOnce(&Link) -> T) -> Option<T> {
+        self.remote()?.link().map(visit)
+    }
+
+    /// From now on it reads `remote`, which has the same bytes.
+    pub(crate) fn switch(&self, remote: Arc<Remote>) {
+        let mut state = self.0.state.write();
+        let local = std::mem::replace(&mut state.source, Source::Remote(remote));
+        // Closing a deleted file frees its blocks, which readers should not wait for.
+        drop(state);
+        drop(local);
+    }
+
+    /// Notes the chunks that are read for as long as the result is kept.
+    pub(crate) fn record(&self) -> Arc<Recording> {
+        let (recording, mut state) = (Arc::default(), self.0.state.write());
+        state.recordings.retain(|recording| recording.strong_count() > 0);
+        state.recordings.push(Arc::downgrade(&recording));
+        recording
     }
 }

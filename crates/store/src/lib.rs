@@ -1,16 +1,35 @@
-//! Immutable blobs in a versioned directory.
+//! Immutable blobs: in a local directory, in a shared store, or in a registry.
 //!
-//! Finished blobs are the files `blobs/<id>`. They are written in `staging/` and renamed in, so a
-//! blob is either whole or absent. Nothing is flushed until [`Store::sync`].
+//! A blob starts as a local file. [`Store::upload`] packs it into the shared store and deletes the
+//! file, and from then on it is read by chunks through a cache of bounded size. A *link* is a
+//! small blob that stands for one in a registry, which is read through the same cache.
+//!
+//! Every call blocks, so none may be made from an async task.
 #![forbid(unsafe_code)]
 
 mod blob;
+mod cache;
+mod chunk;
+mod config;
 mod envelope;
 mod error;
-mod staged;
+mod flight;
+mod local;
+mod mode;
+mod network;
+pub mod packed;
+mod page_cache;
+mod parallel;
+mod remote;
+mod shared;
 mod store;
 
-pub use blob::{Blob, Stamp};
-pub use error::{OpenError, StoreError};
-pub use staged::Staged;
-pub use store::Store;
+pub use aenv_registry::RemoteBlob;
+pub use blob::Blob;
+pub use chunk::CHUNK;
+pub use config::{DEFAULT_CACHE_SIZE, InvalidLocation, Location, MIN_CACHE_SIZE, SharedStore};
+pub use error::{Fault, OpenError, StoreError};
+pub use local::{Staged, Stamp};
+pub use mode::{Mode, with_mode};
+pub use parallel::gather;
+pub use store::{Listed, Store, Trace, Usage};

@@ -5,18 +5,19 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 use super::DisksError;
 use crate::protocol::{Greeting, Reply, Request, VERSION, encode};
 use crate::run_dir::RunDir;
+use crate::storage::Answer;
 
 /// Each idle connection keeps a thread of the daemon.
 const MAX_IDLE: usize = 32;
 
 #[derive(Debug)]
-struct Connection(BufReader<UnixStream>);
+pub(super) struct Connection(BufReader<UnixStream>);
 
 impl Connection {
     async fn open(dir: &RunDir, run_dir: &Path) -> Result<Self, DisksError> {
@@ -27,6 +28,26 @@ impl Connection {
             Greeting { version: VERSION } => Ok(connection),
             Greeting { version } => Err(DisksError::Version { daemon: version, client: VERSION }),
         }
+    }
+
+    /// The outer error is the connection's, after which it is of no use.
+    pub(super) async fn call(
+        &mut self,
+        request: &Request,
+    ) -> Result<Result<Reply, DisksError>, DisksError> {
+        self.0.write_all(&encode(request)).await.map_err(DisksError::Lost)?;
+        let mut reply = self.receive().await.map_err(DisksError::Lost)?;
+        if let Reply::Storage(Answer::Bytes { length, bytes }) = &mut reply {
+            bytes.resize(*length, 0);
+            self.0.read_exact(bytes).await.map_err(DisksError::Lost)?;
+        }
+        Ok(match reply {
+            Reply::Failed(message) => Err(DisksError::Failed(message)),
+            Reply::Faulted { fault, blob, message } => {
+                Err(DisksError::Store { fault, blob, message })
+            }
+            reply => Ok(reply),
+        })
     }
 
     async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
@@ -61,20 +82,20 @@ impl Pool {
 
     /// If this is cancelled its connection is closed, so no other call gets the reply.
     pub(super) async fn call(&self, request: &Request) -> Result<Reply, DisksError> {
-        let idle = self.idle.lock().pop();
-        let mut connection = match idle {
-            Some(connection) => connection,
-            None => Connection::open(&self.dir, &self.run_dir).await?,
-        };
-        connection.0.write_all(&encode(request)).await.map_err(DisksError::Lost)?;
-        let reply = connection.receive().await.map_err(DisksError::Lost)?;
+        let mut connection = self.take().await?;
+        let reply = connection.call(request).await?;
         let mut idle = self.idle.lock();
         if idle.len() < MAX_IDLE {
             idle.push(connection);
         }
-        match reply {
-            Reply::Failed(message) => Err(DisksError::Failed(message)),
-            reply => Ok(reply),
+        reply
+    }
+
+    pub(super) async fn take(&self) -> Result<Connection, DisksError> {
+        let idle = self.idle.lock().pop();
+        match idle {
+            Some(connection) => Ok(connection),
+            None => Connection::open(&self.dir, &self.run_dir).await,
         }
     }
 

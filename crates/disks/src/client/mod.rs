@@ -2,16 +2,19 @@
 
 mod connection;
 mod export;
+mod storage;
 
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use aenv_store::Fault;
 use aenv_types::BlobId;
 use tokio::runtime::Handle;
 
 use self::connection::Pool;
 pub use self::export::Export;
+pub use self::storage::Trace;
 use crate::DiskExport;
 use crate::protocol::{Kind, Reply, Request};
 
@@ -29,6 +32,20 @@ pub enum DisksError {
     /// The daemon's own error, with its causes.
     #[error("{0}")]
     Failed(String),
+    /// The same, where its kind is known.
+    #[error("{message}")]
+    Store { fault: Fault, blob: Option<BlobId>, message: String },
+}
+
+impl DisksError {
+    pub fn fault(&self) -> Option<Fault> {
+        if let Self::Store { fault, .. } = self { Some(*fault) } else { None }
+    }
+
+    /// The blob that the [fault](DisksError::fault) is about.
+    pub fn blob(&self) -> Option<&BlobId> {
+        if let Self::Store { blob, .. } = self { blob.as_ref() } else { None }
+    }
 }
 
 /// A handle on the daemon. Calls do not wait for one another, and any may be cancelled.

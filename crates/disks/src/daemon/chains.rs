@@ -3,13 +3,13 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 
-use aenv_layers::{FormatError, Layer, Stack};
-use aenv_store::{Stamp, Store, StoreError};
+use aenv_layers::{Layer, Stack};
+use aenv_store::{Stamp, Store, StoreError, gather};
 use aenv_types::BlobId;
 use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 
-use crate::source::BlobSource;
+use crate::source::open_layer;
 
 const MAX_CHAINS: usize = 256;
 /// The most that the cached chains may weigh, in bytes of index.
@@ -17,13 +17,8 @@ const MAX_WEIGHT: usize = 128 << 20;
 /// What each layer adds to that, which holds the cache to 4,096 descriptors.
 const LAYER_WEIGHT: usize = MAX_WEIGHT / 4096;
 
-#[derive(Debug, thiserror::Error)]
-pub(super) enum ChainError {
-    #[error(transparent)]
-    Store(#[from] StoreError),
-    #[error("blob {id} is not a usable layer")]
-    Layer { id: BlobId, source: FormatError },
-}
+/// Why layers could not be opened.
+pub(super) type ChainError = StoreError;
 
 /// A blob as the store had it. With the stamp in every key, no cache can hide that a blob has
 /// been deleted, cut or replaced.
@@ -86,10 +81,8 @@ impl Chains {
         if ancestor.links.len() == links.len() {
             return Ok(ancestor);
         }
-        let mut stack = ancestor.stack;
-        for link in &links[ancestor.links.len()..] {
-            stack = stack.with(self.layer(link)?);
-        }
+        let layers = gather(&links[ancestor.links.len()..], |link| self.layer(link))?;
+        let stack = layers.into_iter().fold(ancestor.stack, |stack, layer| stack.with(layer));
         let chain = Chain { links, stack };
         self.remember(&chain);
         Ok(chain)
@@ -108,8 +101,7 @@ impl Chains {
         if let Some(layer) = self.cache.lock().layers.get(link).and_then(Weak::upgrade) {
             return Ok(layer);
         }
-        let layer = Layer::open(BlobSource(self.store.open_blob(&link.id)?));
-        Ok(Arc::new(layer.map_err(|source| ChainError::Layer { id: link.id.clone(), source })?))
+        Ok(Arc::new(open_layer(self.store.open_blob(&link.id)?)?))
     }
 
     pub(super) fn remember(&self, chain: &Chain) {

@@ -132,6 +132,10 @@ impl Exports {
         Self { store, chains, files, kernel, janitor, transfers, device_owner, holders }
     }
 
+    pub(super) fn store(&self) -> &Store {
+        &self.store
+    }
+
     /// Returns a new lease, and the name of its file or the absolute path of its device.
     pub(super) fn export(
         &self,

@@ -113,3 +113,11 @@ fn read(
     }
     Ok(())
 }
+
+pub(super) fn answer(
+    _: &super::exports::Exports,
+    _: &crate::protocol::Lease,
+    _: serde_json::Value,
+) -> Result<serde_json::Value, RecordError> {
+    Err(RecordError::NotRecorder)
+}

@@ -9,14 +9,15 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{fs, mem};
 
-use aenv_types::{MIB, causes};
+use aenv_types::MIB;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 use signal_hook::SigId;
 use signal_hook::consts::SIGTERM;
 
-use super::exports::Exports;
+use super::exports::{ExportError, Exports};
 use crate::protocol::{Greeting, Reply, Request, VERSION, encode};
+use crate::storage::{self, Answer, Call};
 
 /// Enough for every other page of a 64 GiB guest.
 const MAX_REQUEST: u64 = 256 * MIB;
@@ -77,6 +78,8 @@ impl Socket {
                 _ => {}
             }
         }
+        // Or the end would wait for uploads, and for reads from a remote that is down.
+        exports.store().close();
         Ok(())
     }
 
@@ -121,7 +124,7 @@ impl Drop for Socket {
 
 fn converse(mut stream: &UnixStream, exports: &Exports, stop: &Stop) -> io::Result<()> {
     stream.write_all(&encode(&Greeting { version: VERSION }))?;
-    let mut reader = BufReader::new(stream);
+    let (mut reader, mut trace) = (BufReader::new(stream), None);
     loop {
         let mut line = Vec::new();
         reader.by_ref().take(MAX_REQUEST).read_until(b'\n', &mut line)?;
@@ -131,14 +134,25 @@ fn converse(mut stream: &UnixStream, exports: &Exports, stop: &Stop) -> io::Resu
         let done = |()| Reply::Done;
         let answer = match serde_json::from_slice(&line) {
             Ok(Request::Export { kind, layers, size }) => {
-                reply(exports.export(kind, &layers, size), |(lease, name)| Reply::Exported {
-                    lease,
-                    name,
-                })
+                match exports.export(kind, &layers, size) {
+                    Ok((lease, name)) => Reply::Exported { lease, name },
+                    Err(ExportError::Chain(error)) => Reply::failure(&error),
+                    Err(error) => Reply::failure(&error),
+                }
             }
             Ok(Request::Seal(lease)) => reply(exports.seal(&lease), Reply::Sealed),
             Ok(Request::RecordProcess { lease, pid, address, ranges }) => {
                 reply(exports.record_process(&lease, pid, address, &ranges), done)
+            }
+            Ok(Request::Process { lease, call }) => {
+                reply(super::process_memory::answer(exports, &lease, call), Reply::Process)
+            }
+            Ok(Request::Storage(call)) => {
+                if let Call::Remove(blobs) = &call {
+                    exports.forget(blobs);
+                }
+                storage::answer(exports.store(), &mut trace, call)
+                    .map_or_else(|error| Reply::failure(error.inner()), Reply::Storage)
             }
             Ok(Request::Release(lease)) => {
                 exports.release(&lease);
@@ -155,9 +169,15 @@ fn converse(mut stream: &UnixStream, exports: &Exports, stop: &Stop) -> io::Resu
             Err(error) => Reply::Failed(format!("the disk daemon got a bad request: {error}")),
         };
         stream.write_all(&encode(&answer))?;
+        if let Reply::Storage(Answer::Bytes { bytes, .. }) = answer {
+            stream.write_all(&bytes)?;
+        }
     }
 }
 
-fn reply<T>(result: Result<T, impl std::error::Error>, success: impl FnOnce(T) -> Reply) -> Reply {
-    result.map_or_else(|error| Reply::Failed(causes(&error)), success)
+fn reply<T>(
+    result: Result<T, impl std::error::Error + 'static>,
+    success: impl FnOnce(T) -> Reply,
+) -> Reply {
+    result.map_or_else(|error| Reply::failure(&error), success)
 }

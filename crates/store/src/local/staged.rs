@@ -57,7 +57,7 @@ impl Drop for Staged {
 }
 
 /// Deletes the files whose writers have died.
-pub(crate) fn sweep(staging: &Path) -> io::Result<()> {
+pub(super) fn sweep(staging: &Path) -> io::Result<()> {
     for entry in fs::read_dir(staging)? {
         let path = entry?.path();
         let removed = File::open(&path).and_then(|file| match file.try_lock() {

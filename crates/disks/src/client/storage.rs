@@ -1,0 +1,181 @@
+//! Calls about blobs. The daemon finishes one that is cancelled.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use aenv_layers::Descriptor;
+use aenv_store::{Listed, RemoteBlob, Usage};
+use aenv_types::BlobId;
+
+use super::connection::Connection;
+use super::{Disks, DisksError};
+use crate::protocol::{Reply, Request};
+use crate::storage::{Answer, Call};
+
+/// A recording of which chunks of some blobs are read, by anyone. Dropping it abandons it.
+#[derive(Debug)]
+pub struct Trace(Connection);
+
+impl Trace {
+    /// Stores the chunks read so far, and those that opening the layers reads, as the small blob
+    /// `into`. It is not synced.
+    pub async fn finish(mut self, into: &BlobId) -> Result<(), DisksError> {
+        self.0.call(&Request::Storage(Call::FinishTrace(into.clone()))).await?.map(drop)
+    }
+}
+
+/// The daemon may have another working directory.
+fn absolute(path: &Path) -> OsString {
+    std::path::absolute(path).unwrap_or_else(|_| path.to_owned()).into()
+}
+
+impl Disks {
+    /// Makes blobs survive a loss of power, and gives them checksums. Uploaded ones need neither.
+    pub async fn sync(&self, blobs: &[BlobId]) -> Result<(), DisksError> {
+        self.perform(Call::Sync(blobs.to_vec())).await
+    }
+
+    /// Returns once the shared store has these blobs, and their local files are gone.
+    pub async fn upload(&self, blobs: &[BlobId]) -> Result<(), DisksError> {
+        self.perform(Call::Upload(blobs.to_vec())).await
+    }
+
+    /// As [`Disks::upload`], but the local files stay, and are what is read.
+    pub async fn upload_copy(&self, blobs: &[BlobId]) -> Result<(), DisksError> {
+        self.perform(Call::UploadCopy(blobs.to_vec())).await
+    }
+
+    /// The bytes given to [`Store::put`](aenv_store::Store::put), wherever they are now.
+    pub async fn read_small(&self, blob: &BlobId) -> Result<Vec<u8>, DisksError> {
+        match self.ask(Call::ReadSmall(blob.clone())).await? {
+            Answer::Bytes { bytes, .. } => Ok(bytes),
+            _ => Err(DisksError::Unexpected),
+        }
+    }
+
+    /// [Forgets](Disks::forget) blobs, ends their uploads, and deletes them here, in the cache and
+    /// in the shared store. One that is nowhere counts as deleted.
+    pub async fn remove(&self, blobs: &[BlobId]) -> Result<(), DisksError> {
+        self.perform(Call::Remove(blobs.to_vec())).await
+    }
+
+    /// Deletes the copies in the shared store and the cache, and leaves local files.
+    pub async fn remove_stored(&self, blobs: &[BlobId]) -> Result<(), DisksError> {
+        self.perform(Call::RemoveStored(blobs.to_vec())).await
+    }
+
+    /// Every blob, local or stored.
+    pub async fn list(&self) -> Result<Vec<Listed>, DisksError> {
+        match self.ask(Call::List).await? {
+            Answer::Listed(blobs) => Ok(blobs),
+            _ => Err(DisksError::Unexpected),
+        }
+    }
+
+    /// It makes no request, but looks at every local blob.
+    pub async fn usage(&self) -> Result<Usage, DisksError> {
+        match self.ask(Call::Usage).await? {
+            Answer::Usage(usage) => Ok(usage),
+            _ => Err(DisksError::Unexpected),
+        }
+    }
+
+    /// Reads the blob whole, past the cache, and checks it. For a link that includes its digest.
+    pub async fn verify(&self, blob: &BlobId) -> Result<(), DisksError> {
+        self.perform(Call::Verify(blob.clone())).await
+    }
+
+    /// Makes the local layer `into`, which reads as `layers` do. `bottom` says that nothing will be
+    /// below it. It is not synced.
+    pub async fn merge(
+        &self,
+        layers: &[BlobId],
+        into: &BlobId,
+        bottom: bool,
+    ) -> Result<(), DisksError> {
+        self.perform(Call::Merge { layers: layers.to_vec(), into: into.clone(), bottom }).await
+    }
+
+    /// Writes a blob's plain bytes, or for a link those of its target.
+    pub async fn copy_out(&self, blob: &BlobId, path: &Path) -> Result<(), DisksError> {
+        self.perform(Call::CopyOut { blob: blob.clone(), path: absolute(path) }).await
+    }
+
+    /// Writes `layers`, bottom first, as a sparse file of `size` bytes.
+    pub async fn flatten(
+        &self,
+        layers: &[BlobId],
+        size: u64,
+        path: &Path,
+    ) -> Result<(), DisksError> {
+        self.perform(Call::Flatten { layers: layers.to_vec(), size, path: absolute(path) }).await
+    }
+
+    /// Writes the [merge](Disks::merge) of `layers` as a blob for other overlaybd programs, of a
+    /// disk of at least `size` bytes. The same arguments give the same bytes.
+    pub async fn export_overlaybd(
+        &self,
+        layers: &[BlobId],
+        bottom: bool,
+        size: u64,
+        uuid: &BlobId,
+        path: &Path,
+    ) -> Result<Descriptor, DisksError> {
+        let (layers, uuid, path) = (layers.to_vec(), uuid.clone(), absolute(path));
+        match self.ask(Call::Overlaybd { layers, bottom, size, uuid, path }).await? {
+            Answer::Descriptor { size, digest } => Ok(Descriptor { size, digest }),
+            _ => Err(DisksError::Unexpected),
+        }
+    }
+
+    /// Opens `layers`, and gives the size in bytes of the disk that they describe.
+    pub async fn stack_size(&self, layers: &[BlobId]) -> Result<u64, DisksError> {
+        match self.ask(Call::StackSize(layers.to_vec())).await? {
+            Answer::Size(size) => Ok(size),
+            _ => Err(DisksError::Unexpected),
+        }
+    }
+
+    /// Makes `blob` stand for `target`, durably. If it does already, `target` becomes the first way
+    /// to reach those bytes. Logins stay on this machine.
+    pub async fn link(&self, blob: &BlobId, target: RemoteBlob) -> Result<(), DisksError> {
+        self.perform(Call::Link(blob.clone(), target)).await
+    }
+
+    /// What the blob stands for, if it is a link.
+    pub async fn linked(&self, blob: &BlobId) -> Result<Option<RemoteBlob>, DisksError> {
+        match self.ask(Call::Linked(blob.clone())).await? {
+            Answer::Linked(target) => Ok(target),
+            _ => Err(DisksError::Unexpected),
+        }
+    }
+
+    /// Pages that the kernel has cached for a [shared](Disks::shared) file are not read again, and
+    /// so are not seen.
+    pub async fn start_trace(&self, blobs: &[BlobId]) -> Result<Trace, DisksError> {
+        let mut connection = self.pool.take().await?;
+        connection.call(&Request::Storage(Call::StartTrace(blobs.to_vec()))).await??;
+        Ok(Trace(connection))
+    }
+
+    /// Fetches what the cache lacks of the chunks in a trace, up to half of the cache.
+    pub async fn prefetch(&self, trace: &BlobId) -> Result<(), DisksError> {
+        self.perform(Call::Prefetch(trace.clone())).await
+    }
+
+    /// Fetches what the cache lacks of whole blobs, unless they cannot all fit.
+    pub async fn warm(&self, blobs: &[BlobId]) -> Result<(), DisksError> {
+        self.perform(Call::Warm(blobs.to_vec())).await
+    }
+
+    async fn perform(&self, call: Call) -> Result<(), DisksError> {
+        self.ask(call).await.map(drop)
+    }
+
+    async fn ask(&self, call: Call) -> Result<Answer, DisksError> {
+        match self.pool.call(&Request::Storage(call)).await? {
+            Reply::Storage(answer) => Ok(answer),
+            _ => Err(DisksError::Unexpected),
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Calls about the memory of a VMM's process.

@@ -1,0 +1,101 @@
+//! What the daemon does with whole blobs and layers.
+
+mod call;
+mod copy;
+
+use std::error::Error;
+use std::path::{Path, PathBuf};
+
+use aenv_layers::{Descriptor, ExportError, Stack};
+use aenv_store::{Store, StoreError, Trace, gather};
+use aenv_types::BlobId;
+
+pub(crate) use self::call::{Answer, Call};
+use crate::source::{open_layer, open_stack};
+
+/// Work on whole blobs failed.
+#[derive(Debug, thiserror::Error)]
+pub enum StorageError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("cannot write {}", path.display())]
+    Copy { path: PathBuf, source: ExportError },
+    #[error("cannot merge layers into blob {into}")]
+    Merge { into: BlobId, source: ExportError },
+    #[error("no trace was started")]
+    NoTrace,
+}
+
+impl StorageError {
+    pub(crate) fn copying<E: Into<ExportError>>(path: &Path) -> impl Fn(E) -> Self {
+        |error| {
+            let source = error.into();
+            match StoreError::within(&source) {
+                Some(error) => Self::Store(error.clone()),
+                None => Self::Copy { path: path.to_owned(), source },
+            }
+        }
+    }
+
+    /// Itself, unless it only passes on the store's error.
+    pub(crate) fn inner(&self) -> &(dyn Error + 'static) {
+        if let Self::Store(error) = self { error } else { self }
+    }
+}
+
+/// Opens layers that are about to be copied. A copy gets new checksums, which must not hide damage.
+pub(crate) fn open_checked(store: &Store, layers: &[BlobId]) -> Result<Stack, StoreError> {
+    layers.iter().try_for_each(|id| store.verify_local(id).map(drop))?;
+    open_stack(store, layers)
+}
+
+/// `trace` is the connection's.
+pub(crate) fn answer(
+    store: &Store,
+    trace: &mut Option<Trace>,
+    call: Call,
+) -> Result<Answer, StorageError> {
+    match call {
+        Call::Sync(blobs) => store.sync(&blobs)?,
+        Call::Upload(blobs) => store.upload(&blobs)?,
+        Call::UploadCopy(blobs) => store.upload_copy(&blobs)?,
+        Call::Remove(blobs) => store.remove_all(&blobs)?,
+        Call::RemoveStored(blobs) => store.remove_stored(&blobs)?,
+        Call::Verify(blob) => store.verify(&blob)?,
+        Call::Merge { layers, into, bottom } => copy::merge(store, &layers, &into, bottom)?,
+        Call::CopyOut { blob, path } => copy::copy_out(store, &blob, path.as_ref())?,
+        Call::Flatten { layers, size, path } => {
+            crate::flatten(store, &layers, size, path.as_ref())?
+        }
+        Call::Link(blob, target) => store.link(&blob, target)?,
+        Call::StartTrace(blobs) => *trace = Some(store.start_trace(&blobs)?),
+        Call::FinishTrace(into) => finish(trace.take().ok_or(StorageError::NoTrace)?, &into)?,
+        Call::Prefetch(trace) => store.prefetch(&trace)?,
+        Call::Warm(blobs) => store.warm(&blobs)?,
+        Call::ReadSmall(blob) => {
+            let bytes = store.get(&blob)?;
+            return Ok(Answer::Bytes { length: bytes.len(), bytes });
+        }
+        Call::List => return Ok(Answer::Listed(store.list_all()?)),
+        Call::Usage => return Ok(Answer::Usage(store.usage()?)),
+        Call::StackSize(layers) => return Ok(Answer::Size(open_stack(store, &layers)?.size())),
+        Call::Linked(blob) => return Ok(Answer::Linked(store.linked(&blob)?)),
+        Call::Overlaybd { layers, bottom, size, uuid, path } => {
+            let Descriptor { size, digest } =
+                copy::export(store, &layers, bottom, size, &uuid, path.as_ref())?;
+            return Ok(Answer::Descriptor { size, digest });
+        }
+    }
+    Ok(Answer::Done)
+}
+
+/// A cold node must open the layers too, which this one may have done before the trace began.
+fn finish(trace: Trace, into: &BlobId) -> Result<(), StoreError> {
+    let blobs: Vec<_> = trace.blobs().cloned().collect();
+    gather(&blobs, |blob| match open_layer(blob.clone()) {
+        Err(error @ StoreError::WouldWait(_)) => Err(error),
+        // It is a small blob, or it has gone, and a trace is only a hint.
+        _ => Ok(()),
+    })?;
+    trace.finish(into)
+}

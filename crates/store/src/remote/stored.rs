@@ -1,0 +1,136 @@
+//! A packed blob in the shared store.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use aenv_types::BlobId;
+use bytes::Bytes;
+
+use super::{Chunks, batches};
+use crate::cache::{Admission, Cache};
+use crate::chunk::{BlobKey, CHUNK, Space, in_memory};
+use crate::packed::Table;
+use crate::parallel::in_parallel;
+use crate::shared::{Part, Shared};
+use crate::{StoreError, mode};
+
+/// The first request's length: the table of up to 1 GiB, and mostly a layer's index too.
+const END: u64 = 128 << 10;
+const VERIFY_REQUESTS: usize = 4;
+
+#[derive(Debug)]
+pub(crate) struct Stored {
+    shared: Arc<Shared>,
+    pub(super) table: Table,
+}
+
+/// What opening a blob fetched.
+struct End {
+    tail: Vec<u8>,
+    /// The last of the chunks' bytes.
+    data: Bytes,
+}
+
+impl Stored {
+    /// Takes the table from the cache, or else fetches it, in one or two requests.
+    pub(crate) fn open(
+        id: &BlobId,
+        shared: &Arc<Shared>,
+        cache: &Cache,
+    ) -> Result<Self, StoreError> {
+        let blob = BlobKey::of(id);
+        if let Some(table) = cached_table(blob, cache) {
+            return Ok(Self { shared: Arc::clone(shared), table });
+        }
+        mode::may_wait(id)?;
+        let (stored, End { tail, data }) = Self::fetch_table(id, shared)?;
+        keep_tail(blob, &tail, cache, Admission::Read);
+
+        let (table, count) = (&stored.table, stored.table.chunks());
+        let length = |first| table.span(&(first..count)).end - table.span(&(first..count)).start;
+        let fits = (0..count).rev().take(4).take_while(|&at| length(at) <= data.len() as u64);
+        let first = fits.last().unwrap_or(count);
+        let span = &data[data.len() - in_memory(length(first))..];
+        for (index, plain) in (first..count).zip(table.unpack(first..count, span)) {
+            if let (Ok(plain), false) = (plain, table.is_zero(index)) {
+                cache.insert(blob.chunk(Space::Data, index), &plain, Admission::Read);
+            }
+        }
+        Ok(stored)
+    }
+
+    /// A blob that has just been stored with this tail.
+    pub(crate) fn uploaded(
+        id: &BlobId,
+        shared: &Arc<Shared>,
+        tail: &[u8],
+        cache: &Cache,
+    ) -> Result<Self, StoreError> {
+        let blob = BlobKey::of(id);
+        let table = Table::parse(blob, tail).map_err(|reason| StoreError::corrupt(id, reason))?;
+        keep_tail(blob, tail, cache, Admission::Spare);
+        Ok(Self { shared: Arc::clone(shared), table })
+    }
+
+    /// Opens it past the cache.
+    pub(crate) fn fresh(id: &BlobId, shared: &Arc<Shared>) -> Result<Self, StoreError> {
+        Ok(Self::fetch_table(id, shared)?.0)
+    }
+
+    fn fetch_table(id: &BlobId, shared: &Arc<Shared>) -> Result<(Self, End), StoreError> {
+        let corrupt = |reason| StoreError::corrupt(id, reason);
+        let end = shared.get(id, &Part::End(END))?;
+        let (size, have) = (end.object_size, end.bytes.len() as u64);
+        let length = Table::tail_length(&end.bytes, size).map_err(corrupt)?;
+        let end = if let Some(data) = have.checked_sub(length).map(in_memory) {
+            End { tail: end.bytes[data..].to_vec(), data: end.bytes.slice(..data) }
+        } else {
+            let rest = shared.get(id, &Part::Range(size - length..size - have))?;
+            End { tail: [rest.bytes, end.bytes].concat(), data: Bytes::new() }
+        };
+        let table = Table::parse(BlobKey::of(id), &end.tail).map_err(corrupt)?;
+        table.check_length(size).map_err(corrupt)?;
+        Ok((Self { shared: Arc::clone(shared), table }, end))
+    }
+
+    pub(super) fn fetch(&self, id: &BlobId, chunks: Range<u64>) -> Result<Chunks, StoreError> {
+        let span = self.table.span(&chunks);
+        let mut bytes = Bytes::new();
+        if !span.is_empty() {
+            bytes = self.shared.get(id, &Part::Range(span.clone()))?.bytes;
+        }
+        if bytes.len() as u64 != span.end - span.start {
+            return Err(StoreError::corrupt(id, "it is truncated"));
+        }
+        let plain = self.table.unpack(chunks, &bytes);
+        Ok(plain
+            .map(|plain| Ok(plain.map_err(|why| StoreError::corrupt(id, why))?.into()))
+            .collect())
+    }
+
+    pub(crate) fn verify(&self, id: &BlobId) -> Result<(), StoreError> {
+        let batches: Vec<_> = batches(0..self.table.chunks()).collect();
+        let check = |chunks: &Range<u64>| {
+            self.fetch(id, chunks.clone())?.into_iter().try_for_each(|chunk| chunk.map(drop))
+        };
+        in_parallel(&batches, VERIFY_REQUESTS, check).map(drop)
+    }
+}
+
+fn keep_tail(blob: BlobKey, tail: &[u8], cache: &Cache, admission: Admission) {
+    for (index, bytes) in (0..).zip(tail.chunks(CHUNK)) {
+        cache.insert(blob.chunk(Space::Table, index), bytes, admission);
+    }
+}
+
+/// A tail is never a whole number of chunks, so its last piece is the short one.
+fn cached_table(blob: BlobKey, cache: &Cache) -> Option<Table> {
+    let mut tail = Vec::new();
+    for index in 0.. {
+        tail.extend(cache.read_whole(blob.chunk(Space::Table, index))?);
+        if !tail.len().is_multiple_of(CHUNK) {
+            break;
+        }
+    }
+    Table::parse(blob, &tail).ok()
+}

@@ -1,0 +1,79 @@
+//! Recording which chunks of some blobs are read.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use aenv_types::BlobId;
+use serde::{Deserialize, Serialize};
+
+use super::Store;
+use crate::blob::Recording;
+use crate::parallel::gather;
+use crate::{Blob, Fault, StoreError};
+
+/// Notes every read of its blobs, by anyone, until it is finished or dropped.
+#[derive(Debug)]
+pub struct Trace {
+    store: Store,
+    blobs: Vec<(Blob, Arc<Recording>)>,
+}
+
+/// A trace's small blob: for each blob, the first and one past the last chunk of each run.
+#[derive(Debug, Serialize, Deserialize)]
+enum Saved {
+    #[serde(rename = "chunks-1")]
+    Chunks(Vec<(BlobId, Vec<(u64, u64)>)>),
+}
+
+pub(super) type Runs = Vec<Range<u64>>;
+
+/// Joins ascending chunks.
+pub(super) fn runs(chunks: impl Iterator<Item = u64>) -> Runs {
+    let mut runs = Runs::new();
+    for index in chunks {
+        match runs.last_mut() {
+            Some(last) if last.end == index => last.end += 1,
+            _ => runs.push(index..index + 1),
+        }
+    }
+    runs
+}
+
+impl Store {
+    /// Blobs that are gone are left out.
+    pub fn start_trace(&self, ids: &[BlobId]) -> Result<Trace, StoreError> {
+        let blobs = gather(ids, |id| self.open_unless_gone(id))?.into_iter().flatten();
+        let blobs = blobs.map(|blob| (blob.clone(), blob.record())).collect();
+        Ok(Trace { store: self.clone(), blobs })
+    }
+
+    pub(super) fn open_unless_gone(&self, id: &BlobId) -> Result<Option<Blob>, StoreError> {
+        match self.open_blob(id) {
+            Err(error) if error.fault() == Some(Fault::Missing) => Ok(None),
+            blob => blob.map(Some),
+        }
+    }
+
+    pub(super) fn load_trace(&self, id: &BlobId) -> Result<Vec<(BlobId, Runs)>, StoreError> {
+        let Saved::Chunks(blobs) = serde_json::from_slice(&self.get(id)?)
+            .map_err(|error| StoreError::corrupt(id, format!("it is not a trace: {error}")))?;
+        let ranges = |runs: Vec<_>| runs.into_iter().map(|(start, end)| start..end).collect();
+        Ok(blobs.into_iter().map(|(id, runs)| (id, ranges(runs))).collect())
+    }
+}
+
+impl Trace {
+    pub fn blobs(&self) -> impl Iterator<Item = &Blob> {
+        self.blobs.iter().map(|(blob, _)| blob)
+    }
+
+    /// Stores what was read as the small blob `into`, for [`Store::prefetch`].
+    pub fn finish(self, into: &BlobId) -> Result<(), StoreError> {
+        let blobs = self.blobs.iter().map(|(blob, read)| {
+            let runs = runs(read.lock().iter().copied());
+            (blob.id().clone(), runs.into_iter().map(|run| (run.start, run.end)).collect())
+        });
+        let saved = serde_json::to_vec(&Saved::Chunks(blobs.collect()));
+        self.store.put(into, &saved.expect("a trace has a JSON form"))
+    }
+}
