@@ -29,6 +29,7 @@ fn this_network() -> u64 {
 #[derive(Debug)]
 pub struct LocalServer {
     pub url: String,
+    pub pid: u32,
     pub data_dir: DataDir,
 }
 
@@ -38,7 +39,7 @@ impl LocalServer {
         let address: Address = serde_json::from_slice(&fs::read(data_dir.address()).ok()?).ok()?;
         let is_here = address.network == this_network()
             && Path::new(&format!("/proc/{}", address.pid)).exists();
-        is_here.then_some(Self { url: address.url, data_dir })
+        is_here.then_some(Self { url: address.url, pid: address.pid, data_dir })
     }
 
     /// The server on `given`, or else the one on the default directory, or else the only one.

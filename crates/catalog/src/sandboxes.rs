@@ -33,6 +33,7 @@ fn state_name(state: &State) -> &'static str {
     match state {
         State::Starting => "starting",
         State::Running => "running",
+        State::Paused(pause) if pause.asleep => "asleep",
         State::Paused(_) => "paused",
     }
 }
@@ -138,7 +139,7 @@ impl Catalog {
         let mut query = QueryBuilder::new("SELECT started_at, id, record FROM sandboxes WHERE ");
         query.push(match filter.running {
             None => "state <> 'starting'",
-            Some(true) => "state = 'running'",
+            Some(true) => "state IN ('running', 'asleep')",
             Some(false) => "state = 'paused'",
         });
         if let Some(template) = &filter.template {
@@ -163,7 +164,8 @@ impl Catalog {
 
     /// Sandboxes that are recorded as having a guest, or as about to have one.
     pub async fn unpaused_sandboxes(&self) -> Result<Vec<SandboxId>> {
-        let query = sqlx::query_scalar("SELECT id FROM sandboxes WHERE state <> 'paused'");
+        let query =
+            sqlx::query_scalar("SELECT id FROM sandboxes WHERE state IN ('starting', 'running')");
         let ids: Vec<String> = query.fetch_all(&self.readers).await?;
         Ok(ids.iter().filter_map(|id| set_aside(parse(id))).collect())
     }

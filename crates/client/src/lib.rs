@@ -7,6 +7,7 @@ mod error;
 mod files;
 mod frames;
 mod lists;
+mod node;
 mod process;
 mod pull;
 mod reply;

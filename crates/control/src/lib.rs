@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod builds;
+mod drives;
 pub mod images;
 mod limits;
 mod names;
@@ -12,6 +13,7 @@ mod sandboxes;
 mod secrets;
 pub mod storage;
 mod templates;
+mod tuning;
 mod volumes;
 
 use aenv_catalog::Catalog;
@@ -19,6 +21,7 @@ pub use aenv_catalog::{Build, Cursor, Order, Page, PageRequest, Secret, Volume};
 use aenv_node::Node;
 pub use aenv_node::{Connected, End, Keep, Live, RequestBody, Resume, Route, RouteError};
 
+pub use drives::DriveRequest;
 pub use names::{full_name, qualified_name};
 pub use outbound::OutboundRequest;
 pub use refusal::{Kind, Refusal};

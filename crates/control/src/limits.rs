@@ -75,6 +75,7 @@ fn env(env: &BTreeMap<String, String>) -> Result<()> {
 pub(crate) fn settings(settings: &Settings) -> Result<()> {
     timeout(settings.timeout_seconds)?;
     retention(settings.retention_seconds)?;
+    within("the idle time, in seconds,", settings.idle_seconds.unwrap_or(0), 0..=YEAR)?;
     metadata(&settings.metadata)?;
     env(&settings.env)?;
     if settings.auto_resume && settings.on_timeout == OnTimeout::PauseDisk {

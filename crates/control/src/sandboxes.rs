@@ -3,18 +3,21 @@
 use std::sync::Arc;
 
 use aenv_catalog::{Build, Page, PageRequest, SandboxFilter, TemplateKind};
-use aenv_node::{Connected, Keep, Live, NewSandbox, Resume};
+use aenv_node::{Connected, Hold, Keep, Live, NewSandbox, Origin, Resume};
+use aenv_types::agent::DriveMount;
 use aenv_types::sandbox::{Journal, Outbound, Sandbox, Settings, State};
 use aenv_types::{Machine, Manifest, SandboxId, Time, random_hex};
 use futures_util::future::join_all;
 
-use crate::{Control, MountRequest, OutboundRequest, Refusal, Result, limits};
+use crate::{Control, DriveRequest, MountRequest, OutboundRequest, Refusal, Result, limits};
 
 #[derive(Debug)]
 pub struct Create {
     pub template: String,
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
+    pub disk_mib: Option<u32>,
+    pub drives: Vec<DriveRequest>,
     /// Tokens that are present here are replaced with new ones, and the policy with `outbound`.
     pub settings: Settings,
     pub outbound: OutboundRequest,
@@ -58,17 +61,25 @@ impl Control {
             limits::settings(&create.settings)?;
             let outbound = self.check_outbound(create.outbound).await?;
             let mounts = self.check_mounts(create.mounts).await?;
+            let drives = self.check_drives(create.drives, &mounts).await?;
             let build = self.resolve(&create.template).await?;
             let own = build.snapshot.manifest.machine;
             let machine = Machine {
                 cpus: create.cpus.unwrap_or(own.cpus),
                 memory_mib: create.memory_mib.unwrap_or(own.memory_mib),
-                ..own
+                disk_mib: create.disk_mib.unwrap_or(own.disk_mib),
             };
+            if machine.disk_mib < own.disk_mib {
+                let message = format!("its disk has {} MiB, and can only grow", own.disk_mib);
+                return Err(
+                    Refusal::invalid(message).hint("`aenv pull --disk` makes a smaller one")
+                );
+            }
+            let (manifest, origin, _hold) =
+                self.fit(build.snapshot.manifest, build.kind, machine, drives).await?;
             let new = NewSandbox {
-                manifest: Arc::new(
-                    self.in_size(build.snapshot.manifest, build.kind, machine).await?,
-                ),
+                origin,
+                manifest: Arc::new(manifest),
                 template: build.template,
                 alias: build.name,
                 machine,
@@ -80,19 +91,30 @@ impl Control {
         created.await.map_err(|refusal: Refusal| refusal.cannot(action))
     }
 
-    async fn in_size(
+    /// The snapshot to start from, in this size and with these drives.
+    async fn fit(
         &self,
         manifest: Manifest,
         kind: TemplateKind,
         machine: Machine,
-    ) -> Result<Manifest> {
+        drives: Vec<(Manifest, DriveMount)>,
+    ) -> Result<(Manifest, Origin, Option<Hold>)> {
         match kind {
-            TemplateKind::Image => Ok(self.node.variant(manifest, machine).await?),
+            TemplateKind::Image if drives.is_empty() => {
+                Ok((self.node.variant(manifest, machine).await?, Origin::Template, None))
+            }
+            TemplateKind::Image => {
+                let (manifest, hold) = self.node.with_drives(manifest, machine, drives).await?;
+                Ok((manifest, Origin::Snapshot, Some(hold)))
+            }
+            TemplateKind::Snapshot if !drives.is_empty() => {
+                Err(Refusal::invalid("a snapshot starts only with the drives that it had"))
+            }
             TemplateKind::Snapshot if manifest.memory.is_some() && manifest.machine != machine => {
                 Err(Refusal::invalid("a snapshot with memory starts only in its own size")
                     .hint("one taken with `memory: false` starts in any"))
             }
-            TemplateKind::Snapshot => Ok(manifest),
+            TemplateKind::Snapshot => Ok((manifest, Origin::Snapshot, None)),
         }
     }
 
@@ -117,6 +139,7 @@ impl Control {
         let children = (0..count).map(|_| {
             on(id, "fork", async |_| {
                 let new = NewSandbox {
+                    origin: Origin::Fork,
                     template: parent.template.clone(),
                     alias: parent.alias.clone(),
                     manifest: Arc::clone(&captured.manifest),
@@ -201,8 +224,9 @@ impl Control {
         self.node.live(id)
     }
 
-    pub fn all_live(&self) -> Vec<Live> {
-        self.node.all_live()
+    /// The sandboxes that their owners see as running.
+    pub fn unpaused(&self) -> Vec<Arc<Sandbox>> {
+        self.node.unpaused()
     }
 
     pub async fn sandboxes(&self, listing: Listing, page: &PageRequest) -> Result<Page<Sandbox>> {

@@ -153,8 +153,7 @@ impl Control {
         }
         let mut mounts: Vec<Mount> = Vec::new();
         for MountRequest { name, path } in requests {
-            let taken = RESERVED.into_iter().chain(mounts.iter().map(|mount| mount.path.as_str()));
-            check_path(&path, taken).map_err(|why| {
+            check_path(&path, mounts.iter().map(|mount| mount.path.as_str())).map_err(|why| {
                 Refusal::invalid(format!("a volume cannot be mounted at {path:?}: {why}"))
             })?;
             let unknown = || Refusal { kind: Kind::Invalid, ..not_found(&name) };
@@ -165,9 +164,9 @@ impl Control {
     }
 }
 
-fn check_path<'a>(
+pub(crate) fn check_path<'a>(
     path: &str,
-    mut taken: impl Iterator<Item = &'a str>,
+    taken: impl Iterator<Item = &'a str>,
 ) -> std::result::Result<(), String> {
     if !path.starts_with('/') {
         return Err("the path is not absolute".into());
@@ -180,7 +179,7 @@ fn check_path<'a>(
     }
     let overlaps =
         |other: &&str| Path::new(path).starts_with(other) || Path::new(other).starts_with(path);
-    taken.find(overlaps).map_or(Ok(()), |other| Err(format!("it overlaps {other}")))
+    taken.chain(RESERVED).find(overlaps).map_or(Ok(()), |other| Err(format!("it overlaps {other}")))
 }
 
 #[cfg(test)]
@@ -189,7 +188,7 @@ mod tests {
 
     #[test]
     fn a_mount_needs_a_plain_path_of_its_own() {
-        let check = |path| check_path(path, RESERVED.into_iter().chain(["/mnt/a"]));
+        let check = |path| check_path(path, ["/mnt/a"].into_iter());
         for good in ["/data", "/mnt/ab", "/devices", "/home/user/my data/"] {
             assert_eq!(check(good), Ok(()), "{good}");
         }

@@ -19,6 +19,8 @@ pub struct Context {
     pub trust: Option<String>,
     pub trust_env: Vec<(&'static str, String)>,
     pub mounts: Vec<Mount>,
+    /// How many extra drives have been mounted in this boot.
+    pub drives: usize,
 }
 
 /// A context, and the user that a request acts as.

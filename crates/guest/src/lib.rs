@@ -9,6 +9,7 @@ pub mod boot;
 mod build;
 pub mod console;
 mod context;
+mod disks;
 mod files;
 pub mod modprobe;
 mod pollable;

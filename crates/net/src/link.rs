@@ -154,6 +154,11 @@ impl Link {
         self.enforce(Policy::new(egress, &self.shared.host.bans)?, true).await
     }
 
+    /// As [`Link::set_egress`], and quicker, for a link that has no connections to cut.
+    pub async fn set_first_egress(&self, egress: &Egress) -> Result<(), EgressError> {
+        self.enforce(Policy::new(egress, &self.shared.host.bans)?, false).await
+    }
+
     /// Listens on the gateway's address. The guest may connect whatever its policy.
     ///
     /// Ports 53 and 3128 are taken. The listener holds the namespace, so drop it with the link.

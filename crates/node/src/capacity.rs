@@ -1,15 +1,20 @@
-//! How many guests the host takes, and how many may start at once.
+//! Whether the host takes another guest, going by the memory that is really in use.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
+use aenv_types::server::Pressure;
 use aenv_types::{MIB, Machine};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
+use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 
-/// A guest holds only the pages that it has written, which is usually a small part of its size.
-const OVERCOMMIT: usize = 8;
 const LEAST_MEMORY_MIB: u32 = 128;
 /// Firecracker's limit.
 const MOST_CPUS: u32 = 32;
+const DISK_MIB: std::ops::RangeInclusive<u32> = 64..=8 << 20;
+/// What a start is taken to need until it has been measured. An emulator needs most.
+pub(crate) const ALLOWANCE: u64 = 64 * MIB;
+/// How long a sandbox that exists waits for others to make room for it.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum CapacityError {
@@ -19,6 +24,8 @@ pub enum CapacityError {
         "cannot give a sandbox {asked} MiB of memory: this host allows an even number from {LEAST_MEMORY_MIB} to {most}"
     )]
     Memory { asked: u32, most: u32 },
+    #[error("cannot give a sandbox a disk of {0} MiB: it must be from 64 MiB to 8 TiB")]
+    Disk(u32),
     // Clients such as Harbor wait for capacity only on these words.
     #[error("this host has reached its maximum number of concurrent sandboxes")]
     Full,
@@ -27,48 +34,149 @@ pub enum CapacityError {
 #[derive(Debug)]
 pub struct Capacity {
     cpus: u32,
-    memory_mib: u32,
-    granted_mib: Arc<Semaphore>,
+    /// All that the node may use.
+    pub(crate) total: u64,
+    /// The operator has set `total`, and the host itself may have more.
+    pub(crate) limited: bool,
+    ledger: Arc<Mutex<Ledger>>,
+    measured: Notify,
     starting: Semaphore,
 }
 
+#[derive(Debug, Default)]
+struct Ledger {
+    /// As last measured, less the starts that have ended since.
+    free: u64,
+    /// To starts under way.
+    promised: u64,
+    /// By sandboxes that wait for room.
+    wanted: u64,
+}
+
+fn lock(ledger: &Mutex<Ledger>) -> MutexGuard<'_, Ledger> {
+    ledger.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Room for one start. Once it is dropped, the guest counts by what it really uses.
+#[derive(Debug)]
+pub(crate) struct Reservation(Arc<Mutex<Ledger>>);
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let mut ledger = lock(&self.0);
+        ledger.promised -= ALLOWANCE;
+        ledger.free = ledger.free.saturating_sub(ALLOWANCE);
+    }
+}
+
+struct Wanting<'a>(&'a Mutex<Ledger>);
+
+impl Drop for Wanting<'_> {
+    fn drop(&mut self) {
+        lock(self.0).wanted -= ALLOWANCE;
+    }
+}
+
 impl Capacity {
-    pub fn of_this_host() -> Self {
+    /// `limit` bounds the private memory of all VMMs together, in bytes.
+    pub fn of_this_host(limit: Option<u64>) -> Self {
         let cpus = std::thread::available_parallelism().map_or(1, usize::from);
         let info = rustix::system::sysinfo();
-        let memory_mib = info.totalram * u64::from(info.mem_unit) / MIB;
-        Self::new(
-            u32::try_from(cpus).unwrap_or(u32::MAX),
-            u32::try_from(memory_mib).unwrap_or(u32::MAX),
-        )
+        let host = info.totalram * u64::from(info.mem_unit);
+        let total = limit.map_or(host, |limit| limit.min(host));
+        Self { limited: total < host, ..Self::new(u32::try_from(cpus).unwrap_or(u32::MAX), total) }
     }
 
-    fn new(cpus: u32, memory_mib: u32) -> Self {
+    fn new(cpus: u32, total: u64) -> Self {
         Self {
-            cpus: cpus.min(MOST_CPUS),
-            memory_mib,
-            granted_mib: Arc::new(Semaphore::new(memory_mib as usize * OVERCOMMIT)),
+            cpus,
+            total,
+            limited: false,
+            ledger: Arc::new(Mutex::new(Ledger { free: total, ..Ledger::default() })),
+            measured: Notify::new(),
             // Enough to keep every core busy, and few enough that none of them times out.
             starting: Semaphore::new(4 * cpus as usize),
         }
     }
 
+    pub(crate) fn cpus(&self) -> usize {
+        self.cpus as usize
+    }
+
     /// Whether the host could ever run a guest of this size.
     pub fn check(&self, machine: Machine) -> Result<(), CapacityError> {
-        if !(1..=self.cpus).contains(&machine.cpus) {
-            return Err(CapacityError::Cpus { asked: machine.cpus, most: self.cpus });
+        let most = self.cpus.min(MOST_CPUS);
+        if !(1..=most).contains(&machine.cpus) {
+            return Err(CapacityError::Cpus { asked: machine.cpus, most });
         }
-        let asked = machine.memory_mib;
-        if !(LEAST_MEMORY_MIB..=self.memory_mib).contains(&asked) || !asked.is_multiple_of(2) {
-            return Err(CapacityError::Memory { asked, most: self.memory_mib & !1 });
+        let (asked, most) =
+            (machine.memory_mib, u32::try_from(self.total / MIB).unwrap_or(u32::MAX));
+        if !(LEAST_MEMORY_MIB..=most).contains(&asked) || !asked.is_multiple_of(2) {
+            return Err(CapacityError::Memory { asked, most: most & !1 });
+        }
+        if !DISK_MIB.contains(&machine.disk_mib) {
+            return Err(CapacityError::Disk(machine.disk_mib));
         }
         Ok(())
     }
 
-    pub(crate) fn reserve(&self, machine: Machine) -> Result<OwnedSemaphorePermit, CapacityError> {
-        self.check(machine)?;
-        let granted = Arc::clone(&self.granted_mib);
-        granted.try_acquire_many_owned(machine.memory_mib).map_err(|_| CapacityError::Full)
+    /// The free memory under which `pressure` begins.
+    pub(crate) fn floor(&self, pressure: Pressure) -> u64 {
+        let unit = (self.total / 25).min(4096 * MIB);
+        match pressure {
+            Pressure::None => self.total,
+            Pressure::Tight => 6 * unit,
+            Pressure::Full => 3 * unit,
+            Pressure::Critical => 2 * unit,
+        }
+    }
+
+    pub(crate) fn measure(&self, free: u64) {
+        lock(&self.ledger).free = free;
+        self.measured.notify_waiters();
+    }
+
+    /// What is left once everybody who waits for room has had it.
+    pub(crate) fn free(&self) -> u64 {
+        let ledger = lock(&self.ledger);
+        ledger.free.saturating_sub(ledger.wanted)
+    }
+
+    pub(crate) fn pressure(&self) -> Pressure {
+        let free = self.free();
+        let levels = [Pressure::Critical, Pressure::Full, Pressure::Tight];
+        levels.into_iter().find(|&level| free < self.floor(level)).unwrap_or(Pressure::None)
+    }
+
+    /// Room for a start that would not bring about `pressure`.
+    pub(crate) fn reserve(&self, pressure: Pressure) -> Result<Reservation, CapacityError> {
+        let mut ledger = lock(&self.ledger);
+        if ledger.free < ledger.promised + ALLOWANCE + self.floor(pressure) {
+            return Err(CapacityError::Full);
+        }
+        ledger.promised += ALLOWANCE;
+        Ok(Reservation(Arc::clone(&self.ledger)))
+    }
+
+    /// For a sandbox that exists. While it waits, idler ones are put to sleep for it.
+    pub(crate) async fn reserve_patiently(&self) -> Result<Reservation, CapacityError> {
+        lock(&self.ledger).wanted += ALLOWANCE;
+        let _wanting = Wanting(&self.ledger);
+        let reserved = async {
+            loop {
+                let measured = self.measured.notified();
+                match self.reserve(Pressure::Critical) {
+                    Ok(reservation) => return reservation,
+                    Err(_) => measured.await,
+                }
+            }
+        };
+        tokio::time::timeout(PATIENCE, reserved).await.map_err(|_| CapacityError::Full)
+    }
+
+    /// Whether a start that somebody waits for is under way.
+    pub(crate) fn is_starting(&self) -> bool {
+        self.starting.available_permits() < 4 * self.cpus()
     }
 
     pub(crate) async fn turn_to_start(&self) -> SemaphorePermit<'_> {
@@ -81,12 +189,27 @@ mod tests {
     use super::*;
 
     #[test]
-    fn capacity_is_held_from_the_reservation_until_it_is_dropped() {
-        let capacity = Capacity::new(2, 512);
-        let mut held: Vec<_> =
-            (0..OVERCOMMIT).map(|_| capacity.reserve(Machine::default()).unwrap()).collect();
-        assert!(matches!(capacity.reserve(Machine::default()), Err(CapacityError::Full)));
-        held.pop();
-        assert!(capacity.reserve(Machine::default()).is_ok());
+    fn starts_under_way_count_until_a_measurement_has_seen_them() {
+        let capacity = Capacity::new(2, 1000 * MIB);
+        let held: Vec<_> = std::iter::from_fn(|| capacity.reserve(Pressure::Full).ok()).collect();
+        assert_eq!(held.len(), 13);
+        capacity.measure(1000 * MIB);
+        assert!(capacity.reserve(Pressure::Full).is_err());
+        drop(held);
+        assert!(capacity.reserve(Pressure::Full).is_err());
+        capacity.measure(900 * MIB);
+        assert!(capacity.reserve(Pressure::Full).is_ok());
+    }
+
+    #[tokio::test]
+    async fn a_sandbox_that_waits_for_room_raises_the_pressure_and_gets_it() {
+        let capacity = Capacity::new(2, 1000 * MIB);
+        capacity.measure(130 * MIB);
+        assert_eq!(capacity.pressure(), Pressure::Tight);
+        let make_room = async {
+            assert_eq!(capacity.pressure(), Pressure::Critical);
+            capacity.measure(200 * MIB);
+        };
+        assert!(tokio::join!(biased; capacity.reserve_patiently(), make_room).0.is_ok());
     }
 }

@@ -5,16 +5,20 @@ use std::time::Duration;
 
 use aenv_catalog::{CatalogError, Garbage};
 use aenv_types::{causes, now};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::keyed_lock::KeyedLock;
+use crate::metrics::Metrics;
 use crate::parts::{Config, Parts};
+use crate::pool::Pools;
 use crate::sandbox::Tasks;
 use crate::storage::{self, Keeper};
 
 /// Retention is counted in hours, so this is prompt enough.
 const LOOK_FOR_DUE_EVERY: Duration = Duration::from_secs(30);
+const SETTLE_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
@@ -41,6 +45,9 @@ impl Node {
             keeper: Keeper::start(&config),
             boot_id: boot_id.map_err(OpenError::BootId)?.trim().to_owned(),
             builds: crate::build::Builds::default(),
+            pools: Pools::default(),
+            metrics: Metrics::default(),
+            ending: watch::Sender::new(0),
             making: KeyedLock::default(),
             tasks: TaskTracker::new(),
             config,
@@ -51,9 +58,11 @@ impl Node {
         Ok(Self { tasks, parts, stopping: CancellationToken::new() })
     }
 
-    /// Resumes what the last stop paused, and from then on deletes paused sandboxes on time.
-    pub async fn attend_to_paused(&self) -> Result<(), CatalogError> {
+    /// Resumes what the last stop paused, and begins the work that nobody asks for.
+    pub async fn attend(&self) -> Result<(), CatalogError> {
         self.attend_to_store();
+        self.fill_pools();
+        self.watch_memory();
         self.queue_due().await?;
         let node = self.clone();
         tokio::spawn(self.stopping.clone().run_until_cancelled_owned(async move {
@@ -83,9 +92,16 @@ impl Node {
         self.parts.keeper.delete(garbage);
     }
 
+    /// Waits a while for guests that have been ended to give back what they held.
+    pub async fn settled(&self) {
+        let mut ending = self.parts.ending.subscribe();
+        let _ = tokio::time::timeout(SETTLE_LIMIT, ending.wait_for(|count| *count == 0)).await;
+    }
+
     /// Pauses every sandbox, syncs it, and returns how many were lost instead.
     pub async fn stop(&self) -> usize {
         self.stopping.cancel();
+        self.parts.pools.close();
         let lost = self.tasks.stop().await;
         self.parts.tasks.close();
         self.parts.tasks.wait().await;

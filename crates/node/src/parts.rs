@@ -10,10 +10,13 @@ use aenv_store::Store;
 use aenv_types::System;
 use aenv_vmm::{Boot, Jails, Runtime};
 use aenv_volumes::Volumes;
+use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 
 use crate::Capacity;
 use crate::keyed_lock::KeyedLock;
+use crate::metrics::Metrics;
+use crate::pool::Pools;
 use crate::storage::{self, Keeper};
 
 /// The parts that a node is built from.
@@ -39,6 +42,16 @@ pub struct Config {
     pub registries: aenv_image::Registries,
     pub storage: storage::Config,
     pub disk_export: DiskExport,
+    pub tuning: Tuning,
+}
+
+/// The operator's choices between speed and memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Tuning {
+    /// The most that pools may hold. Absent is a tenth of the node's memory.
+    pub pool_bytes: Option<u64>,
+    /// For sandboxes that do not say. Zero is never.
+    pub idle_seconds: u32,
 }
 
 #[derive(Debug)]
@@ -47,6 +60,10 @@ pub(crate) struct Parts {
     pub keeper: Keeper,
     #[allow(dead_code, reason = "builds use it")]
     pub builds: crate::build::Builds,
+    pub pools: Pools,
+    pub metrics: Metrics,
+    /// How many guests have been ended and have yet to give everything back.
+    pub ending: watch::Sender<usize>,
     /// The host's boot id.
     pub boot_id: String,
     /// Keeps two callers from making the same layer or variant at once.

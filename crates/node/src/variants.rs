@@ -1,7 +1,9 @@
 //! Giving a disk its memory: one cold boot, a warm-up and a capture.
 
 use aenv_catalog::{CatalogError, Level};
-use aenv_types::{BlobId, Defaults, Machine, Manifest, SnapshotId, causes};
+use aenv_types::agent::DriveMount;
+use aenv_types::network::Egress;
+use aenv_types::{BlobId, Defaults, Drive, Machine, Manifest, SnapshotId, causes};
 
 use crate::guest::{Guest, Start};
 use crate::{CapacityError, CaptureError, End, Hold, Node, RestoreError};
@@ -30,22 +32,60 @@ impl Node {
         template: Manifest,
         machine: Machine,
     ) -> Result<Manifest, PrepareError> {
+        self.variant_with_slots(template, machine, 0).await
+    }
+
+    /// A snapshot of `template` that has the disk of each of `drives` too. It lasts as long as the
+    /// hold. The boot that it needs is shared by all sandboxes with as many drives.
+    pub async fn with_drives(
+        &self,
+        template: Manifest,
+        machine: Machine,
+        drives: Vec<(Manifest, DriveMount)>,
+    ) -> Result<(Manifest, Hold), PrepareError> {
+        let (catalog, hold) = (&self.parts.config.catalog, self.parts.keeper.hold());
+        for needed in drives.iter().map(|drive| &drive.0).chain([&template]) {
+            if !catalog.hold_snapshot(&hold.holder, &needed.id).await? {
+                return Err(PrepareError::Gone);
+            }
+        }
+        let empty = self.variant_with_slots(template, machine, drives.len()).await?;
+        let fill = |(from, DriveMount { path, writable }): (Manifest, _)| Drive {
+            layers: from.disk,
+            path,
+            writable,
+        };
+        let drives = drives.into_iter().map(fill).collect();
+        let manifest =
+            Manifest { id: SnapshotId::random(), parent: Some(empty.id.clone()), drives, ..empty };
+        catalog.add_snapshot(&manifest, &self.parts.boot_id, &hold.holder).await?;
+        self.parts.keeper.sync(manifest.id.clone());
+        Ok((manifest, hold))
+    }
+
+    async fn variant_with_slots(
+        &self,
+        template: Manifest,
+        machine: Machine,
+        slots: usize,
+    ) -> Result<Manifest, PrepareError> {
         let config = &self.parts.config;
         config.capacity.check(machine)?;
         let (platform, system) = (config.runtime.platform(), &config.system);
         let fits =
             |memory: &aenv_types::Memory| memory.platform == *platform && memory.system == *system;
-        if template.machine == machine && template.memory.as_ref().is_some_and(fits) {
+        if slots == 0 && template.machine == machine && template.memory.as_ref().is_some_and(fits) {
             return Ok(template);
         }
-        let (cpus, memory) = (machine.cpus, machine.memory_mib);
-        let key = format!("{cpus} {memory} {platform} {} {}", system.modules, system.agent);
+        let Machine { cpus, memory_mib, disk_mib } = machine;
+        let (modules, agent) = (&system.modules, &system.agent);
+        let key = format!("{cpus} {memory_mib} {disk_mib} {slots} {platform} {modules} {agent}");
         // Others may be waiting for it, so it is made even if this caller goes away.
         let node = self.clone();
         let made = self
             .parts
             .tasks
-            .spawn(async move { node.find_or_make(&template, machine, &key).await });
+            .spawn(async move { node.find_or_make(&template, machine, slots, &key).await });
         made.await.unwrap_or(Err(PrepareError::Stopping))
     }
 
@@ -53,6 +93,7 @@ impl Node {
         &self,
         template: &Manifest,
         machine: Machine,
+        slots: usize,
         key: &str,
     ) -> Result<Manifest, PrepareError> {
         let catalog = &self.parts.config.catalog;
@@ -67,8 +108,9 @@ impl Node {
         if !catalog.hold_snapshot(&hold.holder, &template.id).await? {
             return Err(PrepareError::Gone);
         }
-        let variant =
-            self.prepare(&template.disk, machine, template.defaults.clone(), &hold).await?;
+        let variant = self
+            .boot_and_capture(&template.disk, machine, template.defaults.clone(), slots, &hold)
+            .await?;
         catalog.remember_variant(&template.id, key, &variant.id).await?;
         Ok(variant)
     }
@@ -80,6 +122,17 @@ impl Node {
         defaults: Defaults,
         hold: &Hold,
     ) -> Result<Manifest, PrepareError> {
+        self.boot_and_capture(disk, machine, defaults, 0, hold).await
+    }
+
+    async fn boot_and_capture(
+        &self,
+        disk: &[BlobId],
+        machine: Machine,
+        defaults: Defaults,
+        slots: usize,
+        hold: &Hold,
+    ) -> Result<Manifest, PrepareError> {
         let image = Manifest {
             version: Manifest::VERSION,
             id: SnapshotId::random(),
@@ -88,10 +141,13 @@ impl Node {
             defaults,
             disk: disk.to_vec(),
             memory: None,
-            drives: Vec::new(),
+            drives: vec![Drive { layers: Vec::new(), path: String::new(), writable: true }; slots],
             prefetch: None,
         };
-        let start = Start::anonymous(&image);
+        // A start command may fetch things, as a build's steps do.
+        let egress =
+            if image.defaults.startup.is_some() { Egress::default() } else { Egress::closed() };
+        let start = Start { egress: &egress, ..Start::anonymous(&image) };
         let starting = self.stopping.run_until_cancelled(Guest::start(&self.parts, start));
         let mut guest = starting.await.ok_or(PrepareError::Stopping)??;
         let captured = async {

@@ -25,6 +25,20 @@ pub const SYNC_PATH: &str = "/aenv/sync";
 pub const TUNNEL_PATH: &str = "/aenv/tunnel";
 /// GET; answers a [`Usage`].
 pub const USAGE_PATH: &str = "/aenv/usage";
+/// POST a [`Reclaim`]; answers 204 when it is over. Hanging up ends it early.
+pub const RECLAIM_PATH: &str = "/aenv/reclaim";
+
+pub const MOST_DRIVES: usize = 8;
+/// No root disk is this large.
+pub const FIRST_DRIVE_BYTES: u64 = 1 << 44;
+
+/// The size of the device for an extra drive, whatever filesystem is at its start.
+///
+/// A restored guest goes on believing the size that it saw at boot, when the device was empty. The
+/// sizes differ because nothing else tells the devices apart under both VMMs.
+pub fn drive_bytes(index: usize) -> u64 {
+    FIRST_DRIVE_BYTES + index as u64 * crate::MIB
+}
 
 /// Sent after every boot and restore, before any user's traffic, and again whenever part of it
 /// is out of date. It replaces the previous one.
@@ -45,6 +59,24 @@ pub struct Init {
     /// Any other volume that the guest has mounted is detached.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mounts: Vec<Mount>,
+    /// In the order of their devices. Each is mounted once in a boot.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub drives: Vec<DriveMount>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DriveMount {
+    pub path: String,
+    pub writable: bool,
+}
+
+/// Asks an idle guest to free its cached files, and to report what is free.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reclaim {
+    /// Free all of the cache at once, and not only what stays unused for a while.
+    pub urgent: bool,
+    /// The smallest block to report is two to the power of this many pages.
+    pub order: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -34,6 +34,8 @@ pub struct Manifest {
 pub struct Drive {
     /// Bottom first. In a template's snapshot there are none: each sandbox puts in its own.
     pub layers: Vec<BlobId>,
+    /// Where the guest has it.
+    pub path: String,
     pub writable: bool,
 }
 
@@ -61,6 +63,10 @@ impl Manifest {
 pub struct Memory {
     /// The memory's layers, bottom first.
     pub layers: Vec<BlobId>,
+    /// The bottom layers that its guest mapped in common with its siblings. A restore may map the
+    /// same, and write the rest in. It counts only while it is a prefix of `layers`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shared: Vec<BlobId>,
     /// The VMM's device state.
     pub devices: BlobId,
     pub platform: Platform,

@@ -27,11 +27,16 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
+    /// Absent while it is merely asleep.
     pub fn pause(&self) -> Option<&Pause> {
         match &self.state {
-            State::Paused(pause) => Some(pause),
-            State::Starting | State::Running => None,
+            State::Paused(pause) if !pause.asleep => Some(pause),
+            _ => None,
         }
+    }
+
+    pub fn is_asleep(&self) -> bool {
+        matches!(self.state, State::Paused(Pause { asleep: true, .. }))
     }
 
     /// When a paused sandbox will be deleted.
@@ -42,6 +47,9 @@ impl Sandbox {
 
     /// When a server should next act on a paused sandbox, unasked.
     pub fn due_at(&self) -> Option<Time> {
+        if self.is_asleep() {
+            return Some(self.end_at);
+        }
         self.pause().filter(|pause| pause.by_shutdown).map(|pause| pause.at).or(self.expires_at())
     }
 }
@@ -61,6 +69,9 @@ pub struct Pause {
     pub memory: bool,
     /// The server paused it in order to stop, and resumes it when it starts.
     pub by_shutdown: bool,
+    /// The server paused it for being idle. To its owner it is still running, and its time runs on.
+    #[serde(default)]
+    pub asleep: bool,
 }
 
 /// What its owner chose. A fork inherits all of it but the tokens.
@@ -75,6 +86,8 @@ pub struct Settings {
     /// Traffic resumes it.
     pub auto_resume: bool,
     pub retention_seconds: Option<u32>,
+    /// How long it may be idle before it sleeps. Zero is never, and absent is the server's choice.
+    pub idle_seconds: Option<u32>,
     /// Absent if the agent is open to all.
     pub agent_token: Option<String>,
     pub ingress: Ingress,

@@ -2,10 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Platform;
+use crate::{Platform, SandboxId, SnapshotId};
 
 /// GET; answers a [`ServerInfo`].
 pub const SERVER_PATH: &str = "/aenv/v1/server";
+
+/// GET; answers a [`NodeStatus`].
+pub const NODE_PATH: &str = "/aenv/v1/node";
+
+/// PUT a [`PoolSize`].
+pub fn pool_path(template: &str) -> String {
+    format!("/aenv/v1/pools/{template}")
+}
 
 /// GET with `Upgrade: tcp`; answers 101 and then carries a connection to the guest's port.
 pub fn port_path(sandbox: &str, port: u16) -> String {
@@ -20,4 +28,53 @@ pub struct ServerInfo {
     pub domain: String,
     /// Whether it serves HTTPS under that domain.
     pub tls: bool,
+}
+
+/// What a node's memory is spent on. Sizes are in bytes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub memory_total: u64,
+    pub memory_free: u64,
+    pub pressure: Pressure,
+    pub guests: Vec<GuestStatus>,
+    pub pools: Vec<PoolStatus>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Pressure {
+    None,
+    /// Pools are emptied, and quiet guests give up all of their cache.
+    Tight,
+    /// New sandboxes are refused too.
+    Full,
+    /// The idlest sandboxes are put to sleep too.
+    Critical,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GuestStatus {
+    pub sandbox: SandboxId,
+    /// Its VMM's.
+    pub pid: u32,
+    /// What only this VMM holds, for its guest and for itself.
+    pub private_memory: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PoolStatus {
+    /// What its guests were restored from. A pool without one has VMMs that wait for a guest.
+    pub snapshot: Option<SnapshotId>,
+    pub ready: usize,
+    pub wanted: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PoolSize {
+    /// How many guests to keep ready. Absent follows demand.
+    pub size: Option<u32>,
+    /// They are for sandboxes that have a network policy.
+    #[serde(default)]
+    pub restricted: bool,
 }

@@ -12,6 +12,8 @@ pub enum StartError {
     Spawn { program: PathBuf, source: io::Error },
     #[error("the VMM ended at once ({0})")]
     Ended(String),
+    #[error("cannot hand the VMM its files")]
+    Files(#[source] io::Error),
     #[error("the saved device state is not this runtime's")]
     ForeignState,
     #[error(transparent)]

@@ -1,7 +1,8 @@
 //! Firecracker and QEMU behind one trait.
 //!
-//! Both are given the same files ([`Spec`]) and show the guest the same devices: a root disk,
-//! a read-only modules drive, a network card on the namespace's tap, and a serial console.
+//! Both are given the same [`Files`] and show the guest the same devices: a root disk,
+//! a read-only modules drive, any extra drives, a network card on the namespace's tap, a balloon
+//! and a serial console.
 
 mod console;
 mod cpu;
@@ -27,7 +28,7 @@ pub use jail::Jails;
 pub use process::Process;
 pub use qemu::{Accelerator, Qemu};
 
-/// What a VMM is given, whether it boots or restores.
+/// Where a VMM runs, and the size of its guest.
 #[derive(Debug)]
 pub struct Spec<'a> {
     pub machine: Machine,
@@ -36,10 +37,31 @@ pub struct Spec<'a> {
     pub uid: Option<u32>,
     /// The network namespace that holds the tap.
     pub namespace: BorrowedFd<'a>,
+}
+
+/// One guest's files. A disk may be a block device.
+#[derive(Debug)]
+pub struct Files<'a> {
     pub disk: &'a Path,
     pub modules: &'a Path,
+    pub drives: Vec<&'a Path>,
     /// A file as long as the guest's memory, for a VMM that writes changed pages itself.
     pub changes: &'a Path,
+}
+
+/// What a VMM that is spawned for a restore knows of its guest.
+#[derive(Clone, Copy, Debug)]
+pub enum Known<'a> {
+    Everything {
+        files: &'a Files<'a>,
+        memory: &'a Path,
+    },
+    /// It will have no extra drives. Only a runtime that [maps ahead](Runtime::maps_ahead) is
+    /// bound to these two.
+    Shared {
+        modules: &'a Path,
+        memory: &'a Path,
+    },
 }
 
 /// The files of a cold boot.
@@ -55,12 +77,39 @@ pub trait Runtime: Debug + Send + Sync {
     fn platform(&self) -> &Platform;
 
     /// Starts a kernel. It returns before the guest is up.
-    async fn boot(&self, spec: &Spec<'_>, boot: &Boot) -> Result<Box<dyn Vm>, StartError>;
-
-    /// Runs saved `devices` over a private mapping of `memory`.
-    async fn restore(
+    async fn boot(
         &self,
         spec: &Spec<'_>,
+        files: &Files<'_>,
+        boot: &Boot,
+    ) -> Result<Box<dyn Vm>, StartError>;
+
+    /// The slow half of a restore, which can be done before anybody asks for one.
+    async fn spawn(
+        &self,
+        spec: &Spec<'_>,
+        known: Known<'_>,
+    ) -> Result<Box<dyn Waiting>, StartError>;
+
+    /// Whether a spawned VMM has mapped its memory, and has not yet looked at it.
+    fn maps_ahead(&self) -> bool;
+
+    /// The least order of free blocks that a guest of this size may report.
+    fn least_reported_order(&self, machine: Machine) -> u32;
+}
+
+/// A VMM that has no guest yet. Dropping it kills it.
+#[async_trait]
+pub trait Waiting: Debug + Send + Sync {
+    fn process(&self) -> &Process;
+
+    /// Where the guest's memory is in the process, if the runtime maps ahead.
+    fn memory_address(&self) -> Option<u64>;
+
+    /// Runs saved `devices` over a private mapping of `memory`.
+    async fn load(
+        self: Box<Self>,
+        files: &Files<'_>,
         memory: &Path,
         devices: &[u8],
     ) -> Result<Box<dyn Vm>, StartError>;
@@ -95,7 +144,7 @@ pub struct Saved {
 /// Where the changed pages are.
 #[derive(Debug)]
 pub enum Pages {
-    /// In [`Spec::changes`].
+    /// In [`Files::changes`].
     Written,
     /// Still in the VMM, at these byte offsets from `address`, until the guest runs again.
     /// They may include pages that an earlier save gave too.

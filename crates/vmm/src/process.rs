@@ -1,7 +1,7 @@
 //! A VMM's process: how it starts in its namespace, and how it ends.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
@@ -72,6 +72,10 @@ impl Process {
         self.pid
     }
 
+    pub(crate) fn handle(&self) -> BorrowedFd<'_> {
+        self.handle.as_fd()
+    }
+
     pub fn console(&self) -> &Console {
         &self.console
     }
@@ -89,6 +93,10 @@ impl Process {
             output if output.is_empty() => status,
             output => format!("{status}; last output: {output}"),
         }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.status.borrow().is_some()
     }
 
     /// Whether it has ended because its guest reset the machine, and not by a fault of its own.
@@ -120,8 +128,6 @@ async fn spawn_from_own_thread(
     namespace: OwnedFd,
     prepare: impl FnOnce() -> io::Result<()> + Send + 'static,
 ) -> io::Result<Child> {
-    use std::os::fd::AsFd;
-
     let runtime = tokio::runtime::Handle::current();
     let (sender, receiver) = tokio::sync::oneshot::channel();
     std::thread::Builder::new().name("spawn-vmm".into()).spawn(move || {

@@ -37,6 +37,15 @@ pub struct StartArgs {
     /// Its memory [default: the template's]
     #[arg(long, value_name = "MIB")]
     memory: Option<u32>,
+    /// Its root disk, which can only grow [default: the template's]
+    #[arg(long, value_name = "GIB", value_parser = clap::value_parser!(u32).range(1..=8192))]
+    disk: Option<u32>,
+    /// Mount another template's disk, read-only unless `:rw` follows; may be repeated
+    #[arg(long, value_name = "NAME=PATH[:rw]", value_parser = drive)]
+    drive: Vec<Value>,
+    /// Pause it when it is idle this long, until its next request; 0 is never [default: the server's]
+    #[arg(long, value_name = "SECONDS")]
+    idle_pause: Option<u32>,
     /// A variable for all its commands; a name alone passes on yours; may be repeated
     #[arg(long, short, value_name = "KEY=VALUE", value_parser = pairs::variable)]
     env: Vec<Pair>,
@@ -57,11 +66,20 @@ pub struct ConnectArgs {
     user: Option<String>,
 }
 
+fn drive(text: &str) -> Result<Value, &'static str> {
+    let (template, place) = text.split_once('=').ok_or("write NAME=PATH, or NAME=PATH:rw")?;
+    let path = place.strip_suffix(":rw").or(place.strip_suffix(":ro")).unwrap_or(place);
+    Ok(json!({"template": template, "path": path, "writable": place.ends_with(":rw")}))
+}
+
 pub async fn start(client: &Client, args: StartArgs, global: &Global) -> Result<u8> {
     let options = json!({
         "timeout": if args.detach { args.timeout } else { args.timeout.max(LEAST_LEASE) },
         "cpuCount": args.cpu,
         "memoryMB": args.memory,
+        "diskSizeMB": args.disk.map(|gib| gib * 1024),
+        "drives": args.drive,
+        "idlePauseSeconds": args.idle_pause,
         "envVars": Value::from_iter(args.env),
         "metadata": Value::from_iter(args.metadata),
     });

@@ -9,10 +9,10 @@ use aenv_catalog::Catalog;
 use aenv_control::Control;
 use aenv_host::Kernel;
 use aenv_net::{Authority, Network};
-use aenv_node::{Capacity, Node};
+use aenv_node::{Capacity, Node, Tuning};
 use aenv_store::Store;
 use aenv_types::server::ServerInfo;
-use aenv_types::{Platform, RuntimeKind, System};
+use aenv_types::{MIB, Platform, RuntimeKind, System};
 use aenv_vmm::Jails;
 use aenv_volumes::Volumes;
 use anyhow::{Context, Result, bail};
@@ -40,6 +40,22 @@ pub struct Options {
     registries: registries::Args,
     #[command(flatten)]
     reach: Reach,
+    #[command(flatten)]
+    memory: Memory,
+}
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Memory")]
+struct Memory {
+    /// The most that all VMMs together may hold [default: what the host has]
+    #[arg(long, env = "AENV_MEMORY_LIMIT", value_name = "MIB", value_parser = clap::value_parser!(u32).range(128..))]
+    memory_limit: Option<u32>,
+    /// The most for guests and VMMs that are made ahead; 0 turns pools off [default: a tenth of the limit]
+    #[arg(long, env = "AENV_POOL_MEMORY", value_name = "MIB")]
+    pool_memory: Option<u32>,
+    /// Pause sandboxes that are idle this long, until their next request; 0 is never
+    #[arg(long, env = "AENV_IDLE_PAUSE", default_value_t = 0, value_name = "SECONDS")]
+    idle_pause: u32,
 }
 
 /// What guests may reach.
@@ -118,6 +134,7 @@ impl Engine {
             Ok(network) => network,
             Err(error) => return daemon.stop().await.and(Err(error.into())),
         };
+        let (memory, bytes) = (&options.memory, |mib| u64::from(mib) * MIB);
         let config = aenv_node::Config {
             catalog: catalog.clone(),
             store,
@@ -126,7 +143,11 @@ impl Engine {
             volumes,
             runtime,
             jails,
-            capacity: Capacity::of_this_host(),
+            capacity: Capacity::of_this_host(memory.memory_limit.map(bytes)),
+            tuning: Tuning {
+                pool_bytes: memory.pool_memory.map(bytes),
+                idle_seconds: memory.idle_pause,
+            },
             boot,
             system,
             modules_image: kernel.modules_image.clone(),

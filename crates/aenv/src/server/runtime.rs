@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use aenv_host::{Kernel, firecracker, kvm, qemu};
 use aenv_types::{MIB, Machine, causes};
-use aenv_vmm::{Accelerator, Boot, Firecracker, Jails, Qemu, Runtime, Spec};
+use aenv_vmm::{Accelerator, Boot, Files, Firecracker, Jails, Qemu, Runtime, Spec};
 use anyhow::{Context, Result, anyhow, bail};
 use clap::ValueEnum;
 use rustix::thread::UnshareFlags;
@@ -149,11 +149,10 @@ async fn confirm(runtime: &dyn Runtime, data_dir: &DataDir, kernel: &Kernel) -> 
         jails: &jails,
         uid: None,
         namespace: namespace.as_fd(),
-        disk: &blank,
-        modules: &kernel.modules_image,
-        changes: &blank,
     };
-    let vm = runtime.boot(&spec, &boot_files(kernel)?).await?;
+    let files =
+        Files { disk: &blank, modules: &kernel.modules_image, drives: Vec::new(), changes: &blank };
+    let vm = runtime.boot(&spec, &files, &boot_files(kernel)?).await?;
     // The guest's init complains of the blank disk, which is proof enough that it runs.
     let spoke =
         tokio::time::timeout(PROBE_LIMIT, vm.process().console().shows("aenv: fatal:")).await;

@@ -47,7 +47,7 @@ pub async fn run(args: &Args, data_dir: &DataDir) -> Result<()> {
         let (url, domain) = (edge::local_url(bound), args.edge.sandbox_domain(bound));
         let public = if tls.is_some() { format!("https://api.{domain}") } else { url.clone() };
         let api = engine.api(claim::key(data_dir)?, domain, tls.is_some());
-        engine.node.attend_to_paused().await?;
+        engine.node.attend().await?;
         let _announcement = Announcement::make(data_dir, &url)?;
         tracing::info!("serving {public} with {}", engine.platform);
         tokio::select! {

@@ -60,7 +60,7 @@ async fn creates_under_one_idempotency_key_give_one_sandbox() {
     };
     let (one, two) = tokio::join!(create(), create());
     assert_eq!([&one, &two], [&create().await; 2]);
-    assert_eq!(server.vmms().len(), 1);
+    assert_eq!(server.node_status().await.unwrap().guests.len(), 1);
 }
 
 fn peak_mib(status: &str) -> u64 {
@@ -134,7 +134,7 @@ async fn a_burst_of_creates_waits_its_turn_and_none_fails() {
         assert_eq!(sandbox.sh("echo $E2B_SANDBOX_ID").await, sandbox.id());
     });
     futures_util::future::join_all(burst).await;
-    assert_eq!(server.vmms().len(), 24);
+    assert_eq!(server.node_status().await.unwrap().guests.len(), 24);
 }
 
 #[tokio::test]

@@ -51,24 +51,33 @@ async fn emulation_says_that_it_is_slow_and_no_boundary() {
 #[tokio::test]
 async fn bench_gives_each_measure_beside_its_baseline_and_leaves_nothing() {
     let server = Server::start().await;
+    let plot = server.dir().join("plot.svg");
     let report = output_of(server.cli().args([
         "bench",
         "--template",
         "tiny",
         "--samples",
         "1",
+        "--starts",
+        "1",
+        "--plot",
+        plot.to_str().unwrap(),
         "--output",
         "json",
     ]));
     let report: Value = serde_json::from_str(&report).unwrap();
 
     let median = |name: &str| report["measures"][name]["p50_ms"].as_f64().unwrap();
-    for name in ["start", "start_to_first_result", "pause", "resume", "snapshot", "fork"] {
+    for name in ["start", "pooled_start", "pause", "resume_to_vcpus", "snapshot", "fork", "command"]
+    {
         let row = &report["measures"][name];
         let ratio = median(name) / median(row["baseline"].as_str().unwrap());
         assert!(ratio > 0.0 && (row["ratio"].as_f64().unwrap() - ratio).abs() < 1e-6, "{report}");
     }
-    assert!((1..10 << 20).contains(&report["idle_snapshot_bytes"].as_u64().unwrap()));
+    let phases = report["measures"]["pause"]["phases_ms"].as_array().unwrap();
+    let in_phases: f64 = phases.iter().map(|phase| phase[1].as_f64().unwrap()).sum();
+    assert!(phases.len() > 3 && in_phases < median("pause"), "{report}");
+    assert!(std::fs::read_to_string(plot).unwrap().contains(">start, pooled</text>"));
     assert!(server.sandboxes(&Default::default()).await.unwrap().is_empty());
     assert!(server.snapshots(None).await.unwrap().is_empty());
 }

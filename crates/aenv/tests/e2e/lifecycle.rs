@@ -163,6 +163,29 @@ async fn a_second_snapshot_of_an_idle_sandbox_stores_only_what_is_new() {
 }
 
 #[tokio::test]
+async fn a_resume_over_the_templates_memory_stores_nothing_twice_and_keeps_zeros() {
+    let server = Server::start().await;
+    let sandbox = server.sandbox().await;
+    let check = "md5sum /dev/shm/big";
+    sandbox.sh("head -c 8000000 /dev/urandom > /dev/shm/big").await;
+    sandbox
+        .sh("dd if=/dev/zero of=/dev/shm/big bs=4096 seek=100 count=200 conv=notrunc 2>&1")
+        .await;
+    let sums = sandbox.sh(check).await;
+    sandbox.pause().await.unwrap();
+
+    for _ in 0..2 {
+        sandbox.resume().await.unwrap();
+        assert_eq!(sandbox.sh(check).await, sums);
+        let before = server.blobs();
+        sandbox.pause().await.unwrap();
+        let new = server.blobs().into_iter().filter(|(name, _)| !before.contains_key(name));
+        let stored: u64 = new.map(|(_, size)| size).sum();
+        assert!(stored < 5 << 20, "it stored {stored} bytes");
+    }
+}
+
+#[tokio::test]
 async fn a_stream_names_the_pause_that_ends_it_and_a_new_reader_goes_on() {
     let server = Server::start().await;
     let sandbox = server.sandbox().await;
@@ -190,7 +213,7 @@ async fn a_dead_vmm_ends_its_streams_at_once_as_a_fault_of_the_platform() {
     let sandbox = server.sandbox().await;
     let sleeper = started(&sandbox, "echo; sleep 1000").await;
 
-    let vmm = rustix::process::Pid::from_raw(server.vmms().pop_first().unwrap().cast_signed());
+    let vmm = rustix::process::Pid::from_raw(crate::vmm(&server, &sandbox).await.pid.cast_signed());
     rustix::process::kill_process(vmm.unwrap(), rustix::process::Signal::KILL).unwrap();
     let killed = Instant::now();
 
@@ -308,8 +331,10 @@ async fn after_the_last_delete_nothing_is_left() {
 
     let count = |dir: &str| fs::read_dir(server.dir().join(dir)).unwrap().count();
     eventually("the blobs are those of the start", async || server.blobs() == before).await;
-    eventually("no jail or top is left", async || {
-        count("private/run/jails") + count("private/store/staging") == 0
+    eventually("no top is left, and no jail but the pools'", async || {
+        let pooled: usize =
+            server.node_status().await.unwrap().pools.iter().map(|pool| pool.ready).sum();
+        count("private/run/jails") == pooled && count("private/store/staging") == 0
     })
     .await;
     server.delete_template("tiny").await.unwrap();
@@ -324,7 +349,7 @@ async fn a_guest_that_the_host_has_swapped_out_is_captured_whole() {
     let sandbox = server.sandbox().await;
     let sum = sandbox.sh("head -c 8000000 /dev/urandom > /dev/shm/big; md5sum /dev/shm/big").await;
 
-    let swapped = Swap::push_out(server.vmms().pop_first().unwrap());
+    let swapped = Swap::push_out(crate::vmm(&server, &sandbox).await.pid);
     assert!(swapped > 7_000_000, "only {swapped} bytes were swapped out");
     sandbox.pause().await.unwrap();
     sandbox.resume().await.unwrap();

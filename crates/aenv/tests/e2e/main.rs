@@ -4,19 +4,37 @@
 mod builds;
 mod cli;
 mod commands;
+mod drives;
 mod host;
 mod images;
 mod lab;
 mod lifecycle;
+mod memory;
 mod network;
+mod pools;
 mod ports;
 mod refusals;
 mod registries;
 mod sdk;
+mod sleep;
 mod storage;
 mod volumes;
 
 /// For requests that the client crate would not make.
 fn http() -> reqwest::Client {
     reqwest::Client::builder().no_proxy().build().unwrap()
+}
+
+async fn vmm(
+    server: &aenv_harness::Server,
+    sandbox: &aenv_client::Sandbox,
+) -> aenv_types::server::GuestStatus {
+    let guests = server.node_status().await.unwrap().guests;
+    guests.into_iter().find(|guest| guest.sandbox.as_str() == sandbox.id()).expect("it has a VMM")
+}
+
+/// The value of the metric whose line starts with `name`, or zero.
+async fn metric(server: &aenv_harness::Server, name: &str) -> f64 {
+    let text = server.metrics().await.unwrap();
+    text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).unwrap_or(0.0)
 }

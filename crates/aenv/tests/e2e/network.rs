@@ -105,3 +105,20 @@ async fn a_secret_is_put_into_https_requests_outside_the_guest() {
     server.request(Method::DELETE, "/secrets/token", None).await.unwrap();
     assert!(!child.sh("curl -fsS http://api.example.test/").await.contains("Bearer"));
 }
+
+#[tokio::test]
+async fn a_pooled_guest_has_its_sandboxs_policy_from_the_first_command() {
+    let _internet = Internet::start();
+    let server = server(Seed::Tiny, &[]).await;
+    crate::pools::fill(&server, 2, true).await;
+    let hosts = "198.51.100.9 example.test";
+
+    let closed = server.sandbox_with(json!({"allow_internet_access": false})).await;
+    let policy = json!({"denyOut": [EVERYTHING], "allowOut": ["198.51.100.9"]});
+    let narrow = server.sandbox_with(json!({"network": policy})).await;
+
+    assert_eq!(reachable(&closed, hosts).await, "");
+    assert_eq!(reachable(&narrow, hosts).await, "198.51.100.9");
+    assert_eq!(reachable(&server.sandbox().await, hosts).await, hosts);
+    assert_eq!(crate::metric(&server, crate::pools::POOLED_STARTS).await, 2.0);
+}

@@ -100,7 +100,8 @@ async fn a_bad_mount_is_refused_and_leaves_nothing() {
         assert_eq!(error.status(), Some(StatusCode::BAD_REQUEST), "{error:?}");
         assert!(error.message().contains(cause), "{error:?}");
     }
-    eventually("no guest is left", async || server.vmms().is_empty()).await;
+    eventually("no guest is left", async || server.node_status().await.unwrap().guests.is_empty())
+        .await;
     volume.delete(&server).await.unwrap();
 }
 

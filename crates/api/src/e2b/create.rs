@@ -1,6 +1,6 @@
 //! Starting a sandbox from a template.
 
-use aenv_control::Create;
+use aenv_control::{Create, DriveRequest};
 use aenv_types::sandbox::{OnTimeout, Settings};
 use axum::Json;
 use axum::extract::State;
@@ -35,6 +35,13 @@ struct NewSandbox {
     cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
     memory_mb: Option<u32>,
+    /// At least the template's.
+    #[serde(rename = "diskSizeMB")]
+    disk_size_mb: Option<u32>,
+    drives: Option<Vec<Drive>>,
+    /// After this long with no request and no work it holds no memory, until its next request.
+    /// Zero is never. The default is the server's.
+    idle_pause_seconds: Option<u32>,
     #[schema(value_type = Option<HashMap<String, String>>)]
     metadata: Option<Strings>,
     #[schema(value_type = Option<HashMap<String, String>>)]
@@ -59,6 +66,17 @@ struct NewSandbox {
 #[serde(deny_unknown_fields)]
 struct AutoResume {
     enabled: bool,
+}
+
+/// The disk of another template, mounted in the sandbox.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Drive {
+    template: String,
+    path: String,
+    /// Writes are the sandbox's own, and are captured with it.
+    #[serde(default)]
+    writable: bool,
 }
 
 type Reply = Result<(StatusCode, Json<Started>)>;
@@ -104,14 +122,18 @@ async fn start(api: &Api, headers: &HeaderMap, new: NewSandbox, usual_timeout: u
         on_timeout,
         auto_resume,
         retention_seconds: new.paused_retention_seconds,
+        idle_seconds: new.idle_pause_seconds,
         agent_token: new.secure.unwrap_or(true).then(String::new),
         ingress,
         ..Settings::default()
     };
+    let drive = |Drive { template, path, writable }| DriveRequest { template, path, writable };
     let create = Create {
         template: new.template_id.unwrap_or_else(|| "base".into()),
         cpus: new.cpu_count,
         memory_mib: new.memory_mb,
+        disk_mib: new.disk_size_mb,
+        drives: new.drives.into_iter().flatten().map(drive).collect(),
         settings,
         outbound,
         mounts: new.volume_mounts.into_iter().flatten().map(Into::into).collect(),

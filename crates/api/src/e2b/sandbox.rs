@@ -94,6 +94,8 @@ pub(super) struct Listed {
     #[schema(value_type = HashMap<String, String>)]
     metadata: Strings,
     volume_mounts: Vec<VolumeMount>,
+    /// It is running, but holds no memory until its next request.
+    asleep: bool,
     paused_retention_seconds: Option<u32>,
     #[schema(value_type = Option<String>, format = DateTime)]
     expires_at: Option<Time>,
@@ -111,6 +113,7 @@ impl Listed {
             disk_size_mb: sandbox.machine.disk_mib,
             metadata: sandbox.settings.metadata.clone(),
             volume_mounts: sandbox.settings.mounts.iter().map(VolumeMount::of).collect(),
+            asleep: sandbox.is_asleep(),
             paused_retention_seconds: sandbox.settings.retention_seconds,
             expires_at: sandbox.expires_at(),
         }

@@ -1,6 +1,7 @@
 //! aenv's own routes.
 
 mod images;
+mod node;
 mod storage;
 
 use aenv_control::RouteError;
@@ -23,6 +24,7 @@ pub(crate) fn routes() -> Routes {
         .routes(routes!(server))
         .routes(routes!(port))
         .merge(images::routes())
+        .merge(node::routes())
         .merge(storage::routes())
 }
 

@@ -34,7 +34,9 @@ pub(super) async fn forward(api: &Api, id: &str, request: Request) -> Result<Res
         return Ok(preflight(request.headers()));
     }
     let (mut head, mut body) = request.into_parts();
-    let live = admit(api, id, &Request::from_parts(head.clone(), ())).await?;
+    let Some(live) = admit(api, id, &Request::from_parts(head.clone(), ())).await? else {
+        return Ok(StatusCode::NO_CONTENT.into_response());
+    };
     remove_hop_headers(&mut head.headers);
     head.headers.remove(TOKEN_HEADER);
     head.headers.remove(auth::KEY_HEADER);
@@ -68,13 +70,19 @@ pub(super) async fn forward(api: &Api, id: &str, request: Request) -> Result<Res
 }
 
 /// Checks the request's token or signature, and only then lets it wake the sandbox.
-async fn admit(api: &Api, id: &str, request: &Request<()>) -> Result<Live, Failure> {
+/// `None` is for asking after the health of one that is asleep, which is no reason to wake it.
+async fn admit(api: &Api, id: &str, request: &Request<()>) -> Result<Option<Live>, Failure> {
     let sandbox = api.control.sandbox(id).await?;
+    if sandbox.is_asleep() && request.uri().path() == "/health" {
+        return Ok(None);
+    }
     if let Err(refusal) = require_token(&sandbox, request.headers()) {
         match (request.uri().path(), &sandbox.settings.agent_token) {
             ("/health", _) => {
-                let paused = || Failure::bad_gateway(not_running("it is paused"));
-                return api.control.live(&sandbox.id).ok_or_else(paused);
+                return match sandbox.pause() {
+                    Some(_) => Err(Failure::bad_gateway(not_running("it is paused"))),
+                    None => Ok(api.control.live(&sandbox.id)),
+                };
             }
             ("/files", Some(token)) if !request.headers().contains_key(TOKEN_HEADER) => {
                 Signed::of(request)?.check(token)?;
@@ -82,7 +90,7 @@ async fn admit(api: &Api, id: &str, request: &Request<()>) -> Result<Live, Failu
             _ => return Err(refusal),
         }
     }
-    Ok(api.control.wake(id).await?)
+    Ok(Some(api.control.wake(id).await?))
 }
 
 pub(super) fn require_token(sandbox: &Sandbox, headers: &HeaderMap) -> Result<(), Failure> {

@@ -55,7 +55,7 @@ impl Signed {
 /// The running sandbox whose token made the request's signature.
 pub(super) fn find_sandbox(api: &Api, request: &Request) -> Result<String, Failure> {
     let signed = Signed::of(request)?;
-    let mut sandboxes = api.control.all_live().into_iter().map(|live| live.sandbox);
+    let mut sandboxes = api.control.unpaused().into_iter();
     let found = sandboxes.find(|sandbox| {
         sandbox.settings.agent_token.as_deref().is_some_and(|token| signed.is_by(token))
     });

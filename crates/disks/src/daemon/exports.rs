@@ -197,7 +197,6 @@ impl Exports {
     }
 
     /// Has the host write back and drop what it caches for this export alone.
-    #[allow(dead_code, reason = "idle sandboxes will use it")]
     pub(super) fn page_out(&self, lease: &Lease) -> io::Result<()> {
         let Some(held) = self.held(lease) else { return Ok(()) };
         if let Held::Device(device) = &held {

@@ -1,16 +1,28 @@
-//! Recording pages straight from another process's memory.
+//! Recording pages straight from another process's memory, and writing them back into one.
 
-use std::io::{self, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::panic::resume_unwind;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::thread::{self, ScopedJoinHandle};
 
-use aenv_types::{MIB, PAGE_SIZE};
-use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use aenv_layers::Extent;
+use aenv_types::PAGE_SIZE;
+use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
+use serde_json::Value;
 
+use super::exports::Exports;
 use super::served::Served;
+use crate::process::Call;
+use crate::protocol::{Kind, Lease};
 
 /// Small enough to stay in the processor's cache from being read to being written, and to have
 /// fewer runs than one system call can take.
-const BATCH: u64 = MIB;
+const BATCH: u64 = 256 << 10;
+const BATCHES_PER_THREAD: usize = 3;
+/// Writes to one file take turns, so more would only wait.
+const MOST_THREADS: usize = 4;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum RecordError {
@@ -19,7 +31,11 @@ pub(super) enum RecordError {
     #[error("the range {start}..{end} is not page-aligned, ascending and within {size} bytes")]
     Range { start: u64, end: u64, size: u64 },
     #[error("cannot read the memory of process {pid} at {address:#x}")]
-    Read { pid: u32, address: u64, source: io::Error },
+    Process { pid: u32, address: u64, source: io::Error },
+    #[error("the disk daemon got a bad request")]
+    Call(#[from] serde_json::Error),
+    #[error("cannot read the saved pages")]
+    Layers(#[source] io::Error),
     #[error("cannot store the pages")]
     Write(#[source] io::Error),
 }
@@ -27,31 +43,137 @@ pub(super) enum RecordError {
 /// An offset and a length.
 type Piece = (u64, usize);
 
+pub(super) fn answer(
+    exports: &Arc<Exports>,
+    lease: &Lease,
+    call: Value,
+) -> Result<Value, RecordError> {
+    let served = exports.leased(lease).ok_or(RecordError::NotRecorder)?;
+    match serde_json::from_value(call)? {
+        Call::PageOut => {
+            let (exports, lease) = (Arc::clone(exports), lease.clone());
+            let page_out = move || {
+                exports
+                    .page_out(&lease)
+                    .inspect_err(|error| tracing::warn!("cannot page out: {error}"))
+            };
+            thread::Builder::new()
+                .name("disks-page-out".into())
+                .spawn(page_out)
+                .map_err(RecordError::Write)?;
+        }
+        _ if served.kind != Kind::Recorder => return Err(RecordError::NotRecorder),
+        Call::Record { pid, address, ranges, mapped } => {
+            record_above(&served, pid, address, &ranges, mapped)?
+        }
+        Call::Restore { pid, address, mapped } => restore(&served, pid, address, mapped)?,
+        Call::Measure { mapped } => {
+            return Ok(above(&served, mapped)
+                .iter()
+                .map(|(start, end)| end - start)
+                .sum::<u64>()
+                .into());
+        }
+    }
+    Ok(Value::Null)
+}
+
 pub(super) fn record(
     recorder: &Served,
     pid: u32,
     address: u64,
     ranges: &[(u64, u64)],
 ) -> Result<(), RecordError> {
+    record_above(recorder, pid, address, ranges, usize::MAX)
+}
+
+fn record_above(
+    recorder: &Served,
+    pid: u32,
+    address: u64,
+    ranges: &[(u64, u64)],
+    mapped: usize,
+) -> Result<(), RecordError> {
     check(ranges, recorder.size)?;
-    let mut buffer = vec![0; length(BATCH)];
-    for batch in batches(ranges) {
-        let buffer = &mut buffer[..batch.iter().map(|piece| piece.1).sum()];
-        read(pid, address, &batch, buffer).map_err(|(offset, source)| RecordError::Read {
-            pid,
-            address: address.wrapping_add(offset),
-            source,
+    in_batches(ranges, |batch, buffer| {
+        transfer(pid, address, batch, |pid, remote| {
+            process_vm_readv(pid, &mut [IoSliceMut::new(buffer)], remote)
         })?;
         let mut rest = &*buffer;
         let mut runs = Vec::with_capacity(batch.len());
-        for (offset, length) in batch {
+        for &(offset, length) in batch {
             let (bytes, later) = rest.split_at(length);
             runs.push((offset, bytes));
             rest = later;
         }
-        recorder.disk.record(&runs).map_err(RecordError::Write)?;
-    }
-    Ok(())
+        recorder.disk.record_above(mapped, &runs).map_err(RecordError::Write)
+    })
+}
+
+fn restore(recorder: &Served, pid: u32, address: u64, mapped: usize) -> Result<(), RecordError> {
+    in_batches(&above(recorder, mapped), |batch, buffer| {
+        let mut filled = 0;
+        for &(offset, length) in batch {
+            recorder
+                .disk
+                .read_at(&mut buffer[filled..][..length], offset)
+                .map_err(RecordError::Layers)?;
+            filled += length;
+        }
+        transfer(pid, address, batch, |pid, remote| {
+            process_vm_writev(pid, &[IoSlice::new(buffer)], remote)
+        })
+    })
+}
+
+/// The pages of which the layers above the `mapped` bottom ones say anything, zeros included.
+fn above(recorder: &Served, mapped: usize) -> Vec<(u64, u64)> {
+    let stack = recorder.chain().stack;
+    let pages = |extent: &Extent| {
+        let (start, end) = (extent.start.offset(), extent.end.offset());
+        (start - start % PAGE_SIZE, end.next_multiple_of(PAGE_SIZE).min(recorder.size))
+    };
+    let extents = stack.layers().iter().skip(mapped).flat_map(|layer| layer.extents());
+    let mut ranges: Vec<_> = extents.map(pages).filter(|(start, end)| start < end).collect();
+    // Each layer's are in order already, which this sort makes use of.
+    ranges.sort();
+    ranges.dedup_by(|next, last| {
+        let touches = next.0 <= last.1;
+        if touches {
+            last.1 = last.1.max(next.1);
+        }
+        touches
+    });
+    ranges
+}
+
+/// Calls `work` with each batch and a buffer of its size, on several threads if there are several.
+fn in_batches(
+    ranges: &[(u64, u64)],
+    work: impl Fn(&[Piece], &mut [u8]) -> Result<(), RecordError> + Sync,
+) -> Result<(), RecordError> {
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
+    let (batches, next) = (batches(ranges), AtomicUsize::new(0));
+    let worker = || {
+        let mut buffer = vec![0; length(BATCH)];
+        while let Some(batch) = batches.get(next.fetch_add(1, Ordering::Relaxed)) {
+            let done = work(batch, &mut buffer[..batch.iter().map(|piece| piece.1).sum()]);
+            done.inspect_err(|_| next.store(batches.len(), Ordering::Relaxed))?;
+        }
+        Ok(())
+    };
+    thread::scope(|scope| {
+        let count = (batches.len() / BATCHES_PER_THREAD).min(*CORES).min(MOST_THREADS);
+        // Without a thread, the work only takes longer.
+        let others: Vec<_> = (1..count)
+            .filter_map(|_| thread::Builder::new().spawn_scoped(scope, worker).ok())
+            .collect();
+        let join = |thread: ScopedJoinHandle<_>| {
+            thread.join().unwrap_or_else(|panic| resume_unwind(panic))
+        };
+        worker().and(others.into_iter().try_for_each(join))
+    })
 }
 
 fn check(ranges: &[(u64, u64)], size: u64) -> Result<(), RecordError> {
@@ -88,36 +210,32 @@ fn batches(ranges: &[(u64, u64)]) -> Vec<Vec<Piece>> {
     batches
 }
 
-/// Fills `buffer`, or says at which offset it could not.
-fn read(
+/// Has `copy` move all of `batch`, or says at which address it could not.
+fn transfer(
     pid: u32,
     address: u64,
     batch: &[Piece],
-    buffer: &mut [u8],
-) -> Result<(), (u64, io::Error)> {
-    let failed = |errno: nix::Error| (batch[0].0, io::Error::from(errno));
-    let pid = Pid::from_raw(i32::try_from(pid).map_err(|_| failed(nix::Error::ESRCH))?);
+    copy: impl FnOnce(Pid, &[RemoteIoVec]) -> nix::Result<usize>,
+) -> Result<(), RecordError> {
+    let failed_at = |offset: u64, errno: nix::Error| RecordError::Process {
+        pid,
+        address: address.wrapping_add(offset),
+        source: errno.into(),
+    };
+    let failed = |errno| failed_at(batch[0].0, errno);
+    let process = Pid::from_raw(i32::try_from(pid).map_err(|_| failed(nix::Error::ESRCH))?);
     let remote = |&(offset, len): &Piece| {
         Some(RemoteIoVec { base: usize::try_from(address.checked_add(offset)?).ok()?, len })
     };
     let remote: Option<Vec<_>> = batch.iter().map(remote).collect();
-    let remote = remote.ok_or_else(|| failed(nix::Error::EFAULT))?;
-    let mut read =
-        process_vm_readv(pid, &mut [IoSliceMut::new(buffer)], &remote).map_err(failed)?;
-    // The kernel stops short, with no error, at the first page that it cannot read.
+    let mut copied =
+        copy(process, &remote.ok_or_else(|| failed(nix::Error::EFAULT))?).map_err(failed)?;
+    // The kernel stops short, with no error, at the first page that it cannot reach.
     for &(offset, length) in batch {
-        if read < length {
-            return Err((offset + read as u64, nix::Error::EFAULT.into()));
+        if copied < length {
+            return Err(failed_at(offset + copied as u64, nix::Error::EFAULT));
         }
-        read -= length;
+        copied -= length;
     }
     Ok(())
-}
-
-pub(super) fn answer(
-    _: &super::exports::Exports,
-    _: &crate::protocol::Lease,
-    _: serde_json::Value,
-) -> Result<serde_json::Value, RecordError> {
-    Err(RecordError::NotRecorder)
 }

@@ -122,7 +122,7 @@ impl Drop for Socket {
     }
 }
 
-fn converse(mut stream: &UnixStream, exports: &Exports, stop: &Stop) -> io::Result<()> {
+fn converse(mut stream: &UnixStream, exports: &Arc<Exports>, stop: &Stop) -> io::Result<()> {
     stream.write_all(&encode(&Greeting { version: VERSION }))?;
     let (mut reader, mut trace) = (BufReader::new(stream), None);
     loop {

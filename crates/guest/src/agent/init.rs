@@ -5,14 +5,14 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use aenv_types::agent::Init;
+use aenv_types::agent::{DriveMount, Init};
 
 use super::connections::ConnectionId;
 use super::{Agent, sockets, trust, volumes};
-use crate::console;
 use crate::context::Context;
 use crate::step::Step;
-use crate::wire::{self, Fault, Request};
+use crate::wire::{self, Code, Fault, Request};
+use crate::{console, disks};
 
 impl Agent {
     pub(super) async fn init(&self, request: Request, id: ConnectionId) -> Result<(), Fault> {
@@ -35,7 +35,7 @@ impl Agent {
         }
         self.meter.restart();
 
-        let Init { identity, defaults, trust, mounts, .. } = init;
+        let Init { identity, defaults, trust, mounts, drives, .. } = init;
         let root = previous.root.clone();
         let trust_env = if trust == previous.trust {
             previous.trust_env.clone()
@@ -44,13 +44,19 @@ impl Agent {
             let install = move || trust::install(&root, trust.as_deref());
             wire::blocking(move || install().map_err(|error| Fault::internal(&error))).await?
         };
+        let drive_count = drives.len();
+        let attached = match previous.drives {
+            done if done >= drive_count || self.machine.is_none() => Ok(()),
+            done => wire::blocking(move || mount_drives(&drives, done)).await,
+        };
         let mounted = if mounts == previous.mounts || self.machine.is_none() {
             Ok(())
         } else {
             let mounts = mounts.clone();
             wire::blocking(move || volumes::replace(&mounts)).await
         };
-        let context = Context { root, identity, defaults, trust, trust_env, mounts };
+        let context =
+            Context { root, identity, defaults, trust, trust_env, mounts, drives: drive_count };
         // A sandbox whose owner put a file in its place must still resume.
         console::tolerate(make_workdir(&context));
         if let Some(machine) = &self.machine {
@@ -59,8 +65,15 @@ impl Agent {
         self.context.replace(Arc::new(context));
         // Only an agent that dies needs it, so a guest too short of memory goes on without.
         console::tolerate(self.memory.write_all_at(&text, 0).step("keep the Init"));
-        mounted
+        attached.and(mounted)
     }
+}
+
+fn mount_drives(drives: &[DriveMount], done: usize) -> Result<(), Fault> {
+    let mount = |(index, drive)| disks::mount_drive(index, drive);
+    let outcomes: Vec<_> = drives.iter().enumerate().skip(done).map(mount).collect();
+    let outcome: Result<(), _> = outcomes.into_iter().collect();
+    outcome.map_err(|error| Fault::new(Code::AlreadyExists, aenv_types::causes(&error)))
 }
 
 fn make_workdir(context: &Context) -> Result<(), Fault> {
@@ -81,10 +94,11 @@ pub fn recall(root: PathBuf, memory: &File) -> Context {
     let init = memory.read_exact_at(&mut text, 0).ok().and_then(|()| {
         serde_json::Deserializer::from_slice(&text).into_iter::<Init>().next()?.ok()
     });
-    let (identity, defaults, mounts) =
-        init.map(|init| (init.identity, init.defaults, init.mounts)).unwrap_or_default();
+    let (identity, defaults, mounts, drives) = init
+        .map(|init| (init.identity, init.defaults, init.mounts, init.drives.len()))
+        .unwrap_or_default();
     // From the disk, which after a boot may hold the certificate of an earlier life.
     let trust = trust::installed(&root);
     let trust_env = trust.as_deref().map(|pem| trust::variables(&root, pem)).unwrap_or_default();
-    Context { root, identity, defaults, trust, trust_env, mounts }
+    Context { root, identity, defaults, trust, trust_env, mounts, drives }
 }

@@ -3,6 +3,7 @@
 mod connections;
 mod init;
 mod machine;
+mod reclaim;
 mod sockets;
 mod trust;
 mod tunnel;
@@ -19,7 +20,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_types::agent::{INIT_PATH, READY_LINE, SYNC_PATH, TUNNEL_PATH, USAGE_PATH};
+use aenv_types::agent::{INIT_PATH, READY_LINE, RECLAIM_PATH, SYNC_PATH, TUNNEL_PATH, USAGE_PATH};
 use aenv_types::network::GATEWAY_ADDRESS;
 use hyper::StatusCode;
 use hyper::server::conn::http1;
@@ -137,6 +138,9 @@ impl Agent {
             ("GET" | "HEAD", "/files") => Box::pin(files::download(context, request)).await,
             ("POST", "/files") => Box::pin(files::upload(context, request)).await,
             ("POST", SYNC_PATH) => wire::blocking(sync).await.map(done),
+            ("POST", RECLAIM_PATH) if self.machine.is_some() => {
+                Box::pin(reclaim::run(request)).await.map(done)
+            }
             ("GET", USAGE_PATH) => self.meter.usage().map(|u| wire::json(StatusCode::OK, &u)),
             ("GET", TUNNEL_PATH) => Box::pin(tunnel::open(&self.connections, request)).await,
             (_, path) if path.starts_with(build::PREFIX) => {

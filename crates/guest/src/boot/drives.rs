@@ -5,12 +5,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use aenv_types::agent::BOOT_MODULES_DIR;
+use aenv_types::agent::{BOOT_MODULES_DIR, FIRST_DRIVE_BYTES};
 use rustix::mount::{MountFlags, mount, mount_move};
 
 use super::mounts::{self, EARLY};
-use crate::modprobe;
 use crate::step::{Step, StepError};
+use crate::{disks, modprobe};
 
 const NEW_ROOT: &str = "/image";
 /// How long the kernel gets to find a device once its driver is loaded.
@@ -33,19 +33,14 @@ pub fn load_boot_modules() -> Result<(), StepError> {
     fs::remove_dir_all(dir).step("free the boot modules")
 }
 
-/// Tells the drives apart by which is writable, as the VMMs order them differently.
+/// Tells the drives apart by size and by which is writable, as the VMMs order them differently.
 pub fn find() -> Result<Drives, StepError> {
     let started = Instant::now();
     loop {
         let (mut root, mut modules) = (None, None);
-        let listing = fs::read_dir("/sys/block").step("list the disks")?;
-        let mut names: Vec<_> = listing.flatten().map(|entry| entry.file_name()).collect();
-        names.sort();
-        for name in names.iter().filter(|name| name.as_encoded_bytes().starts_with(b"vd")) {
-            let flag = fs::read(Path::new("/sys/block").join(name).join("ro"));
-            let read_only = flag.step("ask whether a disk is writable")?.starts_with(b"1");
-            let slot = if read_only { &mut modules } else { &mut root };
-            slot.get_or_insert(Path::new("/dev").join(name));
+        for disk in disks::list()?.into_iter().filter(|disk| disk.bytes < FIRST_DRIVE_BYTES) {
+            let slot = if disk.read_only { &mut modules } else { &mut root };
+            slot.get_or_insert(disk.device);
         }
         if let Some(root) = root {
             return Ok(Drives { root, modules });

@@ -48,6 +48,7 @@ fn boot() -> Result<Infallible, StepError> {
     drives::load_boot_modules()?;
     let drives = drives::find()?;
     drives::switch_root(&drives.root)?;
+    crate::disks::grow_root(&drives.root)?;
     mounts::container()?;
     // A disk that is full must still boot, so that its owner can make room.
     etc::write().into_iter().for_each(console::tolerate);

@@ -25,6 +25,12 @@ impl<F: Borrow<File>> Disk<F> {
     /// already been given, sealed since or not. Whole pages never cause a read of the layers that
     /// the disk started with: those may be far away.
     pub fn record(&self, runs: &[(u64, &[u8])]) -> io::Result<()> {
+        self.record_above(self.original_depth, runs)
+    }
+
+    /// As [`Disk::record`], taking all layers above the `depth` bottom ones as given already.
+    pub fn record_above(&self, depth: usize, runs: &[(u64, &[u8])]) -> io::Result<()> {
+        let depth = depth.min(self.original_depth);
         let mut end = 0;
         for &(offset, bytes) in runs {
             if offset < end {
@@ -44,7 +50,7 @@ impl<F: Borrow<File>> Disk<F> {
                 self.write(state, head, offset)?;
                 self.write(state, tail, pages_offset + pages.len() as u64)?;
                 if !pages.is_empty() {
-                    self.sift(state, pages, pages_offset, &mut scratch, &mut changed)?;
+                    Self::sift(state, depth, pages, pages_offset, &mut scratch, &mut changed)?;
                 }
             }
             self.write_sectors(state, &changed)
@@ -53,8 +59,8 @@ impl<F: Borrow<File>> Disk<F> {
 
     /// Applies the zero pages, and adds those that must be stored to `changed`.
     fn sift<'a>(
-        &self,
         state: &State<F>,
+        depth: usize,
         pages: &'a [u8],
         offset: u64,
         scratch: &mut Vec<u8>,
@@ -64,7 +70,7 @@ impl<F: Borrow<File>> Disk<F> {
         let first_look = |page| if is_zero(page) { Verdict::Zero } else { Verdict::Changed };
         let mut verdicts: Vec<_> = pages.chunks(PAGE).map(first_look).collect();
 
-        for recorded in self.recorded(state, &sectors) {
+        for recorded in Self::recorded(state, depth, &sectors) {
             let first = in_memory((recorded.start - sectors.start).div_ceil(PAGE_SECTORS));
             let end = in_memory((recorded.end - sectors.start) / PAGE_SECTORS).max(first);
             let length = (end - first) * PAGE;
@@ -93,15 +99,15 @@ impl<F: Borrow<File>> Disk<F> {
         Ok(())
     }
 
-    /// The parts of `range` whose data is in the top or in a layer that this disk sealed.
-    fn recorded(&self, state: &State<F>, range: &Range<Sector>) -> Vec<Range<Sector>> {
+    /// The parts of `range` whose data is in the top or in a layer above the `depth` bottom ones.
+    fn recorded(state: &State<F>, depth: usize, range: &Range<Sector>) -> Vec<Range<Sector>> {
         let top = state.top.extents(range);
         let mut parts: Vec<_> =
             top.iter().filter(|e| e.data.is_some()).map(|e| e.range()).collect();
-        if state.stack.depth() > self.original_depth {
+        if state.stack.depth() > depth {
             for gap in gaps(range, &top) {
                 let runs = state.stack.runs_in(&gap).iter();
-                let own = runs.filter(|run| run.layer >= self.original_depth);
+                let own = runs.filter(|run| run.layer >= depth);
                 parts.extend(own.map(|run| run.start.max(gap.start)..run.end.min(gap.end)));
             }
         }

@@ -2,8 +2,10 @@
 
 use std::time::{Duration, SystemTime};
 
-use aenv_types::agent::{INIT_PATH, Init, SYNC_PATH, USAGE_PATH, Usage};
-use aenv_types::{causes, random_bytes};
+use aenv_types::agent::{
+    DriveMount, INIT_PATH, Init, RECLAIM_PATH, Reclaim, SYNC_PATH, USAGE_PATH, Usage,
+};
+use aenv_types::{Drive, causes, random_bytes};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
 use hyper::{Method, Request, StatusCode, header};
@@ -40,8 +42,10 @@ impl Guest {
         self.init(false, ANSWER_LIMIT).await
     }
 
-    async fn init(&self, restored: bool, limit: Duration) -> Result<(), AgentError> {
+    pub(super) async fn init(&self, restored: bool, limit: Duration) -> Result<(), AgentError> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let mount =
+            |drive: &Drive| DriveMount { path: drive.path.clone(), writable: drive.writable };
         let init = Init {
             restored,
             identity: self.identity.clone(),
@@ -50,6 +54,12 @@ impl Guest {
             defaults: self.defaults.clone(),
             trust: self.trusts_egress.then(|| self.parts.config.egress_certificate.clone()),
             mounts: self.mounts.clone(),
+            drives: self
+                .drives
+                .iter()
+                .filter(|drive| !drive.layers.is_empty())
+                .map(mount)
+                .collect(),
         };
         let body = serde_json::to_vec(&init).map_err(failed)?;
         self.ask(Method::POST, INIT_PATH, "application/json", body, limit).await.map(drop)
@@ -84,6 +94,11 @@ impl Guest {
 }
 
 impl Route {
+    pub(crate) async fn reclaim(&self, reclaim: Reclaim) -> Result<(), AgentError> {
+        let body = serde_json::to_vec(&reclaim).map_err(failed)?;
+        self.ask(Method::POST, RECLAIM_PATH, "application/json", body, FLUSH_LIMIT).await.map(drop)
+    }
+
     pub(crate) async fn usage(&self) -> Result<Usage, AgentError> {
         let reply = self.ask(Method::GET, USAGE_PATH, "application/json", Vec::new(), ANSWER_LIMIT);
         serde_json::from_slice(&reply.await?).map_err(failed)

@@ -10,6 +10,7 @@ use aenv_types::{BlobId, Manifest, Memory, SnapshotId, causes};
 use aenv_vmm::{CallError, Pages, SaveError};
 
 use super::{AgentError, Guest};
+use crate::metrics::Phases;
 
 /// A guest's clock stands still while it is captured, and is set again once it is this far behind.
 const MOST_DRIFT: Duration = Duration::from_millis(250);
@@ -36,15 +37,30 @@ impl Guest {
     /// Saves the disk, and the memory of the same instant if asked. Whether it succeeds or not,
     /// the guest may be left stopped: call [`Self::proceed`] or [`Self::end`].
     pub async fn capture(&mut self, with_memory: bool) -> Result<Manifest, CaptureError> {
+        self.capture_timed(with_memory, &mut Phases::begin()).await
+    }
+
+    pub async fn capture_timed(
+        &mut self,
+        with_memory: bool,
+        phases: &mut Phases,
+    ) -> Result<Manifest, CaptureError> {
         if !with_memory {
             // With memory, what the guest has not yet written is captured in its page cache.
             self.flush().await.map_err(CaptureError::Flush)?;
+            phases.ended("flush");
         }
         self.vm.stop().await.map_err(CaptureError::Stop)?;
-        let memory = if with_memory { Some(self.save_memory().await?) } else { None };
+        phases.ended("stop");
+        let memory = if with_memory { Some(self.save_memory(phases).await?) } else { None };
         // Seal last. Saving drains the VMM's I/O, which would otherwise be in memory but not on disk.
         let disk =
             seal(&self.files.disk, &mut self.unrecorded).await.map_err(CaptureError::Disk)?;
+        let mut drives = self.drives.clone();
+        for (drive, export) in drives.iter_mut().zip(&self.files.drives) {
+            drive.layers = seal(export, &mut self.unrecorded).await.map_err(CaptureError::Disk)?;
+        }
+        phases.ended("disk");
         let manifest = Manifest {
             version: Manifest::VERSION,
             id: SnapshotId::random(),
@@ -53,30 +69,37 @@ impl Guest {
             defaults: self.defaults.clone(),
             disk,
             memory,
-            drives: Vec::new(),
+            drives,
             prefetch: self.prefetch.clone(),
         };
         Ok(self.parts.shorten(manifest, &mut self.hold).await)
     }
 
-    async fn save_memory(&mut self) -> Result<Memory, CaptureError> {
+    async fn save_memory(&mut self, phases: &mut Phases) -> Result<Memory, CaptureError> {
         let saved = self.vm.save().await?;
+        phases.ended("devices");
         let devices = BlobId::random();
         self.unrecorded.push(devices.clone());
         let (store, blob) = (self.parts.config.store.clone(), devices.clone());
         let stored = tokio::task::spawn_blocking(move || store.put(&blob, &saved.devices));
 
-        let recorder = &self.files.recorder;
+        let (recorder, mapped) = (&self.files.recorder, &self.files.mapped);
         let layers = async {
             if let Pages::InProcess { pid, address, ranges } = &saved.pages {
-                recorder.record_process(*pid, *address, ranges).await?;
+                recorder.record_pages(*pid, *address, ranges, mapped.len()).await?;
             }
             seal(recorder, &mut self.unrecorded).await
         };
         let (layers, stored) = tokio::join!(layers, async { Ok(stored.await??) });
         stored.map_err(CaptureError::Devices)?;
+        phases.ended("pages");
         Ok(Memory {
             layers: layers.map_err(CaptureError::Memory)?,
+            shared: if self.parts.config.runtime.maps_ahead() {
+                mapped.clone()
+            } else {
+                Vec::new()
+            },
             devices,
             platform: self.parts.config.runtime.platform().clone(),
             system: self.system.clone(),

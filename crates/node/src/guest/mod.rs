@@ -1,7 +1,11 @@
 //! A running guest and everything that it holds on the host.
 
+mod activity;
 mod agent;
+mod ahead;
 mod capture;
+mod files;
+mod launch;
 mod restore;
 mod route;
 mod startup;
@@ -10,16 +14,18 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_disks::Export;
 use aenv_net::Link;
 use aenv_types::agent::Identity;
 use aenv_types::sandbox::Mount;
-use aenv_types::{BlobId, Defaults, Machine, SnapshotId, System};
-use aenv_vmm::Vm;
-use tokio::sync::{OwnedSemaphorePermit, watch};
+use aenv_types::{BlobId, Defaults, Drive, Machine, SnapshotId, System};
+use aenv_vmm::{Process, Vm};
+use tokio::sync::watch;
 
+pub(crate) use self::activity::Use;
 pub use self::agent::AgentError;
 pub use self::capture::CaptureError;
+use self::files::Files;
+pub(crate) use self::launch::{Spare, SpareKind};
 pub use self::restore::RestoreError;
 pub(crate) use self::restore::Start;
 pub use self::route::{RequestBody, Route, RouteError};
@@ -65,7 +71,6 @@ pub(crate) struct Guest {
     volumes: Option<aenv_volumes::Server>,
     route: Route,
     end: watch::Sender<Option<End>>,
-    _reservation: OwnedSemaphorePermit,
 
     machine: Machine,
     system: System,
@@ -73,6 +78,8 @@ pub(crate) struct Guest {
     defaults: Defaults,
     trusts_egress: bool,
     mounts: Vec<Mount>,
+    /// As it started with them.
+    drives: Vec<Drive>,
     /// What the next capture is a child of.
     parent: Option<SnapshotId>,
     prefetch: Option<BlobId>,
@@ -84,19 +91,13 @@ pub(crate) struct Guest {
     behind: Duration,
 }
 
-#[derive(Debug)]
-struct Files {
-    disk: Export,
-    modules: Export,
-    /// Receives the changed pages.
-    recorder: Export,
-    /// Absent after a cold boot.
-    memory: Option<Export>,
-}
-
 impl Guest {
     pub fn route(&self) -> &Route {
         &self.route
+    }
+
+    pub fn process(&self) -> &Process {
+        self.vm.process()
     }
 
     /// Waits for the guest to end by itself.
@@ -114,20 +115,15 @@ impl Guest {
     pub fn end(self, why: End) {
         self.vm.process().kill();
         self.end.send_replace(Some(why));
-        let Self { parts, vm, files, link, unrecorded, hold, _reservation: reservation, .. } = self;
-        drop(reservation);
+        let Self { parts, vm, files, link, unrecorded, hold, .. } = self;
+        parts.ending.send_modify(|count| *count += 1);
         parts.tasks.clone().spawn(async move {
             vm.process().ended().await;
             drop((vm, link));
-            for export in
-                [files.disk, files.modules, files.recorder].into_iter().chain(files.memory)
-            {
-                if let Err(error) = export.release().await {
-                    tracing::warn!("cannot release a guest's file: {}", aenv_types::causes(&error));
-                }
-            }
+            files.release().await;
             drop(hold);
             parts.keeper.delete_if_unheld(unrecorded);
+            parts.ending.send_modify(|count| *count -= 1);
         });
     }
 }

@@ -5,20 +5,19 @@ use std::time::Duration;
 
 use aenv_disks::DisksError;
 use aenv_net::Link;
-use aenv_types::agent::{Identity, READY_LINE};
+use aenv_types::agent::Identity;
 use aenv_types::network::{Egress, VOLUME_PORT};
 use aenv_types::sandbox::Mount;
-use aenv_types::{Defaults, Machine, Manifest, Memory, Platform};
-use aenv_vmm::{Spec, Vm};
+use aenv_types::server::Pressure;
+use aenv_types::{Defaults, Machine, Manifest, Memory, Platform, System};
 use aenv_volumes::{Server, VolumeError};
 use tokio::sync::watch;
 
+use super::launch::{self, Launch};
 use super::{AgentError, End, Files, Guest, Route};
 use crate::CapacityError;
+use crate::metrics::Phases;
 use crate::parts::Parts;
-
-/// An emulated boot takes seconds, and far longer on a busy host.
-const BOOT_LIMIT: Duration = Duration::from_secs(300);
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
@@ -56,6 +55,8 @@ pub(crate) struct Start<'a> {
     pub mounts: &'a [Mount],
     /// The sandbox has run before.
     pub resumes: bool,
+    /// It may take a VMM that was spawned ahead.
+    pub pooled: bool,
 }
 
 impl<'a> Start<'a> {
@@ -71,50 +72,66 @@ impl<'a> Start<'a> {
             egress: &CLOSED,
             mounts: &[],
             resumes: false,
+            pooled: false,
         }
+    }
+
+    pub(super) fn system<'b>(&self, parts: &'b Parts) -> &'b System
+    where
+        'a: 'b,
+    {
+        self.memory.map_or(&parts.config.system, |memory| &memory.system)
     }
 }
 
 impl Guest {
     /// Returns once the agent has its identity, the time and fresh entropy.
     pub async fn start(parts: &Arc<Parts>, start: Start<'_>) -> Result<Self, RestoreError> {
+        Self::start_timed(parts, start, &mut Phases::begin()).await
+    }
+
+    pub async fn start_timed(
+        parts: &Arc<Parts>,
+        start: Start<'_>,
+        phases: &mut Phases,
+    ) -> Result<Self, RestoreError> {
         let config = &parts.config;
         let host = config.runtime.platform();
         if let Some(memory) = start.memory.filter(|memory| memory.platform != *host) {
             let (saved, host) = (memory.platform.clone().into(), host.clone().into());
             return Err(RestoreError::Incompatible { saved, host });
         }
-        let reservation = config.capacity.reserve(start.machine)?;
+        config.capacity.check(start.machine)?;
+        let _room = match start.resumes {
+            true => config.capacity.reserve_patiently().await,
+            false => config.capacity.reserve(Pressure::Full),
+        }
+        .inspect_err(|_| parts.metrics.count("refused"))?;
         parts.before_restore(start.snapshot).await?;
         let _turn = config.capacity.turn_to_start().await;
+        phases.ended("admit");
+        Self::start_admitted(parts, start, phases).await
+    }
 
-        let link = async {
-            config
-                .network
-                .take(start.egress)
-                .await
-                .map_err(|error| RestoreError::Network(error.into()))
-        };
+    pub(super) async fn start_admitted(
+        parts: &Arc<Parts>,
+        start: Start<'_>,
+        phases: &mut Phases,
+    ) -> Result<Self, RestoreError> {
+        let files = async { Ok::<_, RestoreError>(Files::attach(parts, &start).await?) };
         let devices = async {
-            let Some(memory) = start.memory else { return Ok(None) };
-            Ok(Some(parts.device_state(&memory.devices).await?))
+            let Some(memory) = start.memory else { return Ok(Vec::new()) };
+            Ok(parts.device_state(&memory.devices).await?)
         };
-        let (link, files, devices) = tokio::try_join!(link, attach(parts, &start), devices)?;
+        let (files, devices) = tokio::try_join!(files, devices)?;
+        phases.ended("files");
+        let (link, spare) = launch::place(parts, &start, &files).await?;
         let volumes = serve_volumes(parts, &start, &link)?;
-        let spec = Spec {
-            machine: start.machine,
-            jails: &config.jails,
-            uid: Some(link.uid()),
-            namespace: link.namespace(),
-            disk: files.disk.path(),
-            modules: files.modules.path(),
-            changes: files.recorder.path(),
-        };
-        let vm = match files.memory.as_ref().zip(devices) {
-            Some((memory, devices)) => {
-                config.runtime.restore(&spec, memory.path(), &devices).await?
-            }
-            None => booted(config.runtime.boot(&spec, &config.boot).await?).await?,
+        phases.ended("network");
+        let launch = Launch { parts, machine: start.machine, link: &link, files: &files, phases };
+        let vm = match start.memory.zip(files.memory.as_ref()) {
+            Some((saved, memory)) => launch.restore(spare, saved, memory, &devices).await?,
+            None => launch.boot().await?,
         };
 
         let is_sandbox = start.identity.is_some();
@@ -127,13 +144,13 @@ impl Guest {
             link,
             volumes,
             end,
-            _reservation: reservation,
             machine: start.machine,
-            system: start.memory.map_or(&config.system, |memory| &memory.system).clone(),
+            system: start.system(parts).clone(),
             identity: start.identity,
             defaults: start.defaults,
             trusts_egress: !start.egress.headers.is_empty(),
             mounts: start.mounts.to_vec(),
+            drives: start.snapshot.drives.clone(),
             parent: Some(start.snapshot.id.clone()).filter(|_| is_sandbox),
             prefetch: start.snapshot.prefetch.clone(),
             hold: None,
@@ -153,6 +170,7 @@ impl Guest {
             guest.end(End::PlatformFault(error.to_string()));
             return Err(error.into());
         }
+        phases.ended("agent");
         Ok(guest)
     }
 
@@ -176,7 +194,7 @@ impl Guest {
 }
 
 /// Comes before the VMM, as a restored guest calls at once, and backs off if it is refused.
-fn serve_volumes(
+pub(super) fn serve_volumes(
     parts: &Parts,
     start: &Start<'_>,
     link: &Link,
@@ -186,36 +204,4 @@ fn serve_volumes(
     let listener = link.listen(VOLUME_PORT).map_err(VolumeError::Serve)?;
     let ids: Vec<_> = start.mounts.iter().map(|mount| mount.volume.clone()).collect();
     parts.config.volumes.serve(listener, &identity.sandbox, &ids).map(Some)
-}
-
-async fn attach(parts: &Parts, start: &Start<'_>) -> Result<Files, RestoreError> {
-    let disks = &parts.config.disks;
-    let system = start.memory.map_or(&parts.config.system, |memory| &memory.system);
-    let pages = start.memory.map_or(&[][..], |memory| &memory.layers);
-    let memory_bytes = start.machine.memory_bytes();
-    let memory = async {
-        match start.memory {
-            Some(_) => disks.shared(pages, memory_bytes).await.map(Some),
-            None => Ok(None),
-        }
-    };
-    let (disk, modules, recorder, memory) = tokio::join!(
-        disks.drive_as(parts.config.disk_export, &start.snapshot.disk, start.machine.disk_bytes()),
-        disks.shared(std::slice::from_ref(&system.modules), system.modules_bytes),
-        disks.recorder(pages, memory_bytes),
-        memory,
-    );
-    Ok(Files { disk: disk?, modules: modules?, recorder: recorder?, memory: memory? })
-}
-
-async fn booted(vm: Box<dyn Vm>) -> Result<Box<dyn Vm>, RestoreError> {
-    let console = vm.process().console();
-    match tokio::time::timeout(BOOT_LIMIT, console.shows(READY_LINE)).await {
-        Ok(true) => Ok(vm),
-        Ok(false) => Err(RestoreError::Boot(vm.process().ended().await)),
-        Err(_) => {
-            let (limit, output) = (BOOT_LIMIT.as_secs(), console.last_lines(5).join(" | "));
-            Err(RestoreError::Boot(format!("not up after {limit} s; last output: {output}")))
-        }
-    }
 }

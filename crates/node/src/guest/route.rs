@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::io;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -21,6 +22,7 @@ use tokio::sync::watch;
 use tokio_util::either::Either;
 
 use super::End;
+use super::activity::{Activity, Visit};
 
 const DIAL_LIMIT: Duration = Duration::from_secs(45);
 const MOST_IDLE_CONNECTIONS: usize = 8;
@@ -50,6 +52,9 @@ pub struct Route {
     dialer: Dialer,
     agent: Client<AgentConnector, RequestBody>,
     end: watch::Receiver<Option<End>>,
+    pub(crate) activity: Activity,
+    /// Keeps the sandbox awake, as do this route's clones and its [`Route::ended`].
+    visit: Option<Arc<Visit>>,
 }
 
 impl Route {
@@ -58,13 +63,19 @@ impl Route {
             .pool_idle_timeout(None)
             .pool_max_idle_per_host(MOST_IDLE_CONNECTIONS)
             .build(AgentConnector(dialer.clone()));
-        Self { dialer, agent, end }
+        Self { dialer, agent, end, activity: Activity::new(), visit: None }
+    }
+
+    /// The same way in, for a user's request. `None` if the sandbox is falling asleep.
+    pub(crate) fn visiting(&self) -> Option<Self> {
+        Some(Self { visit: Some(Arc::new(self.activity.visit()?)), ..self.clone() })
     }
 
     /// Waits for this run to end. A dead guest closes no connection, so every user of one must.
     pub fn ended(&self) -> impl Future<Output = End> + Send + use<> {
-        let mut end = self.end.clone();
+        let (mut end, visit) = (self.end.clone(), self.visit.clone());
         async move {
+            let _visit = visit;
             let end = end.wait_for(Option::is_some).await.ok().and_then(|end| end.clone());
             end.unwrap_or_else(|| End::PlatformFault("its task ended".into()))
         }

@@ -8,6 +8,7 @@ use aenv_types::{Manifest, SnapshotId, causes, now};
 
 use super::CommandError;
 use super::task::{Result, Task};
+use crate::metrics::Phases;
 use crate::{CaptureError, End, Hold};
 
 /// A stop that cannot pause a sandbox loses it, so that is tried more than once.
@@ -28,18 +29,36 @@ pub struct Captured {
 }
 
 impl Task {
-    pub(super) async fn pause(&mut self, keep: Keep, by_shutdown: bool) -> Result<()> {
+    pub(super) async fn pause(&mut self, keep: Keep) -> Result<()> {
+        if keep == Keep::Everything && self.sandbox().await?.is_asleep() {
+            return self.stay_paused(false).await;
+        }
         self.running().await?;
+        let pause = Pause {
+            at: now(),
+            memory: keep == Keep::Everything,
+            by_shutdown: false,
+            asleep: false,
+        };
+        self.pause_as(keep, pause).await.map(drop)
+    }
+
+    pub(super) async fn pause_as(&mut self, keep: Keep, pause: Pause) -> Result<Arc<Sandbox>> {
         // From here traffic waits in the queue, to find the sandbox paused or running again.
         self.view.send_replace(None);
-        let since = Instant::now();
-        let paused =
-            State::Paused(Pause { at: now(), memory: keep == Keep::Everything, by_shutdown });
-        match self.capture(keep, paused, None).await {
+        let (since, mut phases) = (Instant::now(), Phases::begin());
+        let operation = if pause.asleep { "sleep" } else { "pause" };
+        let spare =
+            self.run.as_ref().and_then(|run| run.guest.spare_kind()).filter(|_| pause.memory);
+        match self.capture(keep, State::Paused(pause), None, &mut phases).await {
             Ok(manifest) => {
                 self.notes.log(LogLevel::Info, &format!("paused into snapshot {}", manifest.id));
+                let sandbox = self.sandbox().await;
                 self.end_run(End::Paused);
-                Ok(())
+                spare.into_iter().for_each(|kind| self.parts.pools.expect(kind));
+                phases.ended("end");
+                self.parts.metrics.observe(operation, &phases);
+                sandbox
             }
             Err(error) => {
                 self.report("cannot pause", &error);
@@ -50,10 +69,15 @@ impl Task {
     }
 
     pub(super) async fn pause_to_stop(&mut self) -> Result<()> {
+        // Whatever happens, the task must not go on waiting for its deadline.
+        if self.sleeper.send_replace(None).is_some() {
+            return self.stay_paused(true).await;
+        }
         let mut tries = 0;
         while self.run.is_some() {
             tries += 1;
-            match self.pause(Keep::Everything, true).await {
+            let pause = Pause { at: now(), memory: true, by_shutdown: true, asleep: false };
+            match self.pause_as(Keep::Everything, pause).await {
                 Err(error) if tries == TRIES_AT_STOP || self.run.is_none() => {
                     self.lose(End::PlatformFault(causes(&error))).await;
                     return Err(error);
@@ -68,11 +92,17 @@ impl Task {
     pub(super) async fn snapshot(&mut self, keep: Keep) -> Result<Captured> {
         let hold = self.parts.keeper.hold();
         let sandbox = self.sandbox().await?;
+        if keep == Keep::Disk && sandbox.is_asleep() {
+            // Only the guest can write out its disk.
+            self.rouse().await?;
+        }
         let manifest = if self.run.is_some() {
-            let since = Instant::now();
-            let captured = self.capture(keep, State::Running, Some(&hold)).await;
+            let (since, mut phases) = (Instant::now(), Phases::begin());
+            let captured = self.capture(keep, State::Running, Some(&hold), &mut phases).await;
             self.proceed(since).await;
             let manifest = captured.inspect_err(|error| self.report("cannot capture", error))?;
+            phases.ended("proceed");
+            self.parts.metrics.observe("snapshot", &phases);
             self.notes.log(LogLevel::Info, &format!("captured into snapshot {}", manifest.id));
             manifest
         } else {
@@ -96,9 +126,15 @@ impl Task {
     }
 
     /// Captures the guest and records the sandbox as being in `state`. The guest is left stopped.
-    async fn capture(&mut self, keep: Keep, state: State, hold: Option<&Hold>) -> Result<Manifest> {
+    async fn capture(
+        &mut self,
+        keep: Keep,
+        state: State,
+        hold: Option<&Hold>,
+        phases: &mut Phases,
+    ) -> Result<Manifest> {
         let run = self.run.as_mut().ok_or(CommandError::Paused)?;
-        let manifest = run.guest.capture(keep == Keep::Everything).await?;
+        let manifest = run.guest.capture_timed(keep == Keep::Everything, phases).await?;
         let sandbox =
             Sandbox { state, snapshot: manifest.id.clone(), ..Sandbox::clone(&run.sandbox) };
         let (catalog, holder) = (&self.parts.config.catalog, hold.map(|hold| &hold.holder));
@@ -107,6 +143,7 @@ impl Task {
         recorded.map_err(CaptureError::Record)?;
         run.guest.recorded(&manifest);
         run.sandbox = Arc::new(sandbox);
+        phases.ended("record");
         Ok(manifest)
     }
 

@@ -10,7 +10,8 @@ use futures_util::future::join_all;
 use super::starts::Created;
 use super::task::Result;
 use super::{Captured, CommandError, Connected, Keep, Live, NewSandbox, Resume};
-use crate::{End, Node};
+use crate::guest::Use;
+use crate::{End, Node, RestoreError};
 
 impl Node {
     /// Starts a sandbox, or gives the one that was started under the same idempotency key.
@@ -39,7 +40,7 @@ impl Node {
     pub async fn pause(&self, id: &SandboxId, keep: Keep, healthy: bool) -> Result<()> {
         let paused = self.tasks.call(id, move |task| {
             Box::pin(async move {
-                if healthy {
+                if healthy && !task.sandbox().await?.is_asleep() {
                     task.running()
                         .await?
                         .guest
@@ -47,7 +48,7 @@ impl Node {
                         .await
                         .map_err(CommandError::Unhealthy)?;
                 }
-                task.pause(keep, false).await
+                task.pause(keep).await
             })
         });
         paused.await
@@ -107,16 +108,41 @@ impl Node {
         self.tasks.live(id)
     }
 
-    pub fn all_live(&self) -> Vec<Live> {
+    pub(crate) fn all_live(&self) -> Vec<Live> {
         self.tasks.all_live()
+    }
+
+    /// The sandboxes that are running or asleep.
+    pub fn unpaused(&self) -> Vec<Arc<Sandbox>> {
+        self.tasks.unpaused()
     }
 
     /// The way into a sandbox that is running, or that traffic may resume.
     pub async fn wake(&self, id: &SandboxId) -> Result<Live> {
-        match self.live(id) {
+        match self.live(id).and_then(Live::visiting) {
             Some(live) => Ok(live),
             None => self.tasks.call(id, |task| task.wake().boxed()).await,
         }
+    }
+
+    /// The command is queued even if the future is dropped.
+    pub(crate) fn put_to_sleep(
+        &self,
+        id: &SandboxId,
+        seen: Use,
+        why: &'static str,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        self.tasks.call(id, move |task| task.sleep(seen, why).boxed()).boxed()
+    }
+
+    pub(crate) async fn page_out(&self, id: &SandboxId) -> Result<()> {
+        let paged = self.tasks.call(id, |task| {
+            Box::pin(async {
+                let Some(run) = &task.run else { return Ok(()) };
+                Ok(run.guest.page_out().await.map_err(RestoreError::Files)?)
+            })
+        });
+        paged.await
     }
 
     /// The command is queued even if the future is dropped.

@@ -17,12 +17,20 @@ const SAMPLE_FOR_SECONDS: i64 = 3600;
 pub struct Live {
     pub sandbox: Arc<Sandbox>,
     pub route: Route,
+    pub(crate) pid: u32,
+    /// The VMM's private memory when the run began.
+    pub(crate) first_bytes: u64,
     pub(super) notes: Arc<Notes>,
     /// Until when usage is sampled, in seconds since 1970. Zero if it is not.
     pub(super) sampled_until: Arc<AtomicI64>,
 }
 
 impl Live {
+    /// For a user's request, which keeps the sandbox awake. `None` if it is falling asleep.
+    pub(super) fn visiting(self) -> Option<Self> {
+        Some(Self { route: self.route.visiting()?, ..self })
+    }
+
     /// Adds a line to the sandbox's own log.
     pub fn log(&self, message: &str) {
         self.notes.log(LogLevel::Info, message);

@@ -6,6 +6,7 @@ use aenv_types::now;
 use aenv_types::sandbox::{LogLevel, Outbound, Sandbox};
 use chrono::TimeDelta;
 
+use super::CommandError;
 use super::task::{Result, Task};
 use crate::placeholders;
 
@@ -19,11 +20,14 @@ impl Task {
             run.sandbox = Arc::clone(&sandbox);
             self.publish();
         }
+        self.sleeper.send_replace(sandbox.is_asleep().then(|| Arc::clone(&sandbox)));
         Ok(sandbox)
     }
 
     pub(super) async fn set_timeout(&mut self, seconds: u32) -> Result<()> {
-        self.running().await?;
+        if self.sandbox().await?.pause().is_some() {
+            return Err(CommandError::Paused);
+        }
         self.change(|sandbox| sandbox.end_at = now() + TimeDelta::seconds(seconds.into()))
             .await
             .map(drop)

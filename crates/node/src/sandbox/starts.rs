@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use aenv_catalog::{Admission, Level};
 use aenv_types::agent::Identity;
+use aenv_types::network::Egress;
 use aenv_types::sandbox::{LogLevel, Sandbox, Settings, State};
 use aenv_types::{Machine, Manifest, SandboxId, SnapshotId, TemplateId, causes, now};
 use chrono::TimeDelta;
@@ -11,14 +12,34 @@ use chrono::TimeDelta;
 use super::CommandError;
 use super::task::{Result, Run, Task};
 use crate::guest::{Guest, Start};
+use crate::memory::private_bytes;
+use crate::metrics::Phases;
 use crate::{End, Live, placeholders};
 
 /// A run that traffic began lasts at least this long, as a short first timeout would end it
 /// before the request that woke it.
 const LEAST_WAKE_SECONDS: u32 = 300;
 
+/// What a new sandbox's snapshot is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// A fresh boot, so its guest may begin to run before it is asked for.
+    Template,
+    /// Somebody's state, or a template with drives of this sandbox's own.
+    Snapshot,
+    Fork,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum How {
+    New(Origin),
+    Resume,
+    Reboot,
+}
+
 #[derive(Clone, Debug)]
 pub struct NewSandbox {
+    pub origin: Origin,
     pub template: TemplateId,
     pub alias: Option<String>,
     pub manifest: Arc<Manifest>,
@@ -51,6 +72,7 @@ pub(super) enum Created {
 
 impl Task {
     pub(super) async fn create(&mut self, new: NewSandbox) -> Result<Created> {
+        let phases = Phases::begin();
         let sandbox = Sandbox {
             id: self.id.clone(),
             template: new.template,
@@ -70,7 +92,9 @@ impl Task {
             Admission::Repeats(id) => return Ok(Created::Repeats(id)),
         }
         let length = TimeDelta::seconds(sandbox.settings.timeout_seconds.into());
-        let started = self.begin_run(sandbox, &new.manifest, false, length).await;
+        let started = self
+            .begin_run(sandbox, &new.manifest, How::New(new.origin), Some(length), phases)
+            .await;
         if started.is_err()
             && let Err(error) = self.remove(End::Killed).await
         {
@@ -92,43 +116,61 @@ impl Task {
             return Err(CommandError::Resize);
         }
         let length = TimeDelta::seconds(resume.timeout_seconds.into());
-        if self.run.is_some() {
+        if sandbox.pause().is_none() {
             let sandbox =
                 self.change(|sandbox| sandbox.end_at = sandbox.end_at.max(now() + length)).await?;
             return Ok(Connected { sandbox, resumed: false });
         }
         sandbox.machine = machine;
         sandbox.settings.timeout_seconds = resume.timeout_seconds;
-        Ok(Connected { sandbox: self.resume(sandbox, resume.reboot, length).await?, resumed: true })
+        Ok(Connected {
+            sandbox: self.resume(sandbox, resume.reboot, Some(length)).await?,
+            resumed: true,
+        })
     }
 
     /// The way in for traffic, after resuming the sandbox if it lets traffic do that.
     pub(super) async fn wake(&mut self) -> Result<Live> {
         let sandbox = self.sandbox().await?;
         match sandbox.pause() {
+            None if sandbox.is_asleep() && sandbox.end_at <= now() => {
+                self.act_when_due().await?;
+                return Box::pin(self.wake()).await;
+            }
+            None if sandbox.is_asleep() => self.rouse().await?,
             Some(pause) if pause.by_shutdown => self.act_when_due().await?,
             Some(pause) if pause.memory && sandbox.settings.auto_resume => {
                 let seconds = sandbox.settings.timeout_seconds.max(LEAST_WAKE_SECONDS);
-                self.resume(Sandbox::clone(&sandbox), false, TimeDelta::seconds(seconds.into()))
-                    .await?;
+                self.resume(
+                    Sandbox::clone(&sandbox),
+                    false,
+                    Some(TimeDelta::seconds(seconds.into())),
+                )
+                .await?;
             }
             _ => {}
         }
-        self.view.borrow().clone().ok_or(CommandError::Paused)
+        self.view.borrow().clone().and_then(Live::visiting).ok_or(CommandError::Paused)
     }
 
-    /// Resumes what a shutdown paused, with the time that it had left, or ends its retention.
+    /// Resumes what a shutdown paused, with the time that it had left, ends its retention, or
+    /// times it out in its sleep.
     pub(super) async fn act_when_due(&mut self) -> Result<()> {
         let mut sandbox = Sandbox::clone(&*self.sandbox().await?);
         if sandbox.due_at().is_none_or(|due| due > now()) {
+            // The two clocks may disagree by a little.
+            self.sleeper.send_replace(sandbox.is_asleep().then(|| Arc::new(sandbox)));
             return Ok(());
+        }
+        if sandbox.is_asleep() {
+            return Box::pin(self.act_on_timeout(sandbox.settings.on_timeout)).await;
         }
         let State::Paused(pause) = &mut sandbox.state else { return Ok(()) };
         if !std::mem::take(&mut pause.by_shutdown) {
             return self.remove(End::TimedOut).await;
         }
         let left = sandbox.end_at - pause.at;
-        let resumed = self.resume(sandbox.clone(), false, left).await;
+        let resumed = self.resume(sandbox.clone(), false, Some(left)).await;
         if resumed.is_err() {
             // It becomes an ordinary paused sandbox, and is not tried again unasked.
             self.parts.config.catalog.update_sandbox(&sandbox).await?;
@@ -136,15 +178,16 @@ impl Task {
         resumed.map(drop)
     }
 
-    async fn resume(
+    pub(super) async fn resume(
         &mut self,
         sandbox: Sandbox,
         reboot: bool,
-        length: TimeDelta,
+        length: Option<TimeDelta>,
     ) -> Result<Arc<Sandbox>> {
+        let (how, phases) = (if reboot { How::Reboot } else { How::Resume }, Phases::begin());
         let resumed = async {
-            let manifest = self.manifest(&sandbox.snapshot).await?;
-            self.begin_run(sandbox, &manifest, reboot, length).await
+            let manifest = Arc::new(self.manifest(&sandbox.snapshot).await?);
+            self.begin_run(sandbox, &manifest, how, length, phases).await
         };
         resumed.await.inspect_err(|error| self.report("cannot resume", error))
     }
@@ -158,18 +201,21 @@ impl Task {
         Ok(snapshot.manifest)
     }
 
+    /// Without a `length`, the run keeps the start and the deadline that are recorded.
     async fn begin_run(
         &mut self,
         mut sandbox: Sandbox,
-        manifest: &Manifest,
-        reboot: bool,
-        length: TimeDelta,
+        manifest: &Arc<Manifest>,
+        how: How,
+        length: Option<TimeDelta>,
+        mut phases: Phases,
     ) -> Result<Arc<Sandbox>> {
         let catalog = &self.parts.config.catalog;
         let (egress, _) = placeholders::fill(catalog, &sandbox.settings.outbound.egress).await?;
+        phases.ended("record");
         let mut defaults = manifest.defaults.clone();
         defaults.env.extend(sandbox.settings.env.clone());
-        let memory = manifest.memory.as_ref().filter(|_| !reboot);
+        let memory = manifest.memory.as_ref().filter(|_| how != How::Reboot);
         let start = Start {
             snapshot: manifest,
             machine: sandbox.machine,
@@ -182,12 +228,28 @@ impl Task {
             egress: &egress,
             mounts: &sandbox.settings.mounts,
             resumes: sandbox.state != State::Starting,
+            // Spare VMMs of a template's own are for its resumes and forks. Its starts have guests.
+            pooled: how != How::New(Origin::Template),
         };
-        let guest = Guest::start(&self.parts, start).await?;
+        let (guest, operation) = match self.adopt(manifest, how, &start, &mut phases).await {
+            Some(guest) => (guest, "start_pooled"),
+            None => {
+                let operation = match how {
+                    _ if memory.is_none() => "boot",
+                    How::New(Origin::Fork) => "fork",
+                    How::New(_) => "start",
+                    _ if length.is_none() => "wake",
+                    _ => "resume",
+                };
+                (Box::pin(Guest::start_timed(&self.parts, start, &mut phases)).await?, operation)
+            }
+        };
 
         sandbox.state = State::Running;
-        sandbox.started_at = now();
-        sandbox.end_at = sandbox.started_at + length;
+        if let Some(length) = length {
+            sandbox.started_at = now();
+            sandbox.end_at = sandbox.started_at + length;
+        }
         if let Err(error) = catalog.update_sandbox(&sandbox).await {
             guest.end(End::PlatformFault(error.to_string()));
             return Err(error.into());
@@ -195,9 +257,41 @@ impl Task {
         let how = if memory.is_some() { "restored" } else { "booted" };
         self.notes.log(LogLevel::Info, &format!("{how} from snapshot {}", manifest.id));
         let (due, sandbox) = (sandbox.end_at, Arc::new(sandbox));
-        self.run =
-            Some(Run { sandbox: Arc::clone(&sandbox), guest, due, sampled_until: Arc::default() });
+        let first_bytes = private_bytes(guest.process().pid());
+        self.run = Some(Run {
+            sandbox: Arc::clone(&sandbox),
+            guest,
+            due,
+            sampled_until: Arc::default(),
+            first_bytes,
+        });
         self.publish();
+        self.sleeper.send_replace(None);
+        phases.ended("publish");
+        self.parts.metrics.observe(operation, &phases);
         Ok(sandbox)
+    }
+
+    /// A guest from the template's pool. If that fails, an ordinary start may not, or says why.
+    async fn adopt(
+        &self,
+        manifest: &Arc<Manifest>,
+        how: How,
+        start: &Start<'_>,
+        phases: &mut Phases,
+    ) -> Option<Guest> {
+        if how != How::New(Origin::Template) || start.memory.is_none() {
+            return None;
+        }
+        self.parts.before_restore(manifest).await.ok()?;
+        let mut guest =
+            self.parts.pools.take_guest(manifest, *start.egress != Egress::default())?;
+        phases.ended("admit");
+        if let Err(error) = guest.adopt(start, phases).await {
+            tracing::warn!(sandbox = %self.id, "a pooled guest failed: {}", causes(&error));
+            guest.end(End::PlatformFault(error.to_string()));
+            return None;
+        }
+        Some(guest)
     }
 }

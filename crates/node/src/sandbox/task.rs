@@ -28,6 +28,7 @@ type Command = Box<dyn for<'a> FnOnce(&'a mut Task) -> BoxFuture<'a, ()> + Send>
 struct Handle {
     queue: mpsc::UnboundedSender<Command>,
     live: watch::Receiver<Option<Live>>,
+    asleep: watch::Receiver<Option<Arc<Sandbox>>>,
 }
 
 #[derive(Debug, Default)]
@@ -59,6 +60,15 @@ impl Tasks {
 
     pub fn all_live(&self) -> Vec<Live> {
         self.table().handles.values().filter_map(|handle| handle.live.borrow().clone()).collect()
+    }
+
+    /// The sandboxes that are running or asleep.
+    pub fn unpaused(&self) -> Vec<Arc<Sandbox>> {
+        let either = |handle: &Handle| {
+            let live = handle.live.borrow().as_ref().map(|live| Arc::clone(&live.sandbox));
+            live.or_else(|| handle.asleep.borrow().clone())
+        };
+        self.table().handles.values().filter_map(either).collect()
     }
 
     pub fn ids(&self) -> Vec<SandboxId> {
@@ -100,10 +110,11 @@ impl Tasks {
     fn spawn(&self, id: &SandboxId) -> Handle {
         let (queue, commands) = mpsc::unbounded_channel();
         let (view, live) = watch::channel(None);
+        let (sleeper, asleep) = watch::channel(None);
         let parts = Arc::clone(&self.parts);
-        let task = Task { id: id.clone(), parts, run: None, view, notes: Arc::default() };
+        let task = Task { id: id.clone(), parts, run: None, view, sleeper, notes: Arc::default() };
         self.parts.tasks.spawn(task.work(commands, self.clone()));
-        Handle { queue, live }
+        Handle { queue, live, asleep }
     }
 }
 
@@ -127,6 +138,8 @@ pub(super) struct Task {
     pub parts: Arc<Parts>,
     pub run: Option<Run>,
     pub view: watch::Sender<Option<Live>>,
+    /// Its record, while it is asleep.
+    pub sleeper: watch::Sender<Option<Arc<Sandbox>>>,
     pub notes: Arc<Notes>,
 }
 
@@ -138,6 +151,7 @@ pub(super) struct Run {
     /// The sandbox's end, or later if acting on that has failed.
     pub due: Time,
     pub sampled_until: Arc<AtomicI64>,
+    pub first_bytes: u64,
 }
 
 impl Task {
@@ -167,6 +181,18 @@ impl Task {
         if commands.is_empty() {
             self.save_notes().await;
         }
+        let asleep_until = self.sleeper.borrow().as_ref().map(|sandbox| sandbox.end_at);
+        if let Some(end) = asleep_until {
+            return tokio::select! {
+                biased;
+                () = tokio::time::sleep((end - now()).to_std().unwrap_or_default()) => {
+                    // If this fails, the catalog still has it as due.
+                    self.sleeper.send_replace(None);
+                    Some(Box::new(|task| task.act_when_due().map(drop).boxed()))
+                }
+                command = commands.recv() => command,
+            };
+        }
         let mut table = tasks.table();
         let command = commands.try_recv().ok();
         if command.is_none() {
@@ -186,10 +212,10 @@ impl Task {
         }
     }
 
-    /// Its run, or why it has none.
+    /// Its run, for which it is woken if it is asleep, or why it has none.
     pub async fn running(&mut self) -> Result<&mut Run> {
-        if self.run.is_none() {
-            self.sandbox().await?;
+        if self.run.is_none() && self.sandbox().await?.is_asleep() {
+            Box::pin(self.rouse()).await?;
         }
         self.run.as_mut().ok_or(CommandError::Paused)
     }
@@ -199,6 +225,8 @@ impl Task {
         self.view.send_replace(self.run.as_ref().map(|run| Live {
             sandbox: Arc::clone(&run.sandbox),
             route: run.guest.route().clone(),
+            pid: run.guest.process().pid(),
+            first_bytes: run.first_bytes,
             notes: Arc::clone(&self.notes),
             sampled_until: Arc::clone(&run.sampled_until),
         }));
@@ -215,6 +243,7 @@ impl Task {
     pub async fn remove(&mut self, why: End) -> Result<()> {
         let garbage = self.parts.config.catalog.remove_sandbox(&self.id).await?;
         self.end_run(why);
+        self.sleeper.send_replace(None);
         self.parts.config.volumes.forget(&self.id);
         *self.notes.journal() = Journal::default();
         self.parts.keeper.delete(garbage.ok_or(CommandError::NotFound)?);
@@ -236,13 +265,17 @@ impl Task {
     async fn time_out(&mut self) {
         let Some(run) = &mut self.run else { return };
         run.due = now() + RETRY_AFTER;
-        let result = match run.sandbox.settings.on_timeout {
-            OnTimeout::Kill => self.remove(End::TimedOut).await,
-            OnTimeout::Pause => self.pause(Keep::Everything, false).await,
-            OnTimeout::PauseDisk => self.pause(Keep::Disk, false).await,
-        };
-        if let Err(error) = result {
+        let action = run.sandbox.settings.on_timeout;
+        if let Err(error) = self.act_on_timeout(action).await {
             self.report("cannot act on its timeout", &error);
+        }
+    }
+
+    pub async fn act_on_timeout(&mut self, action: OnTimeout) -> Result<()> {
+        match action {
+            OnTimeout::Kill => self.remove(End::TimedOut).await,
+            OnTimeout::Pause => self.pause(Keep::Everything).await,
+            OnTimeout::PauseDisk => self.pause(Keep::Disk).await,
         }
     }
 

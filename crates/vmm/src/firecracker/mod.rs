@@ -2,21 +2,23 @@
 
 mod api;
 mod command;
+mod files;
 mod vm;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use aenv_types::{Platform, RuntimeKind};
+use aenv_types::{Machine, PAGE_SIZE, Platform, RuntimeKind};
 use async_trait::async_trait;
 
 use self::vm::FirecrackerVm;
-use crate::{Boot, Runtime, Spec, StartError, Vm, cpu};
+use crate::{Boot, Files, Known, Runtime, Spec, StartError, Vm, Waiting, cpu};
 
 #[derive(Debug)]
 pub struct Firecracker {
     binary: PathBuf,
     jailer: PathBuf,
     platform: Platform,
+    most_mappings: u64,
 }
 
 impl Firecracker {
@@ -29,7 +31,13 @@ impl Firecracker {
             version: version.join("."),
             cpu: cpu::host_model(),
         };
-        Self { binary, jailer, platform }
+        let most = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
+        Self {
+            binary,
+            jailer,
+            platform,
+            most_mappings: most.trim().parse().unwrap_or(65_530).max(2),
+        }
     }
 }
 
@@ -39,16 +47,27 @@ impl Runtime for Firecracker {
         &self.platform
     }
 
-    async fn boot(&self, spec: &Spec<'_>, boot: &Boot) -> Result<Box<dyn Vm>, StartError> {
-        Ok(Box::new(FirecrackerVm::boot(self, spec, boot).await?))
-    }
-
-    async fn restore(
+    async fn boot(
         &self,
         spec: &Spec<'_>,
-        memory: &Path,
-        devices: &[u8],
+        files: &Files<'_>,
+        boot: &Boot,
     ) -> Result<Box<dyn Vm>, StartError> {
-        Ok(Box::new(FirecrackerVm::restore(self, spec, memory, devices).await?))
+        Ok(Box::new(FirecrackerVm::spawn(self, spec).await?.boot(spec.machine, files, boot).await?))
+    }
+
+    async fn spawn(&self, spec: &Spec<'_>, _: Known<'_>) -> Result<Box<dyn Waiting>, StartError> {
+        Ok(Box::new(FirecrackerVm::spawn(self, spec).await?))
+    }
+
+    /// It maps its memory as it loads the devices, and reads and writes it at once.
+    fn maps_ahead(&self) -> bool {
+        false
+    }
+
+    /// It maps each reported block anew, and a process may have only so many mappings.
+    fn least_reported_order(&self, machine: Machine) -> u32 {
+        let blocks = (machine.memory_bytes() / PAGE_SIZE).div_ceil(self.most_mappings / 2);
+        blocks.next_power_of_two().ilog2()
     }
 }

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use aenv_types::Machine;
 use aenv_types::network::{TAP_NAME, guest_mac};
 use async_trait::async_trait;
 use hyper::Method;
@@ -9,9 +10,12 @@ use serde_json::{Value, json};
 
 use super::Firecracker;
 use super::api::Api;
-use super::command::{self, CHANGES, DISK, MODULES};
+use super::command;
+use super::files::{self, CHANGES, DISK, MODULES};
 use crate::error::{CALL_LIMIT, SAVE_LIMIT};
-use crate::{Boot, CallError, Pages, Process, SaveError, Saved, Spec, StartError, Vm, kernel};
+use crate::{
+    Boot, CallError, Files, Pages, Process, SaveError, Saved, Spec, StartError, Vm, Waiting, kernel,
+};
 
 const KERNEL: &str = "kernel";
 const INITRAMFS: &str = "initramfs";
@@ -23,24 +27,38 @@ const DEVICES: &str = "devices";
 pub(super) struct FirecrackerVm {
     process: Process,
     api: Api,
+    uid: Option<u32>,
     /// Firecracker clears its dirty bits as it saves. After a save that failed, nothing says
     /// which of those pages arrived, so the next one writes them all.
     in_doubt: bool,
 }
 
 impl FirecrackerVm {
-    pub async fn boot(vmm: &Firecracker, spec: &Spec<'_>, boot: &Boot) -> Result<Self, StartError> {
-        let jail = command::create_jail(vmm, spec)?;
-        let files = [(KERNEL, boot.kernel.as_path()), (INITRAMFS, boot.initramfs.as_path())];
-        let process = command::spawn(vmm, spec, jail, &files).await?;
+    pub async fn spawn(vmm: &Firecracker, spec: &Spec<'_>) -> Result<Self, StartError> {
+        let process = command::spawn(vmm, spec).await?;
+        match Api::connect(&process).await {
+            Ok(api) => Ok(Self { process, api, uid: spec.uid, in_doubt: false }),
+            Err(error) => Err(process.explain(error).await),
+        }
+    }
+
+    pub async fn boot(
+        self,
+        size: Machine,
+        files: &Files<'_>,
+        boot: &Boot,
+    ) -> Result<Self, StartError> {
+        let shared = [(KERNEL, boot.kernel.as_path()), (INITRAMFS, boot.initramfs.as_path())];
+        files::give(&self.process, self.uid, files, &shared).await.map_err(StartError::Files)?;
         let drive = |name: &str, read_only: bool| {
-            json!({
+            let drive = json!({
                 "drive_id": name, "path_on_host": name,
                 "is_root_device": false, "is_read_only": read_only,
-            })
+            });
+            (format!("/drives/{name}"), drive)
         };
         let machine = json!({
-            "vcpu_count": spec.machine.cpus, "mem_size_mib": spec.machine.memory_mib,
+            "vcpu_count": size.cpus, "mem_size_mib": size.memory_mib,
             "track_dirty_pages": true,
         });
         let source = json!({
@@ -49,46 +67,29 @@ impl FirecrackerVm {
         });
         let network =
             json!({"iface_id": "net", "host_dev_name": TAP_NAME, "guest_mac": guest_mac()});
-        let calls = vec![
-            ("/machine-config", machine),
-            ("/boot-source", source),
-            ("/drives/disk", drive(DISK, false)),
-            ("/drives/modules", drive(MODULES, true)),
-            ("/network-interfaces/net", network),
-            ("/actions", json!({"action_type": "InstanceStart"})),
+        let balloon = json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true});
+        let mut calls = vec![
+            ("/machine-config".into(), machine),
+            ("/boot-source".into(), source),
+            drive(DISK, false),
+            drive(MODULES, true),
         ];
-        Self::start(process, calls).await
+        calls.extend((0..files.drives.len()).map(|index| drive(&files::drive(index), false)));
+        calls.extend([
+            ("/network-interfaces/net".into(), network),
+            ("/balloon".into(), balloon),
+            ("/actions".into(), json!({"action_type": "InstanceStart"})),
+        ]);
+        self.start(calls).await
     }
 
-    pub async fn restore(
-        vmm: &Firecracker,
-        spec: &Spec<'_>,
-        memory: &Path,
-        devices: &[u8],
-    ) -> Result<Self, StartError> {
-        let jail = command::create_jail(vmm, spec)?;
-        jail.give(INCOMING, devices).map_err(StartError::Jail)?;
-        let process = command::spawn(vmm, spec, jail, &[(MEMORY, memory)]).await?;
-        let load = json!({
-            "snapshot_path": INCOMING,
-            "mem_backend": {"backend_type": "File", "backend_path": MEMORY},
-            "track_dirty_pages": true, "resume_vm": true,
-        });
-        Self::start(process, vec![("/snapshot/load", load)]).await
-    }
-
-    async fn start(process: Process, calls: Vec<(&str, Value)>) -> Result<Self, StartError> {
-        let ready = async {
-            let mut api = Api::connect(&process).await?;
-            for (path, body) in calls {
-                api.put(path, body).await?;
+    async fn start(mut self, calls: Vec<(String, Value)>) -> Result<Self, StartError> {
+        for (path, body) in calls {
+            if let Err(error) = self.api.put(&path, body).await {
+                return Err(self.process.explain(error).await);
             }
-            Ok(api)
-        };
-        match ready.await {
-            Ok(api) => Ok(Self { process, api, in_doubt: false }),
-            Err(error) => Err(process.explain(error).await),
         }
+        Ok(self)
     }
 
     async fn set_state(&mut self, state: &str) -> Result<(), CallError> {
@@ -98,6 +99,35 @@ impl FirecrackerVm {
     async fn create_snapshot(&mut self, kind: &str, memory: &str) -> Result<(), CallError> {
         let to = json!({"snapshot_type": kind, "snapshot_path": DEVICES, "mem_file_path": memory});
         self.api.call(Method::PUT, "/snapshot/create", to, SAVE_LIMIT).await
+    }
+}
+
+#[async_trait]
+impl Waiting for FirecrackerVm {
+    fn process(&self) -> &Process {
+        &self.process
+    }
+
+    fn memory_address(&self) -> Option<u64> {
+        None
+    }
+
+    async fn load(
+        self: Box<Self>,
+        files: &Files<'_>,
+        memory: &Path,
+        devices: &[u8],
+    ) -> Result<Box<dyn Vm>, StartError> {
+        self.process.jail.give(INCOMING, devices).map_err(StartError::Jail)?;
+        files::give(&self.process, self.uid, files, &[(MEMORY, memory)])
+            .await
+            .map_err(StartError::Files)?;
+        let load = json!({
+            "snapshot_path": INCOMING,
+            "mem_backend": {"backend_type": "File", "backend_path": MEMORY},
+            "track_dirty_pages": true, "resume_vm": true,
+        });
+        Ok(Box::new(self.start(vec![("/snapshot/load".into(), load)]).await?))
     }
 }
 

@@ -1,10 +1,13 @@
 //! A client for QEMU's monitor protocol.
 
-use std::io;
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
 
 use crate::CallError;
@@ -42,21 +45,58 @@ impl Api {
         within(limit, name, self.exchange(name, arguments, ends, false)).await.map(drop)
     }
 
+    /// Sends several calls and a descriptor at once, and waits for the last.
+    pub async fn call_all(
+        &mut self,
+        calls: &[(&str, Value)],
+        file: BorrowedFd<'_>,
+    ) -> Result<(), CallError> {
+        let first_id = self.last_id + 1;
+        let text: String =
+            calls.iter().map(|(name, arguments)| self.request(name, arguments)).collect();
+        let exchange = async {
+            let socket = self.stream.get_mut();
+            let sent = socket
+                .async_io(Interest::WRITABLE, || send_with(&*socket, text.as_bytes(), file))
+                .await?;
+            socket.write_all(&text.as_bytes()[sent..]).await?;
+            for ((name, _), id) in calls.iter().zip(first_id..) {
+                self.answer(name, id, |_| None, true).await?;
+            }
+            Ok(())
+        };
+        within(CALL_LIMIT, calls.last().map_or("", |call| call.0), exchange).await
+    }
+
+    fn request(&mut self, name: &str, arguments: &Value) -> String {
+        self.last_id += 1;
+        json!({"execute": name, "arguments": arguments, "id": self.last_id}).to_string()
+    }
+
     async fn exchange(
         &mut self,
         name: &str,
         arguments: Value,
         ends: impl Fn(&Value) -> Option<Result<(), String>>,
+        ended: bool,
+    ) -> Result<Value, CallError> {
+        let request = self.request(name, &arguments);
+        self.stream.write_all(request.as_bytes()).await?;
+        self.answer(name, self.last_id, ends, ended).await
+    }
+
+    async fn answer(
+        &mut self,
+        name: &str,
+        id: u64,
+        ends: impl Fn(&Value) -> Option<Result<(), String>>,
         mut ended: bool,
     ) -> Result<Value, CallError> {
         let refused = |message| CallError::Refused { call: name.to_owned(), message };
-        self.last_id += 1;
-        let request = json!({"execute": name, "arguments": arguments, "id": self.last_id});
-        self.stream.write_all(request.to_string().as_bytes()).await?;
         let mut reply = None;
         loop {
             let mut message = self.read().await?;
-            if message["id"] == self.last_id {
+            if message["id"] == id {
                 if let Some(error) = message["error"]["desc"].as_str() {
                     return Err(refused(error.to_owned()));
                 }
@@ -79,4 +119,11 @@ impl Api {
         }
         Ok(serde_json::from_slice(&line)?)
     }
+}
+
+fn send_with(socket: &UnixStream, bytes: &[u8], file: BorrowedFd<'_>) -> io::Result<usize> {
+    let (files, mut space) = ([file], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&files));
+    Ok(rustix::net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?)
 }

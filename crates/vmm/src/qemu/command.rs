@@ -1,20 +1,18 @@
 //! QEMU's command line. The devices and their order are part of every saved state.
 
-use std::path::Path;
-
 use aenv_types::network::{TAP_NAME, guest_mac};
 use serde_json::json;
 use tokio::process::Command;
 
-use super::{Accelerator, Qemu};
-use crate::{Boot, Spec, cpu, kernel};
+use super::{Accelerator, Qemu, disks};
+use crate::{Boot, Files, Known, Spec, cpu, kernel};
 
 pub(super) const MACHINE: &str = "microvm";
 
 #[derive(Clone, Copy)]
 pub(super) enum Origin<'a> {
-    Boot(&'a Boot),
-    Restore { memory: &'a Path, devices: &'a [u8] },
+    Boot { files: &'a Files<'a>, boot: &'a Boot },
+    Restore(Known<'a>),
 }
 
 /// The monitor's listening socket must be given as standard input.
@@ -26,7 +24,7 @@ pub(super) fn build(qemu: &Qemu, spec: &Spec<'_>, origin: Origin<'_>) -> Command
     command.args(["-chardev", "file,id=console,path=/proc/self/fd/1,append=on"]);
     command.args(["-serial", "chardev:console"]);
     add_machine(&mut command, qemu, spec);
-    add_devices(&mut command, spec);
+    add_devices(&mut command, spec, origin);
     add_origin(&mut command, qemu, spec, origin);
     if let Some(uid) = spec.uid {
         add_confinement(&mut command, qemu, uid);
@@ -46,41 +44,38 @@ fn add_machine(command: &mut Command, qemu: &Qemu, spec: &Spec<'_>) {
     command.args(["-m", &format!("{}M", spec.machine.memory_mib)]);
 }
 
-fn add_devices(command: &mut Command, spec: &Spec<'_>) {
+fn add_devices(command: &mut Command, spec: &Spec<'_>, origin: Origin<'_>) {
     command.args(["-global", "virtio-mmio.force-legacy=false"]);
-    for (name, path, read_only) in [("disk", spec.disk, false), ("modules", spec.modules, true)] {
-        let drive = json!({
-            "driver": "file", "node-name": name, "filename": path.to_string_lossy(),
-            "read-only": read_only, "discard": "unmap", "locking": "off",
-            // Other guests are using the modules drive's cached pages.
-            "drop-cache": false,
-        });
-        command.arg("-blockdev").arg(drive.to_string());
-        // The default for a full host disk is to stop the guest and tell nobody.
-        command.arg("-device").arg(format!("virtio-blk-device,drive={name},werror=report"));
+    match origin {
+        Origin::Boot { files, .. } | Origin::Restore(Known::Everything { files, .. }) => {
+            disks::add(command, files);
+        }
+        Origin::Restore(Known::Shared { modules, .. }) => {
+            disks::add_without_root(command, spec.machine, modules);
+        }
     }
     let mac = guest_mac();
     command.arg("-netdev").arg(format!("tap,id=net,ifname={TAP_NAME},script=no,downscript=no"));
     command
         .arg("-device")
         .arg(format!("virtio-net-device,netdev=net,mac={mac},guest_announce=off"));
+    command.args(["-device", "virtio-balloon-device,free-page-reporting=on"]);
 }
 
 fn add_origin(command: &mut Command, qemu: &Qemu, spec: &Spec<'_>, origin: Origin<'_>) {
     let size = spec.machine.memory_bytes();
     let memory = match origin {
-        Origin::Boot(boot) => {
+        Origin::Boot { boot, .. } => {
             command.arg("-kernel").arg(&boot.kernel).arg("-initrd").arg(&boot.initramfs);
             command.arg("-append").arg(kernel_arguments(qemu));
             json!({"qom-type": "memory-backend-ram", "id": "ram", "size": size})
         }
-        Origin::Restore { memory, .. } => {
+        Origin::Restore(Known::Everything { memory, .. } | Known::Shared { memory, .. }) => {
             command.args(["-incoming", "defer"]);
+            // The balloon refuses a backend that is `readonly`. See `filter`.
             json!({
                 "qom-type": "memory-backend-file", "id": "ram", "size": size,
                 "mem-path": memory.to_string_lossy(), "share": false,
-                // Other guests map this file. The guest still writes, to private copies.
-                "readonly": true, "rom": "off",
             })
         }
     };

@@ -2,19 +2,23 @@
 
 mod api;
 mod command;
+mod disks;
+mod filter;
 mod pages;
 mod state;
 mod vm;
+mod waiting;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use aenv_types::{Platform, RuntimeKind};
+use aenv_types::{Machine, Platform, RuntimeKind};
 use async_trait::async_trait;
 
 use self::command::Origin;
 use self::vm::QemuVm;
-use crate::{Boot, Runtime, Spec, StartError, Vm, cpu};
+use self::waiting::WaitingQemu;
+use crate::{Boot, Files, Known, Runtime, Spec, StartError, Vm, Waiting, cpu};
 
 /// Everything that the emulator has, less five-level paging, which lengthens each page walk.
 const EMULATED_CPU: &str = "max,la57=off";
@@ -64,16 +68,29 @@ impl Runtime for Qemu {
         &self.platform
     }
 
-    async fn boot(&self, spec: &Spec<'_>, boot: &Boot) -> Result<Box<dyn Vm>, StartError> {
-        Ok(Box::new(QemuVm::start(self, spec, Origin::Boot(boot)).await?))
-    }
-
-    async fn restore(
+    async fn boot(
         &self,
         spec: &Spec<'_>,
-        memory: &Path,
-        devices: &[u8],
+        files: &Files<'_>,
+        boot: &Boot,
     ) -> Result<Box<dyn Vm>, StartError> {
-        Ok(Box::new(QemuVm::start(self, spec, Origin::Restore { memory, devices }).await?))
+        Ok(Box::new(QemuVm::spawn(self, spec, Origin::Boot { files, boot }).await?))
+    }
+
+    async fn spawn(
+        &self,
+        spec: &Spec<'_>,
+        known: Known<'_>,
+    ) -> Result<Box<dyn Waiting>, StartError> {
+        let vm = QemuVm::spawn(self, spec, Origin::Restore(known)).await?;
+        Ok(Box::new(WaitingQemu { vm, lacks_disk: matches!(known, Known::Shared { .. }) }))
+    }
+
+    fn maps_ahead(&self) -> bool {
+        true
+    }
+
+    fn least_reported_order(&self, _: Machine) -> u32 {
+        0
     }
 }

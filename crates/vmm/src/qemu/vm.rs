@@ -11,64 +11,58 @@ use serde_json::{Value, json};
 
 use super::api::Api;
 use super::command::{self, Origin};
-use super::{Qemu, pages, state};
-use crate::error::{CALL_LIMIT, SAVE_LIMIT};
+use super::{Qemu, filter, pages};
+use crate::error::SAVE_LIMIT;
 use crate::jail::{Jail, with_short_path};
 use crate::{CallError, Pages, Process, SaveError, Saved, Spec, StartError, Vm};
 
 const MONITOR: &str = "monitor";
-const INCOMING: &str = "incoming";
 const DEVICES: &str = "devices";
 
 #[derive(Debug)]
 pub(super) struct QemuVm {
-    process: Process,
-    api: Api,
+    pub process: Process,
+    pub api: Api,
+    pub memory_address: u64,
     memory_bytes: u64,
 }
 
 impl QemuVm {
-    pub async fn start(
+    pub async fn spawn(
         qemu: &Qemu,
         spec: &Spec<'_>,
         origin: Origin<'_>,
     ) -> Result<Self, StartError> {
         let jail = spec.jails.create(Path::new("root")).map_err(StartError::Jail)?;
         std::os::unix::fs::chown(&jail.root, spec.uid, spec.uid).map_err(StartError::Jail)?;
-        if let Origin::Restore { devices, .. } = origin {
-            let stream = state::as_migration(devices).ok_or(StartError::ForeignState)?;
-            jail.give(INCOMING, &stream).map_err(StartError::Jail)?;
-        }
         let (listener, monitor) = monitor_socket(&jail).map_err(StartError::Jail)?;
         let mut command = command::build(qemu, spec, origin);
         command.stdin(listener);
-        let process = Process::spawn(command, jail, spec.namespace, || Ok(())).await?;
+        let memory_bytes = spec.machine.memory_bytes();
+        let maps_file = matches!(origin, Origin::Restore(_));
+        let prepare = move || if maps_file { filter::install(memory_bytes) } else { Ok(()) };
+        let process = Process::spawn(command, jail, spec.namespace, prepare).await?;
 
         let ready = async {
             let mut api = Api::connect(monitor).await?;
-            if let Origin::Restore { .. } = origin {
-                let from = json!({"uri": format!("file:{INCOMING}")});
-                let resumed = |event: &Value| (event["event"] == "RESUME").then_some(Ok(()));
-                api.call_until("migrate-incoming", from, CALL_LIMIT, resumed).await?;
-            }
-            Ok(api)
+            Ok((memory_address(&mut api).await?, api))
         };
         match ready.await {
-            Ok(api) => Ok(Self { process, api, memory_bytes: spec.machine.memory_bytes() }),
+            Ok((memory_address, api)) => Ok(Self { process, api, memory_address, memory_bytes }),
             Err(error) => Err(process.explain(error).await),
         }
     }
+}
 
-    /// Where the guest's memory starts in QEMU's address space.
-    async fn memory_address(&mut self) -> Result<u64, SaveError> {
-        // Firmware overlays the first mebibyte.
-        let question = json!({"command-line": format!("gpa2hva {MIB:#x}")});
-        let reply = self.api.call("human-monitor-command", question).await?;
-        let digits = reply.as_str().and_then(|text| text.trim().rsplit_once(" is 0x"));
-        digits
-            .and_then(|(_, digits)| u64::from_str_radix(digits, 16).ok()?.checked_sub(MIB))
-            .ok_or_else(|| SaveError::Pages(io::Error::other(format!("QEMU answered {reply}"))))
-    }
+/// Where the guest's memory starts in QEMU's address space.
+async fn memory_address(api: &mut Api) -> Result<u64, CallError> {
+    // Firmware overlays the first mebibyte.
+    let call = format!("gpa2hva {MIB:#x}");
+    let reply = api.call("human-monitor-command", json!({"command-line": call})).await?;
+    let digits = reply.as_str().and_then(|text| text.trim().rsplit_once(" is 0x"));
+    digits
+        .and_then(|(_, digits)| u64::from_str_radix(digits, 16).ok()?.checked_sub(MIB))
+        .ok_or_else(|| CallError::Refused { call, message: reply.to_string() })
 }
 
 /// Connects before QEMU exists, so that nothing has to wait for its socket to appear.
@@ -101,8 +95,7 @@ impl Vm for QemuVm {
         self.api.call("xen-save-devices-state", to).await?;
         let devices = self.process.jail.take(DEVICES).map_err(SaveError::Devices)?;
 
-        let (pid, length) = (self.process.pid(), self.memory_bytes);
-        let address = self.memory_address().await?;
+        let (pid, address, length) = (self.process.pid(), self.memory_address, self.memory_bytes);
         let scan = tokio::task::spawn_blocking(move || pages::written(pid, address, length));
         let ranges = scan.await.map_err(io::Error::other).flatten().map_err(SaveError::Pages)?;
         Ok(Saved { devices, pages: Pages::InProcess { pid, address, ranges } })

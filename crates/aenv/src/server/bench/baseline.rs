@@ -1,19 +1,21 @@
 //! The same guest on the same VMM, over plain files, with no server, daemon or jail in between.
 
 use std::sync::Arc;
+use std::time::Instant;
 
+use aenv_disks::Disks;
 use aenv_net::{Authority, Link, Network};
-use aenv_store::Store;
 use aenv_types::network::Egress;
 use aenv_types::{Machine, Manifest, Platform, RuntimeKind, agent};
-use aenv_vmm::{Jails, Runtime, Spec};
-use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use aenv_vmm::{Files, Jails, Known, Runtime, Spec, Vm};
+use anyhow::{Context, Result};
+use futures_util::future::{join_all, try_join_all};
 use tempfile::TempDir;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::report::{Measure, Samples};
-use super::{COMMAND, GAP};
+use super::direct::Agent;
+use super::measure::Measure;
+use super::report::Samples;
+use super::rig::{COMMAND, start};
 use crate::data_dir::DataDir;
 use crate::failure::hinted;
 use crate::server::runtime::{self, Wanted};
@@ -31,7 +33,7 @@ impl Baseline {
     pub async fn prepare(
         args: &runtime::Args,
         data_dir: &DataDir,
-        store: &Store,
+        disks: &Disks,
         manifest: &Manifest,
     ) -> Result<Self> {
         let memory = manifest.memory.as_ref().context("this snapshot has no memory to restore")?;
@@ -61,9 +63,9 @@ impl Baseline {
             ("modules", std::slice::from_ref(&memory.system.modules), memory.system.modules_bytes),
         ];
         for (name, layers, size) in stacks {
-            aenv_disks::flatten(store, layers, size, &files.path().join(name))?;
+            disks.flatten(layers, size, &files.path().join(name)).await?;
         }
-        let devices = store.get(&memory.devices)?;
+        let devices = disks.read_small(&memory.devices).await?;
         let jails = Jails::mount(&files.path().join("jails"))?;
         let network = aenv_net::Config {
             instance: format!("{}b", data_dir.instance()),
@@ -87,41 +89,64 @@ impl Baseline {
         self.runtime.platform()
     }
 
-    pub async fn round(&self, samples: &mut Samples) -> Result<()> {
-        let link = self.network.take(&Egress::closed()).await?;
+    async fn link(&self) -> Result<Link> {
+        Ok(self.network.take(&Egress::closed()).await?)
+    }
+
+    /// Gives a guest that has run the first command, and when its vCPUs began to run.
+    async fn restore(&self, link: Link) -> Result<(Bare, Instant)> {
         let file = |name| self.files.path().join(name);
         let (disk, modules, memory, changes) =
             (file("disk"), file("modules"), file("memory"), file("changes"));
-        let namespace = link.namespace();
         let spec = Spec {
             machine: self.machine,
             jails: &self.jails,
             uid: None,
-            namespace,
-            disk: &disk,
-            modules: &modules,
-            changes: &changes,
+            namespace: link.namespace(),
         };
+        let files = Files { disk: &disk, modules: &modules, drives: Vec::new(), changes: &changes };
+        let waiting =
+            self.runtime.spawn(&spec, Known::Everything { files: &files, memory: &memory }).await?;
+        let vm = waiting.load(&files, &memory, &self.devices).await?;
+        let running = Instant::now();
+        let mut agent = Agent(link.dialer().dial(agent::PORT).await?);
+        agent.run(COMMAND).await?;
+        Ok((Bare { vm, agent, _link: link }, running))
+    }
 
-        let clock = super::report::start(GAP).await;
-        let mut vm = self.runtime.restore(&spec, &memory, &self.devices).await?;
-        samples.add(Measure::BareRestore, clock);
-        run_command(&link).await?;
-        samples.add(Measure::BareFirstResult, clock);
+    /// It writes to the one disk, so it must be the last.
+    pub async fn used_guest(&self) -> Result<Bare> {
+        Ok(self.restore(self.link().await?).await?.0)
+    }
+
+    pub async fn round(&self, samples: &mut Samples) -> Result<()> {
+        let link = self.link().await?;
+        let clock = start().await;
+        let (mut bare, running) = self.restore(link).await?;
+        samples.add(Measure::BareFirstResult, clock.elapsed());
+        samples.add(Measure::BareRestore, running - clock);
 
         // The first save also maps in every page that the guest has not touched. Timing the second
         // leaves that out, as for a guest that was booted and not restored.
         for timed in [false, true] {
-            let clock = super::report::start(GAP).await;
-            vm.stop().await?;
-            vm.save_stock().await?;
+            let clock = start().await;
+            bare.vm.stop().await?;
+            bare.vm.save_stock().await?;
             if timed {
-                samples.add(Measure::StockSave, clock);
+                samples.add(Measure::StockSave, clock.elapsed());
             }
-            vm.proceed().await?;
+            bare.vm.proceed().await?;
         }
-        vm.process().kill();
-        vm.process().ended().await;
+        bare.end().await;
+        Ok(())
+    }
+
+    pub async fn burst(&self, samples: &mut Samples, count: u32) -> Result<()> {
+        let links = try_join_all((0..count).map(|_| self.link())).await?;
+        let clock = start().await;
+        let guests = try_join_all(links.into_iter().map(|link| self.restore(link))).await?;
+        samples.add(Measure::BareBurst, clock.elapsed());
+        join_all(guests.into_iter().map(|guest| guest.0.end())).await;
         Ok(())
     }
 
@@ -130,27 +155,19 @@ impl Baseline {
     }
 }
 
-/// Asks the agent directly, in HTTP/1.0, which ends the reply by closing the connection.
-async fn run_command(link: &Link) -> Result<()> {
-    let message =
-        json!({"process": {"cmd": "/bin/bash", "args": ["-l", "-c", COMMAND]}, "stdin": false})
-            .to_string();
-    let frame =
-        [&[0][..], &u32::try_from(message.len())?.to_be_bytes(), message.as_bytes()].concat();
-    let head = format!(
-        "POST /process.Process/Start HTTP/1.0\r\ncontent-type: application/connect+json\r\ncontent-length: {}\r\n\r\n",
-        frame.len()
-    );
-    let mut stream = link.dialer().dial(agent::PORT).await?;
-    stream.write_all(&[head.as_bytes(), &frame].concat()).await?;
-    let mut reply = Vec::new();
-    // The result is there with the end event. Waiting for the close would slow the baseline.
-    while !String::from_utf8_lossy(&reply).contains(r#""exited":true"#) {
-        ensure!(
-            stream.read_buf(&mut reply).await? > 0,
-            "the command failed: {}",
-            reply.escape_ascii()
-        );
+pub struct Bare {
+    vm: Box<dyn Vm>,
+    pub agent: Agent,
+    _link: Link,
+}
+
+impl Bare {
+    pub fn pid(&self) -> u32 {
+        self.vm.process().pid()
     }
-    Ok(())
+
+    pub async fn end(self) {
+        self.vm.process().kill();
+        self.vm.process().ended().await;
+    }
 }

@@ -2,35 +2,71 @@
 
 mod baseline;
 mod builds;
+mod bursts;
+mod captures;
+mod density;
+mod direct;
 mod disk;
+mod host;
+mod latency;
 mod loading;
-mod operations;
+mod measure;
+mod plot;
 mod report;
+mod rig;
+mod scale;
 
-use std::time::Duration;
+use std::path::PathBuf;
 
-use aenv_catalog::Catalog;
-use aenv_store::Store;
-use aenv_types::{Manifest, SandboxId};
-use anyhow::{Context, Result};
-use indicatif::ProgressBar;
-use serde_json::json;
+use anyhow::{Context, Result, anyhow};
 
-use self::baseline::Baseline;
 use self::report::{Report, Samples};
+use self::rig::Rig;
 use super::{claim, runtime};
 use crate::Global;
 use crate::local::LocalServer;
 
-/// The first command of every guest, bare or not. The SDKs run it as `bash -l -c true`.
-const COMMAND: &str = "true";
-/// Rounds that fill caches and are not counted, for the baselines and the server alike.
-const WARM_UP_ROUNDS: u32 = 2;
-/// Left before each timed step, so that it does not pay for tidying up after the one before.
-const GAP: Duration = Duration::from_millis(150);
+#[derive(Debug, clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Args {
+    #[command(subcommand)]
+    suite: Option<Suite>,
+    #[command(flatten)]
+    latency: latency::Args,
+    #[command(flatten)]
+    subject: Subject,
+}
+
+#[derive(Debug, clap::Args)]
+struct Subject {
+    /// The template to start
+    #[arg(long, default_value = "base", value_name = "NAME")]
+    template: String,
+    /// Draw the times and their phases in this SVG file
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+    #[command(flatten)]
+    runtime: runtime::Args,
+}
+
+#[derive(Debug, clap::Args)]
+struct On<T: clap::Args> {
+    #[command(flatten)]
+    args: T,
+    #[command(flatten)]
+    subject: Subject,
+}
 
 #[derive(Debug, clap::Subcommand)]
 enum Suite {
+    /// Time snapshots of guests that have written much to their disk or their memory
+    Captures(On<captures::Args>),
+    /// Time forks into 16, bursts on new templates, and starts beside busy siblings
+    Bursts(On<bursts::Args>),
+    /// Measure idle sandboxes, and how much memory comes back; it drops the host's page cache
+    Density(On<density::Args>),
+    /// Create many sandboxes at once, and time starts beside many paused ones
+    Scale(On<scale::Args>),
     /// Measure starts with an empty cache: bytes fetched, and what prefetch saves
     Loading(loading::Args),
     /// Run fio on the disk daemon's exports, beside qemu-storage-daemon's
@@ -39,75 +75,52 @@ enum Suite {
     Builds(builds::Args),
 }
 
-#[derive(Debug, clap::Args)]
-#[command(args_conflicts_with_subcommands = true)]
-pub struct Args {
-    #[command(subcommand)]
-    suite: Option<Suite>,
-    /// The template to start
-    #[arg(long, default_value = "base", value_name = "NAME")]
-    template: String,
-    /// How many times to measure each thing
-    #[arg(long, default_value_t = 50, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    samples: u32,
-    #[command(flatten)]
-    runtime: runtime::Args,
-}
-
 pub async fn run(args: &Args, global: &Global) -> Result<()> {
     claim::require_root("bench")?;
     match &args.suite {
-        Some(Suite::Loading(args)) => return loading::run(args, global).await,
-        Some(Suite::Disk(args)) => return disk::run(args, global).await,
-        Some(Suite::Builds(args)) => return builds::run(args, global).await,
-        None => {}
-    }
-    let server = LocalServer::find(global.data_dir.as_deref())
-        .context("the baselines need the server's own machine")?;
-    let client = aenv_client::Client::new(&server.url, &server.key()?)?;
-    let catalog = Catalog::open(&server.data_dir.catalog()).await?;
-    let store = Store::open(&server.data_dir.store())?;
-
-    // The snapshot that sandboxes really start from, which may be a variant of the template.
-    let probe = client.create(&args.template, json!({})).await?;
-    let manifest = latest_snapshot(&catalog, probe.id()).await;
-    probe.kill().await?;
-    let manifest = manifest?;
-    let baseline = Baseline::prepare(&args.runtime, &server.data_dir, &store, &manifest).await?;
-
-    let operations = operations::Operations {
-        client: &client,
-        catalog: &catalog,
-        store: &store,
-        template: &args.template,
-    };
-    let bar = ProgressBar::new((WARM_UP_ROUNDS + args.samples).into());
-    let measured = async {
-        let mut samples = Samples::default();
-        for round in 0..WARM_UP_ROUNDS + args.samples {
-            if round == WARM_UP_ROUNDS {
-                samples = Samples::default();
-            }
-            // Taking turns gives both the same noise.
-            baseline.round(&mut samples).await.context("a baseline failed")?;
-            operations.round(&mut samples).await?;
-            bar.inc(1);
+        None => {
+            args.subject.run(global, async |rig| latency::measure(&args.latency, rig).await).await
         }
-        Ok(samples)
-    };
-    let samples = tokio::select! {
-        samples = measured => samples,
-        () = super::serve::stop_signal()? => Err(anyhow::anyhow!("interrupted")),
-    };
-    bar.finish_and_clear();
-    let platform = baseline.platform().clone();
-    baseline.finish().await;
-    Report::new(&args.template, manifest.machine, platform, &samples?).print(global);
-    Ok(())
+        Some(Suite::Captures(on)) => {
+            on.subject.run(global, async |rig| captures::measure(&on.args, rig).await).await
+        }
+        Some(Suite::Bursts(on)) => {
+            on.subject.run(global, async |rig| bursts::measure(&on.args, rig).await).await
+        }
+        Some(Suite::Density(on)) => {
+            on.subject.run(global, async |rig| density::measure(&on.args, rig).await).await
+        }
+        Some(Suite::Scale(on)) => {
+            on.subject.run(global, async |rig| scale::measure(&on.args, rig).await).await
+        }
+        Some(Suite::Loading(args)) => loading::run(args, global).await,
+        Some(Suite::Disk(args)) => disk::run(args, global).await,
+        Some(Suite::Builds(args)) => builds::run(args, global).await,
+    }
 }
 
-async fn latest_snapshot(catalog: &Catalog, sandbox: &str) -> Result<Manifest> {
-    let sandbox =
-        catalog.sandbox(&sandbox.parse::<SandboxId>()?).await?.context("the sandbox has gone")?;
-    Ok(catalog.snapshot(&sandbox.snapshot).await?.context("its snapshot has gone")?.manifest)
+impl Subject {
+    async fn run(
+        &self,
+        global: &Global,
+        measure: impl AsyncFnOnce(&Rig) -> Result<Samples>,
+    ) -> Result<()> {
+        let server = LocalServer::find(global.data_dir.as_deref())
+            .context("the baselines need the server's own machine")?;
+        let stop = super::serve::stop_signal()?;
+        let rig = Rig::prepare(server, &self.template, &self.runtime).await?;
+        let samples = tokio::select! {
+            samples = measure(&rig) => samples,
+            () = stop => Err(anyhow!("interrupted")),
+        };
+        let (machine, platform) = (rig.manifest.machine, rig.baseline.platform().clone());
+        let finished = rig.finish().await;
+        let report = Report::new(&self.template, machine, platform, samples?);
+        report.print(global);
+        if let Some(file) = &self.plot {
+            std::fs::write(file, plot::svg(&report))
+                .with_context(|| format!("cannot write {}", file.display()))?;
+        }
+        finished
+    }
 }

@@ -1,0 +1,61 @@
+//! What the kernel says that processes use. Sizes are in MiB.
+
+use std::fs;
+use std::time::Duration;
+
+use aenv_types::Machine;
+use anyhow::{Context, Result};
+
+fn mib(text: &str, field: &str) -> Result<f64> {
+    let line = text.lines().find_map(|line| line.strip_prefix(field));
+    let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<f64>().ok());
+    Ok(kib.with_context(|| format!("the kernel does not give {field}"))? / 1024.0)
+}
+
+/// Not even in use as a cache.
+pub fn free() -> Result<f64> {
+    mib(&fs::read_to_string("/proc/meminfo")?, "MemFree:")
+}
+
+pub fn private(pid: u32) -> Result<f64> {
+    mib(&fs::read_to_string(format!("/proc/{pid}/status"))?, "RssAnon:")
+}
+
+/// The part of a VMM's private memory that is its guest's. It is all of it where the guest's
+/// mapping has been cut to pieces, as by Firecracker's balloon.
+pub fn private_to_guest(pid: u32, machine: Machine) -> Result<f64> {
+    let maps = fs::read_to_string(format!("/proc/{pid}/smaps"))?;
+    let is_guest =
+        |map: &&str| mib(map, "Size:").is_ok_and(|size| size == f64::from(machine.memory_mib));
+    maps.split("VmFlags:").find(is_guest).map_or_else(|| private(pid), |map| mib(map, "Anonymous:"))
+}
+
+pub fn processor_time(pid: u32) -> Result<Duration> {
+    let threads = fs::read_dir(format!("/proc/{pid}/task"))?.flatten();
+    let stats =
+        threads.filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
+    Ok(Duration::from_nanos(
+        stats.filter_map(|stat| stat.split(' ').next()?.parse::<u64>().ok()).sum(),
+    ))
+}
+
+/// The processes that `pid` has started.
+pub fn children(pid: u32) -> Result<Vec<u32>> {
+    let parent_of = |child: &u32| {
+        let status = fs::read_to_string(format!("/proc/{child}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+    };
+    let all = fs::read_dir("/proc")?
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    Ok(all.filter(|child| parent_of(child) == Some(pid)).collect())
+}
+
+pub fn is_disk_daemon(pid: u32) -> bool {
+    let arguments = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    arguments.split(|&byte| byte == 0).any(|argument| argument == b"disk-daemon")
+}
+
+pub fn mounts() -> Result<usize> {
+    Ok(fs::read_to_string("/proc/self/mounts")?.lines().count())
+}

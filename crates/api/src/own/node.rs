@@ -1,0 +1,45 @@
+//! The node's memory, pools and metrics.
+
+use aenv_types::server::{NodeStatus, PoolSize};
+use axum::Json;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use utoipa_axum::routes;
+
+use crate::Shared;
+use crate::error::Result;
+use crate::extract::{Body, Path};
+use crate::router::Routes;
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub(super) fn routes() -> Routes {
+    Routes::new().routes(routes!(status)).routes(routes!(set_pool)).routes(routes!(metrics))
+}
+
+/// What the node's memory is spent on.
+#[utoipa::path(get, path = "/aenv/v1/node", responses((status = 200, body = Object)))]
+async fn status(State(api): Shared) -> Json<NodeStatus> {
+    Json(api.control.node_status())
+}
+
+/// Keep guests of a template ready, whatever the demand, until the server stops.
+///
+/// The body has `size`, which is null to follow demand again, and may have `restricted`.
+#[utoipa::path(put, path = "/aenv/v1/pools/{template}", params(("template" = String, Path)),
+    request_body = Object, responses((status = 204)))]
+async fn set_pool(
+    State(api): Shared,
+    Path(template): Path<String>,
+    Body(size): Body<PoolSize>,
+) -> Result<StatusCode> {
+    api.control.set_pool(&template, size).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Metrics for Prometheus.
+#[utoipa::path(get, path = "/metrics", responses((status = 200, body = String, content_type = "application/openmetrics-text")))]
+async fn metrics(State(api): Shared) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, OPEN_METRICS)], api.control.metrics())
+}

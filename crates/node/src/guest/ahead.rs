@@ -1,0 +1,74 @@
+//! A guest that is restored before anybody has asked for it, and made somebody's later.
+
+use std::sync::Arc;
+
+use aenv_types::agent::Identity;
+use aenv_types::network::Egress;
+use aenv_types::{Manifest, SandboxId, TemplateId};
+
+use super::restore::serve_volumes;
+use super::{End, Guest, RestoreError, SpareKind, Start};
+use crate::metrics::Phases;
+use crate::parts::Parts;
+
+impl Guest {
+    /// Restores a template, and takes it through a start and a command: that faults its pages in,
+    /// and has an emulator translate the code. Unless it is `restricted` it has the default policy.
+    pub async fn start_ahead(
+        parts: &Arc<Parts>,
+        template: &Manifest,
+        restricted: bool,
+    ) -> Result<Self, RestoreError> {
+        let egress = if restricted { Egress::closed() } else { Egress::default() };
+        let start = Start { egress: &egress, ..Start::anonymous(template) };
+        parts.before_restore(template).await?;
+        let mut guest = Self::start_admitted(parts, start, &mut Phases::begin()).await?;
+        // A template's own services could take a stand-in for the real thing.
+        guest.identity = (template.defaults.startup.is_none())
+            .then(|| Identity { sandbox: SandboxId::random(), template: TemplateId::random() });
+        let warmed = async {
+            guest.refresh().await?;
+            guest.warm_up().await?;
+            guest.refresh().await
+        };
+        if let Err(error) = warmed.await {
+            guest.end(End::PlatformFault(error.to_string()));
+            return Err(error.into());
+        }
+        Ok(guest)
+    }
+
+    /// Gives a guest from [`Self::start_ahead`] its policy, identity, time and entropy.
+    pub async fn adopt(
+        &mut self,
+        start: &Start<'_>,
+        phases: &mut Phases,
+    ) -> Result<(), RestoreError> {
+        if *start.egress != Egress::default() && *start.egress != Egress::closed() {
+            let set = self.link.set_first_egress(start.egress).await;
+            set.map_err(|error| RestoreError::Network(error.into()))?;
+        }
+        self.volumes = serve_volumes(&self.parts, start, &self.link)?;
+        phases.ended("network");
+        self.identity = start.identity.clone();
+        self.defaults = start.defaults.clone();
+        self.trusts_egress = !start.egress.headers.is_empty();
+        self.mounts = start.mounts.to_vec();
+        self.parent = Some(start.snapshot.id.clone());
+        self.route.activity.reopen();
+        self.init(false, super::agent::START_LIMIT).await?;
+        phases.ended("agent");
+        Ok(())
+    }
+
+    /// The kind of spare VMM that a restore of its next capture is likely to want.
+    pub fn spare_kind(&self) -> Option<SpareKind> {
+        let fits = self.drives.is_empty() && !self.files.mapped.is_empty();
+        (fits || !self.parts.config.runtime.maps_ahead())
+            .then(|| SpareKind::new(&self.parts, self.machine, &self.system, &self.files.mapped))
+    }
+
+    pub async fn page_out(&self) -> Result<(), aenv_disks::DisksError> {
+        self.files.page_out().await
+    }
+}

@@ -1,0 +1,91 @@
+//! The files that the disk daemon serves to one guest.
+
+use aenv_disks::{DisksError, Export};
+use aenv_types::agent::drive_bytes;
+use aenv_types::{BlobId, MIB, Memory, causes};
+use futures_util::future::try_join_all;
+
+use super::Start;
+use crate::parts::Parts;
+
+/// Up to this much of a snapshot's own memory is written over the file that its siblings map.
+/// More would take longer than loading it on demand.
+const MOST_WRITTEN_ON_RESUME: u64 = 32 * MIB;
+/// For a snapshot that many may start from, each of which would have a copy.
+const MOST_WRITTEN_ON_START: u64 = 6 * MIB;
+
+#[derive(Debug)]
+pub(super) struct Files {
+    pub disk: Export,
+    pub modules: Export,
+    pub drives: Vec<Export>,
+    /// Receives the changed pages.
+    pub recorder: Export,
+    /// Absent after a cold boot.
+    pub memory: Option<Export>,
+    /// The layers of `memory`. The snapshot's others must be written into the VMM.
+    pub mapped: Vec<BlobId>,
+}
+
+impl Files {
+    pub async fn attach(parts: &Parts, start: &Start<'_>) -> Result<Self, DisksError> {
+        let (disks, export) = (&parts.config.disks, parts.config.disk_export);
+        let system = start.system(parts);
+        let bytes = start.machine.memory_bytes();
+        let memory = async {
+            let Some(memory) = start.memory else {
+                return Ok((disks.recorder(&[], bytes).await?, None, Vec::new()));
+            };
+            let recorder = disks.recorder(&memory.layers, bytes).await?;
+            let mapped = to_map(parts, start, memory, &recorder).await?;
+            Ok((recorder, Some(disks.shared(mapped, bytes).await?), mapped.to_vec()))
+        };
+        let drives = start.snapshot.drives.iter().enumerate();
+        let drives =
+            drives.map(|(at, drive)| disks.drive_as(export, &drive.layers, drive_bytes(at)));
+        let (disk, modules, drives, (recorder, memory, mapped)) = tokio::try_join!(
+            disks.drive_as(export, &start.snapshot.disk, start.machine.disk_bytes()),
+            disks.shared(std::slice::from_ref(&system.modules), system.modules_bytes),
+            try_join_all(drives),
+            memory,
+        )?;
+        Ok(Self { disk, modules, drives, recorder, memory, mapped })
+    }
+
+    pub fn paths(&self) -> aenv_vmm::Files<'_> {
+        aenv_vmm::Files {
+            disk: self.disk.path(),
+            modules: self.modules.path(),
+            drives: self.drives.iter().map(Export::path).collect(),
+            changes: self.recorder.path(),
+        }
+    }
+
+    /// Has the host's cache of what the guest has written dropped, in the background.
+    pub async fn page_out(&self) -> Result<(), DisksError> {
+        let written = [&self.disk, &self.recorder].into_iter().chain(&self.drives);
+        try_join_all(written.map(Export::page_out)).await.map(drop)
+    }
+
+    pub async fn release(self) {
+        let all = [self.disk, self.modules, self.recorder].into_iter();
+        for export in all.chain(self.drives).chain(self.memory) {
+            if let Err(error) = export.release().await {
+                tracing::warn!("cannot release a guest's file: {}", causes(&error));
+            }
+        }
+    }
+}
+
+/// The page cache is per file, so mapping the template's own keeps its pages shared and warm.
+async fn to_map<'a>(
+    parts: &Parts,
+    start: &Start<'_>,
+    Memory { layers, shared, .. }: &'a Memory,
+    recorder: &Export,
+) -> Result<&'a [BlobId], DisksError> {
+    let most = if start.resumes { MOST_WRITTEN_ON_RESUME } else { MOST_WRITTEN_ON_START };
+    let possible =
+        parts.config.runtime.maps_ahead() && !shared.is_empty() && layers.starts_with(shared);
+    Ok(if possible && recorder.bytes_above(shared.len()).await? <= most { shared } else { layers })
+}

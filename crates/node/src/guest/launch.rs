@@ -1,0 +1,154 @@
+//! Getting a VMM to run a guest: by booting one, or by loading one that may have been spawned ahead.
+
+use std::time::Duration;
+
+use aenv_disks::Export;
+use aenv_net::Link;
+use aenv_types::agent::READY_LINE;
+use aenv_types::network::Egress;
+use aenv_types::{BlobId, Machine, Memory, System};
+use aenv_vmm::{Known, Process, Spec, Vm, Waiting};
+
+use super::{Files, RestoreError, Start};
+use crate::metrics::Phases;
+use crate::parts::Parts;
+
+/// An emulated boot takes seconds, and far longer on a busy host.
+const BOOT_LIMIT: Duration = Duration::from_secs(300);
+
+/// A VMM in its jail and its namespace, with no guest yet.
+#[derive(Debug)]
+pub(crate) struct Spare {
+    waiting: Box<dyn Waiting>,
+    link: Link,
+    /// Those that it has opened.
+    _files: [Export; 2],
+}
+
+/// What a spare VMM is spawned for.
+#[derive(Clone, Debug)]
+pub(crate) struct SpareKind {
+    pub machine: Machine,
+    pub system: System,
+    pub mapped: Vec<BlobId>,
+}
+
+impl Spare {
+    pub async fn spawn(parts: &Parts, kind: &SpareKind) -> Result<Self, RestoreError> {
+        let (disks, system) = (&parts.config.disks, &kind.system);
+        let link = take_link(parts, &Egress::default()).await?;
+        let modules =
+            disks.shared(std::slice::from_ref(&system.modules), system.modules_bytes).await?;
+        let memory = disks.shared(&kind.mapped, kind.machine.memory_bytes()).await?;
+        let known = Known::Shared { modules: modules.path(), memory: memory.path() };
+        let waiting = parts.config.runtime.spawn(&spec(parts, kind.machine, &link), known).await?;
+        Ok(Self { waiting, link, _files: [modules, memory] })
+    }
+
+    pub fn process(&self) -> &Process {
+        self.waiting.process()
+    }
+}
+
+impl SpareKind {
+    /// A runtime that does not map ahead has the one kind.
+    pub fn new(parts: &Parts, machine: Machine, system: &System, mapped: &[BlobId]) -> Self {
+        if parts.config.runtime.maps_ahead() {
+            return Self { machine, system: system.clone(), mapped: mapped.to_vec() };
+        }
+        Self {
+            machine: Machine::default(),
+            system: parts.config.system.clone(),
+            mapped: Vec::new(),
+        }
+    }
+}
+
+fn spec<'a>(parts: &'a Parts, machine: Machine, link: &'a Link) -> Spec<'a> {
+    Spec { machine, jails: &parts.config.jails, uid: Some(link.uid()), namespace: link.namespace() }
+}
+
+async fn take_link(parts: &Parts, egress: &Egress) -> Result<Link, RestoreError> {
+    parts.config.network.take(egress).await.map_err(|error| RestoreError::Network(error.into()))
+}
+
+/// The guest's network with its policy in force, and a VMM in it if one was ready.
+pub(super) async fn place(
+    parts: &Parts,
+    start: &Start<'_>,
+    files: &Files,
+) -> Result<(Link, Option<Box<dyn Waiting>>), RestoreError> {
+    let fits = files.drives.is_empty() || !parts.config.runtime.maps_ahead();
+    let kind = SpareKind::new(parts, start.machine, start.system(parts), &files.mapped);
+    let spare =
+        (start.pooled && start.memory.is_some() && fits).then(|| parts.pools.take_spare(kind));
+    let Some(Spare { waiting, link, .. }) = spare.flatten() else {
+        return Ok((take_link(parts, start.egress).await?, None));
+    };
+    if *start.egress != Egress::default() {
+        let set = link.set_first_egress(start.egress).await;
+        set.map_err(|error| RestoreError::Network(error.into()))?;
+    }
+    Ok((link, Some(waiting)))
+}
+
+/// All that a VMM needs but itself.
+pub(super) struct Launch<'a> {
+    pub parts: &'a Parts,
+    pub machine: Machine,
+    pub link: &'a Link,
+    pub files: &'a Files,
+    pub phases: &'a mut Phases,
+}
+
+impl Launch<'_> {
+    /// Returns once the vCPUs run.
+    pub async fn restore(
+        self,
+        spare: Option<Box<dyn Waiting>>,
+        saved: &Memory,
+        memory: &Export,
+        devices: &[u8],
+    ) -> Result<Box<dyn Vm>, RestoreError> {
+        let Self { parts, machine, link, files, phases } = self;
+        let (paths, memory) = (files.paths(), memory.path());
+        let waiting = match spare {
+            Some(waiting) => waiting,
+            None => {
+                let known = Known::Everything { files: &paths, memory };
+                parts.config.runtime.spawn(&spec(parts, machine, link), known).await?
+            }
+        };
+        phases.ended("spawn");
+        if files.mapped != saved.layers {
+            let address = waiting.memory_address().expect("only such a runtime maps less than all");
+            let (pid, depth) = (waiting.process().pid(), files.mapped.len());
+            files.recorder.restore_process(pid, address, depth).await?;
+            phases.ended("pages");
+        }
+        let vm = waiting.load(&paths, memory, devices).await?;
+        phases.ended("load");
+        Ok(vm)
+    }
+
+    /// Returns once the agent listens.
+    pub async fn boot(self) -> Result<Box<dyn Vm>, RestoreError> {
+        let Self { parts, machine, link, files, phases } = self;
+        let config = &parts.config;
+        let vm =
+            config.runtime.boot(&spec(parts, machine, link), &files.paths(), &config.boot).await?;
+        phases.ended("spawn");
+        let console = vm.process().console();
+        match tokio::time::timeout(BOOT_LIMIT, console.shows(READY_LINE)).await {
+            Ok(true) => phases.ended("boot"),
+            Ok(false) => return Err(RestoreError::Boot(vm.process().ended().await)),
+            Err(_) => {
+                let (limit, output) = (BOOT_LIMIT.as_secs(), console.last_lines(5).join(" | "));
+                return Err(RestoreError::Boot(format!(
+                    "not up after {limit} s; last output: {output}"
+                )));
+            }
+        }
+        Ok(vm)
+    }
+}

@@ -1,0 +1,157 @@
+//! The controller that takes memory back, and presses harder as the host fills.
+//!
+//! | Pressure | It |
+//! |---|---|
+//! | none | has quiet guests free their cold cache, and puts idle ones to sleep if they chose that |
+//! | tight | empties the pools, and has guests free all of their cache, sooner |
+//! | critical | puts the idlest to sleep, whatever they chose |
+
+mod proc;
+mod watched;
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use aenv_types::server::{GuestStatus, NodeStatus, Pressure};
+use futures_util::future::join_all;
+
+pub(crate) use self::proc::private_bytes;
+use self::watched::Watched;
+use crate::{Live, Node};
+
+const MEASURE_EVERY: Duration = Duration::from_millis(200);
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+const QUIET_BEFORE_RECLAIM: Duration = Duration::from_secs(10);
+const QUIET_WHEN_TIGHT: Duration = Duration::from_secs(2);
+/// A sandbox that will sleep sooner than this gives back everything anyway.
+const SLEEPS_SOON: Duration = Duration::from_secs(90);
+/// A sandbox that has just been woken gets this long to be used, or two would only take turns.
+const GRACE: Duration = Duration::from_secs(1);
+
+struct Controller {
+    node: Node,
+    /// By the VMM's process id.
+    guests: HashMap<u32, Watched>,
+    looked_at: Instant,
+}
+
+impl Node {
+    pub(crate) fn watch_memory(&self) {
+        let mut controller =
+            Controller { node: self.clone(), guests: HashMap::new(), looked_at: Instant::now() };
+        self.parts.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(async move {
+            loop {
+                controller.step().await;
+                tokio::time::sleep(MEASURE_EVERY).await;
+            }
+        }));
+    }
+
+    fn measure(&self) {
+        let capacity = &self.parts.config.capacity;
+        let mut free = proc::available_bytes().unwrap_or(capacity.total);
+        if capacity.limited {
+            let pids =
+                self.all_live().into_iter().map(|live| live.pid).chain(self.parts.pools.pids());
+            free = free.min(capacity.total.saturating_sub(pids.map(private_bytes).sum()));
+        }
+        capacity.measure(free);
+    }
+
+    pub fn status(&self) -> NodeStatus {
+        let capacity = &self.parts.config.capacity;
+        let describe = |live: Live| GuestStatus {
+            sandbox: live.sandbox.id.clone(),
+            pid: live.pid,
+            private_memory: private_bytes(live.pid),
+        };
+        NodeStatus {
+            memory_total: capacity.total,
+            memory_free: capacity.free(),
+            pressure: capacity.pressure(),
+            guests: self.all_live().into_iter().map(describe).collect(),
+            pools: self.parts.pools.status(),
+        }
+    }
+
+    /// For Prometheus.
+    pub fn metrics(&self) -> String {
+        self.parts.metrics.text(&self.status())
+    }
+}
+
+impl Controller {
+    async fn step(&mut self) {
+        self.node.measure();
+        let pressure = self.node.parts.config.capacity.pressure();
+        if pressure > Pressure::None && self.node.parts.pools.give_way() {
+            return self.node.parts.metrics.count("pools_emptied");
+        }
+        if pressure == Pressure::Critical {
+            self.make_room().await;
+        }
+        if self.looked_at.elapsed() >= LOOK_EVERY {
+            self.looked_at = Instant::now();
+            self.look(pressure > Pressure::None);
+        }
+    }
+
+    fn look(&mut self, tight: bool) {
+        let (node, mut earlier) = (&self.node, std::mem::take(&mut self.guests));
+        let config = &node.parts.config;
+        let mut bursts = config.capacity.cpus();
+        for live in node.all_live() {
+            let mut watched = earlier.remove(&live.pid).unwrap_or_else(|| Watched::new(&live));
+            watched.look(&live);
+            let used = live.route.activity.read();
+            let quiet = watched.quiet_for(&live);
+            let idle = live.sandbox.settings.idle_seconds.unwrap_or(config.tuning.idle_seconds);
+            let sleeps_after =
+                (idle > 0 && used.open == 0).then(|| Duration::from_secs(idle.into()));
+            if sleeps_after.is_some_and(|idle| quiet >= idle) && !proc::is_working(live.pid) {
+                drop(node.put_to_sleep(&live.sandbox.id, used, "it was idle"));
+            } else if bursts > 0
+                && quiet >= if tight { QUIET_WHEN_TIGHT } else { QUIET_BEFORE_RECLAIM }
+                && sleeps_after.is_none_or(|idle| idle > SLEEPS_SOON)
+                && watched.has_grown(&live)
+            {
+                bursts -= 1;
+                watched.reclaim(node, &live, tight);
+            }
+            self.guests.insert(live.pid, watched);
+        }
+    }
+
+    /// Puts the idlest to sleep until new sandboxes would be taken again.
+    async fn make_room(&self) {
+        let capacity = &self.node.parts.config.capacity;
+        let free = capacity.free();
+        // A request that is open breaks when its sandbox sleeps. That is better only than a kill.
+        let desperate = proc::available_bytes()
+            .is_some_and(|left| left < capacity.floor(Pressure::Critical) / 2);
+        let mut candidates: Vec<_> = (self.node.all_live().into_iter())
+            .map(|live| (live.route.activity.read(), live))
+            .filter(|(used, _)| desperate || used.open == 0 && used.last.elapsed() > GRACE)
+            .collect();
+        candidates.sort_by_cached_key(|(used, live)| {
+            let quiet = self.guests.get(&live.pid).map(|watched| watched.quiet_for(live).as_secs());
+            (used.open > 0, Reverse(quiet), used.last)
+        });
+        let mut needed = capacity.floor(Pressure::Full).saturating_sub(free);
+        let mut sleeping = Vec::new();
+        for (used, live) in candidates.into_iter().take(capacity.cpus()) {
+            if needed > 0 {
+                needed = needed.saturating_sub(private_bytes(live.pid));
+                self.node.parts.metrics.count("pressure_sleep");
+                sleeping.push(self.node.put_to_sleep(
+                    &live.sandbox.id,
+                    used,
+                    "the host is short of memory",
+                ));
+            }
+        }
+        join_all(sleeping).await;
+        self.node.settled().await;
+    }
+}

@@ -1,0 +1,142 @@
+//! Filling and trimming pools, in time and memory that nobody else wants.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aenv_types::server::Pressure;
+use aenv_types::{Manifest, causes};
+
+use super::{Item, Key, Pool, Recipe};
+use crate::capacity::{ALLOWANCE, Reservation};
+use crate::guest::{Guest, Spare};
+use crate::memory::private_bytes;
+use crate::{Node, RestoreError};
+
+/// What has just been taken is busy with its first command, and filling would compete with that.
+const QUIET_AFTER_TAKE: Duration = Duration::from_millis(100);
+const REST_AFTER_FAILURE: Duration = Duration::from_secs(10);
+const TRIM_EVERY: Duration = Duration::from_secs(1);
+
+enum Next {
+    Make(Recipe, Reservation),
+    Wait(Duration),
+}
+
+impl Node {
+    /// Keeps `size` guests of `template` ready whatever the demand, or follows demand again.
+    pub fn pin_pool(&self, template: Manifest, restricted: bool, size: Option<usize>) {
+        self.parts.pools.pin(Arc::new(template), restricted, size);
+    }
+
+    /// The most that pools may hold.
+    pub fn pool_bytes(&self) -> u64 {
+        let config = &self.parts.config;
+        config.tuning.pool_bytes.unwrap_or(config.capacity.total / 10)
+    }
+
+    pub(crate) fn fill_pools(&self) {
+        for _ in 0..self.parts.config.capacity.cpus().div_ceil(2) {
+            let node = self.clone();
+            self.parts.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(node.fill()));
+        }
+        let node = self.clone();
+        self.parts.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(async move {
+            loop {
+                tokio::time::sleep(TRIM_EVERY).await;
+                node.trim().await;
+            }
+        }));
+    }
+
+    async fn fill(self) {
+        let pools = &self.parts.pools;
+        loop {
+            let changed = pools.changed.notified();
+            let (recipe, _room) = match self.next() {
+                Next::Make(recipe, room) => (recipe, room),
+                Next::Wait(time) => {
+                    let _ = tokio::time::timeout(time, changed).await;
+                    continue;
+                }
+            };
+            let made = self.make(&recipe).await;
+            let mut state = pools.lock();
+            let closed = state.closed;
+            let pool = state.pool(recipe);
+            pool.making -= 1;
+            match made {
+                Ok(item) => pool.ready.push_back(item),
+                Err(error) => {
+                    tracing::warn!("cannot fill a pool: {}", causes(&error));
+                    pool.rests_until = Instant::now() + REST_AFTER_FAILURE;
+                }
+            }
+            pool.keep(if closed { 0 } else { pool.wanted() });
+        }
+    }
+
+    async fn make(&self, recipe: &Recipe) -> Result<Item, RestoreError> {
+        Ok(match recipe {
+            Recipe::Guest { template, restricted } => Item::Guest(
+                Box::pin(Guest::start_ahead(&self.parts, template, *restricted)).await?.into(),
+            ),
+            Recipe::Vmm(kind) => Item::Vmm(Spare::spawn(&self.parts, kind).await?.into()),
+        })
+    }
+
+    fn next(&self) -> Next {
+        let (pools, capacity) = (&self.parts.pools, &self.parts.config.capacity);
+        let now = Instant::now();
+        let is_short =
+            |pool: &Pool| pool.ready.len() + pool.making < pool.wanted() && pool.rests_until <= now;
+        if !pools.lock().pools.values().any(is_short) {
+            return Next::Wait(TRIM_EVERY);
+        }
+        let held: u64 = pools.pids().into_iter().map(private_bytes).sum();
+        let mut state = pools.lock();
+        let making: usize = state.pools.values().map(|pool| pool.making).sum();
+        let quiet =
+            state.last_taken.map_or(QUIET_AFTER_TAKE, |at| now.saturating_duration_since(at));
+        // The emptiest first, and of those the cheapest.
+        let order = |pool: &&mut Pool| {
+            (pool.ready.len() + pool.making, matches!(pool.recipe, Recipe::Guest { .. }))
+        };
+        let neediest = state.pools.values_mut().filter(|pool| is_short(pool)).min_by_key(order);
+        let Some(pool) =
+            neediest.filter(|_| held + (making as u64 + 1) * ALLOWANCE <= self.pool_bytes())
+        else {
+            return Next::Wait(TRIM_EVERY);
+        };
+        // A host with many cores may never be quiet, and has some to spare.
+        if capacity.cpus() < 8 && (quiet < QUIET_AFTER_TAKE || capacity.is_starting()) {
+            return Next::Wait(QUIET_AFTER_TAKE.saturating_sub(quiet).max(QUIET_AFTER_TAKE / 4));
+        }
+        let Ok(room) = capacity.reserve(Pressure::Tight) else { return Next::Wait(TRIM_EVERY) };
+        pool.making += 1;
+        Next::Make(pool.recipe.clone(), room)
+    }
+
+    /// Ends what is no longer in demand, or is of a snapshot that has been deleted.
+    async fn trim(&self) {
+        let (pools, now) = (&self.parts.pools, Instant::now());
+        let mut wanted = Vec::new();
+        pools.lock().pools.retain(|key, pool| {
+            pool.demand.forget_old(now);
+            pool.keep(pool.wanted());
+            if let Key::Guests { snapshot, .. } = key
+                && (pool.wanted() > 0 || pool.pinned.is_some())
+            {
+                wanted.push((key.clone(), snapshot.clone()));
+            }
+            pool.making > 0 || pool.pinned.is_some() || !pool.demand.is_over()
+        });
+        for (key, snapshot) in wanted {
+            if let Ok(None) = self.parts.config.catalog.snapshot(&snapshot).await
+                && let Some(pool) = pools.lock().pools.get_mut(&key)
+            {
+                (pool.pinned, pool.demand) = Default::default();
+                pool.keep(0);
+            }
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! What is made before it is asked for: warm guests of templates, and VMMs that wait for a guest.
+//!
+//! Nothing in a pool has been anybody's, and nothing goes back into one. A pool does not hold its
+//! snapshot: a start records its sandbox first, which fails if the snapshot has gone.
+
+mod demand;
+mod fill;
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use aenv_types::server::PoolStatus;
+use aenv_types::{BlobId, Machine, Manifest, SnapshotId};
+use aenv_vmm::Process;
+use tokio::sync::Notify;
+
+use self::demand::Demand;
+use crate::guest::{End, Guest, Spare, SpareKind};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Key {
+    /// Restricted ones wait with no network, for sandboxes that have a policy.
+    Guests {
+        snapshot: SnapshotId,
+        restricted: bool,
+    },
+    Vmms {
+        machine: Machine,
+        modules: BlobId,
+        mapped: Vec<BlobId>,
+    },
+}
+
+#[derive(Clone, Debug)]
+enum Recipe {
+    Guest { template: Arc<Manifest>, restricted: bool },
+    Vmm(SpareKind),
+}
+
+impl Recipe {
+    fn key(&self) -> Key {
+        match self {
+            Self::Guest { template, restricted } => {
+                Key::Guests { snapshot: template.id.clone(), restricted: *restricted }
+            }
+            Self::Vmm(SpareKind { machine, system, mapped }) => Key::Vmms {
+                machine: *machine,
+                modules: system.modules.clone(),
+                mapped: mapped.clone(),
+            },
+        }
+    }
+}
+
+#[derive(Debug)]
+enum Item {
+    Guest(Box<Guest>),
+    Vmm(Box<Spare>),
+}
+
+impl Item {
+    fn process(&self) -> &Process {
+        match self {
+            Self::Guest(guest) => guest.process(),
+            Self::Vmm(spare) => spare.process(),
+        }
+    }
+
+    fn discard(self) {
+        if let Self::Guest(guest) = self {
+            guest.end(End::Killed);
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Pool {
+    recipe: Recipe,
+    demand: Demand,
+    /// A size that the operator has set.
+    pinned: Option<usize>,
+    ready: VecDeque<Item>,
+    making: usize,
+    /// It is not filled before this, after a failure.
+    rests_until: Instant,
+}
+
+impl Pool {
+    fn wanted(&self) -> usize {
+        // A VMM costs little to spawn, so it is worth a guess.
+        let least = usize::from(matches!(self.recipe, Recipe::Vmm(_)) && !self.demand.is_over());
+        self.pinned.unwrap_or(self.demand.recurring().max(least))
+    }
+
+    fn keep(&mut self, count: usize) {
+        self.ready.drain(count.min(self.ready.len())..).for_each(Item::discard);
+    }
+}
+
+#[derive(Debug, Default)]
+struct State {
+    pools: HashMap<Key, Pool>,
+    last_taken: Option<Instant>,
+    closed: bool,
+}
+
+impl State {
+    fn pool(&mut self, recipe: Recipe) -> &mut Pool {
+        self.pools.entry(recipe.key()).or_insert_with(|| Pool {
+            recipe,
+            demand: Demand::default(),
+            pinned: None,
+            ready: VecDeque::new(),
+            making: 0,
+            rests_until: Instant::now(),
+        })
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Pools {
+    state: Mutex<State>,
+    changed: Notify,
+}
+
+impl Pools {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn take(&self, recipe: Recipe) -> Option<Item> {
+        let (mut state, now) = (self.lock(), Instant::now());
+        state.last_taken = Some(now);
+        let pool = state.pool(recipe);
+        pool.demand.note(now);
+        self.changed.notify_waiters();
+        while let Some(dead) = pool.ready.pop_front_if(|item| item.process().has_ended()) {
+            dead.discard();
+        }
+        pool.ready.pop_front()
+    }
+
+    pub fn take_guest(&self, template: &Arc<Manifest>, restricted: bool) -> Option<Guest> {
+        match self.take(Recipe::Guest { template: Arc::clone(template), restricted })? {
+            Item::Guest(guest) => Some(*guest),
+            Item::Vmm(_) => None,
+        }
+    }
+
+    pub fn take_spare(&self, kind: SpareKind) -> Option<Spare> {
+        match self.take(Recipe::Vmm(kind))? {
+            Item::Vmm(spare) => Some(*spare),
+            Item::Guest(_) => None,
+        }
+    }
+
+    /// A pause foretells a resume.
+    pub fn expect(&self, kind: SpareKind) {
+        let mut state = self.lock();
+        let pool = state.pool(Recipe::Vmm(kind));
+        if pool.demand.is_over() {
+            pool.demand.note(Instant::now());
+            self.changed.notify_waiters();
+        }
+    }
+
+    pub fn pin(&self, template: Arc<Manifest>, restricted: bool, size: Option<usize>) {
+        let mut state = self.lock();
+        let pool = state.pool(Recipe::Guest { template, restricted });
+        pool.pinned = size;
+        pool.keep(pool.wanted());
+        self.changed.notify_waiters();
+    }
+
+    /// Empties every pool, and says whether there was anything in them.
+    pub fn give_way(&self) -> bool {
+        let mut state = self.lock();
+        let any = state.pools.values().any(|pool| !pool.ready.is_empty());
+        state.pools.values_mut().for_each(|pool| pool.keep(0));
+        any
+    }
+
+    pub fn close(&self) {
+        self.lock().closed = true;
+        self.give_way();
+    }
+
+    /// The process ids of all that is ready.
+    pub fn pids(&self) -> Vec<u32> {
+        let state = self.lock();
+        state.pools.values().flat_map(|pool| &pool.ready).map(|item| item.process().pid()).collect()
+    }
+
+    pub fn status(&self) -> Vec<PoolStatus> {
+        let describe = |(key, pool): (&Key, &Pool)| PoolStatus {
+            snapshot: match key {
+                Key::Guests { snapshot, .. } => Some(snapshot.clone()),
+                Key::Vmms { .. } => None,
+            },
+            ready: pool.ready.len(),
+            wanted: pool.wanted(),
+        };
+        self.lock().pools.iter().map(describe).filter(|pool| pool.ready + pool.wanted > 0).collect()
+    }
+}

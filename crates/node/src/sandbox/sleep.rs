@@ -1,0 +1,40 @@
+//! Falling asleep and waking, neither of which its owner should notice.
+
+use std::sync::Arc;
+
+use aenv_types::now;
+use aenv_types::sandbox::{LogLevel, Pause, Sandbox, State};
+
+use super::Keep;
+use super::task::{Result, Task};
+use crate::guest::Use;
+
+impl Task {
+    /// Does nothing if a request has come or gone since `seen`.
+    pub(super) async fn sleep(&mut self, seen: Use, why: &str) -> Result<()> {
+        let Some(run) = self.run.as_ref().filter(|run| run.guest.route().activity.close(seen))
+        else {
+            return Ok(());
+        };
+        let activity = run.guest.route().activity.clone();
+        // Until it has slept, too, a signed URL must find it.
+        self.sleeper.send_replace(Some(Arc::clone(&run.sandbox)));
+        let pause = Pause { at: now(), memory: true, by_shutdown: false, asleep: true };
+        let slept = self.pause_as(Keep::Everything, pause).await;
+        self.sleeper.send_replace(slept.as_ref().ok().cloned());
+        activity.reopen();
+        slept.map(|_| self.notes.log(LogLevel::Info, &format!("asleep, as {why}")))
+    }
+
+    /// Resumes a sandbox that is asleep, with the deadline that it had.
+    pub(super) async fn rouse(&mut self) -> Result<()> {
+        let sandbox = Sandbox::clone(&*self.sandbox().await?);
+        self.resume(sandbox, false, None).await.map(drop)
+    }
+
+    /// Makes a sandbox that is asleep an ordinary paused one.
+    pub(super) async fn stay_paused(&mut self, by_shutdown: bool) -> Result<()> {
+        let pause = Pause { at: now(), memory: true, by_shutdown, asleep: false };
+        self.change(|sandbox| sandbox.state = State::Paused(pause)).await.map(drop)
+    }
+}
