@@ -72,7 +72,8 @@ async fn the_previous_generation_stays_until_the_next_is_synced() {
     let mut sandbox = running(&catalog, &first).await;
     let _ = catalog.remove_tags("app", None).await.unwrap();
 
-    sandbox.state = State::Paused(Pause { at: now(), memory: false, by_shutdown: false, asleep: false });
+    sandbox.state =
+        State::Paused(Pause { at: now(), memory: false, by_shutdown: false, asleep: false });
     catalog.record_capture(&sandbox, &second, "boot", None).await.unwrap();
     assert!(catalog.snapshot(&first.id).await.unwrap().is_some());
     assert_eq!(catalog.mark_synced(&second.id).await.unwrap(), Garbage(vec![old]));
