@@ -98,7 +98,7 @@ impl Cache {
     /// Whether the chunk is here. If so, it stays longer.
     pub(crate) fn want(&self, key: ChunkKey) -> bool {
         let mut slots = self.slots.lock();
-        slots.find(key).map(|place| slots.note_wanted(place)).is_some()
+        slots.find(key).map(|place| slots.note_use(place)).is_some()
     }
 
     /// Counts a read that was served from the chunk on its way here.
@@ -178,7 +178,10 @@ impl Cache {
             written.inspect_err(|_| self.slots.lock().give_back(slot))
         };
         let free = self.slots.lock().take_free();
-        let first = free.map_or(Ok(None), write);
+        let first = free.map_or(Ok(None), |slot| {
+            slab.check_space().inspect_err(|_| self.slots.lock().give_back(slot))?;
+            write(slot)
+        });
         if let Ok(Some(_)) = first {
             return first;
         }

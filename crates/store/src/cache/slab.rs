@@ -9,7 +9,7 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
 
 use crate::chunk::{BlobKey, CHUNK, CHUNK_BYTES, ChunkKey, field, in_memory};
 
@@ -17,6 +17,7 @@ use crate::chunk::{BlobKey, CHUNK, CHUNK_BYTES, ChunkKey, field, in_memory};
 const RECORD: usize = 32;
 /// The records' name carries the format's version.
 const RECORDS: &str = "records-1";
+const MOST_RESERVED: u64 = 1 << 30;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Record {
@@ -92,6 +93,16 @@ impl Slab {
         ];
         self.chunks.write_all_at(bytes, offset(slot))?;
         self.records.write_all_at(&record.concat(), (slot * RECORD) as u64)
+    }
+
+    /// Fails where one more slot would take space that guests' writes need more.
+    pub(super) fn check_space(&self) -> io::Result<()> {
+        let disk = fstatvfs(&self.chunks)?;
+        let reserve = (disk.f_blocks.saturating_mul(disk.f_frsize) / 20).min(MOST_RESERVED);
+        if disk.f_bavail.saturating_mul(disk.f_frsize) >= reserve {
+            return Ok(());
+        }
+        Err(io::Error::new(io::ErrorKind::StorageFull, "the disk is nearly full"))
     }
 
     /// Frees the space of these slots, which are in ascending order.

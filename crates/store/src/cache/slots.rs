@@ -44,6 +44,8 @@ struct Slot {
     unchecked: Option<u32>,
     /// Which parts have been read. Reading a chunk piece by piece is one use, not many.
     read: u64,
+    in_main: bool,
+    /// How many more times it goes round the main queue.
     uses: u8,
 }
 
@@ -76,8 +78,7 @@ impl Slots {
 
     /// About how many [spare](Admission::Spare) chunks fit at once.
     pub(super) fn spare(&self) -> usize {
-        let hot = self.small.iter().filter(|&&slot| self.slots[slot].uses > 0).count();
-        self.capacity - self.main.len() - hot
+        self.capacity - self.main.len()
     }
 
     pub(super) fn find(&self, key: ChunkKey) -> Option<Place> {
@@ -102,15 +103,23 @@ impl Slots {
             grains => (1 << grains) - 1,
         };
         let (slot, grains) = (&mut self.slots[place.slot], below(bytes.end) & !below(bytes.start));
-        if slot.read & grains != 0 {
-            slot.uses = MAX_USES.min(slot.uses + 1);
-        }
+        let again = slot.read & grains != 0;
         slot.read |= grains;
+        if again {
+            self.note_use(place);
+        }
     }
 
-    pub(super) fn note_wanted(&mut self, place: Place) {
+    /// A use after the first.
+    pub(super) fn note_use(&mut self, place: Place) {
         let slot = &mut self.slots[place.slot];
-        slot.uses = MAX_USES.min(slot.uses + 1);
+        if slot.in_main {
+            slot.uses = MAX_USES.min(slot.uses + 1);
+        } else {
+            slot.in_main = true;
+            self.small.remove(&place.slot);
+            self.main.insert(place.slot);
+        }
     }
 
     /// Takes out a slot that holds nothing, if there is one.
@@ -189,11 +198,11 @@ impl Slots {
         self.places.entry(key.blob).or_default().insert(key.number, at);
         let slot = &mut self.slots[at];
         (slot.key, slot.length, slot.unchecked) = (Some(key), length, unchecked);
-        let proven = match admission {
+        slot.in_main = match admission {
             Admission::Read => self.ghosts.remove(&key),
             Admission::Wanted => true,
             Admission::Spare => false,
         };
-        if proven { &mut self.main } else { &mut self.small }.insert(at)
+        if slot.in_main { &mut self.main } else { &mut self.small }.insert(at)
     }
 }

@@ -1,7 +1,7 @@
 //! Noticing sequential readers of a blob, and how far to run ahead of each.
 //!
-//! The distance is at most half of what a reader has already read in order, so at most a third of
-//! what is fetched for it is wasted.
+//! The distance is at most half of what a reader has already read in order, so one that stops
+//! wastes about a third of what was fetched for it.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -37,10 +37,10 @@ impl Streams {
             self.0.push_front(Stream { next: started.end, run: 0, fetched: 0 });
             return 0..0;
         };
-        if started.end > stream.next {
-            stream.run += started.end - started.start.max(stream.next);
-            stream.next = started.end;
-        }
+        // What is skipped counts against it, so that scattered reads cannot keep it going.
+        let skipped = started.start.saturating_sub(stream.next);
+        stream.run = stream.run - skipped + (started.end - started.start);
+        stream.next = stream.next.max(started.end);
         let window = (stream.run / 2).min(MAX_WINDOW).min(cache_room as u64 / CACHE_SHARE);
         let wanted = stream.fetched.max(stream.next)..stream.next + window;
         // Half a window at a time, so that requests are few.

@@ -161,8 +161,8 @@ impl Link {
 fn fault_of(error: &RegistryError) -> Fault {
     match error {
         _ if error.is_transient() => Fault::Unavailable,
+        _ if error.is_missing() => Fault::Missing,
         RegistryError::Everywhere { own, .. } => fault_of(own),
-        RegistryError::NotFound { .. } => Fault::Missing,
         RegistryError::Protocol { .. } => Fault::Corrupt,
         _ => Fault::Unavailable,
     }

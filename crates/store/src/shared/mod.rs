@@ -62,14 +62,13 @@ impl Shared {
     pub(crate) fn get(&self, id: &BlobId, part: &Part) -> Result<Got, StoreError> {
         let name = name(id);
         let once = async || {
-            // Only a store that is really there can say that it lacks a blob.
-            for _ in 0..2 {
-                match self.objects.get(&name, part.clone()).await {
-                    Err(ObjectError::NotFound) => self.confirm_mark().await?,
-                    got => return got,
-                }
+            match self.objects.get(&name, part.clone()).await {
+                // Only a store that is really there can say that it lacks a blob.
+                Err(ObjectError::NotFound) => self.confirm_mark().await?,
+                got => return got,
             }
-            Err(ObjectError::NotFound)
+            // It may have come back between those two requests.
+            self.objects.get(&name, part.clone()).await
         };
         // A connection that has gone silent is given up in time to try another.
         match self.retrying(self.config.patience / 3, once) {

@@ -7,10 +7,10 @@ use aenv_types::BlobId;
 
 use super::Store;
 use super::trace::{Runs, runs};
-use crate::StoreError;
 use crate::chunk::CHUNK_BYTES;
 use crate::parallel::{REQUESTS, gather, in_parallel};
 use crate::remote::{BATCH, Remote, batches};
+use crate::{Fault, StoreError};
 
 /// Warming is not in a start's way, so it leaves the network to those that are.
 const WARM_REQUESTS: usize = 8;
@@ -54,7 +54,14 @@ impl Store {
             let chunks = remote.chunks().filter(|&index| !remote.is_zero(index));
             self.missing(remote, chunks).into_iter().map(|run| (Arc::clone(remote), run))
         });
-        fetch(bridge_gaps(requests.collect()), WARM_REQUESTS)
+        let requests = bridge_gaps(requests.collect());
+        let lacked_some = !requests.is_empty();
+        fetch(requests, WARM_REQUESTS)?;
+        if lacked_some && self.0.cache.room() == 0 {
+            let reason = "the cache cannot be written, so its disk may be full".to_owned();
+            return Err(StoreError::Shared { action: "warm blobs", fault: Fault::Full, reason });
+        }
+        Ok(())
     }
 
     fn missing(&self, remote: &Remote, chunks: impl Iterator<Item = u64>) -> Runs {

@@ -102,7 +102,8 @@ impl Store {
         if blob.remote().is_none() {
             blob.switch(remote);
         }
-        Ok(())
+        // A file that was never synced must not come back, torn, and be read in place of the upload.
+        self.0.local.sync_names()
     }
 
     /// Returns the packed form's tail.

@@ -1,12 +1,13 @@
-//! The store, on a real directory.
-#![cfg(test)]
+//! A store that is a local directory alone.
 
 use std::fs;
 use std::io::Write;
 
-use aenv_store::{OpenError, Store, StoreError};
+use aenv_store::{CHUNK, Fault, OpenError, Store, StoreError};
 use aenv_types::{BlobId, causes};
 use tempfile::TempDir;
+
+use crate::rig::{add, flip, noise};
 
 fn store() -> (TempDir, Store, BlobId) {
     let dir = TempDir::new().unwrap();
@@ -104,4 +105,25 @@ fn a_sweep_takes_only_the_files_of_dead_writers() {
     store.sweep_staging().unwrap();
     assert!(!orphan.exists());
     store.commit(&live, &id).unwrap();
+}
+
+#[test]
+fn once_synced_a_blob_that_changes_fails_verification() {
+    let (dir, store, _) = store();
+    let ids = [0, 1, 2].map(|seed| add(&store, &noise(seed, 3 * CHUNK + 5)));
+    store.sync(&ids).unwrap();
+    let path = |id: &BlobId| dir.path().join("blobs").join(id.as_str());
+    flip(&path(&ids[0]), 2 * CHUNK as u64);
+    fs::File::options().write(true).open(path(&ids[1])).unwrap().set_len(CHUNK as u64).unwrap();
+
+    // Syncing again must not bless the damage.
+    store.sync(&ids).unwrap();
+    for id in &ids[..2] {
+        let error = store.verify(id).unwrap_err();
+        assert_eq!((error.fault(), error.blob()), (Some(Fault::Corrupt), Some(id)));
+    }
+    store.verify(&ids[2]).unwrap();
+    store.remove_all(&ids).unwrap();
+    assert_eq!(fs::read_dir(dir.path().join("sums")).unwrap().count(), 0);
+    assert!(matches!(store.upload(&ids), Err(StoreError::NotShared)));
 }
