@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
 use std::time::Duration;
 
-use rustix::fs::{Advice, fadvise};
+use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
 
 use crate::mode;
 
@@ -28,12 +28,21 @@ pub(crate) struct PageCache(OnceLock<SyncSender<Read>>);
 impl PageCache {
     pub(crate) fn read(&self, file: &Arc<File>, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         file.read_exact_at(buffer, offset)?;
-        if !mode::current().keep_cached {
-            let read = (Arc::downgrade(file), offset..offset + buffer.len() as u64);
-            let _ = self.0.get_or_init(start).try_send(read);
-        }
+        self.note_read(file, offset, buffer.len());
         Ok(())
     }
+
+    pub(crate) fn note_read(&self, file: &Arc<File>, offset: u64, length: usize) {
+        if !mode::current().keep_cached {
+            let read = (Arc::downgrade(file), offset..offset + length as u64);
+            let _ = self.0.get_or_init(start).try_send(read);
+        }
+    }
+}
+
+/// Spares each read an update of the file's access time, where this user may ask for that.
+pub(crate) fn skip_access_times(file: &File) {
+    let _ = fcntl_setfl(file, OFlags::NOATIME);
 }
 
 fn start() -> SyncSender<Read> {

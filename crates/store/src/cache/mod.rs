@@ -1,6 +1,6 @@
 //! Plain chunks of remote blobs, in a fixed number of slots on the local disk.
 //!
-//! No lock is held across I/O, and nothing is pinned. A reader copies a slot and then asks whether
+//! Readers wait for no I/O but their own, and pin nothing. One copies a slot and then asks whether
 //! it changed hands meanwhile, in which case the read was a miss.
 
 mod slab;
@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use self::slab::Slab;
 pub(crate) use self::slots::Admission;
@@ -29,8 +29,9 @@ pub(crate) struct Cache {
     pub(crate) capacity: usize,
     /// Made for the first chunk, so that a store without remote blobs has no cache.
     slab: OnceLock<Slab>,
-    /// Held to make the slab.
-    closed: Mutex<bool>,
+    making_slab: Mutex<()>,
+    /// Shared by those who write to the slab, so that none is left once another process has it.
+    closed: RwLock<bool>,
     slots: Mutex<Slots>,
     /// Whether the last chunk could not be written.
     failing: AtomicBool,
@@ -61,7 +62,8 @@ impl Cache {
             limit,
             capacity,
             slab,
-            closed: Mutex::new(false),
+            making_slab: Mutex::default(),
+            closed: RwLock::new(false),
             slots: Mutex::new(slots),
             failing: AtomicBool::new(false),
             pages,
@@ -72,7 +74,7 @@ impl Cache {
 
     /// Lets another process have the files. From now on nothing is found or kept.
     pub(crate) fn close(&self) {
-        *self.closed.lock() = true;
+        *self.closed.write() = true;
         self.slots.lock().close();
         self.slab.get().map(Slab::unlock);
     }
@@ -104,9 +106,14 @@ impl Cache {
     /// Counts a read that was served from the chunk on its way here.
     pub(crate) fn note_read(&self, key: ChunkKey, bytes: &Range<usize>) {
         let mut slots = self.slots.lock();
-        if let Some(place) = slots.find(key) {
-            slots.note_read(place, bytes);
-        }
+        let (Some(place), Some(slab)) = (slots.find(key), self.slab.get()) else { return };
+        slots.note_read(place, bytes);
+        drop(slots);
+        self.pages.note_read(
+            &slab.chunks,
+            slab::offset(place.slot) + bytes.start as u64,
+            bytes.len(),
+        );
     }
 
     /// Fills `buffer` from `skip` bytes into the chunk. After a miss, its contents mean nothing.
@@ -150,6 +157,10 @@ impl Cache {
 
     /// Keeps the chunk if it can, and says whether it is here now.
     pub(crate) fn insert(&self, key: ChunkKey, bytes: &[u8], admission: Admission) -> bool {
+        let closed = self.closed.read();
+        if *closed || self.capacity == 0 {
+            return false;
+        }
         if self.contains(key) {
             return true;
         }
@@ -172,7 +183,7 @@ impl Cache {
         bytes: &[u8],
         admission: Admission,
     ) -> io::Result<Option<usize>> {
-        let Some(slab) = self.slab()? else { return Ok(None) };
+        let slab = self.slab()?;
         let write = |slot| {
             let written = slab.write(slot, key, bytes).map(|()| Some(slot));
             written.inspect_err(|_| self.slots.lock().give_back(slot))
@@ -190,21 +201,19 @@ impl Cache {
         evicted.map_or(first, write)
     }
 
-    fn slab(&self) -> io::Result<Option<&Slab>> {
-        let closed = self.closed.lock();
-        if *closed || self.capacity == 0 {
-            return Ok(None);
+    fn slab(&self) -> io::Result<&Slab> {
+        let _making = self.making_slab.lock();
+        if let Some(slab) = self.slab.get() {
+            return Ok(slab);
         }
-        if self.slab.get().is_none() {
-            let slab = Slab::open(&self.dir, self.capacity)?;
-            self.slab.get_or_init(|| slab);
-        }
-        Ok(self.slab.get())
+        let slab = Slab::open(&self.dir, self.capacity)?;
+        Ok(self.slab.get_or_init(|| slab))
     }
 
     /// Drops all that is cached of a blob.
     pub(crate) fn purge(&self, blob: BlobKey) {
-        if let Some(slab) = self.slab.get() {
+        let closed = self.closed.read();
+        if let (Some(slab), false) = (self.slab.get(), *closed) {
             let slots = self.slots.lock().take_out_blob(blob);
             self.release(slab, slots);
         }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
 
 use crate::chunk::{BlobKey, CHUNK, CHUNK_BYTES, ChunkKey, field, in_memory};
+use crate::page_cache::skip_access_times;
 
 /// Blob, chunk number, length and checksum. A length of 0 means that the slot is free.
 const RECORD: usize = 32;
@@ -59,6 +60,7 @@ impl Slab {
         let records = options.open(dir.join(RECORDS))?;
         records.try_lock()?;
         let chunks = options.open(dir.join("chunks"))?;
+        skip_access_times(&chunks);
         for (file, most) in [(&records, (capacity * RECORD) as u64), (&chunks, offset(capacity))] {
             if file.metadata()?.len() > most {
                 file.set_len(most)?;

@@ -199,3 +199,14 @@ impl Objects for S3 {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_endpoint_without_keys_is_refused() {
+        let refusal = check_credentials(&AmazonS3Builder::new(), "http://127.0.0.1").unwrap_err();
+        assert!(refusal.starts_with("AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY are not set"));
+    }
+}

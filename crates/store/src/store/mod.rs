@@ -24,7 +24,7 @@ use crate::envelope::Envelope;
 use crate::flight::Flights;
 use crate::local::Local;
 use crate::network::Network;
-use crate::page_cache::PageCache;
+use crate::page_cache::{PageCache, skip_access_times};
 use crate::remote::{Origin, Remote, Stored};
 use crate::shared::{self, Shared};
 use crate::{Blob, MIN_CACHE_SIZE, OpenError, SharedStore, Staged, Stamp, StoreError, mode};
@@ -169,6 +169,7 @@ impl Store {
     fn local_blob(&self, id: &BlobId, file: std::fs::File) -> Result<Blob, StoreError> {
         let metadata = file.metadata().map_err(|error| StoreError::io("open", id, error))?;
         let stamp = if self.0.shared.is_some() { Stamp::default() } else { Stamp::of(&metadata) };
+        skip_access_times(&file);
         let source = Source::Local(Arc::new(file), Arc::clone(&self.0.pages));
         Ok(Blob::new(id, metadata.len(), stamp, source))
     }

@@ -26,7 +26,7 @@ proptest! {
 
     #[test]
     fn a_blob_unpacks_whole_and_a_damaged_one_never_to_other_bytes(
-        seed: u64, length in length(), at: Index, from_end: bool, bit in 0..8,
+        seed: u64, length in length(), at: Index, from_end: bool, bit in 0..8_u32,
     ) {
         let plain = mixed(seed, length);
         let mut object = pack(&id(), &plain).unwrap();
@@ -36,13 +36,13 @@ proptest! {
         let at = object.len() - 1 - at.index(if from_end { object.len().min(70) } else { object.len() });
         prop_assert!(unpacked(&id(), &object[..at]).is_err());
         prop_assert!(unpacked(&id(), &object[at + 1..]).is_err());
-        object[at] ^= 1 << bit;
+        object[at] ^= 1_u8 << bit;
         // A zstd frame has bits that mean nothing.
         prop_assert!(unpacked(&id(), &object).ok().is_none_or(|bytes| bytes == plain));
     }
 
     #[test]
-    fn a_forged_footer_is_refused(front: Vec<u8>, size: u64, shift in 0..64, checksum: [u8; 4]) {
+    fn a_forged_footer_is_refused(front: Vec<u8>, size: u64, shift in 0..64_u32, checksum: [u8; 4]) {
         let object = [&front[..], &(size >> shift).to_le_bytes(), &checksum, b"aenvpak1"].concat();
         prop_assert!(unpacked(&id(), &object).is_err());
     }
