@@ -1,14 +1,13 @@
 //! A finished blob, open for reading.
 
 use std::collections::BTreeSet;
-use std::fs::File;
 use std::io;
 use std::sync::{Arc, Weak};
 
 use aenv_types::BlobId;
 use parking_lot::{Mutex, RwLock};
 
-use crate::page_cache::PageCache;
+use crate::local::Reader;
 use crate::remote::{Link, Remote};
 use crate::{Stamp, StoreError, chunk};
 
@@ -24,7 +23,7 @@ pub struct Blob(pub(crate) Arc<Opened>);
 
 #[derive(Clone, Debug)]
 pub(crate) enum Source {
-    Local(Arc<File>, Arc<PageCache>),
+    Local(Arc<Reader>),
     Remote(Arc<Remote>),
 }
 
@@ -84,9 +83,7 @@ impl Blob {
             state.source.clone()
         };
         match source {
-            Source::Local(file, pages) => pages
-                .read(&file, buffer, offset)
-                .map_err(|error| StoreError::io("read", self.id(), error)),
+            Source::Local(reader) => reader.read(self.id(), buffer, offset),
             Source::Remote(remote) => remote.read(buffer, offset),
         }
     }
@@ -101,7 +98,7 @@ impl Blob {
 
     pub(crate) fn remote(&self) -> Option<Arc<Remote>> {
         match &self.0.state.read().source {
-            Source::Local(..) => None,
+            Source::Local(_) => None,
             Source::Remote(remote) => Some(Arc::clone(remote)),
         }
     }

@@ -47,6 +47,22 @@ impl ChunkKey {
     }
 }
 
+/// Where a chunk meets a read.
+pub(crate) struct Piece {
+    pub(crate) index: u64,
+    pub(crate) in_chunk: Range<usize>,
+    pub(crate) in_buffer: Range<usize>,
+}
+
+impl Piece {
+    pub(crate) fn new(index: u64, offset: u64, length: u64) -> Self {
+        let first = index * CHUNK_BYTES;
+        let (start, end) = (first.max(offset), (offset + length).min(first + CHUNK_BYTES));
+        let from = |origin| in_memory(start - origin)..in_memory(end - origin);
+        Self { index, in_chunk: from(first), in_buffer: from(offset) }
+    }
+}
+
 /// The chunks that hold any of these bytes.
 pub(crate) fn covering(offset: u64, length: u64) -> Range<u64> {
     offset / CHUNK_BYTES..(offset + length).div_ceil(CHUNK_BYTES)

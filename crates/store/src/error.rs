@@ -96,6 +96,10 @@ impl StoreError {
         Self::Corrupt { id: id.clone(), reason: reason.to_string() }
     }
 
+    pub(crate) fn chunk(id: &BlobId, index: u64) -> Self {
+        Self::corrupt(id, format!("chunk {index} fails its checksum"))
+    }
+
     pub fn fault(&self) -> Option<Fault> {
         match self {
             Self::Missing(_) => Some(Fault::Missing),

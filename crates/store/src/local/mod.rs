@@ -3,6 +3,7 @@
 //! Finished blobs are the files `blobs/<id>`. They are written in `staging/` and renamed in, so a
 //! blob is either whole or absent.
 
+mod reader;
 mod staged;
 mod sums;
 
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 
 use aenv_types::BlobId;
 
+pub(crate) use self::reader::Reader;
 pub use self::staged::Staged;
 use crate::{OpenError, StoreError};
 

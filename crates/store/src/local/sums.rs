@@ -8,17 +8,22 @@ use aenv_types::BlobId;
 
 use super::{Local, remove_if_there};
 use crate::StoreError;
-use crate::chunk::{self, BlobKey, CHUNK, CHUNK_BYTES, Space};
+use crate::chunk::{self, BlobKey, CHUNK, CHUNK_BYTES, Space, in_memory};
 use crate::envelope::Envelope;
 
 impl Local {
-    /// The file is not flushed, so one that is torn counts as absent, and is made again.
-    fn read_sums(&self, id: &BlobId) -> Result<Option<Vec<u8>>, StoreError> {
-        match fs::read(self.sums.join(id.as_str())) {
-            Ok(stored) => Ok(Envelope::SUMS.open(id, &stored).ok().map(<[u8]>::to_vec)),
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(StoreError::io("check", id, error)),
-        }
+    /// The checksums of a blob whose file has `size` bytes, if they are recorded. Their file is not
+    /// flushed, so one that is torn counts as absent, and is made again.
+    pub(crate) fn checksums(&self, id: &BlobId, size: u64) -> Result<Option<Vec<u32>>, StoreError> {
+        let stored = match fs::read(self.sums.join(id.as_str())) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            read => read.map_err(|error| StoreError::io("check", id, error))?,
+        };
+        let Ok(sums) = Envelope::SUMS.open(id, &stored) else { return Ok(None) };
+        let sums = sums.strip_prefix(&size.to_le_bytes());
+        let sums = sums.filter(|sums| sums.len() as u64 == 4 * size.div_ceil(CHUNK_BYTES));
+        let sums = sums.ok_or_else(|| StoreError::corrupt(id, "it is truncated, or has grown"))?;
+        Ok(Some(sums.as_chunks().0.iter().map(|sum| u32::from_le_bytes(*sum)).collect()))
     }
 
     /// Hands `take` each chunk and its checksum, and fails at the first that differs from the one
@@ -31,22 +36,16 @@ impl Local {
     ) -> Result<Vec<u8>, StoreError> {
         let failed = |error| StoreError::io("read", id, error);
         let (blob, size) = (BlobKey::of(id), file.metadata().map_err(failed)?.len());
-        let (recorded, mut sums) = (self.read_sums(id)?, size.to_le_bytes().to_vec());
-        let differs = |sums: &[u8], from: usize| {
-            recorded.as_ref().is_some_and(|all| all.get(from..sums.len()) != Some(&sums[from..]))
-        };
-        if differs(&sums, 0) {
-            return Err(StoreError::corrupt(id, "it is truncated, or has grown"));
-        }
+        let (recorded, mut sums) = (self.checksums(id, size)?, size.to_le_bytes().to_vec());
         let mut buffer = vec![0; CHUNK];
         for index in chunk::covering(0, size) {
             let bytes = &mut buffer[..chunk::length(index, size)];
             file.read_exact_at(bytes, index * CHUNK_BYTES).map_err(failed)?;
             let checksum = blob.chunk(Space::Data, index).checksum(bytes);
-            sums.extend_from_slice(&checksum.to_le_bytes());
-            if differs(&sums, sums.len() - 4) {
-                return Err(StoreError::corrupt(id, format!("chunk {index} fails its checksum")));
+            if recorded.as_ref().is_some_and(|all| all[in_memory(index)] != checksum) {
+                return Err(StoreError::chunk(id, index));
             }
+            sums.extend_from_slice(&checksum.to_le_bytes());
             take(bytes, checksum)?;
         }
         Ok(sums)
@@ -54,7 +53,8 @@ impl Local {
 
     /// Records the checksums of a blob that has none.
     pub(crate) fn add_sums(&self, id: &BlobId, file: &File) -> Result<(), StoreError> {
-        if self.read_sums(id)?.is_some() {
+        let metadata = file.metadata().map_err(|error| StoreError::io("check", id, error))?;
+        if self.checksums(id, metadata.len())?.is_some() {
             return Ok(());
         }
         let sums = Envelope::SUMS.wrap(id, &self.scan(id, file, |_, _| Ok(()))?);

@@ -18,7 +18,7 @@ use self::fetch::Flight;
 pub(crate) use self::link::Link;
 pub(crate) use self::stored::Stored;
 use crate::cache::{Admission, Cache};
-use crate::chunk::{self, BlobKey, CHUNK_BYTES, ChunkKey, Space, in_memory};
+use crate::chunk::{self, BlobKey, CHUNK_BYTES, ChunkKey, Piece, Space, in_memory};
 use crate::{StoreError, mode};
 
 /// The most chunks in one request.
@@ -43,22 +43,6 @@ pub(crate) struct Remote {
     /// The chunks on their way. One leaves here only after it has been offered to the cache.
     flights: Mutex<HashMap<u64, Arc<Flight>>>,
     streams: Mutex<Streams>,
-}
-
-/// Where a chunk meets a read.
-struct Piece {
-    index: u64,
-    in_chunk: Range<usize>,
-    in_buffer: Range<usize>,
-}
-
-impl Piece {
-    fn new(index: u64, offset: u64, length: u64) -> Self {
-        let first = index * CHUNK_BYTES;
-        let (start, end) = (first.max(offset), (offset + length).min(first + CHUNK_BYTES));
-        let from = |origin| in_memory(start - origin)..in_memory(end - origin);
-        Self { index, in_chunk: from(first), in_buffer: from(offset) }
-    }
 }
 
 impl Remote {

@@ -129,7 +129,8 @@ impl Store {
     }
 
     /// Checks the local file against the checksums that it got when it was synced, and says whether
-    /// there is such a file. Reads do not check it, so whatever copies a blob should call this.
+    /// there is such a file. A blob that has been open since it was written is not checked as it is
+    /// read, so whatever copies one should call this.
     pub fn verify_local(&self, id: &BlobId) -> Result<bool, StoreError> {
         match self.0.local.file(id) {
             Err(StoreError::Missing(_)) => Ok(false),

@@ -7,6 +7,7 @@ mod prefetch;
 mod trace;
 mod upload;
 
+use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
@@ -22,9 +23,9 @@ use crate::cache::Cache;
 use crate::chunk::in_memory;
 use crate::envelope::Envelope;
 use crate::flight::Flights;
-use crate::local::Local;
+use crate::local::{Local, Reader};
 use crate::network::Network;
-use crate::page_cache::{PageCache, skip_access_times};
+use crate::page_cache::PageCache;
 use crate::remote::{Origin, Remote, Stored};
 use crate::shared::{self, Shared};
 use crate::{Blob, MIN_CACHE_SIZE, OpenError, SharedStore, Staged, Stamp, StoreError, mode};
@@ -109,9 +110,8 @@ impl Store {
     /// Makes a staged file the blob `id`. After a failure it is still staged, and unchanged.
     /// Nothing is flushed until [`Store::sync`].
     pub fn commit(&self, staged: &Staged, id: &BlobId) -> Result<Blob, StoreError> {
-        let file = staged.file().try_clone();
-        let blob =
-            self.local_blob(id, file.map_err(|error| StoreError::io("store", id, error))?)?;
+        let file = staged.file().try_clone().map_err(|error| StoreError::io("store", id, error))?;
+        let blob = self.local_blob(id, file, |_| Ok(None))?;
         self.0.local.commit(staged, id)?;
         self.0.open.insert(&blob);
         Ok(blob)
@@ -162,16 +162,22 @@ impl Store {
                 let remote = Remote::new(id, Origin::Stored(stored), &self.0.cache);
                 Ok(Blob::new(id, remote.size, Stamp::default(), Source::Remote(remote)))
             }
-            (file, _) => self.local_blob(id, file?),
+            (file, _) => self.local_blob(id, file?, |size| self.0.local.checksums(id, size)),
         }
     }
 
-    fn local_blob(&self, id: &BlobId, file: std::fs::File) -> Result<Blob, StoreError> {
+    /// `checksums` gives those of a file of some size.
+    fn local_blob(
+        &self,
+        id: &BlobId,
+        file: File,
+        checksums: impl FnOnce(u64) -> Result<Option<Vec<u32>>, StoreError>,
+    ) -> Result<Blob, StoreError> {
         let metadata = file.metadata().map_err(|error| StoreError::io("open", id, error))?;
         let stamp = if self.0.shared.is_some() { Stamp::default() } else { Stamp::of(&metadata) };
-        skip_access_times(&file);
-        let source = Source::Local(Arc::new(file), Arc::clone(&self.0.pages));
-        Ok(Blob::new(id, metadata.len(), stamp, source))
+        let size = metadata.len();
+        let reader = Reader::new(file, size, checksums(size)?.unwrap_or_default(), &self.0.pages);
+        Ok(Blob::new(id, size, stamp, Source::Local(reader.into())))
     }
 
     /// It makes no request, so beside a shared store it does not show that the blob exists.

@@ -7,7 +7,7 @@ use aenv_store::{CHUNK, Fault, OpenError, Store, StoreError};
 use aenv_types::{BlobId, causes};
 use tempfile::TempDir;
 
-use crate::rig::{add, flip, noise};
+use crate::rig::{add, fault, flip, noise, scan, touch};
 
 fn store() -> (TempDir, Store, BlobId) {
     let dir = TempDir::new().unwrap();
@@ -108,7 +108,7 @@ fn a_sweep_takes_only_the_files_of_dead_writers() {
 }
 
 #[test]
-fn once_synced_a_blob_that_changes_fails_verification() {
+fn once_synced_a_blob_that_changes_fails_reads_and_verification() {
     let (dir, store, _) = store();
     let ids = [0, 1, 2].map(|seed| add(&store, &noise(seed, 3 * CHUNK + 5)));
     store.sync(&ids).unwrap();
@@ -122,6 +122,14 @@ fn once_synced_a_blob_that_changes_fails_verification() {
         let error = store.verify(id).unwrap_err();
         assert_eq!((error.fault(), error.blob()), (Some(Fault::Corrupt), Some(id)));
     }
+    let damaged = store.open_blob(&ids[0]).unwrap();
+    touch(&damaged, &noise(0, 3 * CHUNK), [0, 1, 1]);
+    for at in [2 * CHUNK + 9000, 2 * CHUNK - 1] {
+        assert_eq!(fault(&damaged, at), Fault::Corrupt);
+    }
+    assert!(damaged.read_exact_at(&mut vec![0; CHUNK], 2 * CHUNK as u64).is_err());
+    assert_eq!(store.open_blob(&ids[1]).unwrap_err().fault(), Some(Fault::Corrupt));
+    scan(&store.open_blob(&ids[2]).unwrap(), &noise(2, 3 * CHUNK + 5), 2 * CHUNK + 7);
     store.verify(&ids[2]).unwrap();
     store.remove_all(&ids).unwrap();
     assert_eq!(fs::read_dir(dir.path().join("sums")).unwrap().count(), 0);

@@ -1,0 +1,65 @@
+//! Reading a local blob by range.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use aenv_types::BlobId;
+
+use crate::StoreError;
+use crate::chunk::{self, BlobKey, CHUNK_BYTES, Piece, Space, in_memory};
+use crate::page_cache::{PageCache, skip_access_times};
+
+#[derive(Debug)]
+pub(crate) struct Reader {
+    file: Arc<File>,
+    size: u64,
+    pages: Arc<PageCache>,
+    /// Each chunk's checksum, and whether it has been seen to hold. Empty if none are recorded.
+    checks: Vec<(u32, AtomicBool)>,
+}
+
+impl Reader {
+    pub(crate) fn new(file: File, size: u64, checksums: Vec<u32>, pages: &Arc<PageCache>) -> Self {
+        skip_access_times(&file);
+        let checks = checksums.into_iter().map(|checksum| (checksum, false.into())).collect();
+        Self { file: Arc::new(file), size, pages: Arc::clone(pages), checks }
+    }
+
+    /// The read is within the blob. The first to touch a chunk checks all of it.
+    pub(crate) fn read(
+        &self,
+        id: &BlobId,
+        buffer: &mut [u8],
+        offset: u64,
+    ) -> Result<(), StoreError> {
+        let read = |buffer: &mut [u8], offset| {
+            let read = self.pages.read(&self.file, buffer, offset);
+            read.map_err(|error| StoreError::io("read", id, error))
+        };
+        let length = buffer.len() as u64;
+        read(buffer, offset)?;
+        for index in chunk::covering(offset, length) {
+            let Some((checksum, checked)) = self.checks.get(in_memory(index)) else { break };
+            if checked.load(Ordering::Relaxed) {
+                continue;
+            }
+            let piece = Piece::new(index, offset, length);
+            let (key, part) =
+                (BlobKey::of(id).chunk(Space::Data, index), &mut buffer[piece.in_buffer]);
+            let found = if part.len() == chunk::length(index, self.size) {
+                key.checksum(part)
+            } else {
+                let mut whole = vec![0; chunk::length(index, self.size)];
+                read(&mut whole, index * CHUNK_BYTES)?;
+                part.copy_from_slice(&whole[piece.in_chunk]);
+                key.checksum(&whole)
+            };
+            if found != *checksum {
+                return Err(StoreError::chunk(id, index));
+            }
+            checked.store(true, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+}
