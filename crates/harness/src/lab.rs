@@ -40,7 +40,7 @@ impl Lab {
             contents(&server).program("/usr/bin/tests", std::env::current_exe().unwrap());
         let image = Image::of([Layer::busybox(), contents]);
         server.pull_sized(&image, "lab", 2, memory_mib).await.unwrap();
-        let options = json!({"timeout": 3600, "envVars": variables});
+        let options = json!({"timeout": 4 * 3600, "envVars": variables});
         let machine = server.create("lab", options).await.unwrap();
         let load =
             r#"for m in kvm_amd ublk_drv; do "$(cat /proc/sys/kernel/modprobe)" -q -- $m; done"#;

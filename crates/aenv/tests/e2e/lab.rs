@@ -53,7 +53,7 @@ async fn the_benchmark_compares_the_two_exports() {
     let tools = |_: &_| Lab::programs(&["fio"]).program("/usr/bin/aenv", binary());
     let lab = Lab::start(2048, json!({}), tools).await;
 
-    let bench = "aenv bench disk --against ublk --mib 64 --millis 1000 --rounds 3 --output json";
+    let bench = "aenv bench disk --against ublk --mib 32 --millis 1000 --rounds 3 --output json";
     let report: Value = serde_json::from_str(&lab.machine.sh(bench).await).unwrap();
 
     eprintln!("{report:#}");

@@ -202,7 +202,7 @@ impl Exports {
         if let Held::Device(device) = &held {
             device.page_out()?;
         }
-        held.served().page_out()
+        held.served().page_out(&self.store)
     }
 
     pub(super) fn seal(&self, lease: &Lease) -> Result<Vec<BlobId>, SealError> {

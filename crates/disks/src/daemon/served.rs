@@ -18,6 +18,12 @@ pub(super) struct Served {
     pub(super) size: u64,
     /// A shared file's is never written.
     pub(super) disk: Disk<Staged>,
+    /// A shared file's pages are cached as its own, so its layers' need not be. But each resume
+    /// and fork has a file of its own over its ancestors' layers, and would find them cold. So only
+    /// a file of one layer, which is a template's, lets go of it.
+    pub(super) keeps_layers_cached: bool,
+    /// How many layers it started with.
+    inherited: usize,
     /// The disk's sealed layers. Held for the whole of a seal.
     chain: Mutex<Chain>,
 }
@@ -26,7 +32,9 @@ impl Served {
     pub(super) fn new(kind: Kind, chain: Chain, size: u64, store: Store) -> io::Result<Self> {
         let stage = move || store.stage().map_err(staging_error);
         let disk = Disk::new(chain.stack.clone(), size, stage)?;
-        Ok(Self { kind, size, disk, chain: Mutex::new(chain) })
+        let inherited = chain.links.len();
+        let keeps_layers_cached = kind != Kind::Shared || inherited > 1;
+        Ok(Self { kind, size, disk, keeps_layers_cached, inherited, chain: Mutex::new(chain) })
     }
 
     pub(super) fn chain(&self) -> Chain {
@@ -59,8 +67,8 @@ impl Served {
         if self.kind == Kind::Shared { Ok(()) } else { self.disk.zero(offset, length) }
     }
 
-    /// Writes back the top, and drops it from the host's cache.
-    pub(super) fn page_out(&self) -> io::Result<()> {
+    /// Writes back the top and the layers that were once its top, and drops them from the host's cache.
+    pub(super) fn page_out(&self, store: &Store) -> io::Result<()> {
         // A handle of its own, so that a seal does not wait for the host's disk.
         let mut top = None;
         self.disk.with_top_file(|staged| top = Some(staged.file().try_clone()));
@@ -68,7 +76,7 @@ impl Served {
             top.sync_data()?;
             fadvise(top, 0, None, Advice::DontNeed)?;
         }
-        Ok(())
+        self.chain().links[self.inherited..].iter().try_for_each(|link| store.page_out(&link.id))
     }
 
     pub(super) fn seal(

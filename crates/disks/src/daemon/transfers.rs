@@ -6,6 +6,7 @@
 use std::io;
 use std::sync::Arc;
 
+use aenv_store::{Mode, with_mode};
 use aenv_types::causes;
 use parking_lot::Mutex;
 use rustix::io::Errno;
@@ -124,8 +125,8 @@ impl Drop for Transfers {
     }
 }
 
-fn attempt<T>(_: &Served, _wait: bool, transfer: impl FnOnce() -> T) -> T {
-    transfer()
+fn attempt<T>(served: &Served, wait: bool, transfer: impl FnOnce() -> T) -> T {
+    with_mode(Mode { wait, keep_cached: served.keeps_layers_cached }, transfer)
 }
 
 /// Logs the cause, of which the guest sees only a number.

@@ -7,7 +7,7 @@ use std::process::Command;
 use aenv_disks::import_file;
 use aenv_types::BlobId;
 
-use crate::fixture::{Daemon, SIZE, noise, open};
+use crate::fixture::{Daemon, SIZE, noise, open, read};
 
 #[tokio::test]
 async fn a_drive_is_guarded_only_by_its_directory() {
@@ -41,5 +41,24 @@ async fn an_imported_file_reads_back_and_its_zeros_take_no_space() {
     file.set_len(0).unwrap();
     import_file(&daemon.store, &id[0], &path).unwrap();
     assert_eq!(daemon.read(&id, 100, 4).await, [0; 4]);
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn hundreds_of_drives_at_once_each_keep_their_own_large_writes() {
+    const LENGTH: usize = 256 << 10;
+    let daemon = Daemon::start().await;
+    let base = daemon.layer(&[], LENGTH as u64, b"base").await;
+    let drives = futures_util::future::join_all((0..200).map(|_| daemon.drive(&base))).await;
+    std::thread::scope(|threads| {
+        for (own, drive) in (0..=u8::MAX).zip(&drives) {
+            threads.spawn(move || {
+                let (file, bytes) = (open(drive), vec![own; LENGTH]);
+                file.write_all_at(&bytes, 0).unwrap();
+                assert!(read(&file, 0, LENGTH + 4) == [&bytes[..], b"base"].concat());
+            });
+        }
+    });
+    drop(drives);
     daemon.stop().await;
 }

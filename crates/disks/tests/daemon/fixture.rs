@@ -40,7 +40,9 @@ impl Scratch {
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }.unwrap();
         let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
         rustix::mount::mount_change("/", private).unwrap();
-        let dir = TempDir::new().unwrap();
+        // Unlike `/tmp`, it is on a disk, whose pages can leave the cache.
+        fs::create_dir_all("/var/tmp").unwrap();
+        let dir = TempDir::new_in("/var/tmp").unwrap();
         // Longer than a socket's address can be.
         let run_dir = dir.path().join("run".repeat(50));
         Self { config: DaemonConfig::new(dir.path().join("store"), run_dir), dir }

@@ -7,5 +7,5 @@ use serde_json::json;
 async fn the_tests_of_drives_pass_on_ublk() {
     let tools = |_: &_| Lab::programs(&["mkfs.ext4", "e2fsck", "debugfs"]);
     let lab = Lab::start(512, json!({"AENV_DISK_EXPORT": "ublk"}), tools).await;
-    lab.pass(["drives::", "devices::"]).await;
+    lab.pass(["drives::", "devices::", "waiting::"]).await;
 }

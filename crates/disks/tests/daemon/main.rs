@@ -10,3 +10,4 @@ mod lab;
 mod lifecycle;
 mod memory;
 mod process;
+mod waiting;

@@ -18,7 +18,11 @@ struct Mapping(*mut u8);
 
 impl Mapping {
     fn of(export: &Export) -> Self {
-        let (access, file) = (ProtFlags::READ | ProtFlags::WRITE, open(export));
+        Self::of_file(open(export))
+    }
+
+    fn of_file(file: File) -> Self {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let mapped = unsafe {
             rustix::mm::mmap(ptr::null_mut(), MAPPED, access, MapFlags::PRIVATE, file, 0)
@@ -29,6 +33,14 @@ impl Mapping {
     fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: this value alone owns the mapping.
         unsafe { slice::from_raw_parts_mut(self.0, MAPPED) }
+    }
+
+    /// How many of the file's pages are in the host's cache.
+    fn cached(&self) -> usize {
+        let mut pages = [0; MAPPED / PAGE];
+        // SAFETY: there is a byte for each page of the mapping.
+        assert_eq!(unsafe { nix::libc::mincore(self.0.cast(), MAPPED, pages.as_mut_ptr()) }, 0);
+        pages.iter().filter(|&page| page & 1 == 1).count()
     }
 
     /// The frame of physical memory behind a page.
@@ -84,6 +96,30 @@ async fn a_shared_file_and_its_cache_outlast_the_last_user() {
     // From here on only the kernel's cache has the bytes.
     open_path(&daemon.scratch.blob(&layers[0])).set_len(0).unwrap();
     assert!(read(&open(&shared), 0, PAGE) == model);
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_templates_memory_is_cached_once_and_a_resume_leaves_its_layers_warm() {
+    let daemon = Daemon::start().await;
+    let model = noise(1, MAPPED);
+    let template = daemon.layer(&[], 0, &model).await;
+    let paused = daemon.layer(&daemon.layer(&[], 0, &model).await, MAPPED as u64, b"own").await;
+    let layer = |id| Mapping::of_file(open_path(&daemon.scratch.blob(id)));
+    let (of_template, of_paused) = (layer(&template[0]), layer(&paused[0]));
+    let mut guests = Vec::new();
+    for layers in [&paused, &template] {
+        let shared = daemon.disks.shared(layers, SIZE).await.unwrap();
+        let mut guest = Mapping::of(&shared);
+        assert!(guest.bytes() == model);
+        guests.push((guest, shared));
+    }
+
+    // A large folio that also has the header may stay.
+    let (all, most) = (MAPPED / PAGE, MAPPED / PAGE / 2);
+    until("the template's layer has left the cache", || of_template.cached() <= most).await;
+    assert_eq!((guests[1].0.cached(), of_paused.cached()), (all, all));
+    drop(guests);
     daemon.stop().await;
 }
 

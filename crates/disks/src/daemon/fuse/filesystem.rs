@@ -13,6 +13,7 @@ use fuser::{
 };
 use rustix::fs::FallocateFlags;
 
+use super::crew::Crew;
 use crate::daemon::files::Files;
 use crate::daemon::janitor::Janitor;
 use crate::daemon::transfers::Transfers;
@@ -21,6 +22,7 @@ use crate::protocol::Kind;
 const TTL: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 const BLOCK: u32 = 4096;
 const MAX_WRITE: u32 = 1 << 20;
+const LARGE_WRITE: u32 = 256 << 10;
 /// Readahead and asynchronous I/O of all guests together queue behind this many requests,
 /// including those that wait for a slow store.
 const MAX_BACKGROUND: u16 = 8192;
@@ -29,6 +31,7 @@ pub(super) struct ExportFs {
     pub(super) files: Arc<Files>,
     pub(super) janitor: Janitor,
     pub(super) transfers: Arc<Transfers>,
+    pub(super) crew: Crew,
     /// Set before the first request.
     pub(super) kernel: Arc<OnceLock<Notifier>>,
 }
@@ -151,6 +154,7 @@ impl Filesystem for ExportFs {
         let Some(served) = self.files.get(inode) else { return reply.error(Errno::EIO) };
         let left = u32::try_from(served.size.saturating_sub(offset)).unwrap_or(u32::MAX);
         let (offset, length) = (offset.min(served.size), length.min(left) as usize);
+        let _turn = self.crew.turn();
         self.transfers.read(&served, offset, length, |read| match read {
             Ok(bytes) => reply.data(bytes),
             Err(error) => reply.error(errno(error)),
@@ -176,10 +180,15 @@ impl Filesystem for ExportFs {
         } else if offset.saturating_add(length.into()) > served.size {
             return reply.error(Errno::ENOSPC);
         }
+        let turn = self.crew.turn();
         self.transfers.write(&served, offset, bytes, move |written| match written {
             Ok(()) => reply.written(length),
             Err(error) => reply.error(errno(error)),
         });
+        if length >= LARGE_WRITE {
+            drop(served);
+            turn.rest();
+        }
     }
 
     fn fallocate(
@@ -205,6 +214,7 @@ impl Filesystem for ExportFs {
         if !mode.intersects(zeroing) || offset >= served.size {
             return reply.ok();
         }
+        let _turn = self.crew.turn();
         self.transfers.zero(
             &served,
             offset,

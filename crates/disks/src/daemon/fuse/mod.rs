@@ -1,5 +1,6 @@
 //! Exports as the files of a FUSE mount.
 
+mod crew;
 mod filesystem;
 
 use std::fs::{self, File};
@@ -14,6 +15,7 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags};
 use rustix::process::{getegid, geteuid};
 
+use self::crew::Crew;
 use self::filesystem::ExportFs;
 use super::DaemonError;
 use super::files::Files;
@@ -40,11 +42,16 @@ impl Mount {
     ) -> Result<Self, DaemonError> {
         let device = File::options().read(true).write(true).open("/dev/fuse");
         let device = device.map_err(DaemonError::Device)?;
-        let filesystem = ExportFs { files, janitor, transfers, kernel: Arc::default() };
-        Self::start(&path, device, filesystem).map_err(|source| DaemonError::Mount { path, source })
+        // The threads block on the host's disk, so there are more of them than cores.
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let threads = (2 * cores).clamp(8, 64);
+        let (crew, kernel) = (Crew::of(threads), Arc::default());
+        let filesystem = ExportFs { files, janitor, transfers, crew, kernel };
+        Self::start(&path, device, filesystem, threads)
+            .map_err(|source| DaemonError::Mount { path, source })
     }
 
-    fn start(path: &Path, device: File, filesystem: ExportFs) -> io::Result<Self> {
+    fn start(path: &Path, device: File, filesystem: ExportFs, threads: usize) -> io::Result<Self> {
         unmount_all(path)?;
         fs::create_dir_all(path)?;
         let options = std::ffi::CString::new(format!(
@@ -57,10 +64,8 @@ impl Mount {
         rustix::mount::mount("aenv", path, "fuse.aenv", flags, options.as_c_str())?;
         let point = MountPoint(path.to_owned());
 
-        // The threads block on the host's disk, so there are more of them than cores.
-        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let mut config = Config::default();
-        config.n_threads = Some((2 * cores).clamp(8, 64));
+        config.n_threads = Some(threads);
         let kernel = Arc::clone(&filesystem.kernel);
         let session = Session::from_fd(filesystem, device.into(), SessionACL::All, config)?;
         kernel.get_or_init(|| session.notifier());

@@ -1,0 +1,56 @@
+//! Keeps threads that are not needed out of a run of large writes.
+//!
+//! The kernel gives each request to the thread that has waited longest, and each thread has its
+//! own buffer for what is written. With all of them taking turns, no buffer is ever in the
+//! processor's cache, and a large write takes a fifth longer.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+
+/// With fewer, each request would have to wake a thread to wait for the next.
+const ENOUGH: usize = 2;
+/// A thread comes back by itself, so nothing has to tell it that the mount has gone.
+const REST: Duration = Duration::from_millis(200);
+
+#[derive(Debug)]
+pub(super) struct Crew {
+    /// The threads that are neither resting nor in a transfer, which may wait for the host's disk.
+    available: AtomicUsize,
+    resting: Mutex<()>,
+    wanted: Condvar,
+}
+
+/// A thread's time in a transfer.
+pub(super) struct Turn<'a>(&'a Crew);
+
+impl Crew {
+    pub(super) fn of(threads: usize) -> Self {
+        Self { available: threads.into(), resting: Mutex::new(()), wanted: Condvar::new() }
+    }
+
+    pub(super) fn turn(&self) -> Turn<'_> {
+        if self.available.fetch_sub(1, Ordering::SeqCst) == 1 {
+            let _resting = self.resting.lock();
+            self.wanted.notify_one();
+        }
+        Turn(self)
+    }
+}
+
+impl Turn<'_> {
+    /// Ends the turn, once the thread is wanted again.
+    pub(super) fn rest(self) {
+        let mut resting = self.0.resting.lock();
+        if self.0.available.load(Ordering::SeqCst) >= ENOUGH {
+            self.0.wanted.wait_for(&mut resting, REST);
+        }
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.available.fetch_add(1, Ordering::SeqCst);
+    }
+}
