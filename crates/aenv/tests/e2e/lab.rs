@@ -7,8 +7,9 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use aenv_harness::{Lab, Layer, Shell, binary};
+use aenv_harness::{Lab, Layer, Server, Shell, binary, output_of};
 use serde_json::{Value, json};
 
 async fn run_in_lab(runtime: &str, vmm: Layer) {
@@ -60,4 +61,39 @@ async fn the_benchmark_compares_the_two_exports() {
     let copies = |subject: &str| report["copies_in_memory"][subject].as_f64().unwrap();
     assert!(copies("fuse") < 1.5 && copies("ublk_direct") < 1.5);
     assert!(copies("ublk_cached") > report["readers"].as_f64().unwrap());
+}
+
+#[tokio::test]
+async fn the_benchmark_of_disks_fills_every_cell_and_leaves_nothing() {
+    let dir = tempfile::tempdir_in("/var/tmp").unwrap();
+    let options = "bench disk --mib 8 --millis 20 --rounds 1 --output json --dir".split(' ');
+
+    let report = output_of(Command::new(binary()).args(options).arg(dir.path()));
+
+    let report: Value = serde_json::from_str(&report).unwrap();
+    let cells = report["cells"].as_array().unwrap();
+    assert_eq!(cells.len(), 8);
+    for subject in ["fuse", "fuse_100_layers", "qemu"] {
+        assert!(cells.iter().all(|cell| cell["mib_per_second"][subject].as_f64().unwrap() > 0.0));
+    }
+    assert_eq!(dir.path().read_dir().unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn a_server_gives_disks_by_ublk_or_says_why_it_cannot() {
+    let flags = ["--disk-export", "ublk"];
+    let mut server = Server::start().await;
+    server.stop();
+
+    if Path::new("/dev/ublk-control").exists() {
+        server.restart_with(&flags).await;
+        server.sandbox().await.sh("echo kept > /file; sync").await;
+        let files = format!("/proc/{}/fd", server.vmms().pop_first().unwrap());
+        assert!(output_of(Command::new("ls").arg("-lL").arg(files)).contains("\nb"));
+    } else {
+        let refused = server.cli().arg("serve").args(flags).output().unwrap();
+        let said = String::from_utf8_lossy(&refused.stderr);
+        assert!(!refused.status.success());
+        assert!(said.contains("/dev/ublk-control") && said.contains("modprobe ublk_drv"), "{said}");
+    }
 }
