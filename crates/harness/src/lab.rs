@@ -51,7 +51,7 @@ impl Lab {
     /// Runs those of the tests whose names contain one of `names`, ignored or not, and shows their
     /// output as it comes. It fails the test unless there are some and they all pass.
     pub async fn pass(&self, names: impl IntoIterator<Item = &str>) {
-        let options = ["--test-threads=1", "--include-ignored", "--skip=cli::", "--skip=lab::"];
+        let options = ["--test-threads=1", "--include-ignored", "--skip=cli::", "--skip=_pass_on_"];
         let command = Command::new("/usr/bin/tests", options.into_iter().chain(names));
         let mut tests = self.machine.start(&command).await.unwrap();
         let mut printed = Vec::new();
