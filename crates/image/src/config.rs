@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use aenv_types::{Defaults, Startup};
 use serde::Deserialize;
+use serde_json::{Value, json};
 
 use crate::OpenError;
 use crate::manifest::{Platform, check_digest};
@@ -24,6 +25,27 @@ pub struct ImageConfig {
     pub on_build: Vec<String>,
     /// Of the manifest for linux/amd64, or of an archive's configuration.
     pub digest: String,
+}
+
+impl ImageConfig {
+    /// It has no time in it, so that the same disk is always the same image.
+    pub(crate) fn to_document(&self, diff_ids: &[&str]) -> Value {
+        let Defaults { user, workdir, env, startup, .. } = &self.defaults;
+        let mut labels = BTreeMap::from_iter(workdir.is_none().then_some((HOME_LABEL, "true")));
+        if let Some(Startup { command, ready }) = startup {
+            labels.extend([(START_LABEL, command.as_str()), (READY_LABEL, ready)]);
+        }
+        let settings = json!({
+            "Env": Vec::from_iter(env.iter().map(|(name, value)| format!("{name}={value}"))),
+            "User": user.as_deref().unwrap_or_default(),
+            "WorkingDir": workdir.as_deref().unwrap_or_default(),
+            "Cmd": self.cmd,
+            "Entrypoint": self.entrypoint,
+            "Labels": labels,
+        });
+        let rootfs = json!({"type": "layers", "diff_ids": diff_ids});
+        json!({"os": "linux", "architecture": "amd64", "config": settings, "rootfs": rootfs})
+    }
 }
 
 #[derive(Deserialize)]

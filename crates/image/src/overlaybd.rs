@@ -1,6 +1,8 @@
-//! What a manifest's annotations say of its layers.
+//! The manifests of overlaybd images, whose annotations say what their layers are.
 
-use crate::OpenError;
+use serde_json::{Value, json};
+
+use crate::{OpenError, digest};
 use crate::manifest::{Descriptor, check_digest};
 
 pub(crate) const ARTIFACT_TYPE: &str = "application/vnd.containerd.overlaybd.native.v1+json";
@@ -65,4 +67,30 @@ fn targets(layers: &[Descriptor]) -> Result<Vec<String>, OpenError> {
         check_digest(digest).map(|_| digest.to_owned())
     };
     indexes.iter().map(digest).collect()
+}
+
+/// The manifest of these layers, bottom first, with `subject` if it is to refer to one.
+pub(crate) fn manifest(
+    config: &[u8],
+    layers: &[aenv_layers::Descriptor],
+    subject: Option<&Descriptor>,
+) -> Value {
+    let entry = |kind: &str, digest: &str, size: u64| json!({"mediaType": kind, "digest": digest, "size": size});
+    let layers = layers.iter().map(|layer| {
+        let mut entry = entry(aenv_layers::Descriptor::MEDIA_TYPE, &layer.digest, layer.size);
+        entry["annotations"] = json!(layer.annotations());
+        entry
+    });
+    let kind = "application/vnd.oci.image.config.v1+json";
+    let mut manifest = json!({
+        "schemaVersion": 2,
+        "mediaType": "application/vnd.oci.image.manifest.v1+json",
+        "config": entry(kind, &digest::of(config), config.len() as u64),
+        "layers": Vec::from_iter(layers),
+    });
+    if let Some(subject) = subject {
+        manifest["artifactType"] = ARTIFACT_TYPE.into();
+        manifest["subject"] = entry(&subject.media_type, &subject.digest, subject.size);
+    }
+    manifest
 }
