@@ -1,9 +1,14 @@
-//! Making a template from an image.
+//! Making a template from an image, and an image from a template.
 
-use aenv_types::pull::{PULL_PATH, PullEvent, PullRequest};
-use reqwest::Method;
+use aenv_types::pull::{PULL_PATH, PUSH_PATH, PullEvent, PullRequest, PushEvent, PushRequest};
+use reqwest::{Method, RequestBuilder, StatusCode};
+use serde::de::DeserializeOwned;
 
 use crate::{Client, Error, Refusal, Result};
+
+fn failure(message: String, hint: Option<String>) -> Error {
+    Refusal { status: StatusCode::OK, message, error_code: None, hint }.into()
+}
 
 impl Client {
     /// Reports every event but `Failed`, which becomes the error.
@@ -12,22 +17,52 @@ impl Client {
         request: &PullRequest,
         mut on_event: impl FnMut(&PullEvent),
     ) -> Result<()> {
-        let mut response = self.send(self.keyed(Method::POST, PULL_PATH).json(request)).await?;
-        let (status, mut unread) = (response.status(), Vec::new());
+        let request = self.keyed(Method::POST, PULL_PATH).json(request);
+        let outcome = |event| {
+            if let PullEvent::Failed { message, hint } = event {
+                return Some(Err(failure(message, hint)));
+            }
+            on_event(&event);
+            matches!(event, PullEvent::Done { .. }).then_some(Ok(()))
+        };
+        self.follow_events(request, outcome).await
+    }
+
+    /// Reports each layer's progress, and gives the image's name by digest.
+    pub async fn push(
+        &self,
+        request: &PushRequest,
+        mut on_event: impl FnMut(&PushEvent),
+    ) -> Result<String> {
+        let request = self.keyed(Method::POST, PUSH_PATH).json(request);
+        let outcome = |event| match event {
+            PushEvent::Failed { message, hint } => Some(Err(failure(message, hint))),
+            PushEvent::Done { image } => Some(Ok(image)),
+            PushEvent::Layer { .. } => {
+                on_event(&event);
+                None
+            }
+        };
+        self.follow_events(request, outcome).await
+    }
+
+    /// Reads an event a line, until one gives the outcome.
+    async fn follow_events<E: DeserializeOwned, T>(
+        &self,
+        request: RequestBuilder,
+        mut outcome: impl FnMut(E) -> Option<Result<T>>,
+    ) -> Result<T> {
+        let (mut response, mut unread) = (self.send(request).await?, Vec::new());
         while let Some(chunk) = response.chunk().await.map_err(Error::broken)? {
             unread.extend_from_slice(&chunk);
             while let Some(end) = unread.iter().position(|&byte| byte == b'\n') {
                 let event = serde_json::from_slice(&unread[..end]).map_err(Error::reply)?;
                 unread.drain(..=end);
-                if let PullEvent::Failed { message, hint } = event {
-                    return Err(Refusal { status, message, error_code: None, hint }.into());
-                }
-                on_event(&event);
-                if let PullEvent::Done { .. } = event {
-                    return Ok(());
+                if let Some(outcome) = outcome(event) {
+                    return outcome;
                 }
             }
         }
-        Err(Error::reply("it ended before the pull did"))
+        Err(Error::reply("it ended before the work did"))
     }
 }

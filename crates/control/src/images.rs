@@ -1,11 +1,11 @@
-//! Making templates of images.
+//! Making templates of images, and images of templates.
 
 use std::sync::Arc;
 
 use aenv_catalog::{Build, Level, TemplateKind};
 use aenv_image::Source;
-use aenv_node::template::{Pull, PullError};
-use aenv_types::pull::{PullEvent, PullRequest};
+use aenv_node::template::{Pull, PullError, Push, PushError};
+use aenv_types::pull::{PullEvent, PullRequest, PushEvent, PushRequest};
 use aenv_types::{Machine, causes};
 use tokio::sync::mpsc;
 
@@ -58,6 +58,40 @@ impl Control {
         });
         Ok(receiver)
     }
+
+    /// Writes a template or a snapshot to a registry. Once accepted, it goes on as a pull does.
+    pub async fn push(&self, request: PushRequest) -> Result<mpsc::Receiver<PushEvent>> {
+        let action = format!("push `{}`", request.template);
+        let push = self.check_push(request).await.map_err(|refusal| refusal.cannot(&action))?;
+        let (events, receiver) = mpsc::channel(PROGRESS_BACKLOG);
+        let (node, progress) = (self.node.clone(), events.clone());
+        let report = Arc::new(move |event| drop(progress.try_send(event)));
+        tokio::spawn(async move {
+            let last = match node.push(push, report).await {
+                Ok(image) => PushEvent::Done { image: image.to_string() },
+                Err(error) => {
+                    let Refusal { message, hint, .. } = Refusal::from(error).cannot(action);
+                    PushEvent::Failed { message, hint }
+                }
+            };
+            let _ = events.send(last).await;
+        });
+        Ok(receiver)
+    }
+
+    async fn check_push(&self, request: PushRequest) -> Result<Push> {
+        let PushRequest { template, image, credentials, referrer } = request;
+        let reference = match image.parse().map_err(|error| Refusal::invalid(causes(&error)))? {
+            Source::Registry(reference) if referrer || !reference.has_digest() => reference,
+            _ => {
+                let refusal = Refusal::invalid("an image is pushed to a registry, under a tag");
+                return Err(refusal.hint("write [HOST/]NAME[:TAG]"));
+            }
+        };
+        let Build { snapshot, kind, .. } = self.resolve(&template).await?;
+        let is_flushed = kind != TemplateKind::Snapshot;
+        Ok(Push { snapshot: snapshot.manifest, is_flushed, reference, credentials, referrer })
+    }
 }
 
 fn is_result_of(build: &Build, pull: &Pull) -> bool {
@@ -71,6 +105,12 @@ fn is_result_of(build: &Build, pull: &Pull) -> bool {
 
 impl From<PullError> for Refusal {
     fn from(error: PullError) -> Self {
+        Self { kind: Kind::Invalid, message: causes(&error), hint: error.hint() }
+    }
+}
+
+impl From<PushError> for Refusal {
+    fn from(error: PushError) -> Self {
         Self { kind: Kind::Invalid, message: causes(&error), hint: error.hint() }
     }
 }

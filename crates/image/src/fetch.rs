@@ -22,6 +22,23 @@ pub struct FetchedLayer {
     pub(crate) diff_id: Option<String>,
 }
 
+impl FetchedLayer {
+    /// Copies a layer that is stored uncompressed, and checks that it has not changed. It blocks.
+    pub fn copy_to(mut self, mut out: impl Write) -> io::Result<()> {
+        let (mut hash, mut buffer) = (Sha256::new(), vec![0; STEP]);
+        while let read @ 1.. = self.extent.read(&mut buffer)? {
+            hash.update(&buffer[..read]);
+            out.write_all(&buffer[..read])?;
+        }
+        match (self.diff_id, digest::finish(hash)) {
+            (Some(expected), actual) if expected != actual => {
+                Err(io::Error::other(Mismatch::Digest { expected, actual }))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
 /// A range of a file. Reading consumes it, and leaves its clones as they were.
 #[derive(Clone, Debug)]
 pub(crate) struct Extent {

@@ -56,7 +56,8 @@ enum Format {
 
 #[derive(Debug)]
 enum Contents {
-    Blobs(Blobs),
+    /// With the manifest's own descriptor.
+    Blobs(Blobs, Descriptor),
     /// Each layer, and whether its digest is that of its bytes as stored.
     Archive(Vec<(Extent, bool)>),
 }
@@ -107,9 +108,18 @@ impl Image {
         self.format == Format::Overlaybd
     }
 
+    pub(crate) fn manifest(&self) -> Option<&Descriptor> {
+        match &self.contents {
+            Contents::Blobs(_, manifest) => Some(manifest),
+            Contents::Archive(_) => None,
+        }
+    }
+
     /// Where a layer can be read from later, if the image is in a registry.
     pub fn remote(&self, layer: &LayerInfo) -> Option<RemoteBlob> {
-        let Contents::Blobs(Blobs::Registry(_, repository)) = &self.contents else { return None };
+        let Contents::Blobs(Blobs::Registry(_, repository), _) = &self.contents else {
+            return None;
+        };
         let repositories = vec![Repository::clone(repository)];
         Some(RemoteBlob { digest: layer.digest.clone(), size: layer.size, repositories })
     }
@@ -122,7 +132,7 @@ impl Image {
     ) -> Result<FetchedLayer, FetchError> {
         let layer = self.layers.get(index).ok_or(FetchError::NoSuchLayer(index))?;
         let extent = match &self.contents {
-            Contents::Blobs(Blobs::Registry(client, repository)) => {
+            Contents::Blobs(Blobs::Registry(client, repository), _) => {
                 let from = slice::from_ref(&**repository);
                 match fetch::download(client, from, layer, &self.scratch, &progress).await {
                     Err(error @ FetchError::Corrupt { .. }) if !repository.mirrors.is_empty() => {
@@ -134,7 +144,7 @@ impl Image {
                     downloaded => downloaded?,
                 }
             }
-            Contents::Blobs(Blobs::Layout(dir)) => {
+            Contents::Blobs(Blobs::Layout(dir), _) => {
                 let extent = Extent::open(&layout::blob_path(dir, &layer.digest))
                     .map_err(|source| FetchError::Read { digest: layer.digest.clone(), source })?;
                 fetch::verify(&extent, layer, &progress).await?;
@@ -187,7 +197,13 @@ impl Image {
                 (Format::Tars, layers.into_iter().zip(diff_ids).map(info).collect())
             }
         };
-        Ok(Self { contents: Contents::Blobs(blobs), config, format, layers, scratch })
+        Ok(Self {
+            contents: Contents::Blobs(blobs, found.descriptor),
+            config,
+            format,
+            layers,
+            scratch,
+        })
     }
 
     fn from_archive(

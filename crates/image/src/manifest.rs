@@ -37,7 +37,7 @@ pub(crate) struct Document {
     pub layers: Option<Vec<Descriptor>>,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Descriptor {
     #[serde(default)]
@@ -74,7 +74,7 @@ impl Descriptor {
     }
 }
 
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct Platform {
     os: String,

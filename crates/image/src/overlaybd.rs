@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::{OpenError, digest};
 use crate::manifest::{Descriptor, check_digest};
+use crate::{OpenError, digest};
 
 pub(crate) const ARTIFACT_TYPE: &str = "application/vnd.containerd.overlaybd.native.v1+json";
 const PREFIX: &str = "containerd.io/snapshot/overlaybd/";

@@ -119,6 +119,10 @@ impl fmt::Display for Source {
 }
 
 impl Reference {
+    pub fn has_digest(&self) -> bool {
+        self.digest.is_some()
+    }
+
     pub(crate) fn repository(
         &self,
         registries: &Registries,

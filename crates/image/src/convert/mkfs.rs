@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use aenv_types::MIB;
 
-use super::ConvertError;
+use super::{ConvertError, TOOL_PATH};
 
 const SMALLEST_DISK: u64 = 64 * MIB;
 const JOURNAL_MIB: u64 = 64;
@@ -27,7 +27,7 @@ pub(super) fn run(disk: &Path, disk_bytes: u64) -> Result<(), ConvertError> {
     let journal_mib = JOURNAL_MIB.min(disk_bytes / MIB / 16);
     let output = Command::new("mke2fs")
         .env_clear()
-        .env("PATH", "/usr/local/sbin:/usr/sbin:/sbin:/usr/local/bin:/usr/bin:/bin")
+        .env("PATH", TOOL_PATH)
         // An empty configuration and the plainest type, so that the host decides nothing.
         .env("MKE2FS_CONFIG", "/dev/null")
         .args(["-qF", "-t", "ext2", "-T", "default", "-O", FEATURES, "-E", EXTENDED])

@@ -19,6 +19,7 @@ use crate::{FetchedLayer, Mismatch, UnpackError, unpack};
 
 /// Raised when the same input would give another filesystem or another tree.
 const CONVERTER_VERSION: u32 = 1;
+pub(crate) const TOOL_PATH: &str = "/usr/local/sbin:/usr/sbin:/sbin:/usr/local/bin:/usr/bin:/bin";
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConvertError {

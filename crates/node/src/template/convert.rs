@@ -1,5 +1,6 @@
 //! An image's tars as layers of a disk, each made once.
 
+use std::slice;
 use std::sync::Arc;
 
 use aenv_image::{FetchError, FetchedLayer, Image};
@@ -14,7 +15,7 @@ use crate::{Hold, Node, PrepareError};
 
 /// Layers convert one by one, while this many download.
 const DOWNLOADS_AHEAD: usize = 3;
-const MOST_DISK_MIB: u32 = 8 << 20;
+pub(super) const MOST_DISK_MIB: u32 = 8 << 20;
 
 impl Node {
     /// An empty filesystem.
@@ -74,10 +75,7 @@ impl Node {
         let layer = make.await?;
         let remembered = async {
             // Later pulls build on it without looking, so it must be whole after a loss of power.
-            let (store, blobs) = (self.parts.config.store.clone(), [layer.clone()]);
-            let synced =
-                async { Ok(tokio::task::spawn_blocking(move || store.sync(&blobs)).await??) };
-            synced.await.map_err(PullError::Sync)?;
+            self.parts.config.disks.sync(slice::from_ref(&layer)).await.map_err(PullError::Sync)?;
             Ok(catalog.remember_layer(key, &layer, &hold.holder).await?)
         };
         let remembered: Result<(), PullError> = remembered.await;

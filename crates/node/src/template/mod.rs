@@ -1,6 +1,9 @@
-//! Making templates of images.
+//! Making templates of images, and images of templates.
 
 mod convert;
+mod link;
 mod pull;
+mod push;
 
 pub use self::pull::{ImageDisk, Pull, PullError, Report};
+pub use self::push::{Push, PushError};

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use aenv_catalog::CatalogError;
-use aenv_image::{ConvertError, FetchError, Image, ImageConfig, OpenError, PullOptions, Source};
+use aenv_disks::DisksError;
+use aenv_image::{
+    ConvertError, FetchError, FilesystemError, Image, ImageConfig, OpenError, PullOptions, Source,
+};
 use aenv_types::pull::{Credentials, PullEvent, PullLayer};
 use aenv_types::{BlobId, Defaults, Machine, Manifest, Startup};
 
@@ -51,7 +54,15 @@ pub enum PullError {
     #[error("a disk has at most 8 TiB")]
     DiskTooLarge,
     #[error("cannot sync a converted layer")]
-    Sync(#[source] Box<dyn std::error::Error + Send + Sync>),
+    Sync(#[source] DisksError),
+    #[error("cannot use the image's overlaybd layers")]
+    Layers(#[source] DisksError),
+    #[error("cannot copy an overlaybd layer")]
+    Copy(#[source] Box<dyn std::error::Error + Send + Sync>),
+    #[error(transparent)]
+    Filesystem(#[from] FilesystemError),
+    #[error("an overlaybd image has a disk of its own size, here {0} MiB")]
+    OwnSize(u32),
 }
 
 impl PullError {
@@ -60,6 +71,7 @@ impl PullError {
             Self::Open(error) => error.hint(),
             Self::Fetch(error) => error.hint(),
             Self::Convert(error) => error.hint(),
+            Self::OwnSize(_) => Some("pull it without `--disk`".to_owned()),
             _ => None,
         }
     }
@@ -103,15 +115,23 @@ impl Node {
         self.disk_of(image, disk_mib, hold, report).await
     }
 
-    pub(super) async fn open_image(
+    pub(super) fn pull_options(
+        &self,
+        credentials: Option<Credentials>,
+        plain: bool,
+    ) -> PullOptions {
+        let config = &self.parts.config;
+        let (registries, scratch) = (config.registries.clone(), config.scratch.clone());
+        PullOptions { credentials, registries, scratch, plain }
+    }
+
+    async fn open_image(
         &self,
         source: &Source,
         credentials: Option<Credentials>,
         plain: bool,
     ) -> Result<Arc<Image>, PullError> {
-        let config = &self.parts.config;
-        let (registries, scratch) = (config.registries.clone(), config.scratch.clone());
-        let options = PullOptions { credentials, registries, scratch, plain };
+        let options = self.pull_options(credentials, plain);
         Ok(Arc::new(self.unless_stopping(Image::open(source, &options)).await??))
     }
 
@@ -126,11 +146,12 @@ impl Node {
         let layers =
             layers.map(|layer| PullLayer { digest: layer.digest.clone(), size: layer.size });
         report(PullEvent::Resolved { layers: layers.collect() });
-        if image.is_overlaybd() {
-            return Err(OpenError::Unsupported("an overlaybd image".to_owned()).into());
-        }
-        let disk_mib = disk_mib.unwrap_or(Machine::default().disk_mib);
-        let layers = self.convert(&image, disk_mib, hold, report).await?;
+        let (layers, disk_mib) = if image.is_overlaybd() {
+            self.adopt(&image, disk_mib, hold, report).await?
+        } else {
+            let disk_mib = disk_mib.unwrap_or(Machine::default().disk_mib);
+            (self.convert(&image, disk_mib, hold, report).await?, disk_mib)
+        };
         Ok(ImageDisk { layers, disk_mib, config: image.config().clone() })
     }
 

@@ -1,0 +1,113 @@
+//! The filesystem on a disk that a guest or a registry has written, which the host never mounts.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use aenv_disks::{Disks, DisksError};
+use aenv_types::BlobId;
+
+use crate::fetch::blocking;
+
+/// Offsets on the disk, in ext4's superblock.
+const MOUNT_TIME: usize = 1024 + 0x2c;
+const WRITE_TIME: usize = 1024 + 0x30;
+const MAGIC: usize = 1024 + 0x38;
+const INCOMPATIBLE_FEATURES: usize = 1024 + 0x60;
+const NEEDS_RECOVERY: u32 = 4;
+const NOBODY: u32 = 65534;
+const REPLAY_LIMIT: Duration = Duration::from_secs(600);
+
+#[derive(Debug, thiserror::Error)]
+pub enum FilesystemError {
+    #[error("cannot open the image's disk")]
+    Disks(#[from] DisksError),
+    #[error("cannot read the image's disk")]
+    Read(#[source] io::Error),
+    #[error("the image's disk holds {0}, and guests boot only ext4")]
+    NotExt4(&'static str),
+    #[error("`e2fsck` cannot replay the disk's journal")]
+    Replay(#[source] io::Error),
+}
+
+struct Start([u8; 2048]);
+
+impl Start {
+    async fn of_ext4(disk: &Path) -> Result<Self, FilesystemError> {
+        let (disk, mut bytes) = (disk.to_owned(), [0; 2048]);
+        let read = blocking(move || File::open(disk)?.read_exact_at(&mut bytes, 0).map(|()| bytes));
+        let bytes = read.await.map_err(FilesystemError::Read)?;
+        let has = |at: usize, magic: &[u8]| bytes[at..].starts_with(magic);
+        Err(FilesystemError::NotExt4(match () {
+            () if has(MAGIC, b"\x53\xef") => return Ok(Self(bytes)),
+            () if has(1024, b"\xe2\xe1\xf5\xe0") => "EROFS",
+            () if has(0, b"XFSB") => "XFS",
+            () => "no known filesystem",
+        }))
+    }
+
+    fn field(&self, at: usize) -> u32 {
+        u32::from_le_bytes([self.0[at], self.0[at + 1], self.0[at + 2], self.0[at + 3]])
+    }
+}
+
+/// Most images do not name their filesystem, and a guest that cannot mount its root says little.
+pub async fn check_ext4(
+    disks: &Disks,
+    layers: &[BlobId],
+    disk_bytes: u64,
+) -> Result<(), FilesystemError> {
+    let export = disks.drive(layers, disk_bytes).await?;
+    Start::of_ext4(export.path()).await?;
+    Ok(export.release().await?)
+}
+
+/// The layer that makes a flushed disk one that was unmounted, if it needs any. Without it, part
+/// of the disk's state is in its journal, and it cannot be mounted read-only.
+///
+/// The same layers always give the same blocks.
+pub async fn replay_journal(
+    disks: &Disks,
+    layers: &[BlobId],
+    disk_bytes: u64,
+) -> Result<Option<BlobId>, FilesystemError> {
+    let export = disks.drive(layers, disk_bytes).await?;
+    let start = Start::of_ext4(export.path()).await?;
+    if start.field(INCOMPATIBLE_FEATURES) & NEEDS_RECOVERY == 0 {
+        return Ok(None);
+    }
+    let time = start.field(MOUNT_TIME).max(start.field(WRITE_TIME)).max(1);
+    replay(export.path(), time).await.map_err(FilesystemError::Replay)?;
+    Ok(export.seal().await?.get(layers.len()).cloned())
+}
+
+/// A guest wrote what `e2fsck` parses, so it gets that one file and no privilege.
+async fn replay(disk: &Path, time: u32) -> io::Result<()> {
+    let disk = tokio::fs::File::options().read(true).write(true).open(disk).await?;
+    let mut command = tokio::process::Command::new("e2fsck");
+    command
+        .env_clear()
+        .env("PATH", crate::convert::TOOL_PATH)
+        .env("E2FSCK_CONFIG", "/dev/null")
+        .envs(["E2FSCK_TIME", "E2FSPROGS_FAKE_TIME"].map(|name| (name, time.to_string())))
+        .args(["-p", "-E", "journal_only", "/proc/self/fd/0"])
+        .current_dir("/")
+        .uid(NOBODY)
+        .gid(NOBODY)
+        .stdin(Stdio::from(disk.into_std().await))
+        .kill_on_drop(true);
+    let output = tokio::time::timeout(REPLAY_LIMIT, command.output()).await??;
+    // With 1 it says that it has mended something.
+    if matches!(output.status.code(), Some(0 | 1)) {
+        return Ok(());
+    }
+    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    Err(io::Error::other(format!(
+        "{}: {:.500}",
+        output.status,
+        said.trim().escape_debug().to_string()
+    )))
+}

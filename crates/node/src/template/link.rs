@@ -1,0 +1,81 @@
+//! An overlaybd image's layers as a disk: linked where they are in a registry, or else copied.
+
+use aenv_image::{Image, RemoteBlob};
+use aenv_types::pull::{LayerStage, PullEvent};
+use aenv_types::{BlobId, MIB};
+
+use super::convert::MOST_DISK_MIB;
+use super::{PullError, Report};
+use crate::{Hold, Node};
+
+impl Node {
+    /// Gives the layers and the disk's size, which must be `asked` if there is one.
+    pub(super) async fn adopt(
+        &self,
+        image: &Image,
+        asked: Option<u32>,
+        hold: &Hold,
+        report: &Report,
+    ) -> Result<(Vec<BlobId>, u32), PullError> {
+        let mut layers = Vec::new();
+        for (index, layer) in image.layers().iter().enumerate() {
+            let (blob, stage) = match image.remote(layer) {
+                Some(remote) => (self.link(remote, hold).await?, LayerStage::Linked),
+                None => self.copy(image, index, hold).await?,
+            };
+            report(PullEvent::Layer { index, stage, bytes: layer.size });
+            layers.push(blob);
+        }
+        let disks = &self.parts.config.disks;
+        let bytes = disks.stack_size(&layers).await.map_err(PullError::Layers)?;
+        let disk_mib = u32::try_from(bytes.div_ceil(MIB)).ok().filter(|&mib| mib <= MOST_DISK_MIB);
+        let disk_mib = disk_mib.ok_or(PullError::DiskTooLarge)?;
+        if asked.is_some_and(|asked| asked != disk_mib) {
+            return Err(PullError::OwnSize(disk_mib));
+        }
+        aenv_image::check_ext4(disks, &layers, u64::from(disk_mib.max(1)) * MIB).await?;
+        Ok((layers, disk_mib))
+    }
+
+    /// A range cannot be checked against a digest, so only within one registry does a digest
+    /// stand for the same bytes.
+    async fn link(&self, remote: RemoteBlob, hold: &Hold) -> Result<BlobId, PullError> {
+        let registry = remote.repositories.first().map_or("", |repository| &repository.registry);
+        let key = format!("link/{registry}/{}/{}", remote.digest, remote.size);
+        let (disks, new) = (&self.parts.config.disks, BlobId::random());
+        let make = async {
+            disks.link(&new, remote.clone()).await.map_err(PullError::Layers)?;
+            Ok(new.clone())
+        };
+        let blob = self.layer(&key, hold, make).await?;
+        // This login has just proved itself, and the earlier one may have lapsed.
+        if blob != new {
+            disks.link(&blob, remote).await.map_err(PullError::Layers)?;
+        }
+        Ok(blob)
+    }
+
+    async fn copy(
+        &self,
+        image: &Image,
+        index: usize,
+        hold: &Hold,
+    ) -> Result<(BlobId, LayerStage), PullError> {
+        let new = BlobId::random();
+        let make = async {
+            let fetched = self.unless_stopping(image.fetch(index, |_| {})).await??;
+            let (store, id) = (self.parts.config.store.clone(), new.clone());
+            let copied = tokio::task::spawn_blocking(move || {
+                let staged = store.stage()?;
+                fetched.copy_to(staged.file())?;
+                store.commit(&staged, &id)?;
+                Ok(id)
+            });
+            copied.await.map_err(Into::into).flatten().map_err(PullError::Copy)
+        };
+        let key = format!("blocks/{}", image.layers()[index].digest);
+        let blob = self.layer(&key, hold, make).await?;
+        let stage = if blob == new { LayerStage::Copied } else { LayerStage::Reused };
+        Ok((blob, stage))
+    }
+}

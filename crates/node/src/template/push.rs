@@ -1,0 +1,143 @@
+//! From a snapshot to an overlaybd image.
+
+use aenv_catalog::CatalogError;
+use aenv_image::{Destination, FilesystemError, Image, ImageConfig, OpenError, Outgoing};
+use aenv_image::{PushReport, Reference, SendError, Source};
+use aenv_types::pull::Credentials;
+use aenv_types::{BlobId, Manifest};
+
+use crate::guest::{Guest, Start};
+use crate::{CaptureError, End, Hold, Node, PrepareError, RestoreError};
+
+/// A snapshot, and the image to make of it.
+#[derive(Debug)]
+pub struct Push {
+    pub snapshot: Manifest,
+    /// Its guest wrote out its disk before it was captured, as a template's does.
+    pub is_flushed: bool,
+    pub reference: Reference,
+    pub credentials: Option<Credentials>,
+    /// `reference` is the image that it was pulled from, which gains a referrer.
+    pub referrer: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PushError {
+    #[error(transparent)]
+    Send(#[from] SendError),
+    #[error(transparent)]
+    Subject(#[from] OpenError),
+    #[error("the template was not converted from the image that is there now")]
+    NotItsImage,
+    #[error("cannot restore the snapshot to have its files written out")]
+    Restore(#[from] RestoreError),
+    #[error(transparent)]
+    Capture(#[from] CaptureError),
+    #[error(transparent)]
+    Filesystem(#[from] FilesystemError),
+    #[error(transparent)]
+    Prepare(#[from] PrepareError),
+    #[error(transparent)]
+    Catalog(#[from] CatalogError),
+}
+
+impl PushError {
+    pub fn hint(&self) -> Option<String> {
+        match self {
+            Self::Send(error) => error.hint(),
+            Self::Subject(error) => error.hint(),
+            Self::NotItsImage => {
+                Some("`aenv pull --plain` that image, or push without `--referrer`".to_owned())
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Node {
+    /// Writes the snapshot's root disk and defaults, and gives the image's name by digest.
+    pub async fn push(&self, push: Push, report: PushReport) -> Result<Reference, PushError> {
+        // A task of its own, so that a guest is never abandoned halfway.
+        let node = self.clone();
+        let pushed = self.parts.tasks.spawn(async move { node.run_push(push, &report).await });
+        pushed.await.unwrap_or(Err(PrepareError::Stopping.into()))
+    }
+
+    async fn run_push(&self, push: Push, report: &PushReport) -> Result<Reference, PushError> {
+        let Push { mut snapshot, is_flushed, reference, credentials, referrer } = push;
+        let (config, hold) = (&self.parts.config, self.parts.keeper.hold());
+        if !config.catalog.hold_snapshot(&hold.holder, &snapshot.id).await? {
+            return Err(PrepareError::Gone.into());
+        }
+        let mut options = self.pull_options(credentials, true);
+        // A mirror may be behind on what the tag means.
+        options.registries.mirrors.clear();
+        let destination = self.unless_stopping(Destination::open(&reference, &options)).await??;
+        if !referrer && !is_flushed && snapshot.memory.is_some() {
+            snapshot = self.flushed(&snapshot, &hold).await?;
+        }
+        let (disks, disk_bytes) = (&config.disks, snapshot.machine.disk_bytes());
+        let sent = async {
+            if referrer {
+                let image = Image::open(&Source::Registry(reference), &options).await?;
+                let layers = self.converted_part(&snapshot, &image, &hold).await?;
+                let (config, subject) = (image.config(), Some(&image));
+                let disk = Outgoing { layers, replay: None, disk_bytes, config, subject };
+                return Ok(destination.send(disks, disk, report).await?);
+            }
+            let layers = &snapshot.disk;
+            let replay = aenv_image::replay_journal(disks, layers, disk_bytes).await?;
+            if let Some(replay) = &replay {
+                config.catalog.hold_blob(&hold.holder, replay).await?;
+            }
+            let config =
+                &ImageConfig { defaults: snapshot.defaults.clone(), ..ImageConfig::default() };
+            let disk =
+                Outgoing { layers, replay: replay.as_ref(), disk_bytes, config, subject: None };
+            Ok(destination.send(disks, disk, report).await?)
+        };
+        self.unless_stopping(sent).await?
+    }
+
+    /// The snapshot's disk, with what was still in its guest's page cache.
+    async fn flushed(&self, snapshot: &Manifest, hold: &Hold) -> Result<Manifest, PushError> {
+        let start = Guest::start(&self.parts, Start::anonymous(snapshot));
+        let mut guest = self.unless_stopping(start).await??;
+        let captured = async {
+            let manifest = guest.capture(false).await?;
+            for blob in &manifest.disk {
+                self.parts.config.catalog.hold_blob(&hold.holder, blob).await?;
+            }
+            Ok(manifest)
+        };
+        let captured = captured.await;
+        guest.end(End::Killed);
+        captured
+    }
+
+    /// The layers that are `image` and nothing more. Whoever pulls that image gets a referrer's
+    /// files in its place, so they must be the same.
+    async fn converted_part<'a>(
+        &self,
+        snapshot: &'a Manifest,
+        image: &Image,
+        hold: &Hold,
+    ) -> Result<&'a [BlobId], PushError> {
+        let part = snapshot.disk.get(..=image.layers().len()).filter(|_| !image.is_overlaybd());
+        let part = part.ok_or(PushError::NotItsImage)?;
+        let keys = image.layers().iter().enumerate();
+        let keys =
+            keys.map(|(below, layer)| aenv_image::layer_key(&part[..=below], &layer.diff_id));
+        let keys = Vec::from_iter(
+            [aenv_image::base_key(snapshot.machine.disk_bytes())].into_iter().chain(keys),
+        );
+        for (key, layer) in keys.iter().zip(part) {
+            if self.parts.config.catalog.reuse_layer(key, &hold.holder).await?.as_ref()
+                != Some(layer)
+            {
+                return Err(PushError::NotItsImage);
+            }
+        }
+        Ok(part)
+    }
+}
