@@ -188,7 +188,7 @@ impl Layout {
         self.blob(kind, document.to_string().as_bytes())
     }
 
-    fn blob(&self, kind: &str, bytes: &[u8]) -> Value {
+    pub fn blob(&self, kind: &str, bytes: &[u8]) -> Value {
         fs::write(self.blob_path(&digest(bytes)), bytes).unwrap();
         json!({ "mediaType": kind, "digest": digest(bytes), "size": bytes.len() })
     }

@@ -13,7 +13,7 @@ use crate::fixture::{Layout, Tar, assert_says, digest, noise, open};
 use crate::registry::login;
 
 /// Answers each request, given as text, and closes its connection. Returns the address.
-fn serve(answer: impl Fn(&str) -> Vec<u8> + Send + 'static) -> String {
+pub fn serve(answer: impl Fn(&str) -> Vec<u8> + Send + 'static) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
     std::thread::spawn(move || {
@@ -36,7 +36,7 @@ fn serve(answer: impl Fn(&str) -> Vec<u8> + Send + 'static) -> String {
     address
 }
 
-fn reply(status: &str, headers: &str, body: &[u8]) -> Vec<u8> {
+pub fn reply(status: &str, headers: &str, body: &[u8]) -> Vec<u8> {
     let length = body.len();
     let head = format!(
         "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {length}\r\n{headers}\r\n"
@@ -44,12 +44,12 @@ fn reply(status: &str, headers: &str, body: &[u8]) -> Vec<u8> {
     [head.as_bytes(), body].concat()
 }
 
-fn path(request: &str) -> &str {
+pub fn path(request: &str) -> &str {
     request.split(' ').nth(1).unwrap()
 }
 
 /// A layout's manifest and blobs, as a registry would find them for a request.
-fn contents() -> impl Fn(&str) -> Vec<u8> + Clone + Send + 'static {
+pub fn contents() -> impl Fn(&str) -> Vec<u8> + Clone + Send + 'static {
     let layout = Arc::new(Layout::of(&[Tar::default().file("a", noise(300_000)).end()]));
     let index: Value =
         serde_json::from_slice(&fs::read(layout.path().join("index.json")).unwrap()).unwrap();

@@ -28,6 +28,17 @@ async fn settings_apply_as_under_docker() {
 }
 
 #[tokio::test]
+async fn a_builder_gets_the_commands_of_an_image_in_either_form() {
+    let settings =
+        json!({ "Cmd": "run it", "Entrypoint": ["a", "b"], "Shell": null, "OnBuild": ["RUN x"] });
+    let layout = Layout::edited(&[], |config, _| config["config"] = settings);
+    let config = open(&layout.source()).await.unwrap().config().clone();
+    let commands = json!([config.cmd, config.entrypoint, config.shell, config.on_build]);
+    assert_eq!(commands, json!([["run it"], ["a", "b"], null, ["RUN x"]]));
+    assert!(fs::read_to_string(layout.path().join("index.json")).unwrap().contains(&config.digest));
+}
+
+#[tokio::test]
 async fn a_layout_is_searched_by_tag_and_then_by_platform() {
     let layout = Layout::empty();
     let (both, foreign) = (layout.index(&["arm64", "amd64"]), layout.index(&["arm64", "s390x"]));

@@ -15,15 +15,15 @@ use crate::fixture::{Layout, Tar, assert_says, noise, open, options, sh};
 
 const PASSWORD: &str = "p:ä ss";
 
-struct Registry {
-    host: String,
+pub struct Registry {
+    pub host: String,
     process: Child,
     dir: TempDir,
 }
 
 impl Registry {
     /// `configure` may put files in the directory that it is given, and edit the settings.
-    fn start(configure: impl FnOnce(&str, &mut Value)) -> Self {
+    pub fn start(configure: impl FnOnce(&str, &mut Value)) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let host = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
         let storage = json!({ "filesystem": { "rootdirectory": dir.path().join("data") } });
@@ -43,7 +43,7 @@ impl Registry {
     }
 
     /// Returns the image's name there.
-    fn push(&self, layout: &Layout, name: &str, flags: &str) -> String {
+    pub fn push(&self, layout: &Layout, name: &str, flags: &str) -> String {
         let name = format!("{}/{name}", self.host);
         let script =
             r#"skopeo copy -q --dest-tls-verify=false --dest-creds "$4" $3 "$1" "docker://$2""#;
@@ -58,7 +58,7 @@ impl Drop for Registry {
     }
 }
 
-fn sample() -> Layout {
+pub fn sample() -> Layout {
     let lower = Tar::default().file("a", noise(2_500_000)).file("b", "");
     Layout::of(&[lower.end(), Tar::default().file(".wh.b", "").end()])
 }

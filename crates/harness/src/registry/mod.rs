@@ -1,17 +1,20 @@
 //! A real registry on loopback.
 
+mod front;
+
 use std::process::{Command, Stdio};
 
 use serde_json::json;
 
+pub use self::front::{Front, State};
 use crate::{Background, eventually, isolate, output_of};
 
-const ADDRESS: &str = "127.0.0.1:5000";
+pub const ADDRESS: &str = "127.0.0.1:5000";
 
 #[derive(Debug)]
 pub struct Registry {
-    _process: Background,
-    _dir: tempfile::TempDir,
+    process: Option<Background>,
+    dir: tempfile::TempDir,
 }
 
 impl Registry {
@@ -20,15 +23,23 @@ impl Registry {
         let dir = tempfile::tempdir().unwrap();
         let storage = json!({"filesystem": {"rootdirectory": dir.path()}});
         let config = json!({"version": "0.1", "storage": storage, "http": {"addr": ADDRESS}});
-        let file = dir.path().join("config.yml");
-        std::fs::write(&file, config.to_string()).unwrap();
+        std::fs::write(dir.path().join("config.yml"), config.to_string()).unwrap();
+        let mut registry = Self { process: None, dir };
+        registry.restart().await;
+        registry
+    }
+
+    /// Kills it, and keeps its images.
+    pub fn stop(&mut self) {
+        self.process = None;
+    }
+
+    pub async fn restart(&mut self) {
         let mut command = Command::new("docker-registry");
-        let process = Background::spawn(
-            command.arg("serve").arg(file).stdout(Stdio::null()).stderr(Stdio::null()),
-        );
+        command.arg("serve").arg(self.dir.path().join("config.yml"));
+        self.process = Some(Background::spawn(command.stdout(Stdio::null()).stderr(Stdio::null())));
         eventually("the registry listens", async || std::net::TcpStream::connect(ADDRESS).is_ok())
             .await;
-        Self { _process: process, _dir: dir }
     }
 
     /// Copies an `oci:` image into it, and returns the reference to pull.
