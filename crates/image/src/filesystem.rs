@@ -93,7 +93,8 @@ async fn replay(disk: &Path, time: u32) -> io::Result<()> {
         .env("PATH", crate::convert::TOOL_PATH)
         .env("E2FSCK_CONFIG", "/dev/null")
         .envs(["E2FSCK_TIME", "E2FSPROGS_FAKE_TIME"].map(|name| (name, time.to_string())))
-        .args(["-p", "-E", "journal_only", "/proc/self/fd/0"])
+        // It also brings the counts of free space up to date, and checks no more unless it must.
+        .args(["-p", "/proc/self/fd/0"])
         .current_dir("/")
         .uid(NOBODY)
         .gid(NOBODY)
