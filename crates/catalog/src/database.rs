@@ -11,8 +11,11 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, S
 use sqlx::{Sqlite, SqlitePool, Transaction};
 
 /// Step `n` takes the schema from version `n` to `n + 1`. A released step is never edited.
-const MIGRATIONS: &[&str] =
-    &[concat!(include_str!("../migrations/1.sql"), include_str!("../migrations/1-builds.sql"))];
+const MIGRATIONS: &[&str] = &[concat!(
+    include_str!("../migrations/1.sql"),
+    include_str!("../migrations/1-builds.sql"),
+    include_str!("../migrations/1-storage.sql"),
+)];
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {

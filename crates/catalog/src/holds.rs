@@ -1,9 +1,9 @@
 //! Who needs which snapshots and blobs, and what is left when they let go.
 //!
 //! ```text
-//! sandbox ─┐              ┌─▶ blob
+//! sandbox ─┐              ┌─▶ blob ─▶ blob (a merged run that ends with it)
 //! build ───┼─▶ snapshot ──┼─▶ snapshot (a variant of it)
-//! work ────┘              └─▶ snapshot (the one before, until it is synced)
+//! work ────┘              └─▶ snapshot (the one before, until this one is as safe)
 //! ```
 
 use std::collections::HashSet;
@@ -12,14 +12,14 @@ use aenv_types::{BlobId, BuildId, SandboxId, SnapshotId, random_hex};
 use sqlx::QueryBuilder;
 
 use crate::Catalog;
-use crate::database::{Result, Tx};
+use crate::database::{Result, Tx, encode};
 
 const WORK: &str = "work:";
 /// Well under the number of parameters that a statement may have.
 const ROWS_PER_INSERT: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Holder(String);
+pub struct Holder(pub(crate) String);
 
 impl Holder {
     /// An operation under way. A server that starts releases those of the one before.
@@ -42,6 +42,14 @@ impl Holder {
     pub(crate) fn unsynced(id: &str) -> Self {
         Self(format!("unsynced:{id}"))
     }
+
+    pub(crate) fn unstored(id: &str) -> Self {
+        Self(format!("unstored:{id}"))
+    }
+
+    pub(crate) fn blob(id: &str) -> Self {
+        Self(format!("blob:{id}"))
+    }
 }
 
 /// Blobs that nothing holds any more, for the caller to delete from the store.
@@ -54,6 +62,21 @@ impl Catalog {
         let mut tx = self.begin().await?;
         hold(&mut tx, holder, &[blob.as_str()]).await?;
         Ok(tx.commit().await?)
+    }
+
+    /// Holds all of `blobs`, or none if one of them has lost its last holder.
+    pub async fn hold_living(&self, holder: &Holder, blobs: &[BlobId]) -> Result<bool> {
+        let mut tx = self.begin().await?;
+        let blobs: Vec<_> = blobs.iter().map(BlobId::as_str).collect();
+        let orphan = sqlx::query(
+            "SELECT 1 FROM json_each($1) WHERE NOT EXISTS (SELECT 1 FROM holds WHERE item = value)",
+        );
+        if orphan.bind(encode(&blobs)).fetch_optional(&mut *tx).await?.is_some() {
+            return Ok(false);
+        }
+        hold(&mut tx, holder, &blobs).await?;
+        tx.commit().await?;
+        Ok(true)
     }
 
     /// False if the snapshot has gone.
@@ -93,7 +116,7 @@ impl Catalog {
     }
 }
 
-async fn is_held(on: impl sqlx::SqliteExecutor<'_>, item: &str) -> Result<bool> {
+pub(crate) async fn is_held(on: impl sqlx::SqliteExecutor<'_>, item: &str) -> Result<bool> {
     let query = sqlx::query("SELECT 1 FROM holds WHERE item = $1 LIMIT 1").bind(item);
     Ok(query.fetch_optional(on).await?.is_some())
 }
@@ -126,29 +149,37 @@ pub(crate) async fn hand_over(tx: &mut Tx, from: &Holder, to: &Holder) -> Result
 
 pub(crate) async fn release(tx: &mut Tx, mut holders: Vec<Holder>) -> Result<Garbage> {
     let mut garbage = Vec::new();
-    while let Some(Holder(holder)) = holders.pop() {
-        let orphans: Vec<String> = sqlx::query_scalar(
-            "SELECT item FROM holds AS mine WHERE holder = $1 AND NOT EXISTS
-             (SELECT 1 FROM holds WHERE item = mine.item AND holder <> $1)",
-        )
-        .bind(&holder)
-        .fetch_all(&mut **tx)
-        .await?;
-        sqlx::query("DELETE FROM holds WHERE holder = $1").bind(&holder).execute(&mut **tx).await?;
+    while !holders.is_empty() {
+        let names: Vec<_> = holders.drain(..).map(|Holder(name)| name).collect();
+        let delete = sqlx::query_scalar(
+            "DELETE FROM holds WHERE holder IN (SELECT value FROM json_each($1)) RETURNING item",
+        );
+        let freed: Vec<String> = delete.bind(encode(&names)).fetch_all(&mut **tx).await?;
+        if freed.is_empty() {
+            break;
+        }
+        let orphans = sqlx::query_scalar(
+            "SELECT DISTINCT value FROM json_each($1)
+             WHERE NOT EXISTS (SELECT 1 FROM holds WHERE item = value)",
+        );
+        let orphans: Vec<String> = orphans.bind(encode(&freed)).fetch_all(&mut **tx).await?;
+        if orphans.is_empty() {
+            break;
+        }
+        for delete in [
+            "DELETE FROM results WHERE item IN (SELECT value FROM json_each($1))",
+            "DELETE FROM snapshots WHERE id IN (SELECT value FROM json_each($1))",
+            "DELETE FROM tiers WHERE blob IN (SELECT value FROM json_each($1))",
+        ] {
+            sqlx::query(delete).bind(encode(&orphans)).execute(&mut **tx).await?;
+        }
         for item in orphans {
-            sqlx::query("DELETE FROM results WHERE item = $1")
-                .bind(&item)
-                .execute(&mut **tx)
-                .await?;
             if let Ok(blob) = item.parse() {
                 garbage.push(blob);
-                continue;
+                holders.push(Holder::blob(&item));
+            } else {
+                holders.extend([Holder::snapshot, Holder::unsynced, Holder::unstored].map(|of| of(&item)));
             }
-            sqlx::query("DELETE FROM snapshots WHERE id = $1")
-                .bind(&item)
-                .execute(&mut **tx)
-                .await?;
-            holders.extend([Holder::snapshot(&item), Holder::unsynced(&item)]);
         }
     }
     Ok(Garbage(garbage))

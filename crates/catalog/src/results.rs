@@ -42,12 +42,12 @@ impl Catalog {
     }
 }
 
-async fn lookup(on: impl sqlx::SqliteExecutor<'_>, key: &str) -> Result<Option<String>> {
+pub(crate) async fn lookup(on: impl sqlx::SqliteExecutor<'_>, key: &str) -> Result<Option<String>> {
     let query = sqlx::query_scalar("SELECT item FROM results WHERE key = $1");
     Ok(query.bind(key).fetch_optional(on).await?)
 }
 
-async fn remember(tx: &mut Tx, key: &str, item: &str, holder: &Holder) -> Result<()> {
+pub(crate) async fn remember(tx: &mut Tx, key: &str, item: &str, holder: &Holder) -> Result<()> {
     let insert = sqlx::query(
         "INSERT INTO results (key, item) VALUES ($1, $2)
          ON CONFLICT (key) DO UPDATE SET item = excluded.item",

@@ -123,3 +123,79 @@ async fn a_newer_format_is_refused() {
     let error = Catalog::open(&dir.path().join("catalog.db")).await.unwrap_err();
     assert!(matches!(error, OpenError::TooNew { found: 999, .. }));
 }
+
+async fn store(catalog: &Catalog, manifest: &Manifest) -> Garbage {
+    for blob in catalog.blobs_to_upload(&manifest.id).await.unwrap() {
+        assert_eq!(catalog.mark_stored(&manifest.id).await.unwrap(), None);
+        assert!(catalog.mark_uploaded(&blob, 1).await.unwrap());
+    }
+    catalog.mark_stored(&manifest.id).await.unwrap().unwrap()
+}
+
+#[tokio::test]
+async fn the_last_stored_generation_outlives_those_that_are_only_synced() {
+    let (catalog, _dir) = catalog().await;
+    let blobs = [(); 3].map(|()| BlobId::random());
+    let [first, second, third] = blobs.each_ref().map(|blob| manifest(&[blob]));
+    let [stored, skipped, _] = blobs;
+    let _ = publish(&catalog, "app", &first).await;
+    let _ = catalog.mark_synced(&first.id).await.unwrap();
+    let _ = store(&catalog, &first).await;
+    let mut sandbox = running(&catalog, &first).await;
+    let _ = catalog.remove_tags("app", None).await.unwrap();
+
+    sandbox.state = State::Paused(Pause { at: now(), memory: false, by_shutdown: false });
+    catalog.record_capture(&sandbox, &second, "boot", None).await.unwrap();
+    assert_eq!(catalog.mark_synced(&second.id).await.unwrap(), Garbage::default());
+    sandbox.snapshot = third.id.clone();
+    catalog.record_capture(&sandbox, &third, "boot", None).await.unwrap();
+    assert_eq!(catalog.mark_synced(&third.id).await.unwrap(), Garbage(vec![skipped]));
+
+    assert_eq!(catalog.needed_by(&stored).await.unwrap(), [format!("sandbox {}", sandbox.id)]);
+    assert_eq!(store(&catalog, &third).await, Garbage(vec![stored.clone()]));
+    assert_eq!(catalog.abandoned_uploads().await.unwrap(), [stored]);
+    let levels = catalog.sandbox_levels(&[sandbox.id.clone(), SandboxId::random()]).await.unwrap();
+    assert_eq!(levels, [(sandbox.id, Level::Stored)].into());
+}
+
+#[tokio::test]
+async fn a_merged_run_lives_as_long_as_its_top_layer() {
+    let (catalog, _dir) = catalog().await;
+    let [image, low, top, merged] = [(); 4].map(|()| BlobId::random());
+    let template = manifest(&[&image]);
+    let _ = publish(&catalog, "app", &template).await;
+    let sandbox = running(&catalog, &template).await;
+    catalog.record_capture(&sandbox, &manifest(&[&image, &low, &top]), "boot", None).await.unwrap();
+
+    let run = [low, top.clone()];
+    catalog.remember_merged(&run, &merged, 1).await.unwrap();
+    assert_eq!(catalog.merged(&run).await.unwrap(), Some(merged.clone()));
+    let tiers = catalog.tiers(&[image, merged.clone(), top]).await.unwrap();
+    assert_eq!(tiers, [None, Some(1), Some(0)]);
+
+    assert!(catalog.remove_sandbox(&sandbox.id).await.unwrap().unwrap().0.contains(&merged));
+    assert_eq!(catalog.merged(&run).await.unwrap(), None);
+    assert!(!catalog.hold_living(&Holder::work(), &run).await.unwrap());
+}
+
+#[tokio::test]
+async fn a_templates_own_expiry_comes_before_the_servers() {
+    let (catalog, _dir) = catalog().await;
+    for name in ["brief", "kept", "usual"] {
+        let _ = publish(&catalog, name, &manifest(&[])).await;
+    }
+    let expired = async |usual, seconds| {
+        let then = now() + chrono::TimeDelta::seconds(seconds);
+        let mut expired = catalog.expired_templates(usual, then).await.unwrap();
+        expired.sort_by_key(|(_, name)| name.clone());
+        expired
+    };
+    let all = expired(Some(100), 100).await;
+    catalog.set_expiry(&all[0].0, storage::Expiry::AfterSeconds(50)).await.unwrap();
+    catalog.set_expiry(&all[1].0, storage::Expiry::Never).await.unwrap();
+
+    assert_eq!(expired(Some(100), 0).await, []);
+    assert_eq!(expired(Some(100), 50).await, all[..1]);
+    assert_eq!(expired(None, 1000).await, all[..1]);
+    assert_eq!(expired(Some(100), 1000).await, [all[0].clone(), all[2].clone()]);
+}

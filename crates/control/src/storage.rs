@@ -1,1 +1,167 @@
-//! What users ask of the store.
+//! Levels, and the upkeep of the store.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use aenv_catalog::{Build, TemplateKind};
+pub use aenv_node::storage::Archive;
+use aenv_node::storage::{Failure, ImportError, NoRoom, WaitError};
+use aenv_types::storage::{Collected, Expiry, Level, Safety, Usage, Verified};
+use aenv_types::{SandboxId, SnapshotId, causes};
+use tokio::io::AsyncRead;
+
+use crate::{Control, Kind, Refusal, Result};
+
+const MOST_WAIT: Duration = Duration::from_secs(600);
+
+/// Whose snapshot is meant.
+#[derive(Clone, Copy, Debug)]
+pub enum Subject<'a> {
+    /// Its latest capture.
+    Sandbox(&'a str),
+    Template(&'a str),
+}
+
+impl Control {
+    pub fn check_level(&self, wanted: Level) -> Result<()> {
+        if wanted == Level::Torn {
+            return Err(Refusal::invalid("the levels to wait for are written, synced and stored"));
+        }
+        Ok(self.node.check_level(wanted)?)
+    }
+
+    /// With `wait`, it returns once that level is reached or that long has passed.
+    pub async fn safety(&self, subject: Subject<'_>, wait: Option<(Level, Duration)>) -> Result<Safety> {
+        if let Some((wanted, limit)) = wait {
+            self.check_level(wanted)?;
+            if limit > MOST_WAIT {
+                return Err(Refusal::invalid(format!("one request waits at most {} s", MOST_WAIT.as_secs())));
+            }
+        }
+        let (start, mut gone) = (Instant::now(), None);
+        loop {
+            let snapshot = self.snapshot_of(subject).await?;
+            let level = match wait {
+                None => self.catalog.level(&snapshot).await?,
+                Some((wanted, limit)) => {
+                    let reached = self.node.reach(&snapshot, wanted, limit.saturating_sub(start.elapsed())).await;
+                    reached.map_err(|error| Refusal::from(error).cannot(format_args!("make snapshot {snapshot} {wanted}")))?
+                }
+            };
+            match level {
+                Some(level) => return Ok(Safety { snapshot, level }),
+                None if gone.as_ref() == Some(&snapshot) => return Err(Failure::Gone.into()),
+                // A later capture has taken its place.
+                None => gone = Some(snapshot),
+            }
+        }
+    }
+
+    async fn snapshot_of(&self, subject: Subject<'_>) -> Result<SnapshotId> {
+        match subject {
+            Subject::Template(name) => Ok(self.named(name, "find").await?.snapshot.manifest.id),
+            Subject::Sandbox(id) => {
+                let sandbox = self.sandbox(id).await?;
+                // The catalog has a capture a moment before a running sandbox shows it.
+                let recorded = self.catalog.sandbox(&sandbox.id).await?;
+                Ok(recorded.map_or_else(|| sandbox.snapshot.clone(), |sandbox| sandbox.snapshot))
+            }
+        }
+    }
+
+    async fn named(&self, name: &str, action: &str) -> Result<Build> {
+        self.resolve(name).await.map_err(|refusal| refusal.cannot(format_args!("{action} `{name}`")))
+    }
+
+    pub async fn sandbox_levels(&self, ids: &[SandboxId]) -> Result<BTreeMap<SandboxId, Level>> {
+        Ok(self.catalog.sandbox_levels(ids).await?)
+    }
+
+    pub async fn usage(&self) -> Result<Usage> {
+        self.node.usage().await.map_err(cannot("measure the store"))
+    }
+
+    pub async fn collect(&self) -> Result<Collected> {
+        self.node.collect().await.map_err(cannot("collect"))
+    }
+
+    /// With no names it checks every blob.
+    pub async fn verify(&self, names: &[String]) -> Result<Verified> {
+        let mut blobs = BTreeSet::new();
+        for name in names {
+            blobs.extend(self.named(name, "verify").await?.snapshot.manifest.blobs().cloned());
+        }
+        let only = (!names.is_empty()).then(|| Vec::from_iter(blobs));
+        self.node.verify(only).await.map_err(cannot("verify the store"))
+    }
+
+    pub async fn prefetch(&self, name: &str, whole: bool) -> Result<()> {
+        let manifest = self.named(name, "prefetch").await?.snapshot.manifest;
+        self.node.prefetch(&manifest, whole).await.map_err(cannot(format!("prefetch `{name}`")))
+    }
+
+    pub async fn set_expiry(&self, name: &str, expiry: Expiry) -> Result<()> {
+        if name.contains(':') {
+            return Err(Refusal::invalid("a template expires with all its tags").hint("leave out the tag"));
+        }
+        let build = match self.template(name).await? {
+            Some(build) => build,
+            None => self.named(name, "set the expiry of").await?,
+        };
+        Ok(self.catalog.set_expiry(&build.template, expiry).await?)
+    }
+
+    pub async fn export(&self, name: &str) -> Result<Archive> {
+        let manifest = self.named(name, "export").await?.snapshot.manifest;
+        self.node.export(manifest).await.map_err(cannot(format!("export `{name}`")))
+    }
+
+    pub async fn import(&self, name: Option<&str>, file: impl AsyncRead + Unpin) -> Result<Build> {
+        let imported = async {
+            let name = match name {
+                Some(name) => Some(self.check_name(name, TemplateKind::Snapshot).await?),
+                None => None,
+            };
+            let (manifest, _hold) = self.node.import(file).await?;
+            self.publish(name.as_ref(), TemplateKind::Snapshot, "imported", &manifest.id).await
+        };
+        imported.await.map_err(|refusal| refusal.cannot("import a snapshot"))
+    }
+}
+
+fn cannot(action: impl std::fmt::Display) -> impl FnOnce(Failure) -> Refusal {
+    move |failure| Refusal::from(failure).cannot(action)
+}
+
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        let refusal = |kind| Self::new(kind, causes(&failure));
+        match &failure {
+            Failure::Gone => refusal(Kind::NotFound),
+            Failure::NoRoom(_) => refusal(Kind::Full).hint(NoRoom::HINT),
+            _ if failure.is_full() => refusal(Kind::Full).hint("`aenv df` shows the room on the disk and in the cache"),
+            _ if failure.is_unavailable() => refusal(Kind::Unavailable).hint("nothing is lost; try again when it answers"),
+            _ => refusal(Kind::Fault),
+        }
+    }
+}
+
+impl From<WaitError> for Refusal {
+    fn from(error: WaitError) -> Self {
+        match error {
+            WaitError::NoSharedStore => Self::invalid(error.to_string()).hint("give `aenv serve` a --store, or wait for `synced`"),
+            WaitError::Torn => Self::new(Kind::Fault, error.to_string()),
+            WaitError::Stopping => Self::new(Kind::Stopping, error.to_string()),
+            WaitError::Failed(failure) => failure.into(),
+        }
+    }
+}
+
+impl From<ImportError> for Refusal {
+    fn from(error: ImportError) -> Self {
+        match error {
+            ImportError::Failed(failure) => failure.into(),
+            error => Self::invalid(causes(&error)),
+        }
+    }
+}

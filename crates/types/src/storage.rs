@@ -1,1 +1,122 @@
-//! What the store holds, and how safe it is.
+//! How safe a capture is, and the messages of the store's routes.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{BlobId, SnapshotId};
+
+/// What a snapshot survives. Each level includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    /// Nothing: the host went down before it was synced, so any part of it may be missing.
+    Torn,
+    /// A crash of any aenv process.
+    Written,
+    /// A loss of power.
+    Synced,
+    /// The loss of the node's own blobs.
+    Stored,
+}
+
+impl Level {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Torn => "torn",
+            Self::Written => "written",
+            Self::Synced => "synced",
+            Self::Stored => "stored",
+        }
+    }
+}
+
+impl fmt::Display for Level {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// Takes only the levels that can be waited for.
+impl FromStr for Level {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut levels = [Self::Written, Self::Synced, Self::Stored].into_iter();
+        levels.find(|level| level.name() == text).ok_or("a level is written, synced or stored")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Safety {
+    pub snapshot: SnapshotId,
+    pub level: Level,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tally {
+    pub blobs: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    /// Where blobs are uploaded to, if anywhere.
+    pub shared_store: Option<String>,
+    pub local: Tally,
+    /// The local blobs that snapshots are waiting to have uploaded.
+    pub pending: Tally,
+    pub stored: Tally,
+    /// Why uploads are failing, if they are.
+    pub upload_problem: Option<String>,
+    pub cache: CacheUsage,
+    /// On the filesystem of the local blobs.
+    pub free_bytes: u64,
+    /// With less free than this, new work is refused.
+    pub reserved_bytes: u64,
+}
+
+/// The counts are since the server started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CacheUsage {
+    pub bytes: u64,
+    pub limit_bytes: u64,
+    pub hits: u64,
+    pub misses: u64,
+    pub requests: u64,
+    pub fetched_bytes: u64,
+}
+
+/// What a collection deleted, besides what had already gone in the background.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Collected {
+    /// The names or ids of templates.
+    pub expired: Vec<String>,
+    pub local: Tally,
+    pub shared: Tally,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verified {
+    pub checked: u64,
+    pub bad: Vec<BadBlob>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BadBlob {
+    pub blob: BlobId,
+    pub problem: String,
+    /// Such as `sandbox ID` or `template NAME:TAG`.
+    pub needed_by: Vec<String>,
+}
+
+/// When a template that nobody starts is deleted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Expiry {
+    /// As the server's `--expire-unused` says.
+    Default,
+    Never,
+    AfterSeconds(u32),
+}

@@ -1,7 +1,186 @@
 //! The store's routes.
 
+use std::collections::BTreeMap;
+use std::io;
+use std::time::Duration;
+
+use aenv_control::full_name;
+use aenv_control::storage::Subject;
+use aenv_types::SandboxId;
+use aenv_types::storage::{Collected, Expiry, Level, Usage, Verified};
+use axum::Json;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use futures_util::TryStreamExt;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio_util::io::{ReaderStream, StreamReader};
+use utoipa::IntoParams;
+use utoipa_axum::routes;
+
+use crate::error::{ApiError, Result};
+use crate::extract::{Body, Path, Query};
 use crate::router::Routes;
+use crate::{Api, Shared};
+
+const USUAL_WAIT_SECONDS: u32 = 60;
+const CHUNK_BYTES: usize = 256 << 10;
 
 pub(super) fn routes() -> Routes {
     Routes::new()
+        .routes(routes!(sandbox_level))
+        .routes(routes!(template_level))
+        .routes(routes!(sandbox_levels))
+        .routes(routes!(check_level))
+        .routes(routes!(store_usage))
+        .routes(routes!(collect))
+        .routes(routes!(verify))
+        .routes(routes!(prefetch))
+        .routes(routes!(set_expiry))
+        .routes(routes!(export_snapshot))
+        .routes(routes!(import_snapshot))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+struct Wait {
+    /// `written`, `synced` or `stored`.
+    #[param(value_type = Option<String>)]
+    wait: Option<Level>,
+    /// In seconds: 60 unless given, and at most 600. The status is then 202.
+    timeout: Option<u32>,
+}
+
+async fn level(api: &Api, subject: Subject<'_>, Wait { wait, timeout }: Wait) -> Result<Response> {
+    if wait.is_none() && timeout.is_some() {
+        return Err(ApiError::invalid("`timeout` needs `wait`"));
+    }
+    let limit = Duration::from_secs(timeout.unwrap_or(USUAL_WAIT_SECONDS).into());
+    let safety = api.control.safety(subject, wait.map(|wanted| (wanted, limit))).await?;
+    let is_short = wait.is_some_and(|wanted| safety.level < wanted);
+    Ok((if is_short { StatusCode::ACCEPTED } else { StatusCode::OK }, Json(safety)).into_response())
+}
+
+/// How safe a sandbox's latest capture is.
+#[utoipa::path(get, path = "/aenv/v1/sandboxes/{id}/level", params(("id" = String, Path), Wait),
+    responses((status = 200, body = Object), (status = 202, body = Object)))]
+async fn sandbox_level(State(api): Shared, Path(id): Path<String>, Query(wait): Query<Wait>) -> Result<Response> {
+    level(&api, Subject::Sandbox(&id), wait).await
+}
+
+/// How safe a template or a snapshot is.
+#[utoipa::path(get, path = "/aenv/v1/templates/{name}/level", params(("name" = String, Path), Wait),
+    responses((status = 200, body = Object), (status = 202, body = Object)))]
+async fn template_level(State(api): Shared, Path(name): Path<String>, Query(wait): Query<Wait>) -> Result<Response> {
+    level(&api, Subject::Template(&name), wait).await
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Sandboxes {
+    sandboxes: Vec<SandboxId>,
+}
+
+/// The levels of the `sandboxes` in the body, by their ids.
+#[utoipa::path(post, path = "/aenv/v1/levels", request_body = Object, responses((status = 200, body = Object)))]
+async fn sandbox_levels(State(api): Shared, Body(asked): Body<Sandboxes>) -> Result<Json<BTreeMap<SandboxId, Level>>> {
+    Ok(Json(api.control.sandbox_levels(&asked.sandboxes).await?))
+}
+
+/// Whether this server can reach a level.
+#[utoipa::path(get, path = "/aenv/v1/levels/{level}", params(("level" = String, Path)), responses((status = 204)))]
+async fn check_level(State(api): Shared, Path(level): Path<Level>) -> Result<StatusCode> {
+    api.control.check_level(level)?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// What is here, what is in the shared store, and how the cache is doing.
+#[utoipa::path(get, path = "/aenv/v1/store", responses((status = 200, body = Object)))]
+async fn store_usage(State(api): Shared) -> Result<Json<Usage>> {
+    Ok(Json(api.control.usage().await?))
+}
+
+/// Expire unused templates, and delete every blob that nothing needs.
+#[utoipa::path(post, path = "/aenv/v1/store/collect", responses((status = 200, body = Object)))]
+async fn collect(State(api): Shared) -> Result<Json<Collected>> {
+    Ok(Json(api.control.collect().await?))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Templates {
+    #[serde(default)]
+    templates: Vec<String>,
+}
+
+/// Read every blob, or those of the `templates` in the body, and list the bad ones.
+#[utoipa::path(post, path = "/aenv/v1/store/verify", request_body = Object, responses((status = 200, body = Object)))]
+async fn verify(State(api): Shared, Body(asked): Body<Templates>) -> Result<Json<Verified>> {
+    Ok(Json(api.control.verify(&asked.templates).await?))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Prefetch {
+    #[serde(default)]
+    whole: bool,
+}
+
+/// Fill the cache with what a start of the template reads, or with `whole: true` all of it.
+#[utoipa::path(post, path = "/aenv/v1/templates/{name}/prefetch", params(("name" = String, Path)),
+    request_body = Object, responses((status = 204)))]
+async fn prefetch(State(api): Shared, Path(name): Path<String>, Body(asked): Body<Prefetch>) -> Result<StatusCode> {
+    api.control.prefetch(&name, asked.whole).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NewExpiry {
+    expiry: Expiry,
+}
+
+/// Set when a template that nobody starts is deleted.
+///
+/// `expiry` is `"default"`, `"never"` or `{"after_seconds": N}`.
+#[utoipa::path(put, path = "/aenv/v1/templates/{name}/expiry", params(("name" = String, Path)),
+    request_body = Object, responses((status = 204)))]
+async fn set_expiry(State(api): Shared, Path(name): Path<String>, Body(new): Body<NewExpiry>) -> Result<StatusCode> {
+    api.control.set_expiry(&name, new.expiry).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// A snapshot or a template as one file.
+#[utoipa::path(get, path = "/aenv/v1/templates/{name}/export", params(("name" = String, Path)),
+    responses((status = 200, content_type = "application/octet-stream")))]
+async fn export_snapshot(State(api): Shared, Path(name): Path<String>) -> Result<Response> {
+    let archive = api.control.export(&name).await?;
+    let body = axum::body::Body::from_stream(ReaderStream::with_capacity(archive.content, CHUNK_BYTES));
+    let kind = [(header::CONTENT_TYPE, "application/octet-stream")];
+    Ok((kind, [(header::CONTENT_LENGTH, archive.length)], body).into_response())
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+struct Import {
+    /// With `:tag` or without. A name that exists moves to the new snapshot.
+    name: Option<String>,
+}
+
+/// Make a snapshot of an exported file.
+#[utoipa::path(post, path = "/aenv/v1/imports", params(Import),
+    request_body(content_type = "application/octet-stream"), responses((status = 201, body = Object)))]
+async fn import_snapshot(
+    State(api): Shared,
+    Query(import): Query<Import>,
+    body: axum::body::Body,
+) -> Result<(StatusCode, Json<Value>)> {
+    let mut file = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
+    let imported = api.control.import(import.name.as_deref(), &mut file).await;
+    // A client that is still sending would see a broken connection in place of the refusal.
+    let _ = tokio::io::copy(&mut file, &mut tokio::io::sink()).await;
+    Ok((StatusCode::CREATED, Json(json!({"snapshotID": full_name(&imported?)}))))
 }

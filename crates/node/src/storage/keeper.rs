@@ -1,15 +1,13 @@
 //! The storage work that no request waits for: syncing captures, and deleting what nothing holds.
 
 use std::collections::HashSet;
-use std::error::Error;
+use std::sync::Arc;
 
-use aenv_catalog::{Catalog, Garbage, Holder, Level};
-use aenv_disks::Disks;
-use aenv_store::Store;
+use aenv_catalog::{Garbage, Holder};
 use aenv_types::{BlobId, SnapshotId, causes};
 use tokio::sync::{mpsc, oneshot};
 
-type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+use super::depot::{Depot, Result};
 
 #[derive(Debug)]
 enum Job {
@@ -22,31 +20,33 @@ enum Job {
 
 /// Does its jobs in order. One that fails is made up for when the server next starts.
 #[derive(Clone, Debug)]
-pub(crate) struct Keeper(mpsc::UnboundedSender<Job>);
+pub(crate) struct Keeper {
+    jobs: mpsc::UnboundedSender<Job>,
+    pub(super) depot: Arc<Depot>,
+}
 
 impl Keeper {
     pub fn start(config: &crate::Config) -> Self {
-        let (catalog, store, disks) =
-            (config.catalog.clone(), config.store.clone(), config.disks.clone());
-        let (sender, mut jobs) = mpsc::unbounded_channel();
-        let worker = Worker { catalog, store, disks };
+        let (jobs, mut queue) = mpsc::unbounded_channel();
+        let depot = Arc::new(Depot::new(config));
+        let keeper = Self { jobs, depot: Arc::clone(&depot) };
         tokio::spawn(async move {
-            while let Some(job) = jobs.recv().await {
-                if let Err(error) = worker.run(job).await {
-                    tracing::error!("cannot tidy the store: {}", causes(&*error));
+            while let Some(job) = queue.recv().await {
+                if let Err(error) = run(&depot, job).await {
+                    tracing::error!("cannot tidy the store: {}", causes(&error));
                 }
             }
         });
-        Self(sender)
+        keeper
     }
 
     fn send(&self, job: Job) {
         // The worker ends before its senders only when the runtime does.
-        let _ = self.0.send(job);
+        let _ = self.jobs.send(job);
     }
 
     pub fn hold(&self) -> Hold {
-        Hold { holder: Holder::work(), keeper: self.clone() }
+        Hold { holder: Holder::work(), keeper: self.clone(), replaced: HashSet::new() }
     }
 
     pub fn sync(&self, snapshot: SnapshotId) {
@@ -75,6 +75,8 @@ impl Keeper {
 pub struct Hold {
     pub(crate) holder: Holder,
     keeper: Keeper,
+    /// The layers that it is known to hold because a capture left them out.
+    pub(super) replaced: HashSet<BlobId>,
 }
 
 impl Drop for Hold {
@@ -83,57 +85,16 @@ impl Drop for Hold {
     }
 }
 
-struct Worker {
-    catalog: Catalog,
-    store: Store,
-    disks: Disks,
-}
-
-impl Worker {
-    async fn run(&self, job: Job) -> Result<()> {
-        let garbage = match job {
-            Job::Sync(snapshot) => return self.sync(&snapshot).await,
-            Job::Release(holder) => self.catalog.release(&holder).await?,
-            Job::Delete(garbage) => garbage,
-            Job::DeleteIfUnheld(blobs) => self.catalog.unheld(blobs).await?,
-            Job::Report(sender) => {
-                let _ = sender.send(());
-                return Ok(());
-            }
-        };
-        if garbage.0.is_empty() {
+async fn run(depot: &Depot, job: Job) -> Result<()> {
+    let garbage = match job {
+        Job::Sync(snapshot) => return depot.sync(&snapshot).await,
+        Job::Release(holder) => depot.catalog.release(&holder).await?,
+        Job::Delete(garbage) => garbage,
+        Job::DeleteIfUnheld(blobs) => depot.catalog.unheld(blobs).await?,
+        Job::Report(sender) => {
+            let _ = sender.send(());
             return Ok(());
         }
-        // A loss of power must not bring back a record whose blobs have gone.
-        self.catalog.sync().await?;
-        self.delete(garbage).await
-    }
-
-    async fn sync(&self, id: &SnapshotId) -> Result<()> {
-        let Some(snapshot) = self.catalog.snapshot(id).await? else { return Ok(()) };
-        let mut blobs: HashSet<_> = snapshot.manifest.blobs().cloned().collect();
-        if let Some(parent) = &snapshot.manifest.parent
-            && let Some(parent) = self.catalog.snapshot(parent).await?
-            && parent.level == Level::Synced
-        {
-            for synced in parent.manifest.blobs() {
-                blobs.remove(synced);
-            }
-        }
-        let (store, blobs) = (self.store.clone(), Vec::from_iter(blobs));
-        tokio::task::spawn_blocking(move || store.sync(&blobs)).await??;
-        let garbage = self.catalog.mark_synced(id).await?;
-        self.catalog.sync().await?;
-        self.delete(garbage).await
-    }
-
-    async fn delete(&self, Garbage(blobs): Garbage) -> Result<()> {
-        if blobs.is_empty() {
-            return Ok(());
-        }
-        self.disks.forget(&blobs).await?;
-        let store = self.store.clone();
-        let remove = move || blobs.iter().try_for_each(|blob| store.remove(blob));
-        Ok(tokio::task::spawn_blocking(remove).await??)
-    }
+    };
+    depot.delete(garbage).await
 }

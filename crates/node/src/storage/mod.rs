@@ -1,65 +1,67 @@
 //! What becomes of a node's snapshots and blobs once they are written.
+//!
+//! ```text
+//! capture ─▶ keeper syncs ─┬─▶ uploads ─▶ stored, and read back through the cache
+//!                          └─▶ merges  ─▶ later captures list fewer layers
+//! garbage ─▶ keeper deletes here ─▶ removals delete in the shared store
+//! ```
+//!
+//! Each arrow is a queue, so that a slow shared store holds up nothing that is local.
 
+mod archive;
+mod collect;
+mod depot;
 mod keeper;
+mod levels;
+mod loading;
+mod merges;
+mod recent;
 mod recover;
+mod removals;
+mod reports;
+mod room;
+mod uploads;
 
-use std::error::Error;
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use aenv_types::{BlobId, Manifest};
+use futures_util::FutureExt;
 
+pub use self::archive::{Archive, ImportError};
+pub use self::depot::Failure;
 pub use self::keeper::Hold;
 pub(crate) use self::keeper::Keeper;
+pub use self::levels::WaitError;
+pub use self::loading::RestoreError;
 pub(crate) use self::recover::recover;
+pub use self::room::NoRoom;
 use crate::Node;
-use crate::parts::Parts;
-
-pub(crate) type Cause = Box<dyn Error + Send + Sync>;
 
 #[derive(Clone, Debug, Default)]
-pub struct Config {}
-
-#[derive(Debug, thiserror::Error)]
-pub enum RestoreError {
-    #[error("cannot read the saved device state")]
-    Devices(#[source] Cause),
-}
-
-impl RestoreError {
-    /// The host has no room for new work now.
-    pub fn is_full(&self) -> bool {
-        false
-    }
-
-    /// The store or a registry does not answer, and may later.
-    pub fn is_unavailable(&self) -> bool {
-        false
-    }
-}
-
-impl Parts {
-    /// Runs before every start, and before the snapshot's files are opened.
-    pub(crate) async fn before_restore(&self, _: &Manifest) -> Result<(), RestoreError> {
-        Ok(())
-    }
-
-    pub(crate) async fn device_state(&self, blob: &BlobId) -> Result<Vec<u8>, RestoreError> {
-        let (store, blob) = (self.config.store.clone(), blob.clone());
-        let read = async { Ok(tokio::task::spawn_blocking(move || store.get(&blob)).await??) };
-        read.await.map_err(RestoreError::Devices)
-    }
-
-    /// Runs on every capture before it is recorded. `run` is dropped when the guest has ended.
-    pub(crate) async fn shorten(&self, manifest: Manifest, _run: &mut Option<Hold>) -> Manifest {
-        manifest
-    }
+pub struct Config {
+    /// The directory of the local store.
+    pub dir: PathBuf,
+    /// The shared store that the disk daemon has, as users name it.
+    pub shared: Option<String>,
+    /// With less than this free in `dir`, new work is refused.
+    pub reserved_bytes: u64,
+    /// Starts fetch nothing ahead.
+    pub no_prefetch: bool,
+    /// For templates of images that have no setting of their own.
+    pub expire_unused_seconds: Option<u32>,
 }
 
 impl Node {
-    /// Runs once, when the server begins to serve.
-    pub(crate) fn attend_to_store(&self) {}
-
-    /// Runs on a template's snapshot before it is recorded.
-    pub(crate) async fn record_prefetch(&self, manifest: Manifest, _: &Hold) -> Manifest {
-        manifest
+    /// Runs once, when the server begins to serve. What a stop cuts short is found again then.
+    pub(crate) fn attend_to_store(&self) {
+        let depot = &self.parts.keeper.depot;
+        let mut chores = vec![Arc::clone(depot).merge_forever().boxed(), self.clone().expire_forever().boxed()];
+        if depot.config.shared.is_some() {
+            chores.push(Arc::clone(depot).upload_forever().boxed());
+            chores.push(Arc::clone(depot).remove_forever().boxed());
+        }
+        for chore in chores {
+            tokio::spawn(self.stopping.clone().run_until_cancelled_owned(chore));
+        }
     }
 }

@@ -15,6 +15,7 @@ pub(crate) async fn recover(parts: &Parts) -> Result<(), OpenError> {
     let (store, modules, image) = (store.clone(), system.modules.clone(), modules_image.clone());
     let blobs = tokio::task::spawn_blocking(move || {
         let blobs = store.list()?;
+        // The same file always gives the same layer, so a copy in the shared store stays true.
         if !blobs.contains(&modules) {
             aenv_disks::import_file(&store, &modules, &image)?;
             store.sync(&[modules])?;
@@ -23,6 +24,7 @@ pub(crate) async fn recover(parts: &Parts) -> Result<(), OpenError> {
     });
     let blobs = blobs.await.map_err(Into::into).flatten().map_err(OpenError::Store)?;
     parts.keeper.delete(catalog.unheld(blobs).await?);
+    parts.keeper.depot.removals.add(catalog.abandoned_uploads().await?);
     for snapshot in catalog.unsynced_snapshots(&parts.boot_id).await? {
         parts.keeper.sync(snapshot);
     }

@@ -1,0 +1,115 @@
+//! What is in the shared store, and what has yet to go there.
+
+use aenv_types::storage::Tally;
+use aenv_types::{BlobId, SnapshotId};
+
+use crate::database::{Result, encode, parse};
+use crate::holds::{is_held, release};
+use crate::{Catalog, Garbage, Holder};
+
+/// Of the items that a snapshot holds, only blobs have a hyphen.
+const NOT_UPLOADED: &str = "SELECT item FROM holds WHERE holder = $1 AND item LIKE '%-%'
+                            AND NOT EXISTS (SELECT 1 FROM uploads WHERE blob = item)";
+
+impl Catalog {
+    /// Snapshots that are synced and not stored, oldest first, each with the `after` that skips it.
+    pub async fn unstored_snapshots(&self, after: i64, limit: u32) -> Result<Vec<(i64, SnapshotId)>> {
+        let query = sqlx::query_as(
+            "SELECT rowid, id FROM snapshots WHERE level = 'synced' AND rowid > $1
+             ORDER BY rowid LIMIT $2",
+        );
+        let rows: Vec<(i64, String)> = query.bind(after).bind(limit).fetch_all(&self.readers).await?;
+        rows.iter().map(|(position, id)| Ok((*position, parse(id)?))).collect()
+    }
+
+    pub async fn blobs_to_upload(&self, snapshot: &SnapshotId) -> Result<Vec<BlobId>> {
+        let query = sqlx::query_scalar(NOT_UPLOADED).bind(Holder::snapshot(snapshot.as_str()).0);
+        parse_all(&query.fetch_all(&self.readers).await?)
+    }
+
+    /// The blobs that keep any snapshot from being stored.
+    pub async fn pending_uploads(&self) -> Result<Vec<BlobId>> {
+        let query = sqlx::query_scalar(
+            "SELECT DISTINCT item FROM snapshots s CROSS JOIN holds ON holder = 'snapshot:' || s.id
+             WHERE s.level IN ('written', 'synced') AND item LIKE '%-%'
+             AND NOT EXISTS (SELECT 1 FROM uploads WHERE blob = item)",
+        );
+        parse_all(&query.fetch_all(&self.readers).await?)
+    }
+
+    pub async fn is_uploaded(&self, blob: &BlobId) -> Result<bool> {
+        let query = sqlx::query("SELECT 1 FROM uploads WHERE blob = $1").bind(blob.as_str());
+        Ok(query.fetch_optional(&self.readers).await?.is_some())
+    }
+
+    /// False if the blob has lost its last holder meanwhile, and is to be deleted there.
+    pub async fn mark_uploaded(&self, blob: &BlobId, bytes: u64) -> Result<bool> {
+        let mut tx = self.begin().await?;
+        sqlx::query("INSERT INTO uploads (blob, bytes) VALUES ($1, $2) ON CONFLICT DO NOTHING")
+            .bind(blob.as_str())
+            .bind(bytes.cast_signed())
+            .execute(&mut *tx)
+            .await?;
+        let held = is_held(&mut *tx, blob.as_str()).await?;
+        tx.commit().await?;
+        Ok(held)
+    }
+
+    /// Frees the stored generation before it. `None` if it has a blob that is not uploaded.
+    pub async fn mark_stored(&self, id: &SnapshotId) -> Result<Option<Garbage>> {
+        let mut tx = self.begin().await?;
+        let missing = sqlx::query(NOT_UPLOADED).bind(Holder::snapshot(id.as_str()).0);
+        if missing.fetch_optional(&mut *tx).await?.is_some() {
+            return Ok(None);
+        }
+        let update = "UPDATE snapshots SET level = 'stored' WHERE id = $1 AND level = 'synced'";
+        sqlx::query(update).bind(id.as_str()).execute(&mut *tx).await?;
+        let garbage = release(&mut tx, vec![Holder::unstored(id.as_str())]).await?;
+        tx.commit().await?;
+        Ok(Some(garbage))
+    }
+
+    /// The size that each of `blobs` had here, for those that are uploaded, in the same order.
+    pub async fn upload_sizes(&self, blobs: &[BlobId]) -> Result<Vec<(BlobId, u64)>> {
+        let query = "SELECT blob, bytes FROM json_each($1) JOIN uploads ON blob = value ORDER BY key";
+        let rows: Vec<(String, u64)> = sqlx::query_as(query).bind(encode(&blobs)).fetch_all(&self.readers).await?;
+        rows.iter().map(|(blob, bytes)| Ok((parse(blob)?, *bytes))).collect()
+    }
+
+    /// Blobs in the shared store that nothing holds.
+    pub async fn abandoned_uploads(&self) -> Result<Vec<BlobId>> {
+        let query = sqlx::query_scalar(
+            "SELECT blob FROM uploads WHERE NOT EXISTS (SELECT 1 FROM holds WHERE item = blob)",
+        );
+        parse_all(&query.fetch_all(&self.readers).await?)
+    }
+
+    /// Records that they have been deleted from the shared store.
+    pub async fn forget_uploads(&self, blobs: &[BlobId]) -> Result<()> {
+        let delete = sqlx::query("DELETE FROM uploads WHERE blob IN (SELECT value FROM json_each($1))");
+        delete.bind(encode(&blobs)).execute(self.writer()).await?;
+        Ok(())
+    }
+
+    /// Counts a blob as local alone, unless a snapshot has it. Says whether none has.
+    pub async fn withdraw_upload(&self, blob: &BlobId) -> Result<bool> {
+        let mut tx = self.begin().await?;
+        let needed = sqlx::query("SELECT 1 FROM holds WHERE item = $1 AND holder LIKE 'snapshot:%'");
+        if needed.bind(blob.as_str()).fetch_optional(&mut *tx).await?.is_some() {
+            return Ok(false);
+        }
+        sqlx::query("DELETE FROM uploads WHERE blob = $1").bind(blob.as_str()).execute(&mut *tx).await?;
+        tx.commit().await?;
+        Ok(true)
+    }
+
+    pub async fn upload_tally(&self) -> Result<Tally> {
+        let query = sqlx::query_as("SELECT COUNT(*), COALESCE(SUM(bytes), 0) FROM uploads");
+        let (blobs, bytes) = query.fetch_one(&self.readers).await?;
+        Ok(Tally { blobs, bytes })
+    }
+}
+
+pub(crate) fn parse_all(ids: &[String]) -> Result<Vec<BlobId>> {
+    ids.iter().map(|id| parse(id)).collect()
+}

@@ -1,0 +1,180 @@
+//! One snapshot as one file.
+//!
+//! Its sections are the manifest, each of [`stacks`] that is not empty as one compressed layer, and
+//! the device state if there is any.
+
+mod format;
+
+use std::io::{self, Cursor};
+use std::os::unix::fs::FileExt;
+
+use aenv_disks::{DisksError, Fault};
+use aenv_types::{BlobId, MIB, Manifest, SnapshotId, causes, random_hex};
+use tokio::fs::File;
+use tokio::io::{AsyncRead, DuplexStream};
+
+use self::format::{Reader, Writer};
+use super::{Failure, Hold};
+use crate::{CapacityError, Node};
+
+const MOST_MANIFEST_BYTES: u64 = 4 * MIB;
+const MOST_DEVICE_BYTES: u64 = 64 * MIB;
+/// An exported layer is a tar, which starts with the name of its one member.
+const LAYER_START: &[u8] = b"overlaybd.commit\0";
+
+#[derive(Debug, thiserror::Error)]
+pub enum ImportError {
+    #[error("the file is not one that `aenv snapshot export` wrote")]
+    NotASnapshot,
+    #[error("the file has format {0}, which this aenv does not know")]
+    Version(u32),
+    #[error("the file is damaged: {0}")]
+    Damaged(String),
+    #[error("cannot read the file")]
+    Read(#[source] io::Error),
+    #[error(transparent)]
+    Capacity(#[from] CapacityError),
+    #[error(transparent)]
+    Failed(Failure),
+}
+
+impl ImportError {
+    fn damaged(why: impl ToString) -> Self {
+        Self::Damaged(why.to_string())
+    }
+
+    fn failed(failure: impl Into<Failure>) -> Self {
+        Self::Failed(failure.into())
+    }
+
+    fn of_layer(error: DisksError) -> Self {
+        match (&error, error.fault()) {
+            (DisksError::Connect { .. } | DisksError::Lost(_), _) | (_, Some(Fault::Full)) => Self::failed(error),
+            _ => Self::damaged(causes(&error)),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Archive {
+    pub length: u64,
+    /// It ends early if the server fails.
+    pub content: DuplexStream,
+}
+
+/// Each list of layers that a restore reads, with the size of the file that it makes.
+fn stacks(manifest: &mut Manifest) -> Vec<(&mut [BlobId], u64)> {
+    let machine = manifest.machine;
+    let mut stacks = vec![(&mut manifest.disk[..], machine.disk_bytes())];
+    stacks.extend(manifest.drives.iter_mut().map(|drive| (&mut drive.layers[..], machine.disk_bytes())));
+    if let Some(memory) = &mut manifest.memory {
+        stacks.push((&mut memory.layers, machine.memory_bytes()));
+        stacks.push((std::slice::from_mut(&mut memory.system.modules), memory.system.modules_bytes));
+    }
+    stacks.retain(|(layers, _)| !layers.is_empty());
+    stacks
+}
+
+type Section = (u64, Box<dyn AsyncRead + Send + Unpin>);
+
+fn section(bytes: Vec<u8>) -> Section {
+    (bytes.len() as u64, Box::new(Cursor::new(bytes)))
+}
+
+impl Node {
+    /// Whatever can go wrong with the snapshot's blobs does so before this returns.
+    pub async fn export(&self, manifest: Manifest) -> Result<Archive, Failure> {
+        // A task of its own, so that no file that the daemon is writing is left behind.
+        let node = self.clone();
+        let sections = tokio::spawn(async move { node.pack(manifest).await });
+        let sections = sections.await.map_err(io::Error::from)??;
+        let length = format::file_length(sections.iter().map(|(length, _)| *length));
+        let (content, out) = tokio::io::duplex(1 << 20);
+        tokio::spawn(async move {
+            let mut writer = Writer::start(out).await?;
+            for (length, content) in sections {
+                writer.section(length, content).await?;
+            }
+            io::Result::Ok(())
+        });
+        Ok(Archive { length, content })
+    }
+
+    async fn pack(&self, mut manifest: Manifest) -> Result<Vec<Section>, Failure> {
+        let (config, hold) = (&self.parts.config, self.parts.keeper.hold());
+        if !config.catalog.hold_snapshot(&hold.holder, &manifest.id).await? {
+            return Err(Failure::Gone);
+        }
+        let mut sections = vec![section(serde_json::to_vec(&manifest).map_err(io::Error::from)?)];
+        for (layers, size) in stacks(&mut manifest) {
+            self.parts.check_room()?;
+            let path = config.scratch.join(format!("export-{}", random_hex::<8>()));
+            let written = config.disks.export_overlaybd(layers, true, size, &path).await;
+            let file = File::open(&path).await;
+            let _ = tokio::fs::remove_file(&path).await;
+            sections.push((written?.size, Box::new(file?)));
+        }
+        if let Some(memory) = &manifest.memory {
+            sections.push(section(self.parts.keeper.depot.device_state(&memory.devices).await?.to_vec()));
+        }
+        Ok(sections)
+    }
+
+    /// Records the snapshot in `file`, which lasts as long as the hold. No id in the file is
+    /// believed, so it can neither replace a blob of this server's nor come to read one.
+    pub async fn import(&self, file: impl AsyncRead + Unpin) -> Result<(Manifest, Hold), ImportError> {
+        let (config, hold) = (&self.parts.config, self.parts.keeper.hold());
+        let mut reader = Reader::start(file).await?;
+        let manifest = reader.small_section(MOST_MANIFEST_BYTES).await?;
+        let manifest: Manifest = serde_json::from_slice(&manifest).map_err(ImportError::damaged)?;
+        if manifest.version != Manifest::VERSION {
+            return Err(ImportError::Version(manifest.version));
+        }
+        config.capacity.check(manifest.machine)?;
+        let mut manifest = Manifest { id: SnapshotId::random(), parent: None, prefetch: None, ..manifest };
+        manifest.stacks_mut().for_each(|stack| stack.truncate(1));
+
+        for (layers, size) in stacks(&mut manifest) {
+            layers[0] = self.import_layer(&mut reader, size, &hold).await?;
+        }
+        if let Some(memory) = &mut manifest.memory {
+            let state = reader.small_section(MOST_DEVICE_BYTES).await?;
+            memory.devices = self.new_blob(&hold).await?;
+            config.store.put(&memory.devices, &state).map_err(ImportError::failed)?;
+        }
+        reader.finish().await?;
+        let added = config.catalog.add_snapshot(&manifest, &self.parts.boot_id, &hold.holder);
+        added.await.map_err(ImportError::failed)?;
+        self.parts.keeper.sync(manifest.id.clone());
+        Ok((manifest, hold))
+    }
+
+    /// It is held before it exists, so that it goes with the hold however the import ends.
+    async fn new_blob(&self, hold: &Hold) -> Result<BlobId, ImportError> {
+        let blob = BlobId::random();
+        self.parts.config.catalog.hold_blob(&hold.holder, &blob).await.map_err(ImportError::failed)?;
+        Ok(blob)
+    }
+
+    async fn import_layer(
+        &self,
+        reader: &mut Reader<impl AsyncRead + Unpin>,
+        size: u64,
+        hold: &Hold,
+    ) -> Result<BlobId, ImportError> {
+        let crate::Config { store, disks, .. } = &self.parts.config;
+        let staged = store.stage().map_err(ImportError::failed)?;
+        let mut out = File::from(staged.file().try_clone().map_err(ImportError::failed)?);
+        reader.section(&mut out, |_| self.parts.check_room().map_err(ImportError::failed)).await?;
+        // Any other start could make it a link, and the daemon would fetch what the file names.
+        let mut start = [0; LAYER_START.len()];
+        if staged.file().read_exact_at(&mut start, 0).is_err() || start != LAYER_START {
+            return Err(ImportError::damaged("a part that should be a layer is not one"));
+        }
+        let blob = self.new_blob(hold).await?;
+        store.commit(&staged, &blob).map_err(ImportError::failed)?;
+        disks.verify(&blob).await.map_err(ImportError::of_layer)?;
+        drop(disks.drive(std::slice::from_ref(&blob), size).await.map_err(ImportError::of_layer)?);
+        Ok(blob)
+    }
+}

@@ -1,0 +1,143 @@
+//! What the storage work shares, and its two local steps: syncing and deleting.
+
+use std::collections::HashSet;
+use std::io;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use aenv_catalog::{Catalog, CatalogError, Garbage, Level};
+use aenv_disks::{Disks, DisksError, Fault};
+use aenv_store::{Store, StoreError};
+use aenv_types::{BlobId, SnapshotId};
+
+use super::loading::Loaded;
+use super::merges::Merges;
+use super::removals::Removals;
+use super::uploads::Uploads;
+use super::{Config, NoRoom};
+
+/// A step of storage work failed.
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error(transparent)]
+    Disks(#[from] DisksError),
+    #[error(transparent)]
+    Catalog(#[from] CatalogError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("cannot use a local file")]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    NoRoom(#[from] NoRoom),
+    #[error("it was deleted")]
+    Gone,
+}
+
+impl Failure {
+    /// There is no room for it, on the disk or in the cache.
+    pub fn is_full(&self) -> bool {
+        match self {
+            Self::NoRoom(_) => true,
+            Self::Io(error) => error.kind() == io::ErrorKind::StorageFull,
+            _ => self.fault() == Some(Fault::Full),
+        }
+    }
+
+    /// The store or a registry does not answer, and may later.
+    pub fn is_unavailable(&self) -> bool {
+        self.fault() == Some(Fault::Unavailable)
+    }
+
+    pub(super) fn fault(&self) -> Option<Fault> {
+        if let Self::Disks(error) = self { error.fault() } else { None }
+    }
+}
+
+pub(super) type Result<T> = std::result::Result<T, Failure>;
+
+#[derive(Debug)]
+pub(super) struct Depot {
+    pub config: Config,
+    pub catalog: Catalog,
+    pub store: Store,
+    pub disks: Disks,
+    /// The layer of this server's kernel modules, which always has a local copy.
+    pub modules: BlobId,
+    pub uploads: Uploads,
+    pub removals: Removals,
+    pub merges: Merges,
+    pub loaded: Loaded,
+}
+
+impl Depot {
+    pub fn new(config: &crate::Config) -> Self {
+        Self {
+            config: config.storage.clone(),
+            catalog: config.catalog.clone(),
+            store: config.store.clone(),
+            disks: config.disks.clone(),
+            modules: config.system.modules.clone(),
+            uploads: Uploads::default(),
+            removals: Removals::default(),
+            merges: Merges::default(),
+            loaded: Loaded::default(),
+        }
+    }
+
+    pub async fn sync(&self, id: &SnapshotId) -> Result<()> {
+        let snapshot = self.catalog.snapshot(id).await?;
+        let Some(snapshot) = snapshot.filter(|snapshot| snapshot.level == Level::Written) else {
+            return Ok(());
+        };
+        let mut blobs: HashSet<_> = snapshot.manifest.blobs().cloned().collect();
+        if let Some(parent) = &snapshot.manifest.parent
+            && let Some(parent) = self.catalog.snapshot(parent).await?
+            && parent.level >= Level::Synced
+        {
+            for synced in parent.manifest.blobs() {
+                blobs.remove(synced);
+            }
+        }
+        self.disks.sync(&Vec::from_iter(blobs)).await?;
+        let garbage = self.catalog.mark_synced(id).await?;
+        self.catalog.sync().await?;
+        self.uploads.wake();
+        self.merges.consider(snapshot.manifest);
+        self.delete(garbage).await
+    }
+
+    /// Deletes the local copies, and has the shared store's deleted.
+    pub async fn delete(&self, Garbage(blobs): Garbage) -> Result<()> {
+        if blobs.is_empty() {
+            return Ok(());
+        }
+        self.merges.forget(&blobs);
+        // A loss of power must not bring back a record whose blobs have gone.
+        self.catalog.sync().await?;
+        if self.config.shared.is_none() {
+            return Ok(self.disks.remove(&blobs).await?);
+        }
+        self.disks.forget(&blobs).await?;
+        let local = blobs.clone();
+        let removed = self.locally(move |store| local.iter().try_for_each(|blob| store.remove(blob))).await;
+        self.removals.add(blobs);
+        removed
+    }
+
+    pub async fn locally<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Store) -> std::result::Result<T, StoreError> + Send + 'static,
+    ) -> Result<T> {
+        let store = self.store.clone();
+        Ok(tokio::task::spawn_blocking(move || work(&store)).await.map_err(io::Error::from)??)
+    }
+}
+
+/// How long to leave a store alone that has failed so many times in a row.
+pub(super) fn backoff(failures: u32) -> Duration {
+    Duration::from_secs(1 << failures.min(6))
+}
+
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

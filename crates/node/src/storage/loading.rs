@@ -1,0 +1,198 @@
+//! Fetching ahead what a start will read.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use aenv_disks::Fault;
+use aenv_store::StoreError;
+use aenv_types::{BlobId, MIB, Manifest, causes};
+
+use super::depot::{Depot, Failure, Result, lock};
+use super::recent::Recent;
+use super::{Hold, NoRoom};
+use crate::Node;
+use crate::guest::Guest;
+use crate::parts::Parts;
+
+/// What was fetched is taken to be in the cache for this long. Being wrong costs only time.
+const TRUSTED_FOR: Duration = Duration::from_secs(60);
+/// A guest touches much of what it last wrote, so layers of memory up to this size come whole.
+const SMALL_LAYER: u64 = 32 * MIB;
+const MOST_OF_SMALL_LAYERS: u64 = 128 * MIB;
+/// A larger device state is not kept in memory.
+const MOST_DEVICE_BYTES: usize = 1 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum RestoreError {
+    #[error(transparent)]
+    NoRoom(#[from] NoRoom),
+    #[error("cannot fetch the snapshot")]
+    Prefetch(#[source] Failure),
+    #[error("cannot read the saved device state")]
+    Devices(#[source] Failure),
+}
+
+impl RestoreError {
+    /// The host has no room for new work now.
+    pub fn is_full(&self) -> bool {
+        match self {
+            Self::NoRoom(_) => true,
+            Self::Prefetch(failure) | Self::Devices(failure) => failure.is_full(),
+        }
+    }
+
+    /// The store or a registry does not answer, and may later.
+    pub fn is_unavailable(&self) -> bool {
+        matches!(self, Self::Prefetch(failure) | Self::Devices(failure) if failure.is_unavailable())
+    }
+}
+
+#[derive(Clone, Debug)]
+struct DeviceState {
+    bytes: Arc<[u8]>,
+    local: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Loaded {
+    fetched: Mutex<Recent<Instant, 4096>>,
+    devices: Mutex<Recent<DeviceState, 64>>,
+}
+
+impl Loaded {
+    fn is_due(&self, blob: &BlobId) -> bool {
+        lock(&self.fetched).get(blob).is_none_or(|at| at.elapsed() > TRUSTED_FOR)
+    }
+}
+
+impl Parts {
+    /// Runs before every start, and before the snapshot's files are opened.
+    pub(crate) async fn before_restore(&self, manifest: &Manifest) -> std::result::Result<(), RestoreError> {
+        self.check_room()?;
+        let depot = &self.keeper.depot;
+        if depot.config.no_prefetch {
+            return Ok(());
+        }
+        match depot.fetch_ahead(manifest, |blob| depot.loaded.is_due(blob)).await {
+            Err(error) if error.is_unavailable() => Err(RestoreError::Prefetch(error)),
+            // The guest may never read what is wrong, and if it does that read fails by itself.
+            Err(error) => {
+                tracing::warn!(snapshot = %manifest.id, "cannot prefetch: {}", causes(&error));
+                Ok(())
+            }
+            Ok(()) => Ok(()),
+        }
+    }
+
+    pub(crate) async fn device_state(&self, blob: &BlobId) -> std::result::Result<Vec<u8>, RestoreError> {
+        let state = self.keeper.depot.device_state(blob).await;
+        state.map(|bytes| bytes.to_vec()).map_err(RestoreError::Devices)
+    }
+}
+
+impl Depot {
+    /// Fetches the template's trace and the small layers of memory, if they are `due`.
+    async fn fetch_ahead(&self, manifest: &Manifest, due: impl Fn(&BlobId) -> bool) -> Result<()> {
+        let trace = manifest.prefetch.as_ref().filter(|trace| due(trace));
+        let memory = manifest.memory.as_ref().filter(|_| self.config.shared.is_some());
+        // The bottom layer is the template's, of which the trace has what is needed.
+        let layers = memory.iter().flat_map(|memory| memory.layers.iter().skip(1).rev());
+        let layers: Vec<_> = layers.filter(|layer| due(layer) && !self.store.contains(layer)).cloned().collect();
+        if trace.is_none() && layers.is_empty() {
+            return Ok(());
+        }
+        let traced = async {
+            let Some(trace) = trace else { return Ok(()) };
+            Ok::<_, Failure>(self.disks.prefetch(trace).await?)
+        };
+        // The start asks for it again and reports any failure; this only saves it a round trip.
+        let devices = async { self.device_state(&memory?.devices).await.ok() };
+        let (traced, small, _) = tokio::join!(traced, self.fetch_small(&layers), devices);
+        let outcome = traced.and(small);
+        if !outcome.as_ref().is_err_and(Failure::is_unavailable) {
+            let mut fetched = lock(&self.loaded.fetched);
+            layers.into_iter().chain(trace.cloned()).for_each(|blob| fetched.insert(blob, Instant::now()));
+        }
+        outcome
+    }
+
+    async fn fetch_small(&self, layers: &[BlobId]) -> Result<()> {
+        if layers.is_empty() {
+            return Ok(());
+        }
+        let (mut small, mut total) = (Vec::new(), 0);
+        for (layer, bytes) in self.catalog.upload_sizes(layers).await? {
+            if bytes <= SMALL_LAYER && total + bytes <= MOST_OF_SMALL_LAYERS {
+                total += bytes;
+                small.push(layer);
+            }
+        }
+        match self.disks.warm(&small).await {
+            Err(error) if error.fault() != Some(Fault::Full) => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn device_state(&self, blob: &BlobId) -> Result<Arc<[u8]>> {
+        let known = lock(&self.loaded.devices).get(blob).cloned();
+        // Memory must not hide that a blob has been lost.
+        if let Some(known) = known.filter(|known| !known.local || self.store.contains(blob)) {
+            return Ok(known.bytes);
+        }
+        let id = blob.clone();
+        let (bytes, local) = match self.locally(move |store| store.get(&id)).await {
+            Err(Failure::Store(StoreError::Missing(_))) => (self.disks.read_small(blob).await?, false),
+            read => (read?, true),
+        };
+        let state = DeviceState { bytes: bytes.into(), local };
+        if state.bytes.len() <= MOST_DEVICE_BYTES {
+            lock(&self.loaded.devices).insert(blob.clone(), state.clone());
+        }
+        Ok(state.bytes)
+    }
+}
+
+impl Node {
+    /// Fills the cache with what a start of the snapshot reads, or with all of it.
+    pub async fn prefetch(&self, manifest: &Manifest, whole: bool) -> Result<()> {
+        let depot = &self.parts.keeper.depot;
+        if whole {
+            return Ok(depot.disks.warm(&Vec::from_iter(manifest.blobs().cloned())).await?);
+        }
+        depot.fetch_ahead(manifest, |_| true).await
+    }
+
+    /// Runs on a template's snapshot before it is recorded.
+    pub(crate) async fn record_prefetch(&self, mut manifest: Manifest, hold: &Hold) -> Manifest {
+        let config = &self.parts.config;
+        let layers: Vec<_> = manifest.clone().stacks_mut().flat_map(std::mem::take).collect();
+        if config.storage.shared.is_none() && !layers.iter().any(|layer| config.store.is_link(layer)) {
+            return manifest;
+        }
+        // What an older trace fetches would otherwise become part of this one.
+        let inherited = manifest.prefetch.take();
+        manifest.prefetch = match self.trace(&manifest, &layers, hold).await {
+            Ok(trace) => Some(trace),
+            Err(error) => {
+                tracing::warn!("cannot record what a template's start reads: {}", causes(&*error));
+                inherited
+            }
+        };
+        manifest
+    }
+
+    async fn trace(
+        &self,
+        manifest: &Manifest,
+        layers: &[BlobId],
+        hold: &Hold,
+    ) -> std::result::Result<BlobId, Box<dyn std::error::Error + Send + Sync>> {
+        let (config, blob) = (&self.parts.config, BlobId::random());
+        let trace = config.disks.start_trace(layers).await?;
+        let rehearsed = self.stopping.run_until_cancelled(Guest::rehearse(&self.parts, manifest));
+        rehearsed.await.ok_or("the server is stopping")??;
+        config.catalog.hold_blob(&hold.holder, &blob).await?;
+        trace.finish(&blob).await?;
+        Ok(blob)
+    }
+}

@@ -1,0 +1,200 @@
+//! Keeping a sandbox's chains of layers short.
+//!
+//! A recorded manifest never changes, and a guest reads the layers that it has. So a merged run is
+//! only remembered, and later captures list it in the run's place. Runs are counted from the
+//! bottom, like the digits of a number, so successive snapshots agree on them, and a byte is copied
+//! once for each tier.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use aenv_catalog::{Garbage, Holder, Tier};
+use aenv_types::{BlobId, Manifest, SnapshotId, causes};
+use tokio::sync::Notify;
+
+use super::Hold;
+use super::depot::{Depot, Result, lock};
+use crate::parts::Parts;
+
+/// This many layers of one tier make one of the next.
+const RUN: usize = 16;
+
+/// A run and what it was merged into, by the run's top layer.
+type Known = HashMap<BlobId, (Vec<BlobId>, BlobId)>;
+
+#[derive(Debug, Default)]
+pub(super) struct Merges {
+    known: Mutex<Known>,
+    /// Snapshots that are long enough to look at, oldest first.
+    queue: Mutex<Vec<SnapshotId>>,
+    wanted: Notify,
+    /// Held while a run is merged.
+    pub busy: tokio::sync::Mutex<()>,
+}
+
+impl Merges {
+    pub fn consider(&self, mut manifest: Manifest) {
+        if manifest.stacks_mut().any(|stack| stack.len() > RUN) {
+            lock(&self.queue).push(manifest.id);
+            self.wanted.notify_one();
+        }
+    }
+
+    pub fn forget(&self, garbage: &[BlobId]) {
+        let mut known = lock(&self.known);
+        for top in garbage {
+            known.remove(top);
+        }
+    }
+}
+
+impl Parts {
+    /// Runs on every capture before it is recorded. `run` is dropped when the guest has ended.
+    pub(crate) async fn shorten(&self, mut manifest: Manifest, run: &mut Option<Hold>) -> Manifest {
+        if manifest.stacks_mut().all(|stack| stack.len() < RUN) {
+            return manifest;
+        }
+        let (mut short, mut replaced) = (manifest.clone(), Vec::new());
+        {
+            let known = lock(&self.keeper.depot.merges.known);
+            short.stacks_mut().for_each(|stack| substitute(&known, stack, &mut replaced));
+        }
+        replaced.retain(|blob| run.as_ref().is_none_or(|run| !run.replaced.contains(blob)));
+        if replaced.is_empty() {
+            return short;
+        }
+        // The guest goes on reading these, and each run's top layer keeps what it was merged into.
+        let run = run.get_or_insert_with(|| self.keeper.hold());
+        if !self.config.catalog.hold_living(&run.holder, &replaced).await.unwrap_or(false) {
+            return manifest;
+        }
+        run.replaced.extend(replaced);
+        short
+    }
+}
+
+fn substitute(known: &Known, stack: &mut Vec<BlobId>, replaced: &mut Vec<BlobId>) {
+    for layer in std::mem::take(stack) {
+        stack.push(layer);
+        while let Some((run, merged)) = stack.last().and_then(|top| known.get(top))
+            && stack.ends_with(run)
+        {
+            replaced.extend(stack.splice(stack.len() - run.len().., [merged.clone()]));
+        }
+    }
+}
+
+/// The lowest whole run above the last of a template's layers, and the tier that it makes.
+fn next_run(tiers: &[Tier]) -> Option<(Range<usize>, u32)> {
+    let own = tiers.iter().rposition(Option::is_none).map_or(0, |last| last + 1);
+    let is_run = |run: &[Tier]| run.iter().all(|tier| *tier == run[0]);
+    let start = own + tiers[own..].windows(RUN).position(is_run)?;
+    Some((start..start + RUN, tiers[start]? + 1))
+}
+
+impl Depot {
+    pub async fn merge_forever(self: Arc<Self>) {
+        loop {
+            self.merges.wanted.notified().await;
+            let snapshots = std::mem::take(&mut *lock(&self.merges.queue));
+            for id in snapshots {
+                // The next capture of the same sandbox tries again.
+                if let Err(error) = self.merge_snapshot(&id).await {
+                    tracing::warn!(snapshot = %id, "cannot merge its layers: {}", causes(&error));
+                }
+            }
+        }
+    }
+
+    async fn merge_snapshot(&self, id: &SnapshotId) -> Result<()> {
+        let Some(mut snapshot) = self.catalog.snapshot(id).await? else { return Ok(()) };
+        let stacks: Vec<_> = snapshot.manifest.stacks_mut().map(std::mem::take).collect();
+        for mut stack in stacks.into_iter().filter(|stack| stack.len() >= RUN) {
+            let mut tiers = self.catalog.tiers(&stack).await?;
+            while let Some((range, tier)) = next_run(&tiers)
+                && let Some(merged) = self.merge_run(&stack[range.clone()], tier, range.start == 0).await?
+            {
+                stack.splice(range.clone(), [merged]);
+                tiers.splice(range, [Some(tier)]);
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` if the run has been deleted.
+    async fn merge_run(&self, run: &[BlobId], tier: u32, bottom: bool) -> Result<Option<BlobId>> {
+        let _busy = self.merges.busy.lock().await;
+        let holder = Holder::work();
+        if !self.catalog.hold_living(&holder, run).await? {
+            return Ok(None);
+        }
+        let merged = self.find_or_merge(run, tier, bottom).await;
+        if let Ok(merged) = &merged {
+            lock(&self.merges.known).insert(run[RUN - 1].clone(), (run.to_vec(), merged.clone()));
+        }
+        self.delete(self.catalog.release(&holder).await?).await?;
+        merged.map(Some)
+    }
+
+    async fn find_or_merge(&self, run: &[BlobId], tier: u32, bottom: bool) -> Result<BlobId> {
+        if let Some(merged) = self.catalog.merged(run).await? {
+            return Ok(merged);
+        }
+        self.check_room()?;
+        let merged = BlobId::random();
+        let made = async {
+            self.disks.merge(run, &merged, bottom).await?;
+            // Captures list it without looking, so it must be whole after a loss of power.
+            self.disks.sync(std::slice::from_ref(&merged)).await?;
+            Ok(self.catalog.remember_merged(run, &merged, tier).await?)
+        };
+        match made.await {
+            Ok(()) => Ok(merged),
+            Err(error) => self.delete(Garbage(vec![merged])).await.and(Err(error)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_templates_layers_are_never_in_a_run() {
+        let tiers = [vec![Some(0); RUN], vec![None; 2 * RUN], vec![Some(0); RUN]].concat();
+        assert_eq!(next_run(&tiers), Some((3 * RUN..4 * RUN, 1)));
+        assert_eq!(next_run(&tiers[..4 * RUN - 1]), None);
+    }
+
+    #[test]
+    fn a_long_chain_keeps_its_order_stays_short_and_is_copied_once_a_tier() {
+        let (mut known, mut tiers, mut copied) = (Known::new(), HashMap::new(), 0);
+        let mut contents: HashMap<BlobId, Vec<usize>> = HashMap::new();
+        let mut stack = Vec::new();
+        for capture in 0..RUN.pow(3) {
+            stack.push(BlobId::random());
+            contents.insert(stack[stack.len() - 1].clone(), vec![capture]);
+            substitute(&known, &mut stack, &mut Vec::new());
+            assert!(stack.len() <= 3 * RUN);
+            // A merger that falls behind must come to the same runs.
+            if capture % 3 != 0 {
+                continue;
+            }
+            let mut planned = stack.clone();
+            loop {
+                let of = |layer| Some(*tiers.get(layer).unwrap_or(&0));
+                let Some((range, tier)) = next_run(&planned.iter().map(of).collect::<Vec<_>>()) else { break };
+                let (run, merged) = (planned[range.clone()].to_vec(), BlobId::random());
+                contents.insert(merged.clone(), run.iter().flat_map(|layer| contents[layer].clone()).collect());
+                copied += contents[&merged].len();
+                tiers.insert(merged.clone(), tier);
+                planned.splice(range, [merged.clone()]);
+                known.insert(run[RUN - 1].clone(), (run, merged));
+            }
+        }
+        substitute(&known, &mut stack, &mut Vec::new());
+        assert_eq!((stack.len(), copied), (1, 3 * RUN.pow(3)));
+        assert!(contents[&stack[0]].iter().copied().eq(0..RUN.pow(3)));
+    }
+}

@@ -1,0 +1,51 @@
+//! Deleting garbage from the shared store.
+
+use std::sync::{Arc, Mutex};
+
+use aenv_types::{BlobId, causes};
+use tokio::sync::Notify;
+
+use super::depot::{Depot, Result, backoff, lock};
+
+const BATCH: usize = 1000;
+
+#[derive(Debug, Default)]
+pub(super) struct Removals {
+    queue: Mutex<Vec<BlobId>>,
+    wanted: Notify,
+}
+
+impl Removals {
+    pub fn add(&self, blobs: Vec<BlobId>) {
+        lock(&self.queue).extend(blobs);
+        self.wanted.notify_one();
+    }
+}
+
+impl Depot {
+    pub async fn remove_forever(self: Arc<Self>) {
+        let mut failures = 0;
+        loop {
+            self.removals.wanted.notified().await;
+            let blobs = std::mem::take(&mut *lock(&self.removals.queue));
+            let Err(error) = self.remove_everywhere(&blobs).await else {
+                failures = 0;
+                continue;
+            };
+            failures += 1;
+            tracing::warn!("cannot delete from the store, and will try again: {}", causes(&error));
+            self.removals.add(blobs);
+            tokio::time::sleep(backoff(failures)).await;
+        }
+    }
+
+    /// The catalog forgets them last, so that the next server finds what this one did not get to.
+    pub async fn remove_everywhere(&self, blobs: &[BlobId]) -> Result<()> {
+        for blobs in blobs.chunks(BATCH) {
+            self.catalog.sync().await?;
+            self.disks.remove(blobs).await?;
+            self.catalog.forget_uploads(blobs).await?;
+        }
+        Ok(())
+    }
+}
