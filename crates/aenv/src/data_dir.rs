@@ -55,6 +55,15 @@ impl DataDir {
         self.private().join("store")
     }
 
+    /// The shared store and the cache's size. It belongs with the catalog, also in a backup.
+    pub fn storage(&self) -> PathBuf {
+        self.private().join("storage.json")
+    }
+
+    pub fn daemon_config(&self) -> PathBuf {
+        self.run().join("disks.json")
+    }
+
     pub fn volumes(&self) -> PathBuf {
         self.private().join("volumes")
     }

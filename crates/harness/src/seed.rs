@@ -48,11 +48,11 @@ fn copy(from: &Path, to: &Path, link: bool) {
         let (from, to) = (entry.path(), to.join(&name));
         if kind.is_symlink() {
             std::os::unix::fs::symlink(fs::read_link(from).unwrap(), to).unwrap();
+        } else if name == "storage.json" {
+            // It has the mark that tells one server's shared store from another's.
         } else if kind.is_dir() && name != "run" {
             copy(&from, &to, link || name == "blobs" || name == "kernel");
-        } else if kind.is_file() && link {
-            fs::hard_link(from, to).unwrap();
-        } else if kind.is_file() {
+        } else if kind.is_file() && !(link && fs::hard_link(&from, &to).is_ok()) {
             fs::copy(from, to).unwrap();
         }
     }

@@ -11,7 +11,8 @@ use rustix::process::{Pid, Signal};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Image, Seed, binary, cache, eventually, isolate};
+use crate::storage::{point_at_minio, scratch};
+use crate::{Image, Seed, binary, eventually, isolate};
 
 /// It is also a [`Client`] of itself. Dropping it stops it and deletes its directory.
 #[derive(Debug)]
@@ -40,14 +41,17 @@ impl Server {
 
     /// `flags` are for `aenv serve`.
     pub async fn with(seed: Seed, flags: &[&str]) -> Self {
-        fs::create_dir_all(cache()).unwrap();
         // Beside the seeds, so that their blobs can be linked.
-        let dir = TempDir::with_prefix_in("server-", cache()).unwrap();
-        seed.copy_to(dir.path()).await;
-        let flags = flags.iter().map(|&flag| flag.to_owned()).collect();
-        let mut server = Self::on(dir.path(), seed, flags).await;
+        let dir = scratch("server-");
+        let mut server = Self::in_dir(dir.path(), seed, flags).await;
         server._owned = Some(dir);
         server
+    }
+
+    /// One in an empty directory that the test looks after.
+    pub async fn in_dir(dir: &Path, seed: Seed, flags: &[&str]) -> Self {
+        seed.copy_to(dir).await;
+        Self::on(dir, seed, flags.iter().map(|&flag| flag.to_owned()).collect()).await
     }
 
     pub(crate) async fn on(dir: &Path, seed: Seed, flags: Vec<String>) -> Self {
@@ -103,6 +107,7 @@ impl Server {
     /// `aenv`, set up to find this server and nothing of the user's.
     pub fn cli(&self) -> Command {
         let mut command = Command::new(binary());
+        point_at_minio(&mut command);
         command.env_remove("AENV_URL").env_remove("AENV_API_KEY").env("AENV_DATA_DIR", &self.dir);
         command
             .env("XDG_CONFIG_HOME", self.dir.join("config"))
@@ -172,6 +177,7 @@ fn log(dir: &Path) -> String {
 async fn launch(dir: &Path, flags: &[String]) -> (Child, Client) {
     let output = File::options().create(true).append(true).open(dir.join("log")).unwrap();
     let mut command = Command::new(binary());
+    point_at_minio(&mut command);
     let mut process =
         command.arg("serve").arg("--data-dir").arg(dir).args(flags).stderr(output).spawn().unwrap();
     let mut url = None;

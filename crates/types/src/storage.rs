@@ -67,7 +67,10 @@ pub struct Usage {
     pub local: Tally,
     /// The local blobs that snapshots are waiting to have uploaded.
     pub pending: Tally,
+    /// Its bytes are those before compression.
     pub stored: Tally,
+    /// Since the server started, after compression.
+    pub uploaded_bytes: u64,
     /// Why uploads are failing, if they are.
     pub upload_problem: Option<String>,
     pub cache: CacheUsage,

@@ -1,14 +1,23 @@
 //! `aenv pause`, `resume`, `timeout`, `fork` and `delete`.
 
 use aenv_client::Client;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
+use super::wait::Wait;
 use super::{explain, ids, print};
 use crate::{Global, Output};
 
 const AT_ONCE: usize = 8;
+
+#[derive(Debug, clap::Args)]
+pub struct PauseArgs {
+    #[command(flatten)]
+    sandboxes: ids::Many,
+    #[command(flatten)]
+    wait: Wait,
+}
 
 #[derive(Debug, clap::Args)]
 pub struct ResumeArgs {
@@ -45,8 +54,19 @@ async fn each(sandboxes: &ids::Many, act: impl AsyncFn(&str) -> Result<()>) -> R
     explain::all(results.collect::<Vec<_>>().await)
 }
 
-pub async fn pause(client: &Client, sandboxes: &ids::Many) -> Result<()> {
-    each(sandboxes, async |id| Ok(ids::find(client, id).await?.pause().await?)).await
+pub async fn pause(client: &Client, args: &PauseArgs) -> Result<()> {
+    let level = args.wait.checked(client).await?;
+    each(&args.sandboxes, async |id| {
+        let sandbox = ids::find(client, id).await?;
+        let Some(level) = level else { return Ok(sandbox.pause().await?) };
+        // So that a wait that failed can be repeated.
+        if sandbox.info().await?["state"] != "paused" {
+            sandbox.pause().await?;
+        }
+        let waited = sandbox.wait_for(level).await;
+        waited.map(drop).with_context(|| format!("sandbox {} is paused, but not {level}", sandbox.id()))
+    })
+    .await
 }
 
 pub async fn delete(client: &Client, sandboxes: &ids::Many) -> Result<()> {

@@ -27,16 +27,18 @@ pub struct ListArgs {
 
 pub async fn list(client: &Client, args: ListArgs, global: &Global) -> Result<()> {
     let ListArgs { state, template, metadata, quiet } = args;
-    let sandboxes = client.sandboxes(&SandboxFilter { state, template, metadata }).await?;
+    let mut sandboxes = client.sandboxes(&SandboxFilter { state, template, metadata }).await?;
     if quiet {
         return sandboxes.iter().try_for_each(|sandbox| print::line(text(&sandbox["sandboxID"])));
     }
-    let headings = ["ID", "TEMPLATE", "STATE", "CPU", "MEMORY", "STARTED", "ENDS", "METADATA"];
+    add_levels(client, &mut sandboxes).await?;
+    let headings = ["ID", "TEMPLATE", "STATE", "LEVEL", "CPU", "MEMORY", "STARTED", "ENDS", "METADATA"];
     table::list(global, sandboxes, headings, |sandbox| {
         [
             text(&sandbox["sandboxID"]),
             text(sandbox.get("alias").unwrap_or(&sandbox["templateID"])),
             text(&sandbox["state"]),
+            text(&sandbox["level"]),
             text(&sandbox["cpuCount"]),
             format!("{} MiB", sandbox["memoryMB"]),
             when(&sandbox["startedAt"]),
@@ -46,8 +48,25 @@ pub async fn list(client: &Client, args: ListArgs, global: &Global) -> Result<()
     })
 }
 
+/// A running sandbox gets none: what it has done since its last capture is saved nowhere.
+async fn add_levels(client: &Client, sandboxes: &mut [Value]) -> Result<()> {
+    let paused = sandboxes.iter().filter(|sandbox| sandbox["state"] == "paused");
+    let ids: Vec<_> = paused.filter_map(|sandbox| sandbox["sandboxID"].as_str()).collect();
+    let levels = client.sandbox_levels(&ids).await?;
+    for sandbox in sandboxes {
+        if let Some(level) = sandbox["sandboxID"].as_str().and_then(|id| levels.get(id)) {
+            sandbox["level"] = level.name().into();
+        }
+    }
+    Ok(())
+}
+
 pub async fn inspect(client: &Client, sandbox: &ids::One, global: &Global) -> Result<()> {
-    let info = sandbox.find(client).await?.info().await?;
+    let sandbox = sandbox.find(client).await?;
+    let (mut info, capture) = tokio::try_join!(sandbox.info(), sandbox.level())?;
+    if let Some(fields) = info.as_object_mut() {
+        fields.insert("latestCapture".into(), serde_json::json!(capture));
+    }
     if !wants_table(global) {
         return print::json(&info);
     }

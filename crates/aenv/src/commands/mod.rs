@@ -1,6 +1,7 @@
 //! The commands that use a server.
 #![forbid(unsafe_code)]
 
+mod archive;
 mod attach;
 mod auth;
 mod build;
@@ -24,6 +25,9 @@ mod shell;
 mod table;
 mod templates;
 mod transfer;
+pub mod units;
+mod upkeep;
+mod wait;
 
 use std::process::ExitCode;
 
@@ -56,7 +60,7 @@ pub enum Command {
     /// Show a sandbox's starts, captures, commands and failures
     Logs(logs::Args),
     /// Save the memory and disk of sandboxes, and stop them
-    Pause(ids::Many),
+    Pause(lifecycle::PauseArgs),
     /// Let paused sandboxes go on
     Resume(lifecycle::ResumeArgs),
     /// Set how long from now a sandbox runs
@@ -66,12 +70,14 @@ pub enum Command {
     /// Delete sandboxes, running or paused
     #[command(visible_alias = "rm")]
     Delete(ids::Many),
-    /// Create, list and delete snapshots
+    /// Create, list, delete, export and import snapshots
     #[command(subcommand)]
     Snapshot(templates::SnapshotCommand),
-    /// List and delete templates
+    /// List, delete and expire templates
     #[command(subcommand)]
     Template(templates::TemplateCommand),
+    #[command(flatten)]
+    Upkeep(upkeep::Command),
     /// Copy a file or a directory into a sandbox
     Upload(transfer::upload::Args),
     /// Copy a file or a directory out of a sandbox
@@ -125,6 +131,7 @@ async fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Delete(args) => lifecycle::delete(&client()?, &args).await,
         Command::Snapshot(command) => templates::snapshot(&client()?, command, global).await,
         Command::Template(command) => templates::template(&client()?, command, global).await,
+        Command::Upkeep(command) => upkeep::run(&client()?, command, global).await,
         Command::Upload(args) => transfer::upload::run(&client()?, &args).await,
         Command::Download(args) => transfer::download::run(&client()?, &args).await,
         Command::PortForward(args) => forward::run(&client()?, &args, global).await,

@@ -1,11 +1,15 @@
 //! `aenv snapshot` and `aenv template`.
 
+use std::path::PathBuf;
+
 use aenv_client::Client;
-use anyhow::Result;
+use aenv_types::storage::Expiry;
+use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::print::{self, text, when};
-use super::{explain, ids, table};
+use super::wait::Wait;
+use super::{archive, explain, ids, table, units};
 use crate::Global;
 use crate::failure::hinted;
 
@@ -18,6 +22,25 @@ pub enum SnapshotCommand {
         /// With `:TAG` or without. A name that exists moves to the new snapshot
         #[arg(long)]
         name: Option<String>,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Write a snapshot or a template as one file
+    Export {
+        /// Its name or id
+        name: String,
+        /// `-` is standard output
+        file: PathBuf,
+    },
+    /// Make a snapshot of an exported file, and print its id
+    Import {
+        /// `-` is standard input
+        file: PathBuf,
+        /// With `:TAG` or without. A name that exists moves to the new snapshot
+        #[arg(long)]
+        name: Option<String>,
+        #[command(flatten)]
+        wait: Wait,
     },
     /// List snapshots, newest first
     #[command(visible_alias = "ls")]
@@ -40,6 +63,15 @@ pub enum TemplateCommand {
     /// List templates, newest first
     #[command(visible_alias = "ls")]
     List,
+    /// Have templates or snapshots deleted when nobody has started them for a while
+    Expire {
+        /// Names or ids
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+        /// Such as `12h` or `7d`; or `never`; or `default`, for what the server says
+        #[arg(long, value_name = "TIME", value_parser = expiry)]
+        after: Expiry,
+    },
     /// Delete templates; their sandboxes run on
     #[command(visible_alias = "rm")]
     Delete {
@@ -49,22 +81,44 @@ pub enum TemplateCommand {
     },
 }
 
+fn expiry(text: &str) -> Result<Expiry> {
+    match text {
+        "never" => Ok(Expiry::Never),
+        "default" => Ok(Expiry::Default),
+        _ => units::seconds(text).map(Expiry::AfterSeconds),
+    }
+}
+
+/// Prints the id before it waits, as the snapshot exists however that goes.
+async fn make_snapshot(client: &Client, wait: Wait, global: &Global, make: impl Future<Output = Result<String>>) -> Result<()> {
+    let level = wait.checked(client).await?;
+    let id = make.await?;
+    print::plain(global, &id, &json!({"snapshotID": id}))?;
+    let Some(level) = level else { return Ok(()) };
+    client.wait_for(&id, level).await.map(drop).with_context(|| format!("`{id}` is made, but not {level}"))
+}
+
 pub async fn snapshot(client: &Client, command: SnapshotCommand, global: &Global) -> Result<()> {
     match command {
-        SnapshotCommand::Create { sandbox, name } => {
-            let id = sandbox.find(client).await?.snapshot(name.as_deref()).await?;
-            print::plain(global, &id, &json!({"snapshotID": id}))
+        SnapshotCommand::Create { sandbox, name, wait } => {
+            let capture = async { Ok(sandbox.find(client).await?.snapshot(name.as_deref()).await?) };
+            make_snapshot(client, wait, global, capture).await
+        }
+        SnapshotCommand::Export { name, file } => archive::export(client, &name, &file).await,
+        SnapshotCommand::Import { file, name, wait } => {
+            make_snapshot(client, wait, global, archive::import(client, &file, name.as_deref())).await
         }
         SnapshotCommand::List { mut sandbox } => {
             if let Some(id) = &mut sandbox {
                 *id = ids::complete(client, id).await?;
             }
             let snapshots = client.snapshots(sandbox.as_deref()).await?;
-            table::list(global, snapshots, ["SNAPSHOT", "SANDBOX", "HOLDS", "TAKEN"], |snapshot| {
+            table::list(global, snapshots, ["SNAPSHOT", "SANDBOX", "HOLDS", "LEVEL", "TAKEN"], |snapshot| {
                 [
                     text(&snapshot["snapshotID"]),
                     text(&snapshot["sandboxID"]),
                     if snapshot["memory"] == true { "memory and disk" } else { "disk" }.into(),
+                    text(&snapshot["level"]),
                     when(&snapshot["createdAt"]),
                 ]
             })
@@ -91,7 +145,7 @@ async fn delete_snapshot(client: &Client, name: &str) -> Result<()> {
 pub async fn template(client: &Client, command: TemplateCommand, global: &Global) -> Result<()> {
     match command {
         TemplateCommand::List => {
-            let headings = ["NAME", "TAGS", "ID", "CPU", "MEMORY", "UPDATED", "IMAGE"];
+            let headings = ["NAME", "TAGS", "ID", "CPU", "MEMORY", "LEVEL", "UPDATED", "IMAGE"];
             table::list(global, client.templates().await?, headings, |template| {
                 [
                     text(&template["aliases"]),
@@ -99,10 +153,18 @@ pub async fn template(client: &Client, command: TemplateCommand, global: &Global
                     text(&template["templateID"]),
                     text(&template["cpuCount"]),
                     format!("{} MiB", template["memoryMB"]),
+                    text(&template["level"]),
                     when(&template["updatedAt"]),
                     text(&template["image"]),
                 ]
             })
+        }
+        TemplateCommand::Expire { names, after } => {
+            let mut results = Vec::new();
+            for name in &names {
+                results.push(client.set_expiry(name, after).await.map_err(Into::into));
+            }
+            explain::all(results)
         }
         TemplateCommand::Delete { names } => {
             let mut results = Vec::new();

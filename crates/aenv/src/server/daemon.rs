@@ -3,19 +3,25 @@
 use std::fs::{self, File};
 use std::process::Stdio;
 
-use aenv_disks::{DaemonConfig, Disks};
-use anyhow::{Context, Result, bail};
+use aenv_disks::{DaemonError, Disks};
+use aenv_types::causes;
+use anyhow::{Context, Result, anyhow};
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 
+use super::storage;
 use crate::data_dir::DataDir;
+use crate::failure::hinted;
 
 /// The daemon's own `main`.
 pub fn run(data_dir: &DataDir) -> Result<()> {
     rustix::process::setsid().context("cannot leave the server's session")?;
     super::start_log(tracing::Level::INFO)?;
-    let config = DaemonConfig::new(data_dir.store(), data_dir.run());
-    Ok(aenv_disks::run_daemon(&config, || println!("ready"))?)
+    let config = storage::daemon_config(data_dir)?;
+    aenv_disks::run_daemon(&config, || println!("ready")).map_err(|error| {
+        let hint = if let DaemonError::Store(error) = &error { error.hint() } else { None };
+        hint.map_or_else(|| anyhow!(causes(&error)), |hint| hinted(causes(&error), hint))
+    })
 }
 
 #[derive(Debug)]
@@ -51,12 +57,15 @@ impl Daemon {
             .is_err()
         {
             process.wait().await?;
-            bail!(
-                "the disk daemon did not start: {}",
-                fs::read_to_string(log)?.trim().trim_start_matches("error: ")
-            );
+            let log = fs::read_to_string(log)?;
+            let why = log.rsplit_once("\nerror: ").map_or(log.trim_start_matches("error: "), |(_, why)| why);
+            return Err(anyhow!("the disk daemon did not start: {}", why.trim()));
         }
-        Ok(Self { disks: Disks::connect(&data_dir.run()).await?, process })
+        let daemon = Self { disks: Disks::connect(&data_dir.run()).await?, process };
+        match storage::remember_store(data_dir) {
+            Ok(()) => Ok(daemon),
+            Err(error) => daemon.stop().await.and(Err(error)),
+        }
     }
 
     pub async fn stop(mut self) -> Result<()> {

@@ -1,17 +1,148 @@
-//! The server's options for its store and cache.
+//! The server's options for its store and cache, and what the data directory remembers of them.
 
-use anyhow::Result;
+use std::fs;
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+use std::time::Duration;
 
+use aenv_disks::{DEFAULT_CACHE_SIZE, DaemonConfig, Location, MIN_CACHE_SIZE, SharedStore};
+use aenv_types::random_hex;
+use anyhow::{Context, Result, ensure};
+use indicatif::HumanBytes;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::commands::units;
 use crate::data_dir::DataDir;
+use crate::failure::hinted;
+
+const MOST_USUAL_RESERVE: u64 = 2 << 30;
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(id = "storage-args")]
 #[command(next_help_heading = "Storage")]
-pub struct Args {}
+pub struct Args {
+    /// Upload snapshots to `s3://BUCKET/PREFIX`, by the usual AWS_ variables, or to a directory on a
+    /// shared filesystem, and load them from there on demand; it is remembered
+    #[arg(long, value_name = "URL|DIR")]
+    store: Option<Location>,
+    /// How long one request to that store may take, with its retries [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = units::seconds)]
+    store_timeout: Option<u32>,
+    /// The most that is kept here of what the store and registries have; it is remembered
+    /// [default: 20G]
+    #[arg(long, value_name = "SIZE", value_parser = cache_size)]
+    cache_size: Option<u64>,
+    /// Refuse new work when less than this is free [default: 2G, or a twentieth of a small disk]
+    #[arg(long, value_name = "SIZE", value_parser = units::bytes)]
+    reserve: Option<u64>,
+    /// Delete templates of images that nobody has started for this long, such as `7d`
+    #[arg(long, value_name = "TIME", value_parser = units::seconds)]
+    expire_unused: Option<u32>,
+    /// Fetch only what guests read, when they read it
+    #[arg(long)]
+    no_prefetch: bool,
+}
+
+fn cache_size(text: &str) -> Result<u64> {
+    let size = units::bytes(text)?;
+    ensure!(size >= MIN_CACHE_SIZE, "the least is {}", HumanBytes(MIN_CACHE_SIZE));
+    Ok(size)
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Remembered {
+    /// The mark by which a shared store knows whose it is.
+    owner: String,
+    store: Option<String>,
+    cache_size: u64,
+}
 
 impl Args {
     /// Runs once the data directory is claimed, and before the disk daemon starts.
-    pub fn settle(&self, _: &DataDir) -> Result<aenv_node::storage::Config> {
-        Ok(aenv_node::storage::Config {})
+    pub fn settle(&self, data_dir: &DataDir) -> Result<aenv_node::storage::Config> {
+        let first = || Remembered { owner: random_hex::<16>(), store: None, cache_size: DEFAULT_CACHE_SIZE };
+        let mut remembered = load(&data_dir.storage())?.unwrap_or_else(first);
+        let shared = self.shared_store(data_dir, &remembered)?;
+        remembered.cache_size = self.cache_size.unwrap_or(remembered.cache_size);
+        save(&data_dir.storage(), &remembered)?;
+
+        let space = rustix::fs::statvfs(data_dir.private())?;
+        let usual_reserve = (space.f_blocks * space.f_frsize / 20).min(MOST_USUAL_RESERVE);
+        let config = aenv_node::storage::Config {
+            dir: data_dir.store(),
+            shared: shared.as_ref().map(|shared| shared.location.to_string()),
+            reserved_bytes: self.reserve.unwrap_or(usual_reserve),
+            no_prefetch: self.no_prefetch,
+            expire_unused_seconds: self.expire_unused,
+        };
+        let daemon = DaemonConfig { shared, cache_size: remembered.cache_size, ..local_only(data_dir) };
+        save(&data_dir.daemon_config(), &daemon)?;
+        Ok(config)
     }
+
+    fn shared_store(&self, data_dir: &DataDir, remembered: &Remembered) -> Result<Option<SharedStore>> {
+        let location = match (&self.store, &remembered.store) {
+            (Some(given), Some(known)) if given.to_string() != *known => {
+                let dir = data_dir.path().display();
+                return Err(hinted(
+                    format!("the snapshots of {dir} are in {known}, not in {given}"),
+                    "leave out --store, or give the other store a --data-dir of its own",
+                ));
+            }
+            (Some(given), _) => given.clone(),
+            (None, Some(known)) => known.parse()?,
+            (None, None) if self.store_timeout.is_some() => {
+                return Err(hinted("--store-timeout is for a shared store", "give --store too"));
+            }
+            (None, None) => return Ok(None),
+        };
+        let mut shared = SharedStore::new(location, remembered.owner.clone());
+        shared.patience = self.store_timeout.map_or(shared.patience, |seconds| Duration::from_secs(seconds.into()));
+        Ok(Some(shared))
+    }
+}
+
+fn local_only(data_dir: &DataDir) -> DaemonConfig {
+    DaemonConfig::new(data_dir.store(), data_dir.run())
+}
+
+/// What [`Args::settle`] last left for the daemon.
+pub fn daemon_config(data_dir: &DataDir) -> Result<DaemonConfig> {
+    Ok(load(&data_dir.daemon_config())?.unwrap_or_else(|| local_only(data_dir)))
+}
+
+/// Runs once the daemon has accepted the shared store, so that a mistyped one is not kept.
+pub fn remember_store(data_dir: &DataDir) -> Result<()> {
+    let Some(shared) = daemon_config(data_dir)?.shared else { return Ok(()) };
+    match load::<Remembered>(&data_dir.storage())? {
+        Some(remembered) if remembered.store.is_none() => {
+            save(&data_dir.storage(), &Remembered { store: Some(shared.location.to_string()), ..remembered })
+        }
+        _ => Ok(()),
+    }
+}
+
+fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let read = || match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => anyhow::Ok(None),
+        text => Ok(Some(serde_json::from_slice(&text?)?)),
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// A file that is right already is left alone, so that a server still starts on a full disk.
+fn save(path: &Path, value: &impl Serialize) -> Result<()> {
+    let write = || {
+        let (text, dir) = (serde_json::to_vec_pretty(value)?, path.parent().unwrap_or(path));
+        if fs::read(path).is_ok_and(|old| old == text) {
+            return anyhow::Ok(());
+        }
+        let mut file = tempfile::NamedTempFile::new_in(dir)?;
+        file.write_all(&text)?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        Ok(fs::File::open(dir)?.sync_all()?)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
 }

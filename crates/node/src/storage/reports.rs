@@ -31,6 +31,7 @@ impl Node {
             upload_problem: depot.uploads.problem().filter(|_| pending.blobs > 0),
             pending,
             stored: depot.catalog.upload_tally().await?,
+            uploaded_bytes: used.uploaded_bytes,
             cache: CacheUsage {
                 bytes: used.cache_bytes,
                 limit_bytes: used.cache_limit,
