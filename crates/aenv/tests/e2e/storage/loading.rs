@@ -1,0 +1,58 @@
+//! `aenv bench loading`, and what it shows.
+
+use std::path::Path;
+use std::process::Command;
+
+use aenv_harness::{Image, cache};
+
+use super::*;
+
+fn bench(server: &Server, args: &[&str]) -> Value {
+    let report = aenv_json(server, &[&["bench", "loading", "--output", "json"], args].concat());
+    println!("{report:#}");
+    report
+}
+
+#[tokio::test]
+async fn minio_prefetch_takes_a_fraction_of_the_requests() {
+    let store = SharedStore::minio().await;
+    let mut server = Server::start().await;
+    server.stop();
+    let layout = tempfile::tempdir().unwrap();
+    let image = Image::tiny().write(layout.path());
+    let report = bench(&server, &["--store", store.location(), "--image", &image, "--samples", "1", "--command", "ls /"]);
+
+    let requests = |mode: &str| report[mode]["first_result"]["requests"].as_u64().unwrap();
+    assert!(3 * requests("with_prefetch") <= requests("without_prefetch"));
+    assert_eq!(store.blobs().len(), 0);
+}
+
+/// `base`, and above it over 2 GiB of this machine's own programs and libraries.
+fn large_image(dir: &Path) -> String {
+    let script = r#"
+        set -e
+        cp -rL "$1" layout
+        find /usr/bin /usr/include /usr/share /usr/lib -type f -size -64M -printf '%s %p\n' |
+            awk '(total += $1) <= 2^31 { sub(/^[0-9]+ \//, ""); print }' |
+            tar -C / --transform 's,^,opt/host/,' -cf files.tar --verbatim-files-from -T -
+        umoci raw add-layer --image "layout:$(umoci list --layout layout)" --tag large files.tar
+        rm files.tar"#;
+    output_of(Command::new("sh").args(["-c", script, "sh"]).arg(cache().join("images/base")).current_dir(dir));
+    format!("oci:{}/layout:large", dir.display())
+}
+
+#[track_caller]
+fn assert_fetches_little(report: &Value) {
+    assert!(report["file_bytes"].as_u64().unwrap() >= 2 << 30);
+    assert!(report["fetched_percent_of_remote"].as_f64().unwrap() < 5.0);
+}
+
+#[tokio::test]
+#[ignore = "long: it converts and uploads 2 GiB"]
+async fn minio_python_runs_from_a_2_gib_image_in_s3_after_fetching_under_5_percent() {
+    let store = SharedStore::minio().await;
+    let mut server = Server::with(Seed::Base, &[]).await;
+    server.stop();
+    let dir = tempfile::tempdir().unwrap();
+    assert_fetches_little(&bench(&server, &["--store", store.location(), "--image", &large_image(dir.path())]));
+}
