@@ -178,7 +178,9 @@ pub(crate) async fn release(tx: &mut Tx, mut holders: Vec<Holder>) -> Result<Gar
                 garbage.push(blob);
                 holders.push(Holder::blob(&item));
             } else {
-                holders.extend([Holder::snapshot, Holder::unsynced, Holder::unstored].map(|of| of(&item)));
+                holders.extend(
+                    [Holder::snapshot, Holder::unsynced, Holder::unstored].map(|of| of(&item)),
+                );
             }
         }
     }

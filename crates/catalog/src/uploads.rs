@@ -13,12 +13,17 @@ const NOT_UPLOADED: &str = "SELECT item FROM holds WHERE holder = $1 AND item LI
 
 impl Catalog {
     /// Snapshots that are synced and not stored, oldest first, each with the `after` that skips it.
-    pub async fn unstored_snapshots(&self, after: i64, limit: u32) -> Result<Vec<(i64, SnapshotId)>> {
+    pub async fn unstored_snapshots(
+        &self,
+        after: i64,
+        limit: u32,
+    ) -> Result<Vec<(i64, SnapshotId)>> {
         let query = sqlx::query_as(
             "SELECT rowid, id FROM snapshots WHERE level = 'synced' AND rowid > $1
              ORDER BY rowid LIMIT $2",
         );
-        let rows: Vec<(i64, String)> = query.bind(after).bind(limit).fetch_all(&self.readers).await?;
+        let rows: Vec<(i64, String)> =
+            query.bind(after).bind(limit).fetch_all(&self.readers).await?;
         rows.iter().map(|(position, id)| Ok((*position, parse(id)?))).collect()
     }
 
@@ -71,8 +76,10 @@ impl Catalog {
 
     /// The size that each of `blobs` had here, for those that are uploaded, in the same order.
     pub async fn upload_sizes(&self, blobs: &[BlobId]) -> Result<Vec<(BlobId, u64)>> {
-        let query = "SELECT blob, bytes FROM json_each($1) JOIN uploads ON blob = value ORDER BY key";
-        let rows: Vec<(String, u64)> = sqlx::query_as(query).bind(encode(&blobs)).fetch_all(&self.readers).await?;
+        let query =
+            "SELECT blob, bytes FROM json_each($1) JOIN uploads ON blob = value ORDER BY key";
+        let rows: Vec<(String, u64)> =
+            sqlx::query_as(query).bind(encode(&blobs)).fetch_all(&self.readers).await?;
         rows.iter().map(|(blob, bytes)| Ok((parse(blob)?, *bytes))).collect()
     }
 
@@ -86,7 +93,8 @@ impl Catalog {
 
     /// Records that they have been deleted from the shared store.
     pub async fn forget_uploads(&self, blobs: &[BlobId]) -> Result<()> {
-        let delete = sqlx::query("DELETE FROM uploads WHERE blob IN (SELECT value FROM json_each($1))");
+        let delete =
+            sqlx::query("DELETE FROM uploads WHERE blob IN (SELECT value FROM json_each($1))");
         delete.bind(encode(&blobs)).execute(self.writer()).await?;
         Ok(())
     }
@@ -94,11 +102,15 @@ impl Catalog {
     /// Counts a blob as local alone, unless a snapshot has it. Says whether none has.
     pub async fn withdraw_upload(&self, blob: &BlobId) -> Result<bool> {
         let mut tx = self.begin().await?;
-        let needed = sqlx::query("SELECT 1 FROM holds WHERE item = $1 AND holder LIKE 'snapshot:%'");
+        let needed =
+            sqlx::query("SELECT 1 FROM holds WHERE item = $1 AND holder LIKE 'snapshot:%'");
         if needed.bind(blob.as_str()).fetch_optional(&mut *tx).await?.is_some() {
             return Ok(false);
         }
-        sqlx::query("DELETE FROM uploads WHERE blob = $1").bind(blob.as_str()).execute(&mut *tx).await?;
+        sqlx::query("DELETE FROM uploads WHERE blob = $1")
+            .bind(blob.as_str())
+            .execute(&mut *tx)
+            .await?;
         tx.commit().await?;
         Ok(true)
     }

@@ -28,7 +28,8 @@ impl Client {
     /// The server answers within a minute, and is asked again for as long as it reports no failure.
     async fn reach(&self, path: &str, level: Level) -> Result<Safety> {
         loop {
-            let safety: Safety = self.ask(self.keyed(Method::GET, path).query(&[("wait", level)])).await?;
+            let safety: Safety =
+                self.ask(self.keyed(Method::GET, path).query(&[("wait", level)])).await?;
             if safety.level >= level {
                 return Ok(safety);
             }
@@ -86,7 +87,10 @@ impl Client {
     }
 
     /// A template or a snapshot as one file.
-    pub async fn export_snapshot(&self, name: &str) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
+    pub async fn export_snapshot(
+        &self,
+        name: &str,
+    ) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
         let response = self.send(self.keyed(Method::GET, &template_path(name, "export"))).await?;
         Ok(response.bytes_stream().map_err(Error::broken))
     }

@@ -31,11 +31,18 @@ impl Control {
     }
 
     /// With `wait`, it returns once that level is reached or that long has passed.
-    pub async fn safety(&self, subject: Subject<'_>, wait: Option<(Level, Duration)>) -> Result<Safety> {
+    pub async fn safety(
+        &self,
+        subject: Subject<'_>,
+        wait: Option<(Level, Duration)>,
+    ) -> Result<Safety> {
         if let Some((wanted, limit)) = wait {
             self.check_level(wanted)?;
             if limit > MOST_WAIT {
-                return Err(Refusal::invalid(format!("one request waits at most {} s", MOST_WAIT.as_secs())));
+                return Err(Refusal::invalid(format!(
+                    "one request waits at most {} s",
+                    MOST_WAIT.as_secs()
+                )));
             }
         }
         let (start, mut gone) = (Instant::now(), None);
@@ -44,8 +51,14 @@ impl Control {
             let level = match wait {
                 None => self.catalog.level(&snapshot).await?,
                 Some((wanted, limit)) => {
-                    let reached = self.node.reach(&snapshot, wanted, limit.saturating_sub(start.elapsed())).await;
-                    reached.map_err(|error| Refusal::from(error).cannot(format_args!("make snapshot {snapshot} {wanted}")))?
+                    let reached = self
+                        .node
+                        .reach(&snapshot, wanted, limit.saturating_sub(start.elapsed()))
+                        .await;
+                    reached.map_err(|error| {
+                        Refusal::from(error)
+                            .cannot(format_args!("make snapshot {snapshot} {wanted}"))
+                    })?
                 }
             };
             match level {
@@ -70,7 +83,9 @@ impl Control {
     }
 
     async fn named(&self, name: &str, action: &str) -> Result<Build> {
-        self.resolve(name).await.map_err(|refusal| refusal.cannot(format_args!("{action} `{name}`")))
+        self.resolve(name)
+            .await
+            .map_err(|refusal| refusal.cannot(format_args!("{action} `{name}`")))
     }
 
     pub async fn sandbox_levels(&self, ids: &[SandboxId]) -> Result<BTreeMap<SandboxId, Level>> {
@@ -102,7 +117,9 @@ impl Control {
 
     pub async fn set_expiry(&self, name: &str, expiry: Expiry) -> Result<()> {
         if name.contains(':') {
-            return Err(Refusal::invalid("a template expires with all its tags").hint("leave out the tag"));
+            return Err(
+                Refusal::invalid("a template expires with all its tags").hint("leave out the tag")
+            );
         }
         let build = match self.template(name).await? {
             Some(build) => build,
@@ -139,8 +156,12 @@ impl From<Failure> for Refusal {
         match &failure {
             Failure::Gone => refusal(Kind::NotFound),
             Failure::NoRoom(_) => refusal(Kind::Full).hint(NoRoom::HINT),
-            _ if failure.is_full() => refusal(Kind::Full).hint("`aenv df` shows the room on the disk and in the cache"),
-            _ if failure.is_unavailable() => refusal(Kind::Unavailable).hint("nothing is lost; try again when it answers"),
+            _ if failure.is_full() => {
+                refusal(Kind::Full).hint("`aenv df` shows the room on the disk and in the cache")
+            }
+            _ if failure.is_unavailable() => {
+                refusal(Kind::Unavailable).hint("nothing is lost; try again when it answers")
+            }
             _ => refusal(Kind::Fault),
         }
     }
@@ -149,7 +170,8 @@ impl From<Failure> for Refusal {
 impl From<WaitError> for Refusal {
     fn from(error: WaitError) -> Self {
         match error {
-            WaitError::NoSharedStore => Self::invalid(error.to_string()).hint("give `aenv serve` a --store, or wait for `synced`"),
+            WaitError::NoSharedStore => Self::invalid(error.to_string())
+                .hint("give `aenv serve` a --store, or wait for `synced`"),
             WaitError::Torn => Self::new(Kind::Fault, error.to_string()),
             WaitError::Stopping => Self::new(Kind::Stopping, error.to_string()),
             WaitError::Failed(failure) => failure.into(),

@@ -17,7 +17,9 @@ const PASSWORD: &str = "only-on-loopback";
 
 /// Given to every `aenv` of a test, so that none looks for S3 or for keys anywhere else.
 pub(crate) fn point_at_minio(command: &mut Command) -> &mut Command {
-    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"AWS_")) {
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"AWS_"))
+    {
         command.env_remove(name);
     }
     command.env("AWS_ENDPOINT_URL", format!("http://{ADDRESS}")).env("AWS_REGION", "us-east-1");
@@ -74,7 +76,8 @@ impl SharedStore {
     /// While it is frozen MinIO takes connections, and answers nothing.
     pub fn freeze(&self, frozen: bool) {
         let pid = Pid::from_child(&self.minio.as_ref().unwrap().0);
-        rustix::process::kill_process(pid, if frozen { Signal::STOP } else { Signal::CONT }).unwrap();
+        rustix::process::kill_process(pid, if frozen { Signal::STOP } else { Signal::CONT })
+            .unwrap();
     }
 
     /// The path of each blob, in order. MinIO has a directory for each.
@@ -126,7 +129,9 @@ impl SmallDisk {
     pub fn new(mib: u32) -> Self {
         let dir = scratch("disk-");
         let options = format!("size={mib}m,mode=755");
-        output_of(Command::new("mount").args(["-t", "tmpfs", "-o", &options, "tmpfs"]).arg(dir.path()));
+        output_of(
+            Command::new("mount").args(["-t", "tmpfs", "-o", &options, "tmpfs"]).arg(dir.path()),
+        );
         Self(dir)
     }
 
@@ -140,7 +145,10 @@ impl SmallDisk {
         let space = rustix::fs::statvfs(self.path()).unwrap();
         let excess = (space.f_bavail * space.f_frsize).saturating_sub(bytes);
         // Whoever else is writing may get the last of it first.
-        let _ = std::io::copy(&mut std::io::repeat(0).take(excess), &mut std::io::BufWriter::with_capacity(1 << 20, filler));
+        let _ = std::io::copy(
+            &mut std::io::repeat(0).take(excess),
+            &mut std::io::BufWriter::with_capacity(1 << 20, filler),
+        );
     }
 }
 

@@ -27,7 +27,8 @@ pub async fn export(client: &Client, name: &str, file: &Path) -> Result<()> {
         bail!("{}: it is not a plain file", cannot());
     }
     let path = std::path::absolute(file).with_context(cannot)?;
-    let partial = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path)).with_context(cannot)?;
+    let partial =
+        tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path)).with_context(cannot)?;
     let mut out = tokio::fs::File::from(partial.reopen().with_context(cannot)?);
     download(client, name, &mut out).await?;
     out.sync_all().await.with_context(cannot)?;
@@ -49,7 +50,11 @@ pub async fn import(client: &Client, file: &Path, name: Option<&str>) -> Result<
     } else if file.is_dir() {
         bail!("cannot read {}: it is a directory", file.display());
     } else {
-        Box::new(tokio::fs::File::open(file).await.with_context(|| format!("cannot read {}", file.display()))?)
+        Box::new(
+            tokio::fs::File::open(file)
+                .await
+                .with_context(|| format!("cannot read {}", file.display()))?,
+        )
     };
     Ok(client.import_snapshot(name, ReaderStream::with_capacity(input, CHUNK_BYTES)).await?)
 }

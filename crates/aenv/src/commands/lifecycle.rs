@@ -64,7 +64,9 @@ pub async fn pause(client: &Client, args: &PauseArgs) -> Result<()> {
             sandbox.pause().await?;
         }
         let waited = sandbox.wait_for(level).await;
-        waited.map(drop).with_context(|| format!("sandbox {} is paused, but not {level}", sandbox.id()))
+        waited
+            .map(drop)
+            .with_context(|| format!("sandbox {} is paused, but not {level}", sandbox.id()))
     })
     .await
 }

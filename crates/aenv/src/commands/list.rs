@@ -32,7 +32,8 @@ pub async fn list(client: &Client, args: ListArgs, global: &Global) -> Result<()
         return sandboxes.iter().try_for_each(|sandbox| print::line(text(&sandbox["sandboxID"])));
     }
     add_levels(client, &mut sandboxes).await?;
-    let headings = ["ID", "TEMPLATE", "STATE", "LEVEL", "CPU", "MEMORY", "STARTED", "ENDS", "METADATA"];
+    let headings =
+        ["ID", "TEMPLATE", "STATE", "LEVEL", "CPU", "MEMORY", "STARTED", "ENDS", "METADATA"];
     table::list(global, sandboxes, headings, |sandbox| {
         [
             text(&sandbox["sandboxID"]),

@@ -90,38 +90,54 @@ fn expiry(text: &str) -> Result<Expiry> {
 }
 
 /// Prints the id before it waits, as the snapshot exists however that goes.
-async fn make_snapshot(client: &Client, wait: Wait, global: &Global, make: impl Future<Output = Result<String>>) -> Result<()> {
+async fn make_snapshot(
+    client: &Client,
+    wait: Wait,
+    global: &Global,
+    make: impl Future<Output = Result<String>>,
+) -> Result<()> {
     let level = wait.checked(client).await?;
     let id = make.await?;
     print::plain(global, &id, &json!({"snapshotID": id}))?;
     let Some(level) = level else { return Ok(()) };
-    client.wait_for(&id, level).await.map(drop).with_context(|| format!("`{id}` is made, but not {level}"))
+    client
+        .wait_for(&id, level)
+        .await
+        .map(drop)
+        .with_context(|| format!("`{id}` is made, but not {level}"))
 }
 
 pub async fn snapshot(client: &Client, command: SnapshotCommand, global: &Global) -> Result<()> {
     match command {
         SnapshotCommand::Create { sandbox, name, wait } => {
-            let capture = async { Ok(sandbox.find(client).await?.snapshot(name.as_deref()).await?) };
+            let capture =
+                async { Ok(sandbox.find(client).await?.snapshot(name.as_deref()).await?) };
             make_snapshot(client, wait, global, capture).await
         }
         SnapshotCommand::Export { name, file } => archive::export(client, &name, &file).await,
         SnapshotCommand::Import { file, name, wait } => {
-            make_snapshot(client, wait, global, archive::import(client, &file, name.as_deref())).await
+            make_snapshot(client, wait, global, archive::import(client, &file, name.as_deref()))
+                .await
         }
         SnapshotCommand::List { mut sandbox } => {
             if let Some(id) = &mut sandbox {
                 *id = ids::complete(client, id).await?;
             }
             let snapshots = client.snapshots(sandbox.as_deref()).await?;
-            table::list(global, snapshots, ["SNAPSHOT", "SANDBOX", "HOLDS", "LEVEL", "TAKEN"], |snapshot| {
-                [
-                    text(&snapshot["snapshotID"]),
-                    text(&snapshot["sandboxID"]),
-                    if snapshot["memory"] == true { "memory and disk" } else { "disk" }.into(),
-                    text(&snapshot["level"]),
-                    when(&snapshot["createdAt"]),
-                ]
-            })
+            table::list(
+                global,
+                snapshots,
+                ["SNAPSHOT", "SANDBOX", "HOLDS", "LEVEL", "TAKEN"],
+                |snapshot| {
+                    [
+                        text(&snapshot["snapshotID"]),
+                        text(&snapshot["sandboxID"]),
+                        if snapshot["memory"] == true { "memory and disk" } else { "disk" }.into(),
+                        text(&snapshot["level"]),
+                        when(&snapshot["createdAt"]),
+                    ]
+                },
+            )
         }
         SnapshotCommand::Delete { names } => {
             let mut results = Vec::new();

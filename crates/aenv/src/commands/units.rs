@@ -3,15 +3,23 @@
 use anyhow::{Context, Result};
 
 fn scaled(text: &str, unit: impl Fn(&str) -> Option<u64>) -> Option<u64> {
-    let (number, name) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let (number, name) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     number.parse::<u64>().ok()?.checked_mul(unit(&name.trim_start().to_ascii_lowercase())?)
 }
 
 /// Such as `512M` or `20GiB`. Every unit is a power of 1,024.
 pub fn bytes(text: &str) -> Result<u64> {
     let unit = |name: &str| {
-        let letter = name.strip_suffix("ib").filter(|letter| !letter.is_empty()).or(name.strip_suffix('b')).unwrap_or(name);
-        ["", "k", "m", "g", "t"].iter().position(|known| *known == letter).map(|power| 1 << (10 * power))
+        let letter = name
+            .strip_suffix("ib")
+            .filter(|letter| !letter.is_empty())
+            .or(name.strip_suffix('b'))
+            .unwrap_or(name);
+        ["", "k", "m", "g", "t"]
+            .iter()
+            .position(|known| *known == letter)
+            .map(|power| 1 << (10 * power))
     };
     scaled(text, unit).context("write a whole number of bytes, or of K, M, G or T")
 }
@@ -20,7 +28,8 @@ pub fn bytes(text: &str) -> Result<u64> {
 pub fn seconds(text: &str) -> Result<u32> {
     let units = [("s", 1), ("m", 60), ("h", 3600), ("d", 86_400)];
     let seconds = scaled(text, |name| Some(units.iter().find(|(known, _)| *known == name)?.1));
-    let seconds = seconds.and_then(|seconds| u32::try_from(seconds).ok()).filter(|&seconds| seconds > 0);
+    let seconds =
+        seconds.and_then(|seconds| u32::try_from(seconds).ok()).filter(|&seconds| seconds > 0);
     seconds.context("write a whole number above 0 and then s, m, h or d")
 }
 
@@ -30,7 +39,9 @@ mod tests {
 
     #[test]
     fn a_size_has_a_binary_unit_or_none() {
-        for (text, size) in [("7", 7), ("7B", 7), ("2k", 2048), ("3MB", 3 << 20), ("20 GiB", 20 << 30)] {
+        for (text, size) in
+            [("7", 7), ("7B", 7), ("2k", 2048), ("3MB", 3 << 20), ("20 GiB", 20 << 30)]
+        {
             assert_eq!(bytes(text).unwrap(), size);
         }
         for text in ["", "G", "-1", "1.5G", "1X", "1iB", "99999999999T", "１"] {

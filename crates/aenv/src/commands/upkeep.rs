@@ -68,7 +68,11 @@ async fn df(client: &Client, global: &Global) -> Result<()> {
     }
     let mut table = Table::new(["WHERE", "SIZE", "BLOBS", "NOTE"]);
     let (free, reserved) = (HumanBytes(usage.free_bytes), HumanBytes(usage.reserved_bytes));
-    table.row(tally_row("local", usage.local, format!("{free} free, of which {reserved} in reserve")));
+    table.row(tally_row(
+        "local",
+        usage.local,
+        format!("{free} free, of which {reserved} in reserve"),
+    ));
     if let Some(store) = usage.shared_store {
         table.row(tally_row("to upload", usage.pending, usage.upload_problem.unwrap_or_default()));
         table.row(tally_row("stored", usage.stored, format!("before compression, in {store}")));
@@ -85,10 +89,18 @@ async fn gc(client: &Client, global: &Global) -> Result<()> {
     if !wants_table(global) {
         return print::json(&json!(collected));
     }
-    collected.expired.iter().try_for_each(|name| print::line(format_args!("expired {}", print::escaped(name))))?;
-    for (place, Tally { blobs, bytes }) in [("here", collected.local), ("in the shared store", collected.shared)] {
+    collected
+        .expired
+        .iter()
+        .try_for_each(|name| print::line(format_args!("expired {}", print::escaped(name))))?;
+    for (place, Tally { blobs, bytes }) in
+        [("here", collected.local), ("in the shared store", collected.shared)]
+    {
         if blobs > 0 {
-            print::line(format_args!("deleted {blobs} stray blobs {place}, {}", HumanBytes(bytes)))?;
+            print::line(format_args!(
+                "deleted {blobs} stray blobs {place}, {}",
+                HumanBytes(bytes)
+            ))?;
         }
     }
     print::line("nothing unneeded is left")
@@ -115,7 +127,10 @@ async fn verify(client: &Client, names: &[String], global: &Global) -> Result<()
     Ok(())
 }
 
-async fn prefetch(client: &Client, PrefetchArgs { mut names, file, whole }: PrefetchArgs) -> Result<()> {
+async fn prefetch(
+    client: &Client,
+    PrefetchArgs { mut names, file, whole }: PrefetchArgs,
+) -> Result<()> {
     if let Some(file) = file {
         let text = match file.to_str() {
             Some("-") => std::io::read_to_string(std::io::stdin()),
@@ -123,8 +138,12 @@ async fn prefetch(client: &Client, PrefetchArgs { mut names, file, whole }: Pref
         };
         let text = text.with_context(|| format!("cannot read {}", file.display()))?;
         let lines = text.lines().map(str::trim);
-        names.extend(lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(str::to_owned));
+        names.extend(
+            lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(str::to_owned),
+        );
     }
     let fetch = async |name: &String| Ok(client.prefetch(name, whole).await?);
-    explain::all(stream::iter(&names).map(fetch).buffered(PREFETCHED_AT_ONCE).collect::<Vec<_>>().await)
+    explain::all(
+        stream::iter(&names).map(fetch).buffered(PREFETCHED_AT_ONCE).collect::<Vec<_>>().await,
+    )
 }

@@ -58,7 +58,9 @@ impl Daemon {
         {
             process.wait().await?;
             let log = fs::read_to_string(log)?;
-            let why = log.rsplit_once("\nerror: ").map_or(log.trim_start_matches("error: "), |(_, why)| why);
+            let why = log
+                .rsplit_once("\nerror: ")
+                .map_or(log.trim_start_matches("error: "), |(_, why)| why);
             return Err(anyhow!("the disk daemon did not start: {}", why.trim()));
         }
         let daemon = Self { disks: Disks::connect(&data_dir.run()).await?, process };

@@ -61,7 +61,11 @@ struct Remembered {
 impl Args {
     /// Runs once the data directory is claimed, and before the disk daemon starts.
     pub fn settle(&self, data_dir: &DataDir) -> Result<aenv_node::storage::Config> {
-        let first = || Remembered { owner: random_hex::<16>(), store: None, cache_size: DEFAULT_CACHE_SIZE };
+        let first = || Remembered {
+            owner: random_hex::<16>(),
+            store: None,
+            cache_size: DEFAULT_CACHE_SIZE,
+        };
         let mut remembered = load(&data_dir.storage())?.unwrap_or_else(first);
         let shared = self.shared_store(data_dir, &remembered)?;
         remembered.cache_size = self.cache_size.unwrap_or(remembered.cache_size);
@@ -76,18 +80,26 @@ impl Args {
             no_prefetch: self.no_prefetch,
             expire_unused_seconds: self.expire_unused,
         };
-        let daemon = DaemonConfig { shared, cache_size: remembered.cache_size, ..local_only(data_dir) };
+        let daemon =
+            DaemonConfig { shared, cache_size: remembered.cache_size, ..local_only(data_dir) };
         save(&data_dir.daemon_config(), &daemon)?;
         Ok(config)
     }
 
-    fn shared_store(&self, data_dir: &DataDir, remembered: &Remembered) -> Result<Option<SharedStore>> {
+    fn shared_store(
+        &self,
+        data_dir: &DataDir,
+        remembered: &Remembered,
+    ) -> Result<Option<SharedStore>> {
         let location = match (&self.store, &remembered.store) {
             (Some(given), Some(known)) if given.to_string() != *known => {
                 let dir = data_dir.path().display();
                 return Err(hinted(
                     format!("the snapshots of {dir} are in {known}, not in {given}"),
-                    "leave out --store, or give the other store a --data-dir of its own",
+                    format!(
+                        "leave out --store; to move to a whole copy of it, edit {}",
+                        data_dir.storage().display()
+                    ),
                 ));
             }
             (Some(given), _) => given.clone(),
@@ -98,7 +110,9 @@ impl Args {
             (None, None) => return Ok(None),
         };
         let mut shared = SharedStore::new(location, remembered.owner.clone());
-        shared.patience = self.store_timeout.map_or(shared.patience, |seconds| Duration::from_secs(seconds.into()));
+        shared.patience = self
+            .store_timeout
+            .map_or(shared.patience, |seconds| Duration::from_secs(seconds.into()));
         Ok(Some(shared))
     }
 }
@@ -116,9 +130,10 @@ pub fn daemon_config(data_dir: &DataDir) -> Result<DaemonConfig> {
 pub fn remember_store(data_dir: &DataDir) -> Result<()> {
     let Some(shared) = daemon_config(data_dir)?.shared else { return Ok(()) };
     match load::<Remembered>(&data_dir.storage())? {
-        Some(remembered) if remembered.store.is_none() => {
-            save(&data_dir.storage(), &Remembered { store: Some(shared.location.to_string()), ..remembered })
-        }
+        Some(remembered) if remembered.store.is_none() => save(
+            &data_dir.storage(),
+            &Remembered { store: Some(shared.location.to_string()), ..remembered },
+        ),
         _ => Ok(()),
     }
 }

@@ -66,14 +66,22 @@ async fn level(api: &Api, subject: Subject<'_>, Wait { wait, timeout }: Wait) ->
 /// How safe a sandbox's latest capture is.
 #[utoipa::path(get, path = "/aenv/v1/sandboxes/{id}/level", params(("id" = String, Path), Wait),
     responses((status = 200, body = Object), (status = 202, body = Object)))]
-async fn sandbox_level(State(api): Shared, Path(id): Path<String>, Query(wait): Query<Wait>) -> Result<Response> {
+async fn sandbox_level(
+    State(api): Shared,
+    Path(id): Path<String>,
+    Query(wait): Query<Wait>,
+) -> Result<Response> {
     level(&api, Subject::Sandbox(&id), wait).await
 }
 
 /// How safe a template or a snapshot is.
 #[utoipa::path(get, path = "/aenv/v1/templates/{name}/level", params(("name" = String, Path), Wait),
     responses((status = 200, body = Object), (status = 202, body = Object)))]
-async fn template_level(State(api): Shared, Path(name): Path<String>, Query(wait): Query<Wait>) -> Result<Response> {
+async fn template_level(
+    State(api): Shared,
+    Path(name): Path<String>,
+    Query(wait): Query<Wait>,
+) -> Result<Response> {
     level(&api, Subject::Template(&name), wait).await
 }
 
@@ -85,7 +93,10 @@ struct Sandboxes {
 
 /// The levels of the `sandboxes` in the body, by their ids.
 #[utoipa::path(post, path = "/aenv/v1/levels", request_body = Object, responses((status = 200, body = Object)))]
-async fn sandbox_levels(State(api): Shared, Body(asked): Body<Sandboxes>) -> Result<Json<BTreeMap<SandboxId, Level>>> {
+async fn sandbox_levels(
+    State(api): Shared,
+    Body(asked): Body<Sandboxes>,
+) -> Result<Json<BTreeMap<SandboxId, Level>>> {
     Ok(Json(api.control.sandbox_levels(&asked.sandboxes).await?))
 }
 
@@ -131,7 +142,11 @@ struct Prefetch {
 /// Fill the cache with what a start of the template reads, or with `whole: true` all of it.
 #[utoipa::path(post, path = "/aenv/v1/templates/{name}/prefetch", params(("name" = String, Path)),
     request_body = Object, responses((status = 204)))]
-async fn prefetch(State(api): Shared, Path(name): Path<String>, Body(asked): Body<Prefetch>) -> Result<StatusCode> {
+async fn prefetch(
+    State(api): Shared,
+    Path(name): Path<String>,
+    Body(asked): Body<Prefetch>,
+) -> Result<StatusCode> {
     api.control.prefetch(&name, asked.whole).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -147,7 +162,11 @@ struct NewExpiry {
 /// `expiry` is `"default"`, `"never"` or `{"after_seconds": N}`.
 #[utoipa::path(put, path = "/aenv/v1/templates/{name}/expiry", params(("name" = String, Path)),
     request_body = Object, responses((status = 204)))]
-async fn set_expiry(State(api): Shared, Path(name): Path<String>, Body(new): Body<NewExpiry>) -> Result<StatusCode> {
+async fn set_expiry(
+    State(api): Shared,
+    Path(name): Path<String>,
+    Body(new): Body<NewExpiry>,
+) -> Result<StatusCode> {
     api.control.set_expiry(&name, new.expiry).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -157,7 +176,8 @@ async fn set_expiry(State(api): Shared, Path(name): Path<String>, Body(new): Bod
     responses((status = 200, content_type = "application/octet-stream")))]
 async fn export_snapshot(State(api): Shared, Path(name): Path<String>) -> Result<Response> {
     let archive = api.control.export(&name).await?;
-    let body = axum::body::Body::from_stream(ReaderStream::with_capacity(archive.content, CHUNK_BYTES));
+    let body =
+        axum::body::Body::from_stream(ReaderStream::with_capacity(archive.content, CHUNK_BYTES));
     let kind = [(header::CONTENT_TYPE, "application/octet-stream")];
     Ok((kind, [(header::CONTENT_LENGTH, archive.length)], body).into_response())
 }

@@ -42,13 +42,12 @@ impl Node {
     pub async fn collect(&self) -> Result<Collected> {
         let (keeper, depot) = (&self.parts.keeper, &self.parts.keeper.depot);
         let expired = self.expire().await?;
-        self.drain_pools().await;
+
         keeper.finished().await;
-        // A merge holds its run, and an upload under way would put its blob back.
+        // A merge holds its run.
         drop(depot.merges.busy.lock().await);
-        for doomed in depot.catalog.unheld(depot.uploads.under_way()).await?.0 {
-            drop(depot.uploads.turns.lock(doomed.as_str()).await);
-        }
+        // This ends the uploads of garbage, which could otherwise arrive after the sweep.
+        depot.remove_everywhere(&depot.catalog.unheld(depot.uploads.under_way()).await?.0).await?;
         Ok(Collected { expired, ..depot.sweep().await? })
     }
 }
@@ -57,13 +56,17 @@ impl Depot {
     async fn sweep(&self) -> Result<Collected> {
         self.withdraw_modules().await?;
         // Only what is held is uploaded, and no garbage is held again, so there it needs no grace.
-        let is_settled = |blob: &Listed| blob.stored_bytes.is_some() || (blob.age > GRACE && !blob.in_use);
+        let is_settled =
+            |blob: &Listed| blob.stored_bytes.is_some() || (blob.age > GRACE && !blob.open);
         let listed = self.disks.list().await?.into_iter().filter(is_settled);
         let listed: HashMap<_, _> = listed.map(|blob| (blob.id.clone(), blob)).collect();
         let mut garbage = self.catalog.unheld(listed.keys().cloned()).await?.0;
         let tally = |size: fn(&Listed) -> Option<u64>| {
             let sizes = garbage.iter().filter_map(|blob| size(&listed[blob]));
-            sizes.fold(Tally::default(), |sum, bytes| Tally { blobs: sum.blobs + 1, bytes: sum.bytes + bytes })
+            sizes.fold(Tally::default(), |sum, bytes| Tally {
+                blobs: sum.blobs + 1,
+                bytes: sum.bytes + bytes,
+            })
         };
         let (local, shared) = (tally(|blob| blob.local_bytes), tally(|blob| blob.stored_bytes));
         garbage.extend(self.catalog.abandoned_uploads().await?);
@@ -76,7 +79,7 @@ impl Depot {
         let _turn = self.uploads.turns.lock(self.modules.as_str()).await;
         if self.config.shared.is_some() && self.catalog.withdraw_upload(&self.modules).await? {
             self.catalog.sync().await?;
-            self.disks.remove_copy(&self.modules).await?;
+            self.disks.remove_stored(std::slice::from_ref(&self.modules)).await?;
         }
         Ok(())
     }

@@ -98,6 +98,12 @@ impl Depot {
                 blobs.remove(synced);
             }
         }
+        // The daemon would look for these in the shared store, which may be slow.
+        if self.config.shared.is_some() {
+            for (uploaded, _) in self.catalog.upload_sizes(&Vec::from_iter(blobs.clone())).await? {
+                blobs.remove(&uploaded);
+            }
+        }
         self.disks.sync(&Vec::from_iter(blobs)).await?;
         let garbage = self.catalog.mark_synced(id).await?;
         self.catalog.sync().await?;
@@ -119,7 +125,8 @@ impl Depot {
         }
         self.disks.forget(&blobs).await?;
         let local = blobs.clone();
-        let removed = self.locally(move |store| local.iter().try_for_each(|blob| store.remove(blob))).await;
+        let removed =
+            self.locally(move |store| local.iter().try_for_each(|blob| store.remove(blob))).await;
         self.removals.add(blobs);
         removed
     }

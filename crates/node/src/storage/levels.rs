@@ -33,7 +33,12 @@ impl Node {
 
     /// Raises the snapshot to `wanted` ahead of others. Gives its level when that is done or
     /// `limit` has passed, or `None` if it has gone.
-    pub async fn reach(&self, id: &SnapshotId, wanted: Level, limit: Duration) -> Result<Option<Level>, WaitError> {
+    pub async fn reach(
+        &self,
+        id: &SnapshotId,
+        wanted: Level,
+        limit: Duration,
+    ) -> Result<Option<Level>, WaitError> {
         self.check_level(wanted)?;
         let depot = &self.parts.keeper.depot;
         // A task of its own, so that no upload is cut short because its caller has given up.

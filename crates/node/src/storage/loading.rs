@@ -67,7 +67,10 @@ impl Loaded {
 
 impl Parts {
     /// Runs before every start, and before the snapshot's files are opened.
-    pub(crate) async fn before_restore(&self, manifest: &Manifest) -> std::result::Result<(), RestoreError> {
+    pub(crate) async fn before_restore(
+        &self,
+        manifest: &Manifest,
+    ) -> std::result::Result<(), RestoreError> {
         self.check_room()?;
         let depot = &self.keeper.depot;
         if depot.config.no_prefetch {
@@ -84,7 +87,10 @@ impl Parts {
         }
     }
 
-    pub(crate) async fn device_state(&self, blob: &BlobId) -> std::result::Result<Vec<u8>, RestoreError> {
+    pub(crate) async fn device_state(
+        &self,
+        blob: &BlobId,
+    ) -> std::result::Result<Vec<u8>, RestoreError> {
         let state = self.keeper.depot.device_state(blob).await;
         state.map(|bytes| bytes.to_vec()).map_err(RestoreError::Devices)
     }
@@ -97,7 +103,8 @@ impl Depot {
         let memory = manifest.memory.as_ref().filter(|_| self.config.shared.is_some());
         // The bottom layer is the template's, of which the trace has what is needed.
         let layers = memory.iter().flat_map(|memory| memory.layers.iter().skip(1).rev());
-        let layers: Vec<_> = layers.filter(|layer| due(layer) && !self.store.contains(layer)).cloned().collect();
+        let layers: Vec<_> =
+            layers.filter(|layer| due(layer) && !self.store.contains(layer)).cloned().collect();
         if trace.is_none() && layers.is_empty() {
             return Ok(());
         }
@@ -111,7 +118,10 @@ impl Depot {
         let outcome = traced.and(small);
         if !outcome.as_ref().is_err_and(Failure::is_unavailable) {
             let mut fetched = lock(&self.loaded.fetched);
-            layers.into_iter().chain(trace.cloned()).for_each(|blob| fetched.insert(blob, Instant::now()));
+            layers
+                .into_iter()
+                .chain(trace.cloned())
+                .for_each(|blob| fetched.insert(blob, Instant::now()));
         }
         outcome
     }
@@ -141,7 +151,9 @@ impl Depot {
         }
         let id = blob.clone();
         let (bytes, local) = match self.locally(move |store| store.get(&id)).await {
-            Err(Failure::Store(StoreError::Missing(_))) => (self.disks.read_small(blob).await?, false),
+            Err(Failure::Store(StoreError::Missing(_))) => {
+                (self.disks.read_small(blob).await?, false)
+            }
             read => (read?, true),
         };
         let state = DeviceState { bytes: bytes.into(), local };
@@ -164,12 +176,11 @@ impl Node {
 
     /// Runs on a template's snapshot before it is recorded.
     pub(crate) async fn record_prefetch(&self, mut manifest: Manifest, hold: &Hold) -> Manifest {
-        let config = &self.parts.config;
-        let layers: Vec<_> = manifest.clone().stacks_mut().flat_map(std::mem::take).collect();
-        if config.storage.shared.is_none() && !layers.iter().any(|layer| config.store.is_link(layer)) {
+        if !self.can_be_remote(&manifest).await {
             return manifest;
         }
-        // What an older trace fetches would otherwise become part of this one.
+        let layers: Vec<_> = manifest.clone().stacks_mut().flat_map(std::mem::take).collect();
+        // What an older trace names is not what the rehearsal needs.
         let inherited = manifest.prefetch.take();
         manifest.prefetch = match self.trace(&manifest, &layers, hold).await {
             Ok(trace) => Some(trace),
@@ -179,6 +190,19 @@ impl Node {
             }
         };
         manifest
+    }
+
+    async fn can_be_remote(&self, manifest: &Manifest) -> bool {
+        let crate::Config { storage, disks, .. } = &self.parts.config;
+        if storage.shared.is_some() {
+            return true;
+        }
+        for layer in &manifest.disk {
+            if let Ok(Some(_)) = disks.linked(layer).await {
+                return true;
+            }
+        }
+        false
     }
 
     async fn trace(

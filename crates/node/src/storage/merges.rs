@@ -113,7 +113,8 @@ impl Depot {
         for mut stack in stacks.into_iter().filter(|stack| stack.len() >= RUN) {
             let mut tiers = self.catalog.tiers(&stack).await?;
             while let Some((range, tier)) = next_run(&tiers)
-                && let Some(merged) = self.merge_run(&stack[range.clone()], tier, range.start == 0).await?
+                && let Some(merged) =
+                    self.merge_run(&stack[range.clone()], tier, range.start == 0).await?
             {
                 stack.splice(range.clone(), [merged]);
                 tiers.splice(range, [Some(tier)]);
@@ -184,9 +185,15 @@ mod tests {
             let mut planned = stack.clone();
             loop {
                 let of = |layer| Some(*tiers.get(layer).unwrap_or(&0));
-                let Some((range, tier)) = next_run(&planned.iter().map(of).collect::<Vec<_>>()) else { break };
+                let Some((range, tier)) = next_run(&planned.iter().map(of).collect::<Vec<_>>())
+                else {
+                    break;
+                };
                 let (run, merged) = (planned[range.clone()].to_vec(), BlobId::random());
-                contents.insert(merged.clone(), run.iter().flat_map(|layer| contents[layer].clone()).collect());
+                contents.insert(
+                    merged.clone(),
+                    run.iter().flat_map(|layer| contents[layer].clone()).collect(),
+                );
                 copied += contents[&merged].len();
                 tiers.insert(merged.clone(), tier);
                 planned.splice(range, [merged.clone()]);

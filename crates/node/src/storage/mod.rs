@@ -55,7 +55,8 @@ impl Node {
     /// Runs once, when the server begins to serve. What a stop cuts short is found again then.
     pub(crate) fn attend_to_store(&self) {
         let depot = &self.parts.keeper.depot;
-        let mut chores = vec![Arc::clone(depot).merge_forever().boxed(), self.clone().expire_forever().boxed()];
+        let mut chores =
+            vec![Arc::clone(depot).merge_forever().boxed(), self.clone().expire_forever().boxed()];
         if depot.config.shared.is_some() {
             chores.push(Arc::clone(depot).upload_forever().boxed());
             chores.push(Arc::clone(depot).remove_forever().boxed());

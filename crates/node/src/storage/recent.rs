@@ -40,7 +40,8 @@ mod tests {
 
     #[test]
     fn what_is_used_outlasts_what_is_not() {
-        let (mut recent, [used, unused]) = (Recent::<u8, 4>::default(), [(); 2].map(|()| BlobId::random()));
+        let (mut recent, [used, unused]) =
+            (Recent::<u8, 4>::default(), [(); 2].map(|()| BlobId::random()));
         recent.insert(used.clone(), 1);
         recent.insert(unused.clone(), 2);
         for _ in 0..20 {

@@ -13,7 +13,8 @@ pub struct NoRoom {
 }
 
 impl NoRoom {
-    pub const HINT: &str = "delete sandboxes, snapshots or templates; `aenv df` shows what takes the space";
+    pub const HINT: &str =
+        "delete sandboxes, snapshots or templates; `aenv df` shows what takes the space";
 }
 
 impl Depot {

@@ -97,7 +97,8 @@ impl Depot {
             let page = self.catalog.unstored_snapshots(after, PAGE).await?;
             let is_last = page.len() < PAGE as usize;
             after = page.last().map_or(after, |(position, _)| *position);
-            let store = |(_, id)| async move { self.store_snapshot(&id, Urgency::Background).await };
+            let store =
+                |(_, id)| async move { self.store_snapshot(&id, Urgency::Background).await };
             let mut stored = stream::iter(page).map(store).buffer_unordered(SNAPSHOTS_AT_ONCE);
             while let Some(result) = stored.next().await {
                 if result.as_ref().is_err_and(Failure::is_unavailable) {
@@ -134,10 +135,11 @@ impl Depot {
             return Ok(());
         }
         let bytes = self.store.size(blob).unwrap_or(0);
+        let blobs = std::slice::from_ref(blob);
         let sent = if *blob == self.modules {
-            self.disks.upload_copy(blob).await
+            self.disks.upload_copy(blobs).await
         } else {
-            self.disks.upload(std::slice::from_ref(blob)).await
+            self.disks.upload(blobs).await
         };
         match sent {
             Ok(()) if self.catalog.mark_uploaded(blob, bytes).await? => {}

@@ -58,6 +58,8 @@ async fn an_exported_snapshot_imports_twice_and_a_damaged_one_never() {
     eventually("nothing of them is left", async || other.blobs() == before).await;
 
     fs::write(&path, sound).unwrap();
-    let imported = output_of(other.cli().args(["snapshot", "import", "-"]).stdin(fs::File::open(&path).unwrap()));
+    let imported = output_of(
+        other.cli().args(["snapshot", "import", "-"]).stdin(fs::File::open(&path).unwrap()),
+    );
     files.check(&other.create(imported.trim(), json!({})).await.unwrap()).await;
 }

@@ -80,7 +80,10 @@ async fn what_was_prefetched_is_still_there_after_a_restart() {
     server.stop();
     server.restart().await;
 
-    assert_eq!(server.sandbox().await.sh("md5sum /bin/workload > /dev/null; echo warm").await, "warm");
+    assert_eq!(
+        server.sandbox().await.sh("md5sum /bin/workload > /dev/null; echo warm").await,
+        "warm"
+    );
     let cache = &aenv_json(&server, &["df"])["cache"];
     assert_eq!((&cache["requests"], &cache["hit_rate"]), (&json!(0), &json!(1.0)), "{cache}");
     assert_says(&aenv(&server, &["df", "--output", "table"]), "100.0% hits");

@@ -21,7 +21,8 @@ async fn a_chain_restores(checked: impl IntoIterator<Item = usize>) {
     let mut server = server_with(&store, &[]).await;
     let sandbox = server.sandbox().await;
     for step in 1..=LENGTH {
-        let write = format!("echo {step} >> /dev/shm/steps; echo {step} >> /steps; echo {step} > /last");
+        let write =
+            format!("echo {step} >> /dev/shm/steps; echo {step} >> /steps; echo {step} > /last");
         sandbox.sh(&format!("{write}; sync")).await;
         sandbox.snapshot(Some(&format!("step-{step}"))).await.unwrap();
         if step == LENGTH / 4 {

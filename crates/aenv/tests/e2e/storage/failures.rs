@@ -22,16 +22,26 @@ async fn minio_a_store_that_is_slow_or_absent_gives_a_typed_error_and_loses_noth
     let error = doomed.wait_for(Level::Stored).await.unwrap_err();
     assert_eq!(error.error_code(), Some("store_unavailable"), "{error:?}");
     doomed.kill().await.unwrap();
-    eventually("its blobs have gone from here", async || server.blobs().keys().all(|blob| before.contains_key(blob))).await;
+    eventually("its blobs have gone from here", async || {
+        server.blobs().keys().all(|blob| before.contains_key(blob))
+    })
+    .await;
 
     store.stop();
-    assert_says(&refusal(&server, &["pause", sandbox.id(), "--wait", "stored"]), "is paused, but not stored");
-    eventually("df says why", async || server.usage().await.unwrap().upload_problem.is_some()).await;
+    assert_says(
+        &refusal(&server, &["pause", sandbox.id(), "--wait", "stored"]),
+        "is paused, but not stored",
+    );
+    eventually("df says why", async || server.usage().await.unwrap().upload_problem.is_some())
+        .await;
     server.stop();
     store.start().await;
     server.restart().await;
     let sandbox = server.sandbox_named(sandbox.id()).await;
-    eventually("the upload has been taken up again", async || sandbox.level().await.unwrap().level == Level::Stored).await;
+    eventually("the upload has been taken up again", async || {
+        sandbox.level().await.unwrap().level == Level::Stored
+    })
+    .await;
 
     lose_local_blobs(&mut server);
     server.restart().await;

@@ -55,7 +55,10 @@ async fn a_store_that_is_added_later_gets_what_is_there_and_cannot_be_swapped() 
     let (store, other) = (SharedStore::directory(), SharedStore::directory());
     server.restart_with(&["--store", store.location()]).await;
     for name in ["tiny", &snapshot] {
-        eventually("it is stored unasked", async || server.level(name).await.unwrap().level == Level::Stored).await;
+        eventually("it is stored unasked", async || {
+            server.level(name).await.unwrap().level == Level::Stored
+        })
+        .await;
     }
     let usage = server.usage().await.unwrap();
     assert_eq!((usage.pending.blobs, usage.local.blobs), (0, 1));

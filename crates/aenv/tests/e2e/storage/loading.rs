@@ -20,7 +20,10 @@ async fn minio_prefetch_takes_a_fraction_of_the_requests() {
     server.stop();
     let layout = tempfile::tempdir().unwrap();
     let image = Image::tiny().write(layout.path());
-    let report = bench(&server, &["--store", store.location(), "--image", &image, "--samples", "1", "--command", "ls /"]);
+    let report = bench(
+        &server,
+        &["--store", store.location(), "--image", &image, "--samples", "1", "--command", "ls /"],
+    );
 
     let requests = |mode: &str| report[mode]["first_result"]["requests"].as_u64().unwrap();
     assert!(3 * requests("with_prefetch") <= requests("without_prefetch"));
@@ -37,7 +40,12 @@ fn large_image(dir: &Path) -> String {
             tar -C / --transform 's,^,opt/host/,' -cf files.tar --verbatim-files-from -T -
         umoci raw add-layer --image "layout:$(umoci list --layout layout)" --tag large files.tar
         rm files.tar"#;
-    output_of(Command::new("sh").args(["-c", script, "sh"]).arg(cache().join("images/base")).current_dir(dir));
+    output_of(
+        Command::new("sh")
+            .args(["-c", script, "sh"])
+            .arg(cache().join("images/base"))
+            .current_dir(dir),
+    );
     format!("oci:{}/layout:large", dir.display())
 }
 
@@ -54,5 +62,8 @@ async fn minio_python_runs_from_a_2_gib_image_in_s3_after_fetching_under_5_perce
     let mut server = Server::with(Seed::Base, &[]).await;
     server.stop();
     let dir = tempfile::tempdir().unwrap();
-    assert_fetches_little(&bench(&server, &["--store", store.location(), "--image", &large_image(dir.path())]));
+    assert_fetches_little(&bench(
+        &server,
+        &["--store", store.location(), "--image", &large_image(dir.path())],
+    ));
 }

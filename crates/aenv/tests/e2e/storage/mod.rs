@@ -63,7 +63,8 @@ impl Files {
     /// Also after the guest has forgotten what it had read of its disk.
     async fn check(&self, sandbox: &Sandbox) {
         let sums = format!("md5sum {}", Self::PATHS);
-        let twice = sandbox.sh(&format!("{sums}; sync; echo 3 > /proc/sys/vm/drop_caches; {sums}")).await;
+        let twice =
+            sandbox.sh(&format!("{sums}; sync; echo 3 > /proc/sys/vm/drop_caches; {sums}")).await;
         assert_eq!(twice, format!("{0}\n{0}", self.0));
     }
 }
@@ -74,7 +75,8 @@ async fn assert_empties(server: &Server, store: &SharedStore) {
     for id in aenv(server, &["list", "--quiet"]).lines() {
         server.sandbox_named(id).await.kill().await.unwrap();
     }
-    let (snapshots, templates) = (server.snapshots(None).await.unwrap(), server.templates().await.unwrap());
+    let (snapshots, templates) =
+        (server.snapshots(None).await.unwrap(), server.templates().await.unwrap());
     let names = snapshots.iter().map(|snapshot| &snapshot["snapshotID"]);
     for name in names.chain(templates.iter().map(|template| &template["templateID"])) {
         server.delete_template(name.as_str().unwrap()).await.unwrap();

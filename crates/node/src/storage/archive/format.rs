@@ -37,7 +37,11 @@ impl<W: AsyncWrite + Unpin> Writer<W> {
     }
 
     /// `content` must have `length` bytes.
-    pub async fn section(&mut self, length: u64, mut content: impl AsyncRead + Unpin) -> io::Result<()> {
+    pub async fn section(
+        &mut self,
+        length: u64,
+        mut content: impl AsyncRead + Unpin,
+    ) -> io::Result<()> {
         self.write(&length.to_le_bytes()).await?;
         let (mut buffer, mut left) = (vec![0; CHUNK], length);
         while left > 0 {
@@ -112,7 +116,9 @@ impl<R: AsyncRead + Unpin> Reader<R> {
 
     pub async fn small_section(&mut self, most: u64) -> Result<Vec<u8>, ImportError> {
         let mut bytes = Vec::new();
-        let fits = |length| (length <= most).then_some(()).ok_or_else(|| ImportError::damaged("a part is too long"));
+        let fits = |length| {
+            (length <= most).then_some(()).ok_or_else(|| ImportError::damaged("a part is too long"))
+        };
         self.section(&mut bytes, fits).await.map(|()| bytes)
     }
 

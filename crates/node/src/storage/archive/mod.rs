@@ -6,9 +6,8 @@
 mod format;
 
 use std::io::{self, Cursor};
-use std::os::unix::fs::FileExt;
+use std::os::fd::AsRawFd;
 
-use aenv_disks::{DisksError, Fault};
 use aenv_types::{BlobId, MIB, Manifest, SnapshotId, causes, random_hex};
 use tokio::fs::File;
 use tokio::io::{AsyncRead, DuplexStream};
@@ -19,8 +18,6 @@ use crate::{CapacityError, Node};
 
 const MOST_MANIFEST_BYTES: u64 = 4 * MIB;
 const MOST_DEVICE_BYTES: u64 = 64 * MIB;
-/// An exported layer is a tar, which starts with the name of its one member.
-const LAYER_START: &[u8] = b"overlaybd.commit\0";
 
 #[derive(Debug, thiserror::Error)]
 pub enum ImportError {
@@ -46,11 +43,16 @@ impl ImportError {
     fn failed(failure: impl Into<Failure>) -> Self {
         Self::Failed(failure.into())
     }
+}
 
-    fn of_layer(error: DisksError) -> Self {
-        match (&error, error.fault()) {
-            (DisksError::Connect { .. } | DisksError::Lost(_), _) | (_, Some(Fault::Full)) => Self::failed(error),
-            _ => Self::damaged(causes(&error)),
+impl From<aenv_disks::ImportError> for ImportError {
+    fn from(error: aenv_disks::ImportError) -> Self {
+        use aenv_disks::ImportError::{Format, Read, Store, Write};
+        match error {
+            Read { source, .. } => Self::damaged(causes(&source)),
+            Format { source, .. } => Self::damaged(causes(&source)),
+            Write(error) => Self::failed(error),
+            Store(error) => Self::failed(error),
         }
     }
 }
@@ -66,10 +68,13 @@ pub struct Archive {
 fn stacks(manifest: &mut Manifest) -> Vec<(&mut [BlobId], u64)> {
     let machine = manifest.machine;
     let mut stacks = vec![(&mut manifest.disk[..], machine.disk_bytes())];
-    stacks.extend(manifest.drives.iter_mut().map(|drive| (&mut drive.layers[..], machine.disk_bytes())));
+    stacks.extend(
+        manifest.drives.iter_mut().map(|drive| (&mut drive.layers[..], machine.disk_bytes())),
+    );
     if let Some(memory) = &mut manifest.memory {
         stacks.push((&mut memory.layers, machine.memory_bytes()));
-        stacks.push((std::slice::from_mut(&mut memory.system.modules), memory.system.modules_bytes));
+        stacks
+            .push((std::slice::from_mut(&mut memory.system.modules), memory.system.modules_bytes));
     }
     stacks.retain(|(layers, _)| !layers.is_empty());
     stacks
@@ -109,20 +114,26 @@ impl Node {
         for (layers, size) in stacks(&mut manifest) {
             self.parts.check_room()?;
             let path = config.scratch.join(format!("export-{}", random_hex::<8>()));
-            let written = config.disks.export_overlaybd(layers, true, size, &path).await;
+            let written =
+                config.disks.export_overlaybd(layers, true, size, &BlobId::random(), &path).await;
             let file = File::open(&path).await;
             let _ = tokio::fs::remove_file(&path).await;
             sections.push((written?.size, Box::new(file?)));
         }
         if let Some(memory) = &manifest.memory {
-            sections.push(section(self.parts.keeper.depot.device_state(&memory.devices).await?.to_vec()));
+            sections.push(section(
+                self.parts.keeper.depot.device_state(&memory.devices).await?.to_vec(),
+            ));
         }
         Ok(sections)
     }
 
     /// Records the snapshot in `file`, which lasts as long as the hold. No id in the file is
     /// believed, so it can neither replace a blob of this server's nor come to read one.
-    pub async fn import(&self, file: impl AsyncRead + Unpin) -> Result<(Manifest, Hold), ImportError> {
+    pub async fn import(
+        &self,
+        file: impl AsyncRead + Unpin,
+    ) -> Result<(Manifest, Hold), ImportError> {
         let (config, hold) = (&self.parts.config, self.parts.keeper.hold());
         let mut reader = Reader::start(file).await?;
         let manifest = reader.small_section(MOST_MANIFEST_BYTES).await?;
@@ -131,7 +142,8 @@ impl Node {
             return Err(ImportError::Version(manifest.version));
         }
         config.capacity.check(manifest.machine)?;
-        let mut manifest = Manifest { id: SnapshotId::random(), parent: None, prefetch: None, ..manifest };
+        let mut manifest =
+            Manifest { id: SnapshotId::random(), parent: None, prefetch: None, ..manifest };
         manifest.stacks_mut().for_each(|stack| stack.truncate(1));
 
         for (layers, size) in stacks(&mut manifest) {
@@ -152,7 +164,12 @@ impl Node {
     /// It is held before it exists, so that it goes with the hold however the import ends.
     async fn new_blob(&self, hold: &Hold) -> Result<BlobId, ImportError> {
         let blob = BlobId::random();
-        self.parts.config.catalog.hold_blob(&hold.holder, &blob).await.map_err(ImportError::failed)?;
+        self.parts
+            .config
+            .catalog
+            .hold_blob(&hold.holder, &blob)
+            .await
+            .map_err(ImportError::failed)?;
         Ok(blob)
     }
 
@@ -166,15 +183,21 @@ impl Node {
         let staged = store.stage().map_err(ImportError::failed)?;
         let mut out = File::from(staged.file().try_clone().map_err(ImportError::failed)?);
         reader.section(&mut out, |_| self.parts.check_room().map_err(ImportError::failed)).await?;
-        // Any other start could make it a link, and the daemon would fetch what the file names.
-        let mut start = [0; LAYER_START.len()];
-        if staged.file().read_exact_at(&mut start, 0).is_err() || start != LAYER_START {
-            return Err(ImportError::damaged("a part that should be a layer is not one"));
-        }
         let blob = self.new_blob(hold).await?;
-        store.commit(&staged, &blob).map_err(ImportError::failed)?;
-        disks.verify(&blob).await.map_err(ImportError::of_layer)?;
-        drop(disks.drive(std::slice::from_ref(&blob), size).await.map_err(ImportError::of_layer)?);
+        let (store, id, keeper) = (store.clone(), blob.clone(), self.parts.keeper.clone());
+        let rewrite = tokio::task::spawn_blocking(move || {
+            let path = format!("/proc/self/fd/{}", staged.file().as_raw_fd());
+            let rewritten = aenv_disks::import_layer(&store, &id, path.as_ref());
+            // The caller may have gone meanwhile, and its hold with it.
+            keeper.delete_if_unheld(vec![id]);
+            rewritten
+        });
+        rewrite.await.map_err(|error| ImportError::failed(io::Error::from(error)))??;
+        if disks.stack_size(std::slice::from_ref(&blob)).await.map_err(ImportError::failed)?
+            > size.saturating_add(MIB)
+        {
+            return Err(ImportError::damaged("a layer is larger than its disk"));
+        }
         Ok(blob)
     }
 }

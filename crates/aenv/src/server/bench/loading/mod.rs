@@ -80,15 +80,22 @@ async fn delay(args: &Args, server: &mut Scratch, image: &mut String) -> Result<
     };
     let Some(store) = &args.store else {
         let parts = image.split_once('/').filter(|(host, _)| has_port(host));
-        let (host, rest) = parts.ok_or_else(|| hinted("only a registry at a plain HOST:PORT can be delayed", NO_DELAY))?;
+        let (host, rest) = parts.ok_or_else(|| {
+            hinted("only a registry at a plain HOST:PORT can be delayed", NO_DELAY)
+        })?;
         let proxy = start(host).await?;
         *image = format!("{}/{rest}", proxy.address);
         return Ok(Some(proxy));
     };
     let names = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"];
-    let endpoint = names.iter().find_map(|name| std::env::var(name).ok()).filter(|_| store.starts_with("s3://"));
+    let endpoint = names
+        .iter()
+        .find_map(|name| std::env::var(name).ok())
+        .filter(|_| store.starts_with("s3://"));
     let host = endpoint.as_deref().and_then(|endpoint| endpoint.strip_prefix("http://"));
-    let host = host.ok_or_else(|| hinted("only S3 with an http:// AWS_ENDPOINT_URL can be delayed", NO_DELAY))?;
+    let host = host.ok_or_else(|| {
+        hinted("only S3 with an http:// AWS_ENDPOINT_URL can be delayed", NO_DELAY)
+    })?;
     let proxy = start(host.trim_end_matches('/')).await?;
     server.endpoint = Some(format!("http://{}", proxy.address));
     Ok(Some(proxy))
@@ -114,7 +121,10 @@ async fn measure(args: &Args, server: &mut Scratch, image: String) -> Result<Rep
     if args.store.is_some() {
         client.wait_for(TEMPLATE, Level::Stored).await?;
     } else if pull_fetched_bytes == 0 {
-        return Err(hinted("the image was converted, not read on demand", "`aenv push` makes one that is; or give --store"));
+        return Err(hinted(
+            "the image was converted, not read on demand",
+            "`aenv push` makes one that is; or give --store",
+        ));
     }
     // An image that is read on demand stays in its registry, also with a store.
     let in_registry = if pull_fetched_bytes > 0 { layer_bytes } else { 0 };
@@ -125,7 +135,8 @@ async fn measure(args: &Args, server: &mut Scratch, image: String) -> Result<Rep
         // Taking turns gives both the same noise.
         for (prefetch, rounds) in [(true, &mut with), (false, &mut without)] {
             bar.inc(1);
-            let (round, sandbox) = cold_start(&server.start_cold(prefetch).await?, &args.command).await?;
+            let (round, sandbox) =
+                cold_start(&server.start_cold(prefetch).await?, &args.command).await?;
             rounds.push(round);
             file_bytes = used_bytes(&sandbox).await?;
             sandbox.kill().await?;
@@ -163,13 +174,18 @@ async fn cold_start(client: &Client, command: &str) -> Result<(Round, Sandbox)> 
 
 async fn output_of(sandbox: &Sandbox, script: &str) -> Result<String> {
     let output = sandbox.run(script).await?;
-    ensure!(output.code == 0, "`{script}` failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+    ensure!(
+        output.code == 0,
+        "`{script}` failed: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 async fn used_bytes(sandbox: &Sandbox) -> Result<u64> {
     let table = output_of(sandbox, "df -kP /").await?;
-    let used = table.lines().last().and_then(|line| line.split_whitespace().nth(2)?.parse::<u64>().ok());
+    let used =
+        table.lines().last().and_then(|line| line.split_whitespace().nth(2)?.parse::<u64>().ok());
     Ok(used.context("cannot understand the guest's `df`")?.saturating_mul(1024))
 }
 

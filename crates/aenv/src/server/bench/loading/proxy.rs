@@ -43,7 +43,8 @@ async fn relay(mut client: TcpStream, target: SocketAddr, delay: Duration) -> io
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
     // A request begins with whatever the client says first after an answer.
     let answered = AtomicBool::new(true);
-    let requests = carry(from_client, to_server, || answered.swap(false, Ordering::Relaxed).then_some(delay));
+    let requests =
+        carry(from_client, to_server, || answered.swap(false, Ordering::Relaxed).then_some(delay));
     let answers = carry(from_server, to_client, || {
         answered.store(true, Ordering::Relaxed);
         None
@@ -51,7 +52,11 @@ async fn relay(mut client: TcpStream, target: SocketAddr, delay: Duration) -> io
     tokio::try_join!(requests, answers).map(drop)
 }
 
-async fn carry(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, delay: impl Fn() -> Option<Duration>) -> io::Result<()> {
+async fn carry(
+    mut from: ReadHalf<'_>,
+    mut to: WriteHalf<'_>,
+    delay: impl Fn() -> Option<Duration>,
+) -> io::Result<()> {
     let mut buffer = vec![0; 256 << 10];
     while let length @ 1.. = from.read(&mut buffer).await? {
         if let Some(delay) = delay() {

@@ -36,7 +36,10 @@ impl Round {
             requests: median(&|round| of(round).requests),
             fetched_bytes: median(&|round| of(round).fetched_bytes),
         };
-        Self { first_result: cost(|round| round.first_result), command: cost(|round| round.command) }
+        Self {
+            first_result: cost(|round| round.first_result),
+            command: cost(|round| round.command),
+        }
     }
 }
 
@@ -62,7 +65,8 @@ impl Report {
         let fetched = self.with_prefetch.command.fetched_bytes + self.pull_fetched_bytes;
         let percent = |of: u64| 100.0 * fetched as f64 / of as f64;
         let (of_files, of_remote) = (percent(self.file_bytes), percent(self.remote_bytes));
-        let speedup = self.without_prefetch.first_result.ms as f64 / self.with_prefetch.first_result.ms as f64;
+        let speedup = self.without_prefetch.first_result.ms as f64
+            / self.with_prefetch.first_result.ms as f64;
         if !wants_table(global) {
             let mut report = json!(self);
             report["fetched_percent_of_files"] = of_files.into();
@@ -72,19 +76,31 @@ impl Report {
             return Ok(());
         }
         let Self { image, platform, delay_ms, samples, .. } = self;
-        println!("{image}; {platform}; {delay_ms} ms added to each request; medians of {samples}\n");
+        println!(
+            "{image}; {platform}; {delay_ms} ms added to each request; medians of {samples}\n"
+        );
         let mut table = Table::new(["COLD START TO", "PREFETCH", "MS", "REQUESTS", "FETCHED"]);
         for (prefetch, round) in [("yes", self.with_prefetch), ("no", self.without_prefetch)] {
-            for (what, cost) in [("first result", round.first_result), (&self.command, round.command)] {
+            for (what, cost) in
+                [("first result", round.first_result), (&self.command, round.command)]
+            {
                 let fetched = HumanBytes(cost.fetched_bytes).to_string();
-                table.row([what.into(), prefetch.into(), cost.ms.to_string(), cost.requests.to_string(), fetched]);
+                table.row([
+                    what.into(),
+                    prefetch.into(),
+                    cost.ms.to_string(),
+                    cost.requests.to_string(),
+                    fetched,
+                ]);
             }
         }
         table.print()?;
         println!("\nPrefetch makes the first result {speedup:.1} times as fast.");
         println!(
             "The pull and one run fetch {}: {of_files:.1}% of {} of files, and {of_remote:.1}% of the {} that they take compressed.",
-            HumanBytes(fetched), HumanBytes(self.file_bytes), HumanBytes(self.remote_bytes),
+            HumanBytes(fetched),
+            HumanBytes(self.file_bytes),
+            HumanBytes(self.remote_bytes),
         );
         Ok(())
     }

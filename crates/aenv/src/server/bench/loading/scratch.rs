@@ -49,7 +49,10 @@ impl Scratch {
         command.args(["serve", "--listen", "127.0.0.1:0", "--data-dir"]).arg(self.data_dir.path());
         command.args(&self.flags).args((!prefetch).then_some("--no-prefetch"));
         if let Some(endpoint) = &self.endpoint {
-            command.env_remove("AWS_ENDPOINT").env_remove("AWS_ENDPOINT_URL_S3").env("AWS_ENDPOINT_URL", endpoint);
+            command
+                .env_remove("AWS_ENDPOINT")
+                .env_remove("AWS_ENDPOINT_URL_S3")
+                .env("AWS_ENDPOINT_URL", endpoint);
         }
         let process = command.env_remove("AENV_DOMAIN").stderr(File::create(&log)?).spawn()?;
         let process = self.process.insert(process);
