@@ -40,7 +40,7 @@ impl Catalog {
              SELECT t.id, t.name FROM limits l CROSS JOIN templates t ON t.id = l.id
              WHERE $2 - l.seconds * 1000000 >= MAX(l.set_at, COALESCE(t.last_spawned_at, 0),
                  (SELECT MAX(created_at) FROM builds WHERE template = t.id))
-             AND t.id NOT IN (SELECT template FROM sandboxes WHERE state IN ('starting', 'running'))",
+             AND t.id NOT IN (SELECT template FROM sandboxes WHERE state IN ('starting', 'running', 'asleep'))",
         );
         let rows: Vec<(String, Option<String>)> =
             query.bind(usual).bind(now.timestamp_micros()).fetch_all(&self.readers).await?;

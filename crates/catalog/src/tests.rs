@@ -144,7 +144,8 @@ async fn the_last_stored_generation_outlives_those_that_are_only_synced() {
     let mut sandbox = running(&catalog, &first).await;
     let _ = catalog.remove_tags("app", None).await.unwrap();
 
-    sandbox.state = State::Paused(Pause { at: now(), memory: false, by_shutdown: false });
+    sandbox.state =
+        State::Paused(Pause { at: now(), memory: false, by_shutdown: false, asleep: false });
     catalog.record_capture(&sandbox, &second, "boot", None).await.unwrap();
     assert_eq!(catalog.mark_synced(&second.id).await.unwrap(), Garbage::default());
     sandbox.snapshot = third.id.clone();

@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use aenv_catalog::{Garbage, Holder, Tier};
-use aenv_types::{BlobId, Manifest, SnapshotId, causes};
+use aenv_types::{BlobId, Manifest, Memory, SnapshotId, causes};
 use tokio::sync::Notify;
 
 use super::Hold;
@@ -59,6 +59,10 @@ impl Parts {
         {
             let known = lock(&self.keeper.depot.merges.known);
             short.stacks_mut().for_each(|stack| substitute(&known, stack, &mut replaced));
+        }
+        if let Some(Memory { layers, shared, .. }) = &mut short.memory {
+            // What lies below a merged run can still be mapped in common.
+            shared.truncate(shared.iter().zip(layers).take_while(|(a, b)| a == b).count());
         }
         replaced.retain(|blob| run.as_ref().is_none_or(|run| !run.replaced.contains(blob)));
         if replaced.is_empty() {

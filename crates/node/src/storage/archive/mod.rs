@@ -8,6 +8,7 @@ mod format;
 use std::io::{self, Cursor};
 use std::os::fd::AsRawFd;
 
+use aenv_types::agent::drive_bytes;
 use aenv_types::{BlobId, MIB, Manifest, SnapshotId, causes, random_hex};
 use tokio::fs::File;
 use tokio::io::{AsyncRead, DuplexStream};
@@ -68,9 +69,8 @@ pub struct Archive {
 fn stacks(manifest: &mut Manifest) -> Vec<(&mut [BlobId], u64)> {
     let machine = manifest.machine;
     let mut stacks = vec![(&mut manifest.disk[..], machine.disk_bytes())];
-    stacks.extend(
-        manifest.drives.iter_mut().map(|drive| (&mut drive.layers[..], machine.disk_bytes())),
-    );
+    let drives = manifest.drives.iter_mut().enumerate();
+    stacks.extend(drives.map(|(at, drive)| (&mut drive.layers[..], drive_bytes(at))));
     if let Some(memory) = &mut manifest.memory {
         stacks.push((&mut memory.layers, machine.memory_bytes()));
         stacks
@@ -151,6 +151,7 @@ impl Node {
         }
         if let Some(memory) = &mut manifest.memory {
             let state = reader.small_section(MOST_DEVICE_BYTES).await?;
+            memory.shared.clear();
             memory.devices = self.new_blob(&hold).await?;
             config.store.put(&memory.devices, &state).map_err(ImportError::failed)?;
         }

@@ -47,6 +47,8 @@ impl Scratch {
         let log = self.data_dir.path().join("log");
         let mut command = Command::new(std::env::current_exe()?);
         command.args(["serve", "--listen", "127.0.0.1:0", "--data-dir"]).arg(self.data_dir.path());
+        // A pool would fetch and start guests of its own while the first is timed.
+        command.args(["--pool-memory", "0"]);
         command.args(&self.flags).args((!prefetch).then_some("--no-prefetch"));
         if let Some(endpoint) = &self.endpoint {
             command
