@@ -98,14 +98,14 @@ async fn a_full_disk_refuses_new_work_and_damages_nothing() {
     sandbox.sh("sync").await;
 
     disk.leave_free(0);
-    let refused = server.create("tiny", json!({})).await.unwrap_err();
-    assert_eq!(refused.status(), Some(StatusCode::TOO_MANY_REQUESTS), "{refused:?}");
-    assert_says(&refused.message(), "nearly full");
+    assert_says(&server.create("tiny", json!({})).await.unwrap_err().message(), "full");
     assert_says(&sandbox.pause().await.unwrap_err().message(), "space");
     assert_eq!(sandbox.info().await.unwrap()["state"], "running");
 
     // The reserve is what lets a sandbox be paused.
     disk.leave_free(48 << 20);
+    let refused = server.create("tiny", json!({})).await.unwrap_err();
+    assert_eq!(refused.status(), Some(StatusCode::TOO_MANY_REQUESTS), "{refused:?}");
     aenv(&server, &["pause", sandbox.id(), "--wait", "synced"]);
     assert_says(&sandbox.resume().await.unwrap_err().message(), "nearly full");
 

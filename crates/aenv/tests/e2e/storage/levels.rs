@@ -21,7 +21,7 @@ async fn a_stored_sandbox_resumes_whole(store: SharedStore) {
     server.restart_with(&[]).await;
 
     let sandbox = server.connect(sandbox.id(), Some(3600)).await.unwrap();
-    assert_eq!(sandbox.sh("workload hold; workload check").await, "agree");
+    assert_eq!(sandbox.sh("workload hold > /dev/null; workload check").await, "agree");
     files.check(&sandbox).await;
     assert_ne!(server.usage().await.unwrap().cache.fetched_bytes, 0);
     assert_eq!(aenv_json(&server, &["verify"])["bad"], serde_json::json!([]));

@@ -8,7 +8,7 @@ mod format;
 use std::io::{self, Cursor};
 use std::os::fd::AsRawFd;
 
-use aenv_types::agent::drive_bytes;
+use aenv_types::agent::{MOST_DRIVES, drive_bytes};
 use aenv_types::{BlobId, MIB, Manifest, SnapshotId, causes, random_hex};
 use tokio::fs::File;
 use tokio::io::{AsyncRead, DuplexStream};
@@ -142,6 +142,9 @@ impl Node {
             return Err(ImportError::Version(manifest.version));
         }
         config.capacity.check(manifest.machine)?;
+        if manifest.drives.len() > MOST_DRIVES {
+            return Err(ImportError::damaged("it has more drives than a guest can"));
+        }
         let mut manifest =
             Manifest { id: SnapshotId::random(), parent: None, prefetch: None, ..manifest };
         manifest.stacks_mut().for_each(|stack| stack.truncate(1));
