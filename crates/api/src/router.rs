@@ -32,7 +32,10 @@ fn keyed() -> Routes {
 
 /// Those that need no API key.
 fn open() -> Routes {
-    Routes::new().routes(routes!(own::health)).merge(e2b::volume_content::routes())
+    Routes::new()
+        .routes(routes!(own::health))
+        .merge(e2b::volume_content::routes())
+        .merge(e2b::uploads::open_routes())
 }
 
 pub fn openapi() -> OpenApi {

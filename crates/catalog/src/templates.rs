@@ -80,37 +80,11 @@ impl Catalog {
     /// Points a tag at a new build, making the template if the name is new.
     pub async fn publish(&self, new: &NewBuild<'_>) -> Result<Published> {
         let mut tx = self.begin().await?;
-        let created_at = now().timestamp_micros();
-        let (template, kind): (String, String) = sqlx::query_as(
-            "INSERT INTO templates (id, name, kind, created_at) VALUES ($1, $2, $3, $4)
-             ON CONFLICT (name) DO UPDATE SET name = excluded.name RETURNING id, kind",
-        )
-        .bind(TemplateId::random().as_str())
-        .bind(new.name)
-        .bind(new.kind.name())
-        .bind(created_at)
-        .fetch_one(&mut *tx)
-        .await?;
-        if kind != new.kind.name() {
+        let Some(template) = claim_name(&mut tx, new.name, new.kind).await? else {
             return Ok(Published::NameTaken);
-        }
+        };
         let build = BuildId::random();
-        sqlx::query(
-            "INSERT INTO builds (id, template, snapshot, source, created_at) VALUES ($1, $2, $3, $4, $5)",
-        )
-        .bind(build.as_str())
-        .bind(&template)
-        .bind(new.snapshot.as_str())
-        .bind(new.source)
-        .bind(created_at)
-        .execute(&mut *tx)
-        .await?;
-        hold(&mut tx, &Holder::build(&build), &[new.snapshot.as_str()]).await?;
-        let tag = sqlx::query(
-            "INSERT INTO tags (template, tag, build) VALUES ($1, $2, $3)
-             ON CONFLICT (template, tag) DO UPDATE SET build = excluded.build",
-        );
-        tag.bind(&template).bind(new.tag).bind(build.as_str()).execute(&mut *tx).await?;
+        add_build(&mut tx, &template, &build, &[new.tag], new.source, new.snapshot).await?;
         let garbage = prune(&mut tx, &template).await?;
         let mut query = QueryBuilder::<Sqlite>::new(SELECT);
         let row = query.push(" AND b.id = ").push_bind(build.as_str()).build().fetch_one(&mut *tx);
@@ -159,11 +133,23 @@ impl Catalog {
         Ok(query.bind(limit).fetch_all(&self.readers).await?)
     }
 
+    /// Points more tags at a build. `None` if it has gone.
+    pub async fn add_tags(&self, build: &BuildId, tags: &[&str]) -> Result<Option<Garbage>> {
+        let mut tx = self.begin().await?;
+        let query = sqlx::query_scalar("SELECT template FROM builds WHERE id = $1");
+        let template: Option<String> = query.bind(build.as_str()).fetch_optional(&mut *tx).await?;
+        let Some(template) = template else { return Ok(None) };
+        point(&mut tx, &template, build, tags).await?;
+        let garbage = prune(&mut tx, &template).await?;
+        tx.commit().await?;
+        Ok(Some(garbage))
+    }
+
     /// Removes one tag or all of a template, given by id or name, and the template with its last
     /// tag. `None` if nothing matched.
     pub async fn remove_tags(&self, template: &str, tag: Option<&str>) -> Result<Option<Garbage>> {
         let mut tx = self.begin().await?;
-        let removed: Vec<String> = sqlx::query_scalar(
+        let mut removed: Vec<String> = sqlx::query_scalar(
             "DELETE FROM tags WHERE template IN (SELECT id FROM templates WHERE id = $1 OR name = $1)
              AND ($2 IS NULL OR tag = $2 OR build = $2) RETURNING template",
         )
@@ -171,6 +157,13 @@ impl Catalog {
         .bind(tag)
         .fetch_all(&mut *tx)
         .await?;
+        if tag.is_none() {
+            let attempts = sqlx::query_scalar::<_, String>(
+                "DELETE FROM attempts WHERE template IN
+                 (SELECT id FROM templates WHERE id = $1 OR name = $1) RETURNING template",
+            );
+            removed.extend(attempts.bind(template).fetch_all(&mut *tx).await?);
+        }
         let Some(template) = removed.first() else { return Ok(None) };
         let garbage = prune(&mut tx, template).await?;
         tx.commit().await?;
@@ -178,8 +171,54 @@ impl Catalog {
     }
 }
 
-/// Removes the builds that have no tag, and the template if it has no build left.
-async fn prune(tx: &mut Tx, template: &str) -> Result<Garbage> {
+/// The id of the template with this name, which is made if it is new. `None` if it is in use and of
+/// the other kind.
+pub(crate) async fn claim_name(
+    tx: &mut Tx,
+    name: Option<&str>,
+    kind: TemplateKind,
+) -> Result<Option<String>> {
+    let claim = sqlx::query_scalar(
+        "INSERT INTO templates (id, name, kind, created_at) VALUES ($1, $2, $3, $4)
+         ON CONFLICT (name) DO UPDATE SET kind = excluded.kind WHERE kind = excluded.kind
+         OR NOT EXISTS (SELECT 1 FROM builds WHERE template = templates.id)
+         AND NOT EXISTS (SELECT 1 FROM attempts WHERE template = templates.id AND NOT ended)
+         RETURNING id",
+    );
+    let claim = claim.bind(String::from(TemplateId::random())).bind(name).bind(kind.name());
+    Ok(claim.bind(now().timestamp_micros()).fetch_optional(&mut **tx).await?)
+}
+
+pub(crate) async fn add_build(
+    tx: &mut Tx,
+    template: &str,
+    build: &BuildId,
+    tags: &[&str],
+    source: &str,
+    snapshot: &SnapshotId,
+) -> Result<()> {
+    let insert = sqlx::query(
+        "INSERT INTO builds (id, template, snapshot, source, created_at) VALUES ($1, $2, $3, $4, $5)",
+    );
+    let insert = insert.bind(build.as_str()).bind(template).bind(snapshot.as_str());
+    insert.bind(source).bind(now().timestamp_micros()).execute(&mut **tx).await?;
+    hold(tx, &Holder::build(build), &[snapshot.as_str()]).await?;
+    point(tx, template, build, tags).await
+}
+
+async fn point(tx: &mut Tx, template: &str, build: &BuildId, tags: &[&str]) -> Result<()> {
+    for tag in tags {
+        let insert = sqlx::query(
+            "INSERT INTO tags (template, tag, build) VALUES ($1, $2, $3)
+             ON CONFLICT (template, tag) DO UPDATE SET build = excluded.build",
+        );
+        insert.bind(template).bind(tag).bind(build.as_str()).execute(&mut **tx).await?;
+    }
+    Ok(())
+}
+
+/// Removes the builds that have no tag, and the template if it has none left or under way.
+pub(crate) async fn prune(tx: &mut Tx, template: &str) -> Result<Garbage> {
     let builds: Vec<String> = sqlx::query_scalar(
         "DELETE FROM builds WHERE template = $1
          AND id NOT IN (SELECT build FROM tags WHERE template = $1) RETURNING id",
@@ -188,7 +227,8 @@ async fn prune(tx: &mut Tx, template: &str) -> Result<Garbage> {
     .fetch_all(&mut **tx)
     .await?;
     let empty = "DELETE FROM templates WHERE id = $1
-                 AND NOT EXISTS (SELECT 1 FROM builds WHERE template = $1)";
+                 AND NOT EXISTS (SELECT 1 FROM builds WHERE template = $1)
+                 AND NOT EXISTS (SELECT 1 FROM attempts WHERE template = $1 AND NOT ended)";
     sqlx::query(empty).bind(template).execute(&mut **tx).await?;
     let holders = builds.iter().map(|id| Ok(Holder::build(&parse(id)?))).collect::<Result<_>>()?;
     release(tx, holders).await

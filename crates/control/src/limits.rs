@@ -51,7 +51,7 @@ pub(crate) fn metadata(metadata: &BTreeMap<String, String>) -> Result<()> {
     Ok(())
 }
 
-fn env(env: &BTreeMap<String, String>) -> Result<()> {
+pub(crate) fn env(env: &BTreeMap<String, String>) -> Result<()> {
     for (name, value) in env {
         if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
             return Err(Refusal::invalid(format!(

@@ -1,6 +1,7 @@
 //! How templates are named: `[default/]NAME[:TAG]`.
 
 use aenv_catalog::Build;
+use aenv_types::BuildId;
 
 use crate::{Refusal, Result};
 
@@ -8,6 +9,7 @@ pub(crate) const DEFAULT_TAG: &str = "default";
 /// E2B's names start with their team's.
 const TEAM_PREFIX: &str = "default/";
 const MOST_CHARS: usize = 128;
+const MOST_TAGS: usize = 100;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct TemplateRef {
@@ -44,15 +46,39 @@ impl TemplateRef {
     }
 }
 
+/// In lower case, and each once.
+pub(crate) fn checked_tags<'a>(tags: impl IntoIterator<Item = &'a String>) -> Result<Vec<String>> {
+    let mut checked = Vec::new();
+    for tag in tags.into_iter().map(|tag| tag.to_lowercase()) {
+        // A build's id stands in a tag's place.
+        if !is_word(&tag) || tag.parse::<BuildId>().is_ok() {
+            return Err(Refusal::invalid(format!("{tag:.200?} cannot be a tag")).hint(format!(
+                "a tag has up to {MOST_CHARS} letters, digits, `.`, `_` and `-`, and is not a UUID"
+            )));
+        }
+        if checked.len() == MOST_TAGS {
+            return Err(Refusal::invalid(format!("one request may name {MOST_TAGS} tags at most")));
+        }
+        if !checked.contains(&tag) {
+            checked.push(tag);
+        }
+    }
+    Ok(checked)
+}
+
 pub(crate) fn is_word(text: &str) -> bool {
     text.len() <= MOST_CHARS
         && text.starts_with(|first: char| first.is_ascii_alphanumeric())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
 }
 
+pub fn team_name(name: &str) -> String {
+    format!("{TEAM_PREFIX}{name}")
+}
+
 /// The name with its team, if the template has a name.
 pub fn qualified_name(build: &Build) -> Option<String> {
-    build.name.as_ref().map(|name| format!("{TEAM_PREFIX}{name}"))
+    build.name.as_deref().map(team_name)
 }
 
 /// What names this very tag.

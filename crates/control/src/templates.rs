@@ -24,7 +24,11 @@ impl Control {
     /// The build to start from.
     pub(crate) async fn resolve(&self, text: &str) -> Result<Build> {
         let wanted = TemplateRef::of(text);
-        match self.find(&wanted).await? {
+        let found = match self.find(&wanted).await? {
+            None => self.find_recent(&wanted).await?,
+            found => found,
+        };
+        match found {
             Some(build) if build.snapshot.level == Level::Torn => Err(Refusal::new(
                 Kind::Fault,
                 "it is torn: the host went down before it was on the disk",
@@ -35,7 +39,7 @@ impl Control {
         }
     }
 
-    async fn no_such_template(&self, wanted: &TemplateRef) -> Result<Refusal> {
+    pub(crate) async fn no_such_template(&self, wanted: &TemplateRef) -> Result<Refusal> {
         const ALL: &str = "`aenv template list` shows them all";
         let names = self.catalog.template_names(MOST_CANDIDATES).await?;
         let start: String = wanted.template.chars().take(200).collect();
@@ -84,11 +88,20 @@ impl Control {
         Ok(self.catalog.builds(&filter, page).await?)
     }
 
-    /// Deletes one tag if `text` has one, or else the whole template. Its sandboxes run on.
+    /// Deletes one tag if `text` has one, or else the whole template, whose builds under way are
+    /// cancelled. Its sandboxes run on.
     pub async fn delete_template(&self, text: &str) -> Result<()> {
         let wanted = TemplateRef::of(text);
+        let attempts = self.catalog.attempts(&wanted.template, true).await?;
         match self.catalog.remove_tags(&wanted.template, wanted.tag.as_deref()).await? {
-            Some(garbage) => self.node.delete(garbage),
+            Some(garbage) => {
+                if let Some(attempt) = attempts.first()
+                    && self.catalog.attempt(&attempt.id).await?.is_none()
+                {
+                    self.node.forget_builds(&attempt.template);
+                }
+                self.node.delete(garbage);
+            }
             None => {
                 return Err(self
                     .no_such_template(&wanted)
@@ -129,7 +142,7 @@ impl Control {
     }
 }
 
-fn name_taken(name: &str) -> Refusal {
+pub(crate) fn name_taken(name: &str) -> Refusal {
     Refusal::new(Kind::Conflict, format!("the name `{name}` is taken")).hint(
         "snapshots and the templates of images cannot replace each other; delete the other first",
     )

@@ -48,8 +48,7 @@ impl Accounts {
         let (user, group) = spec.split_once(':').unwrap_or((spec, ""));
         let mut user = self.user(user)?;
         if !group.is_empty() {
-            let named = || lines(&self.group).find(|line| line.0 == group).map(|line| line.1);
-            user.gid = number(group).or_else(named)?;
+            user.gid = number(group).or_else(|| self.group(group))?;
         }
         user.groups.push(user.gid);
         if let (Some(name), "") = (&user.name, group) {
@@ -73,6 +72,20 @@ impl Accounts {
         let gid = number(rest.next()?)?;
         let home = rest.nth(1).filter(|home| home.starts_with('/')).unwrap_or("/").into();
         Some(User { name: Some(name.to_owned()), uid, gid, groups: Vec::new(), home })
+    }
+
+    /// Reads `--chown` as Docker does: a number alone is the group's too.
+    pub fn owner(&self, spec: &str) -> Option<(u32, u32)> {
+        number(spec).map(|id| (id, id)).or_else(|| self.find(spec).map(|user| (user.uid, user.gid)))
+    }
+
+    pub fn group(&self, name: &str) -> Option<u32> {
+        lines(&self.group).find(|line| line.0 == name).map(|line| line.1)
+    }
+
+    /// The first of `ids` that no user and no group has.
+    pub fn free_id(&self, mut ids: impl Iterator<Item = u32>) -> Option<u32> {
+        ids.find(|id| lines(&self.passwd).chain(lines(&self.group)).all(|line| line.1 != *id))
     }
 
     pub fn user_name(&self, uid: u32) -> String {

@@ -17,4 +17,5 @@ mod process;
 mod step;
 mod wire;
 
+pub use build::sudo;
 pub use step::StepError;

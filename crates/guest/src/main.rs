@@ -5,7 +5,7 @@
 use std::path::Path;
 use std::process::ExitCode;
 
-use aenv_guest::{agent, boot, console, modprobe};
+use aenv_guest::{agent, boot, console, modprobe, sudo};
 
 fn main() -> ExitCode {
     let name = std::env::args_os().next().unwrap_or_default();
@@ -13,6 +13,7 @@ fn main() -> ExitCode {
         Some("init") if std::process::id() == 1 => boot::run(),
         Some(boot::AGENT_NAME) => agent::run().map_err(|error| aenv_types::causes(&error)),
         Some("modprobe") => modprobe::run().map_err(|error| aenv_types::causes(&error)),
+        Some("sudo") => return sudo::run(),
         _ => Err("this program runs only as /init of a sandbox's initramfs".to_owned()),
     };
     match outcome {

@@ -104,6 +104,24 @@ impl Image {
         Self::of([Layer::busybox().file("bin/workload", 0o755, WORKLOAD)])
     }
 
+    /// Stands in for a distribution's image: bash, busybox, accounts and a profile, and no sudo.
+    pub fn distribution() -> Self {
+        let layer = Layer::busybox()
+            .program("bin/bash", "/bin/bash")
+            .program("usr/bin/install", "/usr/bin/install")
+            .link("usr/bin/env", "/bin/busybox")
+            .file("etc/passwd", 0o644, "root:x:0:0:root:/root:/bin/bash\n")
+            .file("etc/group", 0o644, "root:x:0:\n")
+            .file(
+                "etc/profile",
+                0o644,
+                "PATH=/usr/bin:/bin\nfor f in /etc/profile.d/*; do . $f; done\n",
+            )
+            .file("etc/skel/.bashrc", 0o644, "# from the skeleton\n")
+            .file("root/.bashrc", 0o644, "");
+        Self::of([layer]).config(json!({"Cmd": ["/bin/bash"], "Env": ["FROM_IMAGE=yes"]}))
+    }
+
     pub fn and(mut self, layer: Layer) -> Self {
         self.layers.push(layer);
         self

@@ -7,6 +7,8 @@ use std::process::Command;
 
 use aenv_harness::{Image, Registry, Seed, Server, cache, output_of};
 
+use crate::builds::{Hub, MIRROR};
+
 const DOMAIN: &str = "sandbox.test";
 
 #[derive(Clone, Copy)]
@@ -32,7 +34,7 @@ impl Rig {
             Edge::Plain => &[],
             Edge::Tls => &["--domain", DOMAIN],
         };
-        Self { server: Server::with(seed, flags).await, edge }
+        Self { server: Server::with(seed, &[flags, &MIRROR].concat()).await, edge }
     }
 
     /// One whose template `pulled` has come from a registry.
@@ -58,8 +60,8 @@ impl Rig {
     fn run(&self, language: &str, authority_variable: &str, words: &[&str]) {
         let tools = cache().join("sdk");
         assert!(tools.join(language).join("stamp").exists(), "run scripts/sdk-env first");
-        let path =
-            format!("{0}/python/bin:{0}/js/node_modules/.bin:/usr/bin:/bin", tools.display());
+        let own = tools.join(language);
+        let path = format!("{0}/bin:{0}/node_modules/.bin:/usr/bin:/bin", own.display());
         let home = tempfile::tempdir().unwrap();
 
         let mut command = Command::new("env");
@@ -91,7 +93,11 @@ async fn python_uses_an_image_from_a_registry_over_plain_http() {
 
 #[tokio::test]
 async fn python_uses_the_whole_api_over_tls() {
-    let others = ["--ignore=test_core.py", "--ignore=test_code_interpreter.py"];
+    let others = [
+        "--ignore=test_core.py",
+        "--ignore=test_code_interpreter.py",
+        "--ignore=test_templates.py",
+    ];
     Rig::start(Seed::Base, Edge::Tls).await.python(&others);
 }
 
@@ -104,6 +110,32 @@ async fn javascript_uses_an_image_from_a_registry_over_tls() {
 async fn javascript_uses_the_whole_api_over_plain_http() {
     let files = ["lifecycle.test.ts", "guest.test.ts", "volumes.test.ts"];
     Rig::start(Seed::Base, Edge::Plain).await.node(&files);
+}
+
+#[tokio::test]
+async fn python_builds_templates_over_plain_http() {
+    let (rig, _hub) = (Rig::start(Seed::Tiny, Edge::Plain).await, Hub::start().await);
+    rig.python(&["test_templates.py"]);
+}
+
+#[tokio::test]
+async fn javascript_builds_a_template_over_tls() {
+    let (rig, _hub) = (Rig::start(Seed::Tiny, Edge::Tls).await, Hub::start().await);
+    rig.node(&["templates.test.ts"]);
+}
+
+#[tokio::test]
+async fn harbor_builds_and_runs_its_tasks() {
+    let (rig, _hub) = (Rig::start(Seed::Tiny, Edge::Plain).await, Hub::start().await);
+    rig.run("frameworks", "SSL_CERT_FILE", &["python", "run_harbor.py"]);
+    assert!(rig.server.sandboxes(&Default::default()).await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn inspect_builds_and_runs_an_evaluation() {
+    let (rig, _hub) = (Rig::start(Seed::Tiny, Edge::Plain).await, Hub::start().await);
+    rig.run("frameworks", "SSL_CERT_FILE", &["python", "run_inspect.py"]);
+    assert!(rig.server.sandboxes(&Default::default()).await.unwrap().is_empty());
 }
 
 #[tokio::test]

@@ -2,6 +2,8 @@
 //!
 //! Requests refuse fields that they do not know, so that no option is ignored.
 
+mod build_requests;
+mod builds;
 mod create;
 mod journal;
 mod lifecycle;
@@ -11,7 +13,10 @@ mod paging;
 mod sandbox;
 mod secrets;
 mod snapshots;
+mod tags;
+mod template_details;
 mod templates;
+pub(crate) mod uploads;
 pub(crate) mod volume_content;
 mod volumes;
 
@@ -21,6 +26,7 @@ type Strings = std::collections::BTreeMap<String, String>;
 
 pub(crate) fn routes() -> Routes {
     [
+        builds::routes,
         create::routes,
         journal::routes,
         lifecycle::routes,
@@ -28,7 +34,10 @@ pub(crate) fn routes() -> Routes {
         network::routes,
         secrets::routes,
         snapshots::routes,
+        tags::routes,
+        template_details::routes,
         templates::routes,
+        uploads::routes,
         volumes::routes,
     ]
     .iter()

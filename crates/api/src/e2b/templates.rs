@@ -25,7 +25,7 @@ pub(super) fn routes() -> Routes {
 /// A template, and its newest build. `image` and `tags` are aenv's own.
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-struct Template {
+pub(super) struct Template {
     #[serde(rename = "templateID")]
     template_id: String,
     #[serde(rename = "buildID")]
@@ -54,7 +54,7 @@ struct Template {
 }
 
 impl Template {
-    fn of(builds: &[Build]) -> Option<Self> {
+    pub(super) fn of(builds: &[Build]) -> Option<Self> {
         let newest = builds.first()?;
         let machine = newest.snapshot.manifest.machine;
         Some(Self {
@@ -107,6 +107,6 @@ struct Alias {
 async fn find_alias(State(api): Shared, Path(name): Path<String>) -> Result<Json<Alias>> {
     let missing =
         || ApiError::new(StatusCode::NOT_FOUND, format!("the template `{name}` does not exist"));
-    let build = api.control.template(&name).await?.ok_or_else(missing)?;
-    Ok(Json(Alias { template_id: build.template.into(), public: false }))
+    let template = api.control.template_id(&name).await?.ok_or_else(missing)?;
+    Ok(Json(Alias { template_id: template.into(), public: false }))
 }

@@ -1,5 +1,6 @@
 //! aenv's own routes.
 
+mod builds;
 mod images;
 mod node;
 mod storage;
@@ -23,6 +24,7 @@ pub(crate) fn routes() -> Routes {
     Routes::new()
         .routes(routes!(server))
         .routes(routes!(port))
+        .merge(builds::routes())
         .merge(images::routes())
         .merge(node::routes())
         .merge(storage::routes())

@@ -1,14 +1,77 @@
-//! What a build does to a guest's files.
+//! What a build does to a guest, with no help from a program of the image.
+#![forbid(unsafe_code)]
 
+mod pack;
+mod place;
+mod step;
+mod streams;
+pub mod sudo;
+mod users;
+
+use std::io::{BufRead, Read};
+use std::path::Path;
 use std::sync::Arc;
 
+use aenv_types::build::guest::{Call, PATH};
 use hyper::StatusCode;
 
+use self::streams::BodyReader;
 use crate::context::Context;
-use crate::wire::{self, Request, Response};
+use crate::wire::{self, Fault, Request, Response};
 
 pub const PREFIX: &str = "/aenv/build/";
+const MOST_CALL_BYTES: u64 = 1 << 20;
 
-pub async fn call(_: Arc<Context>, _: Request) -> Response {
-    wire::failure(StatusCode::NOT_FOUND, "the agent has no such route")
+enum Reply {
+    Json(Vec<u8>),
+    Bundle(pack::Sources),
+}
+
+pub async fn call(context: Arc<Context>, request: Request) -> Response {
+    // These calls end every process and edit `/etc`, which only a guest's own agent may do.
+    if request.uri().path() != PATH || context.root != Path::new("/") {
+        return wire::failure(StatusCode::NOT_FOUND, "the agent has no such route");
+    }
+    let mut body = BodyReader::new(request.into_body());
+    let answer = move || {
+        let reply = answer(&context, &mut body);
+        // The host hears a refusal only once it has sent everything.
+        let _ = std::io::copy(&mut body, &mut std::io::sink());
+        reply
+    };
+    match wire::blocking(answer).await {
+        Ok(Reply::Json(json)) => wire::typed("application/json", wire::Body::whole(json)),
+        Ok(Reply::Bundle(sources)) => {
+            wire::typed("application/x-tar", streams::written_by(|out| sources.write(out)))
+        }
+        Err(fault) => fault.plain(),
+    }
+}
+
+fn answer(context: &Context, body: &mut BodyReader) -> Result<Reply, Fault> {
+    let mut line = Vec::new();
+    let read = body.by_ref().take(MOST_CALL_BYTES).read_until(b'\n', &mut line);
+    read.map_err(|error| Fault::internal(&error))?;
+    match serde_json::from_slice(&line).map_err(|error| Fault::internal(&error))? {
+        Call::Place(placement) => place::place(context, &placement, body)?,
+        Call::Pack(patterns) => return pack::Sources::find(&patterns).map(Reply::Bundle),
+        Call::Enter { user, workdir, mounts } => {
+            let entered = step::enter(&user, workdir.as_deref(), &mounts)?;
+            return Ok(Reply::Json(wire::to_json(&entered)));
+        }
+        Call::Leave(entered) => step::leave(&entered)?,
+        Call::AddUser(user) => users::add(&user)?,
+    }
+    Ok(Reply::Json(b"null".to_vec()))
+}
+
+trait At<T> {
+    /// `action` follows "cannot" and takes the path as its object.
+    fn at(self, action: &str, path: impl AsRef<Path>) -> Result<T, Fault>;
+}
+
+impl<T, E: Into<std::io::Error>> At<T> for Result<T, E> {
+    fn at(self, action: &str, path: impl AsRef<Path>) -> Result<T, Fault> {
+        self.map_err(|error| Fault::io(action, path.as_ref(), &error.into()))
+    }
 }

@@ -28,6 +28,8 @@ pub enum AgentError {
     #[error("{0}")]
     MountPoint(String),
     #[error("{0}")]
+    Startup(String),
+    #[error("{0}")]
     Ended(End),
 }
 

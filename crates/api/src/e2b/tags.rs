@@ -1,0 +1,79 @@
+//! The tags of templates.
+
+use aenv_control::builds;
+use aenv_types::Time;
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use crate::Shared;
+use crate::error::Result;
+use crate::extract::{Body, Path};
+use crate::router::Routes;
+
+pub(super) fn routes() -> Routes {
+    Routes::new().routes(routes!(assign_tags, remove_tags)).routes(routes!(list_tags))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct NewTags {
+    /// A template, with `:tag` or `:build` or neither.
+    target: String,
+    tags: Vec<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct AssignedTags {
+    #[serde(rename = "buildID")]
+    build_id: String,
+    tags: Vec<String>,
+}
+
+/// Point tags at a build.
+#[utoipa::path(post, path = "/templates/tags", request_body = NewTags, responses((status = 201, body = AssignedTags)))]
+async fn assign_tags(
+    State(api): Shared,
+    Body(new): Body<NewTags>,
+) -> Result<(StatusCode, Json<AssignedTags>)> {
+    let (build, tags) = api.control.add_tags(&new.target, &new.tags).await?;
+    Ok((StatusCode::CREATED, Json(AssignedTags { build_id: build.into(), tags })))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct OldTags {
+    name: String,
+    tags: Vec<String>,
+}
+
+/// Remove tags. A build goes with its last tag, and a template with its last build.
+#[utoipa::path(delete, path = "/templates/tags", request_body = OldTags, responses((status = 204)))]
+async fn remove_tags(State(api): Shared, Body(old): Body<OldTags>) -> Result<StatusCode> {
+    api.control.remove_tags(&old.name, &old.tags).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Tag {
+    tag: String,
+    #[serde(rename = "buildID")]
+    build_id: String,
+    #[schema(value_type = String, format = DateTime)]
+    created_at: Time,
+}
+
+/// List a template's tags, with the new ones of builds under way.
+#[utoipa::path(get, path = "/templates/{id}/tags", params(("id" = String, Path)), responses((status = 200, body = Vec<Tag>)))]
+async fn list_tags(State(api): Shared, Path(id): Path<String>) -> Result<Json<Vec<Tag>>> {
+    let tag = |builds::Tag { name, build, created_at }| Tag {
+        tag: name,
+        build_id: build.into(),
+        created_at,
+    };
+    Ok(Json(api.control.tags(&id).await?.into_iter().map(tag).collect()))
+}

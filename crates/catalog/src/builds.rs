@@ -1,1 +1,0 @@
-//! Builds under way, their logs and their uploads.

@@ -1,0 +1,6 @@
+//! Builds from their request on, their logs, and the steps that they share.
+
+mod attempts;
+mod steps;
+
+pub use self::attempts::Attempt;

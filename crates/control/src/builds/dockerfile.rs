@@ -1,0 +1,267 @@
+//! Building from a Dockerfile.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use aenv_dockerfile::{
+    Action, Dockerfile, MountKind, Origin, Plan, Scope, Settings, Source, Stage, Step,
+};
+use aenv_node::build::{Archive, Disk, Files, Mount, Operation, Run, StepError, Workshop};
+use aenv_types::build::guest::Placement;
+use aenv_types::build::{BuildRequest, Failure, LogKind, Started};
+use aenv_types::{Defaults, Machine, SnapshotId, Startup};
+
+use super::bases::{self, Outcome};
+use super::failure;
+use super::job::Work;
+use crate::names::TemplateRef;
+use crate::{Control, Refusal, Result};
+
+const MOST_SOURCE_BYTES: usize = 1024;
+
+pub(super) struct Recipe {
+    request: BuildRequest,
+    plan: Plan,
+    context: Option<Arc<Archive>>,
+}
+
+impl Control {
+    /// A Dockerfile with a syntax error is refused, and starts no build.
+    pub async fn build(&self, request: BuildRequest) -> Result<Started> {
+        let plan = Dockerfile::parse(&request.dockerfile)
+            .and_then(|file| file.plan(request.target.as_deref(), &request.args))
+            .map_err(|error| Refusal {
+                hint: error.hint.clone(),
+                ..Refusal::invalid(error.to_string())
+            })
+            .map_err(|refusal| refusal.cannot("read the Dockerfile"))?;
+        let context = request.context.as_ref().and_then(|digest| self.node.upload(digest));
+        if context.is_none() && plan.reads_context() {
+            return Err(Refusal::invalid(
+                "the Dockerfile reads a context, and the server has none",
+            )
+            .hint("send it first; it is kept for an hour"));
+        }
+        let source = request.source.clone().unwrap_or_else(|| "Dockerfile".into());
+        if source.len() > MOST_SOURCE_BYTES {
+            return Err(Refusal::invalid(format!("`source` is over {MOST_SOURCE_BYTES} bytes")));
+        }
+        let usual = Machine::default();
+        let machine = Machine {
+            cpus: request.cpus.unwrap_or(usual.cpus),
+            memory_mib: request.memory_mib.unwrap_or(usual.memory_mib),
+            ..usual
+        };
+        let attempt = self.request_build(&request.name, &[], machine).await?;
+        let started = Started { template: attempt.template.clone(), build: attempt.id.clone() };
+        self.launch(attempt, source, Work::Dockerfile(Recipe { request, plan, context }.into()))
+            .await?;
+        Ok(started)
+    }
+
+    pub(super) async fn follow_recipe(
+        &self,
+        recipe: &Recipe,
+        shop: &mut Workshop,
+    ) -> Outcome<SnapshotId> {
+        for name in &recipe.plan.unused_args {
+            shop.log(LogKind::Warning, format!("no ARG declares the build argument {name}"));
+        }
+        if recipe.plan.has_cache_mounts() {
+            shop.expect_cache_mounts();
+        }
+        let mut builder = Builder { control: self, recipe, shop, known: BTreeMap::new() };
+        let mut last = Origin::Scratch;
+        for stage in &recipe.plan.stages {
+            last = Origin::Stage(stage.position);
+            let built = builder.stage(stage).await?;
+            builder.known.insert(last.clone(), built);
+        }
+        let (disk, settings) = builder.origin(&last).await?;
+        let BuildRequest { lazy, no_cache, .. } = recipe.request;
+        bases::finish(shop, &disk, recipe.defaults(settings), lazy, no_cache).await
+    }
+}
+
+impl Recipe {
+    fn defaults(&self, Settings { defaults, entrypoint, cmd, .. }: Settings) -> Defaults {
+        let words = Some([entrypoint, cmd].concat()).filter(|words| !words.is_empty());
+        let own =
+            self.request.start_command.clone().or(words.map(|w| serde_json::json!(w).to_string()));
+        let mut startup = match (own, defaults.startup) {
+            (None, Some(inherited)) => inherited,
+            (own, _) => Startup { command: own.unwrap_or_default(), ready: String::new() },
+        };
+        startup.ready = self.request.ready_command.clone().unwrap_or(startup.ready);
+        Defaults { startup: Some(startup), ..defaults }
+    }
+}
+
+struct Builder<'a> {
+    control: &'a Control,
+    recipe: &'a Recipe,
+    shop: &'a mut Workshop,
+    known: BTreeMap<Origin, (Disk, Settings)>,
+}
+
+fn at(step: &Step) -> impl Fn(Failure) -> Failure {
+    move |cause| Failure {
+        message: format!("line {}: `{:.120}` failed: {}", step.line, step.text, cause.message),
+        step: Some(step.line.to_string()),
+        ..cause
+    }
+}
+
+impl Builder<'_> {
+    fn announce(&self, step: &Step) {
+        self.shop.log(LogKind::Step, format!("line {}: {:.500}", step.line, step.text));
+    }
+
+    async fn stage(&mut self, stage: &Stage) -> Outcome<(Disk, Settings)> {
+        self.announce(&stage.from);
+        let (mut disk, settings) = self.origin(&stage.origin).await.map_err(at(&stage.from))?;
+        let mut scope = Scope::new(&self.recipe.plan, stage, settings);
+        for step in &stage.steps {
+            self.announce(step);
+            let done = async {
+                let action = scope
+                    .apply(step)
+                    .map_err(|e| Failure { hint: e.hint, ..failure(e.problem) })?;
+                Ok(match self.operation(action, &scope.settings.defaults).await? {
+                    Some(work) => {
+                        self.shop.apply(&disk, &work, self.recipe.request.no_cache).await?
+                    }
+                    None => disk.clone(),
+                })
+            };
+            disk = done.await.map_err(at(step))?;
+        }
+        Ok((disk, scope.settings))
+    }
+
+    /// A template on this server comes before an image of the same name, as a local image does
+    /// under Docker.
+    async fn origin(&mut self, origin: &Origin) -> Outcome<(Disk, Settings)> {
+        if let Some(known) = self.known.get(origin) {
+            return Ok(known.clone());
+        }
+        let found = match origin {
+            Origin::Named(name) if self.control.find(&TemplateRef::of(name)).await?.is_some() => {
+                bases::from_template(self.shop, &self.control.resolve(name).await?).await?
+            }
+            Origin::Named(name) => {
+                let login = |host: &str| self.recipe.request.logins.get(host).cloned();
+                bases::from_image(self.shop, name, login).await?
+            }
+            Origin::Scratch | Origin::Stage(_) => {
+                let defaults = Defaults { workdir: Some("/".into()), ..Defaults::default() };
+                (self.shop.scratch().await?, Settings { defaults, ..Settings::default() })
+            }
+        };
+        self.known.insert(origin.clone(), found.clone());
+        Ok(found)
+    }
+
+    async fn operation(
+        &mut self,
+        action: Action,
+        defaults: &Defaults,
+    ) -> Outcome<Option<Operation>> {
+        Ok(Some(match action {
+            Action::Nothing => return Ok(None),
+            Action::Inert => {
+                self.shop.log(LogKind::Note, "it has no effect on a sandbox");
+                return Ok(None);
+            }
+            Action::MakeDirectory(destination) => {
+                let placement =
+                    Placement { destination, owner: defaults.user.clone(), ..Placement::default() };
+                Operation::Copy(vec![Files::EmptyDirectory], placement)
+            }
+            Action::Copy(aenv_dockerfile::Copy { sources, destination, owner, mode }) => {
+                let mut files = Vec::new();
+                for source in sources {
+                    files.push(self.files(source).await?);
+                }
+                Operation::Copy(
+                    files,
+                    Placement { destination, owner, mode, ..Placement::default() },
+                )
+            }
+            Action::Run(run) => Operation::Run(self.run(run, defaults).await?),
+        }))
+    }
+
+    async fn files(&mut self, source: Source) -> Outcome<Files> {
+        Ok(match source {
+            Source::Text { name, text } => Files::Text { name, text, mode: 0o644 },
+            Source::Other { from, patterns } => {
+                Files::OnDisk { disk: self.origin(&from).await?.0, patterns }
+            }
+            Source::Context { patterns, unpacks } => {
+                let context =
+                    self.recipe.context.as_ref().ok_or_else(|| failure("there is no context"))?;
+                let selection = context.select(&patterns).map_err(|error| {
+                    let hint = "sources start at the context's root; check .dockerignore too";
+                    Failure { hint: Some(hint.into()), ..StepError::from(error).into() }
+                })?;
+                if selection.is_empty() {
+                    self.shop.log(LogKind::Warning, "nothing in the context matches");
+                }
+                Files::Uploaded { selection, unpacks }
+            }
+        })
+    }
+
+    async fn run(&mut self, written: aenv_dockerfile::Run, defaults: &Defaults) -> Outcome<Run> {
+        let aenv_dockerfile::Run { command, script, env, mut proxies, mounts, network } = written;
+        proxies.retain(|name, _| !env.contains_key(name));
+        let mut run = Run {
+            user: defaults.user.clone().unwrap_or_else(|| "0".into()),
+            workdir: Some(defaults.workdir.clone().unwrap_or_else(|| "/".into())),
+            uncached_env: proxies,
+            offline: !network,
+            command,
+            env,
+            ..Run::default()
+        };
+        if let Some(text) = script {
+            let files = Files::Text { name: "script".into(), text, mode: 0o755 };
+            run.mounts.push(Mount::Files { files, target: run.command.concat(), writable: false });
+        }
+        for mount in mounts {
+            self.mount(mount, &mut run).await?;
+        }
+        Ok(run)
+    }
+
+    async fn mount(&mut self, mount: aenv_dockerfile::Mount, run: &mut Run) -> Outcome<()> {
+        let (target, writable) = (mount.target.clone().unwrap_or_default(), mount.writable);
+        run.mounts.push(match mount.kind {
+            MountKind::Memory { size } => Mount::Memory { target, size },
+            MountKind::Cache { id, exclusive, mode, uid, gid } => {
+                Mount::Cache { id, target, writable, exclusive, mode, uid, gid }
+            }
+            MountKind::Bind { from, source } => {
+                let source = match from {
+                    Some(from) => Source::Other { from, patterns: vec![source] },
+                    None => Source::Context { patterns: vec![source], unpacks: false },
+                };
+                Mount::Files { files: self.files(source).await?, target, writable }
+            }
+            MountKind::Secret { id, variable, required, mode, uid, gid } => {
+                let Some(value) = self.recipe.request.secrets.get(&id).cloned() else {
+                    let missing = Refusal::invalid(format!("the secret `{id}` was not given"))
+                        .hint(format!("pass --secret id={id},src=FILE"));
+                    return if required { Err(missing.into()) } else { Ok(()) };
+                };
+                run.secret_env.extend(variable.map(|name| (name, value.clone())));
+                if mount.target.is_none() {
+                    return Ok(());
+                }
+                Mount::Secret { value, target, mode, uid, gid }
+            }
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,136 @@
+//! The task of one build: it does the work, writes the log, and records the end.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use aenv_node::build::{Log, Workshop};
+use aenv_types::build::{Failure, LogKind, LogLine, State};
+use aenv_types::{BuildId, SnapshotId, causes, now};
+use tokio::sync::{mpsc, watch};
+
+use super::Attempt;
+use super::dockerfile::Recipe;
+use super::steps::Prepared;
+use crate::{Control, Kind, Refusal, Result};
+
+/// Of commands' output. The rest is dropped, though a failure still has its last lines.
+const MOST_OUTPUT_BYTES: usize = 8 << 20;
+/// What a line takes in the catalog besides its text.
+const LINE_OVERHEAD: usize = 128;
+const LINES_PER_WRITE: usize = 1000;
+
+pub(super) enum Work {
+    Dockerfile(Box<Recipe>),
+    Steps(Box<Prepared>),
+}
+
+/// `None` ends the log.
+type Lines = mpsc::UnboundedSender<Option<LogLine>>;
+
+fn bounded_log(lines: Lines) -> Log {
+    let used = AtomicUsize::new(0);
+    Arc::new(move |mut kind, mut text| {
+        if kind == LogKind::Output {
+            let size = text.len() + LINE_OVERHEAD;
+            match used.fetch_add(size, Ordering::Relaxed) {
+                before if before > MOST_OUTPUT_BYTES => return,
+                before if before + size > MOST_OUTPUT_BYTES => {
+                    (kind, text) =
+                        (LogKind::Warning, "the log is full, and takes no more output".into());
+                }
+                _ => {}
+            }
+        }
+        let _ = lines.send(Some(LogLine { time: now(), kind, text }));
+    })
+}
+
+impl Control {
+    /// From here the build goes on whether or not anybody follows it.
+    pub(super) async fn launch(&self, waiting: Attempt, source: String, work: Work) -> Result<()> {
+        let control = self.clone();
+        // A task, so that a dropped request cannot leave it recorded and not running.
+        let launched = tokio::spawn(async move {
+            let server = Some(control.node.builder_id().to_owned());
+            let attempt =
+                Attempt { state: State::Building, server, updated_at: now(), ..waiting.clone() };
+            if control.state_of(&waiting) != State::Waiting
+                || !control.catalog.update_attempt(&waiting, &attempt).await?
+            {
+                let message =
+                    format!("the build {} has already had its steps, or has ended", waiting.id);
+                return Err(Refusal::new(Kind::Conflict, message));
+            }
+            let ((sender, lines), (news, listener)) =
+                (mpsc::unbounded_channel(), watch::channel(()));
+            let id = (attempt.template.clone(), attempt.id.clone());
+            let mut shop =
+                control.node.workshop(id, attempt.machine, bounded_log(sender.clone()), listener);
+            tokio::spawn(async move {
+                let built = async {
+                    let built = match &work {
+                        Work::Dockerfile(recipe) => control.follow_recipe(recipe, &mut shop).await,
+                        Work::Steps(steps) => control.follow_steps(steps, &mut shop).await,
+                    };
+                    shop.close();
+                    let _ = sender.send(None);
+                    built
+                };
+                let (built, ()) = tokio::join!(built, control.write_log(&attempt.id, lines, &news));
+                if let Err(error) = control.record_end(&attempt, &source, built, &shop).await {
+                    tracing::error!(build = %attempt.id, "cannot record how it ended: {error}");
+                }
+            });
+            Ok(())
+        });
+        launched.await.map_err(|error| Refusal::new(Kind::Fault, causes(&error)))?
+    }
+
+    async fn write_log(
+        &self,
+        build: &BuildId,
+        mut lines: mpsc::UnboundedReceiver<Option<LogLine>>,
+        news: &watch::Sender<()>,
+    ) {
+        let (mut written, mut batch) = (0, Vec::new());
+        while lines.recv_many(&mut batch, LINES_PER_WRITE).await > 0 {
+            let is_last = batch.contains(&None);
+            let batch: Vec<_> = batch.drain(..).flatten().collect();
+            match self.catalog.append_log(build, written, &batch).await {
+                Ok(()) => written += u32::try_from(batch.len()).unwrap_or(0),
+                Err(error) => tracing::error!(%build, "cannot write its log: {}", causes(&error)),
+            }
+            news.send_replace(());
+            if is_last {
+                return;
+            }
+        }
+    }
+
+    async fn record_end(
+        &self,
+        attempt: &Attempt,
+        source: &str,
+        built: std::result::Result<SnapshotId, Failure>,
+        shop: &Workshop,
+    ) -> Result<()> {
+        let ended =
+            |state, snapshot| Attempt { state, snapshot, updated_at: now(), ..attempt.clone() };
+        let recorded = match built {
+            Ok(snapshot) => {
+                let ready = ended(State::Ready(shop.tally()), Some(snapshot.clone()));
+                let garbage =
+                    self.catalog.publish_attempt(attempt, &ready, source, &snapshot).await?;
+                garbage.map(|garbage| self.node.delete(garbage)).is_some()
+            }
+            Err(failure) => {
+                self.catalog.update_attempt(attempt, &ended(State::Failed(failure), None)).await?
+            }
+        };
+        if !recorded {
+            // Its template was deleted meanwhile.
+            self.node.forget_builds(&attempt.template);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,192 @@
+//! The variables and settings of one stage, as its instructions change them.
+
+use aenv_types::Defaults;
+
+use crate::expand::{Syntax, expand};
+use crate::instruction::{Command, Instruction, WrittenCopy, refuse_url};
+use crate::plan::{Strings, is_proxy};
+use crate::{Action, Copy, Error, Plan, Result, Run, Source, Stage, Step};
+
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Where Docker puts a here-document that is a program.
+const SCRIPT_DIR: &str = "/dev/pipes";
+
+/// What a stage inherits from its image or from an earlier stage, and hands on.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    pub defaults: Defaults,
+    pub args: Strings,
+    pub shell: Option<Vec<String>>,
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
+}
+
+#[derive(Debug)]
+pub struct Scope<'a> {
+    pub settings: Settings,
+    plan: &'a Plan,
+    position: usize,
+    has_own_cmd: bool,
+}
+
+/// `path` from `directory`, as an absolute path with no `.`, `..` or final `/`.
+pub fn join(directory: &str, path: &str) -> String {
+    let start = if path.starts_with('/') { "" } else { directory };
+    let mut parts = Vec::new();
+    for part in start.split('/').chain(path.split('/')) {
+        match part {
+            "" | "." => {}
+            ".." => drop(parts.pop()),
+            _ => parts.push(part),
+        }
+    }
+    format!("/{}", parts.join("/"))
+}
+
+impl<'a> Scope<'a> {
+    pub fn new(plan: &'a Plan, stage: &Stage, mut settings: Settings) -> Self {
+        settings.defaults.env.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
+        Self { settings, plan, position: stage.position, has_own_cmd: false }
+    }
+
+    pub fn apply(&mut self, step: &Step) -> Result<Action> {
+        self.act(&step.instruction).map_err(|error| error.at(step.line))
+    }
+
+    fn act(&mut self, instruction: &Instruction) -> Result<Action> {
+        match instruction {
+            Instruction::Run { command, mounts, network } => {
+                let origin = |word: &str| self.plan.origin(word, self.position);
+                let mounts = mounts.iter();
+                let mounts = mounts.map(|m| m.resolve(self.workdir(), |w| self.word(w), origin));
+                let (Settings { args, defaults, .. }, given) = (&self.settings, &self.plan.given);
+                let proxies = given.clone().into_iter().filter(|(name, _)| is_proxy(name));
+                return Ok(Action::Run(Run {
+                    command: self.command(command),
+                    script: if let Command::Script(s) = command {
+                        Some(s.body.clone())
+                    } else {
+                        None
+                    },
+                    env: args.clone().into_iter().chain(defaults.env.clone()).collect(),
+                    proxies: proxies.collect(),
+                    mounts: mounts.collect::<Result<_>>()?,
+                    network: *network,
+                }));
+            }
+            Instruction::Copy(copy) => return self.copy(copy).map(Action::Copy),
+            Instruction::Workdir(word) => {
+                let directory = join(self.workdir(), &self.word(word)?);
+                self.settings.defaults.workdir = Some(directory.clone());
+                if directory != "/" {
+                    return Ok(Action::MakeDirectory(directory));
+                }
+            }
+            Instruction::Arg(args) => {
+                args.iter().try_for_each(|(name, usual)| self.declare(name, usual.as_deref()))?;
+            }
+            Instruction::Env(pairs) => {
+                // All are expanded before any is set.
+                let pair =
+                    |(name, value): &(String, String)| Ok((self.word(name)?, self.word(value)?));
+                let pairs = pairs.iter().map(pair).collect::<Result<Vec<_>>>()?;
+                self.settings.defaults.env.extend(pairs);
+            }
+            Instruction::User(word) => {
+                self.settings.defaults.user =
+                    Some(self.word(word)?).filter(|user| !user.is_empty());
+            }
+            Instruction::Shell(shell) => self.settings.shell = Some(shell.clone()),
+            Instruction::Cmd(command) => {
+                self.settings.cmd = self.command(command);
+                self.settings.defaults.startup = None;
+                self.has_own_cmd = true;
+            }
+            Instruction::Entrypoint(command) => {
+                self.settings.entrypoint = self.command(command);
+                self.settings.defaults.startup = None;
+                if !self.has_own_cmd {
+                    self.settings.cmd.clear();
+                }
+            }
+            Instruction::From { .. } | Instruction::Inert => return Ok(Action::Inert),
+        }
+        Ok(Action::Nothing)
+    }
+
+    fn workdir(&self) -> &str {
+        self.settings.defaults.workdir.as_deref().unwrap_or("/")
+    }
+
+    fn expand(&self, text: &str, syntax: Syntax) -> Result<String> {
+        let Settings { args, defaults, .. } = &self.settings;
+        let variables = |name: &str| defaults.env.get(name).or_else(|| args.get(name)).cloned();
+        expand(text, syntax, &variables).map_err(Error::new)
+    }
+
+    fn word(&self, word: &str) -> Result<String> {
+        self.expand(word, Syntax::Word(self.plan.escape))
+    }
+
+    fn declare(&mut self, name: &str, usual: Option<&str>) -> Result<()> {
+        let value = match (self.plan.given.get(name), usual) {
+            (Some(given), _) => Some(given.clone()),
+            (None, Some(word)) => Some(self.word(word)?),
+            (None, None) => self.plan.globals.get(name).cloned(),
+        };
+        self.settings.args.extend(value.map(|value| (name.to_owned(), value)));
+        Ok(())
+    }
+
+    fn command(&self, command: &Command) -> Vec<String> {
+        match command {
+            Command::Exec(words) => words.clone(),
+            Command::Script(script) => {
+                vec![join(SCRIPT_DIR, &script.name.replace(['/', '.'], "_"))]
+            }
+            Command::Shell(text) => {
+                let usual = || vec!["/bin/sh".to_owned(), "-c".to_owned()];
+                [self.settings.shell.clone().unwrap_or_else(usual), vec![text.clone()]].concat()
+            }
+        }
+    }
+
+    fn copy(&self, copy: &WrittenCopy) -> Result<Copy> {
+        let patterns = copy.paths.iter().map(|word| self.word(word)).collect::<Result<Vec<_>>>()?;
+        patterns.iter().try_for_each(|path| refuse_url(copy, path))?;
+        let mut sources = Vec::new();
+        if !patterns.is_empty() {
+            sources.push(match &copy.from {
+                Some(from) => {
+                    Source::Other { from: self.plan.origin(from, self.position)?, patterns }
+                }
+                None => Source::Context { patterns, unpacks: copy.unpacks },
+            });
+        }
+        for heredoc in &copy.heredocs {
+            let text = match heredoc.expands {
+                true => self.expand(&heredoc.body, Syntax::Document)?,
+                false => heredoc.body.clone(),
+            };
+            sources.push(Source::Text { name: heredoc.name.clone(), text });
+        }
+        let written = self.word(&copy.destination)?;
+        let is_directory = matches!(written.rsplit('/').next(), Some("" | "." | ".."))
+            || copy.paths.len() + copy.heredocs.len() > 1;
+        let mut destination = join(self.workdir(), &written);
+        if is_directory && destination != "/" {
+            destination.push('/');
+        }
+        let option = |word: &Option<String>| {
+            let value = word.as_ref().map(|word| self.word(word)).transpose()?;
+            Ok(value.filter(|value| !value.is_empty()))
+        };
+        let mode = option(&copy.mode)?.map(|mode| mode.parse().map_err(Error::new)).transpose()?;
+        Ok(Copy {
+            sources,
+            destination,
+            owner: option(&copy.owner)?,
+            mode: mode.unwrap_or_default(),
+        })
+    }
+}

@@ -1,0 +1,143 @@
+//! Making a bundle of the guest's own files, for `COPY --from` and bind mounts.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use aenv_types::build::glob;
+use aenv_types::build::guest::XATTR_PREFIX;
+use rustix::fs as sys;
+use tar::{Builder, EntryType, Header, HeaderMode};
+
+use super::At;
+use crate::wire::{Code, Fault};
+
+/// The most that Linux lists for one file, and keeps in one attribute.
+const XATTR_BYTES: usize = 64 << 10;
+
+/// Each name that was matched, and the file that it leads to.
+pub struct Sources(Vec<(PathBuf, PathBuf)>);
+
+impl Sources {
+    pub fn find(patterns: &[String]) -> Result<Self, Fault> {
+        let mut sources = Vec::new();
+        for pattern in patterns {
+            let found = matching(pattern);
+            if found.is_empty() && !glob::is_pattern(pattern) {
+                return Err(Fault::new(Code::NotFound, format!("'{pattern}' does not exist")));
+            }
+            for path in found {
+                let name = path.file_name().unwrap_or_default().into();
+                sources.push((name, fs::canonicalize(&path).unwrap_or(path)));
+            }
+        }
+        Ok(Self(sources))
+    }
+
+    pub fn write(self, out: &mut dyn Write) -> io::Result<()> {
+        let device = fs::metadata("/")?.dev();
+        let (links, buffer) = (HashMap::new(), vec![0; 2 * XATTR_BYTES]);
+        let mut packer = Packer { tar: Builder::new(out), device, links, buffer };
+        if self.0.len() > 1 || self.0.iter().any(|(_, path)| path.is_dir()) {
+            packer.tar.append_dir(".", "/")?;
+        }
+        for (name, path) in &self.0 {
+            let added = if path.is_dir() {
+                packer.add_contents(Path::new(""), path)
+            } else {
+                packer.add(name, path)
+            };
+            added.at("read", path).map_err(io::Error::other)?;
+        }
+        packer.tar.finish()
+    }
+}
+
+fn matching(pattern: &str) -> Vec<PathBuf> {
+    let mut paths = vec![PathBuf::from("/")];
+    for part in pattern.split('/').filter(|part| !part.is_empty()) {
+        let inside = |directory: PathBuf| {
+            let exact = directory.join(part);
+            if exact.symlink_metadata().is_ok() {
+                return vec![exact];
+            }
+            let mut found = children(&directory).unwrap_or_default();
+            found.retain(|name| glob::matches(part, &name.to_string_lossy()));
+            found.into_iter().map(|name| directory.join(name)).collect()
+        };
+        paths = paths.into_iter().flat_map(inside).collect();
+    }
+    paths
+}
+
+fn children(directory: &Path) -> io::Result<Vec<PathBuf>> {
+    let names = fs::read_dir(directory)?.map(|entry| Ok(PathBuf::from(entry?.file_name())));
+    let mut names = names.collect::<io::Result<Vec<_>>>()?;
+    names.retain(|name| directory.join(name) != Path::new("/lost+found"));
+    names.sort();
+    Ok(names)
+}
+
+struct Packer<'a> {
+    tar: Builder<&'a mut dyn Write>,
+    /// The disk's. What is mounted on it is not the image's.
+    device: u64,
+    /// The first name of each inode that has several.
+    links: HashMap<u64, PathBuf>,
+    buffer: Vec<u8>,
+}
+
+impl Packer<'_> {
+    fn add_contents(&mut self, name: &Path, directory: &Path) -> io::Result<()> {
+        if fs::metadata(directory)?.dev() != self.device {
+            return Ok(());
+        }
+        let children = children(directory)?;
+        children.iter().try_for_each(|child| self.add(&name.join(child), &directory.join(child)))
+    }
+
+    fn add(&mut self, name: &Path, path: &Path) -> io::Result<()> {
+        let found = path.symlink_metadata()?;
+        if found.file_type().is_socket() || found.dev() != self.device {
+            return Ok(());
+        }
+        let mut header = Header::new_gnu();
+        header.set_metadata_in_mode(&found, HeaderMode::Complete);
+        if found.is_file() && found.nlink() > 1 {
+            match self.links.entry(found.ino()) {
+                Entry::Occupied(first) if first.get() != name => {
+                    header.set_entry_type(EntryType::Link);
+                    header.set_size(0);
+                    return self.tar.append_link(&mut header, name, first.get());
+                }
+                first => drop(first.or_insert_with(|| name.to_owned())),
+            }
+        }
+        self.add_xattrs(path)?;
+        if found.is_symlink() {
+            return self.tar.append_link(&mut header, name, fs::read_link(path)?);
+        }
+        if found.is_file() {
+            return self.tar.append_data(&mut header, name, File::open(path)?);
+        }
+        header.set_device_major(sys::major(found.rdev()))?;
+        header.set_device_minor(sys::minor(found.rdev()))?;
+        self.tar.append_data(&mut header, name, io::empty())?;
+        if found.is_dir() { self.add_contents(name, path) } else { Ok(()) }
+    }
+
+    fn add_xattrs(&mut self, path: &Path) -> io::Result<()> {
+        let (names, value) = self.buffer.split_at_mut(XATTR_BYTES);
+        let length = sys::llistxattr(path, &mut *names)?;
+        let mut records = Vec::new();
+        for name in names[..length].split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
+            let length = sys::lgetxattr(path, name, &mut *value)?;
+            let key = format!("{XATTR_PREFIX}{}", String::from_utf8_lossy(name));
+            records.push((key, value[..length].to_vec()));
+        }
+        self.tar.append_pax_extensions(records.iter().map(|(key, value)| (&**key, &**value)))
+    }
+}

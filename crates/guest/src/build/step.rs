@@ -1,0 +1,138 @@
+//! Before and after a `RUN`. One guest runs many steps, and only the disk may outlast each.
+
+use std::ffi::CString;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use aenv_types::build::guest::{CACHES_DIR, Entered, MountSource, STAGING_DIR, StepMount};
+use rustix::mount::{self, MountFlags, UnmountFlags};
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::At;
+use crate::accounts::Accounts;
+use crate::wire::{Code, Fault};
+
+const KILL_PATIENCE: Duration = Duration::from_secs(60);
+/// In the flags of `/proc/PID/stat`.
+const KERNEL_THREAD: u64 = 0x0020_0000;
+
+pub fn enter(user: &str, workdir: Option<&str>, mounts: &[StepMount]) -> Result<Entered, Fault> {
+    if Accounts::read(Path::new("/")).find(user).is_none() {
+        let message = format!("invalid username: '{user}' does not exist");
+        return Err(Fault::new(Code::Unauthenticated, message));
+    }
+    if let Some(workdir) = workdir {
+        fs::create_dir_all(workdir).at("make the working directory", workdir)?;
+    }
+    let before = mount_table()?.into_iter().map(|(id, _)| id);
+    let mut entered = Entered { mounts: before.collect(), made: Vec::new() };
+    for mount in mounts {
+        attach(mount, &mut entered.made).at("mount", &mount.target)?;
+    }
+    Ok(entered)
+}
+
+fn attach(mount: &StepMount, made: &mut Vec<String>) -> std::io::Result<()> {
+    let target = Path::new(&mount.target);
+    let source = match &mount.source {
+        MountSource::Placed(path) => PathBuf::from(path),
+        MountSource::Cache { name, mode, uid, gid } => {
+            let path = Path::new(CACHES_DIR).join(name);
+            if fs::create_dir(&path).is_ok() {
+                chown(&path, Some(*uid), Some(*gid))?;
+                fs::set_permissions(&path, Permissions::from_mode(*mode))?;
+            }
+            path
+        }
+        MountSource::Memory { size } => {
+            make_mount_point(target, true, made)?;
+            let options = CString::new(format!("size={}", size.as_deref().unwrap_or("50%")))?;
+            return Ok(mount::mount("tmpfs", target, "tmpfs", MountFlags::empty(), &*options)?);
+        }
+    };
+    make_mount_point(target, source.is_dir(), made)?;
+    mount::mount_bind(&source, target)?;
+    if !mount.writable {
+        mount::mount_remount(target, MountFlags::BIND | MountFlags::RDONLY, "")?;
+    }
+    Ok(())
+}
+
+fn make_mount_point(target: &Path, is_dir: bool, made: &mut Vec<String>) -> std::io::Result<()> {
+    let missing: Vec<_> = target.ancestors().take_while(|path| !path.exists()).collect();
+    for path in missing.into_iter().rev() {
+        if path == target && !is_dir { fs::write(path, "") } else { fs::create_dir(path) }?;
+        made.push(path.to_string_lossy().into_owned());
+    }
+    Ok(())
+}
+
+pub fn leave(entered: &Entered) -> Result<(), Fault> {
+    end_processes()?;
+    let added = |table: Vec<(u32, String)>| {
+        table.into_iter().rev().filter(|(id, _)| !entered.mounts.contains(id))
+    };
+    for (_, path) in added(mount_table()?) {
+        // One that went with its parent fails here, and one that stays is found below.
+        let _ = mount::unmount(&path, UnmountFlags::DETACH);
+    }
+    if let Some((_, path)) = added(mount_table()?).next() {
+        return Err(Fault::new(Code::Internal, format!("cannot unmount '{path}'")));
+    }
+    for path in entered.made.iter().rev() {
+        // A directory in which the step has put something is the step's.
+        let _ = fs::remove_dir(path).or_else(|_| fs::remove_file(path));
+    }
+    for directory in [STAGING_DIR, "/dev/shm"] {
+        for path in fs::read_dir(directory).into_iter().flatten().flatten().map(|e| e.path()) {
+            fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)).at("remove", &path)?;
+        }
+    }
+    Ok(())
+}
+
+/// Each mount's id and path.
+fn mount_table() -> Result<Vec<(u32, String)>, Fault> {
+    const TABLE: &str = "/proc/self/mountinfo";
+    let escapes = [("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")];
+    let row = |line: &str| {
+        let mut fields = line.split(' ');
+        let (id, path) = (fields.next()?.parse().ok()?, fields.nth(3)?.to_owned());
+        Some((id, escapes.iter().fold(path, |path, (code, c)| path.replace(code, c))))
+    };
+    Ok(String::from_utf8_lossy(&fs::read(TABLE).at("read", TABLE)?)
+        .lines()
+        .filter_map(row)
+        .collect())
+}
+
+fn end_processes() -> Result<(), Fault> {
+    let began = Instant::now();
+    loop {
+        let entries = fs::read_dir("/proc").at("list", "/proc")?.flatten();
+        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let left: Vec<_> = pids.filter(|&pid| is_leftover(pid)).filter_map(Pid::from_raw).collect();
+        if left.is_empty() {
+            return Ok(());
+        }
+        if began.elapsed() > KILL_PATIENCE {
+            return Err(Fault::new(Code::Internal, "a process that the step left will not end"));
+        }
+        for pid in left {
+            let _ = kill_process(pid, Signal::KILL);
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+fn is_leftover(pid: i32) -> bool {
+    if pid == 1 || pid.cast_unsigned() == std::process::id() {
+        return false;
+    }
+    let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+    let stat = String::from_utf8_lossy(&stat);
+    let flags = stat.rsplit_once(") ").and_then(|(_, rest)| rest.split(' ').nth(6)?.parse().ok());
+    flags.is_some_and(|flags: u64| flags & KERNEL_THREAD == 0)
+}

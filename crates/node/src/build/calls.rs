@@ -1,0 +1,113 @@
+//! A build's calls to a guest's agent. The guest may have run anything, so every reply is bounded.
+
+use std::fs::File;
+use std::io::{self, Seek};
+use std::path::Path;
+
+use aenv_types::build::guest::{Call, PATH};
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http_body_util::{BodyExt, Limited, StreamBody};
+use hyper::body::{Frame, Incoming};
+use hyper::{Request, StatusCode};
+use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
+use tokio_util::io::ReaderStream;
+
+use super::{ArchiveError, StepError};
+use crate::AgentError;
+use crate::guest::Guest;
+
+const MOST_REPLY_BYTES: usize = 1 << 20;
+const CHUNK_BYTES: usize = 256 << 10;
+
+#[derive(Debug)]
+pub(super) enum Bundle {
+    /// Secrets travel so, and never touch the host's disk.
+    InMemory(Vec<u8>),
+    Spooled(File),
+}
+
+fn failed(error: &dyn std::error::Error) -> StepError {
+    AgentError::Failed(aenv_types::causes(error)).into()
+}
+
+async fn send(guest: &Guest, call: &Call, bundle: Option<Bundle>) -> Result<Incoming, StepError> {
+    let mut start = format!("{}\n", json!(call)).into_bytes();
+    let rest = match bundle {
+        Some(Bundle::Spooled(file)) => {
+            Some(ReaderStream::with_capacity(tokio::fs::File::from(file), CHUNK_BYTES))
+        }
+        Some(Bundle::InMemory(bytes)) => {
+            start.extend(bytes);
+            None
+        }
+        None => None,
+    };
+    let chunks = stream::iter([Ok(Bytes::from(start))]).chain(stream::iter(rest).flatten());
+    let body = StreamBody::new(chunks.map_ok(Frame::data).err_into()).boxed_unsync();
+    let request = Request::post(PATH).body(body).map_err(|error| failed(&error))?;
+    let reply = guest.route().send_to_agent(request).await.map_err(|error| failed(&error))?;
+    let (head, body) = reply.into_parts();
+    if head.status.is_success() {
+        return Ok(body);
+    }
+    let fault = read_json(body).await?;
+    let message = fault["message"].as_str().unwrap_or_default().chars();
+    let message = message.filter(|c| !c.is_control()).take(2000).collect();
+    let unknown_user = head.status == StatusCode::UNAUTHORIZED;
+    Err(if unknown_user { StepError::UnknownUser(message) } else { StepError::Refused(message) })
+}
+
+async fn read_json(body: Incoming) -> Result<Value, StepError> {
+    let body = Limited::new(body, MOST_REPLY_BYTES).collect().await.map_err(|e| failed(&*e))?;
+    serde_json::from_slice(&body.to_bytes()).map_err(|error| failed(&error))
+}
+
+/// A dead guest closes no connection.
+async fn while_alive<T>(
+    guest: &Guest,
+    work: impl Future<Output = Result<T, StepError>>,
+) -> Result<T, StepError> {
+    tokio::select! {
+        biased;
+        end = guest.stopped() => Err(AgentError::Ended(end).into()),
+        result = work => result,
+    }
+}
+
+pub(super) async fn call(
+    guest: &Guest,
+    call: Call,
+    bundle: Option<Bundle>,
+) -> Result<Value, StepError> {
+    while_alive(guest, async { read_json(send(guest, &call, bundle).await?).await }).await
+}
+
+/// The bundle of a guest's own files. The host passes it on without reading it.
+pub(super) async fn pack(
+    guest: &Guest,
+    patterns: &[String],
+    most_bytes: u64,
+    scratch: &Path,
+) -> Result<Bundle, StepError> {
+    let spool = |error: io::Error| StepError::from(ArchiveError::Spool(error));
+    while_alive(guest, async {
+        let mut body = send(guest, &Call::Pack(patterns.to_vec()), None).await?;
+        let mut file = tokio::fs::File::from(tempfile::tempfile_in(scratch).map_err(spool)?);
+        let mut size = 0;
+        while let Some(frame) = body.frame().await {
+            let bytes = frame.map_err(|error| failed(&error))?.into_data().unwrap_or_default();
+            size += bytes.len() as u64;
+            if size > most_bytes {
+                return Err(ArchiveError::TooLarge.into());
+            }
+            file.write_all(&bytes).await.map_err(spool)?;
+        }
+        file.flush().await.map_err(spool)?;
+        let mut file = file.into_std().await;
+        file.rewind().map_err(spool)?;
+        Ok(Bundle::Spooled(file))
+    })
+    .await
+}

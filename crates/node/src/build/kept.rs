@@ -1,0 +1,51 @@
+//! Things that are kept for an hour after their last use.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+const KEPT_FOR: Duration = Duration::from_secs(3600);
+
+type Entries<K, V> = Mutex<HashMap<K, (Instant, V)>>;
+
+#[derive(Debug)]
+pub(super) struct Kept<K, V>(Arc<Entries<K, V>>);
+
+impl<K, V> Default for Kept<K, V> {
+    fn default() -> Self {
+        Self(Arc::default())
+    }
+}
+
+fn lock<K, V>(entries: &Entries<K, V>) -> MutexGuard<'_, HashMap<K, (Instant, V)>> {
+    entries.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl<K: Eq + Hash + Clone + Send + 'static, V: Clone + Send + 'static> Kept<K, V> {
+    pub fn insert(&self, key: K, value: V) {
+        let until = Instant::now() + KEPT_FOR;
+        lock(&self.0).insert(key.clone(), (until, value));
+        let entries = Arc::downgrade(&self.0);
+        tokio::spawn(async move {
+            tokio::time::sleep_until(until).await;
+            let Some(entries) = entries.upgrade() else { return };
+            let mut entries = lock(&entries);
+            if entries.get(&key).is_some_and(|(latest, _)| *latest == until) {
+                entries.remove(&key);
+            }
+        });
+    }
+
+    pub fn touch(&self, key: &K) -> Option<V> {
+        let value = lock(&self.0).get(key)?.1.clone();
+        self.insert(key.clone(), value.clone());
+        Some(value)
+    }
+
+    pub fn remove(&self, unwanted: impl Fn(&K) -> bool) {
+        lock(&self.0).retain(|key, _| !unwanted(key));
+    }
+}

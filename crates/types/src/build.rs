@@ -1,1 +1,0 @@
-//! Building a template: the request, and what answers it.

@@ -1,0 +1,124 @@
+//! Building a template from a Dockerfile: the request, and what is told of its progress.
+
+pub mod glob;
+pub mod guest;
+mod mode;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::mode::{InvalidMode, ModeChange};
+use crate::pull::Credentials;
+use crate::{BuildId, TemplateId, Time};
+
+/// POST a [`BuildRequest`]; answers a [`Started`]. Under `/ID`, GET with `?from=N` waits for news
+/// and answers a [`Progress`], and DELETE cancels.
+pub const BUILDS_PATH: &str = "/aenv/v1/builds";
+/// Under `/DIGEST`, GET answers 204 if the server has that context, and PUT sends it as a tar.
+pub const CONTEXTS_PATH: &str = "/aenv/v1/contexts";
+
+/// The most that the files of a context, or of an archive in one, may hold together.
+pub const MOST_CONTEXT_BYTES: u64 = 16 << 30;
+pub const MOST_CONTEXT_FILES: usize = 500_000;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct BuildRequest {
+    /// The template's name, with `:tag` or without.
+    pub name: String,
+    pub dockerfile: String,
+    /// The digest under which the context was sent.
+    pub context: Option<String>,
+    pub args: BTreeMap<String, String>,
+    pub target: Option<String>,
+    pub no_cache: bool,
+    pub secrets: BTreeMap<String, Secret>,
+    /// By the registry's host.
+    pub logins: BTreeMap<String, Credentials>,
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<u32>,
+    /// In place of `ENTRYPOINT` and `CMD`. An empty one starts nothing.
+    pub start_command: Option<String>,
+    pub ready_command: Option<String>,
+    /// Leaves the template's memory to be captured when the first sandbox starts from it.
+    pub lazy: bool,
+    /// What lists show as the template's origin.
+    pub source: Option<String>,
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Secret(pub Vec<u8>);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Started {
+    pub template: TemplateId,
+    pub build: BuildId,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    pub state: State,
+    /// The build has ended once it says so and no more of these come.
+    pub lines: Vec<LogLine>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// It has an id, and its steps have not come yet.
+    Waiting,
+    Building,
+    Ready(Tally),
+    Failed(Failure),
+}
+
+impl State {
+    pub fn is_final(&self) -> bool {
+        matches!(self, Self::Ready(_) | Self::Failed(_))
+    }
+}
+
+/// The work that a build did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tally {
+    pub steps_run: u32,
+    pub steps_cached: u32,
+    pub boots: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    pub message: String,
+    pub hint: Option<String>,
+    /// A Dockerfile's line, or for E2B's API `base`, `finalize` or the number of a step.
+    pub step: Option<String>,
+    /// The last lines that the failing command wrote.
+    pub output: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogLine {
+    pub time: Time,
+    pub kind: LogKind,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LogKind {
+    /// A step begins.
+    Step,
+    /// What the builder does for it.
+    Note,
+    /// What its command wrote.
+    Output,
+    Warning,
+}

@@ -1,0 +1,4 @@
+#!/bin/sh
+set -eux
+test "$(id -un) $(./answer)" = "user 42"
+make -q answer

@@ -1,0 +1,2 @@
+answer: answer.c
+	$(CC) -o $@ $<

@@ -1,0 +1,3 @@
+int puts(const char *);
+
+int main(void) { return puts("42") < 0; }

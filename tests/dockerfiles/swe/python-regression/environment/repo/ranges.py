@@ -1,0 +1,2 @@
+def inclusive(low, high):
+    return list(range(low, high))

@@ -1,0 +1,3 @@
+FROM ubuntu:22.04
+USER agent
+WORKDIR /home/agent

@@ -1,0 +1,3 @@
+FROM ubuntu:22.04
+WORKDIR /app
+COPY numbers.txt .
