@@ -67,9 +67,9 @@ struct Following {
 async fn follow_build(
     State(api): Shared,
     Path(id): Path<String>,
-    Query(Following { from }): Query<Following>,
+    Query(following): Query<Following>,
 ) -> Result<Json<Progress>> {
-    Ok(Json(api.control.build_progress(&id, (from.unwrap_or(0), MOST_LINES), true).await?.1))
+    Ok(Json(api.control.build_progress(&id, (following.from.unwrap_or(0), MOST_LINES), true).await?.1))
 }
 
 /// Cancel a build of either kind, unless it has ended.

@@ -3,7 +3,7 @@
 use std::fs;
 
 use aenv_client::StatusCode;
-use aenv_harness::{Server, Shell, eventually};
+use aenv_harness::{Seed, Server, Shell, eventually};
 use aenv_types::build::{BuildRequest, Secret, Tally};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
@@ -21,7 +21,7 @@ fn total(tallies: impl IntoIterator<Item = Tally>) -> [u32; 3] {
 
 #[tokio::test]
 async fn a_step_runs_once_however_many_builds_want_it() {
-    let server = Server::start().await;
+    let server = Server::with(Seed::Tiny, &["--pool-memory", "0"]).await;
     let before = server.blobs();
     let first =
         BuildRequest { lazy: false, ..request("app", &format!("{SHARED}RUN echo 1 > /last")) };
