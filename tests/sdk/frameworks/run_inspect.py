@@ -20,7 +20,9 @@ def multiply():
         await sandbox().write_file("/work/mine", "$(($(cat factor) * $(cat /work/number)))")
         result = await sandbox().exec(["bash", "-c", 'eval "echo $(cat mine)" > answer'])
         assert result.success, result.stderr
-        state.output = ModelOutput.from_content("sandbox", await sandbox().read_file("/work/answer"))
+        state.output = ModelOutput.from_content(
+            "sandbox", await sandbox().read_file("/work/answer")
+        )
         return state
 
     return solve

@@ -33,6 +33,8 @@ struct Snapshot {
     created_at: Time,
     /// False if it has only a disk.
     memory: bool,
+    /// How safe it is: `written`, `synced`, `stored` or `torn`.
+    level: &'static str,
 }
 
 impl Snapshot {
@@ -42,6 +44,7 @@ impl Snapshot {
             names: build.name.iter().map(|_| full_name(build)).collect(),
             sandbox_id: build.source.clone(),
             created_at: build.created_at,
+            level: build.snapshot.level.name(),
             memory: build.snapshot.manifest.memory.is_some(),
         }
     }

@@ -22,7 +22,7 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(find_alias))
 }
 
-/// A template, and its newest build. `image` and `tags` are aenv's own.
+/// A template, and its newest build. `image`, `tags` and `level` are aenv's own.
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Template {
@@ -51,6 +51,8 @@ pub(super) struct Template {
     build_status: &'static str,
     image: String,
     tags: Vec<String>,
+    /// How safe it is: `written`, `synced`, `stored` or `torn`.
+    level: &'static str,
 }
 
 impl Template {
@@ -74,6 +76,7 @@ impl Template {
             build_count: builds.len(),
             envd_version: ENVD_VERSION,
             build_status: "ready",
+            level: newest.snapshot.level.name(),
             image: newest.source.clone(),
             tags: builds.iter().map(|build| build.tag.clone()).collect(),
         })

@@ -86,10 +86,14 @@ pub async fn run(
             let dir = file.parent().unwrap_or(&file).to_owned();
             let task = Task::read(dir, file.clone(), request).await?;
             if task.request.source.as_deref().is_some_and(|source| built.contains(source)) {
+                task.reach(client, args.wait, interrupted).await?;
                 return Ok(json!({"status": "unchanged"}));
             }
             Ok(match task.build(client, interrupted, |_| {}).await? {
-                Ok((build, tally)) => json!({"status": "built", "build": build, "work": tally}),
+                Ok((build, tally)) => {
+                    task.reach(client, args.wait, interrupted).await?;
+                    json!({"status": "built", "build": build, "work": tally})
+                }
                 Err(why) => json!({"status": "failed", "error": why.message, "hint": why.hint, "output": why.output}),
             })
         };

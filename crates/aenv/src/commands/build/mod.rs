@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use aenv_client::Client;
 use aenv_types::build::{BuildRequest, LogKind, LogLine, Secret};
+use aenv_types::storage::Level;
 use anyhow::{Context, Result, bail};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
@@ -59,6 +60,9 @@ pub struct Args {
     /// Leave the template's memory to be captured when its first sandbox starts
     #[arg(long)]
     lazy: bool,
+    /// Return only once the template is `synced`, or `stored` in the shared store
+    #[arg(long, value_name = "LEVEL")]
+    wait: Option<Level>,
     /// Of many tasks, how many to have under way
     #[arg(short, long, default_value_t = 8, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     jobs: u16,
@@ -121,6 +125,9 @@ pub async fn run(client: &Client, args: Args, global: &Global) -> Result<()> {
         let message = format!("{} is not a directory", args.dir.display());
         return Err(hinted(message, "give the context, and name a Dockerfile with -f"));
     }
+    if let Some(level) = args.wait {
+        client.check_level(level).await?;
+    }
     let interrupted = interruption()?;
     let Some(file) = args.file.clone().or_else(|| task::dockerfile_in(&args.dir)) else {
         return many::run(client, &args, &interrupted, global).await;
@@ -137,6 +144,7 @@ pub async fn run(client: &Client, args: Args, global: &Global) -> Result<()> {
         failure.output.iter().for_each(|line| print::note(format_args!("  ! {}", plain(line))));
         task::error_of(failure).context(format!("cannot build `{name}`"))
     })?;
+    task.reach(client, args.wait, &interrupted).await?;
     print::note(format_args!(
         "the template `{name}` is ready: {} steps run, {} cached",
         tally.steps_run, tally.steps_cached

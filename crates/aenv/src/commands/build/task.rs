@@ -8,6 +8,7 @@ use aenv_client::Client;
 use aenv_dockerfile::{Dockerfile, Plan, decode};
 use aenv_image::{Source, docker_credentials};
 use aenv_types::build::{BuildRequest, Failure, LogLine, Tally};
+use aenv_types::storage::Level;
 use aenv_types::{BuildId, causes};
 use anyhow::{Context as _, Result, anyhow};
 use serde_json::json;
@@ -103,6 +104,17 @@ impl Task {
                 Err(anyhow!("the build was cancelled"))
             }
         }
+    }
+
+    pub async fn reach(
+        &self,
+        client: &Client,
+        level: Option<Level>,
+        interrupted: &CancellationToken,
+    ) -> Result<()> {
+        let Some(level) = level else { return Ok(()) };
+        let reached = interrupted.run_until_cancelled(client.wait_for(&self.request.name, level));
+        Ok(reached.await.context("interrupted")?.map(drop)?)
     }
 
     async fn send_context(&self, client: &Client) -> Result<()> {
