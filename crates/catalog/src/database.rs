@@ -34,6 +34,15 @@ pub enum CatalogError {
     Damaged { id: String, reason: String },
 }
 
+impl CatalogError {
+    /// Its disk has no room for the change.
+    pub fn is_full(&self) -> bool {
+        const SQLITE_FULL: &str = "13";
+        let Self::Database(sqlx::Error::Database(error)) = self else { return false };
+        error.code().is_some_and(|code| code == SQLITE_FULL)
+    }
+}
+
 pub(crate) type Result<T> = std::result::Result<T, CatalogError>;
 pub(crate) type Tx = Transaction<'static, Sqlite>;
 

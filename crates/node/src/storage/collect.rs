@@ -43,6 +43,7 @@ impl Node {
         let (keeper, depot) = (&self.parts.keeper, &self.parts.keeper.depot);
         let expired = self.expire().await?;
 
+        self.drop_build_cache().await;
         self.settled().await;
         keeper.finished().await;
         // A merge holds its run.

@@ -38,6 +38,7 @@ impl Failure {
     pub fn is_full(&self) -> bool {
         match self {
             Self::NoRoom(_) => true,
+            Self::Catalog(error) => error.is_full(),
             Self::Io(error) => error.kind() == io::ErrorKind::StorageFull,
             _ => self.fault() == Some(Fault::Full),
         }

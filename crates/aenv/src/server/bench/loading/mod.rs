@@ -17,7 +17,7 @@ use serde_json::json;
 use self::proxy::Proxy;
 use self::report::{Cost, Report, Round};
 use self::scratch::Scratch;
-use super::COMMAND;
+use super::rig::COMMAND;
 use crate::Global;
 use crate::data_dir::DataDir;
 use crate::failure::hinted;
