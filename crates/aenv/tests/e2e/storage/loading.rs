@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::process::Command;
 
-use aenv_harness::{Image, cache};
+use aenv_harness::registry::ADDRESS;
+use aenv_harness::{Image, Registry, cache};
 
 use super::*;
 
@@ -28,6 +29,23 @@ async fn minio_prefetch_takes_a_fraction_of_the_requests() {
     let requests = |mode: &str| report[mode]["first_result"]["requests"].as_u64().unwrap();
     assert!(3 * requests("with_prefetch") <= requests("without_prefetch"));
     assert_eq!(store.blobs().len(), 0);
+}
+
+/// Pushes the template as an overlaybd image, and measures loading that.
+async fn bench_from_registry(mut server: Server, template: &str, args: &[&str]) -> Value {
+    let _registry = Registry::start().await;
+    let image = format!("{ADDRESS}/measured:overlaybd");
+    aenv(&server, &["push", template, &image]);
+    server.stop();
+    bench(&server, &[&["--image", &image], args].concat())
+}
+
+#[tokio::test]
+async fn the_benchmark_also_loads_from_a_registry() {
+    let args = ["--samples", "1", "--command", "md5sum /bin/workload"];
+    let report = bench_from_registry(Server::start().await, "tiny", &args).await;
+    let fetched = |until: &str| report["without_prefetch"][until]["fetched_bytes"].as_u64();
+    assert!(fetched("first_result") < fetched("command"));
 }
 
 /// `base`, and above it over 2 GiB of this machine's own programs and libraries.
@@ -66,4 +84,13 @@ async fn minio_python_runs_from_a_2_gib_image_in_s3_after_fetching_under_5_perce
         &server,
         &["--store", store.location(), "--image", &large_image(dir.path())],
     ));
+}
+
+#[tokio::test]
+#[ignore = "long: it converts and pushes 2 GiB"]
+async fn python_runs_from_a_2_gib_image_in_a_registry_after_fetching_under_5_percent() {
+    let server = Server::with(Seed::Base, &[]).await;
+    let dir = tempfile::tempdir().unwrap();
+    aenv(&server, &["pull", &large_image(dir.path()), "--name", "large"]);
+    assert_fetches_little(&bench_from_registry(server, "large", &[]).await);
 }
