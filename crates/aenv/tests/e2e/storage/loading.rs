@@ -48,13 +48,14 @@ async fn the_benchmark_also_loads_from_a_registry() {
     assert!(fetched("first_result") < fetched("command"));
 }
 
-/// `base`, and above it over 2 GiB of this machine's own programs and libraries.
+/// `base`, filled up to 2 GiB with this machine's own programs and libraries.
 fn large_image(dir: &Path) -> String {
     let script = r#"
         set -e
         cp -rL "$1" layout
+        base=$(gzip -dc "$(ls -S layout/blobs/sha256/* | head -1)" | wc -c)
         find /usr/bin /usr/include /usr/share /usr/lib -type f -size -64M -printf '%s %p\n' |
-            awk '(total += $1) <= 2^31 { sub(/^[0-9]+ \//, ""); print }' |
+            awk -v total="$base" '(total += $1) <= 2^31 { sub(/^[0-9]+ \//, ""); print }' |
             tar -C / --transform 's,^,opt/host/,' -cf files.tar --verbatim-files-from -T -
         umoci raw add-layer --image "layout:$(umoci list --layout layout)" --tag large files.tar
         rm files.tar"#;
