@@ -72,6 +72,7 @@ impl Node {
         if let Some(layer) = catalog.reuse_layer(key, &hold.holder).await? {
             return Ok(layer);
         }
+        self.parts.check_room()?;
         let layer = make.await?;
         let remembered = async {
             // Later pulls build on it without looking, so it must be whole after a loss of power.

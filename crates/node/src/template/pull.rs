@@ -10,6 +10,7 @@ use aenv_image::{
 use aenv_types::pull::{Credentials, PullEvent, PullLayer};
 use aenv_types::{BlobId, Defaults, Machine, Manifest, Startup};
 
+use crate::storage::NoRoom;
 use crate::{CapacityError, Hold, Node, PrepareError};
 
 pub type Report = Arc<dyn Fn(PullEvent) + Send + Sync>;
@@ -50,6 +51,8 @@ pub enum PullError {
     #[error(transparent)]
     Prepare(#[from] PrepareError),
     #[error(transparent)]
+    NoRoom(#[from] NoRoom),
+    #[error(transparent)]
     Catalog(#[from] CatalogError),
     #[error("a disk has at most 8 TiB")]
     DiskTooLarge,
@@ -72,6 +75,7 @@ impl PullError {
             Self::Fetch(error) => error.hint(),
             Self::Convert(error) => error.hint(),
             Self::OwnSize(_) => Some("pull it without `--disk`".to_owned()),
+            Self::NoRoom(_) => Some(NoRoom::HINT.to_owned()),
             _ => None,
         }
     }

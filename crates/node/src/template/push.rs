@@ -7,6 +7,7 @@ use aenv_types::pull::Credentials;
 use aenv_types::{BlobId, Manifest};
 
 use crate::guest::{Guest, Start};
+use crate::storage::NoRoom;
 use crate::{CaptureError, End, Hold, Node, PrepareError, RestoreError};
 
 /// A snapshot, and the image to make of it.
@@ -38,6 +39,8 @@ pub enum PushError {
     #[error(transparent)]
     Prepare(#[from] PrepareError),
     #[error(transparent)]
+    NoRoom(#[from] NoRoom),
+    #[error(transparent)]
     Catalog(#[from] CatalogError),
 }
 
@@ -49,6 +52,7 @@ impl PushError {
             Self::NotItsImage => {
                 Some("`aenv pull --plain` that image, or push without `--referrer`".to_owned())
             }
+            Self::NoRoom(_) => Some(NoRoom::HINT.to_owned()),
             _ => None,
         }
     }
@@ -69,6 +73,7 @@ impl Node {
         if !config.catalog.hold_snapshot(&hold.holder, &snapshot.id).await? {
             return Err(PrepareError::Gone.into());
         }
+        self.parts.check_room()?;
         let mut options = self.pull_options(credentials, true);
         // A mirror may be behind on what the tag means.
         options.registries.mirrors.clear();

@@ -7,11 +7,12 @@ use std::{fs, io};
 
 use aenv_client::{Client, Error};
 use aenv_types::pull::{PullEvent, PullRequest};
+use aenv_types::storage::Level;
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
-use super::{Args, with_login};
+use super::{Args, reach, with_login};
 use crate::Global;
 use crate::commands::{explain, print};
 use crate::failure::{self, hinted};
@@ -19,7 +20,13 @@ use crate::failure::{self, hinted};
 /// How many of the failed lines the last error lists.
 const MOST_LISTED: usize = 20;
 
-pub async fn pull_all(client: &Client, file: &Path, args: &Args, global: &Global) -> Result<()> {
+pub async fn pull_all(
+    client: &Client,
+    file: &Path,
+    args: &Args,
+    level: Option<Level>,
+    global: &Global,
+) -> Result<()> {
     let text = if file == Path::new("-") {
         io::read_to_string(io::stdin())
     } else {
@@ -34,8 +41,8 @@ pub async fn pull_all(client: &Client, file: &Path, args: &Args, global: &Global
             "write `REF [NAME]` on each line",
         ));
     }
-    let pulls =
-        stream::iter(requests).map(async |(line, request)| (line, pull(client, request).await));
+    let pulls = stream::iter(requests)
+        .map(async |(line, request)| (line, pull(client, request, level).await));
     let mut pulls = pulls.buffer_unordered(args.jobs.get()).enumerate();
     let mut failed = Vec::new();
     while let Some((done, (line, outcome))) = pulls.next().await {
@@ -65,11 +72,16 @@ fn is_general(error: &Error) -> bool {
 }
 
 /// Also says whether its template was there already.
-async fn pull(client: &Client, request: Result<PullRequest>) -> Result<(PullRequest, bool)> {
+async fn pull(
+    client: &Client,
+    request: Result<PullRequest>,
+    level: Option<Level>,
+) -> Result<(PullRequest, bool)> {
     // A credential helper blocks, and its login may be good for minutes only.
     let request = tokio::task::spawn_blocking(|| with_login(request?)).await??;
     let mut was_there = false;
     client.pull(&request, |event| was_there |= *event == PullEvent::Kept).await?;
+    reach(client, &request.name, level).await?;
     Ok((request, was_there))
 }
 

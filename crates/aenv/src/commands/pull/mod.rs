@@ -9,12 +9,14 @@ use std::path::PathBuf;
 use aenv_client::Client;
 use aenv_image::{Credentials, Source, docker_credentials};
 use aenv_types::pull::PullRequest;
+use aenv_types::storage::Level;
 use aenv_types::{Startup, causes};
 use anyhow::{Context, Result, anyhow};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use self::progress::Progress;
+use super::wait::Wait;
 use super::{explain, print};
 use crate::Global;
 use crate::failure::hinted;
@@ -56,6 +58,8 @@ pub struct Args {
     /// Convert the image's own layers, even if the registry has an overlaybd version of it
     #[arg(long)]
     plain: bool,
+    #[command(flatten)]
+    wait: Wait,
 }
 
 impl Args {
@@ -72,13 +76,21 @@ impl Args {
 }
 
 pub async fn run(client: &Client, args: Args, global: &Global) -> Result<()> {
+    let level = args.wait.checked(client).await?;
     if let Some(file) = &args.file {
-        return list::pull_all(client, file, &args, global).await;
+        return list::pull_all(client, file, &args, level, global).await;
     }
     let image = args.image.as_deref().unwrap_or_default();
     let request = with_login(args.request(image, args.name.as_deref())?)?;
     pull(client, &request).await?;
-    print::plain(global, &request.name, &json!({"name": request.name}))
+    print::plain(global, &request.name, &json!({"name": request.name}))?;
+    reach(client, &request.name, level).await
+}
+
+async fn reach(client: &Client, name: &str, level: Option<Level>) -> Result<()> {
+    let Some(level) = level else { return Ok(()) };
+    let reached = client.wait_for(name, level).await;
+    reached.map(drop).with_context(|| format!("`{name}` is made, but not {level}"))
 }
 
 /// An image, and the size of the template to make of it.

@@ -3,6 +3,7 @@
 use std::fs;
 
 use aenv_harness::{Image, Registry, Seed, Server, Shell, eventually};
+use aenv_types::storage::Level;
 use serde_json::json;
 
 use super::{fails, ok};
@@ -30,7 +31,9 @@ async fn a_list_is_pulled_through_a_mirror_and_again_only_where_it_failed() {
 
     registry.push(&layout, "two");
     fs::write(&list, sound).unwrap();
-    let second = ok(&server, &pull);
+    fails(&server, &[&pull[..], &["--wait", "stored"]].concat(), "--store");
+    let second = ok(&server, &[&pull[..], &["--wait", "synced"]].concat());
+    assert_eq!(server.level("second").await.unwrap().level, Level::Synced);
     assert_eq!(second.result, "first\nsecond");
     assert!(
         second.said.contains("one:1 was pulled before")
