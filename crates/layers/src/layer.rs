@@ -55,6 +55,10 @@ impl<F: Fn(io::Error) -> io::Error + Send + Sync> ReadAt for Explained<F> {
         self.0.size()
     }
 
+    fn table_bytes(&self) -> usize {
+        self.0.table_bytes()
+    }
+
     fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         self.0.read_exact_at(buffer, offset).map_err(&self.1)
     }

@@ -10,6 +10,11 @@ pub trait ReadAt: Send + Sync {
 
     /// Fills all of `buffer`, or fails.
     fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+
+    /// The memory taken by what it keeps in order to find its bytes.
+    fn table_bytes(&self) -> usize {
+        0
+    }
 }
 
 impl ReadAt for Vec<u8> {

@@ -88,7 +88,8 @@ impl Stack {
 
     /// The memory taken by the merged index and the layers' own.
     pub fn index_bytes(&self) -> usize {
-        let own = self.layers.iter().map(|layer| size_of_val(layer.extents()));
+        let own = self.layers.iter();
+        let own = own.map(|layer| size_of_val(layer.extents()) + layer.source.table_bytes());
         size_of_val(&self.runs[..]) + own.sum::<usize>()
     }
 

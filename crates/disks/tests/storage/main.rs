@@ -1,6 +1,5 @@
 //! The daemon's calls about blobs, with a directory as the shared store. These tests need root.
 #![cfg(test)]
-#![expect(clippy::cast_possible_truncation, reason = "the files here are small")]
 
 mod copies;
 #[expect(dead_code, reason = "the daemon's own tests use the rest")]

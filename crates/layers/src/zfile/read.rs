@@ -139,6 +139,10 @@ impl ReadAt for ZFile {
         self.size
     }
 
+    fn table_bytes(&self) -> usize {
+        size_of_val(&self.offsets[..])
+    }
+
     fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         check_bounds(offset, buffer.len() as u64, self.size)?;
         let end = offset + buffer.len() as u64;

@@ -4,10 +4,13 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use aenv_types::BlobId;
+use hashlink::LinkedHashSet;
 use parking_lot::Mutex;
 
 use crate::blob::Opened;
 use crate::{Blob, Stamp, StoreError};
+
+const MOST_GONE: usize = 4096;
 
 #[derive(Debug, Default)]
 pub(super) struct OpenBlobs(Mutex<Known>);
@@ -17,6 +20,8 @@ struct Known {
     blobs: HashMap<BlobId, Weak<Opened>>,
     /// The size at which `blobs` is next cleared of the closed ones.
     prune_at: usize,
+    /// Blobs that traces name and that were found missing, so that no start asks for them again.
+    gone: LinkedHashSet<BlobId>,
 }
 
 impl Known {
@@ -25,6 +30,7 @@ impl Known {
     }
 
     fn insert(&mut self, blob: &Blob) {
+        self.gone.remove(blob.id());
         self.blobs.insert(blob.id().clone(), Arc::downgrade(&blob.0));
         if self.blobs.len() > self.prune_at {
             self.blobs.retain(|_, blob| blob.strong_count() > 0);
@@ -58,6 +64,18 @@ impl OpenBlobs {
             known.insert(&blob);
             blob.clone()
         }))
+    }
+
+    pub(super) fn is_gone(&self, id: &BlobId) -> bool {
+        self.0.lock().gone.contains(id)
+    }
+
+    pub(super) fn note_gone(&self, id: &BlobId) {
+        let gone = &mut self.0.lock().gone;
+        gone.insert(id.clone());
+        if gone.len() > MOST_GONE {
+            gone.pop_front();
+        }
     }
 
     pub(super) fn remove(&self, id: &BlobId) {

@@ -48,8 +48,14 @@ impl Store {
     }
 
     pub(super) fn open_unless_gone(&self, id: &BlobId) -> Result<Option<Blob>, StoreError> {
+        if self.0.open.is_gone(id) {
+            return Ok(None);
+        }
         match self.open_blob(id) {
-            Err(error) if error.fault() == Some(Fault::Missing) => Ok(None),
+            Err(error) if error.fault() == Some(Fault::Missing) => {
+                self.0.open.note_gone(id);
+                Ok(None)
+            }
             blob => blob.map(Some),
         }
     }

@@ -29,7 +29,7 @@ fn a_prefetch_brings_what_a_trace_saw_in_fewer_requests_and_then_costs_none() {
     let (requests, fetched) = rig.cost(|| rig.prefetch(&saved).unwrap());
     assert!(requests <= 63 && (80..=103).contains(&(fetched / CHUNK)), "{requests}, {fetched}");
     assert_eq!(rig.cost(|| touch(&rig.open_blob(&ids[0]).unwrap(), &bytes, used())), (0, 0));
-    assert_eq!(rig.cost(|| rig.prefetch(&saved).unwrap()).1, 0);
+    assert_eq!(rig.cost(|| rig.prefetch(&saved).unwrap()), (0, 0));
 }
 
 #[test]
