@@ -1,5 +1,6 @@
 //! Deleting garbage from the shared store.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use aenv_types::{BlobId, causes};
@@ -41,6 +42,8 @@ impl Depot {
 
     /// The catalog forgets them last, so that the next server finds what this one did not get to.
     pub async fn remove_everywhere(&self, blobs: &[BlobId]) -> Result<()> {
+        // MinIO's answer to a request that names an object twice cannot be parsed.
+        let blobs = Vec::from_iter(BTreeSet::from_iter(blobs.iter().cloned()));
         for blobs in blobs.chunks(BATCH) {
             self.catalog.sync().await?;
             self.disks.remove(blobs).await?;
