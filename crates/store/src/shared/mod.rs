@@ -82,6 +82,10 @@ impl Shared {
     }
 
     pub(crate) fn delete(&self, ids: &[BlobId]) -> Result<(), StoreError> {
+        // MinIO's answer to a request that names an object twice cannot be parsed.
+        let mut ids = ids.to_vec();
+        ids.sort_unstable();
+        ids.dedup();
         let deleted = ids.chunks(DELETES_AT_ONCE).try_for_each(|ids| {
             self.change(|| self.objects.delete(ids.iter().map(name).collect()))
         });

@@ -123,7 +123,7 @@ fn a_real_s3_service_stores_serves_lists_and_deletes_blobs() {
         assert_eq!(fault(&blob, 100 * CHUNK), Fault::Corrupt);
         assert_eq!(rig.verify(&ids[0]).unwrap_err().fault(), Some(Fault::Corrupt));
     }
-    rig.remove_all(&ids[..1])
+    rig.remove_all(&[ids[0].clone(), ids[0].clone()])
         .and(rig.remove_all(&ids[..1]))
         .and(rig.remove_all(&ids[2..]))
         .unwrap();
