@@ -3,6 +3,7 @@
 use std::fmt;
 
 use aenv_catalog::CatalogError;
+use aenv_node::storage::NoRoom;
 use aenv_node::{AgentError, CapacityError, CaptureError, CommandError, PlaceholderError};
 use aenv_node::{PrepareError, RestoreError};
 use aenv_types::causes;
@@ -92,6 +93,7 @@ impl From<CommandError> for Refusal {
             CommandError::Capture(CaptureError::Flush(AgentError::Silent(_))) => {
                 (Kind::Unresponsive, None)
             }
+            CommandError::Catalog(error) if error.is_full() => (Kind::Full, Some(NoRoom::HINT)),
             CommandError::Torn(_)
             | CommandError::Capture(_)
             | CommandError::Catalog(_)
@@ -118,10 +120,10 @@ fn restore_kind(error: &RestoreError) -> Kind {
     match error {
         RestoreError::Capacity(error) => capacity_kind(error),
         RestoreError::Incompatible { .. } => Kind::Conflict,
-        RestoreError::Agent(AgentError::MountPoint(_)) => Kind::Invalid,
+        RestoreError::Agent(AgentError::MountPoint(_) | AgentError::Startup(_)) => Kind::Invalid,
         RestoreError::Agent(AgentError::Silent(_)) => Kind::Unresponsive,
-        RestoreError::Storage(error) if error.is_full() => Kind::Full,
-        RestoreError::Storage(error) if error.is_unavailable() => Kind::Unavailable,
+        error if error.is_full() => Kind::Full,
+        error if error.is_unavailable() => Kind::Unavailable,
         _ => Kind::Fault,
     }
 }

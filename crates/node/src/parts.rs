@@ -58,7 +58,6 @@ pub struct Tuning {
 pub(crate) struct Parts {
     pub config: Config,
     pub keeper: Keeper,
-    #[allow(dead_code, reason = "builds use it")]
     pub builds: crate::build::Builds,
     pub pools: Pools,
     pub metrics: Metrics,

@@ -12,7 +12,7 @@ use crate::metrics::Phases;
 use crate::parts::Parts;
 
 impl Guest {
-    /// Restores a template, and takes it through a start and a command: that faults its pages in,
+    /// Restores a template, and takes it through a start and commands: that faults its pages in,
     /// and has an emulator translate the code. Unless it is `restricted` it has the default policy.
     pub async fn start_ahead(
         parts: &Arc<Parts>,
@@ -28,6 +28,8 @@ impl Guest {
             .then(|| Identity { sandbox: SandboxId::random(), template: TemplateId::random() });
         let warmed = async {
             guest.refresh().await?;
+            // The second run lands on other pages, and takes paths that the first did not.
+            guest.warm_up().await?;
             guest.warm_up().await?;
             guest.refresh().await
         };

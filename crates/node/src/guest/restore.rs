@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_disks::DisksError;
+use aenv_disks::{DisksError, Fault};
 use aenv_net::Link;
 use aenv_types::agent::Identity;
 use aenv_types::network::{Egress, VOLUME_PORT};
@@ -41,6 +41,26 @@ pub enum RestoreError {
     Boot(String),
     #[error(transparent)]
     Agent(#[from] AgentError),
+}
+
+impl RestoreError {
+    /// The host has no room for it now.
+    pub fn is_full(&self) -> bool {
+        match self {
+            Self::Storage(error) => error.is_full(),
+            Self::Files(error) => error.fault() == Some(Fault::Full),
+            _ => false,
+        }
+    }
+
+    /// The store or a registry does not answer, and may later.
+    pub fn is_unavailable(&self) -> bool {
+        match self {
+            Self::Storage(error) => error.is_unavailable(),
+            Self::Files(error) => error.fault() == Some(Fault::Unavailable),
+            _ => false,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -175,7 +195,6 @@ impl Guest {
     }
 
     /// Restores `snapshot` with no identity and no network, runs an empty command, and ends it.
-    #[allow(dead_code, reason = "prefetch uses it")]
     pub async fn rehearse(parts: &Arc<Parts>, snapshot: &Manifest) -> Result<(), RestoreError> {
         let guest = Self::start(parts, Start::anonymous(snapshot)).await?;
         let warmed = guest.warm_up().await;

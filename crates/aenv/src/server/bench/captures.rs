@@ -4,6 +4,7 @@ use std::io::Write;
 
 use aenv_client::{Command, Event, Sandbox};
 use aenv_types::MIB;
+use aenv_types::storage::Level;
 use anyhow::{Result, bail};
 use indicatif::ProgressBar;
 
@@ -25,18 +26,9 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
     let (mut samples, bar) = (Samples::default(), ProgressBar::new(args.samples.into()));
     rig.pool(Some(0)).await?;
     let changed = rig.manifest.machine.memory_mib / 2;
-    // The data is not zeros, which would take no space.
-    let write = format!(
-        "python3 -c 'if 1:
-        import itertools, mmap, os, sys
-        block = mmap.mmap(-1, 1 << 20); block.write(os.urandom(4096) * 256)
-        file = os.open(\"/var/tmp/written\", os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
-        for at in itertools.count():
-            if at == {0} and sys.argv[1] == \"end\": break
-            if at == {0}: print(flush=True)
-            os.pwrite(file, block, at % {0} << 20)'",
-        args.writes
-    );
+    // A drive stores zeros as it does any data. Memory does not, so that is filled with other bytes.
+    let write = format!("dd if=/dev/zero of=/var/tmp/written bs=1M count={} oflag=direct conv=notrunc status=none", args.writes);
+    let go_on = format!("{write}; echo; while {write}; do :; done");
     let change = format!(
         "python3 -c 'import os, time; held = os.urandom(4096) * 256 * {changed}; print(flush=True); time.sleep(600)'"
     );
@@ -44,18 +36,18 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
         snapshot(rig, &mut samples, Measure::IdleSnapshot, &rig.used_sandbox().await?).await?;
 
         let sandbox = rig.used_sandbox().await?;
-        run(&sandbox, &format!("{write} end")).await?;
+        run(&sandbox, &write).await?;
         snapshot(rig, &mut samples, Measure::SnapshotAfterWrites, &sandbox).await?;
 
         for (measure, script) in [
-            (Measure::SnapshotDuringWrites, &format!("{write} on")),
+            (Measure::SnapshotDuringWrites, &go_on),
             (Measure::SnapshotOfChangedMemory, &change),
         ] {
             let sandbox = rig.used_sandbox().await?;
             let mut process = sandbox.start(&Command::shell(script)).await?;
             match process.next().await? {
                 Event::Stdout(_) => snapshot(rig, &mut samples, measure, &sandbox).await?,
-                other => bail!("the guest needs python3: {other:?}"),
+                other => bail!("`{script}` did not begin: {other:?}"),
             }
         }
         write_file(rig, &mut samples, changed).await?;
@@ -65,7 +57,7 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
     Ok(samples)
 }
 
-/// Returns once the server has synced and deleted it, so that the next sample has the disk to itself.
+/// Returns once the server has synced it, so that the next sample has the disk to itself.
 async fn snapshot(
     rig: &Rig,
     samples: &mut Samples,
@@ -73,9 +65,9 @@ async fn snapshot(
     sandbox: &Sandbox,
 ) -> Result<()> {
     rig.time(samples, measure, sandbox.snapshot(Some(&rig.mark))).await?;
+    sandbox.wait_for(Level::Synced).await?;
     sandbox.kill().await?;
     rig.client.delete_template(&rig.mark).await?;
-    rig.settle().await?;
     Ok(())
 }
 

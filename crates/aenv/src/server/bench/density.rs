@@ -96,7 +96,7 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
         run(sandbox, COMMAND).await
     };
     each(&sandboxes, cycle).await?;
-    rig.settle().await?;
+    sleep(Duration::from_secs(5)).await;
     samples.figure("after a pause and a resume: real use for each", used()? / count, "MiB", None);
     samples.figure(
         "after a pause and a resume: granted over real use, whole",

@@ -145,11 +145,6 @@ impl Rig {
         Ok(reply)
     }
 
-    /// Waits until the server has synced and deleted all that it had yet to.
-    pub async fn settle(&self) -> Result<()> {
-        Ok(self.client.request(aenv_client::Method::POST, "/aenv/v1/gc", None).await.map(drop)?)
-    }
-
     pub async fn delete_sandboxes(&self) -> Result<()> {
         let filter = SandboxFilter {
             metadata: vec![(LABEL.into(), self.mark.clone())],

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use aenv_types::storage::Level;
 use anyhow::Result;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -60,7 +61,9 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
     ] {
         let add = async |_| {
             bar.inc(1);
-            anyhow::Ok(rig.create().await?.pause().await?)
+            let sandbox = rig.create().await?;
+            sandbox.pause().await?;
+            anyhow::Ok(sandbox.wait_for(Level::Synced).await.map(drop)?)
         };
         stream::iter(paused..count)
             .map(add)
@@ -68,8 +71,6 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
             .try_collect::<()>()
             .await?;
         paused = paused.max(count);
-        // Until all of them are synced.
-        rig.settle().await?;
         for _ in 0..args.samples {
             rig.time(&mut samples, measure, rig.create()).await?.kill().await?;
         }
