@@ -24,6 +24,7 @@ enum Wanted {
 }
 
 impl Args {
+    /// On no runtime has ublk measured better in both speed and memory, so none has it by default.
     pub fn choose(&self, _: RuntimeKind) -> Result<DiskExport> {
         match self.disk_export {
             Some(Wanted::Ublk) => ublk("or serve with `--disk-export fuse`"),

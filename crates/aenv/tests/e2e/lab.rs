@@ -54,7 +54,7 @@ async fn the_benchmark_compares_the_two_exports() {
     let tools = |_: &_| Lab::programs(&["fio"]).program("/usr/bin/aenv", binary());
     let lab = Lab::start(2048, json!({}), tools).await;
 
-    let bench = "aenv bench disk --against ublk --mib 32 --millis 1000 --rounds 3 --output json";
+    let bench = "aenv bench disk --against ublk --mib 32 --millis 500 --rounds 3 --output json";
     let report: Value = serde_json::from_str(&lab.machine.sh(bench).await).unwrap();
 
     eprintln!("{report:#}");
@@ -81,7 +81,7 @@ async fn the_benchmark_of_disks_fills_every_cell_and_leaves_nothing() {
 
 #[tokio::test]
 async fn a_server_gives_disks_by_ublk_or_says_why_it_cannot() {
-    let flags = ["--disk-export", "ublk"];
+    let flags = ["--disk-export", "ublk", "--pool-memory", "0"];
     let mut server = Server::start().await;
     server.stop();
 
