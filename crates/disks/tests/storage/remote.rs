@@ -102,7 +102,11 @@ async fn on_a_full_disk_reads_go_on_new_blobs_are_refused_and_the_cache_leaves_s
     let daemon = cold(daemon).await;
     let ballast = daemon.scratch.config.store.join("ballast");
     fs::write(&ballast, vec![1; 3 * MIB]).unwrap();
-    assert!(daemon.read(&layers, 0, 3 * MIB).await == bytes);
+    // Backwards and one at a time, as fetches that end together can each take a slot of that room.
+    let drive = daemon.disks.drive(&layers, SIZE).await.unwrap();
+    for (at, piece) in bytes.chunks(16 * PAGE).enumerate().rev() {
+        assert!(read(&open(&drive), (at * piece.len()) as u64, piece.len()) == piece);
+    }
     let usage = daemon.disks.usage().await.unwrap();
     assert!(usage.cache_bytes > 0 && usage.free_bytes > 0, "{usage:?}");
 
