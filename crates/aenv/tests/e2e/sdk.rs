@@ -125,20 +125,6 @@ async fn javascript_builds_a_template_over_tls() {
 }
 
 #[tokio::test]
-async fn harbor_builds_and_runs_its_tasks() {
-    let (rig, _hub) = (Rig::start(Seed::Tiny, Edge::Plain).await, Hub::start().await);
-    rig.run("frameworks", "SSL_CERT_FILE", &["python", "run_harbor.py"]);
-    assert!(rig.server.sandboxes(&Default::default()).await.unwrap().is_empty());
-}
-
-#[tokio::test]
-async fn inspect_builds_and_runs_an_evaluation() {
-    let (rig, _hub) = (Rig::start(Seed::Tiny, Edge::Plain).await, Hub::start().await);
-    rig.run("frameworks", "SSL_CERT_FILE", &["python", "run_inspect.py"]);
-    assert!(rig.server.sandboxes(&Default::default()).await.unwrap().is_empty());
-}
-
-#[tokio::test]
 async fn e2bs_cli_works_over_plain_http() {
     Rig::start(Seed::Tiny, Edge::Plain).await.node(&["cli.test.ts"]);
 }
@@ -157,4 +143,25 @@ async fn the_code_interpreter_works_over_plain_http() {
 async fn the_code_interpreter_works_over_tls() {
     let some = ["test_code_interpreter.py", "-k", "state_is_kept or callbacks or a_fork"];
     Rig::start(Seed::CodeInterpreter, Edge::Tls).await.python(&some);
+}
+
+/// They need Python 3.12, and `scripts/test` skips them without it.
+mod frameworks {
+    use super::*;
+
+    async fn run(script: &str) {
+        let (rig, _hub) = (Rig::start(Seed::Tiny, Edge::Plain).await, Hub::start().await);
+        rig.run("frameworks", "SSL_CERT_FILE", &["python", script]);
+        assert!(rig.server.sandboxes(&Default::default()).await.unwrap().is_empty());
+    }
+
+    #[tokio::test]
+    async fn harbor_builds_and_runs_its_tasks() {
+        run("run_harbor.py").await;
+    }
+
+    #[tokio::test]
+    async fn inspect_builds_and_runs_an_evaluation() {
+        run("run_inspect.py").await;
+    }
 }

@@ -7,6 +7,7 @@ use aenv_types::build::Failure;
 use aenv_types::causes;
 
 use super::ArchiveError;
+use crate::storage::NoRoom;
 use crate::template::PullError;
 use crate::{AgentError, CaptureError, PrepareError, RestoreError};
 
@@ -30,6 +31,8 @@ pub enum StepError {
     Gone,
     #[error(transparent)]
     Archive(#[from] ArchiveError),
+    #[error(transparent)]
+    NoRoom(#[from] NoRoom),
     #[error(transparent)]
     Pull(#[from] PullError),
     #[error("cannot boot a guest for it")]
@@ -55,6 +58,7 @@ impl From<StepError> for Failure {
                 (how.contains("out of memory").then(|| hint.to_owned()), output)
             }
             StepError::Pull(error) => (error.hint(), Vec::new()),
+            StepError::NoRoom(_) => (Some(NoRoom::HINT.to_owned()), Vec::new()),
             _ => (None, Vec::new()),
         };
         Self { message, hint, step: None, output }

@@ -127,7 +127,7 @@ impl Guests {
         loop {
             let (identity, usual) = (identity.clone(), Start::anonymous(&image));
             let start = Start { egress: &egress, identity, mounts: &mounts, ..usual };
-            match Guest::start(&self.node.parts, start).await {
+            match Box::pin(Guest::start(&self.node.parts, start)).await {
                 Err(error) if is_full(&error) => {
                     // Builds that each kept a guest could wait for one another for good.
                     self.end_all();

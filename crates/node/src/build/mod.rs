@@ -17,7 +17,7 @@ mod selection;
 mod workshop;
 
 use std::collections::HashMap;
-use std::io::Read;
+use std::io::{self, Read};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use aenv_types::{BuildId, Machine, TemplateId, random_hex};
@@ -69,6 +69,11 @@ impl Default for Builds {
 }
 
 impl Builds {
+    /// Lets go of the steps that no template has.
+    pub fn release_leftovers(&self) {
+        self.leftovers.remove(|_| true);
+    }
+
     fn under_way(&self) -> MutexGuard<'_, HashMap<BuildId, UnderWay>> {
         self.under_way.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -94,6 +99,7 @@ impl Node {
         digest: &str,
         tar: impl Read + Send + 'static,
     ) -> Result<(), ArchiveError> {
+        self.parts.check_room().map_err(|full| ArchiveError::Spool(io::Error::other(full)))?;
         let scratch = self.parts.config.scratch.clone();
         let read = tokio::task::spawn_blocking(move || Archive::read(tar, &scratch));
         let archive = read.await.map_err(|error| ArchiveError::Spool(error.into()))??;
@@ -122,7 +128,7 @@ impl Node {
 
     /// Lets go of the steps that no template has, and of cache mounts unless a build is using them.
     pub async fn drop_build_cache(&self) {
-        self.parts.builds.leftovers.remove(|_| true);
+        self.parts.builds.release_leftovers();
         self.delete_caches().await;
     }
 }

@@ -28,6 +28,7 @@ pub(super) async fn perform(
     operation: &Operation,
     log: &Log,
 ) -> Result<()> {
+    node.parts.check_room()?;
     let mut gathered = Vec::new();
     for files in operation.files() {
         gathered.push(gather(node, guests, disk, files).await?);

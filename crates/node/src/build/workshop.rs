@@ -54,15 +54,19 @@ struct Cancel {
 }
 
 impl Cancel {
-    async fn unless<T, E: Into<StepError>>(
+    /// Pulls and boots are large futures, and every caller above would hold copies on its stack.
+    fn unless<T, E: Into<StepError>>(
         &self,
         work: impl Future<Output = std::result::Result<T, E>>,
-    ) -> Result<T> {
-        tokio::select! {
-            biased;
-            () = self.server.cancelled() => Err(StepError::Stopping),
-            () = self.build.cancelled() => Err(StepError::Cancelled),
-            result = work => result.map_err(Into::into),
+    ) -> impl Future<Output = Result<T>> {
+        let work = Box::pin(work);
+        async move {
+            tokio::select! {
+                biased;
+                () = self.server.cancelled() => Err(StepError::Stopping),
+                () = self.build.cancelled() => Err(StepError::Cancelled),
+                result = work => result.map_err(Into::into),
+            }
         }
     }
 }
@@ -125,8 +129,10 @@ impl Workshop {
                 log(LogKind::Note, format!("pulled layer {} ({bytes} bytes)", index + 1));
             }
         });
-        let pulled = self.node.image_disk(source, login, None, &self.hold, &report);
-        let image = self.cancel.unless(pulled).await?;
+        let image = self
+            .cancel
+            .unless(self.node.image_disk(source, login, None, &self.hold, &report))
+            .await?;
         Ok((Disk::of_layers(image.layers, image.disk_mib), image.config))
     }
 
@@ -145,14 +151,14 @@ impl Workshop {
             self.tally.steps_cached += 1;
             return Ok(Disk::of_step(result));
         }
-        let work = perform(&self.node, &mut self.guests, disk, operation, &self.log);
+        let work = Box::pin(perform(&self.node, &mut self.guests, disk, operation, &self.log));
         let limited = tokio::time::timeout(Duration::from_hours(MOST_STEP_HOURS), work);
         let limited = async { limited.await.unwrap_or(Err(StepError::TooLong(MOST_STEP_HOURS))) };
         self.cancel.unless(limited).await?;
 
         let (parts, guest) = (&self.node.parts, self.guests.at(disk, disk).await?);
         let stopped = Instant::now();
-        let result = Manifest { parent: None, ..guest.capture(false).await? };
+        let result = Manifest { parent: None, ..Box::pin(guest.capture(false)).await? };
         parts.config.catalog.add_snapshot(&result, &parts.boot_id, &self.hold.holder).await?;
         guest.recorded(&result);
         guest.proceed(stopped).await.map_err(CaptureError::Stop)?;

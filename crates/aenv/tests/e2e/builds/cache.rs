@@ -123,6 +123,11 @@ async fn a_secret_reaches_no_layer_log_or_memory_and_a_cache_outlasts_its_build(
     assert!(log.contains(&"kept-42-times".into()), "{log:?}");
     let required = request("other", "FROM tiny\nRUN --mount=type=secret,id=key,required true");
     assert!(build(&server, &required).await.0.unwrap_err().message.contains("was not given"));
+
+    assert_ne!(search("kept-42-times", "private/volumes"), "");
+    server.collect().await.unwrap();
+    eventually("the cache is deleted", async || search("kept-42-times", "private").is_empty())
+        .await;
 }
 
 #[tokio::test]

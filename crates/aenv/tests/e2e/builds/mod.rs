@@ -5,6 +5,7 @@ mod cache;
 mod contexts;
 mod dockerfiles;
 mod fidelity;
+mod logins;
 
 use std::fs;
 use std::path::Path;
