@@ -105,6 +105,7 @@ impl Node {
         let lost = self.tasks.stop().await;
         self.parts.tasks.close();
         self.parts.tasks.wait().await;
+        self.parts.builds.release_leftovers();
         self.parts.keeper.finished().await;
         self.parts.config.jails.unmount();
         lost

@@ -163,7 +163,9 @@ pub struct Defaults {
 #[serde(deny_unknown_fields)]
 pub struct Startup {
     /// Runs in the background.
+    #[serde(default)]
     pub command: String,
     /// Is repeated until it exits with 0, and only then is the template captured.
+    #[serde(default)]
     pub ready: String,
 }
