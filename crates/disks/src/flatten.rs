@@ -13,7 +13,7 @@ use crate::StorageError;
 use crate::storage::open_checked;
 
 /// Writes `layers`, bottom first, as a sparse file of `size` bytes. It blocks and needs no daemon.
-pub fn flatten(
+pub(crate) fn flatten(
     store: &Store,
     layers: &[BlobId],
     size: u64,

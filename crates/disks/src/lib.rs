@@ -25,7 +25,6 @@ pub use client::{Disks, DisksError, Export, Trace};
 pub use config::DaemonConfig;
 pub use daemon::{DaemonError, run_daemon};
 pub use export::DiskExport;
-pub use flatten::flatten;
 pub use import::{ImportError, import_file, import_layer};
 pub use storage::StorageError;
 

@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
 use crate::protocol::{self, Reply, pairs};
 use crate::{DisksError, Export};
@@ -25,7 +24,7 @@ impl Export {
     /// The ranges are offsets from `address`, page-aligned and ascending.
     ///
     /// After a failure some of the pages may have been recorded.
-    pub async fn record_pages(
+    pub async fn record_process(
         &self,
         pid: u32,
         address: u64,
@@ -56,10 +55,7 @@ impl Export {
     }
 
     async fn ask<T: DeserializeOwned>(&self, call: Call) -> Result<T, DisksError> {
-        match self
-            .call(protocol::Request::Process { lease: self.lease.clone(), call: json!(call) })
-            .await?
-        {
+        match self.call(protocol::Request::Process { lease: self.lease.clone(), call }).await? {
             Reply::Process(answer) => {
                 serde_json::from_value(answer).map_err(|_| DisksError::Unexpected)
             }

@@ -45,8 +45,7 @@ pub(crate) enum Kind {
 pub(crate) enum Request {
     Export { kind: Kind, layers: Vec<BlobId>, size: u64 },
     Seal(Lease),
-    RecordProcess { lease: Lease, pid: u32, address: u64, ranges: Vec<(u64, u64)> },
-    Process { lease: Lease, call: serde_json::Value },
+    Process { lease: Lease, call: crate::process::Call },
     Release(Lease),
     Storage(Call),
     Forget(Vec<BlobId>),

@@ -23,7 +23,12 @@ async fn run_in_lab(runtime: &str, vmm: Layer) {
             .tree("/cache/kernel-only/private/kernel", &server.dir().join("private/kernel"))
     })
     .await;
-    lab.pass(env::var("AENV_LAB_TESTS").unwrap_or("lifecycle::".into()).split_whitespace()).await;
+    lab.pass(
+        env::var("AENV_LAB_TESTS")
+            .unwrap_or("lifecycle:: pools:: memory::".into())
+            .split_whitespace(),
+    )
+    .await;
 }
 
 #[tokio::test]

@@ -1,6 +1,5 @@
 //! A file or device that the daemon serves.
 
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -8,7 +7,7 @@ use aenv_types::{BlobId, causes};
 use tokio::sync::Mutex;
 
 use super::{Disks, DisksError};
-use crate::protocol::{Lease, Reply, Request, pairs};
+use crate::protocol::{Lease, Reply, Request};
 
 /// A hold on one of the daemon's exports. Dropping it releases that in the background, and
 /// deletes what was written since the last seal.
@@ -40,21 +39,6 @@ impl Export {
             Reply::Sealed(layers) => Ok(layers),
             _ => Err(DisksError::Unexpected),
         }
-    }
-
-    /// For a recorder: reads `ranges` of the memory of process `pid`, and records them at the
-    /// same offsets. They are offsets from `address`, page-aligned and ascending.
-    ///
-    /// After a failure some of the pages may have been recorded.
-    pub async fn record_process(
-        &self,
-        pid: u32,
-        address: u64,
-        ranges: &[Range<u64>],
-    ) -> Result<(), DisksError> {
-        let lease = self.lease.clone();
-        let request = Request::RecordProcess { lease, pid, address, ranges: pairs(ranges) };
-        self.call(request).await.map(drop)
     }
 
     /// The same as dropping it, but waits.

@@ -15,7 +15,6 @@ use parking_lot::Mutex;
 use super::chains::{ChainError, Chains, Link};
 use super::files::{Entry, Files};
 use super::janitor::Janitor;
-use super::process_memory::{self, RecordError};
 use super::served::Served;
 use super::transfers::Transfers;
 use super::ublk::{Device, LostWrites};
@@ -211,17 +210,6 @@ impl Exports {
             device.flush()?;
         }
         Ok(held.served().seal(&self.store, &self.chains)?)
-    }
-
-    pub(super) fn record_process(
-        &self,
-        lease: &Lease,
-        pid: u32,
-        address: u64,
-        ranges: &[(u64, u64)],
-    ) -> Result<(), RecordError> {
-        let recorder = self.leased(lease).filter(|served| served.kind == Kind::Recorder);
-        process_memory::record(&*recorder.ok_or(RecordError::NotRecorder)?, pid, address, ranges)
     }
 
     /// A lease that is unknown counts as released.

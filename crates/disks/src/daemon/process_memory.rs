@@ -32,8 +32,6 @@ pub(super) enum RecordError {
     Range { start: u64, end: u64, size: u64 },
     #[error("cannot read the memory of process {pid} at {address:#x}")]
     Process { pid: u32, address: u64, source: io::Error },
-    #[error("the disk daemon got a bad request")]
-    Call(#[from] serde_json::Error),
     #[error("cannot read the saved pages")]
     Layers(#[source] io::Error),
     #[error("cannot store the pages")]
@@ -46,10 +44,10 @@ type Piece = (u64, usize);
 pub(super) fn answer(
     exports: &Arc<Exports>,
     lease: &Lease,
-    call: Value,
+    call: Call,
 ) -> Result<Value, RecordError> {
     let served = exports.leased(lease).ok_or(RecordError::NotRecorder)?;
-    match serde_json::from_value(call)? {
+    match call {
         Call::PageOut => {
             let (exports, lease) = (Arc::clone(exports), lease.clone());
             let page_out = move || {
@@ -64,7 +62,7 @@ pub(super) fn answer(
         }
         _ if served.kind != Kind::Recorder => return Err(RecordError::NotRecorder),
         Call::Record { pid, address, ranges, mapped } => {
-            record_above(&served, pid, address, &ranges, mapped)?
+            record(&served, pid, address, &ranges, mapped)?
         }
         Call::Restore { pid, address, mapped } => restore(&served, pid, address, mapped)?,
         Call::Measure { mapped } => {
@@ -78,16 +76,7 @@ pub(super) fn answer(
     Ok(Value::Null)
 }
 
-pub(super) fn record(
-    recorder: &Served,
-    pid: u32,
-    address: u64,
-    ranges: &[(u64, u64)],
-) -> Result<(), RecordError> {
-    record_above(recorder, pid, address, ranges, usize::MAX)
-}
-
-fn record_above(
+fn record(
     recorder: &Served,
     pid: u32,
     address: u64,

@@ -131,7 +131,6 @@ fn converse(mut stream: &UnixStream, exports: &Arc<Exports>, stop: &Stop) -> io:
         if !line.ends_with(b"\n") {
             return Ok(());
         }
-        let done = |()| Reply::Done;
         let answer = match serde_json::from_slice(&line) {
             Ok(Request::Export { kind, layers, size }) => {
                 match exports.export(kind, &layers, size) {
@@ -141,9 +140,6 @@ fn converse(mut stream: &UnixStream, exports: &Arc<Exports>, stop: &Stop) -> io:
                 }
             }
             Ok(Request::Seal(lease)) => reply(exports.seal(&lease), Reply::Sealed),
-            Ok(Request::RecordProcess { lease, pid, address, ranges }) => {
-                reply(exports.record_process(&lease, pid, address, &ranges), done)
-            }
             Ok(Request::Process { lease, call }) => {
                 reply(super::process_memory::answer(exports, &lease, call), Reply::Process)
             }

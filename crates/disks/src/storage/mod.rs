@@ -65,7 +65,7 @@ pub(crate) fn answer(
         Call::Merge { layers, into, bottom } => copy::merge(store, &layers, &into, bottom)?,
         Call::CopyOut { blob, path } => copy::copy_out(store, &blob, path.as_ref())?,
         Call::Flatten { layers, size, path } => {
-            crate::flatten(store, &layers, size, path.as_ref())?
+            crate::flatten::flatten(store, &layers, size, path.as_ref())?
         }
         Call::Link(blob, target) => store.link(&blob, target)?,
         Call::StartTrace(blobs) => *trace = Some(store.start_trace(&blobs)?),

@@ -190,12 +190,45 @@ async fn a_process_is_recorded_generation_after_generation() {
             bytes.copy_from_slice(&noise(range.start + generation, bytes.len()));
             bytes[generation as usize % 2 * PAGE..][..PAGE].fill(0);
         }
-        recorder.record_process(process::id(), guest.0 as u64, &ranges).await.unwrap();
+        recorder
+            .record_process(process::id(), guest.0 as u64, &ranges, generation as usize)
+            .await
+            .unwrap();
         layers = recorder.seal().await.unwrap();
         assert!(daemon.read(&layers, 0, MAPPED).await == guest.bytes());
 
-        recorder.record_process(process::id(), guest.0 as u64, &ranges).await.unwrap();
+        recorder
+            .record_process(process::id(), guest.0 as u64, &ranges, generation as usize)
+            .await
+            .unwrap();
         assert_eq!(recorder.seal().await.unwrap(), layers);
+    }
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn what_lies_above_a_mapped_file_is_written_in_zeros_too_and_not_stored_again() {
+    let daemon = Daemon::start().await;
+    let mut model = noise(0, MAPPED);
+    let base = daemon.layer(&[], 0, &model).await;
+    let shared = daemon.disks.shared(&base, SIZE).await.unwrap();
+    let (pid, mut layers) = (process::id(), base.clone());
+    let all = [0..PAGE as u64 * 900, PAGE as u64 * 950..MAPPED as u64];
+    for generation in 1..5 {
+        let recorder = daemon.disks.recorder(&layers, SIZE).await.unwrap();
+        let mut guest = Mapping::of(&shared);
+        recorder.restore_process(pid, guest.0 as u64, base.len()).await.unwrap();
+        assert!(guest.bytes() == model, "in generation {generation}");
+
+        model[generation * 100 * PAGE..][..150 * PAGE].fill(0);
+        model[generation * 90 * PAGE..][..20 * PAGE]
+            .copy_from_slice(&noise(generation as u64, 20 * PAGE));
+        guest.bytes().copy_from_slice(&model);
+        recorder.record_process(pid, guest.0 as u64, &all, base.len()).await.unwrap();
+        layers = recorder.seal().await.unwrap();
+        let pages = daemon.store.size(layers.last().unwrap()).unwrap() / PAGE as u64;
+        assert!(generation == 1 || pages < 30, "it stored {pages} pages");
+        assert_eq!(recorder.bytes_above(base.len()).await.unwrap(), (MAPPED - 50 * PAGE) as u64);
     }
     daemon.stop().await;
 }
@@ -220,7 +253,7 @@ async fn memory_that_cannot_be_read_is_an_error_and_never_zeros() {
         (&shared, pid, 0..4096, "only a recorder".into()),
     ];
     for (export, pid, range, expected) in faults {
-        let error = export.record_process(pid, address, &[range]).await.unwrap_err().to_string();
+        let error = export.record_process(pid, address, &[range], 1).await.unwrap_err().to_string();
         assert!(error.contains(&expected), "{error}");
     }
     assert_eq!(recorder.seal().await.unwrap(), base);

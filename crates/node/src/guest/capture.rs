@@ -86,7 +86,7 @@ impl Guest {
         let (recorder, mapped) = (&self.files.recorder, &self.files.mapped);
         let layers = async {
             if let Pages::InProcess { pid, address, ranges } = &saved.pages {
-                recorder.record_pages(*pid, *address, ranges, mapped.len()).await?;
+                recorder.record_process(*pid, *address, ranges, mapped.len()).await?;
             }
             seal(recorder, &mut self.unrecorded).await
         };
