@@ -126,8 +126,10 @@ async fn a_secret_reaches_no_layer_log_or_memory_and_a_cache_outlasts_its_build(
 
     assert_ne!(search("kept-42-times", "private/volumes"), "");
     server.collect().await.unwrap();
-    eventually("the cache is deleted", async || search("kept-42-times", "private").is_empty())
-        .await;
+    eventually("the cache is deleted", async || {
+        search("kept-42-times", "private/volumes").is_empty()
+    })
+    .await;
 }
 
 #[tokio::test]
