@@ -90,7 +90,7 @@ fn variables_expand_as_in_docker() {
     for (word, value) in cases {
         assert_eq!(run(&format!("ENV V=a.b.c E=\nENV R={word}\nRUN x")).env["R"], value);
     }
-    let error = evaluate("FROM x\nENV A=${U:?give it}", &[]).unwrap_err();
+    let error = evaluate("FROM x\nENV A=\"${U:?give it}\"", &[]).unwrap_err();
     assert_eq!(error.to_string(), "line 2: U: give it");
     assert!(evaluate(&format!("FROM x\nENV A=a\n{}", "ENV A=$A$A\n".repeat(64)), &[]).is_err());
 }
