@@ -69,7 +69,9 @@ async fn follow_build(
     Path(id): Path<String>,
     Query(following): Query<Following>,
 ) -> Result<Json<Progress>> {
-    Ok(Json(api.control.build_progress(&id, (following.from.unwrap_or(0), MOST_LINES), true).await?.1))
+    Ok(Json(
+        api.control.build_progress(&id, (following.from.unwrap_or(0), MOST_LINES), true).await?.1,
+    ))
 }
 
 /// Cancel a build of either kind, unless it has ended.

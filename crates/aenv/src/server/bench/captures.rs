@@ -27,7 +27,10 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
     rig.pool(Some(0)).await?;
     let changed = rig.manifest.machine.memory_mib / 2;
     // A drive stores zeros as it does any data. Memory does not, so that is filled with other bytes.
-    let write = format!("dd if=/dev/zero of=/var/tmp/written bs=1M count={} oflag=direct conv=notrunc status=none", args.writes);
+    let write = format!(
+        "dd if=/dev/zero of=/var/tmp/written bs=1M count={} oflag=direct conv=notrunc status=none",
+        args.writes
+    );
     let go_on = format!("{write}; echo; while {write}; do :; done");
     let change = format!(
         "python3 -c 'import os, time; held = os.urandom(4096) * 256 * {changed}; print(flush=True); time.sleep(600)'"
@@ -39,10 +42,9 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
         run(&sandbox, &write).await?;
         snapshot(rig, &mut samples, Measure::SnapshotAfterWrites, &sandbox).await?;
 
-        for (measure, script) in [
-            (Measure::SnapshotDuringWrites, &go_on),
-            (Measure::SnapshotOfChangedMemory, &change),
-        ] {
+        for (measure, script) in
+            [(Measure::SnapshotDuringWrites, &go_on), (Measure::SnapshotOfChangedMemory, &change)]
+        {
             let sandbox = rig.used_sandbox().await?;
             let mut process = sandbox.start(&Command::shell(script)).await?;
             match process.next().await? {
