@@ -81,3 +81,17 @@ async fn bench_gives_each_measure_beside_its_baseline_and_leaves_nothing() {
     assert!(server.sandboxes(&Default::default()).await.unwrap().is_empty());
     assert!(server.snapshots(None).await.unwrap().is_empty());
 }
+
+#[tokio::test]
+#[ignore = "it prints figures, for `AENV_LAB_TESTS=phases scripts/test --lab on_firecracker`"]
+async fn bench_splits_each_operation_into_phases() {
+    use std::io::Write;
+
+    let server = Server::start().await;
+    let flags = "bench --template tiny --samples 3 --starts 3 --rate 6 --output table";
+    let table = output_of(server.cli().args(flags.split(' ')));
+
+    // Past the test runner, which keeps what a test that passes has printed.
+    std::io::stderr().write_all(table.as_bytes()).unwrap();
+    assert!(["load ", "agent ", "devices "].iter().all(|phase| table.contains(phase)));
+}

@@ -72,9 +72,10 @@ async fn find_files(
     Ok((StatusCode::CREATED, Json(UploadLink { present, url })))
 }
 
-#[derive(Deserialize, IntoParams)]
+/// A URL that lacks these is unsigned, not malformed.
+#[derive(Default, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-#[serde(deny_unknown_fields)]
+#[serde(default, deny_unknown_fields)]
 struct Signed {
     expires: i64,
     signature: String,
