@@ -22,9 +22,9 @@ use crate::{Global, commands};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The image to pull and build on, which must have a shell [default: that of `base`]
+    /// The image to pull and build on, which must have a shell, and no zstd layers, as umoci reads none
     #[arg(long, value_name = "REF")]
-    image: Option<String>,
+    image: String,
     /// How many templates to build on it
     #[arg(long, default_value_t = 20, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     templates: u32,
@@ -69,8 +69,7 @@ struct Bench {
 pub async fn run(args: &Args, global: &Global) -> Result<()> {
     let server = LocalServer::find(global.data_dir.as_deref())
         .context("the baselines need the server's own machine")?;
-    let base = || format!("oci:{}", server.data_dir.images().join("base").display());
-    let image = args.image.clone().unwrap_or_else(base).parse::<Source>()?;
+    let image = args.image.parse::<Source>()?;
     let bench = Bench {
         client: Client::new(&server.url, &server.key()?)?,
         image: image.absolute(&std::env::current_dir()?),
