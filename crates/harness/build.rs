@@ -4,7 +4,7 @@ use std::env;
 use std::process::Command;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    println!("cargo::rerun-if-changed=workload/main.rs");
+    println!("cargo::rerun-if-changed=workload");
     let status = Command::new(env::var("RUSTC")?)
         .args(["--edition=2024", "-Dwarnings", "-O", "-Cstrip=symbols", "-Cpanic=abort"])
         .args(["-Ctarget-feature=+crt-static", "workload/main.rs", "-o"])

@@ -51,6 +51,11 @@ impl DataDir {
         self.private().join("catalog.db")
     }
 
+    /// Who it is in a cluster.
+    pub fn node_id(&self) -> PathBuf {
+        self.private().join("node-id")
+    }
+
     pub fn store(&self) -> PathBuf {
         self.private().join("store")
     }

@@ -102,8 +102,25 @@ impl Announcement {
             fs::rename(partial, data_dir.address())
         };
         write().context("cannot record the server's address")?;
+        #[cfg(target_os = "linux")]
+        let _ = tell_systemd();
         Ok(Self([data_dir.address(), link]))
     }
+}
+
+/// The protocol of `Type=notify`, so that `systemctl start` returns once the server answers.
+/// The variable may be left from some other service, so a failure counts for nothing.
+#[cfg(target_os = "linux")]
+pub fn tell_systemd() -> io::Result<()> {
+    use std::os::linux::net::SocketAddrExt;
+    use std::os::unix::net::{SocketAddr, UnixDatagram};
+
+    let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else { return Ok(()) };
+    let address = match socket.as_encoded_bytes() {
+        [b'@', name @ ..] => SocketAddr::from_abstract_name(name)?,
+        _ => SocketAddr::from_pathname(socket)?,
+    };
+    UnixDatagram::unbound()?.send_to_addr(b"READY=1", &address).map(drop)
 }
 
 impl Drop for Announcement {

@@ -1,15 +1,24 @@
 //! The `aenv` program: the server, and the commands that use one.
+#![cfg_attr(
+    not(feature = "server"),
+    allow(dead_code, unused_imports, reason = "the server uses them, and its build checks that")
+)]
 
 mod commands;
 mod data_dir;
 mod failure;
 mod local;
+#[cfg(feature = "server")]
 mod server;
+mod settings;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand, ValueEnum};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+
+#[cfg(not(feature = "server"))]
+const SERVER_COMMANDS: [&str; 4] = ["setup", "doctor", "serve", "bench"];
 
 /// Self-hosted microVM sandboxes that pause, resume and fork.
 #[derive(Debug, Parser)]
@@ -42,17 +51,33 @@ enum Output {
 enum Command {
     #[command(flatten)]
     Client(commands::Command),
+    #[cfg(feature = "server")]
     #[command(flatten)]
     Server(server::Command),
 }
 
+fn command() -> clap::Command {
+    settings::extend(Cli::command())
+}
+
+fn run() -> anyhow::Result<ExitCode> {
+    #[cfg(not(feature = "server"))]
+    if std::env::args_os().nth(1).is_some_and(|name| SERVER_COMMANDS.iter().any(|own| name == *own))
+    {
+        let hint = "a server runs on x86-64 Linux, and `aenv auth URL` points this build at one";
+        return Err(failure::hinted("this build of aenv has only the client commands", hint));
+    }
+    let parser = command();
+    let line = settings::complete(&parser, std::env::args_os().collect())?;
+    match Cli::from_arg_matches(&parser.get_matches_from(line))? {
+        Cli { command: Command::Client(command), global } => commands::run(command, &global),
+        #[cfg(feature = "server")]
+        Cli { command: Command::Server(command), global } => server::run(command, &global),
+    }
+}
+
 fn main() -> ExitCode {
-    let Cli { command, global } = Cli::parse();
-    let result = match command {
-        Command::Client(command) => commands::run(command, &global),
-        Command::Server(command) => server::run(command, &global),
-    };
-    result.unwrap_or_else(|error| {
+    run().unwrap_or_else(|error| {
         failure::report(&error);
         ExitCode::FAILURE
     })

@@ -1,26 +1,20 @@
-//! Who may call.
+//! What a handler asks of its caller. These are the only ways to a [`Control`], so no route can
+//! forget its role or its team.
 
-use std::fmt;
+use std::sync::Arc;
 
-use axum::extract::{Request, State};
+use aenv_control::access::{Gate, require};
+use aenv_control::{Control, Records};
+use aenv_types::access::{Caller, Need};
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
-use axum::middleware::Next;
-use axum::response::Response;
 use subtle::ConstantTimeEq;
 
-use crate::Shared;
+use crate::Api;
 use crate::error::{ApiError, Result};
 
 pub(crate) const KEY_HEADER: &str = "x-api-key";
-
-/// The server's API key.
-pub struct Key(pub String);
-
-impl fmt::Debug for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Key(..)")
-    }
-}
 
 /// Compares in a time that says nothing of where they differ.
 pub(crate) fn same(given: &[u8], secret: &str) -> bool {
@@ -31,15 +25,68 @@ pub(crate) fn presents(headers: &HeaderMap, name: &str, secret: &str) -> bool {
     headers.get(name).is_some_and(|given| same(given.as_bytes(), secret))
 }
 
-pub(crate) async fn require_key(
-    State(api): Shared,
-    request: Request,
-    next: Next,
-) -> Result<Response> {
-    if presents(request.headers(), KEY_HEADER, &api.key.0) {
-        return Ok(next.run(request).await);
+macro_rules! extractor {
+    ($(#[$doc:meta])* $name:ident, $need:expr) => {
+        $(#[$doc])*
+        pub(crate) struct $name(pub Control);
+
+        impl FromRequestParts<Arc<Api>> for $name {
+            type Rejection = ApiError;
+
+            async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self> {
+                Ok(Self(api.control.bind(caller(parts)?, $need)?))
+            }
+        }
+    };
+}
+
+extractor!(
+    /// Any key. The reply must hold no token and no content.
+    Reader, Need::Read
+);
+extractor!(
+    /// Any key but a read-only one.
+    User, Need::Use
+);
+extractor!(
+    /// For figures of the whole server that name no sandbox.
+    Watcher, Need::Watch
+);
+extractor!(
+    /// For all else that concerns the whole server.
+    Admin, Need::Admin
+);
+
+/// For a route that needs no node. Others are refused before the request is read.
+pub(crate) struct AsAdmin(pub Caller);
+
+impl<S: Send + Sync> FromRequestParts<S> for AsAdmin {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let caller = caller(parts)?;
+        require(&caller, Need::Admin)?;
+        Ok(Self(caller))
     }
-    let problem = if request.headers().contains_key(KEY_HEADER) { "wrong" } else { "missing" };
-    Err(ApiError::new(StatusCode::UNAUTHORIZED, format!("the API key is {problem}"))
-        .hint("`aenv env` on the server prints it"))
+}
+
+/// Any key, for a route that needs no node.
+pub(crate) struct Browser(pub Records);
+
+impl<S: Send + Sync> FromRequestParts<S> for Browser {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let (caller, gate) = (caller(parts)?, parts.extensions.get::<Gate>());
+        Ok(Self(gate.ok_or_else(nobody)?.records(caller)))
+    }
+}
+
+fn nobody() -> ApiError {
+    ApiError::new(StatusCode::UNAUTHORIZED, "the request has no proved caller")
+}
+
+/// A route that was mounted outside the guard has no caller, and so serves nobody.
+pub(crate) fn caller(parts: &Parts) -> Result<Caller> {
+    parts.extensions.get().cloned().ok_or_else(nobody)
 }

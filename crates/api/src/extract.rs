@@ -2,10 +2,12 @@
 
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
-use bytes::Bytes;
+use axum::http::{StatusCode, header};
+use futures_util::TryStreamExt;
 use serde::de::DeserializeOwned;
 
 use crate::error::{ApiError, Result};
+use crate::limits::{Limits, MOST_JSON_BYTES, Patience};
 
 /// A JSON body. An empty one stands for `{}`.
 pub(crate) struct Body<T>(pub T);
@@ -13,10 +15,9 @@ pub(crate) struct Body<T>(pub T);
 impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self> {
-        let bytes = Bytes::from_request(request, state).await;
-        let bytes = bytes.map_err(|error| ApiError::new(error.status(), error.body_text()))?;
-        let text = if bytes.is_empty() { b"{}" } else { bytes.trim_ascii_start() };
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        let bytes = read(request).await?;
+        let text = if bytes.is_empty() { &b"{}"[..] } else { bytes.trim_ascii_start() };
         let refusal = |error: &dyn std::fmt::Display| {
             ApiError::invalid(format!("cannot read the request: {error}"))
         };
@@ -29,6 +30,40 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
         json.end().map_err(|error| refusal(&error))?;
         Ok(Self(value))
     }
+}
+
+pub(crate) async fn read(request: Request) -> Result<Vec<u8>> {
+    let too_long = || {
+        let message = format!("a request's body may have {} MiB at most", MOST_JSON_BYTES >> 20);
+        ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+    };
+    if declared_length(&request).is_some_and(|length| length > MOST_JSON_BYTES as u64) {
+        return Err(too_long());
+    }
+    let patience = request.extensions().get().map_or(Limits::default().patience, |Patience(p)| *p);
+    let whole = async {
+        let (mut chunks, mut bytes) = (request.into_body().into_data_stream(), Vec::new());
+        let broken = |error| ApiError::invalid(format!("cannot read the request: {error}"));
+        while let Some(chunk) = chunks.try_next().await.map_err(broken)? {
+            if bytes.len() + chunk.len() > MOST_JSON_BYTES {
+                return Err(too_long());
+            }
+            bytes.extend_from_slice(&chunk);
+        }
+        Ok(bytes)
+    };
+    tokio::select! {
+        biased;
+        () = tokio::time::sleep(patience) => {
+            let message = format!("the request's body did not come within {} s", patience.as_secs());
+            Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, message))
+        }
+        whole = whole => whole,
+    }
+}
+
+pub(crate) fn declared_length(request: &Request) -> Option<u64> {
+    request.headers().get(header::CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
 }
 
 pub(crate) struct Query<T>(pub T);

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use axum::http::{Method, StatusCode, Uri};
-use axum::routing::get;
+use axum::routing::{MethodFilter, get};
 use axum::{Json, Router, middleware};
 use utoipa::openapi::security::{ApiKey, ApiKeyValue, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::security::{Http, HttpAuthScheme};
-use utoipa::openapi::{Content, OpenApi, Ref, ResponseBuilder};
+use utoipa::openapi::{Content, OpenApi, PathItem, Ref, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::error::ApiError;
-use crate::{Api, auth, e2b, own};
+use crate::{Api, Limits, auth, dashboard, e2b, limits, own};
 
 pub(crate) type Routes = OpenApiRouter<Arc<Api>>;
 
@@ -27,15 +27,36 @@ pub(crate) type Routes = OpenApiRouter<Arc<Api>>;
 struct Document;
 
 fn keyed() -> Routes {
-    e2b::routes().merge(own::routes())
+    e2b::routes().merge(own::routes()).merge(nodeless())
+}
+
+/// Those that need only the catalog, and that a gateway so answers itself.
+pub(crate) fn nodeless<S: Clone + Send + Sync + 'static>() -> OpenApiRouter<S> {
+    let own = own::access::routes().merge(own::ends::routes()).merge(own::nodes::routes());
+    own.merge(own::trees::routes()).merge(e2b::list::routes())
+}
+
+/// The paths and methods of all others that need a key, and of those that need none.
+pub(crate) fn of_nodes() -> [Vec<(String, MethodFilter)>; 2] {
+    [e2b::routes().merge(own::routes()), e2b::volume_content::routes()].map(|routes| {
+        let paths = routes.into_openapi().paths.paths.into_iter();
+        let methods = |item: PathItem| {
+            let all = [
+                (item.get, MethodFilter::GET),
+                (item.put, MethodFilter::PUT),
+                (item.post, MethodFilter::POST),
+                (item.patch, MethodFilter::PATCH),
+                (item.delete, MethodFilter::DELETE),
+            ];
+            all.into_iter().filter_map(|(it, method)| it.and(Some(method))).reduce(MethodFilter::or)
+        };
+        paths.filter_map(|(path, item)| Some((path, methods(item)?))).collect()
+    })
 }
 
 /// Those that need no API key.
 fn open() -> Routes {
-    Routes::new()
-        .routes(routes!(own::health))
-        .merge(e2b::volume_content::routes())
-        .merge(e2b::uploads::open_routes())
+    Routes::new().routes(routes!(own::health)).merge(e2b::volume_content::routes())
 }
 
 pub fn openapi() -> OpenApi {
@@ -60,11 +81,18 @@ pub fn openapi() -> OpenApi {
     document
 }
 
-pub(crate) fn build(api: &Arc<Api>) -> Router {
-    let key = middleware::from_fn_with_state(Arc::clone(api), auth::require_key);
-    Router::from(keyed())
-        .route_layer(key)
-        .merge(Router::from(open()))
+/// `guard` gives the routes that need a key their caller.
+pub(crate) fn build(
+    api: &Arc<Api>,
+    guard: impl FnOnce(Router<Arc<Api>>) -> Router<Arc<Api>>,
+) -> Router {
+    let routes = guard(keyed().into()).merge(Router::from(open()));
+    finish(routes.with_state(Arc::clone(api)), api.limits)
+}
+
+pub(crate) fn finish(routes: Router, limits: Limits) -> Router {
+    routes
+        .merge(dashboard::routes())
         .route("/openapi.json", get(async || Json(openapi())))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::new(
@@ -78,5 +106,5 @@ pub(crate) fn build(api: &Arc<Api>) -> Router {
                 format!("aenv has no route {method} {}", uri.path()),
             )
         })
-        .with_state(Arc::clone(api))
+        .layer(middleware::map_request_with_state(limits.patience, limits::impatient))
 }

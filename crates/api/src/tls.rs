@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use aenv_cluster::Identity;
 use aenv_net::Authority;
 use aenv_types::causes;
 use rustls::ServerConfig;
@@ -88,7 +89,11 @@ impl ResolvesServerCert for Current {
 }
 
 #[derive(Clone, Debug)]
-pub struct Tls(Arc<ServerConfig>);
+pub struct Tls {
+    config: Arc<ServerConfig>,
+    /// Clients must prove who they are, so not even loopback may speak plain HTTP.
+    pub(crate) is_mutual: bool,
+}
 
 impl Tls {
     /// From files in PEM, which are read again when they change.
@@ -108,10 +113,14 @@ impl Tls {
             .with_no_client_auth()
             .with_cert_resolver(Arc::new(current));
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-        Ok(Self(Arc::new(config)))
+        Ok(Self { config: Arc::new(config), is_mutual: false })
+    }
+
+    pub(crate) fn mutual(identity: &Identity) -> Self {
+        Self { config: Arc::clone(&identity.listening), is_mutual: true }
     }
 
     pub(crate) async fn accept(self, stream: TcpStream) -> io::Result<TlsStream<TcpStream>> {
-        TlsAcceptor::from(self.0).accept(stream).await
+        TlsAcceptor::from(self.config).accept(stream).await
     }
 }

@@ -17,3 +17,30 @@ CREATE TABLE expiries (
     seconds BIGINT,
     set_at BIGINT NOT NULL
 );
+
+-- Work that one node of a cluster is doing, and that others wait for. A node renews its turns.
+CREATE TABLE turns (
+    key TEXT PRIMARY KEY,
+    token TEXT NOT NULL,
+    until BIGINT NOT NULL
+);
+
+-- In a cluster, how to reach what a link stands for, with its logins.
+CREATE TABLE logins (
+    blob TEXT PRIMARY KEY,
+    record TEXT NOT NULL
+);
+
+-- In a cluster, the files that were sent for builds. Of those with one key, the latest counts.
+CREATE TABLE contexts (
+    blob TEXT PRIMARY KEY,
+    key TEXT NOT NULL,
+    used_at BIGINT NOT NULL
+);
+CREATE INDEX contexts_by_key ON contexts (key, used_at);
+
+-- In a cluster, the node that made a layer, which alone has it until it is uploaded.
+CREATE TABLE makers (
+    blob TEXT PRIMARY KEY,
+    node TEXT NOT NULL
+);

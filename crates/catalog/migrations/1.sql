@@ -1,21 +1,28 @@
 -- Times are microseconds since 1970. Columns named `record` hold JSON.
+-- Columns named `node` hold the id of a cluster's node, and are empty on a single machine.
 
 -- Who needs what. An item is a snapshot or a blob, and goes when its last holder does.
 CREATE TABLE holds (
     holder TEXT NOT NULL,
     item TEXT NOT NULL,
+    -- Where the holder is an operation under way, the node that runs it.
+    node TEXT,
     PRIMARY KEY (holder, item)
 );
-CREATE INDEX holds_by_item ON holds (item);
+CREATE INDEX holds_by_item ON holds (item, holder);
+CREATE INDEX holds_by_node ON holds (node) WHERE node IS NOT NULL;
 
 CREATE TABLE snapshots (
     id TEXT PRIMARY KEY,
     record TEXT NOT NULL,
     level TEXT NOT NULL,
+    -- Until it is stored, only this node has all of it.
+    node TEXT NOT NULL,
     -- The host's boot when it was written. Unsynced data does not outlive that boot.
     boot TEXT NOT NULL
 );
-CREATE INDEX snapshots_by_level ON snapshots (level);
+-- postgres: ALTER TABLE snapshots ADD COLUMN rowid BIGSERIAL;
+CREATE INDEX snapshots_by_level ON snapshots (level, node);
 
 -- Work that need not be done twice: a converted layer, or a template booted in another size.
 CREATE TABLE results (
@@ -26,11 +33,22 @@ CREATE INDEX results_by_item ON results (item);
 
 CREATE TABLE templates (
     id TEXT PRIMARY KEY,
-    name TEXT UNIQUE,
+    team TEXT NOT NULL,
+    name TEXT,
+    -- Every team may start it.
+    shared BOOLEAN NOT NULL DEFAULT FALSE,
     kind TEXT NOT NULL,
     created_at BIGINT NOT NULL,
-    spawn_count BIGINT NOT NULL DEFAULT 0,
-    last_spawned_at BIGINT
+    UNIQUE (name, team)
+);
+
+-- How often a template was started, in several rows so that starts do not queue for one.
+CREATE TABLE spawns (
+    template TEXT NOT NULL REFERENCES templates (id) ON DELETE CASCADE,
+    stripe BIGINT NOT NULL,
+    count BIGINT NOT NULL,
+    last_at BIGINT NOT NULL,
+    PRIMARY KEY (template, stripe)
 );
 
 CREATE TABLE builds (
@@ -55,17 +73,30 @@ CREATE INDEX tags_by_build ON tags (build);
 
 CREATE TABLE sandboxes (
     id TEXT PRIMARY KEY,
+    team TEXT NOT NULL,
     state TEXT NOT NULL,
+    -- Its owner, which alone may change it.
+    node TEXT NOT NULL,
+    snapshot TEXT NOT NULL,
     template TEXT NOT NULL,
+    tree TEXT NOT NULL,
     started_at BIGINT NOT NULL,
     -- When a paused sandbox next needs attention: its deletion, or its resume after a restart.
     due_at BIGINT,
+    -- Until when it counts against its team's quota of what runs, with the next two.
+    counts_until BIGINT NOT NULL,
+    cpus BIGINT NOT NULL,
+    memory_mib BIGINT NOT NULL,
+    -- With the team before it.
     idempotency_key TEXT UNIQUE,
     record TEXT NOT NULL
 );
-CREATE INDEX sandboxes_by_start ON sandboxes (started_at, id);
-CREATE INDEX sandboxes_by_state ON sandboxes (state, started_at, id);
-CREATE INDEX sandboxes_by_due ON sandboxes (due_at);
+CREATE INDEX sandboxes_by_start ON sandboxes (team, started_at, id);
+CREATE INDEX sandboxes_by_state ON sandboxes (state, team, started_at, id);
+CREATE INDEX sandboxes_by_tree ON sandboxes (tree);
+CREATE INDEX sandboxes_by_count ON sandboxes (team, counts_until, cpus, memory_mib);
+CREATE INDEX sandboxes_by_due ON sandboxes (node, due_at) WHERE due_at IS NOT NULL;
+-- postgres: CREATE INDEX sandboxes_by_node ON sandboxes (node);
 
 CREATE TABLE sandbox_metadata (
     sandbox TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
@@ -83,18 +114,22 @@ CREATE TABLE sandbox_journals (
 
 CREATE TABLE secrets (
     id TEXT PRIMARY KEY,
-    name TEXT NOT NULL UNIQUE,
+    team TEXT NOT NULL,
+    name TEXT NOT NULL,
     value TEXT NOT NULL,
     version BIGINT NOT NULL,
     metadata TEXT NOT NULL,
     created_at BIGINT NOT NULL,
-    updated_at BIGINT NOT NULL
+    updated_at BIGINT NOT NULL,
+    UNIQUE (team, name)
 );
 
 CREATE TABLE volumes (
     id TEXT PRIMARY KEY,
-    name TEXT NOT NULL UNIQUE,
-    token TEXT NOT NULL
+    team TEXT NOT NULL,
+    name TEXT NOT NULL,
+    token TEXT NOT NULL,
+    UNIQUE (team, name)
 );
 
 CREATE TABLE sandbox_volumes (

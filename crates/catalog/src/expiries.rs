@@ -4,24 +4,24 @@ use aenv_types::storage::Expiry;
 use aenv_types::{TemplateId, Time, now};
 
 use crate::Catalog;
-use crate::database::{Result, parse};
+use crate::database::{Result, parse, sql};
 
 impl Catalog {
     /// Setting it counts as a use.
     pub async fn set_expiry(&self, template: &TemplateId, expiry: Expiry) -> Result<()> {
-        let set = sqlx::query(
-            "INSERT INTO expiries (template, seconds, set_at) SELECT id, $2, $3 FROM templates WHERE id = $1
+        let set = sql(
+            "INSERT INTO expiries (template, seconds, set_at) SELECT id, $2, $3 FROM templates WHERE id = $1 FOR KEY SHARE
              ON CONFLICT (template) DO UPDATE SET seconds = $2, set_at = $3",
         );
         let set = set.bind(template.as_str());
         let query = match expiry {
             Expiry::Default => {
-                sqlx::query("DELETE FROM expiries WHERE template = $1").bind(template.as_str())
+                sql("DELETE FROM expiries WHERE template = $1").bind(template.as_str())
             }
             Expiry::Never => set.bind(None::<u32>).bind(now().timestamp_micros()),
             Expiry::AfterSeconds(seconds) => set.bind(seconds).bind(now().timestamp_micros()),
         };
-        query.execute(self.writer()).await?;
+        query.run(self.writer()).await?;
         Ok(())
     }
 
@@ -32,18 +32,19 @@ impl Catalog {
         usual: Option<u32>,
         now: Time,
     ) -> Result<Vec<(TemplateId, Option<String>)>> {
-        let query = sqlx::query_as(
+        let query = sql(
             "WITH limits (id, seconds, set_at) AS (
                  SELECT template, seconds, set_at FROM expiries UNION ALL
                  SELECT id, $1, 0 FROM templates WHERE $1 IS NOT NULL AND kind = 'image'
                  AND id NOT IN (SELECT template FROM expiries))
-             SELECT t.id, t.name FROM limits l CROSS JOIN templates t ON t.id = l.id
-             WHERE $2 - l.seconds * 1000000 >= MAX(l.set_at, COALESCE(t.last_spawned_at, 0),
-                 (SELECT MAX(created_at) FROM builds WHERE template = t.id))
+             SELECT t.id, t.name FROM limits l CROSS JOIN templates t
+             WHERE t.id = l.id AND $2 - l.seconds * 1000000 >= GREATEST(l.set_at,
+                 (SELECT COALESCE(MAX(last_at), 0) FROM spawns WHERE template = t.id),
+                 (SELECT COALESCE(MAX(created_at), $2 + 1) FROM builds WHERE template = t.id))
              AND t.id NOT IN (SELECT template FROM sandboxes WHERE state IN ('starting', 'running', 'asleep'))",
         );
         let rows: Vec<(String, Option<String>)> =
-            query.bind(usual).bind(now.timestamp_micros()).fetch_all(&self.readers).await?;
+            query.bind(usual).bind(now.timestamp_micros()).rows(self.reader()).await?;
         rows.into_iter().map(|(id, name)| Ok((parse(&id)?, name))).collect()
     }
 }

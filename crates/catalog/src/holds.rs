@@ -1,22 +1,25 @@
 //! Who needs which snapshots and blobs, and what is left when they let go.
 //!
 //! ```text
-//! sandbox ─┐              ┌─▶ blob ─▶ blob (a merged run that ends with it)
-//! build ───┼─▶ snapshot ──┼─▶ snapshot (a variant of it)
-//! work ────┘              └─▶ snapshot (the one before, until this one is as safe)
+//! sandbox ────┐              ┌─▶ blob ─▶ blob (a merged run that ends with it)
+//! checkpoint ─┼─▶ snapshot ──┼─▶ snapshot (a variant of it)
+//! last state ─┤              │
+//! build ──────┤              └─▶ snapshot (the one before, until this one is as safe)
+//! work ───────┘
 //! ```
-
-use std::collections::HashSet;
+//!
+//! On PostgreSQL only serial transactions collect. Any transaction may hold a snapshot, which it
+//! locks against them, or what its caller is holding already.
 
 use aenv_types::{BlobId, BuildId, SandboxId, SnapshotId, random_hex};
-use sqlx::QueryBuilder;
 
 use crate::Catalog;
-use crate::database::{Result, Tx, encode};
+use crate::database::{On, Result, Tx, sql};
+use crate::uploads::parse_all;
 
 const WORK: &str = "work:";
-/// Well under the number of parameters that a statement may have.
-const ROWS_PER_INSERT: usize = 1000;
+const ORPHANS: &str =
+    "SELECT DISTINCT value FROM each($1) WHERE NOT EXISTS (SELECT 1 FROM holds WHERE item = value)";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Holder(pub(crate) String);
@@ -29,6 +32,14 @@ impl Holder {
 
     pub(crate) fn sandbox(id: &SandboxId) -> Self {
         Self(format!("sandbox:{id}"))
+    }
+
+    pub(crate) fn checkpoint(id: &str) -> Self {
+        Self(format!("checkpoint:{id}"))
+    }
+
+    pub(crate) fn last_state(sandbox: &str) -> Self {
+        Self(format!("last-state:{sandbox}"))
     }
 
     pub(crate) fn build(id: &BuildId) -> Self {
@@ -50,6 +61,20 @@ impl Holder {
     pub(crate) fn blob(id: &str) -> Self {
         Self(format!("blob:{id}"))
     }
+
+    pub(crate) fn context(blob: &str) -> Self {
+        Self(format!("context:{blob}"))
+    }
+
+    /// It never lets go.
+    pub(crate) fn cluster() -> Self {
+        Self("cluster:".to_owned())
+    }
+
+    /// For the column `node`.
+    fn place(&self, tx: &Tx) -> Option<String> {
+        self.0.starts_with(WORK).then(|| tx.here().to_owned())
+    }
 }
 
 /// Blobs that nothing holds any more, for the caller to delete from the store.
@@ -61,17 +86,22 @@ impl Catalog {
     pub async fn hold_blob(&self, holder: &Holder, blob: &BlobId) -> Result<()> {
         let mut tx = self.begin().await?;
         hold(&mut tx, holder, &[blob.as_str()]).await?;
-        Ok(tx.commit().await?)
+        tx.commit().await
+    }
+
+    /// Keeps blobs that something holds already until the sandbox's next capture or its end.
+    pub async fn hold_for_sandbox(&self, id: &SandboxId, blobs: &[BlobId]) -> Result<()> {
+        let mut tx = self.begin_serial().await?;
+        let blobs: Vec<_> = blobs.iter().map(BlobId::as_str).collect();
+        hold(&mut tx, &Holder::sandbox(id), &blobs).await?;
+        tx.commit().await
     }
 
     /// Holds all of `blobs`, or none if one of them has lost its last holder.
     pub async fn hold_living(&self, holder: &Holder, blobs: &[BlobId]) -> Result<bool> {
-        let mut tx = self.begin().await?;
+        let mut tx = self.begin_serial().await?;
         let blobs: Vec<_> = blobs.iter().map(BlobId::as_str).collect();
-        let orphan = sqlx::query(
-            "SELECT 1 FROM json_each($1) WHERE NOT EXISTS (SELECT 1 FROM holds WHERE item = value)",
-        );
-        if orphan.bind(encode(&blobs)).fetch_optional(&mut *tx).await?.is_some() {
+        if sql(ORPHANS).bind_list(&blobs).exists(&mut tx).await? {
             return Ok(false);
         }
         hold(&mut tx, holder, &blobs).await?;
@@ -94,11 +124,11 @@ impl Catalog {
         Ok(garbage)
     }
 
-    /// Releases the operations of a server that is no longer running.
+    /// Releases the operations of this node, whose server is no longer running.
     pub async fn release_all_work(&self) -> Result<Garbage> {
-        let mut tx = self.begin().await?;
-        let holders = sqlx::query_scalar("SELECT DISTINCT holder FROM holds WHERE holder LIKE $1");
-        let holders = holders.bind(format!("{WORK}%")).fetch_all(&mut *tx).await?;
+        let mut tx = self.begin_serial().await?;
+        let holders = sql("SELECT DISTINCT holder FROM holds WHERE node = $1").bind(self.here());
+        let holders = holders.values(&mut tx).await?;
         let garbage = release(&mut tx, holders.into_iter().map(Holder).collect()).await?;
         tx.commit().await?;
         Ok(garbage)
@@ -106,72 +136,90 @@ impl Catalog {
 
     /// Those of `blobs` that nothing holds.
     pub async fn unheld(&self, blobs: impl IntoIterator<Item = BlobId>) -> Result<Garbage> {
-        let mut garbage = Vec::new();
-        for blob in blobs.into_iter().collect::<HashSet<_>>() {
-            if !is_held(&self.readers, blob.as_str()).await? {
-                garbage.push(blob);
-            }
+        let (blobs, mut garbage) = (Vec::from_iter(blobs), Vec::new());
+        for blobs in blobs.chunks(1000) {
+            garbage.extend(parse_all(&sql(ORPHANS).bind_list(blobs).values(self.reader()).await?)?);
         }
         Ok(Garbage(garbage))
     }
 }
 
-pub(crate) async fn is_held(on: impl sqlx::SqliteExecutor<'_>, item: &str) -> Result<bool> {
-    let query = sqlx::query("SELECT 1 FROM holds WHERE item = $1 LIMIT 1").bind(item);
-    Ok(query.fetch_optional(on).await?.is_some())
+pub(crate) async fn is_held(on: impl Into<On<'_>>, item: &str) -> Result<bool> {
+    sql("SELECT 1 FROM holds WHERE item = $1 LIMIT 1").bind(item).exists(on).await
 }
 
 pub(crate) async fn hold(tx: &mut Tx, holder: &Holder, items: &[&str]) -> Result<()> {
-    for items in items.chunks(ROWS_PER_INSERT) {
-        let mut insert = QueryBuilder::new("INSERT INTO holds (holder, item) ");
-        insert.push_values(items, |mut row, item| {
-            row.push_bind(&holder.0).push_bind(*item);
-        });
-        insert.push(" ON CONFLICT DO NOTHING").build().execute(&mut **tx).await?;
-    }
+    let insert =
+        sql("INSERT INTO holds (holder, item, node) SELECT $1, value, $3 FROM each($2) WHERE TRUE
+         ON CONFLICT DO NOTHING");
+    insert.bind(&holder.0).bind_list(items).bind(holder.place(tx)).run(tx).await?;
     Ok(())
 }
 
 pub(crate) async fn hold_snapshot(tx: &mut Tx, holder: &Holder, id: &SnapshotId) -> Result<bool> {
-    let insert = sqlx::query(
-        "INSERT INTO holds (holder, item) SELECT $1, id FROM snapshots WHERE id = $2
-         ON CONFLICT (holder, item) DO UPDATE SET item = excluded.item",
+    let insert = sql(
+        "INSERT INTO holds (holder, item, node) SELECT $1, id, $3 FROM snapshots WHERE id = $2 FOR KEY SHARE
+         ON CONFLICT (holder, item) DO UPDATE SET node = excluded.node",
     );
-    Ok(insert.bind(&holder.0).bind(id.as_str()).execute(&mut **tx).await?.rows_affected() == 1)
+    Ok(insert.bind(&holder.0).bind(id.as_str()).bind(holder.place(tx)).run(tx).await? == 1)
 }
 
 /// Gives everything that `from` holds to `to`.
 pub(crate) async fn hand_over(tx: &mut Tx, from: &Holder, to: &Holder) -> Result<()> {
-    let update = sqlx::query("UPDATE holds SET holder = $1 WHERE holder = $2");
-    update.bind(&to.0).bind(&from.0).execute(&mut **tx).await?;
+    let update = sql("UPDATE holds SET holder = $1, node = $3 WHERE holder = $2");
+    update.bind(&to.0).bind(&from.0).bind(to.place(tx)).run(tx).await?;
     Ok(())
 }
 
+/// Those of `freed` that have no holder, and can get none before the transaction ends.
+async fn orphans(tx: &mut Tx, freed: &[String]) -> Result<Vec<String>> {
+    // Most sandboxes end with one hold, on a template's snapshot. Whoever removes the hold that is
+    // locked here must wait, and then sees that this one is gone.
+    if let ([item], false) = (freed, tx.is_serial()) {
+        let other = sql(
+            "SELECT 1 FROM holds WHERE item = $1 ORDER BY holder LIMIT 1 FOR KEY SHARE SKIP LOCKED",
+        );
+        if other.bind(item).exists(&mut *tx).await? {
+            return Ok(Vec::new());
+        }
+    }
+    tx.become_serial().await?;
+    let orphans: Vec<String> = sql(ORPHANS).bind_list(freed).values(&mut *tx).await?;
+    if orphans.is_empty() || !tx.is_shared() {
+        return Ok(orphans);
+    }
+    let lock = sql("SELECT 1 FROM snapshots WHERE id = ANY($1) FOR UPDATE").bind_list(&orphans);
+    if !lock.exists(&mut *tx).await? {
+        return Ok(orphans);
+    }
+    sql(ORPHANS).bind_list(&orphans).values(tx).await
+}
+
+/// For any holder but a sandbox or work, the transaction must be serial from its start.
 pub(crate) async fn release(tx: &mut Tx, mut holders: Vec<Holder>) -> Result<Garbage> {
     let mut garbage = Vec::new();
     while !holders.is_empty() {
         let names: Vec<_> = holders.drain(..).map(|Holder(name)| name).collect();
-        let delete = sqlx::query_scalar(
-            "DELETE FROM holds WHERE holder IN (SELECT value FROM json_each($1)) RETURNING item",
-        );
-        let freed: Vec<String> = delete.bind(encode(&names)).fetch_all(&mut **tx).await?;
+        let delete = sql("DELETE FROM holds WHERE holder = ANY($1) RETURNING item");
+        let freed: Vec<String> = delete.bind_list(names).values(&mut *tx).await?;
         if freed.is_empty() {
             break;
         }
-        let orphans = sqlx::query_scalar(
-            "SELECT DISTINCT value FROM json_each($1)
-             WHERE NOT EXISTS (SELECT 1 FROM holds WHERE item = value)",
-        );
-        let orphans: Vec<String> = orphans.bind(encode(&freed)).fetch_all(&mut **tx).await?;
+        let orphans = orphans(tx, &freed).await?;
         if orphans.is_empty() {
             break;
         }
         for delete in [
-            "DELETE FROM results WHERE item IN (SELECT value FROM json_each($1))",
-            "DELETE FROM snapshots WHERE id IN (SELECT value FROM json_each($1))",
-            "DELETE FROM tiers WHERE blob IN (SELECT value FROM json_each($1))",
+            "DELETE FROM results WHERE item = ANY($1)",
+            "DELETE FROM snapshots WHERE id = ANY($1)",
+            "DELETE FROM tiers WHERE blob = ANY($1)",
         ] {
-            sqlx::query(delete).bind(encode(&orphans)).execute(&mut **tx).await?;
+            sql(delete).bind_list(&orphans).run(&mut *tx).await?;
+        }
+        if tx.is_shared() {
+            let delete = "WITH login AS (DELETE FROM logins WHERE blob = ANY($1))
+                          DELETE FROM makers WHERE blob = ANY($1)";
+            sql(delete).bind_list(&orphans).run(&mut *tx).await?;
         }
         for item in orphans {
             if let Ok(blob) = item.parse() {

@@ -2,7 +2,7 @@
 
 use aenv_types::{BlobId, Manifest};
 
-use crate::database::{Result, Tx, encode, parse};
+use crate::database::{Result, Tx, encode, parse, sql};
 use crate::results::{lookup, remember};
 use crate::{Catalog, Holder};
 
@@ -15,15 +15,14 @@ fn key(run: &[BlobId]) -> String {
 
 impl Catalog {
     pub async fn tiers(&self, layers: &[BlobId]) -> Result<Vec<Tier>> {
-        let query = sqlx::query_scalar(
-            "SELECT CASE WHEN blob IS NULL THEN 0 ELSE tier END
-             FROM json_each($1) LEFT JOIN tiers ON blob = value ORDER BY key",
-        );
-        Ok(query.bind(encode(&layers)).fetch_all(&self.readers).await?)
+        let query = sql("SELECT CASE WHEN blob IS NULL THEN 0 ELSE tier END
+             FROM each($1) LEFT JOIN tiers ON blob = value ORDER BY key");
+        let tiers = query.bind_list(layers).values::<Option<i64>>(self.reader()).await?;
+        Ok(tiers.into_iter().map(|tier| tier?.try_into().ok()).collect())
     }
 
     pub async fn merged(&self, run: &[BlobId]) -> Result<Option<BlobId>> {
-        lookup(&self.readers, &key(run)).await?.as_deref().map(parse).transpose()
+        lookup(self.reader(), &key(run)).await?.as_deref().map(parse).transpose()
     }
 
     /// `merged` then lives at least as long as the top of `run`, which the caller must be holding.
@@ -31,19 +30,19 @@ impl Catalog {
         let Some(top) = run.last() else { return Ok(()) };
         let mut tx = self.begin().await?;
         remember(&mut tx, &key(run), merged.as_str(), &Holder::blob(top.as_str())).await?;
-        let insert = sqlx::query("INSERT INTO tiers (blob, tier) VALUES ($1, $2)");
-        insert.bind(merged.as_str()).bind(tier).execute(&mut *tx).await?;
-        Ok(tx.commit().await?)
+        let insert = sql("INSERT INTO tiers (blob, tier) VALUES ($1, $2)");
+        insert.bind(merged.as_str()).bind(tier).run(&mut tx).await?;
+        tx.commit().await
     }
 }
 
 /// Keeps the layers of `manifest` out of all later merges.
 pub(crate) async fn pin(tx: &mut Tx, manifest: &Manifest) -> Result<()> {
     let layers: Vec<_> = manifest.clone().stacks_mut().flat_map(std::mem::take).collect();
-    let insert = sqlx::query(
-        "INSERT INTO tiers (blob) SELECT value FROM json_each($1) WHERE TRUE
-         ON CONFLICT (blob) DO UPDATE SET tier = NULL",
+    let insert = sql(
+        "INSERT INTO tiers (blob) SELECT DISTINCT value FROM each($1) WHERE TRUE ORDER BY value
+         ON CONFLICT (blob) DO UPDATE SET tier = NULL WHERE tiers.tier IS NOT NULL",
     );
-    insert.bind(encode(&layers)).execute(&mut **tx).await?;
+    insert.bind_list(layers).run(&mut *tx).await?;
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use sqlx::{QueryBuilder, Sqlite};
+use crate::database::Query;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Order {
@@ -46,17 +46,17 @@ impl PageRequest {
     pub const ALL: Self = Self { order: Order::NewestFirst, after: None, limit: u32::MAX };
 
     /// Ends a query that has a `WHERE`. It asks for one row more, to learn whether a page follows.
-    pub(crate) fn finish(&self, query: &mut QueryBuilder<Sqlite>, time: &str, id: &str) {
+    pub(crate) fn finish(&self, query: &mut Query, time: &'static str, id: &'static str) {
         let (beyond, direction) = match self.order {
-            Order::NewestFirst => ('<', "DESC"),
-            Order::OldestFirst => ('>', "ASC"),
+            Order::NewestFirst => (") < (", " DESC"),
+            Order::OldestFirst => (") > (", " ASC"),
         };
         if let Some(after) = &self.after {
-            query.push(format!(" AND ({time}, {id}) {beyond} ("));
+            query.push(" AND (").push(time).push(", ").push(id).push(beyond);
             query.push_bind(after.micros).push(", ").push_bind(after.id.clone()).push(")");
         }
-        query.push(format!(" ORDER BY {time} {direction}, {id} {direction} LIMIT "));
-        query.push_bind(i64::from(self.limit) + 1);
+        query.push(" ORDER BY ").push(time).push(direction).push(", ").push(id).push(direction);
+        query.push(" LIMIT ").push_bind(i64::from(self.limit) + 1);
     }
 
     pub(crate) fn page<R, T>(

@@ -2,15 +2,15 @@
 
 use aenv_types::{BlobId, SnapshotId};
 
-use crate::database::{Result, Tx, parse};
+use crate::database::{On, Result, Tx, indexable, parse, sql};
 use crate::holds::hold;
 use crate::{Catalog, Holder};
 
 impl Catalog {
     /// The layer remembered under `key`, which `holder` then holds.
     pub async fn reuse_layer(&self, key: &str, holder: &Holder) -> Result<Option<BlobId>> {
-        let mut tx = self.begin().await?;
-        let Some(item) = lookup(&mut *tx, key).await? else { return Ok(None) };
+        let mut tx = self.begin_serial().await?;
+        let Some(item) = lookup(&mut tx, key).await? else { return Ok(None) };
         hold(&mut tx, holder, &[&item]).await?;
         tx.commit().await?;
         parse(&item).map(Some)
@@ -19,12 +19,16 @@ impl Catalog {
     pub async fn remember_layer(&self, key: &str, layer: &BlobId, holder: &Holder) -> Result<()> {
         let mut tx = self.begin().await?;
         remember(&mut tx, key, layer.as_str(), holder).await?;
-        Ok(tx.commit().await?)
+        if let Some(node) = self.node() {
+            let insert = sql("INSERT INTO makers (blob, node) VALUES ($1, $2)");
+            insert.bind(layer.as_str()).bind(node.as_str()).run(&mut tx).await?;
+        }
+        tx.commit().await
     }
 
     /// The snapshot that stands in for `original` on the machine that `key` describes.
     pub async fn variant(&self, original: &SnapshotId, key: &str) -> Result<Option<SnapshotId>> {
-        let item = lookup(&self.readers, &format!("{original} {key}")).await?;
+        let item = lookup(self.reader(), &format!("{original} {key}")).await?;
         item.as_deref().map(parse).transpose()
     }
 
@@ -38,20 +42,17 @@ impl Catalog {
         let mut tx = self.begin().await?;
         let holder = Holder::snapshot(original.as_str());
         remember(&mut tx, &format!("{original} {key}"), variant.as_str(), &holder).await?;
-        Ok(tx.commit().await?)
+        tx.commit().await
     }
 }
 
-pub(crate) async fn lookup(on: impl sqlx::SqliteExecutor<'_>, key: &str) -> Result<Option<String>> {
-    let query = sqlx::query_scalar("SELECT item FROM results WHERE key = $1");
-    Ok(query.bind(key).fetch_optional(on).await?)
+pub(crate) async fn lookup(on: impl Into<On<'_>>, key: &str) -> Result<Option<String>> {
+    sql("SELECT item FROM results WHERE key = $1").bind(indexable(key)).value(on).await
 }
 
 pub(crate) async fn remember(tx: &mut Tx, key: &str, item: &str, holder: &Holder) -> Result<()> {
-    let insert = sqlx::query(
-        "INSERT INTO results (key, item) VALUES ($1, $2)
-         ON CONFLICT (key) DO UPDATE SET item = excluded.item",
-    );
-    insert.bind(key).bind(item).execute(&mut **tx).await?;
+    let insert = sql("INSERT INTO results (key, item) VALUES ($1, $2)
+         ON CONFLICT (key) DO UPDATE SET item = excluded.item");
+    insert.bind(indexable(key)).bind(item).run(&mut *tx).await?;
     hold(tx, holder, &[item]).await
 }

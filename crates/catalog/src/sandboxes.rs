@@ -1,23 +1,18 @@
 //! Sandboxes.
 
+use aenv_types::end::{End, Ended};
+use aenv_types::event::Event;
+use aenv_types::history::LastState;
 use aenv_types::sandbox::{Journal, Sandbox, State};
-use aenv_types::{Manifest, SandboxId, TemplateId, Time};
-use sqlx::QueryBuilder;
+use aenv_types::{Manifest, SandboxId, Team, TemplateId, Time};
 
-use crate::database::{Result, Tx, decode, encode, parse, set_aside};
-use crate::holds::{hand_over, hold, hold_snapshot, release};
-use crate::{Catalog, Cursor, Garbage, Holder, Page, PageRequest, snapshots, volumes};
-
-/// The answer to [`Catalog::add_sandbox`].
-#[derive(Debug, PartialEq, Eq)]
-pub enum Admission {
-    Added,
-    SnapshotGone,
-    /// The volume of this name has been deleted.
-    VolumeGone(String),
-    /// This sandbox was added under the same idempotency key.
-    Repeats(SandboxId),
-}
+use crate::database::{CatalogError, On, Result, decode, encode, indexable, parse, set_aside, sql};
+use crate::holds::{hand_over, hold, release};
+use crate::quotas::counts_until;
+use crate::{
+    Catalog, Cursor, Garbage, Holder, Page, PageRequest, ends, events, histories, last_states,
+    snapshots,
+};
 
 /// A sandbox that is still starting matches no filter.
 #[derive(Debug, Default)]
@@ -29,7 +24,21 @@ pub struct SandboxFilter {
     pub metadata: Vec<(String, String)>,
 }
 
-fn state_name(state: &State) -> &'static str {
+/// What is kept of a sandbox, beside its end.
+#[derive(Debug, Default)]
+pub struct Remains {
+    /// The part that is not yet saved.
+    pub journal: Journal,
+    pub last_state: Option<LastState>,
+}
+
+async fn journal(on: impl Into<On<'_>>, id: &SandboxId) -> Result<Journal> {
+    let query = sql("SELECT record FROM sandbox_journals WHERE sandbox = $1");
+    let record: Option<String> = query.bind(id.as_str()).value(on).await?;
+    Ok(record.and_then(|record| set_aside(decode(id.as_str(), &record))).unwrap_or_default())
+}
+
+pub(crate) fn state_name(state: &State) -> &'static str {
     match state {
         State::Starting => "starting",
         State::Running => "running",
@@ -39,62 +48,24 @@ fn state_name(state: &State) -> &'static str {
 }
 
 impl Catalog {
-    pub async fn add_sandbox(&self, sandbox: &Sandbox, key: Option<&str>) -> Result<Admission> {
-        let mut tx = self.begin().await?;
-        if let Some(key) = key {
-            let query = sqlx::query_scalar("SELECT id FROM sandboxes WHERE idempotency_key = $1");
-            let earlier: Option<String> = query.bind(key).fetch_optional(&mut *tx).await?;
-            if let Some(id) = earlier {
-                return Ok(Admission::Repeats(parse(&id)?));
-            }
-        }
-        if !hold_snapshot(&mut tx, &Holder::sandbox(&sandbox.id), &sandbox.snapshot).await? {
-            return Ok(Admission::SnapshotGone);
-        }
-        sqlx::query(
-            "INSERT INTO sandboxes (id, state, template, started_at, idempotency_key, record)
-             VALUES ($1, $2, $3, $4, $5, $6)",
-        )
-        .bind(sandbox.id.as_str())
-        .bind(state_name(&sandbox.state))
-        .bind(sandbox.template.as_str())
-        .bind(sandbox.started_at.timestamp_micros())
-        .bind(key)
-        .bind(encode(sandbox))
-        .execute(&mut *tx)
-        .await?;
-        for mount in &sandbox.settings.mounts {
-            if !volumes::attach(&mut tx, &sandbox.id, &mount.volume).await? {
-                return Ok(Admission::VolumeGone(mount.name.clone()));
-            }
-        }
-        if !sandbox.settings.metadata.is_empty() {
-            let mut insert =
-                QueryBuilder::new("INSERT INTO sandbox_metadata (sandbox, key, value) ");
-            insert.push_values(&sandbox.settings.metadata, |mut row, (key, value)| {
-                row.push_bind(sandbox.id.as_str()).push_bind(key).push_bind(value);
-            });
-            insert.build().execute(&mut *tx).await?;
-        }
-        sqlx::query(
-            "UPDATE templates SET spawn_count = spawn_count + 1, last_spawned_at = $1 WHERE id = $2",
-        )
-        .bind(sandbox.started_at.timestamp_micros())
-        .bind(sandbox.template.as_str())
-        .execute(&mut *tx)
-        .await?;
-        tx.commit().await?;
-        Ok(Admission::Added)
-    }
-
     pub async fn sandbox(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
-        let query = sqlx::query_scalar("SELECT record FROM sandboxes WHERE id = $1");
-        let record: Option<String> = query.bind(id.as_str()).fetch_optional(&self.readers).await?;
+        let query = sql("SELECT record FROM sandboxes WHERE id = $1");
+        let record: Option<String> = query.bind(id.as_str()).value(self.reader()).await?;
         record.map(|record| decode(id.as_str(), &record)).transpose()
     }
 
+    /// The same for the one node that may act on it.
+    pub async fn own_sandbox(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
+        match self.owned_sandbox(id).await? {
+            Some((_, owner)) if owner.as_ref() != self.node() => {
+                Err(CatalogError::Fenced(id.clone()))
+            }
+            found => Ok(found.map(|(sandbox, _)| sandbox)),
+        }
+    }
+
     pub async fn update_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
-        update(self.writer(), sandbox).await
+        self.update(self.writer(), sandbox).await
     }
 
     /// Records a capture and the sandbox that it leaves, as one step. `also` holds it too.
@@ -106,6 +77,7 @@ impl Catalog {
         also: Option<&Holder>,
     ) -> Result<()> {
         let mut tx = self.begin().await?;
+        self.update(&mut tx, sandbox).await?;
         snapshots::add(&mut tx, manifest, boot).await?;
         let (holder, id) = (Holder::sandbox(&sandbox.id), manifest.id.as_str());
         // A guest that goes on after a capture of its disk alone still reads its older memory.
@@ -115,16 +87,44 @@ impl Catalog {
         for holder in [Some(&holder), also].into_iter().flatten() {
             hold(&mut tx, holder, &[id]).await?;
         }
-        update(&mut *tx, sandbox).await?;
-        Ok(tx.commit().await?)
+        tx.commit().await
     }
 
-    /// `None` if there was no such sandbox.
-    pub async fn remove_sandbox(&self, id: &SandboxId) -> Result<Option<Garbage>> {
-        let mut tx: Tx = self.begin().await?;
-        let delete = sqlx::query("DELETE FROM sandboxes WHERE id = $1").bind(id.as_str());
-        if delete.execute(&mut *tx).await?.rows_affected() == 0 {
-            return Ok(None);
+    /// Records its end, if it had started. `None` if there is no such sandbox.
+    pub async fn remove_sandbox(&self, id: &SandboxId, end: &End) -> Result<Option<Garbage>> {
+        self.end_sandbox(id, end, Remains::default()).await
+    }
+
+    /// The same, by the task that has had it.
+    pub async fn end_sandbox(
+        &self,
+        id: &SandboxId,
+        end: &End,
+        remains: Remains,
+    ) -> Result<Option<Garbage>> {
+        let mut tx = self.begin().await?;
+        let mut whole = journal(&mut tx, id).await?;
+        whole.append(remains.journal);
+        let delete = sql("DELETE FROM sandboxes WHERE id = $1 AND node = $2 RETURNING record");
+        let delete = delete.bind(id.as_str()).bind(self.here());
+        let Some(record) = delete.value::<String>(&mut tx).await? else {
+            let elsewhere = sql("SELECT 1 FROM sandboxes WHERE id = $1").bind(id.as_str());
+            let is_elsewhere = elsewhere.exists(&mut tx).await?;
+            return if is_elsewhere { Err(CatalogError::Fenced(id.clone())) } else { Ok(None) };
+        };
+        let sandbox = set_aside(decode::<Sandbox>(id.as_str(), &record));
+        let started = sandbox.filter(|sandbox| sandbox.state != State::Starting);
+        if let Some(sandbox) = started
+            && let Some(ended) = Ended::new(sandbox.clone(), end)
+        {
+            ends::record(&mut tx, &ended).await?;
+            histories::record(&mut tx, &ended, whole).await?;
+            if let Some(last) = &remains.last_state {
+                last_states::record(&mut tx, last).await?;
+            }
+            if self.webhook(&sandbox.team).is_some() {
+                events::add(&mut tx, &Event::end(&sandbox, &ended)).await?;
+            }
         }
         let garbage = release(&mut tx, vec![Holder::sandbox(id)]).await?;
         tx.commit().await?;
@@ -133,15 +133,20 @@ impl Catalog {
 
     pub async fn sandboxes(
         &self,
+        team: &Team,
         filter: &SandboxFilter,
         page: &PageRequest,
     ) -> Result<Page<Sandbox>> {
-        let mut query = QueryBuilder::new("SELECT started_at, id, record FROM sandboxes WHERE ");
+        let mut query = sql("SELECT started_at, id, record FROM sandboxes WHERE ");
         query.push(match filter.running {
             None => "state <> 'starting'",
             Some(true) => "state IN ('running', 'asleep')",
             Some(false) => "state = 'paused'",
         });
+        // SQLite would walk the whole team's index in place of the metadata's.
+        let by_metadata = !self.is_shared() && !filter.metadata.is_empty();
+        query.push(if by_metadata { " AND team || '' = " } else { " AND team = " });
+        query.push_bind(team.as_str());
         if let Some(template) = &filter.template {
             query.push(" AND template = ").push_bind(template.as_str());
         }
@@ -150,11 +155,11 @@ impl Catalog {
         }
         for (key, value) in &filter.metadata {
             query.push(" AND id IN (SELECT sandbox FROM sandbox_metadata WHERE key = ");
-            query.push_bind(key).push(" AND value = ").push_bind(value).push(")");
+            query.push_bind(indexable(key)).push(" AND value = ");
+            query.push_bind(indexable(value)).push(")");
         }
         page.finish(&mut query, "started_at", "id");
-        let rows: Vec<(i64, String, String)> =
-            query.build_query_as().fetch_all(&self.readers).await?;
+        let rows: Vec<(i64, String, String)> = query.rows(self.reader()).await?;
         Ok(page.page(
             rows,
             |(micros, id, _)| Cursor { micros: *micros, id: id.clone() },
@@ -162,47 +167,55 @@ impl Catalog {
         ))
     }
 
-    /// Sandboxes that are recorded as having a guest, or as about to have one.
+    /// This node's sandboxes that are recorded as having a guest, or as about to have one.
     pub async fn unpaused_sandboxes(&self) -> Result<Vec<SandboxId>> {
-        let query =
-            sqlx::query_scalar("SELECT id FROM sandboxes WHERE state IN ('starting', 'running')");
-        let ids: Vec<String> = query.fetch_all(&self.readers).await?;
+        let query = sql(
+            "SELECT id FROM sandboxes WHERE state IN ('starting', 'running', 'asleep') AND node = $1",
+        );
+        let ids: Vec<String> = query.bind(self.here()).values(self.reader()).await?;
         Ok(ids.iter().filter_map(|id| set_aside(parse(id))).collect())
     }
 
-    /// Paused sandboxes whose [`Sandbox::due_at`] has come.
+    /// This node's paused sandboxes whose [`Sandbox::due_at`] has come.
     pub async fn due_sandboxes(&self, now: Time) -> Result<Vec<SandboxId>> {
-        let query = sqlx::query_scalar("SELECT id FROM sandboxes WHERE due_at <= $1");
-        let ids: Vec<String> = query.bind(now.timestamp_micros()).fetch_all(&self.readers).await?;
+        let query = sql("SELECT id FROM sandboxes WHERE due_at <= $1 AND node = $2");
+        let ids: Vec<String> =
+            query.bind(now.timestamp_micros()).bind(self.here()).values(self.reader()).await?;
         Ok(ids.iter().filter_map(|id| set_aside(parse(id))).collect())
     }
 
     pub async fn journal(&self, id: &SandboxId) -> Result<Journal> {
-        let query = sqlx::query_scalar("SELECT record FROM sandbox_journals WHERE sandbox = $1");
-        let record: Option<String> = query.bind(id.as_str()).fetch_optional(&self.readers).await?;
-        Ok(record.and_then(|record| set_aside(decode(id.as_str(), &record))).unwrap_or_default())
+        journal(self.reader(), id).await
     }
 
     pub async fn set_journal(&self, id: &SandboxId, journal: &Journal) -> Result<()> {
-        let insert = sqlx::query(
-            "INSERT INTO sandbox_journals (sandbox, record) SELECT id, $2 FROM sandboxes WHERE id = $1
+        let insert = sql(
+            "INSERT INTO sandbox_journals (sandbox, record) SELECT id, $2 FROM sandboxes WHERE id = $1 AND node = $3 FOR KEY SHARE
              ON CONFLICT (sandbox) DO UPDATE SET record = excluded.record",
         );
-        insert.bind(id.as_str()).bind(encode(journal)).execute(self.writer()).await?;
+        insert.bind(id.as_str()).bind(encode(journal)).bind(self.here()).run(self.writer()).await?;
         Ok(())
     }
-}
 
-async fn update(on: impl sqlx::SqliteExecutor<'_>, sandbox: &Sandbox) -> Result<()> {
-    sqlx::query(
-        "UPDATE sandboxes SET state = $1, started_at = $2, due_at = $3, record = $4 WHERE id = $5",
-    )
-    .bind(state_name(&sandbox.state))
-    .bind(sandbox.started_at.timestamp_micros())
-    .bind(sandbox.due_at().map(|at| at.timestamp_micros()))
-    .bind(encode(sandbox))
-    .bind(sandbox.id.as_str())
-    .execute(on)
-    .await?;
-    Ok(())
+    pub(crate) async fn update(&self, on: impl Into<On<'_>>, sandbox: &Sandbox) -> Result<()> {
+        let update = sql(
+            "UPDATE sandboxes SET state = $1, started_at = $2, due_at = $3, record = $4, snapshot = $5,
+             counts_until = $8, cpus = $9, memory_mib = $10
+             WHERE id = $6 AND node = $7",
+        )
+        .bind(state_name(&sandbox.state))
+        .bind(sandbox.started_at.timestamp_micros())
+        .bind(sandbox.due_at().map(|at| at.timestamp_micros()))
+        .bind(encode(sandbox))
+        .bind(sandbox.snapshot.as_str())
+        .bind(sandbox.id.as_str())
+        .bind(self.here())
+        .bind(counts_until(sandbox))
+        .bind(sandbox.machine.cpus)
+        .bind(sandbox.machine.memory_mib);
+        if update.run(on).await? == 0 && self.is_shared() {
+            return Err(CatalogError::Fenced(sandbox.id.clone()));
+        }
+        Ok(())
+    }
 }

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use aenv_types::{Time, now, random_hex};
-use sqlx::QueryBuilder;
+use aenv_types::{Team, Time, now, random_hex};
 
-use crate::database::{Result, decode, encode, set_aside, time};
-use crate::{Catalog, Cursor, Page, PageRequest};
+use crate::database::{Query, Result, Tx, decode, encode, set_aside, sql, time};
+use crate::quotas::Stock;
+use crate::{Catalog, Cursor, Page, PageRequest, roster};
 
 /// Everything about a secret but its value.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,17 +44,27 @@ fn read((id, name, version, metadata, created_at, updated_at): Row) -> Result<Se
     })
 }
 
+async fn change(mut tx: Tx, team: &Team, query: Query) -> Result<Option<Secret>> {
+    let Some(row) = query.bind(team.as_str()).row(&mut tx).await? else { return Ok(None) };
+    roster::secrets_changed(&mut tx, team).await?;
+    tx.commit().await?;
+    read(row).map(Some)
+}
+
 impl Catalog {
     /// `None` if the name is taken.
     pub async fn add_secret(
         &self,
+        team: &Team,
         name: &str,
         value: &str,
         metadata: &BTreeMap<String, String>,
     ) -> Result<Option<Secret>> {
-        let rows = sqlx::query_as(with_columns!(
-            "INSERT INTO secrets (id, name, value, version, metadata, created_at, updated_at)
-             VALUES ($1, $2, $3, 1, $4, $5, $5) ON CONFLICT DO NOTHING RETURNING",
+        let mut tx = self.begin().await?;
+        self.admit(&mut tx, team, Stock::Secrets).await?;
+        let rows = sql(with_columns!(
+            "INSERT INTO secrets (id, name, value, version, metadata, created_at, updated_at, team)
+             VALUES ($1, $2, $3, 1, $4, $5, $5, $6) ON CONFLICT DO NOTHING RETURNING",
             ""
         ))
         .bind(format!("{}{}", Secret::ID_PREFIX, random_hex::<12>()))
@@ -62,49 +72,55 @@ impl Catalog {
         .bind(value)
         .bind(encode(metadata))
         .bind(now().timestamp_micros());
-        rows.fetch_all(self.writer()).await?.pop().map(read).transpose()
+        change(tx, team, rows).await
     }
 
     /// `which` is an id or a name, here and below.
-    pub async fn secret(&self, which: &str) -> Result<Option<Secret>> {
+    pub async fn secret(&self, team: &Team, which: &str) -> Result<Option<Secret>> {
         let query =
-            sqlx::query_as(with_columns!("SELECT", "FROM secrets WHERE id = $1 OR name = $1"));
-        query.bind(which).fetch_optional(&self.readers).await?.map(read).transpose()
+            sql(with_columns!("SELECT", "FROM secrets WHERE (id = $1 OR name = $1) AND team = $2"));
+        query.bind(which).bind(team.as_str()).row(self.reader()).await?.map(read).transpose()
     }
 
-    pub async fn secret_value(&self, name: &str) -> Result<Option<String>> {
-        let query = sqlx::query_scalar("SELECT value FROM secrets WHERE name = $1");
-        Ok(query.bind(name).fetch_optional(&self.readers).await?)
+    pub async fn secret_value(&self, team: &Team, name: &str) -> Result<Option<String>> {
+        let query = sql("SELECT value FROM secrets WHERE name = $1 AND team = $2");
+        query.bind(name).bind(team.as_str()).value(self.reader()).await
     }
 
     pub async fn update_secret(
         &self,
+        team: &Team,
         which: &str,
         value: &str,
         metadata: Option<&BTreeMap<String, String>>,
     ) -> Result<Option<Secret>> {
-        let rows = sqlx::query_as(with_columns!(
+        let tx = self.begin().await?;
+        let rows = sql(with_columns!(
             "UPDATE secrets SET value = $2, version = version + 1, metadata = COALESCE($3, metadata),
-             updated_at = $4 WHERE id = $1 OR name = $1 RETURNING",
+             updated_at = $4 WHERE (id = $1 OR name = $1) AND team = $5 RETURNING",
             ""
         ))
         .bind(which)
         .bind(value)
         .bind(metadata.map(encode))
         .bind(now().timestamp_micros());
-        rows.fetch_all(self.writer()).await?.pop().map(read).transpose()
+        change(tx, team, rows).await
     }
 
-    pub async fn remove_secret(&self, which: &str) -> Result<bool> {
-        let delete = sqlx::query("DELETE FROM secrets WHERE id = $1 OR name = $1").bind(which);
-        Ok(delete.execute(self.writer()).await?.rows_affected() > 0)
+    pub async fn remove_secret(&self, team: &Team, which: &str) -> Result<bool> {
+        let delete = sql(with_columns!(
+            "DELETE FROM secrets WHERE (id = $1 OR name = $1) AND team = $2 RETURNING",
+            ""
+        ));
+        Ok(change(self.begin().await?, team, delete.bind(which)).await?.is_some())
     }
 
-    pub async fn secrets(&self, page: &PageRequest) -> Result<Page<Secret>> {
-        let mut query = QueryBuilder::new(with_columns!("SELECT", "FROM secrets WHERE TRUE"));
+    pub async fn secrets(&self, team: &Team, page: &PageRequest) -> Result<Page<Secret>> {
+        let mut query =
+            sql(with_columns!("SELECT", "FROM secrets WHERE team = $1")).bind(team.as_str());
         page.finish(&mut query, "created_at", "id");
         Ok(page.page(
-            query.build_query_as().fetch_all(&self.readers).await?,
+            query.rows(self.reader()).await?,
             |row: &Row| Cursor { micros: row.4, id: row.0.clone() },
             |row| set_aside(read(row)),
         ))

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use aenv_types::{BlobId, Manifest, SandboxId, SnapshotId};
+use aenv_types::{BlobId, Manifest, NodeId, SandboxId, SnapshotId};
 
-use crate::database::{Result, Tx, damaged, decode, encode, parse};
+use crate::database::{Result, Tx, damaged, decode, encode, parse, set_aside, sql};
 use crate::holds::{hold, release};
 use crate::{Catalog, Garbage, Holder, Level, merges};
 
@@ -12,6 +12,8 @@ use crate::{Catalog, Garbage, Holder, Level, merges};
 pub struct Snapshot {
     pub manifest: Manifest,
     pub level: Level,
+    /// In a cluster, the node that wrote it. No other has it until it is stored.
+    pub node: Option<NodeId>,
 }
 
 impl Catalog {
@@ -22,59 +24,61 @@ impl Catalog {
         boot: &str,
         holder: &Holder,
     ) -> Result<()> {
-        let mut tx = self.begin().await?;
+        let mut tx = self.begin_serial().await?;
         add(&mut tx, manifest, boot).await?;
         hold(&mut tx, holder, &[manifest.id.as_str()]).await?;
         // The disk of a paused sandbox, taken alone, is still that sandbox's own chain.
         if manifest.parent.is_none() || manifest.memory.is_some() {
             merges::pin(&mut tx, manifest).await?;
         }
-        Ok(tx.commit().await?)
+        tx.commit().await
     }
 
     pub async fn snapshot(&self, id: &SnapshotId) -> Result<Option<Snapshot>> {
-        let query = sqlx::query_as("SELECT record, level FROM snapshots WHERE id = $1");
-        let row: Option<(String, String)> =
-            query.bind(id.as_str()).fetch_optional(&self.readers).await?;
-        row.map(|(record, level)| read(id.as_str(), &record, &level)).transpose()
+        let query = sql("SELECT record, level, node FROM snapshots WHERE id = $1");
+        let row: Option<(String, String, String)> =
+            query.bind(id.as_str()).row(self.reader()).await?;
+        row.map(|(record, level, node)| read(id.as_str(), &record, &level, &node)).transpose()
     }
 
     pub async fn level(&self, id: &SnapshotId) -> Result<Option<Level>> {
-        let query = sqlx::query_scalar("SELECT level FROM snapshots WHERE id = $1");
-        let level: Option<String> = query.bind(id.as_str()).fetch_optional(&self.readers).await?;
+        let query = sql("SELECT level FROM snapshots WHERE id = $1");
+        let level: Option<String> = query.bind(id.as_str()).value(self.reader()).await?;
         level.map(|level| read_level(id.as_str(), &level)).transpose()
     }
 
     /// The level of each sandbox's latest capture. One that does not exist is left out.
-    pub async fn sandbox_levels(&self, ids: &[SandboxId]) -> Result<BTreeMap<SandboxId, Level>> {
-        let query = sqlx::query_as(
-            "SELECT x.id, s.level FROM sandboxes x JOIN snapshots s
-             ON s.id = CASE WHEN json_valid(x.record) THEN x.record ->> 'snapshot' END
-             WHERE x.id IN (SELECT value FROM json_each($1))",
-        );
-        let rows: Vec<(String, String)> = query.bind(encode(&ids)).fetch_all(&self.readers).await?;
+    pub async fn sandbox_levels(
+        &self,
+        team: &aenv_types::Team,
+        ids: &[SandboxId],
+    ) -> Result<BTreeMap<SandboxId, Level>> {
+        let query =
+            sql("SELECT x.id, s.level FROM sandboxes x JOIN snapshots s ON s.id = x.snapshot
+             WHERE x.id = ANY($1) AND x.team || '' = $2");
+        let rows: Vec<(String, String)> =
+            query.bind_list(ids).bind(team.as_str()).rows(self.reader()).await?;
         rows.iter().map(|(id, level)| Ok((parse(id)?, read_level(id, level)?))).collect()
     }
 
     /// Records that the snapshot's blobs are on the disk. That frees the generations before it,
     /// but for the latest that is stored, which is kept until this one is stored too.
     pub async fn mark_synced(&self, id: &SnapshotId) -> Result<Garbage> {
-        let mut tx = self.begin().await?;
+        let mut tx = self.begin_serial().await?;
         let update = "UPDATE snapshots SET level = 'synced' WHERE id = $1 AND level = 'written'";
-        if sqlx::query(update).bind(id.as_str()).execute(&mut *tx).await?.rows_affected() == 0 {
+        if sql(update).bind(id.as_str()).run(&mut tx).await? == 0 {
             return Ok(Garbage::default());
         }
-        let keep_stored = sqlx::query(
-            "WITH RECURSIVE earlier (id, level) AS (
-                 SELECT $1, 'synced' UNION
+        let keep_stored = sql("WITH RECURSIVE earlier (id, level) AS (
+                 SELECT id, level FROM snapshots WHERE id = $1 UNION
                  SELECT s.id, s.level FROM earlier e
-                 CROSS JOIN holds h ON h.holder IN ('unsynced:' || e.id, 'unstored:' || e.id)
-                 CROSS JOIN snapshots s ON s.id = h.item WHERE e.level <> 'stored')
+                 CROSS JOIN holds h CROSS JOIN snapshots s
+                 WHERE h.holder IN ('unsynced:' || e.id, 'unstored:' || e.id)
+                 AND s.id = h.item AND e.level <> 'stored')
              INSERT INTO holds (holder, item)
              SELECT 'unstored:' || $1, id FROM earlier WHERE level = 'stored'
-             ON CONFLICT DO NOTHING",
-        );
-        keep_stored.bind(id.as_str()).execute(&mut *tx).await?;
+             ON CONFLICT DO NOTHING");
+        keep_stored.bind(id.as_str()).run(&mut tx).await?;
         let garbage = release(&mut tx, vec![Holder::unsynced(id.as_str())]).await?;
         tx.commit().await?;
         Ok(garbage)
@@ -82,35 +86,36 @@ impl Catalog {
 
     /// Marks as torn what an earlier boot left unsynced, and returns what this boot has yet to sync.
     pub async fn unsynced_snapshots(&self, boot: &str) -> Result<Vec<SnapshotId>> {
-        let tear = "UPDATE snapshots SET level = 'torn' WHERE level = 'written' AND boot <> $1";
-        sqlx::query(tear).bind(boot).execute(self.writer()).await?;
-        let query = sqlx::query_scalar("SELECT id FROM snapshots WHERE level = 'written'");
-        let ids: Vec<String> = query.fetch_all(&self.readers).await?;
-        ids.iter().map(|id| parse(id)).collect()
+        let tear = "UPDATE snapshots SET level = 'torn' WHERE level = 'written' AND boot <> $1 AND node = $2";
+        sql(tear).bind(boot).bind(self.here()).run(self.writer()).await?;
+        let query = sql("SELECT id FROM snapshots WHERE level = 'written' AND node = $1");
+        let ids: Vec<String> = query.bind(self.here()).values(self.reader()).await?;
+        Ok(ids.iter().filter_map(|id| set_aside(parse(id))).collect())
     }
 }
 
 pub(crate) async fn add(tx: &mut Tx, manifest: &Manifest, boot: &str) -> Result<()> {
     let id = manifest.id.as_str();
-    sqlx::query("INSERT INTO snapshots (id, record, level, boot) VALUES ($1, $2, 'written', $3)")
+    sql("INSERT INTO snapshots (id, record, level, boot, node) VALUES ($1, $2, 'written', $3, $4)")
         .bind(id)
         .bind(encode(manifest))
         .bind(boot)
-        .execute(&mut **tx)
+        .bind(tx.here())
+        .run(&mut *tx)
         .await?;
     let blobs: Vec<_> = manifest.blobs().map(BlobId::as_str).collect();
     hold(tx, &Holder::snapshot(id), &blobs).await
 }
 
-pub(crate) fn read(id: &str, record: &str, level: &str) -> Result<Snapshot> {
+pub(crate) fn read(id: &str, record: &str, level: &str, node: &str) -> Result<Snapshot> {
     let manifest: Manifest = decode(id, record)?;
     if manifest.version > Manifest::VERSION {
         return Err(damaged(id, format!("its format {} is a newer aenv's", manifest.version)));
     }
-    Ok(Snapshot { manifest, level: read_level(id, level)? })
+    Ok(Snapshot { manifest, level: read_level(id, level)?, node: node.parse().ok() })
 }
 
-fn read_level(id: &str, level: &str) -> Result<Level> {
+pub(crate) fn read_level(id: &str, level: &str) -> Result<Level> {
     if level == Level::Torn.name() {
         return Ok(Level::Torn);
     }

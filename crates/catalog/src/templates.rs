@@ -1,10 +1,8 @@
 //! Templates. Each has tags, a tag points at a build, and a build holds a snapshot.
 
-use aenv_types::{BuildId, SnapshotId, TemplateId, Time, now};
-use sqlx::sqlite::SqliteRow;
-use sqlx::{QueryBuilder, Row, Sqlite};
+use aenv_types::{BuildId, SnapshotId, Team, TemplateId, Time, now};
 
-use crate::database::{Result, Tx, parse, set_aside, time};
+use crate::database::{Query, Result, Tx, parse, set_aside, sql, time};
 use crate::holds::{hold, release};
 use crate::{Catalog, Cursor, Garbage, Holder, Page, PageRequest, Snapshot, snapshots};
 
@@ -34,6 +32,9 @@ pub struct Build {
     pub created_at: Time,
     pub snapshot: Snapshot,
     pub template: TemplateId,
+    pub team: Team,
+    /// Every team may start it.
+    pub shared: bool,
     pub name: Option<String>,
     pub kind: TemplateKind,
     pub template_created_at: Time,
@@ -41,8 +42,16 @@ pub struct Build {
     pub last_spawned_at: Option<Time>,
 }
 
+/// Who gives a name.
+#[derive(Clone, Copy, Debug)]
+pub struct Owner<'a> {
+    pub team: &'a Team,
+    pub may_change_shared: bool,
+}
+
 #[derive(Debug)]
 pub struct NewBuild<'a> {
+    pub owner: Owner<'a>,
     pub name: Option<&'a str>,
     pub tag: &'a str,
     pub kind: TemplateKind,
@@ -55,57 +64,91 @@ pub struct NewBuild<'a> {
 pub enum Published {
     /// With what the tag's previous build leaves behind.
     As(Box<Build>, Garbage),
-    /// The name belongs to a template of the other kind.
+    /// The name belongs to a template of the other kind, or to a shared one.
     NameTaken,
 }
 
 #[derive(Debug, Default)]
 pub struct BuildFilter<'a> {
+    /// Without it, a name is the asking team's own if it has one, and else the shared one.
+    pub owner: Option<&'a Team>,
     pub kind: Option<TemplateKind>,
     /// A template's id or name.
     pub template: Option<&'a str>,
     /// A tag, or a build's id.
     pub tag: Option<&'a str>,
     pub source: Option<&'a str>,
+    /// Leaves each template as if it had never been started. The count is half the cost of a lookup.
+    pub uncounted: bool,
 }
 
 const SELECT: &str = "
-    SELECT b.id, g.tag, b.source, b.created_at, s.id AS snapshot, s.record, s.level,
-           t.id AS template, t.name, t.kind, t.created_at AS template_created_at,
-           t.spawn_count, t.last_spawned_at, b.id || g.tag AS position
-    FROM templates t JOIN tags g ON g.template = t.id JOIN builds b ON b.id = g.build
-    JOIN snapshots s ON s.id = b.snapshot WHERE TRUE";
+    SELECT b.id, g.tag, b.source, b.created_at, s.id, s.record, s.level, s.node,
+           t.id, t.team, t.shared, t.name, t.kind, t.created_at,";
+
+fn select(uncounted: bool) -> Query {
+    let mut query = sql(SELECT);
+    query.push(match uncounted {
+        true => " CAST(NULL AS BIGINT), CAST(NULL AS BIGINT)",
+        false => {
+            " (SELECT CAST(SUM(count) AS BIGINT) FROM spawns WHERE template = t.id),
+            (SELECT MAX(last_at) FROM spawns WHERE template = t.id)"
+        }
+    });
+    query.push(
+        " FROM templates t JOIN tags g ON g.template = t.id JOIN builds b ON b.id = g.build
+        JOIN snapshots s ON s.id = b.snapshot WHERE TRUE",
+    );
+    query
+}
+
+const UNLESS_HIDDEN: &str = " AND (t.team = $1 OR NOT EXISTS (SELECT 1 FROM templates own
+    JOIN builds ON builds.template = own.id WHERE own.name = t.name AND own.team = $1)))";
+
+#[rustfmt::skip]
+type Row = (
+    String, String, String, i64, String, String, String, String,
+    String, String, bool, Option<String>, String, i64, Option<i64>, Option<i64>,
+);
 
 impl Catalog {
     /// Points a tag at a new build, making the template if the name is new.
     pub async fn publish(&self, new: &NewBuild<'_>) -> Result<Published> {
-        let mut tx = self.begin().await?;
-        let Some(template) = claim_name(&mut tx, new.name, new.kind).await? else {
+        let mut tx = self.begin_serial().await?;
+        let before = self.templates_counted(&mut tx, new.owner.team).await?;
+        let Some(template) = claim_name(&mut tx, new.owner, new.name, new.kind).await? else {
             return Ok(Published::NameTaken);
         };
         let build = BuildId::random();
         add_build(&mut tx, &template, &build, &[new.tag], new.source, new.snapshot).await?;
         let garbage = prune(&mut tx, &template).await?;
-        let mut query = QueryBuilder::<Sqlite>::new(SELECT);
-        let row = query.push(" AND b.id = ").push_bind(build.as_str()).build().fetch_one(&mut *tx);
-        let build = read(&row.await?)?;
+        self.check_templates(&mut tx, new.owner.team, before).await?;
+        let mut query = select(false);
+        query.push(" AND b.id = ").push_bind(build.as_str());
+        let build = read(query.row(&mut tx).await?.ok_or(sqlx::Error::RowNotFound)?)?;
         tx.commit().await?;
         Ok(Published::As(build.into(), garbage))
     }
 
-    /// One entry for each tag that matches.
+    /// One entry for each tag that matches, among the team's own templates and the shared ones.
     pub async fn builds(
         &self,
+        team: &Team,
         filter: &BuildFilter<'_>,
         page: &PageRequest,
     ) -> Result<Page<Build>> {
-        let mut query = QueryBuilder::<Sqlite>::new(SELECT);
+        let mut query = select(filter.uncounted).bind(team.as_str());
+        query.push(" AND (t.team = $1 OR t.shared)");
+        if let Some(owner) = filter.owner {
+            query.push(" AND t.team = ").push_bind(owner.as_str());
+        }
         if let Some(kind) = filter.kind {
             query.push(" AND t.kind = ").push_bind(kind.name());
         }
         if let Some(template) = filter.template {
             query.push(" AND (t.id = ").push_bind(template);
-            query.push(" OR t.name = ").push_bind(template).push(")");
+            query.push(" OR t.name = ").push_bind(template);
+            query.push(if filter.owner.is_some() { ")" } else { UNLESS_HIDDEN });
         }
         if let Some(tag) = filter.tag {
             query
@@ -120,24 +163,39 @@ impl Catalog {
         }
         page.finish(&mut query, "b.created_at", "b.id || g.tag");
         Ok(page.page(
-            query.build().fetch_all(&self.readers).await?,
-            |row| Cursor { micros: row.get("created_at"), id: row.get("position") },
-            |row| set_aside(read(&row)),
+            query.rows(self.reader()).await?,
+            |(id, tag, _, micros, ..): &Row| Cursor { micros: *micros, id: format!("{id}{tag}") },
+            |row| set_aside(read(row)),
         ))
     }
 
     /// Names, in no order, for suggesting one.
-    pub async fn template_names(&self, limit: u32) -> Result<Vec<String>> {
-        let query =
-            sqlx::query_scalar("SELECT name FROM templates WHERE name IS NOT NULL LIMIT $1");
-        Ok(query.bind(limit).fetch_all(&self.readers).await?)
+    pub async fn template_names(&self, team: &Team, limit: u32) -> Result<Vec<String>> {
+        let query = sql(
+            "SELECT name FROM templates WHERE name IS NOT NULL AND (team = $1 OR shared) LIMIT $2",
+        );
+        query.bind(team.as_str()).bind(limit).values(self.reader()).await
+    }
+
+    /// False if another template of the same name is shared.
+    pub async fn set_shared(&self, template: &TemplateId, shared: bool) -> Result<bool> {
+        let mut tx = self.begin_serial().await?;
+        let taken = sql("SELECT 1 FROM templates t JOIN templates other ON other.name = t.name
+             WHERE t.id = $1 AND other.id <> $1 AND other.shared");
+        if shared && taken.bind(template.as_str()).exists(&mut tx).await? {
+            return Ok(false);
+        }
+        let set = sql("UPDATE templates SET shared = $2 WHERE id = $1");
+        set.bind(template.as_str()).bind(shared).run(&mut tx).await?;
+        tx.commit().await?;
+        Ok(true)
     }
 
     /// Points more tags at a build. `None` if it has gone.
     pub async fn add_tags(&self, build: &BuildId, tags: &[&str]) -> Result<Option<Garbage>> {
-        let mut tx = self.begin().await?;
-        let query = sqlx::query_scalar("SELECT template FROM builds WHERE id = $1");
-        let template: Option<String> = query.bind(build.as_str()).fetch_optional(&mut *tx).await?;
+        let mut tx = self.begin_serial().await?;
+        let query = sql("SELECT template FROM builds WHERE id = $1");
+        let template: Option<String> = query.bind(build.as_str()).value(&mut tx).await?;
         let Some(template) = template else { return Ok(None) };
         point(&mut tx, &template, build, tags).await?;
         let garbage = prune(&mut tx, &template).await?;
@@ -145,24 +203,21 @@ impl Catalog {
         Ok(Some(garbage))
     }
 
-    /// Removes one tag or all of a template, given by id or name, and the template with its last
-    /// tag. `None` if nothing matched.
-    pub async fn remove_tags(&self, template: &str, tag: Option<&str>) -> Result<Option<Garbage>> {
-        let mut tx = self.begin().await?;
-        let mut removed: Vec<String> = sqlx::query_scalar(
-            "DELETE FROM tags WHERE template IN (SELECT id FROM templates WHERE id = $1 OR name = $1)
-             AND ($2 IS NULL OR tag = $2 OR build = $2) RETURNING template",
-        )
-        .bind(template)
-        .bind(tag)
-        .fetch_all(&mut *tx)
-        .await?;
+    /// Removes one tag or all of a template, and the template with its last tag. `None` if nothing
+    /// matched.
+    pub async fn remove_tags(
+        &self,
+        template: &TemplateId,
+        tag: Option<&str>,
+    ) -> Result<Option<Garbage>> {
+        let mut tx = self.begin_serial().await?;
+        let tags = sql("DELETE FROM tags WHERE template = $1
+             AND ($2 IS NULL OR tag = $2 OR build = $2) RETURNING template");
+        let mut removed: Vec<String> =
+            tags.bind(template.as_str()).bind(tag).values(&mut tx).await?;
         if tag.is_none() {
-            let attempts = sqlx::query_scalar::<_, String>(
-                "DELETE FROM attempts WHERE template IN
-                 (SELECT id FROM templates WHERE id = $1 OR name = $1) RETURNING template",
-            );
-            removed.extend(attempts.bind(template).fetch_all(&mut *tx).await?);
+            let attempts = sql("DELETE FROM attempts WHERE template = $1 RETURNING template");
+            removed.extend(attempts.bind(template.as_str()).values::<String>(&mut tx).await?);
         }
         let Some(template) = removed.first() else { return Ok(None) };
         let garbage = prune(&mut tx, template).await?;
@@ -172,21 +227,23 @@ impl Catalog {
 }
 
 /// The id of the template with this name, which is made if it is new. `None` if it is in use and of
-/// the other kind.
+/// the other kind, or is shared and may not be changed.
 pub(crate) async fn claim_name(
     tx: &mut Tx,
+    owner: Owner<'_>,
     name: Option<&str>,
     kind: TemplateKind,
 ) -> Result<Option<String>> {
-    let claim = sqlx::query_scalar(
-        "INSERT INTO templates (id, name, kind, created_at) VALUES ($1, $2, $3, $4)
-         ON CONFLICT (name) DO UPDATE SET kind = excluded.kind WHERE kind = excluded.kind
+    let claim =
+        sql("INSERT INTO templates (id, name, kind, created_at, team) VALUES ($1, $2, $3, $4, $5)
+         ON CONFLICT (name, team) DO UPDATE SET kind = excluded.kind
+         WHERE ($6 OR NOT templates.shared) AND (templates.kind = excluded.kind
          OR NOT EXISTS (SELECT 1 FROM builds WHERE template = templates.id)
-         AND NOT EXISTS (SELECT 1 FROM attempts WHERE template = templates.id AND NOT ended)
-         RETURNING id",
-    );
+         AND NOT EXISTS (SELECT 1 FROM attempts WHERE template = templates.id AND NOT ended))
+         RETURNING id");
     let claim = claim.bind(String::from(TemplateId::random())).bind(name).bind(kind.name());
-    Ok(claim.bind(now().timestamp_micros()).fetch_optional(&mut **tx).await?)
+    let claim = claim.bind(now().timestamp_micros()).bind(owner.team.as_str());
+    claim.bind(owner.may_change_shared).value(&mut *tx).await
 }
 
 pub(crate) async fn add_build(
@@ -197,57 +254,57 @@ pub(crate) async fn add_build(
     source: &str,
     snapshot: &SnapshotId,
 ) -> Result<()> {
-    let insert = sqlx::query(
+    let insert = sql(
         "INSERT INTO builds (id, template, snapshot, source, created_at) VALUES ($1, $2, $3, $4, $5)",
     );
     let insert = insert.bind(build.as_str()).bind(template).bind(snapshot.as_str());
-    insert.bind(source).bind(now().timestamp_micros()).execute(&mut **tx).await?;
+    insert.bind(source).bind(now().timestamp_micros()).run(&mut *tx).await?;
     hold(tx, &Holder::build(build), &[snapshot.as_str()]).await?;
     point(tx, template, build, tags).await
 }
 
 async fn point(tx: &mut Tx, template: &str, build: &BuildId, tags: &[&str]) -> Result<()> {
     for tag in tags {
-        let insert = sqlx::query(
-            "INSERT INTO tags (template, tag, build) VALUES ($1, $2, $3)
-             ON CONFLICT (template, tag) DO UPDATE SET build = excluded.build",
-        );
-        insert.bind(template).bind(tag).bind(build.as_str()).execute(&mut **tx).await?;
+        let insert = sql("INSERT INTO tags (template, tag, build) VALUES ($1, $2, $3)
+             ON CONFLICT (template, tag) DO UPDATE SET build = excluded.build");
+        insert.bind(template).bind(*tag).bind(build.as_str()).run(&mut *tx).await?;
     }
     Ok(())
 }
 
 /// Removes the builds that have no tag, and the template if it has none left or under way.
 pub(crate) async fn prune(tx: &mut Tx, template: &str) -> Result<Garbage> {
-    let builds: Vec<String> = sqlx::query_scalar(
-        "DELETE FROM builds WHERE template = $1
-         AND id NOT IN (SELECT build FROM tags WHERE template = $1) RETURNING id",
-    )
+    let builds: Vec<String> = sql("DELETE FROM builds WHERE template = $1
+         AND id NOT IN (SELECT build FROM tags WHERE template = $1) RETURNING id")
     .bind(template)
-    .fetch_all(&mut **tx)
+    .values(&mut *tx)
     .await?;
     let empty = "DELETE FROM templates WHERE id = $1
                  AND NOT EXISTS (SELECT 1 FROM builds WHERE template = $1)
                  AND NOT EXISTS (SELECT 1 FROM attempts WHERE template = $1 AND NOT ended)";
-    sqlx::query(empty).bind(template).execute(&mut **tx).await?;
+    sql(empty).bind(template).run(&mut *tx).await?;
     let holders = builds.iter().map(|id| Ok(Holder::build(&parse(id)?))).collect::<Result<_>>()?;
     release(tx, holders).await
 }
 
-fn read(row: &SqliteRow) -> Result<Build> {
-    let text = |column: &str| row.try_get::<&str, _>(column);
-    let is_image = text("kind")? == TemplateKind::Image.name();
+fn read(row: Row) -> Result<Build> {
+    let (id, tag, source, created_at, snapshot, record, level, node, ..) = row;
+    let (.., template, team, shared, name, kind, template_created_at, spawn_count, last_spawned_at) =
+        row;
+    let is_image = kind == TemplateKind::Image.name();
     Ok(Build {
-        id: parse(text("id")?)?,
-        tag: row.try_get("tag")?,
-        source: row.try_get("source")?,
-        created_at: time(row.try_get("created_at")?),
-        snapshot: snapshots::read(text("snapshot")?, text("record")?, text("level")?)?,
-        template: parse(text("template")?)?,
-        name: row.try_get("name")?,
+        id: parse(&id)?,
+        tag,
+        source,
+        created_at: time(created_at),
+        snapshot: snapshots::read(&snapshot, &record, &level, &node)?,
+        template: parse(&template)?,
+        team: parse(&team)?,
+        shared,
+        name,
         kind: if is_image { TemplateKind::Image } else { TemplateKind::Snapshot },
-        template_created_at: time(row.try_get("template_created_at")?),
-        spawn_count: row.try_get("spawn_count")?,
-        last_spawned_at: row.try_get::<Option<i64>, _>("last_spawned_at")?.map(time),
+        template_created_at: time(template_created_at),
+        spawn_count: spawn_count.unwrap_or(0),
+        last_spawned_at: last_spawned_at.map(time),
     })
 }

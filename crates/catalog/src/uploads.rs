@@ -3,7 +3,7 @@
 use aenv_types::storage::Tally;
 use aenv_types::{BlobId, SnapshotId};
 
-use crate::database::{Result, encode, parse};
+use crate::database::{Result, parse, sql};
 use crate::holds::{is_held, release};
 use crate::{Catalog, Garbage, Holder};
 
@@ -12,63 +12,63 @@ const NOT_UPLOADED: &str = "SELECT item FROM holds WHERE holder = $1 AND item LI
                             AND NOT EXISTS (SELECT 1 FROM uploads WHERE blob = item)";
 
 impl Catalog {
-    /// Snapshots that are synced and not stored, oldest first, each with the `after` that skips it.
+    /// This node's snapshots that are synced and not stored, oldest first, each with the `after` that skips it.
     pub async fn unstored_snapshots(
         &self,
         after: i64,
         limit: u32,
     ) -> Result<Vec<(i64, SnapshotId)>> {
-        let query = sqlx::query_as(
-            "SELECT rowid, id FROM snapshots WHERE level = 'synced' AND rowid > $1
+        let query = sql(
+            "SELECT rowid, id FROM snapshots WHERE level = 'synced' AND node = $3 AND rowid > $1
              ORDER BY rowid LIMIT $2",
         );
         let rows: Vec<(i64, String)> =
-            query.bind(after).bind(limit).fetch_all(&self.readers).await?;
+            query.bind(after).bind(limit).bind(self.here()).rows(self.reader()).await?;
         rows.iter().map(|(position, id)| Ok((*position, parse(id)?))).collect()
     }
 
     pub async fn blobs_to_upload(&self, snapshot: &SnapshotId) -> Result<Vec<BlobId>> {
-        let query = sqlx::query_scalar(NOT_UPLOADED).bind(Holder::snapshot(snapshot.as_str()).0);
-        parse_all(&query.fetch_all(&self.readers).await?)
+        let query = sql(NOT_UPLOADED).bind(Holder::snapshot(snapshot.as_str()).0);
+        parse_all(&query.values(self.reader()).await?)
     }
 
-    /// The blobs that keep any snapshot from being stored.
+    /// The blobs that keep any of this node's snapshots from being stored.
     pub async fn pending_uploads(&self) -> Result<Vec<BlobId>> {
-        let query = sqlx::query_scalar(
-            "SELECT DISTINCT item FROM snapshots s CROSS JOIN holds ON holder = 'snapshot:' || s.id
-             WHERE s.level IN ('written', 'synced') AND item LIKE '%-%'
+        let query = sql(
+            "SELECT DISTINCT item FROM snapshots s CROSS JOIN holds
+             WHERE holder = 'snapshot:' || s.id AND s.node = $1 AND s.level IN ('written', 'synced') AND item LIKE '%-%'
              AND NOT EXISTS (SELECT 1 FROM uploads WHERE blob = item)",
         );
-        parse_all(&query.fetch_all(&self.readers).await?)
+        parse_all(&query.bind(self.here()).values(self.reader()).await?)
     }
 
     pub async fn is_uploaded(&self, blob: &BlobId) -> Result<bool> {
-        let query = sqlx::query("SELECT 1 FROM uploads WHERE blob = $1").bind(blob.as_str());
-        Ok(query.fetch_optional(&self.readers).await?.is_some())
+        let query = sql("SELECT 1 FROM uploads WHERE blob = $1").bind(blob.as_str());
+        query.exists(self.reader()).await
     }
 
     /// False if the blob has lost its last holder meanwhile, and is to be deleted there.
     pub async fn mark_uploaded(&self, blob: &BlobId, bytes: u64) -> Result<bool> {
         let mut tx = self.begin().await?;
-        sqlx::query("INSERT INTO uploads (blob, bytes) VALUES ($1, $2) ON CONFLICT DO NOTHING")
+        sql("INSERT INTO uploads (blob, bytes) VALUES ($1, $2) ON CONFLICT DO NOTHING")
             .bind(blob.as_str())
             .bind(bytes.cast_signed())
-            .execute(&mut *tx)
+            .run(&mut tx)
             .await?;
-        let held = is_held(&mut *tx, blob.as_str()).await?;
+        let held = is_held(&mut tx, blob.as_str()).await?;
         tx.commit().await?;
         Ok(held)
     }
 
     /// Frees the stored generation before it. `None` if it has a blob that is not uploaded.
     pub async fn mark_stored(&self, id: &SnapshotId) -> Result<Option<Garbage>> {
-        let mut tx = self.begin().await?;
-        let missing = sqlx::query(NOT_UPLOADED).bind(Holder::snapshot(id.as_str()).0);
-        if missing.fetch_optional(&mut *tx).await?.is_some() {
+        let mut tx = self.begin_serial().await?;
+        let missing = sql(NOT_UPLOADED).bind(Holder::snapshot(id.as_str()).0);
+        if missing.exists(&mut tx).await? {
             return Ok(None);
         }
         let update = "UPDATE snapshots SET level = 'stored' WHERE id = $1 AND level = 'synced'";
-        sqlx::query(update).bind(id.as_str()).execute(&mut *tx).await?;
+        sql(update).bind(id.as_str()).run(&mut tx).await?;
         let garbage = release(&mut tx, vec![Holder::unstored(id.as_str())]).await?;
         tx.commit().await?;
         Ok(Some(garbage))
@@ -76,49 +76,47 @@ impl Catalog {
 
     /// The size that each of `blobs` had here, for those that are uploaded, in the same order.
     pub async fn upload_sizes(&self, blobs: &[BlobId]) -> Result<Vec<(BlobId, u64)>> {
-        let query =
-            "SELECT blob, bytes FROM json_each($1) JOIN uploads ON blob = value ORDER BY key";
-        let rows: Vec<(String, u64)> =
-            sqlx::query_as(query).bind(encode(&blobs)).fetch_all(&self.readers).await?;
-        rows.iter().map(|(blob, bytes)| Ok((parse(blob)?, *bytes))).collect()
+        let query = "SELECT blob, bytes FROM each($1) JOIN uploads ON blob = value ORDER BY key";
+        let rows: Vec<(String, i64)> = sql(query).bind_list(blobs).rows(self.reader()).await?;
+        rows.iter().map(|(blob, bytes)| Ok((parse(blob)?, bytes.cast_unsigned()))).collect()
     }
 
     /// Blobs in the shared store that nothing holds.
     pub async fn abandoned_uploads(&self) -> Result<Vec<BlobId>> {
-        let query = sqlx::query_scalar(
+        let query = sql(
             "SELECT blob FROM uploads WHERE NOT EXISTS (SELECT 1 FROM holds WHERE item = blob)",
         );
-        parse_all(&query.fetch_all(&self.readers).await?)
+        parse_all(&query.values(self.reader()).await?)
     }
 
     /// Records that they have been deleted from the shared store.
     pub async fn forget_uploads(&self, blobs: &[BlobId]) -> Result<()> {
-        let delete =
-            sqlx::query("DELETE FROM uploads WHERE blob IN (SELECT value FROM json_each($1))");
-        delete.bind(encode(&blobs)).execute(self.writer()).await?;
+        let delete = sql("DELETE FROM uploads WHERE blob = ANY($1)");
+        delete.bind_list(blobs).run(self.writer()).await?;
         Ok(())
     }
 
     /// Counts a blob as local alone, unless a snapshot has it. Says whether none has.
     pub async fn withdraw_upload(&self, blob: &BlobId) -> Result<bool> {
-        let mut tx = self.begin().await?;
+        let mut tx = self.begin_serial().await?;
         let needed =
-            sqlx::query("SELECT 1 FROM holds WHERE item = $1 AND holder LIKE 'snapshot:%'");
-        if needed.bind(blob.as_str()).fetch_optional(&mut *tx).await?.is_some() {
+            sql("SELECT 1 FROM holds WHERE item = $1 AND holder LIKE 'snapshot:%' LIMIT 1");
+        if needed.bind(blob.as_str()).exists(&mut tx).await? {
             return Ok(false);
         }
-        sqlx::query("DELETE FROM uploads WHERE blob = $1")
-            .bind(blob.as_str())
-            .execute(&mut *tx)
-            .await?;
+        sql("DELETE FROM uploads WHERE blob = $1").bind(blob.as_str()).run(&mut tx).await?;
         tx.commit().await?;
         Ok(true)
     }
 
+    pub async fn has_uploads(&self) -> Result<bool> {
+        sql("SELECT 1 FROM uploads LIMIT 1").exists(self.reader()).await
+    }
+
     pub async fn upload_tally(&self) -> Result<Tally> {
-        let query = sqlx::query_as("SELECT COUNT(*), COALESCE(SUM(bytes), 0) FROM uploads");
-        let (blobs, bytes) = query.fetch_one(&self.readers).await?;
-        Ok(Tally { blobs, bytes })
+        let query = sql("SELECT COUNT(*), CAST(COALESCE(SUM(bytes), 0) AS BIGINT) FROM uploads");
+        let (blobs, bytes): (i64, i64) = query.row(self.reader()).await?.unwrap_or_default();
+        Ok(Tally { blobs: blobs.cast_unsigned(), bytes: bytes.cast_unsigned() })
     }
 }
 

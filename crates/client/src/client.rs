@@ -4,6 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_types::Team;
+use aenv_types::access::TEAM_HEADER;
+use aenv_types::fleet::NODE_HEADER;
 use aenv_types::server::{SERVER_PATH, ServerInfo};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::HeaderValue;
@@ -25,6 +28,8 @@ pub struct Client {
 struct Settings {
     url: Url,
     key: HeaderValue,
+    team: Option<Team>,
+    node: Option<String>,
     roots: Vec<Certificate>,
     address: Option<SocketAddr>,
 }
@@ -79,7 +84,7 @@ impl Client {
         let key = HeaderValue::from_str(key).ok().filter(|_| key.is_ascii() && !key.is_empty());
         let mut key = key.ok_or(Error::Key)?;
         key.set_sensitive(true);
-        Settings { url, key, roots: Vec::new(), address: None }.build()
+        Settings { url, key, team: None, node: None, roots: Vec::new(), address: None }.build()
     }
 
     /// Also trusts the authorities in `pem`.
@@ -95,6 +100,18 @@ impl Client {
         Settings { address: Some(address), ..Arc::unwrap_or_clone(self.settings) }.build()
     }
 
+    /// Acts within `team`, which needs an admin's key unless it is the key's own.
+    pub fn within(self, team: Team) -> Self {
+        let settings = Settings { team: Some(team), ..Arc::unwrap_or_clone(self.settings) };
+        Self { settings: Arc::new(settings), ..self }
+    }
+
+    /// Has a cluster's `node` answer all that is not about one sandbox. It needs an admin's key.
+    pub fn on_node(self, node: &str) -> Self {
+        let settings = Settings { node: Some(node.into()), ..Arc::unwrap_or_clone(self.settings) };
+        Self { settings: Arc::new(settings), ..self }
+    }
+
     /// Without a slash at its end.
     pub fn url(&self) -> &str {
         self.settings.url.as_str().trim_end_matches('/')
@@ -105,7 +122,11 @@ impl Client {
     }
 
     pub(crate) fn keyed(&self, method: Method, path: &str) -> RequestBuilder {
-        self.keyless(method, path).header("x-api-key", self.settings.key.clone())
+        let request = self.keyless(method, path).header("x-api-key", self.settings.key.clone());
+        let team = self.settings.team.iter().map(|team| (TEAM_HEADER, team.as_str()));
+        let node = self.settings.node.iter().filter(|_| !path.contains("/sandboxes/"));
+        let headers = team.chain(node.map(|node| (NODE_HEADER, node.as_str())));
+        headers.fold(request, |request, (name, value)| request.header(name, value))
     }
 
     pub(crate) async fn send(&self, request: RequestBuilder) -> Result<Response> {

@@ -1,23 +1,29 @@
 //! An HTTP client for an aenv server: its control plane, and the agents of its sandboxes.
 #![forbid(unsafe_code)]
 
+mod access;
 pub mod build;
+mod checkpoints;
 mod client;
 mod error;
 mod files;
+mod fleet;
 mod frames;
+mod history;
 mod lists;
 mod node;
 mod process;
 mod pull;
 mod reply;
+mod runs;
 mod sandbox;
 pub mod storage;
 
+pub use access::AuditFilter;
 pub use client::Client;
 pub use error::{Error, Refusal};
 pub use files::{Download, Entry, Files, Kind};
-pub use lists::SandboxFilter;
+pub use lists::{EndFilter, SandboxFilter};
 pub use process::{Command, End, Event, Output, Process, ProcessHandle, Signal, Size};
 pub use reqwest::{Method, StatusCode, Upgraded};
 pub use sandbox::Sandbox;

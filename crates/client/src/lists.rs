@@ -1,5 +1,7 @@
 //! Lists, with all their pages. Their items are in E2B's shapes.
 
+use aenv_types::Time;
+use aenv_types::end::Cause;
 use reqwest::Method;
 use serde_json::Value;
 
@@ -16,12 +18,42 @@ pub struct SandboxFilter {
     pub metadata: Vec<(String, String)>,
 }
 
+/// The default matches every end.
+#[derive(Clone, Debug, Default)]
+pub struct EndFilter {
+    pub cause: Option<Cause>,
+    pub after: Option<Time>,
+    /// Every pair must match.
+    pub metadata: Vec<(String, String)>,
+}
+
+fn metadata_query(pairs: &[(String, String)]) -> Option<String> {
+    let twice = |text| encode(&encode(text));
+    let pairs = pairs.iter().map(|(key, value)| format!("{}={}", twice(key), twice(value)));
+    pairs.reduce(|all, pair| format!("{all}&{pair}"))
+}
+
 impl Client {
     /// Newest first.
+    pub async fn ends(&self, filter: &EndFilter) -> Result<Vec<Value>> {
+        let metadata = metadata_query(&filter.metadata);
+        let after = filter.after.map(|time| time.to_rfc3339());
+        let query = [
+            ("cause", filter.cause.map(Cause::name)),
+            ("endedAfter", after.as_deref()),
+            ("metadata", metadata.as_deref()),
+        ];
+        self.pages("/aenv/v1/ends", &query).await
+    }
+
+    pub async fn end_of(&self, sandbox: &str) -> Result<Value> {
+        let path = format!("/aenv/v1/ends/{}", encode(sandbox));
+        reply::json(self.send(self.keyed(Method::GET, &path)).await?).await
+    }
+
+    /// Newest first.
     pub async fn sandboxes(&self, filter: &SandboxFilter) -> Result<Vec<Value>> {
-        let twice = |text| encode(&encode(text));
-        let pairs = filter.metadata.iter().map(|(k, v)| format!("{}={}", twice(k), twice(v)));
-        let metadata = pairs.reduce(|all, pair| format!("{all}&{pair}"));
+        let metadata = metadata_query(&filter.metadata);
         let query = [
             ("state", filter.state.as_deref()),
             ("template", filter.template.as_deref()),
@@ -44,7 +76,20 @@ impl Client {
         self.pages("/snapshots", &[("name", Some(name))]).await
     }
 
+    pub async fn checkpoints(&self, name: Option<&str>) -> Result<Vec<Value>> {
+        self.pages(aenv_types::checkpoint::CHECKPOINTS_PATH, &[("name", name)]).await
+    }
+
     async fn pages(&self, path: &str, query: &[(&str, Option<&str>)]) -> Result<Vec<Value>> {
+        self.first_pages(path, query, usize::MAX).await
+    }
+
+    pub(crate) async fn first_pages(
+        &self,
+        path: &str,
+        query: &[(&str, Option<&str>)],
+        most: usize,
+    ) -> Result<Vec<Value>> {
         let (mut items, mut token) = (Vec::new(), None::<String>);
         loop {
             let request = self.keyed(Method::GET, path).query(query);
@@ -52,7 +97,8 @@ impl Client {
             let next = response.headers().get("x-next-token");
             token = next.and_then(|next| next.to_str().ok()).map(str::to_owned);
             items.extend(reply::json::<Vec<Value>>(response).await?);
-            if token.is_none() {
+            if token.is_none() || items.len() >= most {
+                items.truncate(most);
                 return Ok(items);
             }
         }

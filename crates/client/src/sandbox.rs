@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use aenv_types::copy::{Copied, CopyRequest};
 use aenv_types::server::port_path;
 use aenv_types::{Time, agent};
 use base64::prelude::*;
@@ -102,11 +103,15 @@ impl Sandbox {
     /// The children run for `timeout` seconds, or 300.
     pub async fn fork_for(&self, count: u32, timeout: Option<u32>) -> Result<Vec<Result<Self>>> {
         let body = json!({"count": count, "timeout": timeout});
-        let children = self.request(Method::POST, "/fork", Some(&body)).await?;
+        Self::all_of(&self.client, &self.request(Method::POST, "/fork", Some(&body)).await?)
+    }
+
+    /// Reads the reply to a fork.
+    pub(crate) fn all_of(client: &Client, children: &Value) -> Result<Vec<Result<Self>>> {
         let children = children.as_array().ok_or_else(|| Error::reply("it is not a list"))?;
         let child = |child: &Value| match child.get("error") {
             Some(error) => Err(Refusal::of(StatusCode::CREATED, error).into()),
-            None => Self::of(&self.client, &child["sandbox"]),
+            None => Self::of(client, &child["sandbox"]),
         };
         Ok(children.iter().map(child).collect())
     }
@@ -115,6 +120,13 @@ impl Sandbox {
     pub async fn snapshot(&self, name: Option<&str>) -> Result<String> {
         let body = json!({"name": name});
         reply::text(&self.request(Method::POST, "/snapshots", Some(&body)).await?, "snapshotID")
+    }
+
+    /// Replaces paths of this sandbox with those of another, or of a checkpoint.
+    pub async fn copy(&self, request: &CopyRequest) -> Result<Copied> {
+        let path = format!("/aenv/v1/sandboxes/{}/copies", encode(&self.id));
+        reply::json(self.client.send(self.client.keyed(Method::POST, &path).json(request)).await?)
+            .await
     }
 
     /// A TCP connection to a port of the guest.

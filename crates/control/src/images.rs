@@ -9,6 +9,7 @@ use aenv_types::pull::{PullEvent, PullRequest, PushEvent, PushRequest};
 use aenv_types::{Machine, causes};
 use tokio::sync::mpsc;
 
+use crate::busy::Job;
 use crate::{Control, Kind, Refusal, Result};
 
 /// Progress is dropped, not queued, for a reader that is this far behind.
@@ -18,10 +19,10 @@ impl Control {
     /// Makes a template from an image. Once accepted, it goes on whether or not anybody listens.
     pub async fn pull(&self, request: PullRequest) -> Result<mpsc::Receiver<PullEvent>> {
         let name = self.check_name(&request.name, TemplateKind::Image).await?;
-        let source: Source =
-            request.image.parse().map_err(|error| Refusal::invalid(causes(&error)))?;
+        let (source, place) = (self.source(&request.image)?, self.begin(Job::Build)?);
         let (usual, image) = (Machine::default(), source.to_string());
         let pull = Pull {
+            team: self.team().clone(),
             source,
             credentials: request.credentials,
             cpus: request.cpus.unwrap_or(usual.cpus),
@@ -54,6 +55,7 @@ impl Control {
                 },
                 Err(Refusal { message, hint, .. }) => PullEvent::Failed { message, hint },
             };
+            drop(place);
             let _ = events.send(last).await;
         });
         Ok(receiver)
@@ -63,6 +65,7 @@ impl Control {
     pub async fn push(&self, request: PushRequest) -> Result<mpsc::Receiver<PushEvent>> {
         let action = format!("push `{}`", request.template);
         let push = self.check_push(request).await.map_err(|refusal| refusal.cannot(&action))?;
+        let place = self.begin(Job::Build)?;
         let (events, receiver) = mpsc::channel(PROGRESS_BACKLOG);
         let (node, progress) = (self.node.clone(), events.clone());
         let report = Arc::new(move |event| drop(progress.try_send(event)));
@@ -74,6 +77,7 @@ impl Control {
                     PushEvent::Failed { message, hint }
                 }
             };
+            drop(place);
             let _ = events.send(last).await;
         });
         Ok(receiver)
@@ -81,7 +85,7 @@ impl Control {
 
     async fn check_push(&self, request: PushRequest) -> Result<Push> {
         let PushRequest { template, image, credentials, referrer } = request;
-        let reference = match image.parse().map_err(|error| Refusal::invalid(causes(&error)))? {
+        let reference = match self.source(&image)? {
             Source::Registry(reference) if referrer || !reference.has_digest() => reference,
             _ => {
                 let refusal = Refusal::invalid("an image is pushed to a registry, under a tag");
@@ -90,7 +94,8 @@ impl Control {
         };
         let Build { snapshot, kind, .. } = self.resolve(&template).await?;
         let is_flushed = kind != TemplateKind::Snapshot;
-        Ok(Push { snapshot: snapshot.manifest, is_flushed, reference, credentials, referrer })
+        let team = self.team().clone();
+        Ok(Push { team, snapshot: snapshot.manifest, is_flushed, reference, credentials, referrer })
     }
 }
 

@@ -2,42 +2,65 @@
 //! It knows no VMM and no HTTP.
 #![forbid(unsafe_code)]
 
+pub mod access;
+mod acts;
 pub mod builds;
+mod busy;
+mod checkpoints;
+mod copies;
+mod drain;
 mod drives;
+mod ends;
+mod forks;
+mod history;
 pub mod images;
 mod limits;
 mod names;
 mod outbound;
+mod plane;
+mod records;
 mod refusal;
+mod runs;
 mod sandboxes;
 mod secrets;
+mod sharing;
+mod sources;
 pub mod storage;
 mod templates;
+mod trees;
 mod tuning;
 mod volumes;
 
-use aenv_catalog::Catalog;
-pub use aenv_catalog::{Build, Cursor, Order, Page, PageRequest, Secret, Volume};
+pub use aenv_catalog::{
+    Build, CheckpointFilter, Cursor, EndFilter, Order, Page, PageRequest, Secret, Volume,
+};
 use aenv_node::Node;
-pub use aenv_node::{Connected, End, Keep, Live, RequestBody, Resume, Route, RouteError};
+pub use aenv_node::{Connected, End, Keep, Live, RequestBody, Resume, Route, RouteError, Witness};
 
-pub use drives::DriveRequest;
+pub use acts::Actor;
+pub use drives::{DriveRequest, DriveSource};
 pub use names::{full_name, qualified_name};
 pub use outbound::OutboundRequest;
+pub use plane::Plane;
+pub use records::{Listing, Records};
 pub use refusal::{Kind, Refusal};
-pub use sandboxes::{Create, Listing};
+pub use sandboxes::Create;
 pub use volumes::{Content, MountRequest};
 
 pub type Result<T> = std::result::Result<T, Refusal>;
 
+/// The server as one caller sees it: what another team has does not exist. [`Plane::bind`] makes one.
 #[derive(Clone, Debug)]
 pub struct Control {
-    catalog: Catalog,
+    records: Records,
     node: Node,
+    plane: Plane,
 }
 
-impl Control {
-    pub fn new(catalog: Catalog, node: Node) -> Self {
-        Self { catalog, node }
+impl std::ops::Deref for Control {
+    type Target = Records;
+
+    fn deref(&self) -> &Records {
+        &self.records
     }
 }

@@ -10,7 +10,9 @@ use crate::{Refusal, Result};
 
 const HOUR: u32 = 3600;
 const YEAR: u32 = 365 * 24 * HOUR;
-const MOST_FORKS: u32 = 100;
+pub(crate) const MOST_FORKS: u32 = 100;
+pub(crate) const MOST_CHECKPOINT_FORKS: u32 = 1000;
+const MOST_NAME_BYTES: usize = 256;
 const MOST_METADATA_ENTRIES: usize = 256;
 const MOST_METADATA_BYTES: usize = 64 * 1024;
 /// Linux passes a program no variable longer than 128 KiB.
@@ -34,8 +36,22 @@ pub(crate) fn retention(seconds: Option<u32>) -> Result<()> {
     })
 }
 
-pub(crate) fn forks(count: u32) -> Result<()> {
-    within("the number of forks", count, 1..=MOST_FORKS)
+pub(crate) fn forks(count: u32, most: u32) -> Result<()> {
+    within("the number of forks", count, 1..=most)
+}
+
+pub(crate) fn lease(seconds: u32) -> Result<()> {
+    within("the lease, in seconds,", seconds, 1..=7 * 24 * HOUR)
+}
+
+/// Of a checkpoint or a run.
+pub(crate) fn name(text: &str) -> Result<()> {
+    if (1..=MOST_NAME_BYTES).contains(&text.len()) && !text.contains(char::is_control) {
+        return Ok(());
+    }
+    Err(Refusal::invalid(format!(
+        "a name has 1 to {MOST_NAME_BYTES} bytes, and no control character"
+    )))
 }
 
 fn bytes(map: &BTreeMap<String, String>) -> usize {

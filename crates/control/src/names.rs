@@ -1,18 +1,18 @@
-//! How templates are named: `[default/]NAME[:TAG]`.
+//! How templates are named: `[TEAM/]NAME[:TAG]`.
 
-use aenv_catalog::Build;
-use aenv_types::BuildId;
+use aenv_catalog::{Build, BuildFilter};
+use aenv_types::{BuildId, Team};
 
 use crate::{Refusal, Result};
 
 pub(crate) const DEFAULT_TAG: &str = "default";
-/// E2B's names start with their team's.
-const TEAM_PREFIX: &str = "default/";
 const MOST_CHARS: usize = 128;
 const MOST_TAGS: usize = 100;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct TemplateRef {
+    /// Absent is the caller's, or else whichever shares a template of this name.
+    pub team: Option<Team>,
     /// A name or an id.
     pub template: String,
     /// A tag or a build's id.
@@ -23,10 +23,13 @@ impl TemplateRef {
     /// For looking one up. What could not be a name simply matches nothing.
     pub fn of(text: &str) -> Self {
         let text = text.to_lowercase();
-        let text = text.strip_prefix(TEAM_PREFIX).unwrap_or(&text);
+        let prefixed =
+            text.split_once('/').and_then(|(team, rest)| Some((team.parse().ok()?, rest)));
+        let (team, text) =
+            prefixed.map_or((None, text.as_str()), |(team, rest)| (Some(team), rest));
         let (template, tag) =
             text.split_once(':').map_or((text, None), |(name, tag)| (name, Some(tag)));
-        Self { template: template.to_owned(), tag: tag.map(str::to_owned) }
+        Self { team, template: template.to_owned(), tag: tag.map(str::to_owned) }
     }
 
     /// For giving one.
@@ -43,6 +46,16 @@ impl TemplateRef {
 
     pub fn tag(&self) -> &str {
         self.tag.as_deref().unwrap_or(DEFAULT_TAG)
+    }
+
+    /// Matches every tag of the template.
+    pub fn filter(&self) -> BuildFilter<'_> {
+        let (owner, template) = (self.team.as_ref(), Some(self.template.as_str()));
+        BuildFilter { owner, template, ..BuildFilter::default() }
+    }
+
+    pub fn may_be_of(&self, team: &Team) -> bool {
+        self.team.as_ref().is_none_or(|named| named == team)
     }
 }
 
@@ -72,13 +85,14 @@ pub(crate) fn is_word(text: &str) -> bool {
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
 }
 
-pub fn team_name(name: &str) -> String {
-    format!("{TEAM_PREFIX}{name}")
+/// E2B's names start with their team's.
+pub fn team_name(team: &Team, name: &str) -> String {
+    format!("{team}/{name}")
 }
 
 /// The name with its team, if the template has a name.
 pub fn qualified_name(build: &Build) -> Option<String> {
-    build.name.as_deref().map(team_name)
+    build.name.as_deref().map(|name| team_name(&build.team, name))
 }
 
 /// What names this very tag.
@@ -98,7 +112,7 @@ mod tests {
 
     #[test]
     fn what_is_not_a_name_is_refused() {
-        for text in ["", "a/b", "-rf", "a:", ":b", "a:b:c", "a b", "é", &"a".repeat(129)] {
+        for text in ["", "a/b/c", "-rf", "a:", ":b", "a:b:c", "a b", "é", &"a".repeat(129)] {
             assert!(TemplateRef::checked(text).is_err(), "{text}");
         }
     }

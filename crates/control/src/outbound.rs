@@ -18,6 +18,7 @@ const RESERVED_HEADERS: [&str; 5] =
 #[derive(Debug, Default)]
 pub struct OutboundRequest {
     pub internet: Option<bool>,
+    pub hides_mirrors: bool,
     /// Addresses, ranges, domains and `*.domain`.
     pub allow: Vec<String>,
     /// Addresses and ranges.
@@ -29,7 +30,7 @@ pub struct OutboundRequest {
 
 impl OutboundRequest {
     pub(crate) fn check(self) -> Result<Outbound> {
-        let Self { internet, allow, deny, dns_servers, headers } = self;
+        let Self { internet, hides_mirrors, allow, deny, dns_servers, headers } = self;
         let servers = dns_servers.as_deref().unwrap_or_default();
         let header_count: usize = headers.values().map(|headers| headers.len().max(1)).sum();
         if allow.len() + deny.len() + servers.len() + header_count > MOST_ENTRIES {
@@ -38,6 +39,7 @@ impl OutboundRequest {
             )));
         }
         let mut egress = if internet == Some(false) { Egress::closed() } else { Egress::default() };
+        egress.hides_mirrors = hides_mirrors;
         for entry in &deny {
             let refusal = || {
                 Refusal::invalid(format!("cannot deny {entry:?}: it is not an address or a range"))

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use aenv_catalog::{Build, Page, PageRequest, SandboxFilter, TemplateKind};
-use aenv_node::{Connected, Hold, Keep, Live, NewSandbox, Origin, Resume};
+use aenv_catalog::{Build, TemplateKind};
+use aenv_node::{Connected, End, Hold, Keep, Live, NewSandbox, Origin, Resume};
 use aenv_types::agent::DriveMount;
-use aenv_types::sandbox::{Journal, Outbound, Sandbox, Settings, State};
-use aenv_types::{Machine, Manifest, SandboxId, Time, random_hex};
-use futures_util::future::join_all;
+use aenv_types::checkpoint::Lineage;
+use aenv_types::sandbox::{Journal, Outbound, Sandbox, Settings};
+use aenv_types::{Machine, Manifest, SandboxId, Team, random_hex};
 
 use crate::{Control, DriveRequest, MountRequest, OutboundRequest, Refusal, Result, limits};
 
@@ -25,43 +25,38 @@ pub struct Create {
     pub idempotency_key: Option<String>,
 }
 
-#[derive(Debug, Default)]
-pub struct Listing {
-    /// `Some(true)` for running ones only, `Some(false)` for paused ones only.
-    pub running: Option<bool>,
-    pub template: Option<String>,
-    pub started_from: Option<Time>,
-    pub metadata: Vec<(String, String)>,
-}
-
-fn with_new_tokens(mut settings: Settings) -> Settings {
+pub(crate) fn with_new_tokens(mut settings: Settings) -> Settings {
     for token in [&mut settings.agent_token, &mut settings.ingress.token].into_iter().flatten() {
         *token = random_hex::<32>();
     }
     settings
 }
 
-/// Runs `work` on the sandbox that `id` names, and says in a refusal what could not be done to it.
-async fn on<T, E: Into<Refusal>, F: Future<Output = std::result::Result<T, E>>>(
-    id: &str,
-    action: &str,
-    work: impl FnOnce(SandboxId) -> F,
-) -> Result<T> {
-    let result = match id.parse() {
-        Ok(id) => work(id).await.map_err(Into::into),
-        Err(_) => Err(aenv_node::CommandError::NotFound.into()),
-    };
-    result.map_err(|refusal| refusal.cannot(format_args!("{action} sandbox {id}")))
-}
-
 impl Control {
+    /// The only way from an id to a sandbox. Another team's is refused as if there were none.
+    pub(crate) async fn on<T, E: Into<Refusal>, F: Future<Output = std::result::Result<T, E>>>(
+        &self,
+        id: &str,
+        action: &str,
+        work: impl FnOnce(SandboxId) -> F,
+    ) -> Result<T> {
+        self.plane
+            .on(id, Some(self.team()), action, |id| async move {
+                if self.plane.owner(&id).await? != *self.team() {
+                    return Err(Refusal::from(aenv_node::CommandError::NotFound));
+                }
+                work(id).await.map_err(Into::into)
+            })
+            .await
+    }
+
     pub async fn create(&self, create: Create) -> Result<Arc<Sandbox>> {
         let action = format!("start a sandbox from `{}`", create.template);
         let created = async {
             limits::settings(&create.settings)?;
             let outbound = self.check_outbound(create.outbound).await?;
             let mounts = self.check_mounts(create.mounts).await?;
-            let drives = self.check_drives(create.drives, &mounts).await?;
+            let (drives, _settled) = self.check_drives(create.drives, &mounts).await?;
             let build = self.resolve(&create.template).await?;
             let own = build.snapshot.manifest.machine;
             let machine = Machine {
@@ -75,25 +70,30 @@ impl Control {
                     Refusal::invalid(message).hint("`aenv pull --disk` makes a smaller one")
                 );
             }
+            // The quota is taken later. This only spares a boot in a size that could never start.
+            self.catalog.check_size(self.team(), machine)?;
             let (manifest, origin, _hold) =
-                self.fit(build.snapshot.manifest, build.kind, machine, drives).await?;
+                self.fit(&build.team, build.snapshot.manifest, build.kind, machine, drives).await?;
             let new = NewSandbox {
+                team: self.team().clone(),
                 origin,
                 manifest: Arc::new(manifest),
                 template: build.template,
                 alias: build.name,
                 machine,
                 settings: with_new_tokens(Settings { outbound, mounts, ..create.settings }),
+                lineage: Lineage::default(),
                 idempotency_key: create.idempotency_key,
             };
-            Ok(self.node.create(new).await?)
+            self.plane.start(new).await
         };
         created.await.map_err(|refusal: Refusal| refusal.cannot(action))
     }
 
-    /// The snapshot to start from, in this size and with these drives.
+    /// The snapshot to start from, in this size and with these drives. `owner` is the template's.
     async fn fit(
         &self,
+        owner: &Team,
         manifest: Manifest,
         kind: TemplateKind,
         machine: Machine,
@@ -101,10 +101,11 @@ impl Control {
     ) -> Result<(Manifest, Origin, Option<Hold>)> {
         match kind {
             TemplateKind::Image if drives.is_empty() => {
-                Ok((self.node.variant(manifest, machine).await?, Origin::Template, None))
+                Ok((self.node.variant(owner, manifest, machine).await?, Origin::Template, None))
             }
             TemplateKind::Image => {
-                let (manifest, hold) = self.node.with_drives(manifest, machine, drives).await?;
+                let (manifest, hold) =
+                    self.node.with_drives(owner, manifest, machine, drives).await?;
                 Ok((manifest, Origin::Snapshot, Some(hold)))
             }
             TemplateKind::Snapshot if !drives.is_empty() => {
@@ -120,44 +121,12 @@ impl Control {
 
     async fn check_outbound(&self, request: OutboundRequest) -> Result<Outbound> {
         let outbound = request.check()?;
-        aenv_node::resolve_secrets(&self.catalog, &outbound.egress).await?;
+        aenv_node::resolve_secrets(&self.catalog, self.team(), &outbound.egress).await?;
         Ok(outbound)
     }
 
-    /// Captures once, and gives the outcome of each child.
-    pub async fn fork(
-        &self,
-        id: &str,
-        count: u32,
-        timeout_seconds: u32,
-    ) -> Result<Vec<Result<Arc<Sandbox>>>> {
-        limits::forks(count)?;
-        limits::timeout(timeout_seconds)?;
-        let captured =
-            on(id, "fork", async |id| self.node.snapshot(&id, Keep::Everything).await).await?;
-        let parent = &captured.sandbox;
-        let children = (0..count).map(|_| {
-            on(id, "fork", async |_| {
-                let new = NewSandbox {
-                    origin: Origin::Fork,
-                    template: parent.template.clone(),
-                    alias: parent.alias.clone(),
-                    manifest: Arc::clone(&captured.manifest),
-                    machine: captured.manifest.machine,
-                    settings: with_new_tokens(Settings {
-                        timeout_seconds,
-                        ..parent.settings.clone()
-                    }),
-                    idempotency_key: None,
-                };
-                self.node.create(new).await
-            })
-        });
-        Ok(join_all(children).await)
-    }
-
     pub async fn snapshot(&self, id: &str, name: Option<&str>, keep: Keep) -> Result<Build> {
-        on(id, "snapshot", async |id| {
+        self.on(id, "snapshot", async |id| {
             let name = match name {
                 Some(name) => Some(self.check_name(name, TemplateKind::Snapshot).await?),
                 None => None,
@@ -171,80 +140,49 @@ impl Control {
 
     pub async fn connect(&self, id: &str, resume: Resume) -> Result<Connected> {
         limits::timeout(resume.timeout_seconds)?;
-        on(id, "resume", async |id| self.node.connect(&id, resume).await).await
+        self.on(id, "resume", async |id| self.node.connect(&id, resume).await).await
     }
 
     pub async fn pause(&self, id: &str, keep: Keep, healthy: bool) -> Result<()> {
-        on(id, "pause", async |id| self.node.pause(&id, keep, healthy).await).await
+        self.on(id, "pause", async |id| self.node.pause(&id, keep, healthy).await).await
     }
 
     pub async fn kill(&self, id: &str) -> Result<()> {
-        on(id, "delete", async |id| self.node.kill(&id).await).await
-    }
-
-    pub async fn set_timeout(&self, id: &str, seconds: u32) -> Result<()> {
-        limits::timeout(seconds)?;
-        on(id, "set the timeout of", async |id| self.node.set_timeout(&id, seconds).await).await
-    }
-
-    pub async fn set_retention(&self, id: &str, seconds: Option<u32>) -> Result<()> {
-        limits::retention(seconds)?;
-        on(id, "set the retention of", async |id| self.node.set_retention(&id, seconds).await).await
-    }
-
-    pub async fn set_outbound(&self, id: &str, request: OutboundRequest) -> Result<()> {
-        let outbound = self.check_outbound(request).await?;
-        on(id, "set the network of", async |id| self.node.set_outbound(&id, outbound).await).await
-    }
-
-    /// With `usage`, a running sandbox is sampled from now on.
-    pub async fn journal(&self, id: &str, usage: bool) -> Result<Journal> {
-        on(id, "read the journal of", async |id| self.node.journal(&id, usage).await).await
-    }
-
-    pub async fn sandbox(&self, id: &str) -> Result<Arc<Sandbox>> {
-        on(id, "find", async |id| {
-            if let Some(live) = self.node.live(&id) {
-                return Ok(live.sandbox);
-            }
-            let sandbox =
-                self.catalog.sandbox(&id).await?.filter(|sandbox| sandbox.state != State::Starting);
-            sandbox.map(Arc::new).ok_or(aenv_node::CommandError::NotFound)
+        self.on(id, "delete", async |id| {
+            self.node.end(&id, End::Killed).await.map(|()| self.plane.forget_owner(&id))
         })
         .await
     }
 
+    pub async fn set_timeout(&self, id: &str, seconds: u32) -> Result<()> {
+        limits::timeout(seconds)?;
+        self.on(id, "set the timeout of", async |id| self.node.set_timeout(&id, seconds).await)
+            .await
+    }
+
+    pub async fn set_retention(&self, id: &str, seconds: Option<u32>) -> Result<()> {
+        limits::retention(seconds)?;
+        self.on(id, "set the retention of", async |id| self.node.set_retention(&id, seconds).await)
+            .await
+    }
+
+    pub async fn set_outbound(&self, id: &str, request: OutboundRequest) -> Result<()> {
+        let outbound = self.check_outbound(request).await?;
+        self.on(id, "set the network of", async |id| self.node.set_outbound(&id, outbound).await)
+            .await
+    }
+
+    /// With `usage`, a running sandbox is sampled from now on.
+    pub async fn journal(&self, id: &str, usage: bool) -> Result<Journal> {
+        self.on(id, "read the journal of", async |id| self.node.journal(&id, usage).await).await
+    }
+
+    pub async fn sandbox(&self, id: &str) -> Result<Arc<Sandbox>> {
+        self.on(id, "find", async |id| self.plane.record(&id).await).await
+    }
+
     /// The way into a sandbox that is running, or that traffic may resume.
     pub async fn wake(&self, id: &str) -> Result<Live> {
-        on(id, "reach", async |id| self.node.wake(&id).await).await
-    }
-
-    /// The way into a sandbox only if it is running.
-    pub fn live(&self, id: &SandboxId) -> Option<Live> {
-        self.node.live(id)
-    }
-
-    /// The sandboxes that their owners see as running.
-    pub fn unpaused(&self) -> Vec<Arc<Sandbox>> {
-        self.node.unpaused()
-    }
-
-    pub async fn sandboxes(&self, listing: Listing, page: &PageRequest) -> Result<Page<Sandbox>> {
-        let template = match &listing.template {
-            None => None,
-            // Sandboxes outlive their template, and are then still found by its id.
-            Some(text) => {
-                match self.template(text).await?.map(|build| build.template).or(text.parse().ok()) {
-                    None => return Ok(Page { items: Vec::new(), next: None }),
-                    template => template,
-                }
-            }
-        };
-        let Listing { running, started_from, metadata, .. } = listing;
-        limits::metadata(&metadata.iter().cloned().collect())?;
-        Ok(self
-            .catalog
-            .sandboxes(&SandboxFilter { running, template, started_from, metadata }, page)
-            .await?)
+        self.on(id, "reach", async |id| self.node.wake(&id).await).await
     }
 }

@@ -37,14 +37,21 @@ impl Control {
         check_value(value)?;
         limits::metadata(metadata)?;
         let taken = || Refusal::new(Kind::Conflict, format!("the secret `{name}` already exists"));
-        let secret = self.catalog.add_secret(&name, value, metadata).await?.ok_or_else(taken)?;
-        self.node.secrets_changed().await?;
+        let secret = self
+            .catalog
+            .add_secret(self.team(), &name, value, metadata)
+            .await?
+            .ok_or_else(taken)?;
+        self.node.enforce_outbound(self.team()).await?;
         Ok(secret)
     }
 
     /// `which` is an id or a name, here and below.
     pub async fn secret(&self, which: &str) -> Result<Secret> {
-        self.catalog.secret(&which.to_lowercase()).await?.ok_or_else(|| not_found(which))
+        self.catalog
+            .secret(self.team(), &which.to_lowercase())
+            .await?
+            .ok_or_else(|| not_found(which))
     }
 
     /// Running sandboxes use the new value once this has returned.
@@ -56,21 +63,22 @@ impl Control {
     ) -> Result<Secret> {
         check_value(value)?;
         metadata.map_or(Ok(()), limits::metadata)?;
-        let secret = self.catalog.update_secret(&which.to_lowercase(), value, metadata).await?;
+        let secret =
+            self.catalog.update_secret(self.team(), &which.to_lowercase(), value, metadata).await?;
         let secret = secret.ok_or_else(|| not_found(which))?;
-        self.node.secrets_changed().await?;
+        self.node.enforce_outbound(self.team()).await?;
         Ok(secret)
     }
 
     /// Headers that named it are no longer injected.
     pub async fn delete_secret(&self, which: &str) -> Result<()> {
-        if !self.catalog.remove_secret(&which.to_lowercase()).await? {
+        if !self.catalog.remove_secret(self.team(), &which.to_lowercase()).await? {
             return Err(not_found(which));
         }
-        Ok(self.node.secrets_changed().await?)
+        Ok(self.node.enforce_outbound(self.team()).await?)
     }
 
     pub async fn secrets(&self, page: &PageRequest) -> Result<Page<Secret>> {
-        Ok(self.catalog.secrets(page).await?)
+        Ok(self.catalog.secrets(self.team(), page).await?)
     }
 }

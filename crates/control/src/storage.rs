@@ -10,6 +10,7 @@ use aenv_types::storage::{Collected, Expiry, Level, Safety, Usage, Verified};
 use aenv_types::{SandboxId, SnapshotId, causes};
 use tokio::io::AsyncRead;
 
+use crate::busy::Job;
 use crate::{Control, Kind, Refusal, Result};
 
 const MOST_WAIT: Duration = Duration::from_secs(600);
@@ -89,7 +90,7 @@ impl Control {
     }
 
     pub async fn sandbox_levels(&self, ids: &[SandboxId]) -> Result<BTreeMap<SandboxId, Level>> {
-        Ok(self.catalog.sandbox_levels(ids).await?)
+        Ok(self.catalog.sandbox_levels(self.team(), ids).await?)
     }
 
     pub async fn usage(&self) -> Result<Usage> {
@@ -125,11 +126,13 @@ impl Control {
             Some(build) => build,
             None => self.named(name, "set the expiry of").await?,
         };
+        self.check_changeable(&build)?;
         Ok(self.catalog.set_expiry(&build.template, expiry).await?)
     }
 
     pub async fn export(&self, name: &str) -> Result<Archive> {
         let manifest = self.named(name, "export").await?.snapshot.manifest;
+        let _place = self.begin(Job::Transfer)?;
         self.node.export(manifest).await.map_err(cannot(format!("export `{name}`")))
     }
 
@@ -139,6 +142,7 @@ impl Control {
                 Some(name) => Some(self.check_name(name, TemplateKind::Snapshot).await?),
                 None => None,
             };
+            let _place = self.begin(Job::Transfer)?;
             let (manifest, _hold) = self.node.import(file).await?;
             self.publish(name.as_ref(), TemplateKind::Snapshot, "imported", &manifest.id).await
         };

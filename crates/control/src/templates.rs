@@ -5,22 +5,13 @@ use aenv_catalog::{
 };
 use aenv_types::SnapshotId;
 
-use crate::names::{DEFAULT_TAG, TemplateRef};
+use crate::names::{DEFAULT_TAG, TemplateRef, team_name};
 use crate::{Control, Kind, Refusal, Result};
 
 /// How many names are compared with a mistyped one.
 const MOST_CANDIDATES: u32 = 10_000;
 
 impl Control {
-    pub(crate) async fn find(&self, wanted: &TemplateRef) -> Result<Option<Build>> {
-        let (template, tag) = (Some(wanted.template.as_str()), Some(wanted.tag()));
-        let filter = BuildFilter { template, tag, ..BuildFilter::default() };
-        let mut found = self.catalog.builds(&filter, &PageRequest::ALL).await?.items;
-        // A name may look like another template's id, and must not take its place.
-        found.sort_by_key(|build| build.template.as_str() == wanted.template);
-        Ok(found.pop())
-    }
-
     /// The build to start from.
     pub(crate) async fn resolve(&self, text: &str) -> Result<Build> {
         let wanted = TemplateRef::of(text);
@@ -41,7 +32,7 @@ impl Control {
 
     pub(crate) async fn no_such_template(&self, wanted: &TemplateRef) -> Result<Refusal> {
         const ALL: &str = "`aenv template list` shows them all";
-        let names = self.catalog.template_names(MOST_CANDIDATES).await?;
+        let names = self.catalog.template_names(self.team(), MOST_CANDIDATES).await?;
         let start: String = wanted.template.chars().take(200).collect();
         let distances = names.iter().map(|name| (strsim::damerau_levenshtein(name, &start), name));
         let hint = match distances.min() {
@@ -54,18 +45,10 @@ impl Control {
         Ok(Refusal::new(Kind::NotFound, "the template does not exist").hint(hint))
     }
 
-    /// Any build of the template that has this name or id.
-    pub async fn template(&self, text: &str) -> Result<Option<Build>> {
-        let wanted = TemplateRef::of(text);
-        let filter = BuildFilter { template: Some(&wanted.template), ..BuildFilter::default() };
-        let page = PageRequest { limit: 1, ..PageRequest::ALL };
-        Ok(self.catalog.builds(&filter, &page).await?.items.pop())
-    }
-
     /// Each template that was made from an image, with the builds of its tags, newest first.
     pub async fn templates(&self) -> Result<Vec<Vec<Build>>> {
         let filter = BuildFilter { kind: Some(TemplateKind::Image), ..BuildFilter::default() };
-        let mut builds = self.catalog.builds(&filter, &PageRequest::ALL).await?.items;
+        let mut builds = self.catalog.builds(self.team(), &filter, &PageRequest::ALL).await?.items;
         builds.sort_by_key(|build| {
             std::cmp::Reverse((build.template_created_at, build.template.clone()))
         });
@@ -79,48 +62,60 @@ impl Control {
         page: &PageRequest,
     ) -> Result<Page<Build>> {
         let name = name.map(TemplateRef::of);
+        if name.as_ref().is_some_and(|name| !name.may_be_of(self.team())) {
+            return Ok(Page { items: Vec::new(), next: None });
+        }
         let filter = BuildFilter {
+            // A shared one would give away the id of the sandbox that it was taken of.
+            owner: Some(self.team()),
             kind: Some(TemplateKind::Snapshot),
             template: name.as_ref().map(|name| name.template.as_str()),
             tag: name.as_ref().and_then(|name| name.tag.as_deref()),
             source: sandbox,
+            uncounted: false,
         };
-        Ok(self.catalog.builds(&filter, page).await?)
+        Ok(self.catalog.builds(self.team(), &filter, page).await?)
     }
 
     /// Deletes one tag if `text` has one, or else the whole template, whose builds under way are
     /// cancelled. Its sandboxes run on.
     pub async fn delete_template(&self, text: &str) -> Result<()> {
         let wanted = TemplateRef::of(text);
-        let attempts = self.catalog.attempts(&wanted.template, true).await?;
-        match self.catalog.remove_tags(&wanted.template, wanted.tag.as_deref()).await? {
-            Some(garbage) => {
+        let removed = match self.changeable(text).await? {
+            Some(id) => {
+                let attempts = self.attempts(id.as_str(), true).await?;
+                let garbage = self.catalog.remove_tags(&id, wanted.tag.as_deref()).await?;
                 if let Some(attempt) = attempts.first()
                     && self.catalog.attempt(&attempt.id).await?.is_none()
                 {
-                    self.node.forget_builds(&attempt.template);
+                    self.node.forget_builds(&id);
                 }
-                self.node.delete(garbage);
+                garbage
             }
-            None => {
-                return Err(self
-                    .no_such_template(&wanted)
-                    .await?
-                    .cannot(format!("delete `{text}`")));
-            }
-        }
+            None => None,
+        };
+        let Some(garbage) = removed else {
+            return Err(self.no_such_template(&wanted).await?.cannot(format!("delete `{text}`")));
+        };
+        self.node.delete(garbage);
         Ok(())
     }
 
     /// Refuses a name before the work is done that it could not be given to.
     pub(crate) async fn check_name(&self, text: &str, kind: TemplateKind) -> Result<TemplateRef> {
-        let name = TemplateRef::checked(text)?;
-        match self.template(&name.template).await? {
-            Some(other) if other.kind != kind || other.name.as_ref() != Some(&name.template) => {
-                Err(name_taken(text))
-            }
-            _ => Ok(name),
+        let (name, team) = (TemplateRef::checked(text)?, self.team());
+        if !name.may_be_of(team) {
+            return Err(Refusal::invalid(format!("{text:?} cannot be a name in team `{team}`"))
+                .hint("leave out the part up to the `/`"));
         }
+        match self.template(&team_name(team, &name.template)).await? {
+            Some(other) if other.kind != kind || other.name.as_ref() != Some(&name.template) => {
+                return Err(name_taken(text));
+            }
+            Some(other) => self.check_changeable(&other)?,
+            None => {}
+        }
+        Ok(TemplateRef { team: Some(team.clone()), ..name })
     }
 
     pub(crate) async fn publish(
@@ -132,7 +127,8 @@ impl Control {
     ) -> Result<Build> {
         let tag = name.map_or(DEFAULT_TAG, TemplateRef::tag);
         let name = name.map(|name| name.template.as_str());
-        match self.catalog.publish(&NewBuild { name, tag, kind, source, snapshot }).await? {
+        let new = NewBuild { owner: self.owner(), name, tag, kind, source, snapshot };
+        match self.catalog.publish(&new).await? {
             Published::As(build, garbage) => {
                 self.node.delete(garbage);
                 Ok(*build)

@@ -35,7 +35,7 @@ impl Control {
                 return Err(Refusal::invalid(message).hint("`aenv serve --pool-memory` sets it"));
             }
             let machine = build.snapshot.manifest.machine;
-            let manifest = self.node.variant(build.snapshot.manifest, machine).await?;
+            let manifest = self.node.variant(&build.team, build.snapshot.manifest, machine).await?;
             self.node.pin_pool(manifest, restricted, size.map(|size| size as usize));
             Ok(())
         };

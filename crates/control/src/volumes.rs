@@ -8,7 +8,7 @@ use aenv_types::sandbox::Mount;
 use aenv_types::{causes, random_hex};
 use aenv_volumes::{ContentError, VolumeError, VolumePath, Volumes};
 
-use crate::{Control, Kind, Refusal, Result};
+use crate::{Control, Kind, Plane, Refusal, Result};
 
 const MOST_NAME_CHARS: usize = 128;
 const MOST_MOUNTS: usize = 16;
@@ -75,6 +75,36 @@ fn not_found(id: &str) -> Refusal {
     Refusal::new(Kind::NotFound, format!("the volume {id:?} does not exist"))
 }
 
+impl Plane {
+    /// Whoever it belongs to.
+    pub async fn volume(&self, id: &str) -> Result<Volume> {
+        let parsed = id.parse().map_err(|_| not_found(id))?;
+        self.catalog.volume(&parsed).await?.ok_or_else(|| not_found(id))
+    }
+
+    pub async fn content(&self, volume: Volume) -> Result<Content> {
+        Ok(Content(Arc::new(self.on_disk(move |volumes| volumes.volume(&volume.id)).await?)))
+    }
+
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Volumes) -> std::result::Result<T, VolumeError> + Send + 'static,
+    ) -> Result<T> {
+        self.check_volumes()?;
+        let volumes = self.node.volumes().clone();
+        blocking(move || work(&volumes)).await
+    }
+
+    fn check_volumes(&self) -> Result<()> {
+        self.node.has_volumes().then_some(()).ok_or_else(|| {
+            Refusal::invalid(
+                "this cluster has no volumes, as its nodes share no directory for them",
+            )
+            .hint("give every node --volumes with one directory on a shared filesystem")
+        })
+    }
+}
+
 impl Control {
     pub async fn add_volume(&self, name: String) -> Result<Volume> {
         let allowed = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
@@ -85,14 +115,15 @@ impl Control {
         // A task of its own, here and below: a dropped request must not leave files unrecorded.
         let control = self.clone();
         let added = tokio::spawn(async move {
-            let id = control.on_disk(Volumes::create).await?;
-            let volume = Volume { id, name, token: random_hex::<32>() };
+            let id = control.plane.on_disk(Volumes::create).await?;
+            let volume =
+                Volume { id, team: control.team().clone(), name, token: random_hex::<32>() };
             let added = control.catalog.add_volume(&volume).await;
             if let Ok(true) = added {
                 control.catalog.sync().await?;
                 return Ok(volume);
             }
-            control.on_disk(move |volumes| volumes.delete(&volume.id)).await?;
+            control.plane.on_disk(move |volumes| volumes.delete(&volume.id)).await?;
             added?;
             Err(Refusal::new(
                 Kind::Conflict,
@@ -103,16 +134,12 @@ impl Control {
     }
 
     pub async fn volume(&self, id: &str) -> Result<Volume> {
-        let parsed = id.parse().map_err(|_| not_found(id))?;
-        self.catalog.volume(&parsed).await?.ok_or_else(|| not_found(id))
+        let volume = self.plane.volume(id).await?;
+        if volume.team == *self.team() { Ok(volume) } else { Err(not_found(id)) }
     }
 
     pub async fn volumes(&self) -> Result<Vec<Volume>> {
-        Ok(self.catalog.volumes().await?)
-    }
-
-    pub async fn content(&self, volume: Volume) -> Result<Content> {
-        Ok(Content(Arc::new(self.on_disk(move |volumes| volumes.volume(&volume.id)).await?)))
+        Ok(self.catalog.volumes(self.team()).await?)
     }
 
     pub async fn delete_volume(&self, id: &str) -> Result<()> {
@@ -121,7 +148,7 @@ impl Control {
             match control.catalog.remove_volume(&id).await? {
                 VolumeRemoval::Removed => {
                     control.catalog.sync().await?;
-                    control.on_disk(move |volumes| volumes.delete(&id)).await
+                    control.plane.on_disk(move |volumes| volumes.delete(&id)).await
                 }
                 VolumeRemoval::NotFound => Err(not_found(id.as_str())),
                 VolumeRemoval::MountedBy(all) => {
@@ -139,14 +166,6 @@ impl Control {
         deleted.await.map_err(crashed)?
     }
 
-    async fn on_disk<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&Volumes) -> std::result::Result<T, VolumeError> + Send + 'static,
-    ) -> Result<T> {
-        let volumes = self.node.volumes().clone();
-        blocking(move || work(&volumes)).await
-    }
-
     pub(crate) async fn check_mounts(&self, requests: Vec<MountRequest>) -> Result<Vec<Mount>> {
         if requests.len() > MOST_MOUNTS {
             return Err(Refusal::invalid(format!("a sandbox has {MOST_MOUNTS} mounts at most")));
@@ -156,8 +175,10 @@ impl Control {
             check_path(&path, mounts.iter().map(|mount| mount.path.as_str())).map_err(|why| {
                 Refusal::invalid(format!("a volume cannot be mounted at {path:?}: {why}"))
             })?;
+            self.plane.check_volumes()?;
             let unknown = || Refusal { kind: Kind::Invalid, ..not_found(&name) };
-            let volume = self.catalog.volume_named(&name).await?.ok_or_else(unknown)?;
+            let volume =
+                self.catalog.volume_named(self.team(), &name).await?.ok_or_else(unknown)?;
             mounts.push(Mount { volume: volume.id, name, path });
         }
         Ok(mounts)

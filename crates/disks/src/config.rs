@@ -1,6 +1,7 @@
 //! What the daemon is told when it starts.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use aenv_store::{DEFAULT_CACHE_SIZE, OpenError, SharedStore, Store};
 use serde::{Deserialize, Serialize};
@@ -14,12 +15,21 @@ pub struct DaemonConfig {
     pub shared: Option<SharedStore>,
     /// The most bytes of disk that the cache takes.
     pub cache_size: u64,
+    /// How long writes to drives wait on a full disk before they fail.
+    #[serde(default)]
+    pub wait_for_room: Duration,
 }
 
 impl DaemonConfig {
     /// For a store that is a local directory alone.
     pub fn new(store: PathBuf, run_dir: PathBuf) -> Self {
-        Self { store, run_dir, shared: None, cache_size: DEFAULT_CACHE_SIZE }
+        Self {
+            store,
+            run_dir,
+            shared: None,
+            cache_size: DEFAULT_CACHE_SIZE,
+            wait_for_room: Duration::ZERO,
+        }
     }
 
     pub(crate) fn open_store(&self) -> Result<Store, OpenError> {

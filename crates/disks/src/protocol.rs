@@ -3,6 +3,9 @@
 //! The daemon opens each connection with a [`Greeting`], whose form never changes. The client
 //! then sends one [`Request`] at a time and waits for its [`Reply`]; calls that run at the same
 //! time use connections of their own.
+//!
+//! A daemon outlives the server that started it, so after an upgrade it is older than its client.
+//! It refuses a request that it does not know. Any other change needs a new [`VERSION`].
 
 use std::error::Error;
 use std::ops::Range;
@@ -22,12 +25,21 @@ pub(crate) struct Greeting {
 
 /// One user's hold on an export. It is random, so it means nothing to a later daemon.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Lease(String);
+pub struct Lease(String);
 
 impl Lease {
     pub(crate) fn random() -> Self {
         Self(random_hex::<16>())
     }
+}
+
+/// An export as the daemon lists it. Dropping this releases nothing.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Leased {
+    pub lease: Lease,
+    pub(crate) name: String,
+    /// All that it reads, with those that it has sealed.
+    pub layers: Vec<BlobId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,13 +55,35 @@ pub(crate) enum Kind {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Request {
-    Export { kind: Kind, layers: Vec<BlobId>, size: u64 },
+    Export {
+        kind: Kind,
+        layers: Vec<BlobId>,
+        size: u64,
+    },
     Seal(Lease),
-    Process { lease: Lease, call: crate::process::Call },
+    Process {
+        lease: Lease,
+        call: crate::process::Call,
+    },
     Release(Lease),
     Storage(Call),
     Forget(Vec<BlobId>),
+    /// Shuts out every connection that is older than this one.
+    TakeOver,
+    Leases,
     Shutdown,
+}
+
+impl Request {
+    /// Whether the next daemon may be asked, if this one died with some of it done.
+    pub(crate) fn is_repeatable(&self) -> bool {
+        matches!(
+            self,
+            Self::Export { .. }
+                | Self::Forget(_)
+                | Self::Storage(Call::Sync(_) | Call::Remove(_) | Call::ReadSmall(_))
+        )
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -62,6 +96,9 @@ pub(crate) enum Reply {
         name: String,
     },
     Sealed(Vec<BlobId>),
+    /// The daemon's [`DaemonConfig`](crate::DaemonConfig), which may be of another version's form.
+    TakenOver(serde_json::Value),
+    Leases(Vec<Leased>),
     Process(serde_json::Value),
     Storage(Answer),
     /// The error with its causes.

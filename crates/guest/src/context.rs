@@ -3,10 +3,11 @@
 use std::path::{Component, Path, PathBuf};
 
 use aenv_types::Defaults;
-use aenv_types::agent::Identity;
+use aenv_types::agent::{Identity, Mirrors};
 use aenv_types::sandbox::Mount;
 
 use crate::accounts::{Accounts, User};
+use crate::links::{self, Act, Place};
 use crate::wire::{Code, Fault};
 
 #[derive(Debug, Default)]
@@ -18,6 +19,8 @@ pub struct Context {
     /// The extra certificate that is installed, and the variables that lead programs to it.
     pub trust: Option<String>,
     pub trust_env: Vec<(&'static str, String)>,
+    /// Absent until an Init has come, as the disk may have the settings of an earlier life.
+    pub mirrors: Option<Mirrors>,
     pub mounts: Vec<Mount>,
     /// How many extra drives have been mounted in this boot.
     pub drives: usize,
@@ -37,9 +40,15 @@ impl Context {
             [("E2B_SANDBOX_ID", sandbox.as_str()), ("E2B_TEMPLATE_ID", template.as_str())]
         });
         let trust = self.trust_env.iter().map(|(name, value)| (*name, value.as_str()));
+        let mirrors = self.mirrors.iter().filter_map(crate::agent::mirrors::variables);
         let defaults =
             self.defaults.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-        [("E2B_SANDBOX", "true")].into_iter().chain(identity).chain(trust).chain(defaults)
+        [("E2B_SANDBOX", "true")]
+            .into_iter()
+            .chain(identity)
+            .chain(trust)
+            .chain(mirrors)
+            .chain(defaults)
     }
 
     pub fn caller(&self, requested: Option<&str>) -> Result<Caller<'_>, Fault> {
@@ -94,12 +103,17 @@ impl Caller<'_> {
         Ok(resolved)
     }
 
+    pub fn follow(&self, path: &Path, act: Act) -> std::io::Result<Place> {
+        links::follow(path, act, &self.accounts)
+    }
+
     /// Makes a directory and its parents. Those that are new belong to the user.
     pub fn make_dirs(&self, dir: &Path) -> Result<(), Fault> {
         let missing: Vec<_> = dir.ancestors().take_while(|path| !path.is_dir()).collect();
         for path in missing.into_iter().rev() {
-            match std::fs::create_dir(path) {
-                Ok(()) => std::os::unix::fs::lchown(path, Some(self.user.uid), Some(self.user.gid)),
+            let (place, User { uid, gid, .. }) = (self.follow(path, Act::Rename), &self.user);
+            match place.and_then(|place| std::fs::create_dir(place.name()).map(|()| place)) {
+                Ok(place) => std::os::unix::fs::lchown(place.name(), Some(*uid), Some(*gid)),
                 // Another request made it meanwhile.
                 Err(_) if path.is_dir() => Ok(()),
                 Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {

@@ -10,6 +10,7 @@ use aenv_types::agent::{DriveMount, drive_bytes};
 use rustix::ioctl::opcode;
 use rustix::mount::MountFlags;
 
+use crate::links;
 use crate::step::{Step, StepError};
 
 const BLKROSET: libc::Ioctl = opcode::none(0x12, 93) as libc::Ioctl;
@@ -74,7 +75,7 @@ pub fn mount_drive(index: usize, drive: &DriveMount) -> Result<(), StepError> {
         fs::create_dir_all(&drive.path)?;
         let access = if drive.writable { MountFlags::empty() } else { MountFlags::RDONLY };
         let options = c"noinit_itable,no_prefetch_block_bitmaps";
-        rustix::mount::mount(&device, &drive.path, "ext4", access, options)?;
+        links::cover(&drive.path, |at| rustix::mount::mount(&device, at, "ext4", access, options))?;
         // Only now, as mounting replays the journal of a disk that was captured in use.
         control(&file, BLKROSET, &libc::c_int::from(!drive.writable))
     };

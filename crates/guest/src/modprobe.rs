@@ -10,12 +10,22 @@ use rustix::io::Errno;
 use crate::step::{Step, StepError};
 
 const MODULE_INIT_COMPRESSED_FILE: i32 = 4;
+/// The kernel asks for these on the off chance, all the time.
+const GUESSES: [&str; 6] =
+    ["netdev-", "crypto", "char-major-", "block-major-", "binfmt-", "net-pf-"];
 
 /// The kernel calls this as `modprobe -q -- NAME`.
 pub fn run() -> Result<(), StepError> {
     let index = Index::read()?;
     let arguments = std::env::args_os().skip(1).filter_map(|name| name.into_string().ok());
-    arguments.filter(|name| !name.starts_with('-')).try_for_each(|name| index.load(&name))
+    arguments.filter(|name| !name.starts_with('-')).try_for_each(|name| {
+        index.load(&name).inspect_err(|error| {
+            // It gives this program no streams, and the one that needed the module only an errno.
+            if !GUESSES.iter().any(|start| name.starts_with(start)) {
+                let _ = fs::write("/dev/kmsg", format!("<3>aenv: {}\n", aenv_types::causes(error)));
+            }
+        })
+    })
 }
 
 /// With no udev, nothing else asks for the driver of a device that was there at boot.
@@ -65,7 +75,7 @@ impl Index {
         let dir = directory();
         let wanted = self.resolve(request);
         let mut outcome = Err(io::Error::other("no module has that name or alias"))
-            .step(format_args!("load {request}"));
+            .step(format_args!("load the module {request}"));
         for path in self.plan(&wanted) {
             // Decompressing a module only to hear that it is loaded takes long.
             let state = Path::new("/sys/module").join(module_name(path)).join("initstate");

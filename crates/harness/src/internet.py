@@ -17,7 +17,7 @@ PREPARATION = [
     (
         f"openssl req -x509 {KEY} -subj /CN=site -keyout site.key -out site.crt"
         " -CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE"
-        " -addext subjectAltName=DNS:api.example.test"
+        " -addext subjectAltName=DNS:api.example.test,IP:198.51.100.7"
     ),
 ]
 

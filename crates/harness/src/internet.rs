@@ -47,7 +47,7 @@ impl Internet {
         Self { _servers: servers, dir }
     }
 
-    /// The authority behind its HTTPS, for `api.example.test`.
+    /// The authority behind its HTTPS, for `api.example.test` and its address.
     pub fn authority(&self) -> impl AsRef<Path> + use<> {
         self.dir.path().join("ca.crt")
     }

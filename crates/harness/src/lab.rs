@@ -6,7 +6,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use aenv_client::{Command, Event, Sandbox};
+use aenv_client::{Command, Event, Method, Sandbox};
 use serde_json::{Value, json};
 
 use crate::{Image, Layer, Seed, Server, Shell, output_of};
@@ -42,10 +42,23 @@ impl Lab {
         server.pull_sized(&image, "lab", 2, memory_mib).await.unwrap();
         let options = json!({"timeout": 4 * 3600, "envVars": variables});
         let machine = server.create("lab", options).await.unwrap();
+        let lab = Self { machine, _server: server };
+        lab.load_modules().await;
+        lab
+    }
+
+    async fn load_modules(&self) {
         let load =
             r#"for m in kvm_amd ublk_drv; do "$(cat /proc/sys/kernel/modprobe)" -q -- $m; done"#;
-        machine.sh(&format!("{load}; test -e /dev/kvm && test -e /dev/ublk-control")).await;
-        Self { machine, _server: server }
+        self.machine.sh(&format!("{load}; test -e /dev/kvm && test -e /dev/ublk-control")).await;
+    }
+
+    /// Ends it unwarned, and boots its disk as it was at that instant, without its page cache.
+    pub async fn cut_power(&self) {
+        self.machine.pause().await.unwrap();
+        let reboot = json!({"memory": false, "timeout": 4 * 3600});
+        self.machine.request(Method::POST, "/connect", Some(&reboot)).await.unwrap();
+        self.load_modules().await;
     }
 
     /// Runs those of the tests whose names contain one of `names`, ignored or not, and shows their

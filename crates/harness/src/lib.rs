@@ -18,10 +18,12 @@
 //! | `AENV_TEST_BINARY` | the `aenv` to test, if not the one beside the test |
 #![allow(clippy::unwrap_used, reason = "a failure here is a failure of the test")]
 
+pub mod cluster;
 pub mod image;
 mod internet;
 mod lab;
 mod namespace;
+mod postgres;
 mod program;
 pub mod registry;
 mod seed;
@@ -35,10 +37,11 @@ pub use image::{Image, Layer};
 pub use internet::Internet;
 pub use lab::Lab;
 pub use namespace::isolate;
+pub use postgres::Postgres;
 pub use program::{Background, output_of};
 pub use registry::Registry;
-pub use seed::{Seed, binary, cache};
-pub use server::Server;
+pub use seed::{Seed, binary, cache, copy_kernel_to};
+pub use server::{Server, kill, runs};
 pub use shell::Shell;
 pub use swap::Swap;
 pub use wait::eventually;

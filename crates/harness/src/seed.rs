@@ -20,6 +20,8 @@ pub enum Seed {
     Base,
     /// `base` and `code-interpreter-v1`.
     CodeInterpreter,
+    /// `base` and `docker`.
+    Docker,
 }
 
 pub fn cache() -> PathBuf {
@@ -33,7 +35,7 @@ pub fn binary() -> PathBuf {
     std::env::var_os("AENV_TEST_BINARY").map_or_else(beside, PathBuf::from)
 }
 
-fn lock(path: &Path) -> File {
+pub(crate) fn lock(path: &Path) -> File {
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     let file = File::create(path.with_extension("lock")).unwrap();
     file.lock().unwrap();
@@ -63,7 +65,20 @@ fn setup(dir: &Path, flags: &[&str]) {
     let mut command = Command::new("nsenter");
     let outside = crate::namespace::outside();
     command.arg(format!("--net={outside}")).arg(binary()).arg("setup").args(flags);
+    command.env("AENV_CONFIG", "/dev/null");
     output_of(command.arg("--data-dir").arg(dir));
+}
+
+/// Gives the data directory `dir` the guest kernel of all tests, and nothing else.
+pub fn copy_kernel_to(dir: &Path) {
+    let kernel = cache().join("kernel-only");
+    let _lock = lock(&kernel);
+    if !kernel.join("private/kernel").exists() {
+        let partial = tempfile::tempdir_in(cache()).unwrap();
+        setup(partial.path(), &["--no-base"]);
+        fs::rename(partial.keep(), &kernel).unwrap();
+    }
+    copy(&kernel, dir, false);
 }
 
 impl Seed {
@@ -83,19 +98,14 @@ impl Seed {
     }
 
     async fn make(self, dir: &Path) {
-        if self == Self::CodeInterpreter {
+        if matches!(self, Self::CodeInterpreter | Self::Docker) {
             Self::Base.copy_to(dir).await;
-            return setup(dir, &["--code-interpreter"]);
+            return setup(
+                dir,
+                &[if self == Self::Docker { "--docker" } else { "--code-interpreter" }],
+            );
         }
-        let kernel = cache().join("kernel-only");
-        let lock = lock(&kernel);
-        if !kernel.join("private/kernel").exists() {
-            let partial = tempfile::tempdir_in(cache()).unwrap();
-            setup(partial.path(), &["--no-base"]);
-            fs::rename(partial.keep(), &kernel).unwrap();
-        }
-        copy(&kernel, dir, false);
-        drop(lock);
+        copy_kernel_to(dir);
 
         if self == Self::Base {
             fs::create_dir_all(cache().join("images")).unwrap();

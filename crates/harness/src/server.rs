@@ -1,5 +1,7 @@
 //! An `aenv serve` of the test's own.
 
+mod remains;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::ops::Deref;
@@ -11,6 +13,8 @@ use rustix::process::{Pid, Signal};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+pub(crate) use self::remains::Remains;
+pub use self::remains::{kill, runs};
 use crate::storage::{point_at_minio, scratch};
 use crate::{Image, Seed, binary, eventually, isolate};
 
@@ -52,6 +56,11 @@ impl Server {
     pub async fn in_dir(dir: &Path, seed: Seed, flags: &[&str]) -> Self {
         seed.copy_to(dir).await;
         Self::on(dir, seed, flags.iter().map(|&flag| flag.to_owned()).collect()).await
+    }
+
+    /// One in a data directory that the test has filled, and looks after.
+    pub async fn on_existing(dir: &Path) -> Self {
+        Self::on(dir, Seed::Tiny, Vec::new()).await
     }
 
     pub(crate) async fn on(dir: &Path, seed: Seed, flags: Vec<String>) -> Self {
@@ -110,6 +119,7 @@ impl Server {
         point_at_minio(&mut command);
         command.env_remove("AENV_URL").env_remove("AENV_API_KEY").env("AENV_DATA_DIR", &self.dir);
         command
+            .env("AENV_CONFIG", "/dev/null")
             .env("XDG_CONFIG_HOME", self.dir.join("config"))
             .env("DOCKER_CONFIG", self.dir.join("docker"));
         command
@@ -178,6 +188,7 @@ async fn launch(dir: &Path, flags: &[String]) -> (Child, Client) {
     let output = File::options().create(true).append(true).open(dir.join("log")).unwrap();
     let mut command = Command::new(binary());
     point_at_minio(&mut command);
+    command.env("AENV_CONFIG", "/dev/null");
     let mut process =
         command.arg("serve").arg("--data-dir").arg(dir).args(flags).stderr(output).spawn().unwrap();
     let mut url = None;
@@ -200,6 +211,7 @@ impl Drop for Server {
         if self.process.is_some() {
             self.signal(Signal::INT);
         }
+        Remains { dir: &self.dir }.remove();
         if std::thread::panicking() {
             eprintln!("--- the server's log ---\n{}", log(&self.dir));
         }

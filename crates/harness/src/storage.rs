@@ -13,10 +13,10 @@ use crate::{Background, cache, eventually, isolate, output_of};
 
 const ADDRESS: &str = "127.0.0.1:9000";
 const USER: &str = "aenv-tests";
-const PASSWORD: &str = "only-on-loopback";
+const PASSWORD: &str = "only-in-its-namespace";
 
 /// Given to every `aenv` of a test, so that none looks for S3 or for keys anywhere else.
-pub(crate) fn point_at_minio(command: &mut Command) -> &mut Command {
+pub fn point_at_minio(command: &mut Command) -> &mut Command {
     for (name, _) in
         std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"AWS_"))
     {
@@ -57,13 +57,13 @@ impl SharedStore {
     pub async fn start(&mut self) {
         isolate();
         let program = cache().join("minio/bin/minio");
-        assert!(program.exists(), "there is no MinIO; scripts/minio installs it");
+        assert!(program.exists(), "there is no MinIO; scripts/conda installs it");
         let mut command = Command::new(program);
         command.env_clear().env("HOME", self.dir.path().join(".home"));
         command.env("MINIO_ROOT_USER", USER).env("MINIO_ROOT_PASSWORD", PASSWORD);
         // The last lets it use a directory on the root filesystem.
         command.envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off"), ("MINIO_CI_CD", "on")]);
-        command.args(["server", "--quiet", "--address", ADDRESS]).arg(self.dir.path());
+        command.args(["server", "--quiet", "--address", "0.0.0.0:9000"]).arg(self.dir.path());
         self.minio = Some(Background::spawn(command.stdout(Stdio::null()).stderr(Stdio::null())));
         eventually("MinIO is ready", async || is_ready().unwrap_or(false)).await;
     }
@@ -116,7 +116,8 @@ pub fn bytes_on_disk(dir: &Path) -> u64 {
     fs::read_dir(dir).into_iter().flatten().flatten().map(size).sum()
 }
 
-pub(crate) fn scratch(prefix: &str) -> TempDir {
+/// A directory beside the seeds, whose files can be linked into it.
+pub fn scratch(prefix: &str) -> TempDir {
     fs::create_dir_all(cache()).unwrap();
     TempDir::with_prefix_in(prefix, cache()).unwrap()
 }

@@ -5,6 +5,9 @@
 //! have the same numbers up to the step at which they were captured, and different ones from there.
 //!
 //! `workload run` does that. Any other arguments are a question to the one that is running.
+//! Under the agent's name it is [`impostor`].
+
+mod impostor;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -87,6 +90,9 @@ fn run() -> io::Result<()> {
 }
 
 fn main() -> io::Result<()> {
+    if std::env::args().next().is_some_and(|name| name == "aenv-agent") {
+        return impostor::run();
+    }
     let question = std::env::args().skip(1).collect::<Vec<_>>().join(" ");
     if question == "run" {
         return run();

@@ -6,7 +6,9 @@ use std::path::Path;
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netlink};
 
+use crate::Bundle;
 use crate::distribution::Distribution;
+use crate::rootfs::Recipe;
 use crate::tool::{self, DEPMOD, MKE2FS, MMDEBSTRAP, Tool};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,11 +36,10 @@ pub fn checks() -> Vec<Check> {
     let uname = rustix::system::uname();
     let release = uname.release().to_string_lossy();
     let feature = |module, what| kernel_feature(&release, module, what);
-    [
+    let mut checks = vec![
         ("root", root()),
         ("architecture", architecture(&uname.machine().to_string_lossy())),
         ("host kernel", host_kernel(&release)),
-        ("distribution", distribution()),
         ("FUSE", device("/dev/fuse", "fuse")),
         ("tun", device("/dev/net/tun", "tun")),
         ("loop devices", device("/dev/loop-control", "loop")),
@@ -48,11 +49,16 @@ pub fn checks() -> Vec<Check> {
         ("nftables", nftables(&release)),
         ("cgroups", cgroups()),
         ("mkfs.ext4", mke2fs()),
-        ("depmod", setup_tool(DEPMOD, "the guest's kernel")),
-        ("mmdebstrap", setup_tool(MMDEBSTRAP, "the template `base`")),
-    ]
-    .map(|(name, outcome)| Check { name, outcome })
-    .into()
+    ];
+    // What the package carries need not be made.
+    if Bundle::find(Bundle::kernel).is_none() {
+        checks.push(("distribution", distribution()));
+        checks.push(("depmod", setup_tool(DEPMOD, "the guest's kernel")));
+    }
+    if Bundle::find(|bundle| bundle.image(Recipe::Base)).is_none() {
+        checks.push(("mmdebstrap", setup_tool(MMDEBSTRAP, "the template `base`")));
+    }
+    checks.into_iter().map(|(name, outcome)| Check { name, outcome }).collect()
 }
 
 fn failure(problem: impl Into<String>, mend: impl Into<String>) -> Outcome {
@@ -92,7 +98,7 @@ fn distribution() -> Outcome {
         }
         Err(error) => Outcome::Warning {
             problem: aenv_types::causes(&error),
-            mend: "give `aenv setup` a kernel of your own, and pull images".to_owned(),
+            mend: "install a release, which has a kernel, or give `aenv setup` your own".to_owned(),
         },
     }
 }
@@ -167,7 +173,7 @@ fn cgroups() -> Outcome {
 
 /// Before 1.47 it cannot mark inode tables as zeroed without writing them.
 fn mke2fs() -> Outcome {
-    let mend = "install e2fsprogs 1.47 or later: `apt-get install e2fsprogs`";
+    let mend = "install the package e2fsprogs, 1.47 or later";
     let Some(output) =
         MKE2FS.command().ok().and_then(|mut command| command.arg("-V").output().ok())
     else {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
+use crate::Bundle;
 use crate::files::{self, At, FileError};
 use crate::tool::{self, ToolError};
 
@@ -52,6 +53,8 @@ pub enum FindError {
     Version { path: PathBuf, version: String },
     #[error("Firecracker's jailer is not beside it, at {}", .0.display())]
     NoJailer(PathBuf),
+    #[error("{} is linked dynamically, and its jail has no libraries; use a static build", .0.display())]
+    Dynamic(PathBuf),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -70,13 +73,14 @@ pub enum InstallError {
     Unusable(#[source] FindError),
 }
 
-/// The `explicit` binary, which must be usable, or else the first usable one in `bin_dir` and
-/// on `PATH`.
+/// The `explicit` binary, which must be usable, or else the first usable one in `bin_dir`, in
+/// the package and on `PATH`.
 pub fn find(explicit: Option<&Path>, bin_dir: &Path) -> Result<Option<Firecracker>, FindError> {
     if let Some(binary) = explicit {
         return examine(binary).map(Some);
     }
-    let candidates = [bin_dir.join("firecracker")].into_iter().chain(tool::on_path("firecracker"));
+    let dirs = [bin_dir.to_owned()].into_iter().chain(Bundle::find(Bundle::firecracker));
+    let candidates = dirs.map(|dir| dir.join("firecracker")).chain(tool::on_path("firecracker"));
     Ok(candidates.filter_map(|binary| examine(&binary).ok()).next())
 }
 
@@ -84,6 +88,9 @@ fn examine(binary: &Path) -> Result<Firecracker, FindError> {
     let given = std::path::absolute(binary).at("find", binary)?;
     let binary = given.canonicalize().at("find", &given)?;
     let version = supported_version(&binary, "Firecracker")?;
+    if names_a_loader(&std::fs::read(&binary).at("read", &binary)?) == Some(true) {
+        return Err(FindError::Dynamic(binary));
+    }
     // A release names the pair `firecracker-vX-ARCH` and `jailer-vX-ARCH`.
     let suffix = binary.file_name().and_then(|name| name.to_str()?.strip_prefix("firecracker"));
     let twin = binary.with_file_name(format!("jailer{}", suffix.unwrap_or_default()));
@@ -92,6 +99,17 @@ fn examine(binary: &Path) -> Result<Firecracker, FindError> {
     let jailer = jailer.ok_or(FindError::NoJailer(plain))?;
     supported_version(&jailer, "Jailer")?;
     Ok(Firecracker { binary, jailer, version })
+}
+
+/// Whether a 64-bit ELF file has a `PT_INTERP` among its program headers.
+fn names_a_loader(elf: &[u8]) -> Option<bool> {
+    const INTERPRETER: [u8; 4] = 3u32.to_le_bytes();
+    const HEADER_BYTES: usize = 56;
+    elf.strip_prefix(b"\x7fELF\x02")?;
+    let start = usize::from_le_bytes(*elf.get(32..)?.first_chunk()?);
+    let count = u16::from_le_bytes(*elf.get(56..)?.first_chunk()?);
+    let mut headers = elf.get(start..)?.chunks_exact(HEADER_BYTES).take(count.into());
+    Some(headers.any(|header| header.starts_with(&INTERPRETER)))
 }
 
 fn supported_version(path: &Path, expected: &'static str) -> Result<String, FindError> {
@@ -106,6 +124,19 @@ fn supported_version(path: &Path, expected: &'static str) -> Result<String, Find
 
 /// Puts `firecracker` and `jailer` in `bin_dir`. Nothing is written before the checksum holds.
 pub async fn install(release: &Release, bin_dir: &Path) -> Result<Firecracker, InstallError> {
+    install_with(release, bin_dir, &[]).await
+}
+
+/// Like [`install`], with the notices that must go along when the programs are passed on.
+pub async fn bundle(release: &Release, dir: &Path) -> Result<Firecracker, InstallError> {
+    install_with(release, dir, &["LICENSE", "NOTICE", "THIRD-PARTY"]).await
+}
+
+async fn install_with(
+    release: &Release,
+    bin_dir: &Path,
+    notices: &'static [&str],
+) -> Result<Firecracker, InstallError> {
     let archive = download(&release.url).await?;
     let actual = hex::encode(Sha256::digest(&archive));
     if !actual.eq_ignore_ascii_case(&release.sha256) {
@@ -113,7 +144,7 @@ pub async fn install(release: &Release, bin_dir: &Path) -> Result<Firecracker, I
         return Err(InstallError::Checksum { url, expected, actual });
     }
     let bin_dir = bin_dir.to_owned();
-    let placed = tokio::task::spawn_blocking(move || place(&archive, &bin_dir)).await;
+    let placed = tokio::task::spawn_blocking(move || place(&archive, &bin_dir, notices)).await;
     placed.map_err(|error| InstallError::Archive(error.into()))?
 }
 
@@ -139,7 +170,7 @@ async fn download(url: &str) -> Result<Vec<u8>, InstallError> {
     Ok(archive)
 }
 
-fn place(archive: &[u8], bin_dir: &Path) -> Result<Firecracker, InstallError> {
+fn place(archive: &[u8], bin_dir: &Path, notices: &[&str]) -> Result<Firecracker, InstallError> {
     // The jailer goes first, as it is the other name that `find` looks for.
     const PROGRAMS: [&str; 2] = ["jailer", "firecracker"];
     files::make_dir(bin_dir)?;
@@ -148,20 +179,24 @@ fn place(archive: &[u8], bin_dir: &Path) -> Result<Firecracker, InstallError> {
     let staging = tempfile::TempDir::with_prefix_in(STAGING, bin_dir).at("write to", bin_dir)?;
     for program in PROGRAMS {
         let path = staging.path().join(program);
-        extract(archive, program, &path).map_err(InstallError::Archive)?;
+        extract(archive, &format!("{program}-v{VERSION}-x86_64"), &path)
+            .map_err(InstallError::Archive)?;
         files::set_mode(&path, 0o755)?;
     }
+    for notice in notices {
+        extract(archive, notice, &staging.path().join(notice)).map_err(InstallError::Archive)?;
+    }
     examine(&staging.path().join("firecracker")).map_err(InstallError::Unusable)?;
-    for program in PROGRAMS {
-        let path = bin_dir.join(program);
-        std::fs::rename(staging.path().join(program), &path).at("write", &path)?;
+    for name in notices.iter().chain(&PROGRAMS) {
+        let path = bin_dir.join(name);
+        std::fs::rename(staging.path().join(name), &path).at("write", &path)?;
     }
     files::sync(bin_dir)?;
     examine(&bin_dir.join("firecracker")).map_err(InstallError::Unusable)
 }
 
-fn extract(archive: &[u8], program: &str, to: &Path) -> io::Result<()> {
-    let member = format!("release-v{VERSION}-x86_64/{program}-v{VERSION}-x86_64");
+fn extract(archive: &[u8], name: &str, to: &Path) -> io::Result<()> {
+    let member = format!("release-v{VERSION}-x86_64/{name}");
     for entry in tar::Archive::new(flate2::read::GzDecoder::new(archive)).entries()? {
         let mut entry = entry?;
         if entry.path()?.ends_with(&member) {
@@ -171,4 +206,17 @@ fn extract(archive: &[u8], program: &str, to: &Path) -> io::Result<()> {
         }
     }
     Err(io::Error::other(format!("it has no {member}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::names_a_loader;
+
+    #[test]
+    fn a_dynamic_program_is_told_from_a_static_one() {
+        let read = |path| std::fs::read(path).unwrap();
+        assert_eq!(names_a_loader(&read("/bin/true")), Some(true));
+        assert_eq!(names_a_loader(&read("/bin/busybox")), Some(false));
+        assert_eq!(names_a_loader(&read("/bin/true")[..40]), None);
+    }
 }

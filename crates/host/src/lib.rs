@@ -1,6 +1,7 @@
 //! What a machine needs before it can run sandboxes. Nothing here prints.
 #![forbid(unsafe_code)]
 
+mod bundle;
 mod checks;
 mod distribution;
 mod files;
@@ -11,6 +12,7 @@ pub mod qemu;
 pub mod rootfs;
 mod tool;
 
+pub use bundle::Bundle;
 pub use checks::{Check, Outcome, checks};
 pub use distribution::DistributionError;
 pub use files::FileError;

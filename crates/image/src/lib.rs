@@ -10,7 +10,6 @@ mod blobs;
 mod compression;
 mod config;
 mod convert;
-mod credentials;
 mod error;
 mod fetch;
 mod filesystem;
@@ -19,19 +18,19 @@ mod layout;
 mod manifest;
 mod overlaybd;
 mod push;
-mod source;
 mod unpack;
 
 use aenv_registry::digest;
-pub use aenv_registry::{Mirror, Registries, RegistryError, RemoteBlob};
+pub use aenv_registry::{
+    CredentialsError, InvalidSource, Mirror, Reference, Registries, RegistryError, RemoteBlob,
+    Source, docker_credentials,
+};
 pub use aenv_types::pull::Credentials;
 pub use config::ImageConfig;
 pub use convert::{ConvertError, base_key, convert, format, layer_key};
-pub use credentials::{CredentialsError, docker_credentials};
 pub use error::{FetchError, Mismatch, OpenError};
 pub use fetch::FetchedLayer;
 pub use filesystem::{FilesystemError, check_ext4, replay_journal};
 pub use image::{Image, LayerInfo, PullOptions};
 pub use push::{Destination, Outgoing, PushReport, SendError};
-pub use source::{InvalidSource, Reference, Source};
 pub use unpack::UnpackError;

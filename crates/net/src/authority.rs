@@ -1,4 +1,4 @@
-//! A certificate authority kept in a directory.
+//! A certificate authority, kept in a directory or by a cluster.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -74,10 +74,25 @@ impl Authority {
 
         let key = fs::read_to_string(&key_path).map_err(at(&key_path))?;
         let key = KeyPair::from_pem(&key).map_err(damaged(&key_path))?;
-        let pem = fs::read_to_string(&path).map_err(at(&path))?;
-        let der = CertificateDer::from_pem_slice(pem.as_bytes()).map_err(damaged(&path))?;
-        pair(der.clone(), &key).map_err(damaged(&path))?;
-        let issuer = Issuer::from_ca_cert_der(&der, key).map_err(damaged(&path))?;
+        Self::of(key, fs::read_to_string(&path).map_err(at(&path))?, &path)
+    }
+
+    /// The key and the certificate of a new one, in PEM, for [`Self::from_pem`].
+    pub fn propose(name: &str) -> Result<String, AuthorityError> {
+        let (key, certificate) = generate(name).map_err(AuthorityError::Create)?;
+        Ok(key + &certificate)
+    }
+
+    pub fn from_pem(name: &str, text: &str) -> Result<Authority, AuthorityError> {
+        let (key, certificate) = text.split_at(text.find("-----BEGIN CERTIFICATE").unwrap_or(0));
+        let place = Path::new(name);
+        Self::of(KeyPair::from_pem(key).map_err(damaged(place))?, certificate.to_owned(), place)
+    }
+
+    fn of(key: KeyPair, pem: String, path: &Path) -> Result<Authority, AuthorityError> {
+        let der = CertificateDer::from_pem_slice(pem.as_bytes()).map_err(damaged(path))?;
+        pair(der.clone(), &key).map_err(damaged(path))?;
+        let issuer = Issuer::from_ca_cert_der(&der, key).map_err(damaged(path))?;
         Ok(Authority(Arc::new(Signer { pem, issuer })))
     }
 
@@ -100,6 +115,17 @@ impl Authority {
         let key = KeyPair::generate()?;
         let certificate = params.signed_by(&key, &self.0.issuer)?;
         Ok(pair(certificate.into(), &key)?)
+    }
+
+    /// A certificate and its key, in PEM, for either end of a connection. It lasts as long as the
+    /// process that asks for it could.
+    pub fn issue_mutual(&self, name: &str) -> Result<(String, String), IssueError> {
+        let mut params = params(&[name.to_owned()], "aenv member", AUTHORITY_DAYS)?;
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.extended_key_usages =
+            vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+        let key = KeyPair::generate()?;
+        Ok((params.signed_by(&key, &self.0.issuer)?.pem(), key.serialize_pem()))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::SocketAddrV4;
 
+use aenv_types::history::{MOST_REFUSED, Refused, RefusedKind};
 use aenv_types::network::{GATEWAY_ADDRESS, GUEST_ADDRESS, TAP_NAME};
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, ipproto};
 
@@ -12,8 +13,8 @@ use crate::nft::Address::{Destination, Source};
 use crate::nft::Side::{In, Out};
 use crate::nft::{Batch, Hook, Rule, State, rule};
 use crate::policy::Policy;
-use crate::proxy;
 use crate::veth::UPLINK;
+use crate::{mirrors, proxy};
 
 const TABLE: &str = "aenv";
 
@@ -21,16 +22,32 @@ const TABLE: &str = "aenv";
 pub struct Firewall {
     /// Kept open, as closing one after a change can wait for the kernel to free the old rules.
     netfilter: Socket,
+    mirrors: Vec<SocketAddrV4>,
 }
 
 impl Firewall {
     /// Installs the rules in this thread's namespace.
-    pub fn install(policy: &Policy) -> io::Result<Firewall> {
+    pub fn install(policy: &Policy, mirrors: Vec<SocketAddrV4>) -> io::Result<Firewall> {
+        Firewall::install_after(Batch::new(TABLE), policy, mirrors)
+    }
+
+    /// Replaces an earlier server's rules there, with no moment between the two.
+    pub fn reinstall(policy: &Policy, mirrors: Vec<SocketAddrV4>) -> io::Result<Firewall> {
         let mut batch = Batch::new(TABLE);
+        batch.delete_table();
+        Firewall::install_after(batch, policy, mirrors)
+    }
+
+    fn install_after(
+        mut batch: Batch,
+        policy: &Policy,
+        mirrors: Vec<SocketAddrV4>,
+    ) -> io::Result<Firewall> {
         batch.add_table();
-        batch.refusal();
+        batch.notes(u32::try_from(MOST_REFUSED).unwrap_or(u32::MAX));
+        batch.refusal([from_guest().tcp_first().note(), from_guest().udp().note()]);
         batch.chain("egress", None, refusals(policy));
-        batch.chain("divert", Some(Hook::DestinationNat), diversions(policy));
+        batch.chain("divert", Some(Hook::DestinationNat), diversions(policy, &mirrors));
         let spoofed = from_guest().not_at(Source, GUEST_ADDRESS).drop();
         batch.chain("arrival", Some(Hook::Arrival), [spoofed]);
         batch.chain(
@@ -72,15 +89,24 @@ impl Firewall {
 
         let mut netfilter = Socket::netfilter()?;
         batch.commit(&mut netfilter)?;
-        Ok(Firewall { netfilter })
+        Ok(Firewall { netfilter, mirrors })
     }
 
     /// Takes effect between one packet and the next, on open connections too.
     pub fn apply(&mut self, policy: &Policy) -> io::Result<()> {
         let mut batch = Batch::new(TABLE);
         batch.replace("egress", refusals(policy));
-        batch.replace("divert", diversions(policy));
+        batch.replace("divert", diversions(policy, &self.mirrors));
         batch.commit(&mut self.netfilter)
+    }
+
+    pub fn refused(&mut self) -> io::Result<Vec<Refused>> {
+        let notes = self.netfilter.notes(TABLE)?.into_iter().map(|note| Refused {
+            at: aenv_types::now() - note.age,
+            kind: if note.protocol == 6 { RefusedKind::Tcp } else { RefusedKind::Udp },
+            to: note.to.to_string(),
+        });
+        Ok(notes.collect())
     }
 
     /// Resets the forwarded connections that `policy` has stopped, so that no reader waits on one.
@@ -118,10 +144,14 @@ fn refusals(policy: &Policy) -> [Rule; 2] {
     ]
 }
 
-fn diversions(policy: &Policy) -> [Rule; 2] {
-    [proxy::HTTP, proxy::HTTPS].map(|port| {
+fn diversions(policy: &Policy, mirrors: &[SocketAddrV4]) -> Vec<Rule> {
+    let to_relay = mirrors.iter().filter(|_| !policy.hides_mirrors).map(|mirror| {
+        from_guest().tcp_port(mirror.port()).at(Destination, *mirror.ip()).redirect(mirrors::PORT)
+    });
+    let to_proxy = [proxy::HTTP, proxy::HTTPS].map(|port| {
         from_guest().tcp_port(port).within(Destination, &policy.diverted).redirect(proxy::PORT)
-    })
+    });
+    to_relay.chain(to_proxy).collect()
 }
 
 /// The kernel fills in the IP header's length and checksum.

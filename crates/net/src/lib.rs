@@ -4,6 +4,7 @@
 //!            a sandbox's namespace                        the host
 //! guest ─ tap0 ─┬─ its policy, NAT ─────┬─ uplink ─ aenvN ─ bans, NAT ─ internet
 //!               ├─ proxy (80, 443) ─────┘
+//!               ├─ relay ···································· package mirrors
 //!               ├─ resolver (53) ···························· the host's resolvers
 //!               └─ `Dialer::dial`, `Link::listen`
 //! ```
@@ -16,6 +17,7 @@ mod firewall;
 mod host;
 mod limits;
 mod link;
+mod mirrors;
 mod namespace;
 mod netlink;
 mod network;
@@ -23,6 +25,8 @@ mod nft;
 mod policy;
 mod proxy;
 mod ranges;
+mod refusals;
+mod shaping;
 mod slot;
 mod tap;
 mod veth;
@@ -30,6 +34,7 @@ mod veth;
 pub use authority::{Authority, AuthorityError, IssueError};
 pub use dial::Dialer;
 pub use link::{EgressError, Link, TakeError};
+pub use mirrors::{InvalidMirror, Mirror, Mirrors};
 pub use network::{Config, Network, StartError};
 pub use policy::{InvalidEgress, check_egress};
 

@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use aenv_types::history::Refused;
 use aenv_types::network::{Egress, GATEWAY_ADDRESS};
 use tokio::net::{TcpListener, TcpSocket, UdpSocket};
 use tokio::runtime::Handle;
@@ -13,11 +14,13 @@ use tokio_util::sync::DropGuard;
 use crate::dial::Dialer;
 use crate::dns::{self, Resolver};
 use crate::firewall::Firewall;
+use crate::mirrors::{self, Relay};
 use crate::namespace::{self, Namespace};
 use crate::netlink::{Socket, route, sockets};
 use crate::network::Shared;
 use crate::policy::{InvalidEgress, Policy};
 use crate::proxy::{self, Proxy};
+use crate::refusals::Refusals;
 use crate::slot::Slot;
 use crate::veth::Veth;
 use crate::{blocking, tap};
@@ -45,6 +48,8 @@ pub enum TakeError {
     Tap(#[source] io::Error),
     #[error("cannot join a sandbox's namespace to the host")]
     Veth(#[source] io::Error),
+    #[error("cannot limit a sandbox's bandwidth, which needs the kernel's sch_tbf")]
+    Limit(#[source] io::Error),
     #[error("cannot listen inside a sandbox's namespace")]
     Listen(#[source] io::Error),
     #[error(transparent)]
@@ -69,6 +74,7 @@ pub struct Link {
     dialer: Dialer,
     firewall: Arc<Mutex<Firewall>>,
     policy: watch::Sender<Arc<Policy>>,
+    refusals: Refusals,
     shared: Arc<Shared>,
     runtime: Handle,
     _end: DropGuard,
@@ -79,33 +85,76 @@ impl Link {
     pub(crate) fn create(shared: &Arc<Shared>) -> Result<Link, TakeError> {
         let policy = Policy::open(&shared.host.bans);
         let namespace = Arc::new(Namespace::create().map_err(TakeError::Namespace)?);
-        let firewall =
-            namespace.enter(|| Firewall::install(&policy)).map_err(TakeError::Firewall)?;
+        let firewall = namespace
+            .enter(|| Firewall::install(&policy, shared.mirrors.addresses()))
+            .map_err(TakeError::Firewall)?;
         let mut routing = namespace.enter(configure).map_err(TakeError::Namespace)?;
         let veth = Veth::create(&shared.host, &namespace, &mut routing).map_err(TakeError::Veth)?;
-        let changes = namespace
-            .enter(|| {
-                tap::create(&mut routing, veth.slot().uid())?;
-                tap::changes()
-            })
-            .map_err(TakeError::Tap)?;
+        if shared.rate.is_some() {
+            veth.limit(&namespace, shared.rate).map_err(TakeError::Limit)?;
+        }
+        namespace.enter(|| tap::create(&mut routing, veth.slot().uid())).map_err(TakeError::Tap)?;
+        Link::serve(shared, namespace, veth, firewall, policy)
+    }
+
+    /// Takes over a link whose server has gone. Forwarded connections go on. Blocks, as above.
+    pub(crate) fn adopt(
+        shared: &Arc<Shared>,
+        slot: Slot,
+        namespace: Namespace,
+        policy: Policy,
+    ) -> Result<Link, TakeError> {
+        let veth = Veth::adopt(&shared.host, slot).map_err(TakeError::Veth)?;
+        veth.limit(&namespace, shared.rate).map_err(TakeError::Limit)?;
+        // That server may have recorded a policy and not lived to apply it.
+        let mut firewall = namespace
+            .enter(|| Firewall::reinstall(&policy, shared.mirrors.addresses()))
+            .map_err(TakeError::Firewall)?;
+        cut(&mut firewall, &namespace, &policy);
+        Link::serve(shared, Arc::new(namespace), veth, firewall, policy)
+    }
+
+    fn serve(
+        shared: &Arc<Shared>,
+        namespace: Arc<Namespace>,
+        veth: Veth,
+        firewall: Firewall,
+        policy: Policy,
+    ) -> Result<Link, TakeError> {
+        let (changes, working) = namespace.enter(tap::changes).map_err(TakeError::Tap)?;
         let (dns_udp, dns_tcp, diverted) = namespace
             .enter(|| Ok((bind(dns::PORT)?, listen(dns::PORT)?, listen(proxy::PORT)?)))
             .map_err(TakeError::Listen)?;
+        let has_mirrors = !shared.mirrors.addresses().is_empty();
+        let relayed = has_mirrors.then(|| namespace.enter(|| listen(mirrors::PORT))).transpose();
+        let relayed = relayed.map_err(TakeError::Listen)?;
 
         let policy = watch::Sender::new(Arc::new(policy));
-        let (working, tap_working) = watch::channel(false);
+        let (working, tap_working) = watch::channel(working);
         let ended = shared.stopped.child_token();
-        let resolver = Resolver::new(shared.resolver.clone(), policy.subscribe());
+        let (mirrors, refusals) = (shared.mirrors.clone(), Refusals::default());
+        let resolver = Resolver::new(
+            shared.resolver.clone(),
+            policy.subscribe(),
+            mirrors.clone(),
+            refusals.clone(),
+        );
+        let relay = Relay { mirrors, policy: policy.subscribe(), refusals: refusals.clone() };
         let proxy = Proxy {
             namespace: namespace.clone(),
             policy: policy.subscribe(),
             resolver: shared.resolver.clone(),
             tls: shared.tls.clone(),
+            refusals: refusals.clone(),
         };
         let services = async {
             let tap = tap::follow(changes, working);
-            tokio::join!(tap, resolver.serve(dns_udp, dns_tcp), proxy.serve(diverted));
+            let relay = async {
+                if let Some(listener) = relayed {
+                    relay.serve(listener).await;
+                }
+            };
+            tokio::join!(tap, resolver.serve(dns_udp, dns_tcp), proxy.serve(diverted), relay);
         };
         let link = Link {
             namespace: namespace.clone(),
@@ -117,6 +166,7 @@ impl Link {
             },
             firewall: Arc::new(Mutex::new(firewall)),
             policy,
+            refusals,
             shared: shared.clone(),
             runtime: Handle::current(),
             _end: ended.clone().drop_guard(),
@@ -130,7 +180,7 @@ impl Link {
         Ok(link)
     }
 
-    /// For the VMM to join. It then opens the tap by name, as root or as [`Link::uid`].
+    /// For the VMM to join. There root or [`Link::uid`] can open the tap by name.
     pub fn namespace(&self) -> BorrowedFd<'_> {
         self.namespace.as_fd()
     }
@@ -159,9 +209,18 @@ impl Link {
         self.enforce(Policy::new(egress, &self.shared.host.bans)?, false).await
     }
 
+    /// Where the guest has tried to go in vain, in no order.
+    pub async fn refused(&self) -> Vec<Refused> {
+        let firewall = self.firewall.clone();
+        let read = move || firewall.lock().unwrap_or_else(PoisonError::into_inner).refused();
+        let noted = blocking(read).await;
+        let noted = noted.inspect_err(|error| tracing::warn!(%error, "cannot list refusals"));
+        [noted.unwrap_or_default(), self.refusals.all()].concat()
+    }
+
     /// Listens on the gateway's address. The guest may connect whatever its policy.
     ///
-    /// Ports 53 and 3128 are taken. The listener holds the namespace, so drop it with the link.
+    /// Ports 53, 3128 and 3129 are taken. The listener holds the namespace, so drop it with the link.
     pub fn listen(&self, port: u16) -> io::Result<TcpListener> {
         let _context = self.runtime.enter();
         self.namespace.enter(|| listen(port))
@@ -177,12 +236,18 @@ impl Link {
             let policy = Arc::new(policy);
             firewall.apply(&policy).map_err(EgressError::Firewall)?;
             current.send_replace(policy.clone());
-            if has_guest && let Err(error) = firewall.cut(&namespace, &policy) {
-                tracing::warn!(%error, "forbidden connections are blocked, but were not reset");
+            if has_guest {
+                cut(&mut firewall, &namespace, &policy);
             }
             Ok(())
         })
         .await
+    }
+}
+
+fn cut(firewall: &mut Firewall, namespace: &Namespace, policy: &Policy) {
+    if let Err(error) = firewall.cut(namespace, policy) {
+        tracing::warn!(%error, "forbidden connections are blocked, but were not reset");
     }
 }
 

@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
+use std::num::NonZeroU64;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -21,9 +23,11 @@ use crate::blocking;
 use crate::dns::{Upstream, system_resolvers};
 use crate::host::Host;
 use crate::link::{EgressError, Link, TakeError};
+use crate::mirrors::Mirrors;
 use crate::namespace::Namespace;
 use crate::policy::Policy;
 use crate::proxy::Tls;
+use crate::slot::Slot;
 
 /// Making a link takes CPU and kernel locks that the guest now starting needs.
 const QUIET_AFTER_TAKE: Duration = Duration::from_millis(300);
@@ -46,6 +50,9 @@ pub struct Config {
     pub authority: Authority,
     /// Trusted, besides the system's, when injecting into HTTPS.
     pub upstream_roots: Vec<CertificateDer<'static>>,
+    /// The most bytes a second between a sandbox and the outside, in each direction.
+    pub rate: Option<NonZeroU64>,
+    pub mirrors: Mirrors,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -75,6 +82,8 @@ pub(crate) struct Shared {
     pub host: Arc<Host>,
     pub resolver: Arc<Upstream>,
     pub tls: Arc<Tls>,
+    pub mirrors: Arc<Mirrors>,
+    pub rate: Option<NonZeroU64>,
     pub teardowns: Arc<Semaphore>,
     pub tasks: TaskTracker,
     pub stopped: CancellationToken,
@@ -97,8 +106,24 @@ impl Network {
     /// Treats the namespace of the calling thread as the host, and clears what a crashed run of
     /// this instance left there.
     pub async fn start(config: Config) -> Result<Network, StartError> {
-        let Config { instance, open_ranges, mut resolvers, spare, authority, upstream_roots } =
-            config;
+        let network = Network::take_over(config).await?;
+        network.remove_leftovers().await.map_err(StartError::Host)?;
+        Ok(network)
+    }
+
+    /// As [`Network::start`], but an earlier run's links go on working, to be adopted or removed.
+    /// While there are any, not even a shutdown takes the host's rules away.
+    pub async fn take_over(config: Config) -> Result<Network, StartError> {
+        let Config {
+            instance,
+            open_ranges,
+            mut resolvers,
+            spare,
+            authority,
+            upstream_roots,
+            rate,
+            mirrors,
+        } = config;
         let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
         if !(1..=64).contains(&instance.len()) || !instance.bytes().all(plain) {
             return Err(StartError::Instance(instance));
@@ -117,8 +142,16 @@ impl Network {
         let resolver = Arc::new(Upstream::new(host.clone(), resolvers));
         let teardowns = Arc::new(Semaphore::new(TEARDOWNS_AT_ONCE));
         let stopped = CancellationToken::new();
-        let shared =
-            Arc::new(Shared { host, resolver, tls, teardowns, tasks: TaskTracker::new(), stopped });
+        let shared = Arc::new(Shared {
+            host,
+            resolver,
+            tls,
+            mirrors: mirrors.into(),
+            rate,
+            teardowns,
+            tasks: TaskTracker::new(),
+            stopped,
+        });
         let state = Mutex::new(Spares { links: VecDeque::new(), quiet_until: Instant::now() });
         let pool = Arc::new(Pool { size: spare, state, taken: Notify::new() });
         let filling = shared.stopped.child_token();
@@ -145,6 +178,24 @@ impl Network {
             link.enforce(policy, false).await?;
         }
         Ok(link)
+    }
+
+    /// The link that an earlier run left in `slot` and `namespace`, with `egress` in force.
+    pub async fn adopt(
+        &self,
+        slot: u32,
+        namespace: OwnedFd,
+        egress: &Egress,
+    ) -> Result<Link, TakeError> {
+        let policy = Policy::new(egress, &self.shared.host.bans).map_err(EgressError::from)?;
+        let shared = self.shared.clone();
+        blocking(move || Link::adopt(&shared, Slot(slot), namespace.into(), policy)).await
+    }
+
+    /// Removes the links of an earlier run that have not been adopted.
+    pub async fn remove_leftovers(&self) -> io::Result<()> {
+        let host = self.shared.host.clone();
+        blocking(move || host.remove_leftovers()).await
     }
 
     /// Tears down every link, also those still held, and leaves the host as it was.

@@ -40,11 +40,15 @@ pub struct Policy {
     pub refused: Ranges,
     /// Where HTTP and HTTPS go through the proxy.
     pub diverted: Ranges,
+    pub hides_mirrors: bool,
+    /// What `refused` would be without `within`.
+    own_refused: Ranges,
     banned: Ranges,
     domains: BTreeSet<String>,
     headers: BTreeMap<String, HeaderMap>,
     /// The internet is denied as a whole, so a query for an arbitrary name would be a way out.
     closed: bool,
+    within: Option<Box<Policy>>,
 }
 
 impl Policy {
@@ -66,7 +70,7 @@ impl Policy {
 
         let deny = Ranges::of_ipv4(&egress.deny);
         let denied = deny.without(&Ranges::of_ipv4(&egress.allow));
-        let refused = denied.with(&bans.banned);
+        let mut refused = denied.with(&bans.banned);
         let mut diverted = Ranges::default();
         if !domains.is_empty() {
             diverted = denied.without(&bans.banned);
@@ -76,26 +80,51 @@ impl Policy {
         }
         let internet = bans.banned.with(&bans.open).rest();
         let closed = internet.without(&deny).is_empty() && !denied.without(&bans.banned).is_empty();
-        Ok(Policy { refused, diverted, banned: bans.banned.clone(), domains, headers, closed })
+        let within = egress.within.as_deref().map(|outer| Policy::new(outer, bans)).transpose()?;
+        let own_refused = refused.clone();
+        if let Some(outer) = &within {
+            (refused, diverted) = (refused.with(&outer.refused), diverted.with(&outer.diverted));
+        }
+        let (banned, within) = (bans.banned.clone(), within.map(Box::new));
+        let hides_mirrors = egress.hides_mirrors;
+        Ok(Policy {
+            refused,
+            diverted,
+            hides_mirrors,
+            own_refused,
+            banned,
+            domains,
+            headers,
+            closed,
+            within,
+        })
     }
 
     /// Whether a connection to `address` may exist. `name` is what the node itself resolved to it.
     pub fn reaches(&self, name: Option<&str>, address: Ipv4Addr) -> bool {
-        match name {
-            Some(name) if self.allows(name) => !self.banned.contains(address),
-            _ => !self.refused.contains(address),
-        }
+        let own = match name {
+            Some(name) if self.lists(name) => !self.banned.contains(address),
+            _ => !self.own_refused.contains(address),
+        };
+        own && self.within.as_ref().is_none_or(|outer| outer.reaches(name, address))
     }
 
+    /// Whether this name may earn a passage that its address does not have.
     pub fn allows(&self, name: &str) -> bool {
+        let by_outer = self.within.as_ref().is_some_and(|outer| outer.allows(name));
+        (self.lists(name) || by_outer) && self.resolves(name)
+    }
+
+    fn lists(&self, name: &str) -> bool {
         patterns(name).any(|pattern| self.domains.contains(&pattern))
     }
 
     /// Whether a query for this name may leave the node.
     pub fn resolves(&self, name: &str) -> bool {
         // A rule's exact name is not the guest's to choose, and may lead to an allowed address.
-        let has_rule = || self.headers.contains_key(name) && !self.refused.rest().is_empty();
-        !self.closed || self.allows(name) || has_rule()
+        let has_rule = || self.headers.contains_key(name) && !self.own_refused.rest().is_empty();
+        (!self.closed || self.lists(name) || has_rule())
+            && self.within.as_ref().is_none_or(|outer| outer.resolves(name))
     }
 
     /// Those of the most specific rule for this name.
@@ -149,4 +178,50 @@ fn header_map(domain: &str, list: &[(String, String)]) -> Result<HeaderMap, Inva
         map.insert(parsed, value);
     }
     Ok(map)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn only(domain: &str) -> Egress {
+        Egress { allow_domains: vec![domain.into()], ..Egress::closed() }
+    }
+
+    #[test]
+    fn a_policy_within_another_passes_only_what_both_do() {
+        let address = Ipv4Addr::new(203, 0, 113, 1);
+        let net = || vec![ipnet::IpNet::from(std::net::IpAddr::from(address))];
+        let rule = BTreeMap::from([("a.test".into(), vec![("x".into(), "y".into())])]);
+        let all = [
+            Egress::default(),
+            Egress::closed(),
+            only("a.test"),
+            only("*.test"),
+            only("b.test"),
+            Egress { allow: net(), ..Egress::closed() },
+            Egress { deny: net(), ..Egress::default() },
+            Egress { headers: rule, ..Egress::default() },
+        ];
+        let policy = |egress: &Egress| Policy::new(egress, &Bans::new(&[])).unwrap();
+        assert!(policy(&all[0]).reaches(None, address));
+        for (own, outer) in all.iter().flat_map(|own| all.iter().map(move |outer| (own, outer))) {
+            let both = policy(&Egress { within: Some(outer.clone().into()), ..own.clone() });
+            let each = [policy(own), policy(outer)];
+            for name in [None, Some("a.test"), Some("b.test")] {
+                let reached = each.iter().all(|policy| policy.reaches(name, address));
+                assert_eq!(both.reaches(name, address), reached, "{own:?} {outer:?} {name:?}");
+                let Some(name) = name else {
+                    assert_eq!(both.refused.contains(address), !reached);
+                    continue;
+                };
+                let resolved = each.iter().all(|policy| policy.resolves(name));
+                assert_eq!(both.resolves(name), resolved);
+                assert!(resolved || !both.allows(name), "the proxy would look {name} up");
+                if reached && resolved && both.refused.contains(address) {
+                    assert!(both.allows(name) && both.diverted.contains(address));
+                }
+            }
+        }
+    }
 }

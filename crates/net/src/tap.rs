@@ -47,11 +47,12 @@ fn create_persistent(owner: u32) -> io::Result<()> {
     if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// For [`follow`], from this thread's namespace.
-pub fn changes() -> io::Result<AsyncFd<Socket>> {
+/// For [`follow`], from this thread's namespace, and whether the tap works now.
+pub fn changes() -> io::Result<(AsyncFd<Socket>, bool)> {
     let socket = Socket::interface_changes()?;
+    let working = Socket::route()?.interface(TAP_NAME)?.working;
     // SAFETY: a `Socket` owns its descriptor, and never closes or replaces it while it lives.
-    Ok(unsafe { AsyncFd::register(socket) }?)
+    Ok((unsafe { AsyncFd::register(socket) }?, working))
 }
 
 /// Keeps `working` true while packets sent to the tap reach a VMM.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::Ipv4Addr;
+use std::num::NonZeroU64;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,6 +11,7 @@ use crate::host::Host;
 use crate::namespace::{self, Namespace};
 use crate::netlink::route::{self, End};
 use crate::netlink::{Message, Socket};
+use crate::shaping;
 use crate::slot::{self, Slot};
 
 /// The name of the end inside the namespace.
@@ -56,8 +58,19 @@ impl Veth {
         })
     }
 
+    /// The pair that an earlier server left in `slot`.
+    pub fn adopt(host: &Arc<Host>, slot: Slot) -> io::Result<Veth> {
+        let gone = || io::Error::other(format!("{} has gone", slot.interface()));
+        host.take_leftover(slot).then(|| Veth { host: host.clone(), slot }).ok_or_else(gone)
+    }
+
     pub fn slot(&self) -> Slot {
         self.slot
+    }
+
+    pub fn limit(&self, namespace: &Namespace, rate: Option<NonZeroU64>) -> io::Result<()> {
+        namespace.enter(|| shaping::set(UPLINK, rate))?;
+        self.host.namespace.enter(|| shaping::set(&self.slot.interface(), rate))
     }
 
     fn claim(host: &Arc<Host>, namespace: &Namespace, outside: &mut Socket) -> io::Result<Veth> {
@@ -81,7 +94,7 @@ impl Veth {
 
 impl Drop for Veth {
     fn drop(&mut self) {
-        if let Err(error) = self.host.namespace.enter(|| remove(self.slot)) {
+        if let Err(error) = self.host.namespace.enter(|| remove(self.slot, self.host.group)) {
             tracing::warn!(%error, "cannot remove {}", self.slot.interface());
         }
         self.host.release(self.slot);
@@ -89,9 +102,13 @@ impl Drop for Veth {
 }
 
 /// Removes a slot's pair from this thread's namespace, with the connections tracked for it.
-pub fn remove(slot: Slot) -> io::Result<()> {
+pub fn remove(slot: Slot, group: u32) -> io::Result<()> {
     let mut routing = Socket::route()?;
     let removed = routing.interface(&slot.interface()).and_then(|interface| {
+        // A leftover goes with its namespace, and another server may have the name by now.
+        if interface.group != group {
+            return Ok(());
+        }
         // In this order no new connection appears, and the slot's next holder inherits none.
         routing.execute(&[route::set_up(interface.index, false)])?;
         let forgotten = forget_flows(slot);

@@ -1,11 +1,15 @@
 //! Whether the host takes another guest, going by the memory that is really in use.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aenv_types::server::Pressure;
-use aenv_types::{MIB, Machine};
+use aenv_types::{MIB, Machine, Team};
 use tokio::sync::{Notify, Semaphore, SemaphorePermit};
+use tokio_util::sync::CancellationToken;
+
+use crate::line::Line;
+use crate::lock::lock;
 
 const LEAST_MEMORY_MIB: u32 = 128;
 /// Firecracker's limit.
@@ -41,6 +45,11 @@ pub struct Capacity {
     ledger: Arc<Mutex<Ledger>>,
     measured: Notify,
     starting: Semaphore,
+    /// Starts of new sandboxes that wait for memory.
+    for_room: Line,
+    /// Starts that have their memory, and wait for a processor.
+    for_turn: Line,
+    closed: CancellationToken,
 }
 
 #[derive(Debug, Default)]
@@ -51,10 +60,6 @@ struct Ledger {
     promised: u64,
     /// By sandboxes that wait for room.
     wanted: u64,
-}
-
-fn lock(ledger: &Mutex<Ledger>) -> MutexGuard<'_, Ledger> {
-    ledger.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Room for one start. Once it is dropped, the guest counts by what it really uses.
@@ -96,6 +101,9 @@ impl Capacity {
             measured: Notify::new(),
             // Enough to keep every core busy, and few enough that none of them times out.
             starting: Semaphore::new(4 * cpus as usize),
+            for_room: Line::default(),
+            for_turn: Line::default(),
+            closed: CancellationToken::new(),
         }
     }
 
@@ -148,6 +156,12 @@ impl Capacity {
         levels.into_iter().find(|&level| free < self.floor(level)).unwrap_or(Pressure::None)
     }
 
+    /// How many more new sandboxes it would admit at once.
+    pub(crate) fn room(&self) -> u64 {
+        let ledger = lock(&self.ledger);
+        ledger.free.saturating_sub(ledger.promised + self.floor(Pressure::Full)) / ALLOWANCE
+    }
+
     /// Room for a start that would not bring about `pressure`.
     pub(crate) fn reserve(&self, pressure: Pressure) -> Result<Reservation, CapacityError> {
         let mut ledger = lock(&self.ledger);
@@ -158,20 +172,54 @@ impl Capacity {
         Ok(Reservation(Arc::clone(&self.ledger)))
     }
 
+    async fn reserve_when_free(&self, pressure: Pressure) -> Reservation {
+        loop {
+            let measured = self.measured.notified();
+            match self.reserve(pressure) {
+                Ok(reservation) => return reservation,
+                Err(_) => measured.await,
+            }
+        }
+    }
+
+    async fn within(
+        &self,
+        limit: Duration,
+        room: impl Future<Output = Reservation>,
+    ) -> Result<Reservation, CapacityError> {
+        tokio::select! {
+            biased;
+            room = room => Ok(room),
+            () = self.closed.cancelled() => Err(CapacityError::Full),
+            () = tokio::time::sleep(limit) => Err(CapacityError::Full),
+        }
+    }
+
+    /// For a new sandbox. Nobody is put to sleep for it.
+    pub(crate) async fn reserve_in_turn(
+        &self,
+        team: Option<&Team>,
+        limit: Duration,
+    ) -> Result<Reservation, CapacityError> {
+        let room = self.reserve_when_free(Pressure::Full);
+        self.within(limit, self.for_room.wait_for(team, room)).await
+    }
+
     /// For a sandbox that exists. While it waits, idler ones are put to sleep for it.
     pub(crate) async fn reserve_patiently(&self) -> Result<Reservation, CapacityError> {
         lock(&self.ledger).wanted += ALLOWANCE;
         let _wanting = Wanting(&self.ledger);
-        let reserved = async {
-            loop {
-                let measured = self.measured.notified();
-                match self.reserve(Pressure::Critical) {
-                    Ok(reservation) => return reservation,
-                    Err(_) => measured.await,
-                }
-            }
-        };
-        tokio::time::timeout(PATIENCE, reserved).await.map_err(|_| CapacityError::Full)
+        self.within(PATIENCE, self.reserve_when_free(Pressure::Critical)).await
+    }
+
+    /// From now on nobody waits for memory, which would hold up a stop.
+    pub(crate) fn close(&self) {
+        self.closed.cancel();
+    }
+
+    /// How many starts wait for memory or for a processor.
+    pub(crate) fn waiting(&self) -> usize {
+        self.for_room.length() + self.for_turn.length()
     }
 
     /// Whether a start that somebody waits for is under way.
@@ -179,8 +227,11 @@ impl Capacity {
         self.starting.available_permits() < 4 * self.cpus()
     }
 
-    pub(crate) async fn turn_to_start(&self) -> SemaphorePermit<'_> {
-        self.starting.acquire().await.expect("the semaphore is never closed")
+    pub(crate) async fn turn_to_start(&self, team: Option<&Team>) -> SemaphorePermit<'_> {
+        self.for_turn
+            .wait_for(team, self.starting.acquire())
+            .await
+            .expect("the semaphore is never closed")
     }
 }
 

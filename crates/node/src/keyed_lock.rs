@@ -1,7 +1,7 @@
 //! A lock for each key, which exists only while somebody wants it.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
 
@@ -11,7 +11,7 @@ pub(crate) struct KeyedLock(Mutex<HashMap<String, Weak<AsyncMutex<()>>>>);
 impl KeyedLock {
     pub async fn lock(&self, key: &str) -> OwnedMutexGuard<()> {
         let lock = {
-            let mut locks = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut locks = crate::lock::lock(&self.0);
             locks.retain(|_, lock| lock.strong_count() > 0);
             let lock = locks.get(key).and_then(Weak::upgrade).unwrap_or_default();
             locks.insert(key.to_owned(), Arc::downgrade(&lock));

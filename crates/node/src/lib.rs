@@ -6,8 +6,13 @@
 
 pub mod build;
 mod capacity;
+mod copies;
+mod expiry;
 mod guest;
+mod inspect;
 mod keyed_lock;
+mod line;
+mod lock;
 mod memory;
 mod metrics;
 mod node;
@@ -16,14 +21,20 @@ mod placeholders;
 mod pool;
 mod sandbox;
 pub mod storage;
+mod teams;
 pub mod template;
 mod variants;
+mod webhooks;
 
 pub use capacity::{Capacity, CapacityError};
+pub use copies::CopyError;
 pub use guest::{AgentError, CaptureError, End, RequestBody, RestoreError, Route, RouteError};
+pub use inspect::InspectError;
 pub use node::{Node, OpenError};
 pub use parts::{Config, Tuning};
 pub use placeholders::{PlaceholderError, resolve_secrets};
-pub use sandbox::{Captured, CommandError, Connected, Keep, Live, NewSandbox, Origin, Resume};
+pub use sandbox::{
+    Captured, CommandError, Connected, Keep, Live, NewSandbox, Origin, Patience, Resume, Witness,
+};
 pub use storage::Hold;
 pub use variants::PrepareError;

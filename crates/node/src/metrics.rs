@@ -59,6 +59,7 @@ impl Metrics {
         let private = status.guests.iter().map(|guest| guest.private_memory).sum();
         for (name, help, value) in [
             ("guests", "Sandboxes that have a VMM", status.guests.len() as u64),
+            ("waiting_starts", "Starts that wait for room", status.waiting as u64),
             ("pooled_guests", "Guests restored ahead", pooled(true)),
             ("pooled_vmms", "VMMs spawned ahead", pooled(false)),
             ("memory_total_bytes", "The memory that the node may use", status.memory_total),

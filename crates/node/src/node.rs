@@ -13,12 +13,14 @@ use crate::keyed_lock::KeyedLock;
 use crate::metrics::Metrics;
 use crate::parts::{Config, Parts};
 use crate::pool::Pools;
-use crate::sandbox::Tasks;
+use crate::sandbox::{Inheritance, Tasks};
 use crate::storage::{self, Keeper};
 
 /// Retention is counted in hours, so this is prompt enough.
 const LOOK_FOR_DUE_EVERY: Duration = Duration::from_secs(30);
 const SETTLE_LIMIT: Duration = Duration::from_secs(10);
+/// What takes longer than this when the server leaves, the next one finishes or undoes.
+const LEAVE_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
@@ -28,6 +30,10 @@ pub enum OpenError {
     Catalog(#[from] CatalogError),
     #[error("cannot prepare the store")]
     Store(#[source] Box<dyn std::error::Error + Send + Sync>),
+    #[error("cannot ask the disk daemon what it serves")]
+    Disks(#[from] aenv_disks::DisksError),
+    #[error("a newer aenv has left sandboxes running (format {0}); only it can pause them")]
+    NewerGuests(u64),
 }
 
 #[derive(Clone, Debug)]
@@ -38,8 +44,10 @@ pub struct Node {
 }
 
 impl Node {
-    /// Finishes or undoes what the previous server left half done.
-    pub async fn open(config: Config) -> Result<Self, OpenError> {
+    /// Takes over what the previous server left running, and finishes or undoes what it left half
+    /// done. If this fails, all that was running still is.
+    pub async fn open(mut config: Config) -> Result<Self, OpenError> {
+        storage::agree_on_modules(&mut config).await.map_err(OpenError::Store)?;
         let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
         let parts = Arc::new(Parts {
             keeper: Keeper::start(&config),
@@ -52,10 +60,12 @@ impl Node {
             tasks: TaskTracker::new(),
             config,
         });
-        forget_lost(&parts).await?;
+        let inheritance = Inheritance::survey(&parts).await?;
         storage::recover(&parts).await?;
         let tasks = Tasks::new(Arc::clone(&parts));
-        Ok(Self { tasks, parts, stopping: CancellationToken::new() })
+        let node = Self { tasks, parts, stopping: CancellationToken::new() };
+        inheritance.take_up(&node).await;
+        Ok(node)
     }
 
     /// Resumes what the last stop paused, and begins the work that nobody asks for.
@@ -63,6 +73,10 @@ impl Node {
         self.attend_to_store();
         self.fill_pools();
         self.watch_memory();
+        self.forget_what_expires();
+        self.follow_teams();
+        self.call_webhooks();
+        self.make_up_for_outages();
         self.queue_due().await?;
         let node = self.clone();
         tokio::spawn(self.stopping.clone().run_until_cancelled_owned(async move {
@@ -87,6 +101,11 @@ impl Node {
         &self.parts.config.volumes
     }
 
+    /// False in a cluster whose nodes share no directory for them.
+    pub fn has_volumes(&self) -> bool {
+        !self.parts.config.storage.lacks_volumes
+    }
+
     /// Deletes what a change to the catalog has left behind.
     pub fn delete(&self, garbage: Garbage) {
         self.parts.keeper.delete(garbage);
@@ -98,27 +117,33 @@ impl Node {
         let _ = tokio::time::timeout(SETTLE_LIMIT, ending.wait_for(|count| *count == 0)).await;
     }
 
+    fn take_no_more(&self) {
+        self.stopping.cancel();
+        self.parts.config.capacity.close();
+        self.parts.pools.close();
+    }
+
+    /// Lets the commands under way finish. The process must then exit without dropping anything,
+    /// which leaves every sandbox running for the next server.
+    pub async fn leave(&self) {
+        self.take_no_more();
+        let finished = async {
+            self.tasks.leave().await;
+            self.settled().await;
+        };
+        let _ = tokio::time::timeout(LEAVE_LIMIT, finished).await;
+    }
+
     /// Pauses every sandbox, syncs it, and returns how many were lost instead.
     pub async fn stop(&self) -> usize {
-        self.stopping.cancel();
-        self.parts.pools.close();
+        self.take_no_more();
         let lost = self.tasks.stop().await;
         self.parts.tasks.close();
         self.parts.tasks.wait().await;
         self.parts.builds.release_leftovers();
         self.parts.keeper.finished().await;
+        self.upload_the_rest().await;
         self.parts.config.jails.unmount();
         lost
     }
-}
-
-/// What these leave behind is found with every other blob that nothing holds.
-async fn forget_lost(parts: &Parts) -> Result<(), CatalogError> {
-    let catalog = &parts.config.catalog;
-    for id in catalog.unpaused_sandboxes().await? {
-        tracing::warn!(sandbox = %id, "it was lost when the previous server ended without a stop");
-        let _ = catalog.remove_sandbox(&id).await?;
-        parts.config.volumes.forget(&id);
-    }
-    Ok(())
 }

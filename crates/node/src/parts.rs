@@ -2,12 +2,15 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use aenv_catalog::Catalog;
 use aenv_disks::{DiskExport, Disks};
 use aenv_net::Network;
 use aenv_store::Store;
 use aenv_types::System;
+use aenv_types::agent::Mirrors;
+use aenv_types::fleet::Standing;
 use aenv_vmm::{Boot, Jails, Runtime};
 use aenv_volumes::Volumes;
 use tokio::sync::watch;
@@ -37,12 +40,18 @@ pub struct Config {
     pub modules_image: PathBuf,
     /// The certificate, in PEM, that a guest must trust for headers to be injected.
     pub egress_certificate: String,
+    /// As guests see them.
+    pub mirrors: Mirrors,
+    /// The authorities, in PEM, that a guest trusts while it has the mirrors.
+    pub mirror_roots: Option<String>,
     /// Where downloads wait to be converted.
     pub scratch: PathBuf,
     pub registries: aenv_image::Registries,
     pub storage: storage::Config,
     pub disk_export: DiskExport,
     pub tuning: Tuning,
+    /// Absent on a single machine.
+    pub standing: Option<watch::Receiver<Standing>>,
 }
 
 /// The operator's choices between speed and memory.
@@ -52,6 +61,14 @@ pub struct Tuning {
     pub pool_bytes: Option<u64>,
     /// For sandboxes that do not say. Zero is never.
     pub idle_seconds: u32,
+    /// How long a new sandbox may wait for memory.
+    pub admission_wait: Duration,
+    /// How long the ends of sandboxes are kept. Absent is for ever.
+    pub keep_ends: Option<Duration>,
+    /// The same for their histories.
+    pub keep_history: Option<Duration>,
+    /// The same for checkpoints with no name, from when their tree has no sandbox.
+    pub keep_checkpoints: Option<Duration>,
 }
 
 #[derive(Debug)]

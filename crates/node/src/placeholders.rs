@@ -1,6 +1,8 @@
-//! Putting secrets into the headers that are injected outside the guest.
+//! From the policy that a sandbox was given to the one that is enforced: with its team's secrets in
+//! the injected headers, and within its team's own policy.
 
 use aenv_catalog::{Catalog, CatalogError};
+use aenv_types::Team;
 use aenv_types::network::Egress;
 
 const OPENING: &str = "${e2b.secrets.";
@@ -17,12 +19,14 @@ pub enum PlaceholderError {
 /// is left out, and the secret's name is returned.
 pub(crate) async fn fill(
     catalog: &Catalog,
+    team: &Team,
     egress: &Egress,
 ) -> Result<(Egress, Option<String>), CatalogError> {
-    let (mut egress, mut missing) = (egress.clone(), None);
+    let (mut egress, mut missing) =
+        (Egress { within: bounds(catalog, team), ..egress.clone() }, None);
     for headers in egress.headers.values_mut() {
         for (name, template) in std::mem::take(headers) {
-            match fill_value(catalog, &template).await? {
+            match fill_value(catalog, team, &template).await? {
                 Ok(value) => headers.push((name, value)),
                 Err(secret) => missing = Some(secret),
             }
@@ -31,12 +35,22 @@ pub(crate) async fn fill(
     Ok((egress, missing))
 }
 
+fn bounds(catalog: &Catalog, team: &Team) -> Option<Box<Egress>> {
+    catalog.roster().teams.get(team)?.egress.clone().map(Box::new)
+}
+
+/// All that a guest of this team may reach. It is for guests that have no policy of their own.
+pub(crate) fn widest(catalog: &Catalog, team: &Team) -> Egress {
+    Egress { within: bounds(catalog, team), ..Egress::default() }
+}
+
 /// Like [`fill`], for a policy that is being given, where a missing secret is a mistake.
 pub async fn resolve_secrets(
     catalog: &Catalog,
+    team: &Team,
     egress: &Egress,
 ) -> Result<Egress, PlaceholderError> {
-    match fill(catalog, egress).await? {
+    match fill(catalog, team, egress).await? {
         (egress, None) => Ok(egress),
         (_, Some(secret)) => Err(PlaceholderError::Unknown(secret)),
     }
@@ -44,13 +58,14 @@ pub async fn resolve_secrets(
 
 async fn fill_value(
     catalog: &Catalog,
+    team: &Team,
     mut rest: &str,
 ) -> Result<Result<String, String>, CatalogError> {
     let mut value = String::new();
     while let Some((before, after)) = rest.split_once(OPENING)
         && let Some((name, after)) = after.split_once('}')
     {
-        let Some(secret) = catalog.secret_value(&name.to_lowercase()).await? else {
+        let Some(secret) = catalog.secret_value(team, &name.to_lowercase()).await? else {
             return Ok(Err(name.to_owned()));
         };
         value.extend([before, &secret]);

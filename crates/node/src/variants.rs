@@ -3,10 +3,11 @@
 use aenv_catalog::{CatalogError, Level};
 use aenv_types::agent::DriveMount;
 use aenv_types::network::Egress;
-use aenv_types::{BlobId, Defaults, Drive, Machine, Manifest, SnapshotId, causes};
+use aenv_types::{BlobId, Defaults, Drive, Machine, Manifest, SnapshotId, Team, causes};
 
 use crate::guest::{Guest, Start};
-use crate::{CapacityError, CaptureError, End, Hold, Node, RestoreError};
+use crate::storage::Failure;
+use crate::{CapacityError, CaptureError, End, Hold, Node, RestoreError, placeholders};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PrepareError {
@@ -22,23 +23,27 @@ pub enum PrepareError {
     Stopping,
     #[error(transparent)]
     Catalog(#[from] CatalogError),
+    #[error(transparent)]
+    Storage(#[from] Failure),
 }
 
 impl Node {
     /// A snapshot of `template` that this node can restore in the size `machine`: the template
-    /// itself, or a variant that is booted once and kept.
+    /// itself, or a variant that is booted once and kept. `team` is the template's.
     pub async fn variant(
         &self,
+        team: &Team,
         template: Manifest,
         machine: Machine,
     ) -> Result<Manifest, PrepareError> {
-        self.variant_with_slots(template, machine, 0).await
+        self.variant_with_slots(team, template, machine, 0).await
     }
 
     /// A snapshot of `template` that has the disk of each of `drives` too. It lasts as long as the
     /// hold. The boot that it needs is shared by all sandboxes with as many drives.
     pub async fn with_drives(
         &self,
+        team: &Team,
         template: Manifest,
         machine: Machine,
         drives: Vec<(Manifest, DriveMount)>,
@@ -48,8 +53,9 @@ impl Node {
             if !catalog.hold_snapshot(&hold.holder, &needed.id).await? {
                 return Err(PrepareError::Gone);
             }
+            self.parts.obtain(needed).await?;
         }
-        let empty = self.variant_with_slots(template, machine, drives.len()).await?;
+        let empty = self.variant_with_slots(team, template, machine, drives.len()).await?;
         let fill = |(from, DriveMount { path, writable }): (Manifest, _)| Drive {
             layers: from.disk,
             path,
@@ -65,6 +71,7 @@ impl Node {
 
     async fn variant_with_slots(
         &self,
+        team: &Team,
         template: Manifest,
         machine: Machine,
         slots: usize,
@@ -81,35 +88,61 @@ impl Node {
         let (modules, agent) = (&system.modules, &system.agent);
         let key = format!("{cpus} {memory_mib} {disk_mib} {slots} {platform} {modules} {agent}");
         // Others may be waiting for it, so it is made even if this caller goes away.
-        let node = self.clone();
+        let (node, team) = (self.clone(), team.clone());
         let made = self
             .parts
             .tasks
-            .spawn(async move { node.find_or_make(&template, machine, slots, &key).await });
+            .spawn(async move { node.find_or_make(&team, &template, machine, slots, &key).await });
         made.await.unwrap_or(Err(PrepareError::Stopping))
+    }
+
+    pub(crate) async fn find(
+        &self,
+        template: &Manifest,
+        key: &str,
+    ) -> Result<Option<Manifest>, PrepareError> {
+        let catalog = &self.parts.config.catalog;
+        if let Some(id) = catalog.variant(&template.id, key).await?
+            && let Some(variant) = catalog.snapshot(&id).await?
+            && variant.level != Level::Torn
+            && self.parts.obtain_result(&variant.manifest).await?
+        {
+            return Ok(Some(variant.manifest));
+        }
+        Ok(None)
     }
 
     async fn find_or_make(
         &self,
+        team: &Team,
         template: &Manifest,
         machine: Machine,
         slots: usize,
         key: &str,
     ) -> Result<Manifest, PrepareError> {
         let catalog = &self.parts.config.catalog;
-        let _only_maker = self.parts.making.lock(&format!("{} {key}", template.id)).await;
-        if let Some(id) = catalog.variant(&template.id, key).await?
-            && let Some(variant) = catalog.snapshot(&id).await?
-            && variant.level != Level::Torn
-        {
-            return Ok(variant.manifest);
+        if let Some(variant) = self.find(template, key).await? {
+            return Ok(variant);
+        }
+        let name = format!("{} {key}", template.id);
+        let _only_maker = self.unless_stopping(self.parts.turn(&name)).await??;
+        if let Some(variant) = self.find(template, key).await? {
+            return Ok(variant);
         }
         let hold = self.parts.keeper.hold();
         if !catalog.hold_snapshot(&hold.holder, &template.id).await? {
             return Err(PrepareError::Gone);
         }
+        self.parts.obtain(template).await?;
         let variant = self
-            .boot_and_capture(&template.disk, machine, template.defaults.clone(), slots, &hold)
+            .boot_and_capture(
+                team,
+                &template.disk,
+                machine,
+                template.defaults.clone(),
+                slots,
+                &hold,
+            )
             .await?;
         catalog.remember_variant(&template.id, key, &variant.id).await?;
         Ok(variant)
@@ -117,16 +150,18 @@ impl Node {
 
     pub(crate) async fn prepare(
         &self,
+        team: &Team,
         disk: &[BlobId],
         machine: Machine,
         defaults: Defaults,
         hold: &Hold,
     ) -> Result<Manifest, PrepareError> {
-        self.boot_and_capture(disk, machine, defaults, 0, hold).await
+        self.boot_and_capture(team, disk, machine, defaults, 0, hold).await
     }
 
     async fn boot_and_capture(
         &self,
+        team: &Team,
         disk: &[BlobId],
         machine: Machine,
         defaults: Defaults,
@@ -145,14 +180,17 @@ impl Node {
             prefetch: None,
         };
         // A start command may fetch things, as a build's steps do.
-        let egress =
-            if image.defaults.startup.is_some() { Egress::default() } else { Egress::closed() };
+        let egress = match image.defaults.startup {
+            Some(_) => placeholders::widest(&self.parts.config.catalog, team),
+            None => Egress::sealed(),
+        };
         let start = Start { egress: &egress, ..Start::anonymous(&image) };
         let starting = self.stopping.run_until_cancelled(Guest::start(&self.parts, start));
         let mut guest = starting.await.ok_or(PrepareError::Stopping)??;
         let captured = async {
             let ready = self.stopping.run_until_cancelled(guest.wait_for_services()).await;
             ready.ok_or(PrepareError::Stopping)?.map_err(RestoreError::Agent)?;
+            guest.forget_mirrors().await.map_err(RestoreError::Agent)?;
             if let Err(error) = guest.warm_up().await {
                 tracing::warn!("a template starts cold: {}", causes(&error));
             }

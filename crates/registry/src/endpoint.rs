@@ -11,7 +11,7 @@ use serde::Deserialize;
 use tokio::sync::OnceCell;
 
 use crate::transport::{Ask, Pools, Transport, authority, fault, read_body};
-use crate::{DOCKER_HUB, Mirror, RegistryError, Repository, auth};
+use crate::{Allowed, DOCKER_HUB, Mirror, RegistryError, Repository, auth};
 
 const DOCKER_HUB_API: &str = "registry-1.docker.io";
 /// How long a place that has failed is asked only after the others.
@@ -26,6 +26,7 @@ pub(crate) struct Site {
     /// A mirror's. A registry's is found by asking.
     scheme: Option<String>,
     insecure: Vec<String>,
+    reach: Vec<Allowed>,
     pub login: Option<Credentials>,
     /// What a token is asked for.
     pub scopes: Vec<String>,
@@ -38,6 +39,7 @@ impl Site {
             name: repository.name.clone(),
             scheme: None,
             insecure: repository.insecure.clone(),
+            reach: repository.reach.clone(),
             login: repository.login.clone(),
             scopes: vec![format!("repository:{}:{actions}", repository.name)],
         }
@@ -52,6 +54,7 @@ impl Site {
             name,
             scheme: Some(mirror.scheme.clone()),
             insecure: repository.insecure.iter().cloned().chain(plain).collect(),
+            reach: repository.reach.clone(),
             login: None,
         }
     }
@@ -87,7 +90,7 @@ impl Endpoint {
         let root = format!("{}://{host}/v2/", site.scheme.as_deref().unwrap_or("https"));
         let root = Url::parse(&root).map_err(|_| RegistryError::Address(host.to_owned()))?;
         Ok(Self {
-            transport: Transport::new(pools, &root, site.insecure.clone()),
+            transport: Transport::new(pools, &root, site.insecure.clone(), site.reach.clone()),
             site,
             root,
             answering_root: OnceCell::new(),

@@ -17,6 +17,8 @@ pub enum RegistryError {
     Silent { host: String },
     #[error("the registry points to {host} over plain HTTP")]
     PlainHttp { host: String },
+    #[error("the registry points to {host}, which this server may not use")]
+    NotAllowed { host: String },
     #[error("{registry} has no {name}")]
     NotFound { registry: String, name: String },
     #[error(
@@ -57,6 +59,9 @@ impl RegistryError {
             )),
             Self::PlainHttp { host } => Some(format!(
                 "to allow that, start the server with `aenv serve --insecure-registry {host}`"
+            )),
+            Self::NotAllowed { host } => Some(format!(
+                "to allow that, start the server with `aenv serve --allow-redirect {host}`"
             )),
             Self::NotFound { .. } => Some("check the image's name and tag".to_owned()),
             Self::Denied { registry, .. } => {

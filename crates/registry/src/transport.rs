@@ -1,5 +1,5 @@
 //! HTTP with one rule for a registry, its token service and wherever either redirects:
-//! verified TLS, except to hosts that are exempt.
+//! verified TLS, except to hosts that are exempt; and with an allow list, no host that is not on it.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use reqwest::{Body, Client, Method, RequestBuilder, Response, StatusCode, Url, r
 use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
-use crate::{MAX_DOCUMENT, RegistryError};
+use crate::{Allowed, MAX_DOCUMENT, RegistryError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// The longest silence. A layer's transfer as a whole has no limit.
@@ -66,13 +66,26 @@ impl Ask<'_> {
 pub(crate) struct Transport {
     pools: Arc<Pools>,
     listed: Vec<String>,
+    own: String,
+    reach: Vec<Allowed>,
     /// A registry elsewhere may not send the server to its own loopback in the clear.
     loopback_is_exempt: bool,
 }
 
 impl Transport {
-    pub fn new(pools: Arc<Pools>, registry: &Url, listed: Vec<String>) -> Self {
-        Self { pools, listed, loopback_is_exempt: is_loopback(registry) }
+    pub fn new(
+        pools: Arc<Pools>,
+        registry: &Url,
+        listed: Vec<String>,
+        reach: Vec<Allowed>,
+    ) -> Self {
+        Self {
+            pools,
+            listed,
+            own: authority(registry),
+            reach,
+            loopback_is_exempt: is_loopback(registry),
+        }
     }
 
     pub fn is_exempt(&self, url: &Url) -> bool {
@@ -120,9 +133,14 @@ impl Transport {
     }
 
     async fn client(&self, url: &Url) -> Result<&Client, RegistryError> {
+        let host = authority(url);
+        let is_listed = self.reach.iter().any(|allowed| allowed.has_host(&host));
+        if !(self.reach.is_empty() || host == self.own || is_listed) {
+            return Err(RegistryError::NotAllowed { host });
+        }
         let exempt = self.is_exempt(url);
         if !exempt && url.scheme() != "https" {
-            return Err(RegistryError::PlainHttp { host: authority(url) });
+            return Err(RegistryError::PlainHttp { host });
         }
         let build = async || {
             let builder = Client::builder()

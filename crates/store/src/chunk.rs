@@ -18,6 +18,11 @@ impl BlobKey {
         Self(digits.fold(0, |key, digit| key << 4 | u128::from(digit)))
     }
 
+    pub(crate) fn id(self) -> Option<BlobId> {
+        let hex = format!("{:032x}", self.0);
+        [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-").parse().ok()
+    }
+
     pub(crate) fn chunk(self, space: Space, index: u64) -> ChunkKey {
         ChunkKey { blob: self, number: (space as u64) << 56 | index }
     }

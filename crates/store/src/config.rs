@@ -67,6 +67,9 @@ pub struct SharedStore {
     pub owner: String,
     /// How long one request may take, with all of its tries.
     pub patience: Duration,
+    /// Other nodes have blobs in it, so a store without its mark is the wrong one.
+    #[serde(default)]
+    pub in_use: bool,
     #[serde(skip)]
     pub(crate) variables: Option<Variables>,
 }
@@ -76,7 +79,7 @@ pub(crate) struct Variables(pub(crate) Vec<(String, String)>);
 
 impl SharedStore {
     pub fn new(location: Location, owner: String) -> Self {
-        Self { location, owner, patience: Duration::from_secs(30), variables: None }
+        Self { location, owner, patience: Duration::from_secs(30), in_use: false, variables: None }
     }
 
     /// Takes these `AWS_*` variables in place of the environment's. They are not serialised.

@@ -21,7 +21,7 @@ pub enum OpenError {
     CacheSize(u64),
     #[error("cannot use the shared store {location}: {reason}")]
     Shared { location: Location, reason: String },
-    #[error("the shared store {0} belongs to another data directory")]
+    #[error("the shared store {0} belongs to another data directory or cluster")]
     Owner(Location),
     #[error("this data directory keeps its blobs in {earlier}, and was not given that store")]
     Moved { earlier: Location, record: PathBuf },
@@ -32,7 +32,7 @@ impl OpenError {
     pub fn hint(&self) -> Option<String> {
         match self {
             Self::Owner(_) => Some(
-                "give each data directory its own prefix or directory, \
+                "give each data directory or cluster its own prefix or directory, \
                  or they would delete each other's blobs"
                     .to_owned(),
             ),

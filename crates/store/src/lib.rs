@@ -2,7 +2,8 @@
 //!
 //! A blob starts as a local file. [`Store::upload`] packs it into the shared store and deletes the
 //! file, and from then on it is read by chunks through a cache of bounded size. A *link* is a
-//! small blob that stands for one in a registry, which is read through the same cache.
+//! small blob that stands for one in a registry, which is read through the same cache. In a cluster,
+//! what the cache lacks of the shared store is asked of another node first.
 //!
 //! Every call blocks, so none may be made from an async task.
 #![forbid(unsafe_code)]
@@ -20,6 +21,7 @@ mod network;
 pub mod packed;
 mod page_cache;
 mod parallel;
+mod peers;
 mod remote;
 mod shared;
 mod store;
@@ -32,4 +34,5 @@ pub use error::{Fault, OpenError, StoreError};
 pub use local::{Staged, Stamp};
 pub use mode::{Mode, with_mode};
 pub use parallel::gather;
+pub use peers::{CertificateError, Dialer, PeerError};
 pub use store::{Listed, Store, Trace, Usage};

@@ -7,6 +7,8 @@ use rustix::process::{getpriority_process, setpriority_process};
 use tokio::runtime::{Builder, Runtime};
 use tokio_util::sync::CancellationToken;
 
+use crate::peers::Peers;
+
 /// How much less of a busy processor an upload gets: this many steps of `nice`.
 const BACKGROUND_NICENESS: i32 = 10;
 
@@ -33,6 +35,8 @@ pub(crate) struct Network {
     pub(crate) requests: Counter,
     pub(crate) fetched: Counter,
     pub(crate) uploaded: Counter,
+    pub(crate) peers: Peers,
+    pub(crate) from_peers: Counter,
 }
 
 impl Network {
@@ -45,6 +49,8 @@ impl Network {
             requests: Counter::default(),
             fetched: Counter::default(),
             uploaded: Counter::default(),
+            peers: Peers::default(),
+            from_peers: Counter::default(),
         }
     }
 

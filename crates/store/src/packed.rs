@@ -126,6 +126,10 @@ impl Table {
         self.span(&(index..index + 1)).is_empty()
     }
 
+    pub(crate) fn vouches_for(&self, index: u64, plain: &[u8]) -> bool {
+        self.blob.chunk(Space::Data, index).checksum(plain) == self.checksums[in_memory(index)]
+    }
+
     /// The plain bytes of each of `chunks`, given the bytes of their [span](Table::span).
     pub(crate) fn unpack(
         &self,
@@ -143,9 +147,8 @@ impl Table {
                 whole if whole == length => Some(stored.to_vec()),
                 _ => zstd.decompress(stored, length).ok().filter(|plain| plain.len() == length),
             };
-            let key = self.blob.chunk(Space::Data, index);
             plain
-                .filter(|plain| key.checksum(plain) == self.checksums[in_memory(index)])
+                .filter(|plain| self.vouches_for(index, plain))
                 .ok_or_else(|| format!("chunk {index} fails its checksum"))
         })
     }

@@ -20,6 +20,10 @@ pub const BOOT_MODULES_DIR: &str = "boot-modules";
 pub const INIT_PATH: &str = "/aenv/init";
 /// POST; answers 204 once everything that the guest has written is on its disk.
 pub const SYNC_PATH: &str = "/aenv/sync";
+/// POST; stops every process for good, and answers 204 once the root disk has all their writes.
+pub const SETTLE_PATH: &str = "/aenv/settle";
+/// POST a [`Compare`]; answers a [`crate::checkpoint::Diff`].
+pub const COMPARE_PATH: &str = "/aenv/compare";
 /// GET with `?port=N` and `Upgrade: tcp`; answers 101 and then carries a connection to that
 /// port on the guest's loopback, or 502 if nothing listens there.
 pub const TUNNEL_PATH: &str = "/aenv/tunnel";
@@ -27,6 +31,11 @@ pub const TUNNEL_PATH: &str = "/aenv/tunnel";
 pub const USAGE_PATH: &str = "/aenv/usage";
 /// POST a [`Reclaim`]; answers 204 when it is over. Hanging up ends it early.
 pub const RECLAIM_PATH: &str = "/aenv/reclaim";
+
+/// POST the words of a command; answers 204 once PID 1 has been told to become that systemd.
+pub const SYSTEMD_PATH: &str = "/aenv/systemd";
+/// How the console's line on a module that the kernel asked for in vain begins.
+pub const NO_MODULE_LINE: &str = "aenv: cannot load";
 
 pub const MOST_DRIVES: usize = 8;
 /// No root disk is this large.
@@ -53,9 +62,11 @@ pub struct Init {
     /// Fresh bytes with which to reseed the kernel's generator.
     pub entropy: [u8; 32],
     pub defaults: Defaults,
-    /// A certificate in PEM for programs in the guest to trust, for header injection.
+    /// Certificates in PEM for programs in the guest to trust, for header injection and mirrors.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trust: Option<String>,
+    #[serde(default, skip_serializing_if = "Mirrors::is_empty")]
+    pub mirrors: Mirrors,
     /// Any other volume that the guest has mounted is detached.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mounts: Vec<Mount>,
@@ -64,10 +75,36 @@ pub struct Init {
     pub drives: Vec<DriveMount>,
 }
 
+/// Where package managers go, as URLs that need no quoting.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mirrors {
+    pub apt_proxy: Option<String>,
+    pub python_index: Option<String>,
+    pub npm_registry: Option<String>,
+}
+
+impl Mirrors {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DriveMount {
     pub path: String,
     pub writable: bool,
+}
+
+/// Asks how two mounted copies of a disk differ.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Compare {
+    pub before: String,
+    pub after: String,
+    /// Only this path of theirs, and what is below it.
+    pub below: String,
+    /// In seconds since 1970. A file that changed since may have changed again within one tick
+    /// of the clock, so its times prove nothing and it is read.
+    pub recent: i64,
 }
 
 /// Asks an idle guest to free its cached files, and to report what is free.

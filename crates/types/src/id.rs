@@ -108,12 +108,24 @@ id!(
     SnapshotId, "snapshot", random_name, is_name
 );
 id!(
+    /// Names a state that sandboxes can return to and fork from.
+    CheckpointId, "checkpoint", random_name, is_name
+);
+id!(
     /// Names a template, whose tags point at builds.
     TemplateId, "template", random_name, is_name
 );
 id!(
     /// Names a directory that outlives the sandboxes that mount it.
     VolumeId, "volume", random_name, is_name
+);
+id!(
+    /// Names a node of a cluster, for as long as its data directory lasts.
+    NodeId, "node", random_name, is_name
+);
+id!(
+    /// Names an API key, and tells nothing of it.
+    KeyId, "key", random_name, is_name
 );
 id!(
     /// Names one version of a template. E2B's SDKs parse it as a UUID.

@@ -1,25 +1,39 @@
 //! Ids, the snapshot manifest and the messages that cross a boundary.
 #![forbid(unsafe_code)]
 
+pub mod access;
 pub mod agent;
 pub mod build;
+mod cached;
 mod cause;
+pub mod checkpoint;
+pub mod commands;
+pub mod copy;
+pub mod end;
+pub mod event;
+pub mod fleet;
+pub mod history;
 mod id;
 mod manifest;
 pub mod network;
+pub mod peers;
 pub mod pull;
+pub mod runs;
 pub mod sandbox;
 pub mod server;
 pub mod storage;
+mod team;
 
+pub use cached::{Cached, Wanted};
 pub use cause::causes;
 pub use id::{
-    BlobId, BuildId, InvalidId, SandboxId, SnapshotId, TemplateId, VolumeId, random_bytes,
-    random_hex,
+    BlobId, BuildId, CheckpointId, InvalidId, KeyId, NodeId, SandboxId, SnapshotId, TemplateId,
+    VolumeId, random_bytes, random_hex,
 };
 pub use manifest::{
     Defaults, Drive, Machine, Manifest, Memory, Platform, RuntimeKind, Startup, System,
 };
+pub use team::{InvalidTeam, Team};
 
 /// Bytes in a mebibyte.
 pub const MIB: u64 = 1 << 20;

@@ -169,3 +169,40 @@ pub struct Startup {
     #[serde(default)]
     pub ready: String,
 }
+
+impl Startup {
+    const INITS: [&str; 4] =
+        ["/sbin/init", "/usr/sbin/init", "/lib/systemd/systemd", "/usr/lib/systemd/systemd"];
+
+    /// The words of a command that is the image's init, and so must be PID 1.
+    pub fn init(&self) -> Option<Vec<String>> {
+        let mut words: Vec<String> =
+            serde_json::from_str(&self.command).unwrap_or_else(|_| vec![self.command.clone()]);
+        // Docker's shell form.
+        if let [_, flag, script] = &words[..]
+            && flag == "-c"
+        {
+            words = vec![script.clone()];
+        }
+        let program = words.first_mut()?;
+        *program = program.trim().trim_start_matches("exec ").to_owned();
+        Self::INITS.contains(&program.as_str()).then_some(words)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_init_is_known_in_each_form_of_a_command() {
+        let init = |text: &str| Startup { command: text.into(), ready: String::new() }.init();
+        for text in ["/sbin/init", "exec /sbin/init\n", r#"["/bin/sh", "-c", "/sbin/init"]"#] {
+            assert_eq!(init(text).unwrap(), ["/sbin/init"], "{text}");
+        }
+        assert_eq!(init(r#"["/lib/systemd/systemd", "--unit=a"]"#).unwrap()[1], "--unit=a");
+        for text in ["", "[]", "/sbin/init-db", "echo /sbin/init"] {
+            assert_eq!(init(text), None, "{text}");
+        }
+    }
+}

@@ -33,10 +33,21 @@ pub struct Egress {
     pub deny: Vec<IpNet>,
     /// Headers to set on HTTP and HTTPS requests, by domain. They allow nothing.
     pub headers: BTreeMap<String, Vec<(String, String)>>,
+    /// The operator's package mirrors are closed to it too, which no other field does.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub hides_mirrors: bool,
+    /// The policy of the guest's team. A connection must pass that too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub within: Option<Box<Egress>>,
 }
 
 impl Egress {
     /// Nothing may leave.
+    pub fn sealed() -> Self {
+        Self { hides_mirrors: true, ..Self::closed() }
+    }
+
+    /// Nothing may leave but for the package mirrors.
     pub fn closed() -> Self {
         Self { deny: vec![IpNet::default()], ..Self::default() }
     }

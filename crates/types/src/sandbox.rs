@@ -6,12 +6,15 @@ use chrono::TimeDelta;
 use serde::{Deserialize, Serialize};
 
 use crate::agent::Usage;
+use crate::checkpoint::Lineage;
+use crate::history::{History, Report};
 use crate::network::Egress;
-use crate::{Machine, SandboxId, SnapshotId, TemplateId, Time, VolumeId};
+use crate::{Machine, SandboxId, SnapshotId, Team, TemplateId, Time, VolumeId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sandbox {
     pub id: SandboxId,
+    pub team: Team,
     pub template: TemplateId,
     /// The template's name when the sandbox was made.
     pub alias: Option<String>,
@@ -23,16 +26,40 @@ pub struct Sandbox {
     pub started_at: Time,
     /// When that run times out.
     pub end_at: Time,
+    /// How often a fault has returned it to its last capture.
+    #[serde(default)]
+    pub rollbacks: u32,
+    #[serde(default)]
+    pub lineage: Lineage,
     pub settings: Settings,
 }
 
 impl Sandbox {
+    /// A tree has the id of its first sandbox.
+    pub fn tree(&self) -> &SandboxId {
+        self.lineage.tree.as_ref().unwrap_or(&self.id)
+    }
+
     /// Absent while it is merely asleep.
     pub fn pause(&self) -> Option<&Pause> {
         match &self.state {
             State::Paused(pause) if !pause.asleep => Some(pause),
             _ => None,
         }
+    }
+
+    /// The record of a sandbox whose run was lost to a fault of the platform, if it may return to
+    /// its last capture. It is asleep, so it keeps its deadline, and whoever wakes it restores it.
+    pub fn rolled_back(&self) -> Option<Self> {
+        let pause = Pause { at: crate::now(), memory: true, by_shutdown: false, asleep: true };
+        let may = self.settings.on_fault == OnFault::Restore
+            && self.state == State::Running
+            && self.rollbacks < OnFault::MOST_ROLLBACKS;
+        may.then(|| Self {
+            state: State::Paused(pause),
+            rollbacks: self.rollbacks + 1,
+            ..self.clone()
+        })
     }
 
     pub fn is_asleep(&self) -> bool {
@@ -83,6 +110,7 @@ pub struct Settings {
     /// The length of a run, as last given at a start or a resume.
     pub timeout_seconds: u32,
     pub on_timeout: OnTimeout,
+    pub on_fault: OnFault,
     /// Traffic resumes it.
     pub auto_resume: bool,
     pub retention_seconds: Option<u32>,
@@ -113,6 +141,21 @@ pub enum OnTimeout {
     PauseDisk,
 }
 
+/// What becomes of a running sandbox whose VMM, disk daemon or host dies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnFault {
+    #[default]
+    End,
+    /// It returns to its last capture, or to what it started from.
+    Restore,
+}
+
+impl OnFault {
+    /// A guest that brings its VMM down each time must end at last.
+    pub const MOST_ROLLBACKS: u32 = 100;
+}
+
 /// How the proxy reaches the guest's own ports.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -137,16 +180,20 @@ pub struct Outbound {
     pub egress: Egress,
 }
 
-/// The newest of what a sandbox has logged and of its usage samples.
+/// The newest of what a sandbox has logged, of its usage samples, and of its history.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Journal {
     pub log: VecDeque<LogEntry>,
     pub samples: VecDeque<Sample>,
+    #[serde(default)]
+    pub history: History,
 }
 
 impl Journal {
     /// Of each kind. At one sample in five seconds it is an hour.
     pub const MOST_ENTRIES: usize = 720;
+    /// How a command's line in the log begins.
+    pub const COMMAND: &str = "command: ";
 
     /// Adds `newer` at the end, and drops the oldest entries that do not fit.
     pub fn append(&mut self, newer: Self) {
@@ -156,6 +203,13 @@ impl Journal {
         }
         join(&mut self.log, newer.log);
         join(&mut self.samples, newer.samples);
+        self.history.append(newer.history);
+    }
+
+    /// The log less its commands, of which the history says more.
+    pub fn into_report(self) -> Report {
+        let events = self.log.into_iter().filter(|it| !it.message.starts_with(Self::COMMAND));
+        Report { history: self.history, events: events.collect(), ..Report::default() }
     }
 }
 

@@ -36,6 +36,8 @@ pub struct NodeStatus {
     pub memory_total: u64,
     pub memory_free: u64,
     pub pressure: Pressure,
+    /// Starts that wait for memory or for a processor.
+    pub waiting: usize,
     pub guests: Vec<GuestStatus>,
     pub pools: Vec<PoolStatus>,
 }

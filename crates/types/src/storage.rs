@@ -1,11 +1,13 @@
 //! How safe a capture is, and the messages of the store's routes.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::AddAssign;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{BlobId, SnapshotId};
+use crate::{BlobId, NodeId, SnapshotId};
 
 /// What a snapshot survives. Each level includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -78,6 +80,41 @@ pub struct Usage {
     pub free_bytes: u64,
     /// With less free than this, new work is refused.
     pub reserved_bytes: u64,
+    /// In a cluster, what each live node has, or `None` if it did not answer. The rest is their sum.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub nodes: BTreeMap<NodeId, Option<Usage>>,
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.blobs += other.blobs;
+        self.bytes += other.bytes;
+    }
+}
+
+impl Usage {
+    /// Counts a node's own share in.
+    pub fn add_node(&mut self, node: NodeId, usage: Option<Self>) {
+        if let Some(usage) = &usage {
+            self.local += usage.local;
+            self.pending += usage.pending;
+            self.uploaded_bytes += usage.uploaded_bytes;
+            self.free_bytes += usage.free_bytes;
+            self.reserved_bytes += usage.reserved_bytes;
+            if let Some(problem) = &usage.upload_problem {
+                self.upload_problem = Some(format!("on node {node}: {problem}"));
+            }
+            let (sum, cache) = (&mut self.cache, usage.cache);
+            sum.bytes += cache.bytes;
+            sum.limit_bytes += cache.limit_bytes;
+            sum.hits += cache.hits;
+            sum.misses += cache.misses;
+            sum.requests += cache.requests;
+            sum.fetched_bytes += cache.fetched_bytes;
+            sum.peer_bytes += cache.peer_bytes;
+        }
+        self.nodes.insert(node, usage);
+    }
 }
 
 /// The counts are since the server started.
@@ -88,7 +125,11 @@ pub struct CacheUsage {
     pub hits: u64,
     pub misses: u64,
     pub requests: u64,
+    /// From the shared store and registries.
     pub fetched_bytes: u64,
+    /// From other nodes.
+    #[serde(default)]
+    pub peer_bytes: u64,
 }
 
 /// What a collection deleted, besides what had already gone in the background.

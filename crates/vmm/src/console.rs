@@ -1,12 +1,21 @@
 //! The end of what a VMM and its guest have printed.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::ending::HALTS;
 
 /// A guest can print without end, so only this much is kept.
 const KEPT_BYTES: usize = 32 * 1024;
+const MOST_LINE_CHARS: usize = 300;
+/// A serial port gives a byte at a time. After this many reads in a [`ROUND`], the rest of it is
+/// waited out, so that a flood arrives in large pieces and costs the server little.
+const READS_PER_ROUND: u32 = 64;
+const ROUND: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Debug)]
 pub struct Console(watch::Receiver<VecDeque<u8>>);
@@ -17,11 +26,17 @@ impl Console {
         let (sender, receiver) = watch::channel(VecDeque::new());
         let fill = async move {
             let mut chunk = [0; 1024];
+            let (mut round_ends, mut reads) = (Instant::now(), 0);
             while let Ok(length @ 1..) = output.read(&mut chunk).await {
                 sender.send_modify(|kept| {
                     kept.extend(&chunk[..length]);
                     kept.drain(..kept.len().saturating_sub(KEPT_BYTES));
                 });
+                reads += 1;
+                if reads == READS_PER_ROUND {
+                    tokio::time::sleep_until(round_ends).await;
+                    (round_ends, reads) = (Instant::now() + ROUND, 0);
+                }
             }
         };
         (Self(receiver), fill)
@@ -32,11 +47,22 @@ impl Console {
         self.0.clone().wait_for(|kept| printable(kept).contains(text)).await.is_ok()
     }
 
-    /// The last `count` lines that are not empty, without control characters.
+    /// Waits until the last line says that the guest's kernel has halted.
+    pub(crate) async fn halts(&self) -> bool {
+        let has_halted = |kept: &VecDeque<u8>| {
+            let end = || kept.iter().rev().skip_while(|byte| byte.is_ascii_whitespace());
+            let says = |words: &&str| words.as_bytes().iter().rev().eq(end().take(words.len()));
+            kept.back() == Some(&b'\n') && HALTS.iter().any(says)
+        };
+        self.0.clone().wait_for(has_halted).await.is_ok()
+    }
+
+    /// The last `count` lines that are not empty, cut short and without control characters.
     pub fn last_lines(&self, count: usize) -> Vec<String> {
         let text = printable(&self.0.borrow());
         let lines: Vec<_> = text.lines().filter(|line| !line.trim().is_empty()).collect();
-        lines[lines.len().saturating_sub(count)..].iter().map(|&line| line.to_owned()).collect()
+        let cut = |line: &&str| line.chars().take(MOST_LINE_CHARS).collect();
+        lines[lines.len().saturating_sub(count)..].iter().map(cut).collect()
     }
 }
 
@@ -55,6 +81,8 @@ mod tests {
         let (console, fill) = Console::of(flood.as_bytes());
         fill.await;
         assert_eq!(console.last_lines(1), ["last[2J"]);
+        assert_eq!(console.last_lines(2)[0].len(), MOST_LINE_CHARS);
+        assert!(!console.halts().await);
         assert!(console.shows("last").await);
         assert!(!console.shows("first").await);
     }

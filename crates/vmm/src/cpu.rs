@@ -12,6 +12,12 @@ pub(crate) fn host_model() -> String {
     format!("{}-{}-{}", field("vendor_id"), field("cpu family"), field("model"))
 }
 
+/// What stands for the model where guests see a template. None makes one vendor pass for another.
+pub(crate) fn templated(template: &str) -> String {
+    let model = host_model();
+    format!("{} as {template}", model.split_once('-').map_or(&*model, |(vendor, _)| vendor))
+}
+
 /// The rate of the host's time stamp counter, which an emulated guest reads as its own.
 pub(crate) fn counter_khz() -> u128 {
     let (start, first) = counter_reading();

@@ -4,10 +4,14 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::Ending;
+
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
     #[error("cannot prepare the VMM's jail")]
     Jail(#[source] io::Error),
+    #[error("cannot put the VMM under its limits")]
+    Cgroup(#[source] io::Error),
     #[error("cannot run {}", program.display())]
     Spawn { program: PathBuf, source: io::Error },
     #[error("the VMM ended at once ({0})")]
@@ -21,6 +25,18 @@ pub enum StartError {
 }
 
 #[derive(Debug, thiserror::Error)]
+pub enum AdoptError {
+    #[error("the VMM has ended ({0})")]
+    Ended(Ending),
+    #[error("the VMM has no guest")]
+    NoGuest,
+    #[error("cannot read what the VMM's jail says of it")]
+    Record(#[source] io::Error),
+    #[error(transparent)]
+    Call(#[from] CallError),
+}
+
+#[derive(Debug, thiserror::Error)]
 pub enum CallError {
     #[error("lost the connection to the VMM")]
     Connection(#[from] io::Error),
@@ -28,6 +44,14 @@ pub enum CallError {
     Timeout { call: String, limit: Duration },
     #[error("the VMM refused `{call}`: {message}")]
     Refused { call: String, message: String },
+}
+
+impl CallError {
+    /// A VMM that its guest has taken over could say anything, at any length.
+    pub(crate) fn refused(call: &str, message: &str) -> Self {
+        let message = message.chars().filter(|c| !c.is_control()).take(500).collect();
+        Self::Refused { call: call.to_owned(), message }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -1,82 +1,86 @@
-//! A directory for each VMM, on a filesystem in memory.
-//!
-//! Firecracker syncs its state file while the guest is stopped, and its jailer needs device nodes
-//! and execution. A tmpfs of our own makes the first free and allows the rest wherever it lies.
+//! One VMM's directory: its root, and beside that what a later server needs in order to adopt it.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use aenv_types::{MIB, random_hex};
+use aenv_types::{MIB, Machine};
 use rustix::fs::{Mode, OFlags};
-use rustix::mount::{MountFlags, UnmountFlags};
-use rustix::process::{Pid, PidfdFlags, Signal};
+use tokio::net::UnixStream;
+
+use crate::JailId;
+use crate::cgroup::Group;
+use crate::jails::Site;
 
 /// Device state is some tens of KiB. A VMM that its guest has taken over could write any amount.
 const MOST_STATE_BYTES: u64 = 16 * MIB;
-const PID_FILE: &str = "pid";
+const CGROUP: &str = "cgroup";
+/// A FIFO, so that any server can open it.
+pub(crate) const CONSOLE: &str = "console";
+pub(crate) const NOTE: &str = "note";
 
-/// The mount that holds every jail of one server. Dropping it unmounts it.
-#[derive(Debug)]
-pub struct Jails(PathBuf);
-
-impl Jails {
-    /// Mounts at `path`, after ending the VMMs that a crashed server left there.
-    pub fn mount(path: &Path) -> io::Result<Self> {
-        fs::create_dir_all(path)?;
-        for jail in fs::read_dir(path)? {
-            end_leftover(&jail?.path());
-        }
-        while rustix::mount::unmount(path, UnmountFlags::DETACH).is_ok() {}
-        rustix::mount::mount("aenv-jails", path, "tmpfs", MountFlags::NOSUID, c"mode=0700")?;
-        Ok(Self(path.canonicalize()?))
-    }
-
-    /// For a server that is about to exit, whoever still refers to this.
-    pub fn unmount(&self) {
-        // It fails only if that has been done.
-        let _ = rustix::mount::unmount(&self.0, UnmountFlags::DETACH);
-    }
-
-    /// A new jail whose VMM will live in `root`, a path under it.
-    pub(crate) fn create(&self, root: &Path) -> io::Result<Jail> {
-        let dir = self.0.join(random_hex::<8>());
-        let jail = Jail { root: dir.join(root), dir };
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(&jail.root)?;
-        Ok(jail)
-    }
-}
-
-impl Drop for Jails {
-    fn drop(&mut self) {
-        self.unmount();
-    }
-}
-
-fn end_leftover(jail: &Path) -> Option<()> {
-    let pid = Pid::from_raw(fs::read_to_string(jail.join(PID_FILE)).ok()?.parse().ok()?)?;
-    let process = rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok()?;
-    // The number may be another program's by now. Only a VMM works on this filesystem.
-    let working_dir = fs::metadata(format!("/proc/{}/cwd", pid.as_raw_nonzero())).ok()?;
-    if working_dir.dev() == fs::metadata(jail).ok()?.dev() {
-        rustix::process::pidfd_send_signal(&process, Signal::KILL).ok()?;
-    }
-    Some(())
-}
-
-/// One VMM's directory. Dropping it removes it.
+/// Dropping it removes it, unless its VMM may still be running.
 #[derive(Debug)]
 pub(crate) struct Jail {
+    pub id: JailId,
+    /// Out of the VMM's reach, but for `root`.
     pub dir: PathBuf,
     /// The VMM's working directory, and its root when it is confined. The VMM can write here.
     pub root: PathBuf,
+    pub site: Arc<Site>,
+    occupied: AtomicBool,
 }
 
 impl Jail {
-    pub fn record(&self, pid: u32) -> io::Result<()> {
-        fs::write(self.dir.join(PID_FILE), pid.to_string())
+    pub fn at(dir: PathBuf, root: &Path, id: JailId, site: Arc<Site>) -> Self {
+        Self { id, root: dir.join(root), dir, site, occupied: AtomicBool::new(false) }
+    }
+
+    pub fn set_occupied(&self, occupied: bool) {
+        self.occupied.store(occupied, Ordering::Relaxed);
+    }
+
+    /// Replaces a file beside the root, all at once.
+    pub fn keep(&self, name: &str, contents: &[u8]) -> io::Result<()> {
+        let next = self.dir.join(format!("{name}.next"));
+        fs::write(&next, contents)?;
+        fs::rename(next, self.dir.join(name))
+    }
+
+    pub fn make_cgroup(&self, machine: Machine) -> io::Result<Option<Group>> {
+        let Some(cgroups) = &self.site.cgroups else { return Ok(None) };
+        let group = cgroups.group(self.id.as_str());
+        // Noted first, so that a crash leaves none that the next server cannot find.
+        self.keep(CGROUP, &serde_json::to_vec(&group)?)?;
+        group.create()?;
+        cgroups.limit(&group, machine)?;
+        Ok(Some(group))
+    }
+
+    pub fn cgroup(&self) -> Option<Group> {
+        serde_json::from_slice(&fs::read(self.dir.join(CGROUP)).ok()?).ok()
+    }
+
+    /// It blocks while the kernel is moving a process between groups.
+    pub fn remove_cgroup(&self) {
+        let Some(group) = self.cgroup() else { return };
+        let mut removed = group.remove();
+        // A process is reported to have ended a moment before it has left its group.
+        for _ in 0..100 {
+            if !removed.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy) {
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(10));
+            removed = group.remove();
+        }
+        if let Err(error) = removed {
+            tracing::warn!("cannot remove a VMM's cgroup: {error}");
+        }
+        let _ = fs::remove_file(self.dir.join(CGROUP));
     }
 
     /// Writes a file for the VMM to read. Call it only before the guest has run.
@@ -104,6 +108,10 @@ impl Jail {
 
 impl Drop for Jail {
     fn drop(&mut self) {
+        if *self.occupied.get_mut() {
+            return;
+        }
+        self.remove_cgroup();
         match fs::remove_dir_all(&self.dir) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
                 tracing::warn!("cannot remove {}: {error}", self.dir.display());
@@ -113,27 +121,14 @@ impl Drop for Jail {
     }
 }
 
-/// Calls `open` with a name for `dir/name` that fits a socket address however long `dir` is.
-pub(crate) fn with_short_path<T>(
-    dir: &Path,
-    name: &str,
-    open: impl FnOnce(&Path) -> io::Result<T>,
-) -> io::Result<T> {
+/// A name for `dir/name` that fits a socket address however long `dir` is, while the file is open.
+pub(crate) fn short_path(dir: &Path, name: &str) -> io::Result<(File, String)> {
     let dir = File::open(dir)?;
-    open(Path::new(&format!("/proc/self/fd/{}/{name}", dir.as_raw_fd())))
+    let path = format!("/proc/self/fd/{}/{name}", dir.as_raw_fd());
+    Ok((dir, path))
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_link_left_by_the_vmm_is_not_followed() {
-        let outside = tempfile::tempdir().unwrap();
-        fs::write(outside.path().join("secret"), "secret").unwrap();
-        let dir = tempfile::tempdir().unwrap().keep();
-        let jail = Jail { root: dir.clone(), dir };
-        std::os::unix::fs::symlink(outside.path().join("secret"), jail.root.join("state")).unwrap();
-        assert!(jail.take("state").is_err());
-    }
+pub(crate) async fn connect(dir: &Path, name: &str) -> io::Result<UnixStream> {
+    let (_dir, path) = short_path(dir, name)?;
+    UnixStream::connect(path).await
 }

@@ -4,14 +4,20 @@
 //! a read-only modules drive, any extra drives, a network card on the namespace's tap, a balloon
 //! and a serial console.
 
+mod cgroup;
 mod console;
 mod cpu;
+mod disk_limit;
+mod ending;
 mod error;
 mod firecracker;
 mod jail;
+mod jails;
 mod kernel;
+mod leftover;
 mod process;
 mod qemu;
+mod spawn;
 
 use std::fmt::Debug;
 use std::ops::Range;
@@ -21,10 +27,14 @@ use std::path::{Path, PathBuf};
 use aenv_types::{Machine, Platform};
 use async_trait::async_trait;
 
+pub use cgroup::Cgroups;
 pub use console::Console;
-pub use error::{CallError, SaveError, StartError};
+pub use disk_limit::DiskLimit;
+pub use ending::{Cause, Ending};
+pub use error::{AdoptError, CallError, SaveError, StartError};
 pub use firecracker::Firecracker;
-pub use jail::Jails;
+pub use jails::{JailId, Jails};
+pub use leftover::{Adopted, Leftover};
 pub use process::Process;
 pub use qemu::{Accelerator, Qemu};
 
@@ -109,6 +119,7 @@ pub trait Waiting: Debug + Send + Sync {
     /// Runs saved `devices` over a private mapping of `memory`.
     async fn load(
         self: Box<Self>,
+        machine: Machine,
         files: &Files<'_>,
         memory: &Path,
         devices: &[u8],

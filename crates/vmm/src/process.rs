@@ -1,71 +1,72 @@
-//! A VMM's process: how it starts in its namespace, and how it ends.
+//! A VMM's process, whether this server started it or an earlier one did.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use rustix::process::{Pid, PidfdFlags, Signal};
-use rustix::thread::LinkNameSpaceType;
+use aenv_types::Machine;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
+use tokio::io::unix::AsyncFd;
 use tokio::net::unix::pipe;
-use tokio::process::{Child, Command};
 use tokio::sync::watch;
 
-use crate::jail::Jail;
-use crate::{CallError, Console, StartError};
+use crate::ending::Evidence;
+use crate::jail::{CONSOLE, Jail, NOTE};
+use crate::{AdoptError, CallError, Cause, Console, Ending, JailId, StartError, qemu};
+
+/// The output ends with the process, unless that had ended before we began to read.
+const LAST_OUTPUT_LIMIT: Duration = Duration::from_millis(500);
 
 /// Dropping it kills the process. Its jail is removed once it has gone.
 #[derive(Debug)]
 pub struct Process {
     pid: u32,
-    handle: OwnedFd,
+    handle: Arc<OwnedFd>,
     console: Console,
-    status: watch::Receiver<Option<ExitStatus>>,
+    ending: watch::Receiver<Option<Ending>>,
+    /// The size that its limits were set for at its start.
+    machine: Machine,
     pub(crate) jail: Arc<Jail>,
+    /// A copy of our connection to QEMU's monitor, whose last event says who asked for the end.
+    pub(crate) monitor: Arc<OnceLock<OwnedFd>>,
 }
 
 impl Process {
-    /// Runs `command` in `namespace`. `prepare` runs first, on the thread whose namespaces the
-    /// process inherits.
-    pub(crate) async fn spawn(
-        mut command: Command,
+    pub(crate) fn watch(
+        pid: u32,
+        handle: OwnedFd,
         jail: Jail,
-        namespace: BorrowedFd<'_>,
-        prepare: impl FnOnce() -> io::Result<()> + Send + 'static,
-    ) -> Result<Self, StartError> {
-        let program = command.as_std().get_program().into();
-        let (output, input) = io::pipe().map_err(StartError::Jail)?;
-        command
-            .current_dir(&jail.root)
-            .env_clear()
-            .stdout(input.try_clone().map_err(StartError::Jail)?)
-            .stderr(input)
-            // Out of reach of the terminal's Ctrl-C, which must pause sandboxes, not kill them.
-            .process_group(0)
-            .kill_on_drop(true);
-        let namespace = namespace.try_clone_to_owned().map_err(StartError::Jail)?;
-        let child = spawn_from_own_thread(command, namespace, prepare).await;
-        child
-            .and_then(|child| Self::watch(child, output.into(), jail))
-            .map_err(|source| StartError::Spawn { program, source })
-    }
-
-    fn watch(mut child: Child, output: OwnedFd, jail: Jail) -> io::Result<Self> {
-        let pid = child.id().ok_or(io::ErrorKind::NotFound)?;
-        jail.record(pid)?;
-        let raw_pid = Pid::from_raw(pid.cast_signed()).ok_or(io::ErrorKind::NotFound)?;
-        let handle = rustix::process::pidfd_open(raw_pid, PidfdFlags::empty())?;
-        let (console, fill) = Console::of(pipe::Receiver::from_owned_fd(output)?);
-        let (report, status) = watch::channel(None);
-        let jail = Arc::new(jail);
-        let held = Arc::clone(&jail);
+        machine: Machine,
+    ) -> io::Result<Self> {
+        jail.set_occupied(true);
+        let output = pipe::OpenOptions::new().open_receiver(jail.dir.join(CONSOLE));
+        let output = output.inspect_err(|_| kill(&handle))?;
+        let (console, fill) = Console::of(output);
+        let (report, ending) = watch::channel(None);
+        let (handle, jail, monitor) = (Arc::new(handle), Arc::new(jail), Arc::default());
+        let watched = (Arc::clone(&handle), Arc::clone(&jail), Arc::clone(&monitor));
+        let (printed, fill) = (console.clone(), tokio::spawn(fill));
         tokio::spawn(async move {
-            let (ended, ()) = tokio::join!(child.wait(), fill);
-            drop(held);
-            report.send_replace(ended.ok());
+            let (handle, jail, monitor): (_, _, Arc<OnceLock<_>>) = watched;
+            let mut evidence = wait(&handle, &printed).await;
+            let fill = tokio_util::task::AbortOnDropHandle::new(fill);
+            let _ = tokio::time::timeout(LAST_OUTPUT_LIMIT, fill).await;
+            evidence.by_guest = monitor.get().and_then(qemu::guest_asked_to_end);
+            let clear = tokio::task::spawn_blocking(move || {
+                let for_memory = jail.cgroup().is_some_and(|group| group.had_oom_kill());
+                jail.remove_cgroup();
+                jail.set_occupied(false);
+                for_memory
+            });
+            evidence.killed_for_memory = clear.await.unwrap_or_default();
+            report.send_replace(Some(Ending::of(&evidence, &printed)));
         });
-        Ok(Self { pid, handle, console, status, jail })
+        Ok(Self { pid, handle, console, ending, machine, jail, monitor })
     }
 
     pub fn pid(&self) -> u32 {
@@ -76,69 +77,110 @@ impl Process {
         self.handle.as_fd()
     }
 
+    pub fn jail_id(&self) -> &JailId {
+        &self.jail.id
+    }
+
+    /// Keeps `note` for a later server, out of the VMM's reach, in place of the one before.
+    pub fn note(&self, note: &[u8]) -> io::Result<()> {
+        self.jail.keep(NOTE, note)
+    }
+
+    pub fn network_namespace(&self) -> io::Result<OwnedFd> {
+        let namespace = File::open(format!("/proc/{}/ns/net", self.pid))?;
+        // Asked afterwards, this proves that the number was still the VMM's.
+        if runs(&self.handle) { Ok(namespace.into()) } else { Err(io::ErrorKind::NotFound.into()) }
+    }
+
+    /// Sets its limits for a guest of another size than it was spawned for.
+    pub(crate) fn fit(&self, machine: Machine) -> io::Result<()> {
+        let cgroups = self.jail.site.cgroups.as_ref().filter(|_| machine != self.machine);
+        cgroups.map_or(Ok(()), |it| it.limit(&it.group(self.jail.id.as_str()), machine))
+    }
+
     pub fn console(&self) -> &Console {
         &self.console
     }
 
     pub fn kill(&self) {
-        // It fails only if the process has already gone.
-        let _ = rustix::process::pidfd_send_signal(&self.handle, Signal::KILL);
+        kill(&self.handle);
     }
 
-    /// Waits for the end, and describes it with the last of the output.
-    pub async fn ended(&self) -> String {
-        let status = self.status.clone().wait_for(Option::is_some).await.ok().and_then(|s| *s);
-        let status = status.map_or("unknown status".to_owned(), |status| status.to_string());
-        match self.console.last_lines(12).join(" | ") {
-            output if output.is_empty() => status,
-            output => format!("{status}; last output: {output}"),
-        }
+    /// Waits for the end.
+    pub async fn ended(&self) -> Ending {
+        let mut ending = self.ending.clone();
+        let ending = ending.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+        ending.unwrap_or_else(|| Ending { cause: Cause::VmmDied, detail: "unknown status".into() })
     }
 
     pub fn has_ended(&self) -> bool {
-        self.status.borrow().is_some()
+        self.ending.borrow().is_some()
     }
 
-    /// Whether it has ended because its guest reset the machine, and not by a fault of its own.
-    pub fn ended_cleanly(&self) -> bool {
-        self.status.borrow().is_some_and(|status| status.success())
+    /// A VMM that cannot go on says why on its console and hangs up, so prefer what it said.
+    async fn ending_behind(&self, error: &CallError) -> Option<Ending> {
+        let CallError::Connection(_) = error else { return None };
+        tokio::time::timeout(Duration::from_secs(5), self.ended()).await.ok()
     }
 
-    /// A VMM that cannot start says why on its console and hangs up, so prefer what it said.
     pub(crate) async fn explain(&self, error: CallError) -> StartError {
-        if let CallError::Connection(_) = error
-            && let Ok(end) = tokio::time::timeout(Duration::from_secs(5), self.ended()).await
-        {
-            return StartError::Ended(end);
-        }
-        error.into()
+        self.ending_behind(&error).await.map_or(error.into(), |end| StartError::Ended(end.detail))
+    }
+
+    pub(crate) async fn or_ended<T>(&self, asked: Result<T, CallError>) -> Result<T, AdoptError> {
+        let error = match asked {
+            Ok(answer) => return Ok(answer),
+            Err(error) => error,
+        };
+        Err(self.ending_behind(&error).await.map_or(error.into(), AdoptError::Ended))
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        self.kill();
+        if !self.jail.site.spares(&self.jail.id) {
+            self.kill();
+        }
     }
 }
 
-/// Entering namespaces on a thread that then ends needs no hook between fork and exec, so the
-/// standard library uses `posix_spawn` and does not copy the server's page tables.
-async fn spawn_from_own_thread(
-    mut command: Command,
-    namespace: OwnedFd,
-    prepare: impl FnOnce() -> io::Result<()> + Send + 'static,
-) -> io::Result<Child> {
-    let runtime = tokio::runtime::Handle::current();
-    let (sender, receiver) = tokio::sync::oneshot::channel();
-    std::thread::Builder::new().name("spawn-vmm".into()).spawn(move || {
-        let _context = runtime.enter();
-        let kind = Some(LinkNameSpaceType::Network);
-        let child = rustix::thread::move_into_link_name_space(namespace.as_fd(), kind)
-            .map_err(io::Error::from)
-            .and_then(|()| prepare())
-            .and_then(|()| command.spawn());
-        // If nobody waits any more, the child is dropped, which kills it.
-        let _ = sender.send(child);
-    })?;
-    receiver.await.map_err(io::Error::other)?
+pub(crate) fn open(pid: u32) -> io::Result<OwnedFd> {
+    let pid = Pid::from_raw(pid.cast_signed()).ok_or(io::ErrorKind::NotFound)?;
+    Ok(rustix::process::pidfd_open(pid, PidfdFlags::empty())?)
+}
+
+pub(crate) fn runs(handle: &OwnedFd) -> bool {
+    let mut ended = [PollFd::new(handle, PollFlags::IN)];
+    rustix::event::poll(&mut ended, Some(&Timespec::default())) != Ok(1)
+}
+
+pub(crate) fn kill(handle: &OwnedFd) {
+    // It fails only if the process has already gone.
+    let _ = rustix::process::pidfd_send_signal(handle, Signal::KILL);
+}
+
+async fn wait(handle: &OwnedFd, console: &Console) -> Evidence {
+    let mut exit = std::pin::pin!(exit_of(handle));
+    tokio::select! {
+        biased;
+        status = &mut exit => Evidence { status, ..Evidence::default() },
+        true = console.halts() => {
+            kill(handle);
+            Evidence { status: exit.await, halted: true, ..Evidence::default() }
+        }
+    }
+}
+
+/// Waits for a process to end, and reaps it if it is our child.
+pub(crate) async fn exit_of(handle: &OwnedFd) -> Option<ExitStatus> {
+    // SAFETY: the descriptor is borrowed, so it stays open and the same for as long as this lives.
+    let watched = unsafe { AsyncFd::register(handle.as_fd()) };
+    if watched.is_err() || watched.ok()?.readable().await.is_err() {
+        // A VMM that cannot be watched must not run on while it is taken for dead.
+        kill(handle);
+    }
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
+    let status = rustix::process::waitid(WaitId::PidFd(handle.as_fd()), options).ok()??;
+    let raw = status.exit_status().map(|code| code << 8).or(status.terminating_signal())?;
+    Some(ExitStatus::from_raw(raw))
 }

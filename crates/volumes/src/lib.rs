@@ -8,6 +8,7 @@ mod content;
 mod entry;
 mod nfs;
 mod path;
+mod reserve;
 mod scratch;
 #[cfg(test)]
 mod tests;

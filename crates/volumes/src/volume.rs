@@ -12,11 +12,13 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use aenv_types::{SandboxId, VolumeId, random_bytes};
+use aenv_types::{NodeId, SandboxId, VolumeId, random_bytes};
 use rustix::fs::CWD;
 
 use crate::nfs;
+use crate::reserve::Reserve;
 use crate::scratch::Scratch;
 
 #[derive(Debug, thiserror::Error)]
@@ -42,6 +44,7 @@ pub enum VolumeError {
 pub struct Volumes {
     dir: PathBuf,
     scratch: Scratch,
+    reserve: Arc<Reserve>,
 }
 
 #[derive(Debug)]
@@ -51,18 +54,33 @@ pub struct Volume {
     pub(crate) root_inode: u64,
     pub(crate) key: [u8; 32],
     pub(crate) scratch: Scratch,
+    pub(crate) reserve: Arc<Reserve>,
 }
 
 impl Volumes {
     pub fn open(dir: &Path) -> Result<Self, VolumeError> {
+        Self::open_with(dir, dir.join("scratch"))
+    }
+
+    /// For one of several nodes that have `dir`. Each clears only its own scratch directory.
+    pub fn open_shared(dir: &Path, node: &NodeId) -> Result<Self, VolumeError> {
+        Self::open_with(dir, dir.join(format!("scratch-{node}")))
+    }
+
+    fn open_with(dir: &Path, scratch: PathBuf) -> Result<Self, VolumeError> {
         let prepare = || {
             DirBuilder::new().recursive(true).mode(0o700).create(dir.join("replies"))?;
             // Guests choose owners and modes, setuid included, so no user of the host may get in.
             fs::set_permissions(dir, Permissions::from_mode(0o700))?;
-            Scratch::open(dir.join("scratch"))
+            Scratch::open(scratch)
         };
         let scratch = prepare().map_err(|error| VolumeError::Prepare(dir.to_owned(), error))?;
-        Ok(Self { dir: dir.to_owned(), scratch })
+        Ok(Self { dir: dir.to_owned(), scratch, reserve: Arc::default() })
+    }
+
+    /// Guests may add nothing to a volume while less than this is free.
+    pub fn reserving(self, bytes: u64) -> Self {
+        Self { reserve: Arc::new(Reserve::of(bytes)), ..self }
     }
 
     /// Makes an empty volume in which any user of a guest may write.
@@ -92,7 +110,8 @@ impl Volumes {
             let (root, mut key) = (File::open(dir.join("root"))?, [0; 32]);
             File::open(dir.join("key"))?.read_exact(&mut key)?;
             let root_inode = root.metadata()?.ino();
-            Ok(Volume { id: id.clone(), root, root_inode, key, scratch: self.scratch.clone() })
+            let (scratch, reserve) = (self.scratch.clone(), Arc::clone(&self.reserve));
+            Ok(Volume { id: id.clone(), root, root_inode, key, scratch, reserve })
         };
         open().map_err(|error| VolumeError::Open(id.clone(), error))
     }

@@ -1,7 +1,6 @@
 //! `aenv completions`.
 
 use anyhow::Result;
-use clap::CommandFactory;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -12,6 +11,6 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     // Into memory, as the generator panics on a closed pipe.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut crate::Cli::command(), "aenv", &mut script);
+    clap_complete::generate(args.shell, &mut crate::command(), "aenv", &mut script);
     super::print::bytes(&script)
 }

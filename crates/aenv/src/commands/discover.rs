@@ -1,7 +1,7 @@
 //! Which server the commands use.
 
 use aenv_client::Client;
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use super::auth::Saved;
 use crate::Global;
@@ -33,7 +33,11 @@ pub fn find(global: &Global) -> Result<Server> {
         let key = given_key.map_or_else(|| local.key(), Ok)?;
         (local.url, key, "this machine")
     };
-    Ok(Server { client: Client::new(&url, &key)?, key, origin })
+    let mut client = Client::new(&url, &key)?;
+    if let Some(team) = variable("AENV_TEAM")? {
+        client = client.within(team.parse().context("cannot use AENV_TEAM")?);
+    }
+    Ok(Server { client, key, origin })
 }
 
 /// A key on the disk goes only to the URL that it belongs to.

@@ -6,6 +6,7 @@ use serde_json::Value;
 use super::discover::{self, Server};
 use super::print;
 use crate::data_dir::DataDir;
+use crate::failure::hinted;
 use crate::local::LocalServer;
 use crate::{Global, Output};
 
@@ -14,6 +15,10 @@ const OVERRIDES: [&str; 2] = ["E2B_DEBUG", "E2B_SANDBOX_URL"];
 
 pub async fn run(global: &Global) -> Result<()> {
     let Server { client, key, .. } = discover::find(global)?;
+    if std::env::var_os("AENV_TEAM").is_some_and(|team| !team.is_empty()) {
+        let hint = "unset it, and put a key from `aenv key create` in AENV_API_KEY";
+        return Err(hinted("E2B's SDKs cannot act within the team that AENV_TEAM names", hint));
+    }
     let info = client.info().await?;
     let url = if info.tls { format!("https://api.{}", info.domain) } else { client.url().into() };
     let authority = own_data_dir(global, &key).map(|dir| dir.certificate());

@@ -30,7 +30,12 @@ impl One {
 
 pub async fn find(client: &Client, text: &str) -> Result<Sandbox> {
     match client.sandbox(&complete(client, text).await?).await {
-        Err(error) if error.status() == Some(StatusCode::NOT_FOUND) => Err(unknown(text)),
+        // One that has ended has its cause as the code.
+        Err(error)
+            if error.status() == Some(StatusCode::NOT_FOUND) && error.error_code().is_none() =>
+        {
+            Err(unknown(text))
+        }
         found => Ok(found?),
     }
 }
@@ -59,6 +64,6 @@ fn choose(prefix: &str, ids: impl Iterator<Item = String>) -> Result<String> {
 fn unknown(text: &str) -> anyhow::Error {
     hinted(
         format!("there is no sandbox `{text}`"),
-        "`aenv list` shows them all; one that has timed out is gone",
+        "`aenv list` shows them all, and `aenv ends` those that are gone",
     )
 }

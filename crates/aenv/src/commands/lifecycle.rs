@@ -89,7 +89,13 @@ pub async fn timeout(client: &Client, args: &TimeoutArgs) -> Result<()> {
 
 pub async fn fork(client: &Client, args: &ForkArgs, global: &Global) -> Result<()> {
     let parent = args.sandbox.find(client).await?;
-    let children = parent.fork_for(args.count, Some(args.timeout)).await?;
+    print_children(parent.fork_for(args.count, Some(args.timeout)).await?, global)
+}
+
+pub fn print_children(
+    children: Vec<Result<aenv_client::Sandbox, aenv_client::Error>>,
+    global: &Global,
+) -> Result<()> {
     let mut ids = children.iter().flatten().map(|child| child.id());
     if global.output == Some(Output::Json) {
         print::json(&ids.map(|id| json!({"sandboxID": id})).collect())?;

@@ -27,10 +27,19 @@ pub struct ListArgs {
 
 pub async fn list(client: &Client, args: ListArgs, global: &Global) -> Result<()> {
     let ListArgs { state, template, metadata, quiet } = args;
-    let mut sandboxes = client.sandboxes(&SandboxFilter { state, template, metadata }).await?;
-    if quiet {
-        return sandboxes.iter().try_for_each(|sandbox| print::line(text(&sandbox["sandboxID"])));
+    let filter = SandboxFilter { state, template, metadata };
+    if !quiet {
+        return show(client, &filter, global).await;
     }
+    client
+        .sandboxes(&filter)
+        .await?
+        .iter()
+        .try_for_each(|sandbox| print::line(text(&sandbox["sandboxID"])))
+}
+
+pub async fn show(client: &Client, filter: &SandboxFilter, global: &Global) -> Result<()> {
+    let mut sandboxes = client.sandboxes(filter).await?;
     add_levels(client, &mut sandboxes).await?;
     let headings =
         ["ID", "TEMPLATE", "STATE", "LEVEL", "CPU", "MEMORY", "STARTED", "ENDS", "METADATA"];

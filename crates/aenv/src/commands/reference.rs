@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use clap::{Arg, Command, CommandFactory};
+use clap::{Arg, Command};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/cli.md");
 const MARK: &str = "<!-- Generated from here on: UPDATE_DOCS=1 cargo test -p aenv reference -->\n";
@@ -51,7 +51,7 @@ fn describe(command: &mut Command, is_root: bool, page: &mut String) {
 fn the_reference_lists_the_commands_as_they_are() {
     let page = fs::read_to_string(PAGE).unwrap();
     let mut fresh = format!("{}{MARK}", page.split_once(MARK).expect("the page has the mark").0);
-    let mut cli = crate::Cli::command();
+    let mut cli = crate::command();
     cli.build();
     describe(&mut cli, true, &mut fresh);
     if std::env::var_os("UPDATE_DOCS").is_some_and(|value| value == "1") {

@@ -46,6 +46,9 @@ pub struct StartArgs {
     /// Pause it when it is idle this long, until its next request; 0 is never [default: the server's]
     #[arg(long, value_name = "SECONDS")]
     idle_pause: Option<u32>,
+    /// If its VMM or its host dies: end it, or restore its last capture [default: end]
+    #[arg(long, value_name = "WHAT", value_parser = ["end", "restore"])]
+    on_fault: Option<String>,
     /// A variable for all its commands; a name alone passes on yours; may be repeated
     #[arg(long, short, value_name = "KEY=VALUE", value_parser = pairs::variable)]
     env: Vec<Pair>,
@@ -80,6 +83,7 @@ pub async fn start(client: &Client, args: StartArgs, global: &Global) -> Result<
         "diskSizeMB": args.disk.map(|gib| gib * 1024),
         "drives": args.drive,
         "idlePauseSeconds": args.idle_pause,
+        "onFault": args.on_fault,
         "envVars": Value::from_iter(args.env),
         "metadata": Value::from_iter(args.metadata),
     });
@@ -116,7 +120,7 @@ pub async fn connect(client: &Client, args: &ConnectArgs) -> Result<u8> {
     shell(&sandbox, lease, args.user.clone()).await
 }
 
-async fn shell(sandbox: &Sandbox, lease: u32, user: Option<String>) -> Result<u8> {
+pub async fn shell(sandbox: &Sandbox, lease: u32, user: Option<String>) -> Result<u8> {
     // A script on a pipe gets no terminal, so that its output has no prompts and no echo.
     let terminal = std::io::stdin().is_terminal();
     let args = if terminal { &["-i", "-l"][..] } else { &["-l"] };

@@ -72,6 +72,14 @@ pub enum TemplateCommand {
         #[arg(long, value_name = "TIME", value_parser = expiry)]
         after: Expiry,
     },
+    /// Let every team start a template or a snapshot, which then only an admin changes
+    Share {
+        /// Its name or id
+        name: String,
+        /// Make it its own team's alone again
+        #[arg(long)]
+        stop: bool,
+    },
     /// Delete templates; their sandboxes run on
     #[command(visible_alias = "rm")]
     Delete {
@@ -161,7 +169,8 @@ async fn delete_snapshot(client: &Client, name: &str) -> Result<()> {
 pub async fn template(client: &Client, command: TemplateCommand, global: &Global) -> Result<()> {
     match command {
         TemplateCommand::List => {
-            let headings = ["NAME", "TAGS", "ID", "CPU", "MEMORY", "LEVEL", "UPDATED", "IMAGE"];
+            let headings =
+                ["NAME", "TAGS", "ID", "CPU", "MEMORY", "LEVEL", "SHARED", "UPDATED", "IMAGE"];
             table::list(global, client.templates().await?, headings, |template| {
                 [
                     text(&template["aliases"]),
@@ -170,6 +179,7 @@ pub async fn template(client: &Client, command: TemplateCommand, global: &Global
                     text(&template["cpuCount"]),
                     format!("{} MiB", template["memoryMB"]),
                     text(&template["level"]),
+                    if template["public"] == true { "yes" } else { "" }.into(),
                     when(&template["updatedAt"]),
                     text(&template["image"]),
                 ]
@@ -182,6 +192,7 @@ pub async fn template(client: &Client, command: TemplateCommand, global: &Global
             }
             explain::all(results)
         }
+        TemplateCommand::Share { name, stop } => Ok(client.share_template(&name, !stop).await?),
         TemplateCommand::Delete { names } => {
             let mut results = Vec::new();
             for name in &names {

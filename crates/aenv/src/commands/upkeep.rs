@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use aenv_client::Client;
-use aenv_types::storage::{CacheUsage, Tally};
+use aenv_types::storage::{CacheUsage, Tally, Usage};
 use anyhow::{Context, Result};
 use futures_util::{StreamExt, stream};
 use indicatif::HumanBytes;
@@ -59,7 +59,8 @@ fn tally_row(name: &str, tally: Tally, note: String) -> [String; 4] {
 
 async fn df(client: &Client, global: &Global) -> Result<()> {
     let usage = client.usage().await?;
-    let CacheUsage { bytes, limit_bytes, hits, misses, requests, fetched_bytes } = usage.cache;
+    let CacheUsage { bytes, limit_bytes, hits, misses, requests, fetched_bytes, peer_bytes } =
+        usage.cache;
     let hit_rate = (hits + misses > 0).then(|| hits as f64 / (hits + misses) as f64);
     if !wants_table(global) {
         let mut usage = json!(usage);
@@ -79,8 +80,20 @@ async fn df(client: &Client, global: &Global) -> Result<()> {
     }
     let rate = hit_rate.map_or("no reads yet".into(), |rate| format!("{:.1}% hits", 100.0 * rate));
     let (limit, fetched) = (HumanBytes(limit_bytes), HumanBytes(fetched_bytes));
-    let note = format!("of {limit}; {rate}; {fetched} fetched in {requests} requests");
+    let mut note = format!("of {limit}; {rate}; {fetched} fetched in {requests} requests");
+    if !usage.nodes.is_empty() {
+        note += &format!(", and {} from peers", HumanBytes(peer_bytes));
+    }
     table.row(["cache".into(), HumanBytes(bytes).to_string(), String::new(), note]);
+    for (node, usage) in usage.nodes {
+        let describe = |usage: &Usage| {
+            let sizes = [usage.free_bytes, usage.pending.bytes, usage.cache.bytes];
+            let [free, pending, cached] = sizes.map(HumanBytes);
+            format!("{free} free, {pending} to upload, {cached} cached")
+        };
+        let note = usage.as_ref().map_or("it did not answer, and is not counted".into(), describe);
+        table.row(tally_row(&format!("node {node}"), usage.unwrap_or_default().local, note));
+    }
     table.print()
 }
 
@@ -94,7 +107,7 @@ async fn gc(client: &Client, global: &Global) -> Result<()> {
         .iter()
         .try_for_each(|name| print::line(format_args!("expired {}", print::escaped(name))))?;
     for (place, Tally { blobs, bytes }) in
-        [("here", collected.local), ("in the shared store", collected.shared)]
+        [("locally", collected.local), ("in the shared store", collected.shared)]
     {
         if blobs > 0 {
             print::line(format_args!(

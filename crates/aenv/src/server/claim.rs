@@ -7,6 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use aenv_types::random_hex;
 use anyhow::{Context, Result, bail};
 use rustix::fs::Mode;
+use rustix::process::{Resource, Rlimit};
 
 use crate::data_dir::DataDir;
 use crate::failure::hinted;
@@ -19,6 +20,12 @@ pub fn require_root(command: &str) -> Result<()> {
     // VMMs run as other users and must read their kernel. Directories keep everybody else out.
     rustix::process::umask(Mode::from_raw_mode(0o022));
     Ok(())
+}
+
+/// Each sandbox and each connection holds descriptors.
+pub fn allow_many_files() -> Result<()> {
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    Ok(rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?)
 }
 
 pub fn create(data_dir: &DataDir) -> Result<()> {

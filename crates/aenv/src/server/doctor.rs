@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use aenv_host::{Check, Kernel, Outcome};
+use aenv_host::{Bundle, Check, Kernel, Outcome};
 use aenv_types::{RuntimeKind, causes};
 use anyhow::Result;
 use serde_json::json;
@@ -15,9 +15,11 @@ use crate::{Global, Output, failure};
 pub async fn run(args: &runtime::Args, data_dir: &DataDir, global: &Global) -> Result<ExitCode> {
     let mut checks = aenv_host::checks();
     let kernel = Kernel::load(&data_dir.kernel());
-    let outcome = match &kernel {
-        Ok(kernel) => Outcome::Ok(kernel.release.clone()),
-        Err(error) => {
+    let bundled = Bundle::find(Bundle::kernel).and_then(|dir| Kernel::load(&dir).ok());
+    let outcome = match (&kernel, bundled) {
+        (Ok(kernel), _) => Outcome::Ok(kernel.release.clone()),
+        (Err(_), Some(kernel)) => Outcome::Ok(format!("{}, from the package", kernel.release)),
+        (Err(error), None) => {
             Outcome::Failure { problem: causes(error), mend: "run `sudo aenv setup`".into() }
         }
     };

@@ -1,16 +1,15 @@
 //! Where the server listens, and under what name.
 
+use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
-use std::{fs, io};
 
 use aenv_api::Tls;
 use aenv_net::Authority;
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use rustls::pki_types::DnsName;
 use tokio::net::{TcpListener, TcpSocket};
 
-use crate::data_dir::{DataDir, SERVER_AUTHORITY};
 use crate::failure::hinted;
 
 /// The kernel caps it. A burst of new connections must wait here and not be dropped.
@@ -20,9 +19,9 @@ const HTTPS_PORT: u16 = 443;
 #[derive(Debug, clap::Args)]
 #[group(id = "edge-args")]
 pub struct Args {
-    /// The address and port to listen on
+    /// The address and port to listen on; a node has only its probes and metrics there
     #[arg(long, env = "AENV_LISTEN", default_value = "127.0.0.1:8000", value_name = "ADDR")]
-    listen: SocketAddr,
+    pub listen: SocketAddr,
     /// Serve HTTPS as `api.DOMAIN` and `*.DOMAIN`; add `:PORT` if clients use another than --listen's
     #[arg(long, env = "AENV_DOMAIN", value_parser = domain)]
     domain: Option<Domain>,
@@ -32,6 +31,8 @@ pub struct Args {
     /// That certificate's key in PEM
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    #[command(flatten)]
+    pub access: super::access::Args,
 }
 
 #[derive(Clone, Debug)]
@@ -53,32 +54,23 @@ fn domain(text: &str) -> Result<Domain> {
 
 impl Args {
     pub fn bind(&self) -> Result<TcpListener> {
-        let bind = || {
-            let socket =
-                if self.listen.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-            socket.set_reuseaddr(true)?;
-            socket.bind(self.listen)?;
-            socket.listen(BACKLOG)
-        };
-        bind().map_err(|error| match error.kind() {
-            io::ErrorKind::AddrInUse => hinted(
-                format!("cannot listen on {}: the port is in use", self.listen),
-                "choose another with --listen",
-            ),
-            _ => anyhow::Error::new(error).context(format!("cannot listen on {}", self.listen)),
-        })
+        let is_local = self.listen.ip().to_canonical().is_loopback();
+        if !is_local && self.domain.is_none() && !self.access.allow_plain_http {
+            return Err(hinted(
+                format!("on {}, keys would cross the network in plain HTTP", self.listen),
+                "give --domain for HTTPS, or --allow-plain-http if the network is trusted",
+            ));
+        }
+        listen(self.listen, "--listen")
     }
 
-    pub fn tls(&self, data_dir: &DataDir) -> Result<Option<Tls>> {
-        let _ = fs::remove_file(data_dir.certificate());
+    /// `own` gives the authority for a server that has been given no certificate.
+    pub async fn tls(&self, own: impl AsyncFnOnce() -> Result<Authority>) -> Result<Option<Tls>> {
         let Some(domain) = &self.domain else { return Ok(None) };
-        if let Some((certificate, key)) = self.tls_cert.clone().zip(self.tls_key.clone()) {
-            return Ok(Some(Tls::from_files(certificate, key)?));
-        }
-        let authority = Authority::load_or_create(&data_dir.authorities(), SERVER_AUTHORITY)?;
-        fs::write(data_dir.certificate(), authority.certificate_pem())
-            .context("cannot write ca.crt")?;
-        Ok(Some(Tls::from_authority(authority, &domain.name)?))
+        Ok(Some(match self.tls_cert.clone().zip(self.tls_key.clone()) {
+            Some((certificate, key)) => Tls::from_files(certificate, key)?,
+            None => Tls::from_authority(own().await?, &domain.name)?,
+        }))
     }
 
     /// What SDKs are told to put after `{port}-{id}.`. Names under `localhost` never leave a machine.
@@ -91,6 +83,23 @@ impl Args {
             },
         }
     }
+}
+
+/// `flag` is the one that gave the address.
+pub fn listen(address: SocketAddr, flag: &str) -> Result<TcpListener> {
+    let bind = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    bind().map_err(|error| match error.kind() {
+        io::ErrorKind::AddrInUse => hinted(
+            format!("cannot listen on {address}: the port is in use"),
+            format!("choose another with {flag}"),
+        ),
+        _ => anyhow::Error::new(error).context(format!("cannot listen on {address}")),
+    })
 }
 
 /// The plain URL by which this machine reaches `bound`.

@@ -3,10 +3,13 @@
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
+use std::time::Duration;
 
-use aenv_api::{Api, Key};
+use aenv_api::Api;
 use aenv_catalog::Catalog;
-use aenv_control::Control;
+use aenv_cluster::Fleet;
+use aenv_control::Plane;
+use aenv_control::access::{self, Gate};
 use aenv_host::Kernel;
 use aenv_net::{Authority, Network};
 use aenv_node::{Capacity, Node, Tuning};
@@ -14,17 +17,14 @@ use aenv_store::Store;
 use aenv_types::server::ServerInfo;
 use aenv_types::{MIB, Platform, RuntimeKind, System};
 use aenv_vmm::Jails;
-use aenv_volumes::Volumes;
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use ipnet::IpNet;
-use rustix::process::{Resource, Rlimit};
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 use sha2::{Digest, Sha256};
 
 use super::claim::Claim;
+use super::cluster::{Enrolled, Joining};
 use super::daemon::Daemon;
-use super::{AGENT, export, registries, runtime, storage};
+use super::{AGENT, confinement, export, log, mirrors, registries, runtime, sharing, storage};
 use crate::data_dir::DataDir;
 
 /// Enough for a fork of the usual size to find its namespaces made.
@@ -41,7 +41,22 @@ pub struct Options {
     #[command(flatten)]
     reach: Reach,
     #[command(flatten)]
+    mirrors: mirrors::Args,
+    #[command(flatten)]
     memory: Memory,
+    /// How long the cause of a sandbox's end is kept
+    #[arg(long, default_value = "7d", value_name = "TIME", value_parser = crate::commands::units::seconds)]
+    keep_ends: Option<u32>,
+    /// How long its commands, their output and its console are kept, within that
+    #[arg(long, default_value = "1d", value_name = "TIME", value_parser = crate::commands::units::seconds)]
+    keep_history: Option<u32>,
+    /// How long checkpoints with no name outlast the last sandbox of their tree
+    #[arg(long, default_value = "1h", value_name = "TIME", value_parser = crate::commands::units::seconds)]
+    keep_checkpoints: Option<u32>,
+    #[command(flatten)]
+    confinement: confinement::Args,
+    #[command(flatten)]
+    pub log: log::Args,
 }
 
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -56,13 +71,16 @@ struct Memory {
     /// Pause sandboxes that are idle this long, until their next request; 0 is never
     #[arg(long, env = "AENV_IDLE_PAUSE", default_value_t = 0, value_name = "SECONDS")]
     idle_pause: u32,
+    /// How long a create waits its turn when memory is short, before it gets 429
+    #[arg(long, default_value_t = 20, value_name = "SECONDS")]
+    admission_wait: u32,
 }
 
 /// What guests may reach.
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Network")]
 struct Reach {
-    /// A private range that guests may reach, such as a package mirror's; may be repeated
+    /// A private range that guests may reach, such as a registry's; may be repeated
     #[arg(long, value_name = "CIDR", value_parser = range)]
     allow_private: Vec<IpNet>,
     /// A resolver for guests' queries; may be repeated [default: those of /etc/resolv.conf]
@@ -83,11 +101,14 @@ fn resolver(text: &str) -> Result<SocketAddr> {
 
 #[derive(Debug)]
 pub struct Engine {
-    control: Control,
+    pub control: Plane,
+    /// Absent on a single machine.
+    pub enrolled: Option<Enrolled>,
     pub node: Node,
     pub platform: Platform,
     catalog: Catalog,
     network: Network,
+    jails: Jails,
     pub daemon: Daemon,
     _claim: Claim,
 }
@@ -98,6 +119,7 @@ impl Engine {
         kernel: &Kernel,
         wanted: &runtime::Args,
         options: &Options,
+        joining: Option<Joining<'_>>,
     ) -> Result<Self> {
         let claim = Claim::take(data_dir)?;
         let runtime = runtime::choose(wanted, data_dir, Some(kernel)).await?.runtime;
@@ -105,19 +127,24 @@ impl Engine {
         if platform.runtime == RuntimeKind::QemuEmulated {
             eprintln!("notice: {}; `aenv doctor` says why", runtime::EMULATION_NOTICE);
         }
-        // Each sandbox and each of its connections holds descriptors.
-        let most = rustix::process::getrlimit(Resource::Nofile).maximum;
-        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+        super::claim::allow_many_files()?;
 
-        let storage = options.storage.settle(data_dir)?;
         let disk_export = options.export.choose(platform.runtime)?;
         let registries = options.registries.config()?;
-        let catalog = Catalog::open(&data_dir.catalog()).await?;
-        let store = Store::open(&data_dir.store())?;
-        let volumes = Volumes::open(&data_dir.volumes())?;
-        let authority = Authority::load_or_create(&data_dir.authorities(), "egress")?;
+        let (catalog, identity) = match &joining {
+            Some(joining) => {
+                joining.connect(data_dir).await.map(|(it, identity)| (it, Some(identity)))?
+            }
+            None => (Catalog::open(&data_dir.catalog()).await?, None),
+        };
+        let membership = identity.as_ref().map(|identity| identity.membership.clone());
+        let (storage, volumes) = options.storage.open(data_dir, &catalog, membership).await?;
+        let (store, volumes) =
+            (Store::open(&storage.dir)?, volumes.reserving(storage.reserved_bytes));
+        let authority = sharing::egress_authority(data_dir, &catalog).await?;
         let egress_certificate = authority.certificate_pem().to_owned();
-        let network = network_config(data_dir, &options.reach, authority)?;
+        let mirror_roots = options.mirrors.roots()?;
+        let network = network_config(data_dir, options, authority)?;
         let system = System {
             kernel: kernel.release.clone(),
             modules: kernel.modules_id.clone(),
@@ -125,14 +152,20 @@ impl Engine {
             agent: hex::encode(&Sha256::digest(AGENT)[..8]),
         };
         let boot = runtime::boot_files(kernel)?;
-        // This ends the VMMs of a crashed server, which must go before the daemon that serves them.
-        let jails =
-            Jails::mount(&data_dir.run().join("jails")).context("cannot mount the jails")?;
+        let jails = options.confinement.jails(data_dir)?;
 
-        let daemon = Daemon::start(data_dir).await?;
-        let network = match Network::start(network).await {
-            Ok(network) => network,
-            Err(error) => return daemon.stop().await.and(Err(error.into())),
+        let daemon = Daemon::start(data_dir, &options.log, Some(jails.clone())).await?;
+        let taken = async {
+            // Before its sandboxes are looked at, so that no other node takes one meanwhile.
+            let enrolled = match joining.zip(identity) {
+                Some((joining, identity)) => Some(joining.enrol(&catalog, identity).await?),
+                None => None,
+            };
+            anyhow::Ok((enrolled, Network::take_over(network).await?))
+        };
+        let (enrolled, network) = match taken.await {
+            Ok(taken) => taken,
+            Err(error) => return daemon.abandon().await.and(Err(error)),
         };
         let (memory, bytes) = (&options.memory, |mib| u64::from(mib) * MIB);
         let config = aenv_node::Config {
@@ -142,44 +175,75 @@ impl Engine {
             network: network.clone(),
             volumes,
             runtime,
-            jails,
+            jails: jails.clone(),
             capacity: Capacity::of_this_host(memory.memory_limit.map(bytes)),
             tuning: Tuning {
                 pool_bytes: memory.pool_memory.map(bytes),
                 idle_seconds: memory.idle_pause,
+                admission_wait: Duration::from_secs(memory.admission_wait.into()),
+                keep_checkpoints: options
+                    .keep_checkpoints
+                    .map(|seconds| Duration::from_secs(seconds.into())),
+                keep_history: options
+                    .keep_history
+                    .map(|seconds| Duration::from_secs(seconds.into())),
+                keep_ends: options.keep_ends.map(|seconds| Duration::from_secs(seconds.into())),
             },
             boot,
             system,
             modules_image: kernel.modules_image.clone(),
             egress_certificate,
+            mirrors: options.mirrors.mirrors().for_guests(),
+            mirror_roots,
             scratch: data_dir.run(),
             registries,
             storage,
             disk_export,
+            standing: enrolled.as_ref().map(|enrolled| enrolled.lease.standing()),
         };
         let node = match Node::open(config).await {
             Ok(node) => node,
             Err(error) => {
                 network.shutdown().await;
-                return daemon.stop().await.and(Err(error.into()));
+                return daemon.abandon().await.and(Err(error.into()));
             }
         };
-        let control = Control::new(catalog.clone(), node.clone());
-        Ok(Self { control, node, platform, catalog, network, daemon, _claim: claim })
+        let fleet =
+            enrolled.as_ref().map(|it| Fleet::new(catalog.clone(), it.identity.caller.clone()));
+        let control = Plane::new(catalog.clone(), node.clone(), fleet);
+        Ok(Self {
+            control,
+            enrolled,
+            node,
+            platform,
+            catalog,
+            network,
+            jails,
+            daemon,
+            _claim: claim,
+        })
     }
 
-    pub fn api(&self, key: String, domain: String, tls: bool) -> Api {
+    pub fn gate(&self, first_key: Option<&str>, limits: access::Limits) -> Gate {
+        Gate::new(self.catalog.clone(), first_key, Some(self.node.clone()), limits)
+    }
+
+    pub fn api(&self, gate: Gate, limits: aenv_api::Limits, domain: String, tls: bool) -> Api {
         let version = env!("CARGO_PKG_VERSION").into();
         let info = ServerInfo { version, platform: self.platform.clone(), domain, tls };
-        Api { control: self.control.clone(), key: Key(key), info }
+        Api { control: self.control.clone(), gate, limits, info }
     }
 
     /// Pauses every sandbox, and leaves nothing running or mounted.
     pub async fn stop(self) -> Result<()> {
         let lost = self.node.stop().await;
+        if let Some(enrolled) = &self.enrolled {
+            enrolled.resign().await;
+        }
         self.network.shutdown().await;
         self.catalog.close().await;
         self.daemon.stop().await?;
+        self.jails.unmount();
         if lost > 0 {
             bail!("{lost} sandboxes could not be paused and were lost; the log above says why");
         }
@@ -189,23 +253,18 @@ impl Engine {
 
 fn network_config(
     data_dir: &DataDir,
-    reach: &Reach,
+    Options { reach, confinement, mirrors, .. }: &Options,
     authority: Authority,
 ) -> Result<aenv_net::Config> {
-    let mut upstream_roots = Vec::new();
-    if let Some(file) = &reach.upstream_ca {
-        let roots = CertificateDer::pem_file_iter(file).and_then(Iterator::collect);
-        upstream_roots = roots.with_context(|| format!("cannot read {}", file.display()))?;
-        if upstream_roots.is_empty() {
-            bail!("{} holds no certificate in PEM", file.display());
-        }
-    }
+    let upstream_roots = reach.upstream_ca.as_deref().map(mirrors::certificates).transpose()?;
     Ok(aenv_net::Config {
         instance: data_dir.instance(),
         open_ranges: reach.allow_private.clone(),
         resolvers: reach.dns.clone(),
         spare: SPARE_LINKS,
         authority,
-        upstream_roots,
+        upstream_roots: upstream_roots.unwrap_or_default(),
+        mirrors: mirrors.mirrors(),
+        rate: confinement.network_limit,
     })
 }

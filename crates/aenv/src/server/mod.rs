@@ -1,17 +1,25 @@
 //! The commands that work on this machine itself.
 
+mod access;
 mod bench;
+mod bundle;
 mod claim;
+mod cluster;
+mod confinement;
 mod daemon;
 mod doctor;
 mod edge;
 mod engine;
 mod export;
+mod log;
+mod mirrors;
 mod registries;
 mod runtime;
 mod serve;
 mod setup;
+mod sharing;
 mod storage;
+mod supervisor;
 
 use std::process::ExitCode;
 
@@ -35,7 +43,9 @@ pub enum Command {
     /// Time starts, pauses and forks on the local server, beside the bare VMM
     Bench(bench::Args),
     #[command(hide = true)]
-    DiskDaemon,
+    DiskDaemon(log::Args),
+    #[command(hide = true)]
+    Bundle(bundle::Args),
 }
 
 pub fn run(command: Command, global: &Global) -> Result<ExitCode> {
@@ -46,23 +56,8 @@ pub fn run(command: Command, global: &Global) -> Result<ExitCode> {
         Command::Doctor(args) => return tasks()?.block_on(doctor::run(&args, &data_dir, global)),
         Command::Serve(args) => tasks()?.block_on(serve::run(&args, &data_dir))?,
         Command::Bench(args) => tasks()?.block_on(bench::run(&args, global)).map_err(explain)?,
-        Command::DiskDaemon => daemon::run(&data_dir)?,
+        Command::Bundle(args) => tasks()?.block_on(bundle::run(&args))?,
+        Command::DiskDaemon(log) => daemon::run(&log, &data_dir)?,
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// Sends the log to standard error. `AENV_LOG` sets the level.
-fn start_log(usual: tracing::Level) -> Result<()> {
-    use tracing_subscriber::filter::Targets;
-    use tracing_subscriber::prelude::*;
-
-    let level = match std::env::var("AENV_LOG") {
-        Ok(level) => level
-            .parse()
-            .map_err(|_| anyhow::anyhow!("AENV_LOG must be error, warn, info, debug or trace"))?,
-        Err(_) => usual,
-    };
-    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
-    let targets = Targets::new().with_default(tracing::Level::ERROR).with_target("aenv", level);
-    Ok(tracing_subscriber::registry().with(lines).with(targets).try_init()?)
 }

@@ -1,6 +1,7 @@
 //! The server's options for registries.
 
 use aenv_image::{Mirror, Registries};
+use aenv_registry::Allowed;
 use anyhow::Result;
 
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -13,11 +14,18 @@ pub struct Args {
     /// A mirror to ask before the registry HOST [default: docker.io]; may be repeated
     #[arg(long, value_name = "[HOST=]URL")]
     registry_mirror: Vec<Mirror>,
+    /// Pull from and push to only this registry; may be repeated, and HOST may begin with `*.`
+    #[arg(long, value_name = "HOST[/PREFIX]")]
+    allow_registry: Vec<Allowed>,
+    /// A further host to which those registries may send the server, for a token or a blob
+    #[arg(long, value_name = "HOST", requires = "allow_registry")]
+    allow_redirect: Vec<Allowed>,
 }
 
 impl Args {
     pub fn config(&self) -> Result<Registries> {
         let (insecure, mirrors) = (self.insecure_registry.clone(), self.registry_mirror.clone());
-        Ok(Registries { insecure, mirrors, ..Registries::default() })
+        let (allowed, redirects) = (self.allow_registry.clone(), self.allow_redirect.clone());
+        Ok(Registries { insecure, mirrors, allowed, redirects, ..Registries::default() })
     }
 }

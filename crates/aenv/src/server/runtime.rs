@@ -12,6 +12,7 @@ use aenv_vmm::{Accelerator, Boot, Files, Firecracker, Jails, Qemu, Runtime, Spec
 use anyhow::{Context, Result, anyhow, bail};
 use clap::ValueEnum;
 use rustix::thread::UnshareFlags;
+use sha2::{Digest, Sha256};
 
 use super::AGENT;
 use crate::data_dir::DataDir;
@@ -19,8 +20,7 @@ use crate::failure::hinted;
 
 pub const EMULATION_NOTICE: &str = "guests are emulated: they run some 20 times slower than on KVM, and emulation is no security boundary";
 const OLDEST_QEMU: (u32, u32) = (8, 2);
-const GET_QEMU: &str =
-    "`scripts/packages` installs QEMU; on Debian 12 it comes from bookworm-backports";
+const GET_QEMU: &str = "install QEMU 8.2 or later; on Debian 12, `apt-get install -t bookworm-backports qemu-system-x86`";
 /// A guest on KVM is up in about a second, and in some tens when that KVM is itself emulated.
 const PROBE_LIMIT: Duration = Duration::from_secs(120);
 
@@ -36,6 +36,9 @@ pub struct Args {
     /// The processor that QEMU shows to guests, as its `-cpu` takes it
     #[arg(long, env = "AENV_QEMU_CPU", value_name = "MODEL")]
     pub qemu_cpu: Option<String>,
+    /// One processor for a mixed fleet: a named model for QEMU, a template's JSON file for Firecracker
+    #[arg(long, env = "AENV_CPU_TEMPLATE", value_name = "TEMPLATE", conflicts_with = "qemu_cpu")]
+    pub cpu_template: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -103,11 +106,19 @@ fn on_kvm(args: &Args, data_dir: &DataDir) -> Result<Choice> {
             "add --runtime qemu",
         )),
         Some(found) => {
-            let runtime = Firecracker::new(
+            let mut runtime = Firecracker::new(
                 found.binary.canonicalize()?,
                 found.jailer.canonicalize()?,
                 &found.version,
             );
+            if let Some(file) = &args.cpu_template {
+                let template = read_template(file).map_err(|error| {
+                    let problem = format!("cannot read the CPU template {file}: {error}");
+                    hinted(problem, "Firecracker takes a file in JSON, as its releases have them")
+                })?;
+                let name = hex::encode(&Sha256::digest(template.to_string())[..6]);
+                runtime = runtime.with_cpu_template(&name, template);
+            }
             Ok(Choice { runtime: Arc::new(runtime), why: "KVM works".into(), mend: None })
         }
         None if args.runtime == Wanted::Firecracker => {
@@ -128,7 +139,20 @@ fn find_qemu(args: &Args, accelerator: Accelerator) -> Result<Arc<dyn Runtime>> 
             GET_QEMU,
         ));
     }
-    Ok(Arc::new(Qemu::new(found.binary, version, accelerator, args.qemu_cpu.as_deref())))
+    let qemu = Qemu::new(found.binary, version, accelerator, args.qemu_cpu.as_deref());
+    let Some(template) = &args.cpu_template else { return Ok(Arc::new(qemu)) };
+    let model = template.split(',').next().unwrap_or_default();
+    if ["", "host", "max"].contains(&model) || model.contains('/') || model.ends_with(".json") {
+        return Err(hinted(
+            format!("`{template}` cannot be QEMU's CPU template"),
+            "give a model that is the same on every host, from `qemu-system-x86_64 -cpu help`",
+        ));
+    }
+    Ok(Arc::new(qemu.with_cpu_template(template)))
+}
+
+fn read_template(file: &str) -> Result<serde_json::Value> {
+    Ok(serde_json::from_slice(&fs::read(file)?)?)
 }
 
 /// Some hosts have a `/dev/kvm` that makes machines in which no kernel runs. A success is

@@ -4,8 +4,9 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use aenv_client::{Client, Method, StatusCode};
+use aenv_host::kernel::InstallError;
 use aenv_host::rootfs::{self, Recipe};
-use aenv_host::{Kernel, KernelSource, firecracker, kvm};
+use aenv_host::{Bundle, Kernel, KernelSource, firecracker, kvm};
 use aenv_image::Source;
 use aenv_types::pull::PullRequest;
 use aenv_types::{Startup, causes, random_hex};
@@ -13,9 +14,10 @@ use anyhow::{Context, Result, anyhow};
 use tokio::net::TcpListener;
 use tokio::task::block_in_place;
 
+use super::claim::Claim;
 use super::engine::{Engine, Options};
 use super::runtime::{self, Wanted};
-use super::{claim, edge, serve};
+use super::{claim, edge, log, serve};
 use crate::commands;
 use crate::data_dir::DataDir;
 use crate::failure::hinted;
@@ -25,7 +27,7 @@ use crate::local::LocalServer;
 pub struct Args {
     #[command(flatten)]
     runtime: runtime::Args,
-    /// A guest kernel of your own [default: the one already set up, or the distribution's]
+    /// A guest kernel of your own [default: the one already set up, the package's, or the distribution's]
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
     /// That kernel's modules, laid out as in /lib/modules/RELEASE
@@ -37,21 +39,30 @@ pub struct Args {
     /// Also make the template `code-interpreter-v1`, with a Jupyter kernel
     #[arg(long)]
     code_interpreter: bool,
+    /// Also make the template `docker`, in which systemd runs Docker, with Compose
+    #[arg(long)]
+    docker: bool,
+    #[command(flatten)]
+    log: log::Args,
 }
 
-fn say(step: &str) {
+pub fn say(step: &str) {
     eprintln!("{step}");
 }
 
 pub async fn run(args: &Args, data_dir: &DataDir) -> Result<()> {
     claim::require_root("setup")?;
-    super::start_log(tracing::Level::WARN)?;
+    args.log.start(tracing::Level::WARN)?;
     claim::create(data_dir)?;
     let kernel = block_in_place(|| install_kernel(args, data_dir))?;
     install_firecracker(&args.runtime, data_dir).await?;
     let choice = runtime::choose(&args.runtime, data_dir, Some(&kernel)).await?;
     say(&format!("runtime: {} ({})", choice.runtime.platform().runtime, choice.why));
-    let wanted = [(Recipe::Base, !args.no_base), (Recipe::CodeInterpreter, args.code_interpreter)];
+    let wanted = [
+        (Recipe::Base, !args.no_base),
+        (Recipe::CodeInterpreter, args.code_interpreter),
+        (Recipe::Docker, args.docker),
+    ];
     let recipes: Vec<_> =
         wanted.into_iter().filter_map(|(recipe, wanted)| wanted.then_some(recipe)).collect();
     if !recipes.is_empty() {
@@ -64,17 +75,38 @@ pub async fn run(args: &Args, data_dir: &DataDir) -> Result<()> {
         };
         with_server(args, data_dir, &kernel, make_all).await?;
     }
-    say("ready: `sudo aenv serve` starts the server");
+    match LocalServer::on(data_dir.clone()) {
+        Some(server) => say(&format!("ready: the server is running on {}", server.url)),
+        None => say("ready: `sudo aenv serve` starts the server"),
+    }
     Ok(())
+}
+
+/// The guest kernel for a server that is about to start, which needs no set-up after a package.
+pub fn kernel(data_dir: &DataDir) -> Result<Kernel> {
+    let Some(bundled) = Bundle::find(Bundle::kernel) else {
+        return Ok(Kernel::load(&data_dir.kernel())?);
+    };
+    // Another server would be booting guests from the files that this replaces.
+    let _claim = Claim::take(data_dir)?;
+    Ok(Kernel::adopt(&data_dir.kernel(), &bundled)?)
 }
 
 fn install_kernel(args: &Args, data_dir: &DataDir) -> Result<Kernel> {
     let dir = data_dir.kernel();
+    let is_served = LocalServer::on(data_dir.clone()).is_some();
     let kernel = match (&args.kernel, Kernel::load(&dir)) {
+        (None, _) if !is_served && Bundle::find(Bundle::kernel).is_some() => kernel(data_dir)?,
         (None, Ok(kernel)) => kernel,
-        (None, Err(_)) => Kernel::install(&dir, &KernelSource::Distribution, &say)?,
+        (None, Err(_)) => match Kernel::install(&dir, &KernelSource::Distribution, &say) {
+            Err(error @ InstallError::Distribution(_)) => {
+                let hint = "install a release, which has a kernel, or give --kernel and --modules";
+                return Err(hinted(causes(&error), hint));
+            }
+            installed => installed?,
+        },
         // It would replace the files from which that server boots guests.
-        (Some(_), _) if LocalServer::on(data_dir.clone()).is_some() => {
+        (Some(_), _) if is_served => {
             return Err(hinted(
                 "cannot change the kernel under a running server",
                 "stop the server first",
@@ -121,12 +153,15 @@ async fn with_server(
     let key = random_hex::<20>();
     let client = Client::new(&edge::local_url(listener.local_addr()?), &key)?;
     let stop = serve::stop_signal()?;
-    let engine = Engine::start(data_dir, kernel, &args.runtime, &Options::default()).await?;
+    let engine = Engine::start(data_dir, kernel, &args.runtime, &Options::default(), None).await?;
+    let gate = engine.gate(Some(&key), Default::default());
+    let api = engine.api(gate.clone(), Default::default(), "localhost".into(), false);
     let worked = tokio::select! {
-        never = aenv_api::serve(listener, engine.api(key, "localhost".into(), false), None) => match never {},
+        never = aenv_api::serve(listener, api, None) => match never {},
         worked = work(client) => worked,
         () = stop => Err(anyhow!("interrupted")),
     };
+    gate.flush().await;
     let stopped = engine.stop().await;
     worked.and(stopped)
 }
@@ -142,7 +177,15 @@ async fn make_template(client: &Client, data_dir: &DataDir, recipe: Recipe) -> R
         Err(error) if error.status() == Some(StatusCode::NOT_FOUND) => {}
         Err(error) => return Err(error.into()),
     }
-    let layout = data_dir.images().join(name);
+    let bundled = Bundle::find(|bundle| bundle.image(recipe));
+    if bundled.is_none() && recipe == Recipe::Base && !rootfs::can_build() {
+        say("template base: not made, as that needs Debian or Ubuntu with mmdebstrap");
+        say(
+            "  hint: install.sh brings a ready one, and `aenv pull IMAGE --name base` takes any image",
+        );
+        return Ok(());
+    }
+    let layout = bundled.clone().unwrap_or_else(|| data_dir.images().join(name));
     let request = PullRequest {
         image: Source::Layout { dir: layout.clone(), tag: None }.to_string(),
         name: name.into(),
@@ -152,8 +195,11 @@ async fn make_template(client: &Client, data_dir: &DataDir, recipe: Recipe) -> R
             .map(|(command, ready)| Startup { command: command.into(), ready: ready.into() }),
         ..PullRequest::default()
     };
-    tokio::task::spawn_blocking(move || rootfs::build(recipe, &layout, &say)).await??;
+    if bundled.is_none() {
+        tokio::task::spawn_blocking(move || rootfs::build(recipe, &layout, &say)).await??;
+    }
     commands::pull(client, &request).await?;
-    say(&format!("template {name}: made"));
+    client.share_template(name, true).await?;
+    say(&format!("template {name}: made, for every team"));
     Ok(())
 }

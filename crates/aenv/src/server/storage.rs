@@ -2,16 +2,22 @@
 
 use std::fs;
 use std::io::{ErrorKind, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_catalog::Catalog;
 use aenv_disks::{DEFAULT_CACHE_SIZE, DaemonConfig, Location, MIN_CACHE_SIZE, SharedStore};
+use aenv_node::storage::{Config, Fleet};
+use aenv_types::peers::Membership;
 use aenv_types::random_hex;
+use aenv_volumes::Volumes;
 use anyhow::{Context, Result, ensure};
 use indicatif::HumanBytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::sharing;
 use crate::commands::units;
 use crate::data_dir::DataDir;
 use crate::failure::hinted;
@@ -42,6 +48,10 @@ pub struct Args {
     /// Fetch only what guests read, when they read it
     #[arg(long)]
     no_prefetch: bool,
+    /// Keep volumes in this directory. A cluster has volumes only if every node is given the same
+    /// one, on a shared filesystem [default: in the data directory]
+    #[arg(long, value_name = "DIR")]
+    volumes: Option<PathBuf>,
 }
 
 fn cache_size(text: &str) -> Result<u64> {
@@ -60,7 +70,45 @@ struct Remembered {
 
 impl Args {
     /// Runs once the data directory is claimed, and before the disk daemon starts.
-    pub fn settle(&self, data_dir: &DataDir) -> Result<aenv_node::storage::Config> {
+    pub async fn open(
+        &self,
+        data_dir: &DataDir,
+        catalog: &Catalog,
+        membership: Option<Membership>,
+    ) -> Result<(Config, Volumes)> {
+        let Some(membership) = membership else {
+            let volumes = self.volumes.clone().unwrap_or_else(|| data_dir.volumes());
+            return Ok((self.settle(data_dir)?, Volumes::open(&volumes)?));
+        };
+        let location = self.store.clone().ok_or_else(|| {
+            hinted("a node needs a shared store", "give every node the same --store")
+        })?;
+        sharing::check_volumes(self.volumes.as_deref(), catalog).await?;
+        let owner = catalog.agree("store owner", &random_hex::<16>()).await?;
+        // Apart from what the directory has as a single machine, none of which this catalog holds.
+        let home = data_dir.private().join("clusters").join(&owner);
+        let volumes = self.volumes.clone().unwrap_or_else(|| home.join("volumes"));
+        let volumes = Volumes::open_shared(&volumes, &membership.node)?;
+
+        let mut shared = self.patient(SharedStore::new(location, owner));
+        // A daemon is taken over only if nothing in its configuration has changed.
+        let earlier = daemon_config(data_dir)?.shared;
+        shared.in_use = match earlier
+            .filter(|earlier| earlier.owner == shared.owner && earlier.location == shared.location)
+        {
+            Some(earlier) => earlier.in_use,
+            None => catalog.has_uploads().await?,
+        };
+        let cache_size = self.cache_size.unwrap_or(DEFAULT_CACHE_SIZE);
+        let config = Config {
+            fleet: Some(Arc::new(Fleet::new(membership)?)),
+            lacks_volumes: self.volumes.is_none(),
+            ..self.configure(data_dir, home.join("store"), Some(shared), cache_size)?
+        };
+        Ok((config, volumes))
+    }
+
+    fn settle(&self, data_dir: &DataDir) -> Result<Config> {
         let first = || Remembered {
             owner: random_hex::<16>(),
             store: None,
@@ -70,18 +118,27 @@ impl Args {
         let shared = self.shared_store(data_dir, &remembered)?;
         remembered.cache_size = self.cache_size.unwrap_or(remembered.cache_size);
         save(&data_dir.storage(), &remembered)?;
+        self.configure(data_dir, data_dir.store(), shared, remembered.cache_size)
+    }
 
+    fn configure(
+        &self,
+        data_dir: &DataDir,
+        dir: PathBuf,
+        shared: Option<SharedStore>,
+        cache_size: u64,
+    ) -> Result<Config> {
         let space = rustix::fs::statvfs(data_dir.private())?;
         let usual_reserve = (space.f_blocks * space.f_frsize / 20).min(MOST_USUAL_RESERVE);
-        let config = aenv_node::storage::Config {
-            dir: data_dir.store(),
+        let config = Config {
+            dir: dir.clone(),
             shared: shared.as_ref().map(|shared| shared.location.to_string()),
             reserved_bytes: self.reserve.unwrap_or(usual_reserve),
             no_prefetch: self.no_prefetch,
             expire_unused_seconds: self.expire_unused,
+            ..Config::default()
         };
-        let daemon =
-            DaemonConfig { shared, cache_size: remembered.cache_size, ..local_only(data_dir) };
+        let daemon = DaemonConfig { shared, cache_size, ..DaemonConfig::new(dir, data_dir.run()) };
         save(&data_dir.daemon_config(), &daemon)?;
         Ok(config)
     }
@@ -109,11 +166,14 @@ impl Args {
             }
             (None, None) => return Ok(None),
         };
-        let mut shared = SharedStore::new(location, remembered.owner.clone());
+        Ok(Some(self.patient(SharedStore::new(location, remembered.owner.clone()))))
+    }
+
+    fn patient(&self, mut shared: SharedStore) -> SharedStore {
         shared.patience = self
             .store_timeout
             .map_or(shared.patience, |seconds| Duration::from_secs(seconds.into()));
-        Ok(Some(shared))
+        shared
     }
 }
 
@@ -121,7 +181,7 @@ fn local_only(data_dir: &DataDir) -> DaemonConfig {
     DaemonConfig::new(data_dir.store(), data_dir.run())
 }
 
-/// What [`Args::settle`] last left for the daemon.
+/// What [`Args::open`] last left for the daemon.
 pub fn daemon_config(data_dir: &DataDir) -> Result<DaemonConfig> {
     Ok(load(&data_dir.daemon_config())?.unwrap_or_else(|| local_only(data_dir)))
 }
@@ -130,7 +190,7 @@ pub fn daemon_config(data_dir: &DataDir) -> Result<DaemonConfig> {
 pub fn remember_store(data_dir: &DataDir) -> Result<()> {
     let Some(shared) = daemon_config(data_dir)?.shared else { return Ok(()) };
     match load::<Remembered>(&data_dir.storage())? {
-        Some(remembered) if remembered.store.is_none() => save(
+        Some(remembered) if remembered.store.is_none() && remembered.owner == shared.owner => save(
             &data_dir.storage(),
             &Remembered { store: Some(shared.location.to_string()), ..remembered },
         ),
@@ -138,7 +198,7 @@ pub fn remember_store(data_dir: &DataDir) -> Result<()> {
     }
 }
 
-fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let read = || match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => anyhow::Ok(None),
         text => Ok(Some(serde_json::from_slice(&text?)?)),
@@ -147,7 +207,7 @@ fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
 }
 
 /// A file that is right already is left alone, so that a server still starts on a full disk.
-fn save(path: &Path, value: &impl Serialize) -> Result<()> {
+pub fn save(path: &Path, value: &impl Serialize) -> Result<()> {
     let write = || {
         let (text, dir) = (serde_json::to_vec_pretty(value)?, path.parent().unwrap_or(path));
         if fs::read(path).is_ok_and(|old| old == text) {

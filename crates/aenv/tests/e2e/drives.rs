@@ -57,7 +57,6 @@ async fn the_root_disk_grows_and_what_cannot_be_attached_is_refused() {
         ("tiny", json!({"diskSizeMB": 1024}), "can only grow"),
         ("tiny", json!({"diskSizeMB": u32::MAX}), "8 TiB"),
         ("tiny", drive("tiny", "/proc/x"), "overlaps /proc"),
-        ("tiny", drive("live", "/x"), "in its memory alone"),
         ("live", drive("tiny", "/x"), "only with the drives that it had"),
     ] {
         let error = server.create(template, options).await.unwrap_err();

@@ -68,8 +68,16 @@ async fn bench_gives_each_measure_beside_its_baseline_and_leaves_nothing() {
     let report: Value = serde_json::from_str(&report).unwrap();
 
     let median = |name: &str| report["measures"][name]["p50_ms"].as_f64().unwrap();
-    for name in ["start", "pooled_start", "pause", "resume_to_vcpus", "snapshot", "fork", "command"]
-    {
+    for name in [
+        "start",
+        "pooled_start",
+        "pause",
+        "resume_to_vcpus",
+        "snapshot",
+        "fork",
+        "rollback",
+        "command",
+    ] {
         let row = &report["measures"][name];
         let ratio = median(name) / median(row["baseline"].as_str().unwrap());
         assert!(ratio > 0.0 && (row["ratio"].as_f64().unwrap() - ratio).abs() < 1e-6, "{report}");

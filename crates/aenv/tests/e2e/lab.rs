@@ -25,7 +25,7 @@ async fn run_in_lab(runtime: &str, vmm: Layer) {
     .await;
     lab.pass(
         env::var("AENV_LAB_TESTS")
-            .unwrap_or("lifecycle:: pools:: memory::".into())
+            .unwrap_or("lifecycle:: pools:: memory:: confinement::jails confinement::ends confinement::limits::disk".into())
             .split_whitespace(),
     )
     .await;

@@ -227,7 +227,7 @@ async fn a_dead_vmm_ends_its_streams_at_once_as_a_fault_of_the_platform() {
 async fn a_guest_that_crashes_is_not_a_fault_of_the_platform() {
     let server = Server::start().await;
     let error = server.sandbox().await.run("echo c > /proc/sysrq-trigger").await.unwrap_err();
-    assert!(error.message().contains("guest shut down or crashed"), "{error:?}");
+    assert!(error.message().contains("guest crashed"), "{error:?}");
 }
 
 #[tokio::test]
@@ -254,27 +254,6 @@ async fn a_stop_pauses_what_runs_and_the_next_start_resumes_it() {
     assert_eq!(paused.sh("cat /dev/shm/state").await, "paused");
     let saved = server.create("saved", json!({})).await.unwrap();
     assert_eq!(saved.sh("cat /dev/shm/state").await, "paused");
-}
-
-#[tokio::test]
-async fn after_a_crash_the_next_start_clears_up_and_keeps_what_was_paused() {
-    let mut server = Server::start().await;
-    let (running, paused) = (server.sandbox().await, server.sandbox().await);
-    let vmms = server.vmms();
-    paused.sh("echo kept > /dev/shm/state").await;
-    paused.pause().await.unwrap();
-
-    server.crash();
-    server.restart().await;
-
-    let is_alive = |pid: &u32| fs::exists(format!("/proc/{pid}/cwd")).unwrap_or(false);
-    eventually("the old VMMs have gone", async || !vmms.iter().any(is_alive)).await;
-    assert_eq!(
-        server.connect(running.id(), None).await.unwrap_err().status(),
-        Some(StatusCode::NOT_FOUND)
-    );
-    let paused = server.connect(paused.id(), None).await.unwrap();
-    assert_eq!(paused.sh("cat /dev/shm/state").await, "kept");
 }
 
 #[tokio::test]

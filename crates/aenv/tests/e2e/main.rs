@@ -1,24 +1,41 @@
 //! The whole product, as users meet it: real servers, real guests, real SDKs.
 #![allow(clippy::unwrap_used, reason = "a failure here is a failure of the test")]
 
+mod admission;
 mod builds;
+mod checkpoints;
 mod cli;
+mod cluster;
 mod commands;
+mod confinement;
+mod copies;
+mod dashboard;
+mod docker;
 mod drives;
+mod ends;
+mod history;
 mod host;
 mod images;
 mod lab;
 mod lifecycle;
 mod memory;
+mod mirrors;
 mod network;
 mod pools;
 mod ports;
+mod recovery;
 mod refusals;
 mod registries;
+mod rl;
+mod runs;
 mod sdk;
+mod settings;
+mod shipping;
 mod sleep;
 mod storage;
+mod teams;
 mod volumes;
+mod webhooks;
 
 /// For requests that the client crate would not make.
 fn http() -> reqwest::Client {

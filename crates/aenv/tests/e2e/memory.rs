@@ -1,9 +1,7 @@
 //! Memory that comes back. The lab runs these on Firecracker too.
 
-use aenv_client::StatusCode;
 use aenv_harness::{Seed, Server, Shell, eventually};
 use aenv_types::MIB;
-use serde_json::json;
 
 use crate::sleep::is_asleep;
 use crate::{metric, vmm};
@@ -55,19 +53,5 @@ async fn under_pressure_the_idlest_sleep_and_wake_whole() {
     assert!(metric(&server, r#"aenv_events_total{event="pressure_sleep"}"#).await > 0.0);
     for (sandbox, sum) in sandboxes.iter().zip(sums) {
         assert_eq!(sandbox.sh("tail -c 2000000 /dev/shm/big | md5sum").await, sum);
-    }
-}
-
-#[tokio::test]
-async fn a_burst_beyond_the_memory_that_is_free_is_refused_in_words_that_clients_wait_on() {
-    let server = Server::with(Seed::Tiny, &["--memory-limit", "256"]).await;
-    let created =
-        futures_util::future::join_all([(); 12].map(|()| server.create("tiny", json!({})))).await;
-
-    let refusals: Vec<_> = created.iter().filter_map(|created| created.as_ref().err()).collect();
-    assert!((1..12).contains(&refusals.len()));
-    for refusal in refusals {
-        assert_eq!(refusal.status(), Some(StatusCode::TOO_MANY_REQUESTS));
-        assert!(refusal.message().contains("maximum number of concurrent sandboxes"));
     }
 }

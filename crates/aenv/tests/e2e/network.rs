@@ -23,8 +23,11 @@ async fn update(sandbox: &Sandbox, policy: Value) {
 #[tokio::test]
 async fn a_guest_reaches_the_internet_and_not_the_host_or_private_ranges() {
     let _internet = Internet::start();
-    let server =
-        server(Seed::Tiny, &["--listen", "0.0.0.0:8000", "--allow-private", "10.99.0.5"]).await;
+    let server = server(
+        Seed::Tiny,
+        &["--listen", "0.0.0.0:8000", "--allow-plain-http", "--allow-private", "10.99.0.5"],
+    )
+    .await;
     let sandbox = server.sandbox().await;
 
     let seen = sandbox.sh("wget -qO- http://example.test/").await;

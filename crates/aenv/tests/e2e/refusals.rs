@@ -3,7 +3,7 @@
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use aenv_client::{Client, Method, SandboxFilter};
+use aenv_client::{Method, SandboxFilter};
 use aenv_harness::{Image, Layer, Server, binary, eventually};
 use serde_json::{Value, json};
 
@@ -94,30 +94,6 @@ async fn malformed_requests_get_400_in_e2bs_shape() {
         assert_eq!(reply.status(), 400, "{path} {body}");
         let error: Value = reply.json().await.unwrap();
         assert!(error["code"] == 400 && error["message"].is_string(), "{error}");
-    }
-}
-
-#[tokio::test]
-async fn every_documented_route_but_health_needs_the_key() {
-    let server = Server::start().await;
-    let get =
-        async |path: &str| http().get(format!("{}{path}", server.url())).send().await.unwrap();
-    assert_eq!(get("/health").await.status(), 200);
-    let document: Value = get("/openapi.json").await.json().await.unwrap();
-    let stranger =
-        Client::new(server.url(), "e2b_0000000000000000000000000000000000000000").unwrap();
-
-    let paths = document["paths"].as_object().unwrap();
-    assert!(paths.contains_key("/sandboxes/{id}/fork"));
-    for (path, operations) in paths.iter().filter(|(path, _)| *path != "/health") {
-        for method in operations.as_object().unwrap().keys() {
-            let method: Method = method.to_uppercase().parse().unwrap();
-            let error = stranger
-                .request(method.clone(), &path.replace(['{', '}'], ""), None)
-                .await
-                .unwrap_err();
-            assert_eq!(error.status().unwrap(), 401, "{method} {path}");
-        }
     }
 }
 

@@ -9,7 +9,10 @@ use aenv_harness::{Image, Registry, Seed, Server, cache, output_of};
 
 use crate::builds::{Hub, MIRROR};
 
-const DOMAIN: &str = "sandbox.test";
+pub const DOMAIN: &str = "sandbox.test";
+pub const PYTHON_ON_BASE: [&str; 3] =
+    ["--ignore=test_core.py", "--ignore=test_code_interpreter.py", "--ignore=test_templates.py"];
+pub const JAVASCRIPT_ON_BASE: [&str; 3] = ["lifecycle.test.ts", "guest.test.ts", "volumes.test.ts"];
 
 #[derive(Clone, Copy)]
 enum Edge {
@@ -46,18 +49,64 @@ impl Rig {
         rig
     }
 
+    fn sdks(&self) -> Sdks {
+        match self.edge {
+            Edge::Plain => Sdks::plain(self.server.cli()),
+            Edge::Tls => Sdks::over_tls(&self.server.key(), self.server.dir(), "127.0.0.1"),
+        }
+    }
+
     fn python(&self, arguments: &[&str]) {
-        self.run("python", "SSL_CERT_FILE", &[&["pytest"], arguments].concat());
+        self.sdks().python(arguments);
     }
 
     fn node(&self, arguments: &[&str]) {
-        // One file at a time, as some tests expect to find no sandbox but their own.
-        let runner = ["node", "--test", "--test-concurrency=1", "--test-timeout=600000"];
-        let command = [&runner[..], &["--test-reporter=spec"], arguments].concat();
-        self.run("js", "NODE_EXTRA_CA_CERTS", &command);
+        self.sdks().node(arguments);
+    }
+}
+
+/// The clients, pointed at one server.
+pub struct Sdks {
+    pub variables: BTreeMap<String, String>,
+    /// Where the names under the domain lead, if it has one.
+    address: Option<String>,
+}
+
+impl Sdks {
+    pub fn plain(mut cli: Command) -> Self {
+        let printed = output_of(cli.args(["env", "--output", "json"]));
+        Self { variables: serde_json::from_str(&printed).unwrap(), address: None }
     }
 
-    fn run(&self, language: &str, authority_variable: &str, words: &[&str]) {
+    pub fn over_tls(key: &str, data_dir: &Path, address: &str) -> Self {
+        let authority = data_dir.join("ca.crt").display().to_string();
+        let variables = [
+            ("E2B_API_URL", format!("https://api.{DOMAIN}:8000")),
+            ("E2B_API_KEY", key.to_owned()),
+            ("SSL_CERT_FILE", authority.clone()),
+            ("NODE_EXTRA_CA_CERTS", authority),
+        ];
+        let variables = variables.map(|(name, value)| (name.to_owned(), value)).into();
+        Self { variables, address: Some(address.into()) }
+    }
+
+    pub fn python(&self, arguments: &[&str]) {
+        self.run("python", &[&["pytest"], arguments].concat());
+    }
+
+    /// The tests of our own package, on `template`.
+    pub fn package(&mut self, template: &str, arguments: &[&str]) {
+        self.variables.insert("TEMPLATE".into(), template.into());
+        self.python(&[&["-c", "pytest.ini", "../../../python/tests"], arguments].concat());
+    }
+
+    pub fn node(&self, arguments: &[&str]) {
+        // One file at a time, as some tests expect to find no sandbox but their own.
+        let runner = ["node", "--test", "--test-concurrency=1", "--test-timeout=600000"];
+        self.run("js", &[&runner[..], &["--test-reporter=spec"], arguments].concat());
+    }
+
+    pub fn run(&self, language: &str, words: &[&str]) {
         let tools = cache().join("sdk");
         assert!(tools.join(language).join("stamp").exists(), "run scripts/sdk-env first");
         let own = tools.join(language);
@@ -65,20 +114,12 @@ impl Rig {
         let home = tempfile::tempdir().unwrap();
 
         let mut command = Command::new("env");
-        command.current_dir(suites().join(language)).env_clear();
+        command.current_dir(suites().join(language)).env_clear().envs(&self.variables);
         command.env("PATH", path).env("HOME", home.path());
+        command.env("PYTHONPATH", suites().join("../../python"));
         command.env("PYTHONDONTWRITEBYTECODE", "1").env("NO_UPDATE_NOTIFIER", "1");
-        match self.edge {
-            Edge::Plain => {
-                let printed = output_of(self.server.cli().args(["env", "--output", "json"]));
-                command.envs(serde_json::from_str::<BTreeMap<String, String>>(&printed).unwrap());
-            }
-            Edge::Tls => {
-                command.env("E2B_API_URL", format!("https://api.{DOMAIN}:8000"));
-                command.env("E2B_API_KEY", self.server.key());
-                command.env(authority_variable, self.server.dir().join("ca.crt"));
-                command.arg("python3").arg(suites().join("wildcard_dns.py")).arg(DOMAIN);
-            }
+        if let Some(address) = &self.address {
+            command.arg("python3").arg(suites().join("wildcard_dns.py")).args([DOMAIN, address]);
         }
         let output = command.args(words).output().unwrap();
         print!("{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
@@ -93,12 +134,7 @@ async fn python_uses_an_image_from_a_registry_over_plain_http() {
 
 #[tokio::test]
 async fn python_uses_the_whole_api_over_tls() {
-    let others = [
-        "--ignore=test_core.py",
-        "--ignore=test_code_interpreter.py",
-        "--ignore=test_templates.py",
-    ];
-    Rig::start(Seed::Base, Edge::Tls).await.python(&others);
+    Rig::start(Seed::Base, Edge::Tls).await.python(&PYTHON_ON_BASE);
 }
 
 #[tokio::test]
@@ -108,8 +144,7 @@ async fn javascript_uses_an_image_from_a_registry_over_tls() {
 
 #[tokio::test]
 async fn javascript_uses_the_whole_api_over_plain_http() {
-    let files = ["lifecycle.test.ts", "guest.test.ts", "volumes.test.ts"];
-    Rig::start(Seed::Base, Edge::Plain).await.node(&files);
+    Rig::start(Seed::Base, Edge::Plain).await.node(&JAVASCRIPT_ON_BASE);
 }
 
 #[tokio::test]
@@ -151,13 +186,18 @@ mod frameworks {
 
     async fn run(script: &str) {
         let (rig, _hub) = (Rig::start(Seed::Tiny, Edge::Plain).await, Hub::start().await);
-        rig.run("frameworks", "SSL_CERT_FILE", &["python", script]);
+        rig.sdks().run("frameworks", &["python", script]);
         assert!(rig.server.sandboxes(&Default::default()).await.unwrap().is_empty());
     }
 
     #[tokio::test]
     async fn harbor_builds_and_runs_its_tasks() {
         run("run_harbor.py").await;
+    }
+
+    #[tokio::test]
+    async fn harbor_on_our_environment_builds_stages_grades_apart_and_retries_a_fault() {
+        run("run_own_harbor.py").await;
     }
 
     #[tokio::test]

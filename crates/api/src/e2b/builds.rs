@@ -4,16 +4,16 @@ use aenv_control::builds::team_name;
 use aenv_types::build::{Failure, LogKind, LogLine, State as BuildState};
 use aenv_types::{Machine, Time};
 use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::build_requests::BuildSteps;
-use crate::Shared;
+use crate::auth::{Reader, User};
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Path, Query};
+use crate::guard::Audited;
 use crate::router::Routes;
 
 /// E2B's defaults.
@@ -61,47 +61,43 @@ struct RequestedBuild {
 /// Request a build, which then waits for its files and steps.
 #[utoipa::path(post, path = "/v3/templates", request_body = NewBuild, responses((status = 202, body = RequestedBuild)))]
 async fn request_build(
-    State(api): Shared,
+    User(control): User,
     Body(new): Body<NewBuild>,
-) -> Result<(StatusCode, Json<RequestedBuild>)> {
+) -> Result<(StatusCode, Audited, Json<RequestedBuild>)> {
     let usual = Machine::default();
-    let host_has = |cpus| api.control.check_size(Machine { cpus, ..usual }).is_ok();
+    let host_has = |cpus| control.check_size(Machine { cpus, ..usual }).is_ok();
     let cpus = new.cpu_count.unwrap_or_else(|| if host_has(CPUS) { CPUS } else { 1 });
     let machine = Machine { cpus, memory_mib: new.memory_mb.unwrap_or(MEMORY_MIB), ..usual };
     let memory_mib = new.max_memory_mb.unwrap_or(machine.memory_mib);
-    api.control.check_size(Machine {
-        cpus: new.max_cpu_count.unwrap_or(cpus),
-        memory_mib,
-        ..usual
-    })?;
+    control.check_size(Machine { cpus: new.max_cpu_count.unwrap_or(cpus), memory_mib, ..usual })?;
     if new.min_free_disk_mb.is_some_and(|wanted| wanted > usual.disk_mib) {
         return Err(ApiError::invalid(format!(
             "`minFreeDiskMb` is over the disk's {} MiB",
             usual.disk_mib
         )));
     }
-    let attempt =
-        api.control.request_build(&new.name, &new.tags.unwrap_or_default(), machine).await?;
+    let attempt = control.request_build(&new.name, &new.tags.unwrap_or_default(), machine).await?;
+    let audited = Audited(attempt.name.clone());
     let requested = RequestedBuild {
         template_id: attempt.template.into(),
         build_id: attempt.id.into(),
         public: false,
-        names: vec![team_name(&attempt.name)],
+        names: vec![team_name(&attempt.team, &attempt.name)],
         tags: attempt.tags,
         aliases: vec![attempt.name],
     };
-    Ok((StatusCode::ACCEPTED, Json(requested)))
+    Ok((StatusCode::ACCEPTED, audited, Json(requested)))
 }
 
 /// Give a build its steps, and start it.
 #[utoipa::path(post, path = "/v2/templates/{id}/builds/{build}", params(("id" = String, Path), ("build" = String, Path)),
     request_body = BuildSteps, responses((status = 202)))]
 async fn start_build(
-    State(api): Shared,
+    User(control): User,
     Path((template, build)): Path<(String, String)>,
     Body(steps): Body<BuildSteps>,
 ) -> Result<StatusCode> {
-    api.control.start_build(&template, &build, steps.checked()?).await?;
+    control.start_build(&template, &build, steps.checked()?).await?;
     Ok(StatusCode::ACCEPTED)
 }
 
@@ -165,13 +161,13 @@ impl BuildReason {
 #[utoipa::path(get, path = "/templates/{id}/builds/{build}/status",
     params(("id" = String, Path), ("build" = String, Path), LogWindow), responses((status = 200, body = BuildStatus)))]
 async fn build_status(
-    State(api): Shared,
+    Reader(control): Reader,
     Path((_template, build_id)): Path<(String, String)>,
     Query(window): Query<LogWindow>,
 ) -> Result<Json<BuildStatus>> {
     let window =
         (window.logs_offset.unwrap_or(0), window.limit.unwrap_or(MOST_LINES).min(MOST_LINES));
-    let (template, progress) = api.control.build_progress(&build_id, window, false).await?;
+    let (template, progress) = control.build_progress(&build_id, window, false).await?;
     let entry = |LogLine { time, kind, text }| BuildLogEntry {
         timestamp: time,
         level: if kind == LogKind::Warning { "warn" } else { "info" },

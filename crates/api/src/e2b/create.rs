@@ -1,7 +1,7 @@
 //! Starting a sandbox from a template.
 
-use aenv_control::{Create, DriveRequest};
-use aenv_types::sandbox::{OnTimeout, Settings};
+use aenv_control::{Control, Create, DriveRequest, DriveSource};
+use aenv_types::sandbox::{OnFault, OnTimeout, Settings};
 use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
@@ -15,8 +15,10 @@ use super::lifecycle::{V1_TIMEOUT, V2_TIMEOUT};
 use super::network::Network;
 use super::sandbox::Started;
 use super::volumes::VolumeMount;
+use crate::auth::User;
 use crate::error::{ApiError, Result};
 use crate::extract::Body;
+use crate::guard::Audited;
 use crate::router::Routes;
 use crate::{Api, Shared};
 
@@ -42,6 +44,10 @@ struct NewSandbox {
     /// After this long with no request and no work it holds no memory, until its next request.
     /// Zero is never. The default is the server's.
     idle_pause_seconds: Option<u32>,
+    /// If its VMM, the disk daemon or its host dies: `end`, the default, or `restore`, which
+    /// returns it to its last capture, or to what it started from.
+    #[schema(value_type = Option<String>, pattern = "^(end|restore)$")]
+    on_fault: Option<OnFault>,
     #[schema(value_type = Option<HashMap<String, String>>)]
     metadata: Option<Strings>,
     #[schema(value_type = Option<HashMap<String, String>>)]
@@ -68,34 +74,51 @@ struct AutoResume {
     enabled: bool,
 }
 
-/// The disk of another template, mounted in the sandbox.
+/// The disk of either another template or a checkpoint, mounted in the sandbox.
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Drive {
-    template: String,
+    template: Option<String>,
+    checkpoint: Option<String>,
     path: String,
     /// Writes are the sandbox's own, and are captured with it.
     #[serde(default)]
     writable: bool,
 }
 
-type Reply = Result<(StatusCode, Json<Started>)>;
+type Reply = Result<(StatusCode, Audited, Json<Started>)>;
 
 /// Start a sandbox. The timeout is 15 s unless it is given.
 #[utoipa::path(post, path = "/sandboxes", request_body = NewSandbox,
     params(("Idempotency-Key" = Option<String>, Header)), responses((status = 201, body = Started)))]
-async fn create_v1(State(api): Shared, headers: HeaderMap, Body(new): Body<NewSandbox>) -> Reply {
-    start(&api, &headers, new, V1_TIMEOUT).await
+async fn create_v1(
+    State(api): Shared,
+    User(control): User,
+    headers: HeaderMap,
+    Body(new): Body<NewSandbox>,
+) -> Reply {
+    start(&api, &control, &headers, new, V1_TIMEOUT).await
 }
 
 /// Start a sandbox. The timeout is 300 s unless it is given.
 #[utoipa::path(post, path = "/v2/sandboxes", request_body = NewSandbox,
     params(("Idempotency-Key" = Option<String>, Header)), responses((status = 201, body = Started)))]
-async fn create(State(api): Shared, headers: HeaderMap, Body(new): Body<NewSandbox>) -> Reply {
-    start(&api, &headers, new, V2_TIMEOUT).await
+async fn create(
+    State(api): Shared,
+    User(control): User,
+    headers: HeaderMap,
+    Body(new): Body<NewSandbox>,
+) -> Reply {
+    start(&api, &control, &headers, new, V2_TIMEOUT).await
 }
 
-async fn start(api: &Api, headers: &HeaderMap, new: NewSandbox, usual_timeout: u32) -> Reply {
+async fn start(
+    api: &Api,
+    control: &Control,
+    headers: &HeaderMap,
+    new: NewSandbox,
+    usual_timeout: u32,
+) -> Reply {
     if new.mcp.is_some() {
         // The SDKs' own words for a gateway that does not come up, which programs look for.
         let message = "Failed to start MCP gateway: `mcp` is not supported by aenv";
@@ -120,6 +143,7 @@ async fn start(api: &Api, headers: &HeaderMap, new: NewSandbox, usual_timeout: u
         env: new.env_vars.unwrap_or_default(),
         timeout_seconds: new.timeout.unwrap_or(usual_timeout),
         on_timeout,
+        on_fault: new.on_fault.unwrap_or_default(),
         auto_resume,
         retention_seconds: new.paused_retention_seconds,
         idle_seconds: new.idle_pause_seconds,
@@ -127,20 +151,27 @@ async fn start(api: &Api, headers: &HeaderMap, new: NewSandbox, usual_timeout: u
         ingress,
         ..Settings::default()
     };
-    let drive = |Drive { template, path, writable }| DriveRequest { template, path, writable };
+    let drive = |Drive { template, checkpoint, path, writable }| {
+        let source = match (template, checkpoint) {
+            (Some(template), None) => DriveSource::Template(template),
+            (None, Some(checkpoint)) => DriveSource::Checkpoint(checkpoint),
+            _ => return Err(ApiError::invalid("a drive has either `template` or `checkpoint`")),
+        };
+        Ok(DriveRequest { source, path, writable })
+    };
     let create = Create {
         template: new.template_id.unwrap_or_else(|| "base".into()),
         cpus: new.cpu_count,
         memory_mib: new.memory_mb,
         disk_mib: new.disk_size_mb,
-        drives: new.drives.into_iter().flatten().map(drive).collect(),
+        drives: new.drives.into_iter().flatten().map(drive).collect::<Result<_>>()?,
         settings,
         outbound,
         mounts: new.volume_mounts.into_iter().flatten().map(Into::into).collect(),
         idempotency_key: idempotency_key(headers)?,
     };
-    let sandbox = api.control.create(create).await?;
-    Ok((StatusCode::CREATED, Json(Started::of(api, &sandbox))))
+    let sandbox = control.create(create).await?;
+    Ok((StatusCode::CREATED, Audited(sandbox.id.to_string()), Json(Started::of(api, &sandbox))))
 }
 
 fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>> {

@@ -3,13 +3,12 @@
 use aenv_types::Time;
 use aenv_types::sandbox::{LogEntry, LogLevel};
 use axum::Json;
-use axum::extract::State;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
-use crate::Shared;
+use crate::auth::Reader;
 use crate::error::Result;
 use crate::extract::{Path, Query};
 use crate::router::Routes;
@@ -46,13 +45,13 @@ struct Metric {
 #[utoipa::path(get, path = "/sandboxes/{id}/metrics", params(("id" = String, Path), Period),
     responses((status = 200, body = Vec<Metric>)))]
 async fn metrics(
-    State(api): Shared,
+    Reader(control): Reader,
     Path(id): Path<String>,
     Query(period): Query<Period>,
 ) -> Result<Json<Vec<Metric>>> {
-    let cpu_count = api.control.sandbox(&id).await?.machine.cpus;
+    let cpu_count = control.sandbox(&id).await?.machine.cpus;
     let period = period.start.unwrap_or(0)..=period.end.unwrap_or(u64::MAX);
-    let samples = api.control.journal(&id, true).await?.samples.into_iter();
+    let samples = control.journal(&id, true).await?.samples.into_iter();
     let metrics = samples
         .filter(|sample| period.contains(&sample.at.timestamp().cast_unsigned()))
         .map(|sample| Metric {
@@ -108,11 +107,11 @@ struct Entry {
 #[utoipa::path(get, path = "/sandboxes/{id}/logs", params(("id" = String, Path), LogQuery),
     responses((status = 200, body = Logs)))]
 async fn logs(
-    State(api): Shared,
+    Reader(control): Reader,
     Path(id): Path<String>,
     Query(query): Query<LogQuery>,
 ) -> Result<Json<Logs>> {
-    let log = api.control.journal(&id, false).await?.log.into_iter();
+    let log = control.journal(&id, false).await?.log.into_iter();
     let log =
         log.filter(|entry| entry.at.timestamp_millis().cast_unsigned() >= query.start.unwrap_or(0));
     let shapes =

@@ -1,6 +1,10 @@
 //! What happens to a sandbox after its start.
 
-use aenv_control::{Keep, Kind, Resume};
+use std::sync::Arc;
+
+use aenv_control::{Control, Keep, Kind, Resume};
+use aenv_types::access::Need;
+use aenv_types::sandbox::Sandbox;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -9,13 +13,15 @@ use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::sandbox::{Detail, Started};
+use crate::auth::{Reader, User};
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Path};
+use crate::guard::Audited;
 use crate::router::Routes;
 use crate::{Api, Shared};
 
 pub(super) const V1_TIMEOUT: u32 = 15;
-pub(super) const V2_TIMEOUT: u32 = 300;
+pub(crate) const V2_TIMEOUT: u32 = 300;
 
 pub(super) fn routes() -> Routes {
     Routes::new()
@@ -32,16 +38,22 @@ pub(super) fn keep(memory: Option<bool>) -> Keep {
     if memory == Some(false) { Keep::Disk } else { Keep::Everything }
 }
 
-/// Describe a sandbox.
+/// Describe a sandbox. A read-only key gets neither its tokens nor the values of injected headers.
 #[utoipa::path(get, path = "/sandboxes/{id}", params(("id" = String, Path)), responses((status = 200, body = Detail)))]
-async fn get_sandbox(State(api): Shared, Path(id): Path<String>) -> Result<Json<Detail>> {
-    Ok(Json(Detail::of(&api, &*api.control.sandbox(&id).await?)))
+async fn get_sandbox(
+    State(api): Shared,
+    Reader(control): Reader,
+    Path(id): Path<String>,
+) -> Result<Json<Detail>> {
+    let sandbox = control.sandbox(&id).await?;
+    let detail = Detail::of(&api, &sandbox);
+    Ok(Json(if control.caller().may(Need::Use) { detail } else { detail.without_secrets() }))
 }
 
 /// Delete a sandbox, running or paused.
 #[utoipa::path(delete, path = "/sandboxes/{id}", params(("id" = String, Path)), responses((status = 204)))]
-async fn kill(State(api): Shared, Path(id): Path<String>) -> Result<StatusCode> {
-    api.control.kill(&id).await?;
+async fn kill(User(control): User, Path(id): Path<String>) -> Result<StatusCode> {
+    control.kill(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -64,10 +76,11 @@ type Connected = Result<(StatusCode, Json<Started>)>;
     responses((status = 200, description = "It was running", body = Started), (status = 201, description = "It was resumed", body = Started)))]
 async fn connect_v1(
     State(api): Shared,
+    User(control): User,
     Path(id): Path<String>,
     Body(request): Body<Connect>,
 ) -> Connected {
-    resume(&api, &id, request, V1_TIMEOUT).await
+    resume(&api, &control, &id, request, V1_TIMEOUT).await
 }
 
 /// Resume a sandbox if it is paused. The timeout is 300 s unless it is given.
@@ -75,20 +88,27 @@ async fn connect_v1(
     responses((status = 200, description = "It was running", body = Started), (status = 201, description = "It was resumed", body = Started)))]
 async fn connect(
     State(api): Shared,
+    User(control): User,
     Path(id): Path<String>,
     Body(request): Body<Connect>,
 ) -> Connected {
-    resume(&api, &id, request, V2_TIMEOUT).await
+    resume(&api, &control, &id, request, V2_TIMEOUT).await
 }
 
-async fn resume(api: &Api, id: &str, request: Connect, usual_timeout: u32) -> Connected {
+async fn resume(
+    api: &Api,
+    control: &Control,
+    id: &str,
+    request: Connect,
+    usual_timeout: u32,
+) -> Connected {
     let resume = Resume {
         timeout_seconds: request.timeout.unwrap_or(usual_timeout),
         reboot: request.memory == Some(false),
         cpus: request.cpu_count,
         memory_mib: request.memory_mb,
     };
-    let connected = api.control.connect(id, resume).await?;
+    let connected = control.connect(id, resume).await?;
     let status = if connected.resumed { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, Json(Started::of(api, &connected.sandbox))))
 }
@@ -105,12 +125,12 @@ struct Pause {
 /// Pause a sandbox. One that is paused already gives 409.
 #[utoipa::path(post, path = "/sandboxes/{id}/pause", params(("id" = String, Path)), request_body = Pause, responses((status = 204)))]
 async fn pause(
-    State(api): Shared,
+    User(control): User,
     Path(id): Path<String>,
     Body(request): Body<Pause>,
 ) -> Result<StatusCode> {
     let healthy = request.require_healthy_guest.unwrap_or(false);
-    match api.control.pause(&id, keep(request.memory), healthy).await {
+    match control.pause(&id, keep(request.memory), healthy).await {
         Ok(()) => Ok(StatusCode::NO_CONTENT),
         // The SDKs take any 409 here to mean that it is paused.
         Err(refusal) if refusal.kind == Kind::Unresponsive => {
@@ -130,9 +150,20 @@ struct Fork {
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-enum Forked {
+pub(crate) enum Forked {
     Sandbox(Started),
     Error(ApiError),
+}
+
+pub(crate) type Forks = (StatusCode, Audited, Json<Vec<Forked>>);
+
+pub(crate) fn forks(api: &Api, children: Vec<aenv_control::Result<Arc<Sandbox>>>) -> Forks {
+    let ids = Vec::from_iter(children.iter().flatten().map(|child| child.id.as_str())).join(" ");
+    let children = children.into_iter().map(|child| match child {
+        Ok(sandbox) => Forked::Sandbox(Started::of(api, &sandbox)),
+        Err(refusal) => Forked::Error(refusal.into()),
+    });
+    (StatusCode::CREATED, Audited(ids), Json(children.collect()))
 }
 
 /// Start copies of a sandbox, memory included, from one capture.
@@ -140,16 +171,13 @@ enum Forked {
     responses((status = 201, body = Vec<Forked>)))]
 async fn fork(
     State(api): Shared,
+    User(control): User,
     Path(id): Path<String>,
     Body(request): Body<Fork>,
-) -> Result<(StatusCode, Json<Vec<Forked>>)> {
+) -> Result<Forks> {
     let children =
-        api.control.fork(&id, request.count.unwrap_or(1), request.timeout.unwrap_or(V2_TIMEOUT));
-    let children = children.await?.into_iter().map(|child| match child {
-        Ok(sandbox) => Forked::Sandbox(Started::of(&api, &sandbox)),
-        Err(refusal) => Forked::Error(refusal.into()),
-    });
-    Ok((StatusCode::CREATED, Json(children.collect())))
+        control.fork(&id, request.count.unwrap_or(1), request.timeout.unwrap_or(V2_TIMEOUT));
+    Ok(forks(&api, children.await?))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -162,11 +190,11 @@ struct Timeout {
 /// Set when a running sandbox times out, sooner or later than before.
 #[utoipa::path(post, path = "/sandboxes/{id}/timeout", params(("id" = String, Path)), request_body = Timeout, responses((status = 204)))]
 async fn set_timeout(
-    State(api): Shared,
+    User(control): User,
     Path(id): Path<String>,
     Body(request): Body<Timeout>,
 ) -> Result<StatusCode> {
-    api.control.set_timeout(&id, request.timeout).await?;
+    control.set_timeout(&id, request.timeout).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -182,10 +210,10 @@ struct Retention {
 /// Set how long a sandbox may stay paused before it is deleted.
 #[utoipa::path(put, path = "/sandboxes/{id}/paused-retention", params(("id" = String, Path)), request_body = Retention, responses((status = 204)))]
 async fn set_retention(
-    State(api): Shared,
+    User(control): User,
     Path(id): Path<String>,
     Body(request): Body<Retention>,
 ) -> Result<StatusCode> {
-    api.control.set_retention(&id, request.paused_retention_seconds).await?;
+    control.set_retention(&id, request.paused_retention_seconds).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -2,21 +2,20 @@
 
 use aenv_control::{Listing, Order, PageRequest};
 use aenv_types::Time;
-use axum::extract::State;
 use axum::response::Response;
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::paging;
 use super::sandbox::Listed;
-use crate::Shared;
+use crate::auth::Browser;
 use crate::error::{ApiError, Result};
 use crate::extract::Query;
-use crate::router::Routes;
 
-pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(list_v1)).routes(routes!(list))
+pub(crate) fn routes<S: Clone + Send + Sync + 'static>() -> OpenApiRouter<S> {
+    OpenApiRouter::new().routes(routes!(list_v1)).routes(routes!(list))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -45,7 +44,7 @@ enum Direction {
 
 /// List sandboxes by when their current run began, newest first.
 #[utoipa::path(get, path = "/v2/sandboxes", params(Filter), responses((status = 200, body = Vec<Listed>)))]
-async fn list(State(api): Shared, Query(filter): Query<Filter>) -> Result<Response> {
+async fn list(Browser(records): Browser, Query(filter): Query<Filter>) -> Result<Response> {
     let order = if let Some(Direction::Asc) = filter.order {
         Order::OldestFirst
     } else {
@@ -58,7 +57,7 @@ async fn list(State(api): Shared, Query(filter): Query<Filter>) -> Result<Respon
         started_from: filter.started_after,
         metadata: metadata(filter.metadata.as_deref().unwrap_or_default())?,
     };
-    Ok(paging::reply(&api.control.sandboxes(listing, &page).await?, Listed::of))
+    Ok(paging::reply(&records.sandboxes(listing, &page).await?, Listed::of))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -70,10 +69,10 @@ struct FilterV1 {
 
 /// List all running sandboxes.
 #[utoipa::path(get, path = "/sandboxes", params(FilterV1), responses((status = 200, body = Vec<Listed>)))]
-async fn list_v1(State(api): Shared, Query(filter): Query<FilterV1>) -> Result<Response> {
+async fn list_v1(Browser(records): Browser, Query(filter): Query<FilterV1>) -> Result<Response> {
     let metadata = metadata(filter.metadata.as_deref().unwrap_or_default())?;
     let listing = Listing { running: Some(true), metadata, ..Listing::default() };
-    Ok(paging::reply(&api.control.sandboxes(listing, &PageRequest::ALL).await?, Listed::of))
+    Ok(paging::reply(&records.sandboxes(listing, &PageRequest::ALL).await?, Listed::of))
 }
 
 fn running(states: &str) -> Result<Option<bool>> {
@@ -94,7 +93,7 @@ fn running(states: &str) -> Result<Option<bool>> {
 
 /// The SDKs percent-encode each key and value, and then encode the pairs as a query string.
 /// Splitting before either decoding also keeps a `&` that another client encoded only once.
-fn metadata(query: &str) -> Result<Vec<(String, String)>> {
+pub(crate) fn metadata(query: &str) -> Result<Vec<(String, String)>> {
     let refusal =
         || ApiError::invalid("the metadata filter must be key=value pairs, joined with `&`");
     let decode = |text: &str| {

@@ -6,11 +6,11 @@ mod build_requests;
 mod builds;
 mod create;
 mod journal;
-mod lifecycle;
-mod list;
+pub(crate) mod lifecycle;
+pub(crate) mod list;
 mod network;
-mod paging;
-mod sandbox;
+pub(crate) mod paging;
+pub(crate) mod sandbox;
 mod secrets;
 mod snapshots;
 mod tags;
@@ -30,7 +30,6 @@ pub(crate) fn routes() -> Routes {
         create::routes,
         journal::routes,
         lifecycle::routes,
-        list::routes,
         network::routes,
         secrets::routes,
         snapshots::routes,

@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 
 use aenv_control::OutboundRequest;
 use aenv_types::sandbox::{Ingress, Settings};
-use axum::extract::State;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use crate::Shared;
+use crate::auth::User;
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Path};
 use crate::router::Routes;
@@ -37,6 +36,9 @@ pub(super) struct Network {
     dns_servers: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     rules: Option<BTreeMap<String, Vec<Rule>>>,
+    /// False closes the operator's package mirrors, which the other fields leave open.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    allow_mirrors: Option<bool>,
     /// Refused.
     #[serde(skip_serializing)]
     egress_proxy: Option<Value>,
@@ -62,6 +64,7 @@ struct NetworkUpdate {
     deny_out: Option<Vec<String>>,
     dns_servers: Option<Vec<String>>,
     rules: Option<BTreeMap<String, Vec<Rule>>>,
+    allow_mirrors: Option<bool>,
     /// Refused.
     egress_proxy: Option<Value>,
     #[serde(rename = "allow_internet_access")]
@@ -81,6 +84,7 @@ impl NetworkUpdate {
         };
         Ok(OutboundRequest {
             internet: self.allow_internet_access,
+            hides_mirrors: self.allow_mirrors == Some(false),
             allow: self.allow_out.unwrap_or_default(),
             deny: self.deny_out.unwrap_or_default(),
             dns_servers: self.dns_servers,
@@ -102,16 +106,27 @@ impl Network {
             https_ports: self.https_ports.unwrap_or_default(),
             hide_loopback: self.expose_localhost_ports == Some(false),
         };
-        let Self { allow_out, deny_out, dns_servers, rules, egress_proxy, .. } = self;
+        let Self { allow_out, deny_out, dns_servers, rules, allow_mirrors, egress_proxy, .. } =
+            self;
         let outbound = NetworkUpdate {
             allow_out,
             deny_out,
             dns_servers,
             rules,
+            allow_mirrors,
             egress_proxy,
             allow_internet_access,
         };
         Ok((ingress, outbound.into_request()?))
+    }
+
+    /// A header's value may be a secret itself, and not only name one.
+    pub fn without_values(mut self) -> Self {
+        let rules = self.rules.iter_mut().flat_map(BTreeMap::values_mut).flatten();
+        for transform in rules.filter_map(|rule| rule.transform.as_mut()) {
+            transform.headers.values_mut().for_each(String::clear);
+        }
+        self
     }
 
     pub fn of(Settings { ingress, outbound, .. }: &Settings) -> Self {
@@ -135,6 +150,7 @@ impl Network {
             deny_out: some(&outbound.deny),
             dns_servers: outbound.dns_servers.clone(),
             rules: Some(rules.collect()).filter(|rules: &BTreeMap<_, _>| !rules.is_empty()),
+            allow_mirrors: outbound.egress.hides_mirrors.then_some(false),
             egress_proxy: None,
         }
     }
@@ -144,10 +160,10 @@ impl Network {
 #[utoipa::path(put, path = "/sandboxes/{id}/network", params(("id" = String, Path)),
     request_body = NetworkUpdate, responses((status = 204)))]
 async fn update_network(
-    State(api): Shared,
+    User(control): User,
     Path(id): Path<String>,
     Body(update): Body<NetworkUpdate>,
 ) -> Result<StatusCode> {
-    api.control.set_outbound(&id, update.into_request()?).await?;
+    control.set_outbound(&id, update.into_request()?).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -9,7 +9,7 @@ use crate::error::{ApiError, Result};
 
 const MOST_ITEMS: u32 = 100;
 
-pub(super) fn request(
+pub(crate) fn request(
     limit: Option<u32>,
     token: Option<&str>,
     order: Order,
@@ -26,7 +26,7 @@ pub(super) fn request(
     Ok(PageRequest { order, after, limit })
 }
 
-pub(super) fn reply<T, U: Serialize>(page: &Page<T>, shape: impl Fn(&T) -> U) -> Response {
+pub(crate) fn reply<T, U: Serialize>(page: &Page<T>, shape: impl Fn(&T) -> U) -> Response {
     let next = page.next.as_ref().map(|next| [("x-next-token", next.to_string())]);
     (next, Json(page.items.iter().map(shape).collect::<Vec<_>>())).into_response()
 }

@@ -2,7 +2,7 @@
 
 use aenv_types::Time;
 use aenv_types::agent::ENVD_VERSION;
-use aenv_types::sandbox::{OnTimeout, Sandbox};
+use aenv_types::sandbox::{OnFault, OnTimeout, Sandbox};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -61,7 +61,7 @@ impl Access {
 /// What a client needs in order to use a sandbox.
 #[derive(Serialize, ToSchema)]
 #[schema(as = Sandbox)]
-pub(super) struct Started {
+pub(crate) struct Started {
     #[serde(flatten)]
     identity: Identity,
     #[serde(flatten)]
@@ -77,7 +77,7 @@ impl Started {
 #[derive(Serialize, ToSchema)]
 #[schema(as = ListedSandbox)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Listed {
+pub(crate) struct Listed {
     #[serde(flatten)]
     identity: Identity,
     /// `running` or `paused`.
@@ -96,6 +96,14 @@ pub(super) struct Listed {
     volume_mounts: Vec<VolumeMount>,
     /// It is running, but holds no memory until its next request.
     asleep: bool,
+    /// `end` or `restore`.
+    #[schema(value_type = String)]
+    on_fault: OnFault,
+    /// How often a fault has returned it to its last capture.
+    rollbacks: u32,
+    /// The id of the first sandbox that it descends from, or its own.
+    #[serde(rename = "treeID")]
+    tree_id: String,
     paused_retention_seconds: Option<u32>,
     #[schema(value_type = Option<String>, format = DateTime)]
     expires_at: Option<Time>,
@@ -114,6 +122,9 @@ impl Listed {
             metadata: sandbox.settings.metadata.clone(),
             volume_mounts: sandbox.settings.mounts.iter().map(VolumeMount::of).collect(),
             asleep: sandbox.is_asleep(),
+            on_fault: sandbox.settings.on_fault,
+            rollbacks: sandbox.rollbacks,
+            tree_id: sandbox.tree().to_string(),
             paused_retention_seconds: sandbox.settings.retention_seconds,
             expires_at: sandbox.expires_at(),
         }
@@ -145,6 +156,11 @@ struct Lifecycle {
 }
 
 impl Detail {
+    pub fn without_secrets(self) -> Self {
+        let access = Access { envd_access_token: None, traffic_access_token: None, ..self.access };
+        Self { access, network: self.network.without_values(), ..self }
+    }
+
     pub fn of(api: &Api, sandbox: &Sandbox) -> Self {
         let settings = &sandbox.settings;
         let on_timeout = if settings.on_timeout == OnTimeout::Kill { "kill" } else { "pause" };

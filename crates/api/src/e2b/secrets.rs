@@ -3,7 +3,6 @@
 use aenv_control::Order;
 use aenv_types::Time;
 use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
@@ -11,9 +10,10 @@ use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::{Strings, paging};
-use crate::Shared;
+use crate::auth::{Reader, User};
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Path, Query};
+use crate::guard::Audited;
 use crate::router::Routes;
 
 pub(super) fn routes() -> Routes {
@@ -73,9 +73,9 @@ struct NewSecret {
 /// Store a secret.
 #[utoipa::path(post, path = "/secrets", request_body = NewSecret, responses((status = 201, body = Secret)))]
 async fn create_secret(
-    State(api): Shared,
+    User(control): User,
     Body(new): Body<NewSecret>,
-) -> Result<(StatusCode, Json<Secret>)> {
+) -> Result<(StatusCode, Audited, Json<Secret>)> {
     if new.randomized_placeholder == Some(true) {
         return Err(ApiError::unsupported(
             "randomizedPlaceholder",
@@ -83,8 +83,8 @@ async fn create_secret(
         ));
     }
     let secret =
-        api.control.add_secret(&new.name, &new.value, &new.metadata.unwrap_or_default()).await?;
-    Ok((StatusCode::CREATED, Json(Secret::of(&secret))))
+        control.add_secret(&new.name, &new.value, &new.metadata.unwrap_or_default()).await?;
+    Ok((StatusCode::CREATED, Audited(secret.name.clone()), Json(Secret::of(&secret))))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -97,9 +97,9 @@ struct Paging {
 
 /// List secrets, newest first.
 #[utoipa::path(get, path = "/secrets", params(Paging), responses((status = 200, body = Vec<Secret>)))]
-async fn list_secrets(State(api): Shared, Query(query): Query<Paging>) -> Result<Response> {
+async fn list_secrets(Reader(control): Reader, Query(query): Query<Paging>) -> Result<Response> {
     let page = paging::request(query.limit, query.next_token.as_deref(), Order::NewestFirst)?;
-    Ok(paging::reply(&api.control.secrets(&page).await?, Secret::of))
+    Ok(paging::reply(&control.secrets(&page).await?, Secret::of))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -112,11 +112,11 @@ struct Shown {
 /// Describe a secret, given by its id or its name.
 #[utoipa::path(get, path = "/secrets/{id}", params(("id" = String, Path), Shown), responses((status = 200, body = Secret)))]
 async fn get_secret(
-    State(api): Shared,
+    Reader(control): Reader,
     Path(id): Path<String>,
     Query(shown): Query<Shown>,
 ) -> Result<Json<Secret>> {
-    let mut secret = Secret::of(&api.control.secret(&id).await?);
+    let mut secret = Secret::of(&control.secret(&id).await?);
     if shown.include_placeholder == Some(false) {
         secret.placeholder = None;
     }
@@ -135,18 +135,18 @@ struct SecretUpdate {
 #[utoipa::path(post, path = "/secrets/{id}", params(("id" = String, Path)), request_body = SecretUpdate,
     responses((status = 200, body = Secret)))]
 async fn update_secret(
-    State(api): Shared,
+    User(control): User,
     Path(id): Path<String>,
     Body(update): Body<SecretUpdate>,
 ) -> Result<Json<Secret>> {
     Ok(Json(Secret::of(
-        &api.control.update_secret(&id, &update.value, update.metadata.as_ref()).await?,
+        &control.update_secret(&id, &update.value, update.metadata.as_ref()).await?,
     )))
 }
 
 /// Delete a secret.
 #[utoipa::path(delete, path = "/secrets/{id}", params(("id" = String, Path)), responses((status = 204)))]
-async fn delete_secret(State(api): Shared, Path(id): Path<String>) -> Result<StatusCode> {
-    api.control.delete_secret(&id).await?;
+async fn delete_secret(User(control): User, Path(id): Path<String>) -> Result<StatusCode> {
+    control.delete_secret(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -3,7 +3,6 @@
 use aenv_control::{Build, Order, full_name};
 use aenv_types::Time;
 use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
@@ -11,9 +10,10 @@ use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::{lifecycle, paging};
-use crate::Shared;
+use crate::auth::{Reader, User};
 use crate::error::Result;
 use crate::extract::{Body, Path, Query};
+use crate::guard::Audited;
 use crate::router::Routes;
 
 pub(super) fn routes() -> Routes {
@@ -63,12 +63,12 @@ struct NewSnapshot {
 #[utoipa::path(post, path = "/sandboxes/{id}/snapshots", params(("id" = String, Path)), request_body = NewSnapshot,
     responses((status = 201, body = Snapshot)))]
 async fn create_snapshot(
-    State(api): Shared,
+    User(control): User,
     Path(id): Path<String>,
     Body(new): Body<NewSnapshot>,
-) -> Result<(StatusCode, Json<Snapshot>)> {
-    let build = api.control.snapshot(&id, new.name.as_deref(), lifecycle::keep(new.memory)).await?;
-    Ok((StatusCode::CREATED, Json(Snapshot::of(&build))))
+) -> Result<(StatusCode, Audited, Json<Snapshot>)> {
+    let build = control.snapshot(&id, new.name.as_deref(), lifecycle::keep(new.memory)).await?;
+    Ok((StatusCode::CREATED, Audited(full_name(&build)), Json(Snapshot::of(&build))))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -84,9 +84,8 @@ struct Filter {
 
 /// List snapshots, newest first.
 #[utoipa::path(get, path = "/snapshots", params(Filter), responses((status = 200, body = Vec<Snapshot>)))]
-async fn list_snapshots(State(api): Shared, Query(filter): Query<Filter>) -> Result<Response> {
+async fn list_snapshots(Reader(control): Reader, Query(filter): Query<Filter>) -> Result<Response> {
     let page = paging::request(filter.limit, filter.next_token.as_deref(), Order::NewestFirst)?;
-    let snapshots =
-        api.control.snapshots(filter.sandbox_id.as_deref(), filter.name.as_deref(), &page);
+    let snapshots = control.snapshots(filter.sandbox_id.as_deref(), filter.name.as_deref(), &page);
     Ok(paging::reply(&snapshots.await?, Snapshot::of))
 }

@@ -3,15 +3,15 @@
 use aenv_control::builds;
 use aenv_types::Time;
 use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use crate::Shared;
+use crate::auth::{Reader, User};
 use crate::error::Result;
 use crate::extract::{Body, Path};
+use crate::guard::Audited;
 use crate::router::Routes;
 
 pub(super) fn routes() -> Routes {
@@ -36,11 +36,15 @@ struct AssignedTags {
 /// Point tags at a build.
 #[utoipa::path(post, path = "/templates/tags", request_body = NewTags, responses((status = 201, body = AssignedTags)))]
 async fn assign_tags(
-    State(api): Shared,
+    User(control): User,
     Body(new): Body<NewTags>,
-) -> Result<(StatusCode, Json<AssignedTags>)> {
-    let (build, tags) = api.control.add_tags(&new.target, &new.tags).await?;
-    Ok((StatusCode::CREATED, Json(AssignedTags { build_id: build.into(), tags })))
+) -> Result<(StatusCode, Audited, Json<AssignedTags>)> {
+    let (build, tags) = control.add_tags(&new.target, &new.tags).await?;
+    Ok((
+        StatusCode::CREATED,
+        Audited(new.target),
+        Json(AssignedTags { build_id: build.into(), tags }),
+    ))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -52,9 +56,12 @@ struct OldTags {
 
 /// Remove tags. A build goes with its last tag, and a template with its last build.
 #[utoipa::path(delete, path = "/templates/tags", request_body = OldTags, responses((status = 204)))]
-async fn remove_tags(State(api): Shared, Body(old): Body<OldTags>) -> Result<StatusCode> {
-    api.control.remove_tags(&old.name, &old.tags).await?;
-    Ok(StatusCode::NO_CONTENT)
+async fn remove_tags(
+    User(control): User,
+    Body(old): Body<OldTags>,
+) -> Result<(StatusCode, Audited, ())> {
+    control.remove_tags(&old.name, &old.tags).await?;
+    Ok((StatusCode::NO_CONTENT, Audited(old.name), ()))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -69,11 +76,11 @@ struct Tag {
 
 /// List a template's tags, with the new ones of builds under way.
 #[utoipa::path(get, path = "/templates/{id}/tags", params(("id" = String, Path)), responses((status = 200, body = Vec<Tag>)))]
-async fn list_tags(State(api): Shared, Path(id): Path<String>) -> Result<Json<Vec<Tag>>> {
+async fn list_tags(Reader(control): Reader, Path(id): Path<String>) -> Result<Json<Vec<Tag>>> {
     let tag = |builds::Tag { name, build, created_at }| Tag {
         tag: name,
         build_id: build.into(),
         created_at,
     };
-    Ok(Json(api.control.tags(&id).await?.into_iter().map(tag).collect()))
+    Ok(Json(control.tags(&id).await?.into_iter().map(tag).collect()))
 }

@@ -6,7 +6,6 @@ use aenv_control::builds::Summary;
 use aenv_control::{Order, qualified_name};
 use aenv_types::Time;
 use axum::Json;
-use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -15,8 +14,8 @@ use utoipa_axum::routes;
 use super::builds::status_of;
 use super::paging;
 use super::templates::Template;
-use crate::Shared;
-use crate::error::{ApiError, Result};
+use crate::auth::{Reader, User};
+use crate::error::Result;
 use crate::extract::{Body, Path, Query};
 use crate::router::Routes;
 
@@ -56,8 +55,11 @@ struct Paged {
 
 /// List templates a page at a time, newest first.
 #[utoipa::path(get, path = "/v2/templates", params(Paged), responses((status = 200, body = Vec<Template>)))]
-async fn page_of_templates(State(api): Shared, Query(paged): Query<Paged>) -> Result<Response> {
-    let templates = api.control.templates().await?;
+async fn page_of_templates(
+    Reader(control): Reader,
+    Query(paged): Query<Paged>,
+) -> Result<Response> {
+    let templates = control.templates().await?;
     let items = templates.iter().filter_map(|builds| {
         let newest = builds.first()?;
         Some((newest.template_created_at, newest.template.to_string(), Template::of(builds)?))
@@ -112,13 +114,13 @@ struct TemplateDetail {
 /// Describe a template that has been built.
 #[utoipa::path(get, path = "/v2/templates/{id}", params(("id" = String, Path)), responses((status = 200, body = TemplateDetail)))]
 async fn describe_template(
-    State(api): Shared,
+    Reader(control): Reader,
     Path(id): Path<String>,
 ) -> Result<Json<TemplateDetail>> {
-    let Some(template) = Template::of(&api.control.tagged_builds(&id).await?) else {
-        return Err(api.control.unknown_template(&id).await.into());
+    let Some(template) = Template::of(&control.tagged_builds(&id).await?) else {
+        return Err(control.unknown_template(&id).await.into());
     };
-    let mut history = api.control.history(&id).await?.into_iter();
+    let mut history = control.history(&id).await?.into_iter();
     let default_build = history.find(|build| build.tags.iter().any(|tag| tag == "default"));
     Ok(Json(TemplateDetail {
         template,
@@ -130,7 +132,7 @@ async fn describe_template(
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct TemplateUpdate {
-    /// True is refused.
+    /// Whether every team may start it.
     public: Option<bool>,
 }
 
@@ -139,26 +141,16 @@ struct TemplateNames {
     names: Vec<String>,
 }
 
-/// Keep a template private, which every template is.
+/// Share a template with every team, or stop sharing it. Only an admin may.
 #[utoipa::path(patch, path = "/v2/templates/{id}", params(("id" = String, Path)), request_body = TemplateUpdate,
     responses((status = 200, body = TemplateNames)))]
 async fn update_template(
-    State(api): Shared,
+    User(control): User,
     Path(id): Path<String>,
     Body(update): Body<TemplateUpdate>,
 ) -> Result<Json<TemplateNames>> {
-    if update.public == Some(true) {
-        return Err(ApiError::unsupported(
-            "public",
-            "whoever has the server's key can use every template",
-        ));
-    }
-    match api.control.template(&id).await? {
-        Some(build) => {
-            Ok(Json(TemplateNames { names: qualified_name(&build).into_iter().collect() }))
-        }
-        None => Err(api.control.unknown_template(&id).await.into()),
-    }
+    let build = control.share(&id, update.public).await?;
+    Ok(Json(TemplateNames { names: qualified_name(&build).into_iter().collect() }))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -176,18 +168,17 @@ struct BuildFilter {
 #[utoipa::path(get, path = "/templates/{id}/builds", params(("id" = String, Path), BuildFilter),
     responses((status = 200, body = Vec<TemplateBuild>)))]
 async fn list_builds(
-    State(api): Shared,
+    Reader(control): Reader,
     Path(id): Path<String>,
     Query(filter): Query<BuildFilter>,
 ) -> Result<Response> {
     let allows = |list: &Option<String>, has: &dyn Fn(&str) -> bool| {
         list.as_ref().is_none_or(|list| list.is_empty() || list.to_lowercase().split(',').any(has))
     };
-    let builds =
-        api.control.history(&id).await?.into_iter().map(TemplateBuild::of).filter(|build| {
-            allows(&filter.statuses, &|status| build.status == status)
-                && allows(&filter.tags, &|tag| build.tags.iter().any(|own| own == tag))
-        });
+    let builds = control.history(&id).await?.into_iter().map(TemplateBuild::of).filter(|build| {
+        allows(&filter.statuses, &|status| build.status == status)
+            && allows(&filter.tags, &|tag| build.tags.iter().any(|own| own == tag))
+    });
     let items = builds.map(|build| (build.created_at, build.build_id.clone(), build));
     page(items.collect(), filter.limit, filter.next_token.as_deref())
 }

@@ -4,13 +4,12 @@ use aenv_control::{Build, qualified_name};
 use aenv_types::Time;
 use aenv_types::agent::ENVD_VERSION;
 use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use crate::Shared;
+use crate::auth::{Reader, User};
 use crate::error::{ApiError, Result};
 use crate::extract::Path;
 use crate::router::Routes;
@@ -67,7 +66,7 @@ impl Template {
             cpu_count: machine.cpus,
             memory_mb: machine.memory_mib,
             disk_size_mb: machine.disk_mib,
-            public: false,
+            public: newest.shared,
             created_at: newest.template_created_at,
             updated_at: newest.created_at,
             created_by: None,
@@ -83,18 +82,16 @@ impl Template {
     }
 }
 
-/// List the templates that were made from images, newest first.
+/// List the team's templates that were made from images, and the shared ones, newest first.
 #[utoipa::path(get, path = "/templates", responses((status = 200, body = Vec<Template>)))]
-async fn list_templates(State(api): Shared) -> Result<Json<Vec<Template>>> {
-    Ok(Json(
-        api.control.templates().await?.iter().filter_map(|builds| Template::of(builds)).collect(),
-    ))
+async fn list_templates(Reader(control): Reader) -> Result<Json<Vec<Template>>> {
+    Ok(Json(control.templates().await?.iter().filter_map(|builds| Template::of(builds)).collect()))
 }
 
 /// Delete a template or a snapshot, or with `:tag` one tag of it. Its sandboxes run on.
 #[utoipa::path(delete, path = "/templates/{id}", params(("id" = String, Path)), responses((status = 204)))]
-async fn delete_template(State(api): Shared, Path(id): Path<String>) -> Result<StatusCode> {
-    api.control.delete_template(&id).await?;
+async fn delete_template(User(control): User, Path(id): Path<String>) -> Result<StatusCode> {
+    control.delete_template(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -107,9 +104,10 @@ struct Alias {
 
 /// Find a template by its name.
 #[utoipa::path(get, path = "/templates/aliases/{name}", params(("name" = String, Path)), responses((status = 200, body = Alias)))]
-async fn find_alias(State(api): Shared, Path(name): Path<String>) -> Result<Json<Alias>> {
+async fn find_alias(Reader(control): Reader, Path(name): Path<String>) -> Result<Json<Alias>> {
     let missing =
         || ApiError::new(StatusCode::NOT_FOUND, format!("the template `{name}` does not exist"));
-    let template = api.control.template_id(&name).await?.ok_or_else(missing)?;
-    Ok(Json(Alias { template_id: template.into(), public: false }))
+    let template = control.template_id(&name).await?.ok_or_else(missing)?;
+    let public = control.template(&name).await?.is_some_and(|build| build.shared);
+    Ok(Json(Alias { template_id: template.into(), public }))
 }

@@ -2,38 +2,61 @@
 
 use std::io;
 
+use aenv_control::Control;
+use aenv_control::access::Gate;
+use aenv_types::access::{Caller, Key, KeyHash};
 use aenv_types::build::MOST_CONTEXT_BYTES;
-use aenv_types::now;
+use aenv_types::{Team, now};
 use axum::Json;
 use axum::extract::{Request, State};
+use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use futures_util::TryStreamExt;
+use hmac::{Hmac, KeyInit, Mac};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
+use sha2::Sha256;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
+use crate::auth::User;
 use crate::error::{ApiError, Result};
-use crate::extract::{Path, Query};
+use crate::extract::{Path, declared_length};
 use crate::router::Routes;
 use crate::{Api, Shared, auth};
 
 const VALID_SECONDS: i64 = 3600;
+const SIGNED_PATH: &str = "/aenv/v1/uploads/";
 
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(find_files))
+    Routes::new().routes(routes!(find_files)).routes(routes!(upload_files))
 }
 
-pub(crate) fn open_routes() -> Routes {
-    Routes::new().routes(routes!(upload_files))
+pub(crate) fn is_signed_route(path: &str) -> bool {
+    path.starts_with(SIGNED_PATH)
 }
 
-/// The key is hashed in twice, so that a signature cannot be extended.
-fn signature(api: &Api, hash: &str, expires: i64) -> String {
-    let keyed = || Sha256::new_with_prefix(&api.key.0);
-    let inner = keyed().chain_update(format!(" upload {hash} {expires}")).finalize();
-    keyed().chain_update(inner).finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+/// It is made with the hash of the key that asked, so any gateway can check it, and it is revoked
+/// with that key.
+fn signature(key: &KeyHash, team: &str, hash: &str, expires: i64) -> String {
+    let mac = Hmac::<Sha256>::new_from_slice(key.0.as_bytes()).expect("any length will do");
+    hex::encode(mac.chain_update(format!("upload {team} {hash} {expires}")).finalize().into_bytes())
+}
+
+/// The key that got this URL, and the team that it got it for.
+pub(crate) async fn signer(gate: &Gate, head: &Parts) -> Result<(KeyHash, Key, Team)> {
+    let wrong = || {
+        ApiError::new(StatusCode::UNAUTHORIZED, "the upload's signature is wrong or has expired")
+    };
+    let signed = axum::extract::Query::<Signed>::try_from_uri(&head.uri).map_err(|_| wrong())?;
+    let (id, team) = signed.key.parse().ok().zip(signed.team.parse().ok()).ok_or_else(wrong)?;
+    let (secret, key) = gate.key_with_id(&id).await?.ok_or_else(wrong)?;
+    let hash = head.uri.path().strip_prefix(SIGNED_PATH).unwrap_or_default();
+    let genuine = signature(&secret, &signed.team, hash, signed.expires);
+    if !auth::same(signed.signature.as_bytes(), &genuine) || signed.expires < now().timestamp() {
+        return Err(wrong());
+    }
+    Ok((secret, key, team))
 }
 
 /// The server as this client reaches it.
@@ -62,21 +85,28 @@ struct UploadLink {
     responses((status = 201, body = UploadLink)))]
 async fn find_files(
     State(api): Shared,
+    User(control): User,
     Path((_template, hash)): Path<(String, String)>,
     request: Request,
 ) -> Result<(StatusCode, Json<UploadLink>)> {
-    let present = api.control.has_upload(&hash)?;
+    let present = control.has_upload(&hash).await?;
     let expires = now().timestamp() + VALID_SECONDS;
-    let (origin, signature) = (origin(&api, &request)?, signature(&api, &hash, expires));
-    let url = format!("{origin}/aenv/v1/uploads/{hash}?expires={expires}&signature={signature}");
+    let (Caller { team, key, hash: secret, .. }, origin) =
+        (control.caller(), origin(&api, &request)?);
+    let signature = signature(secret, team.as_str(), &hash, expires);
+    let url = format!(
+        "{origin}{SIGNED_PATH}{hash}?team={team}&key={key}&expires={expires}&signature={signature}"
+    );
     Ok((StatusCode::CREATED, Json(UploadLink { present, url })))
 }
 
-/// A URL that lacks these is unsigned, not malformed.
-#[derive(Default, Deserialize, IntoParams)]
+#[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-#[serde(default, deny_unknown_fields)]
+#[serde(deny_unknown_fields)]
 struct Signed {
+    team: String,
+    /// The id of the key that got the URL.
+    key: String,
     expires: i64,
     signature: String,
 }
@@ -85,29 +115,19 @@ struct Signed {
 #[utoipa::path(put, path = "/aenv/v1/uploads/{hash}", security(()), params(("hash" = String, Path), Signed),
     request_body(content = String, content_type = "application/x-tar"), responses((status = 200)))]
 async fn upload_files(
-    State(api): Shared,
+    User(control): User,
     Path(hash): Path<String>,
-    Query(signed): Query<Signed>,
     request: Request,
 ) -> Result<()> {
-    let genuine = auth::same(signed.signature.as_bytes(), &signature(&api, &hash, signed.expires));
-    if !genuine || signed.expires < now().timestamp() {
-        return Err(ApiError::new(
-            StatusCode::UNAUTHORIZED,
-            "the upload's signature is wrong or has expired",
-        ));
-    }
-    receive(&api, &hash, request).await
+    receive(&control, &hash, request).await
 }
 
-pub(crate) async fn receive(api: &Api, digest: &str, request: Request) -> Result<()> {
-    let length = request.headers().get(header::CONTENT_LENGTH);
-    let length = length.and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
-    if length.is_some_and(|length| length > MOST_CONTEXT_BYTES) {
+pub(crate) async fn receive(control: &Control, digest: &str, request: Request) -> Result<()> {
+    if declared_length(&request).is_some_and(|length| length > MOST_CONTEXT_BYTES) {
         let message =
             format!("cannot take the context: it is over {} GiB", MOST_CONTEXT_BYTES >> 30);
         return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
     }
     let body = request.into_body().into_data_stream().map_err(io::Error::other);
-    Ok(api.control.upload(digest, SyncIoBridge::new(StreamReader::new(body))).await?)
+    Ok(control.upload(digest, SyncIoBridge::new(StreamReader::new(body))).await?)
 }

@@ -9,8 +9,10 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
+use crate::auth::{Reader, User};
 use crate::error::Result;
 use crate::extract::{Body, Path};
+use crate::guard::Audited;
 use crate::router::Routes;
 use crate::{Api, Shared};
 
@@ -59,7 +61,7 @@ struct VolumeAndToken {
 }
 
 impl VolumeAndToken {
-    fn of(api: &Api, aenv_control::Volume { id, name, token }: aenv_control::Volume) -> Self {
+    fn of(api: &Api, aenv_control::Volume { id, name, token, .. }: aenv_control::Volume) -> Self {
         let volume = Volume { volume_id: id.into(), name };
         Self { volume, token, domain: api.info.domain.clone() }
     }
@@ -76,29 +78,38 @@ struct NewVolume {
     responses((status = 201, body = VolumeAndToken)))]
 async fn create_volume(
     State(api): Shared,
+    User(control): User,
     Body(new): Body<NewVolume>,
-) -> Result<(StatusCode, Json<VolumeAndToken>)> {
-    let volume = api.control.add_volume(new.name).await?;
-    Ok((StatusCode::CREATED, Json(VolumeAndToken::of(&api, volume))))
+) -> Result<(StatusCode, Audited, Json<VolumeAndToken>)> {
+    let volume = control.add_volume(new.name).await?;
+    Ok((
+        StatusCode::CREATED,
+        Audited(volume.id.to_string()),
+        Json(VolumeAndToken::of(&api, volume)),
+    ))
 }
 
 /// List volumes, by name.
 #[utoipa::path(get, path = "/volumes", responses((status = 200, body = Vec<Volume>)))]
-async fn list_volumes(State(api): Shared) -> Result<Json<Vec<Volume>>> {
-    let volumes = api.control.volumes().await?.into_iter();
+async fn list_volumes(Reader(control): Reader) -> Result<Json<Vec<Volume>>> {
+    let volumes = control.volumes().await?.into_iter();
     Ok(Json(volumes.map(|v| Volume { volume_id: v.id.into(), name: v.name }).collect()))
 }
 
-/// Describe a volume, with its token.
+/// Describe a volume, with its token, which a read-only key may not have.
 #[utoipa::path(get, path = "/volumes/{id}", params(("id" = String, Path)),
     responses((status = 200, body = VolumeAndToken)))]
-async fn get_volume(State(api): Shared, Path(id): Path<String>) -> Result<Json<VolumeAndToken>> {
-    Ok(Json(VolumeAndToken::of(&api, api.control.volume(&id).await?)))
+async fn get_volume(
+    State(api): Shared,
+    User(control): User,
+    Path(id): Path<String>,
+) -> Result<Json<VolumeAndToken>> {
+    Ok(Json(VolumeAndToken::of(&api, control.volume(&id).await?)))
 }
 
 /// Delete a volume and its files, unless a running or paused sandbox mounts it.
 #[utoipa::path(delete, path = "/volumes/{id}", params(("id" = String, Path)), responses((status = 204)))]
-async fn delete_volume(State(api): Shared, Path(id): Path<String>) -> Result<StatusCode> {
-    api.control.delete_volume(&id).await?;
+async fn delete_volume(User(control): User, Path(id): Path<String>) -> Result<StatusCode> {
+    control.delete_volume(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -2,16 +2,17 @@
 
 use aenv_types::build::{BuildRequest, Progress, Started};
 use axum::Json;
-use axum::extract::{Request, State};
+use axum::extract::Request;
 use axum::http::StatusCode;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 
-use crate::Shared;
+use crate::auth::{Reader, User};
 use crate::e2b::uploads;
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Path, Query};
+use crate::guard::Audited;
 use crate::router::Routes;
 
 const MOST_LINES: u32 = 1000;
@@ -25,33 +26,33 @@ pub(super) fn routes() -> Routes {
 
 /// Whether the server has a build context. Asking keeps it for another hour.
 #[utoipa::path(get, path = "/aenv/v1/contexts/{digest}", params(("digest" = String, Path)), responses((status = 204)))]
-async fn find_context(State(api): Shared, Path(digest): Path<String>) -> Result<StatusCode> {
+async fn find_context(Reader(control): Reader, Path(digest): Path<String>) -> Result<StatusCode> {
     let missing = || ApiError::new(StatusCode::NOT_FOUND, "the server does not have that context");
-    api.control.has_upload(&digest)?.then_some(StatusCode::NO_CONTENT).ok_or_else(missing)
+    control.has_upload(&digest).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(missing)
 }
 
 /// Send a build context as a tar, compressed or not, under a digest of its files.
 #[utoipa::path(put, path = "/aenv/v1/contexts/{digest}", params(("digest" = String, Path)),
     request_body(content = String, content_type = "application/x-tar"), responses((status = 204)))]
 async fn send_context(
-    State(api): Shared,
+    User(control): User,
     Path(digest): Path<String>,
     request: Request,
 ) -> Result<StatusCode> {
-    uploads::receive(&api, &digest, request).await.map(|()| StatusCode::NO_CONTENT)
+    uploads::receive(&control, &digest, request).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Start a build from a Dockerfile.
 ///
-/// The body has `name` and `dockerfile`, and may have `context`, `args`, `target`, `no_cache`,
+/// The body has `name` and `dockerfile`, and may have `context`, `ignore`, `args`, `target`, `no_cache`,
 /// `secrets` (lists of bytes by id), `logins` (by host), `cpus`, `memory_mib`, `start_command`,
 /// `ready_command`, `lazy` and `source`. The reply has `template` and `build`.
 #[utoipa::path(post, path = "/aenv/v1/builds", request_body = Object, responses((status = 202, body = Object)))]
 async fn build(
-    State(api): Shared,
+    User(control): User,
     Body(request): Body<BuildRequest>,
-) -> Result<(StatusCode, Json<Started>)> {
-    Ok((StatusCode::ACCEPTED, Json(api.control.build(request).await?)))
+) -> Result<(StatusCode, Audited, Json<Started>)> {
+    Ok((StatusCode::ACCEPTED, Audited(request.name.clone()), Json(control.build(request).await?)))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -65,18 +66,16 @@ struct Following {
 /// Wait up to 50 s for a build's news: its `state` and more `lines` of its log.
 #[utoipa::path(get, path = "/aenv/v1/builds/{id}", params(("id" = String, Path), Following), responses((status = 200, body = Object)))]
 async fn follow_build(
-    State(api): Shared,
+    Reader(control): Reader,
     Path(id): Path<String>,
     Query(following): Query<Following>,
 ) -> Result<Json<Progress>> {
-    Ok(Json(
-        api.control.build_progress(&id, (following.from.unwrap_or(0), MOST_LINES), true).await?.1,
-    ))
+    Ok(Json(control.build_progress(&id, (following.from.unwrap_or(0), MOST_LINES), true).await?.1))
 }
 
 /// Cancel a build of either kind, unless it has ended.
 #[utoipa::path(delete, path = "/aenv/v1/builds/{id}", params(("id" = String, Path)), responses((status = 204)))]
-async fn cancel_build(State(api): Shared, Path(id): Path<String>) -> Result<StatusCode> {
-    api.control.cancel_build(&id).await?;
+async fn cancel_build(User(control): User, Path(id): Path<String>) -> Result<StatusCode> {
+    control.cancel_build(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -3,7 +3,6 @@
 use std::convert::Infallible;
 
 use aenv_types::pull::{PullRequest, PushRequest};
-use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
@@ -11,9 +10,10 @@ use serde_json::json;
 use tokio::sync::mpsc;
 use utoipa_axum::routes;
 
-use crate::Shared;
+use crate::auth::User;
 use crate::error::Result;
 use crate::extract::Body;
+use crate::guard::Audited;
 use crate::router::Routes;
 
 pub(super) fn routes() -> Routes {
@@ -27,8 +27,9 @@ pub(super) fn routes() -> Routes {
 /// Each line of the reply is an event; the last is `done` or `failed`.
 #[utoipa::path(post, path = "/aenv/v1/pulls", request_body = Object,
     responses((status = 200, body = String, content_type = "application/x-ndjson")))]
-async fn pull(State(api): Shared, Body(request): Body<PullRequest>) -> Result<Response> {
-    Ok(lines(api.control.pull(request).await?))
+async fn pull(User(control): User, Body(request): Body<PullRequest>) -> Result<Response> {
+    let audited = Audited(format!("{} from {}", request.name, request.image));
+    Ok((audited, lines(control.pull(request).await?)).into_response())
 }
 
 /// Write a template or a snapshot to a registry, as an overlaybd image.
@@ -37,8 +38,9 @@ async fn pull(State(api): Shared, Body(request): Body<PullRequest>) -> Result<Re
 /// Each line of the reply is an event; the last is `done` or `failed`.
 #[utoipa::path(post, path = "/aenv/v1/pushes", request_body = Object,
     responses((status = 200, body = String, content_type = "application/x-ndjson")))]
-async fn push(State(api): Shared, Body(request): Body<PushRequest>) -> Result<Response> {
-    Ok(lines(api.control.push(request).await?))
+async fn push(User(control): User, Body(request): Body<PushRequest>) -> Result<Response> {
+    let audited = Audited(format!("{} to {}", request.template, request.image));
+    Ok((audited, lines(control.push(request).await?)).into_response())
 }
 
 fn lines(mut events: mpsc::Receiver<impl Serialize + Send + 'static>) -> Response {

@@ -1,9 +1,17 @@
 //! aenv's own routes.
 
+pub(crate) mod access;
 mod builds;
+mod checkpoints;
+mod copies;
+pub(crate) mod ends;
+mod history;
 mod images;
-mod node;
+pub(crate) mod node;
+pub(crate) mod nodes;
+mod runs;
 mod storage;
+pub(crate) mod trees;
 
 use aenv_control::RouteError;
 use aenv_types::server::ServerInfo;
@@ -15,6 +23,7 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use utoipa_axum::routes;
 
+use crate::auth::{Reader, User};
 use crate::error::{ApiError, Result};
 use crate::extract::Path;
 use crate::router::Routes;
@@ -25,6 +34,10 @@ pub(crate) fn routes() -> Routes {
         .routes(routes!(server))
         .routes(routes!(port))
         .merge(builds::routes())
+        .merge(checkpoints::routes())
+        .merge(copies::routes())
+        .merge(history::routes())
+        .merge(runs::routes())
         .merge(images::routes())
         .merge(node::routes())
         .merge(storage::routes())
@@ -38,7 +51,7 @@ pub(crate) async fn health() -> Json<Value> {
 
 /// The server's version, runtime and domain.
 #[utoipa::path(get, path = "/aenv/v1/server", responses((status = 200, body = Object)))]
-async fn server(State(api): Shared) -> Json<ServerInfo> {
+async fn server(State(api): Shared, _: Reader) -> Json<ServerInfo> {
     Json(api.info.clone())
 }
 
@@ -48,7 +61,7 @@ async fn server(State(api): Shared) -> Json<ServerInfo> {
 #[utoipa::path(get, path = "/aenv/v1/sandboxes/{id}/ports/{port}",
     params(("id" = String, Path), ("port" = u16, Path)), responses((status = 101)))]
 async fn port(
-    State(api): Shared,
+    User(control): User,
     Path((id, port)): Path<(String, u16)>,
     request: Request,
 ) -> Result<Response> {
@@ -58,14 +71,14 @@ async fn port(
     if [0, agent::PORT].contains(&port) {
         return Err(ApiError::invalid(format!("port {port} cannot be forwarded")));
     }
-    let live = api.control.wake(&id).await?;
+    let live = control.wake(&id).await?;
     let guest = live.route.dial(port, true).await.map_err(|error: RouteError| {
         ApiError::new(
             StatusCode::BAD_GATEWAY,
             format!("cannot reach port {port} of sandbox {id}: {}", causes(&error)),
         )
     })?;
-    proxy::splice(hyper::upgrade::on(request), async { Ok(guest) }, &live.route);
+    proxy::splice(hyper::upgrade::on(request), async { Ok(guest) }, live.route.ended());
     Ok((
         StatusCode::SWITCHING_PROTOCOLS,
         [(header::CONNECTION, "upgrade"), (header::UPGRADE, "tcp")],

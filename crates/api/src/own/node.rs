@@ -2,17 +2,16 @@
 
 use aenv_types::server::{NodeStatus, PoolSize};
 use axum::Json;
-use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use utoipa_axum::routes;
 
-use crate::Shared;
+use crate::auth::{Admin, Watcher};
 use crate::error::Result;
 use crate::extract::{Body, Path};
 use crate::router::Routes;
 
-const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+pub(crate) const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub(super) fn routes() -> Routes {
     Routes::new().routes(routes!(status)).routes(routes!(set_pool)).routes(routes!(metrics))
@@ -20,8 +19,8 @@ pub(super) fn routes() -> Routes {
 
 /// What the node's memory is spent on.
 #[utoipa::path(get, path = "/aenv/v1/node", responses((status = 200, body = Object)))]
-async fn status(State(api): Shared) -> Json<NodeStatus> {
-    Json(api.control.node_status())
+async fn status(Admin(control): Admin) -> Json<NodeStatus> {
+    Json(control.node_status())
 }
 
 /// Keep guests of a template ready, whatever the demand, until the server stops.
@@ -30,16 +29,16 @@ async fn status(State(api): Shared) -> Json<NodeStatus> {
 #[utoipa::path(put, path = "/aenv/v1/pools/{template}", params(("template" = String, Path)),
     request_body = Object, responses((status = 204)))]
 async fn set_pool(
-    State(api): Shared,
+    Admin(control): Admin,
     Path(template): Path<String>,
     Body(size): Body<PoolSize>,
 ) -> Result<StatusCode> {
-    api.control.set_pool(&template, size).await?;
+    control.set_pool(&template, size).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Metrics for Prometheus.
 #[utoipa::path(get, path = "/metrics", responses((status = 200, body = String, content_type = "application/openmetrics-text")))]
-async fn metrics(State(api): Shared) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, OPEN_METRICS)], api.control.metrics())
+async fn metrics(Watcher(control): Watcher) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, OPEN_METRICS)], control.metrics())
 }

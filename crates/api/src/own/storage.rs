@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
 
-use aenv_control::full_name;
 use aenv_control::storage::Subject;
+use aenv_control::{Control, full_name};
 use aenv_types::SandboxId;
 use aenv_types::storage::{Collected, Expiry, Level, Usage, Verified};
 use axum::Json;
-use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::TryStreamExt;
@@ -19,10 +18,11 @@ use tokio_util::io::{ReaderStream, StreamReader};
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 
+use crate::auth::{Admin, Reader, User, Watcher};
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Path, Query};
+use crate::guard::Audited;
 use crate::router::Routes;
-use crate::{Api, Shared};
 
 const USUAL_WAIT_SECONDS: u32 = 60;
 const CHUNK_BYTES: usize = 256 << 10;
@@ -53,12 +53,16 @@ struct Wait {
     timeout: Option<u32>,
 }
 
-async fn level(api: &Api, subject: Subject<'_>, Wait { wait, timeout }: Wait) -> Result<Response> {
+async fn level(
+    control: &Control,
+    subject: Subject<'_>,
+    Wait { wait, timeout }: Wait,
+) -> Result<Response> {
     if wait.is_none() && timeout.is_some() {
         return Err(ApiError::invalid("`timeout` needs `wait`"));
     }
     let limit = Duration::from_secs(timeout.unwrap_or(USUAL_WAIT_SECONDS).into());
-    let safety = api.control.safety(subject, wait.map(|wanted| (wanted, limit))).await?;
+    let safety = control.safety(subject, wait.map(|wanted| (wanted, limit))).await?;
     let is_short = wait.is_some_and(|wanted| safety.level < wanted);
     Ok((if is_short { StatusCode::ACCEPTED } else { StatusCode::OK }, Json(safety)).into_response())
 }
@@ -67,22 +71,22 @@ async fn level(api: &Api, subject: Subject<'_>, Wait { wait, timeout }: Wait) ->
 #[utoipa::path(get, path = "/aenv/v1/sandboxes/{id}/level", params(("id" = String, Path), Wait),
     responses((status = 200, body = Object), (status = 202, body = Object)))]
 async fn sandbox_level(
-    State(api): Shared,
+    Reader(control): Reader,
     Path(id): Path<String>,
     Query(wait): Query<Wait>,
 ) -> Result<Response> {
-    level(&api, Subject::Sandbox(&id), wait).await
+    level(&control, Subject::Sandbox(&id), wait).await
 }
 
 /// How safe a template or a snapshot is.
 #[utoipa::path(get, path = "/aenv/v1/templates/{name}/level", params(("name" = String, Path), Wait),
     responses((status = 200, body = Object), (status = 202, body = Object)))]
 async fn template_level(
-    State(api): Shared,
+    Reader(control): Reader,
     Path(name): Path<String>,
     Query(wait): Query<Wait>,
 ) -> Result<Response> {
-    level(&api, Subject::Template(&name), wait).await
+    level(&control, Subject::Template(&name), wait).await
 }
 
 #[derive(Deserialize)]
@@ -94,29 +98,29 @@ struct Sandboxes {
 /// The levels of the `sandboxes` in the body, by their ids.
 #[utoipa::path(post, path = "/aenv/v1/levels", request_body = Object, responses((status = 200, body = Object)))]
 async fn sandbox_levels(
-    State(api): Shared,
+    Reader(control): Reader,
     Body(asked): Body<Sandboxes>,
 ) -> Result<Json<BTreeMap<SandboxId, Level>>> {
-    Ok(Json(api.control.sandbox_levels(&asked.sandboxes).await?))
+    Ok(Json(control.sandbox_levels(&asked.sandboxes).await?))
 }
 
 /// Whether this server can reach a level.
 #[utoipa::path(get, path = "/aenv/v1/levels/{level}", params(("level" = String, Path)), responses((status = 204)))]
-async fn check_level(State(api): Shared, Path(level): Path<Level>) -> Result<StatusCode> {
-    api.control.check_level(level)?;
+async fn check_level(Reader(control): Reader, Path(level): Path<Level>) -> Result<StatusCode> {
+    control.check_level(level)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// What is here, what is in the shared store, and how the cache is doing.
 #[utoipa::path(get, path = "/aenv/v1/store", responses((status = 200, body = Object)))]
-async fn store_usage(State(api): Shared) -> Result<Json<Usage>> {
-    Ok(Json(api.control.usage().await?))
+async fn store_usage(Watcher(control): Watcher) -> Result<Json<Usage>> {
+    Ok(Json(control.usage().await?))
 }
 
 /// Expire unused templates, and delete every blob that nothing needs.
 #[utoipa::path(post, path = "/aenv/v1/store/collect", responses((status = 200, body = Object)))]
-async fn collect(State(api): Shared) -> Result<Json<Collected>> {
-    Ok(Json(api.control.collect().await?))
+async fn collect(Admin(control): Admin) -> Result<Json<Collected>> {
+    Ok(Json(control.collect().await?))
 }
 
 #[derive(Deserialize)]
@@ -128,8 +132,8 @@ struct Templates {
 
 /// Read every blob, or those of the `templates` in the body, and list the bad ones.
 #[utoipa::path(post, path = "/aenv/v1/store/verify", request_body = Object, responses((status = 200, body = Object)))]
-async fn verify(State(api): Shared, Body(asked): Body<Templates>) -> Result<Json<Verified>> {
-    Ok(Json(api.control.verify(&asked.templates).await?))
+async fn verify(Admin(control): Admin, Body(asked): Body<Templates>) -> Result<Json<Verified>> {
+    Ok(Json(control.verify(&asked.templates).await?))
 }
 
 #[derive(Deserialize)]
@@ -143,11 +147,11 @@ struct Prefetch {
 #[utoipa::path(post, path = "/aenv/v1/templates/{name}/prefetch", params(("name" = String, Path)),
     request_body = Object, responses((status = 204)))]
 async fn prefetch(
-    State(api): Shared,
+    User(control): User,
     Path(name): Path<String>,
     Body(asked): Body<Prefetch>,
 ) -> Result<StatusCode> {
-    api.control.prefetch(&name, asked.whole).await?;
+    control.prefetch(&name, asked.whole).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -163,19 +167,19 @@ struct NewExpiry {
 #[utoipa::path(put, path = "/aenv/v1/templates/{name}/expiry", params(("name" = String, Path)),
     request_body = Object, responses((status = 204)))]
 async fn set_expiry(
-    State(api): Shared,
+    User(control): User,
     Path(name): Path<String>,
     Body(new): Body<NewExpiry>,
 ) -> Result<StatusCode> {
-    api.control.set_expiry(&name, new.expiry).await?;
+    control.set_expiry(&name, new.expiry).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// A snapshot or a template as one file.
 #[utoipa::path(get, path = "/aenv/v1/templates/{name}/export", params(("name" = String, Path)),
     responses((status = 200, content_type = "application/octet-stream")))]
-async fn export_snapshot(State(api): Shared, Path(name): Path<String>) -> Result<Response> {
-    let archive = api.control.export(&name).await?;
+async fn export_snapshot(User(control): User, Path(name): Path<String>) -> Result<Response> {
+    let archive = control.export(&name).await?;
     let body =
         axum::body::Body::from_stream(ReaderStream::with_capacity(archive.content, CHUNK_BYTES));
     let kind = [(header::CONTENT_TYPE, "application/octet-stream")];
@@ -194,13 +198,14 @@ struct Import {
 #[utoipa::path(post, path = "/aenv/v1/imports", params(Import),
     request_body(content_type = "application/octet-stream"), responses((status = 201, body = Object)))]
 async fn import_snapshot(
-    State(api): Shared,
+    User(control): User,
     Query(import): Query<Import>,
     body: axum::body::Body,
-) -> Result<(StatusCode, Json<Value>)> {
+) -> Result<(StatusCode, Audited, Json<Value>)> {
     let mut file = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
-    let imported = api.control.import(import.name.as_deref(), &mut file).await;
+    let imported = control.import(import.name.as_deref(), &mut file).await;
     // A client that is still sending would see a broken connection in place of the refusal.
     let _ = tokio::io::copy(&mut file, &mut tokio::io::sink()).await;
-    Ok((StatusCode::CREATED, Json(json!({"snapshotID": full_name(&imported?)}))))
+    let name = full_name(&imported?);
+    Ok((StatusCode::CREATED, Audited(name.clone()), Json(json!({"snapshotID": name}))))
 }

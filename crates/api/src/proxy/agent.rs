@@ -1,27 +1,37 @@
 //! Requests for a guest's agent, which stands in for E2B's envd.
 
-use aenv_control::Live;
+use aenv_control::{Kind, Live, Refusal};
+use aenv_types::commands::{COMMANDS_PATH, SESSIONS_PATH};
 use aenv_types::sandbox::Sandbox;
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Version, header};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Version, header};
 use axum::response::{IntoResponse, Response};
-use serde::Deserialize;
+use futures_util::TryStreamExt;
 
 use super::failure::{Failure, not_running};
+use super::record::{Recorder, starts_command};
 use super::signature::Signed;
 use super::{frames, from_guest, remove_hop_headers, to_guest};
 use crate::{Api, auth};
 
 pub(super) const TOKEN_HEADER: &str = "x-access-token";
-const START_PATH: &str = "/process.Process/Start";
 /// Linux takes no more than this in arguments and variables either.
 const MOST_START_BYTES: usize = 8 << 20;
+static REPLY_HEADERS: [HeaderName; 7] = [
+    header::ACCEPT_RANGES,
+    header::CONTENT_DISPOSITION,
+    header::CONTENT_ENCODING,
+    header::CONTENT_LENGTH,
+    header::CONTENT_RANGE,
+    header::CONTENT_TYPE,
+    header::VARY,
+];
 
 /// The agent has other routes, which are the host's alone.
 fn is_public(path: &str) -> bool {
     ["/health", "/files"].contains(&path)
-        || ["/process.Process/", "/filesystem.Filesystem/"]
+        || ["/process.Process/", "/filesystem.Filesystem/", COMMANDS_PATH, SESSIONS_PATH]
             .iter()
             .any(|service| path.starts_with(service))
 }
@@ -41,38 +51,59 @@ pub(super) async fn forward(api: &Api, id: &str, request: Request) -> Result<Res
     head.headers.remove(TOKEN_HEADER);
     head.headers.remove(auth::KEY_HEADER);
     head.version = Version::HTTP_11;
-    if head.uri.path() == START_PATH {
-        let bytes = axum::body::to_bytes(body, MOST_START_BYTES).await;
-        let bytes =
-            bytes.map_err(|error| Failure::invalid(format!("cannot read the command: {error}")))?;
-        log_command(&live, &bytes);
-        body = bytes.into();
+    let mut command = bytes::Bytes::new();
+    if starts_command(&head) {
+        let read = axum::body::to_bytes(body, MOST_START_BYTES).await;
+        command =
+            read.map_err(|error| Failure::invalid(format!("cannot read the command: {error}")))?;
+        body = command.clone().into();
     }
+    let mut recorder = Recorder::begin(&live, &head, &command);
+    drop(command);
 
     let reply = live.route.send_to_agent(Request::from_parts(head, to_guest(body))).await?;
     let (mut head, body) = reply.into_parts();
-    remove_hop_headers(&mut head.headers);
+    // Root in a guest can replace its agent, and must not steer the client or set this server's
+    // cookies and policies.
+    if head.status.is_redirection() || head.status.is_informational() {
+        return Err(Failure::bad_gateway(format!("the guest's agent answered {}", head.status)));
+    }
+    let passed = |name| Some((HeaderName::clone(name), head.headers.get(name)?.clone()));
+    head.headers = REPLY_HEADERS.iter().filter_map(passed).collect();
     // A file from a guest is served under this server's name, and must not run as its page.
     head.headers.insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
     head.headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     head.headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
-    let kind = head.headers.get(header::CONTENT_TYPE);
-    let body = if kind.is_some_and(|kind| kind == "application/connect+json") {
+    let body = if frames::is_stream(&head.headers) {
         head.headers.remove(header::CONTENT_LENGTH);
-        Body::from_stream(frames::until_end(
-            http_body_util::BodyExt::into_data_stream(body),
-            live.route.ended(),
-        ))
+        let chunks = http_body_util::BodyExt::into_data_stream(body);
+        let frames = frames::until_end(chunks, live.route.ended(), frames::agent_failed);
+        Body::from_stream(
+            frames.inspect_ok(move |whole| recorder.iter_mut().for_each(|it| it.frames(whole))),
+        )
+    } else if let Some((mut recorder, length)) = recorder.zip(declared_length(&head.headers)) {
+        let parts = from_guest(body, live.route.ended()).into_data_stream();
+        Body::from_stream(parts.inspect_ok(move |part| recorder.part(part, length)))
     } else {
-        from_guest(body, &live.route)
+        from_guest(body, live.route.ended())
     };
     Ok(Response::from_parts(head, body))
+}
+
+fn declared_length(headers: &HeaderMap) -> Option<usize> {
+    headers.get(header::CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
 }
 
 /// Checks the request's token or signature, and only then lets it wake the sandbox.
 /// `None` is for asking after the health of one that is asleep, which is no reason to wake it.
 async fn admit(api: &Api, id: &str, request: &Request<()>) -> Result<Option<Live>, Failure> {
-    let sandbox = api.control.sandbox(id).await?;
+    let sandbox = match api.control.sandbox(id).await {
+        // Only this status tells an SDK that it is not running, whatever the cause.
+        Err(gone @ Refusal { kind: Kind::Ended(_), .. }) if request.uri().path() == "/health" => {
+            return Err(Failure::bad_gateway(not_running(gone)));
+        }
+        found => found?,
+    };
     if sandbox.is_asleep() && request.uri().path() == "/health" {
         return Ok(None);
     }
@@ -112,22 +143,4 @@ fn preflight(headers: &HeaderMap) -> Response {
         (header::ACCESS_CONTROL_ALLOW_HEADERS, asked),
     ];
     (StatusCode::NO_CONTENT, allowed).into_response()
-}
-
-/// Logs the command and its arguments, and not its variables, which often hold secrets.
-fn log_command(live: &Live, body: &[u8]) {
-    #[derive(Deserialize)]
-    struct Start {
-        process: Process,
-    }
-    #[derive(Deserialize)]
-    struct Process {
-        cmd: String,
-        #[serde(default)]
-        args: Vec<String>,
-    }
-    let message = body.get(frames::HEADER_BYTES..).unwrap_or_default();
-    if let Ok(Start { process }) = serde_json::from_slice(message) {
-        live.log(&format!("command: {} {}", process.cmd, process.args.join(" ")));
-    }
 }

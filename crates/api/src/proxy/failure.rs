@@ -2,20 +2,25 @@
 
 use aenv_control::{End, Kind, Refusal, RouteError};
 use aenv_types::causes;
-use axum::Json;
+use aenv_types::end::Cause;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde::Serialize;
+
+use crate::error::Undone;
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Failure {
+pub(crate) struct Failure {
     code: u16,
     message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     sandbox_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     port: Option<u16>,
+    #[serde(skip)]
+    undone: Option<Undone>,
 }
 
 pub(super) fn not_running(why: impl std::fmt::Display) -> String {
@@ -24,7 +29,13 @@ pub(super) fn not_running(why: impl std::fmt::Display) -> String {
 
 impl Failure {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { code: status.as_u16(), message: message.into(), sandbox_id: None, port: None }
+        Self {
+            code: status.as_u16(),
+            message: message.into(),
+            sandbox_id: None,
+            port: None,
+            undone: None,
+        }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -51,12 +62,20 @@ impl Failure {
 impl From<Refusal> for Failure {
     fn from(refusal: Refusal) -> Self {
         match refusal.kind {
-            Kind::NotFound | Kind::Conflict => Self::bad_gateway(not_running(refusal)),
-            Kind::Invalid | Kind::Unresponsive => Self::bad_gateway(refusal.message),
-            Kind::Full => Self::new(StatusCode::TOO_MANY_REQUESTS, refusal.message),
-            Kind::Stopping | Kind::Unavailable => {
-                Self::new(StatusCode::SERVICE_UNAVAILABLE, refusal.message)
+            // Another status is another type of exception, so a trainer can tell this from the rest.
+            Kind::Ended(Cause::PlatformFault) => {
+                Self::new(StatusCode::INTERNAL_SERVER_ERROR, refusal.message)
             }
+            Kind::NotFound | Kind::Ended(_) | Kind::Conflict => {
+                Self::bad_gateway(not_running(refusal))
+            }
+            Kind::Invalid | Kind::Unresponsive => Self::bad_gateway(refusal.message),
+            Kind::Forbidden | Kind::OverQuota => Self::new(StatusCode::FORBIDDEN, refusal.message),
+            Kind::Full | Kind::TooFast => Self::new(StatusCode::TOO_MANY_REQUESTS, refusal.message),
+            Kind::Stopping | Kind::Elsewhere | Kind::Down | Kind::Unavailable => Self {
+                undone: Undone::of(refusal.kind),
+                ..Self::new(StatusCode::SERVICE_UNAVAILABLE, refusal.message)
+            },
             Kind::Fault => Self::new(StatusCode::INTERNAL_SERVER_ERROR, refusal.message),
         }
     }
@@ -77,7 +96,7 @@ impl From<RouteError> for Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        (StatusCode::from_u16(self.code).unwrap_or(StatusCode::BAD_GATEWAY), Json(self))
-            .into_response()
+        let status = StatusCode::from_u16(self.code).unwrap_or(StatusCode::BAD_GATEWAY);
+        (status, self.undone.map(Extension), Json(self)).into_response()
     }
 }

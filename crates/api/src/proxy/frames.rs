@@ -6,6 +6,7 @@ use std::fmt::Display;
 use std::pin::Pin;
 
 use aenv_control::End;
+use axum::http::{HeaderMap, header};
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt, stream};
 use serde_json::json;
@@ -52,6 +53,21 @@ fn last_frame(code: &str, message: &str) -> Bytes {
     [&[END_FLAG][..], &length, text.as_bytes()].concat().into()
 }
 
+pub(crate) fn is_stream(headers: &HeaderMap) -> bool {
+    headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/connect+json")
+}
+
+pub(super) fn agent_failed(problem: &str) -> Bytes {
+    last_frame("aborted", &format!("the guest's agent failed: {problem}"))
+}
+
+pub(crate) fn node_failed(problem: &str) -> Bytes {
+    last_frame(
+        "internal",
+        &format!("a fault of the platform broke the stream at its node: {problem}"),
+    )
+}
+
 fn frame_for(end: &End) -> Bytes {
     match end {
         // Another code is another type of exception, so a trainer can tell this from the rest.
@@ -66,12 +82,14 @@ struct State<S, F> {
     framer: Framer,
 }
 
-pub(super) fn until_end<E: Display>(
+/// `broken` gives the last frame of a stream that fails before `ended` has resolved.
+pub(crate) fn until_end<E: Display>(
     chunks: impl Stream<Item = Result<Bytes, E>> + Unpin,
     ended: impl Future<Output = End>,
+    broken: fn(&str) -> Bytes,
 ) -> impl Stream<Item = Result<Bytes, Infallible>> {
     let state = State { chunks, ended: Box::pin(ended), framer: Framer::default() };
-    let frames = stream::unfold(Some(state), |state| async {
+    let frames = stream::unfold(Some(state), move |state| async move {
         let mut state = state?;
         loop {
             let chunk = tokio::select! {
@@ -92,10 +110,7 @@ pub(super) fn until_end<E: Display>(
                 Some(Err(error)) => error,
                 None => "it ended the stream early".to_owned(),
             };
-            return Some((
-                last_frame("aborted", &format!("the guest's agent failed: {problem}")),
-                None,
-            ));
+            return Some((broken(&problem), None));
         }
     });
     frames.map(Ok)
@@ -113,7 +128,8 @@ mod tests {
 
     fn passed_on(chunks: Vec<Vec<u8>>) -> Vec<u8> {
         let chunks = stream::iter(chunks).map(|chunk| Ok::<_, Infallible>(Bytes::from(chunk)));
-        let frames = until_end(chunks.chain(stream::pending()), async { End::Killed });
+        let frames =
+            until_end(chunks.chain(stream::pending()), async { End::Killed }, agent_failed);
         let collected = frames.map(|frame| frame.unwrap().to_vec()).concat();
         futures_util::FutureExt::now_or_never(collected).unwrap()
     }

@@ -2,16 +2,17 @@
 
 mod agent;
 mod failure;
-mod frames;
+pub(crate) mod frames;
 mod port;
-mod signature;
+mod record;
+pub(crate) mod signature;
 mod target;
 mod unverified;
 
-use aenv_control::{RequestBody, Route};
+use aenv_control::{End, RequestBody};
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::{HeaderMap, HeaderName, header};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use http_body_util::BodyExt;
@@ -20,8 +21,8 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use self::failure::Failure;
-pub(crate) use self::target::Target;
+pub(crate) use self::failure::Failure;
+pub(crate) use self::target::{Target, host};
 use crate::Api;
 
 pub(crate) async fn forward(api: &Api, target: Target, request: Request) -> Response {
@@ -41,13 +42,13 @@ pub(crate) async fn forward(api: &Api, target: Target, request: Request) -> Resp
     response.unwrap_or_else(|failure| failure.at(sandbox, port).into_response())
 }
 
-/// Copies both ways between an upgraded client and a guest, until either or the guest's run ends.
+/// Copies both ways between an upgraded client and a guest, until either ends or `ended` does.
 pub(crate) fn splice<S: AsyncRead + AsyncWrite + Send + Unpin>(
     client: OnUpgrade,
     guest: impl Future<Output = hyper::Result<S>> + Send + 'static,
-    route: &Route,
+    ended: impl Future + Send + 'static,
 ) {
-    spawn_for_run(route, async {
+    spawn_until(ended, async {
         let (client, mut guest) = tokio::try_join!(client, guest).ok()?;
         let size = 64 * 1024;
         tokio::io::copy_bidirectional_with_sizes(&mut TokioIo::new(client), &mut guest, size, size)
@@ -56,8 +57,7 @@ pub(crate) fn splice<S: AsyncRead + AsyncWrite + Send + Unpin>(
     });
 }
 
-fn spawn_for_run(route: &Route, work: impl Future + Send + 'static) {
-    let ended = route.ended();
+fn spawn_until(ended: impl Future + Send + 'static, work: impl Future + Send + 'static) {
     tokio::spawn(async move {
         tokio::select! {
             _ = work => {}
@@ -66,8 +66,18 @@ fn spawn_for_run(route: &Route, work: impl Future + Send + 'static) {
     });
 }
 
+/// As [`remove_hop_headers`], but a wish to upgrade is passed on.
+pub(crate) fn keep_upgrade(headers: &mut HeaderMap) {
+    let upgrade = headers.get(header::UPGRADE).cloned();
+    remove_hop_headers(headers);
+    if let Some(protocol) = upgrade {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
+        headers.insert(header::UPGRADE, protocol);
+    }
+}
+
 /// Removes the headers that are about one connection and not about the message.
-fn remove_hop_headers(headers: &mut HeaderMap) {
+pub(crate) fn remove_hop_headers(headers: &mut HeaderMap) {
     let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
     let listed =
         listed.flat_map(|value| value.split(',')).filter_map(|name| name.trim().parse().ok());
@@ -86,13 +96,16 @@ fn to_guest(body: Body) -> RequestBody {
 }
 
 /// A guest's reply, which breaks off when its run ends.
-fn from_guest(body: Incoming, route: &Route) -> Body {
+pub(crate) fn from_guest(
+    body: Incoming,
+    ended: impl Future<Output = End> + Send + 'static,
+) -> Body {
     use hyper::body::Body as _;
 
     if body.is_end_stream() {
         return Body::empty();
     }
-    let state = Some((body.into_data_stream(), Box::pin(route.ended())));
+    let state = Some((body.into_data_stream(), Box::pin(ended)));
     Body::from_stream(futures_util::stream::unfold(state, async |state| {
         let (mut chunks, mut ended) = state?;
         tokio::select! {

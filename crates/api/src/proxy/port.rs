@@ -14,7 +14,9 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::failure::Failure;
 use super::target::{self, PORT_HEADER, SANDBOX_HEADER};
-use super::{agent, from_guest, remove_hop_headers, spawn_for_run, splice, to_guest, unverified};
+use super::{
+    agent, from_guest, keep_upgrade, remove_hop_headers, spawn_until, splice, to_guest, unverified,
+};
 use crate::{Api, auth};
 
 const INTERPRETER_PORT: u16 = 49999;
@@ -40,14 +42,13 @@ pub(super) async fn forward(
         agent::require_token(&sandbox, request.headers())?;
     }
     // The SDKs send these to some ports too. A guest's server may use the same names for its own.
-    let own = [
-        (agent::TOKEN_HEADER, sandbox.settings.agent_token.as_ref()),
-        (auth::KEY_HEADER, Some(&api.key.0)),
-    ];
-    for (name, secret) in own {
-        if secret.is_some_and(|secret| auth::presents(request.headers(), name, secret)) {
-            request.headers_mut().remove(name);
-        }
+    let headers = request.headers_mut();
+    let token = sandbox.settings.agent_token.as_deref();
+    if token.is_some_and(|token| auth::presents(headers, agent::TOKEN_HEADER, token)) {
+        headers.remove(agent::TOKEN_HEADER);
+    }
+    if headers.get(auth::KEY_HEADER).is_some_and(|given| api.gate.is_key(given.as_bytes())) {
+        headers.remove(auth::KEY_HEADER);
     }
     let route = api.control.wake(id).await?.route;
     let stream = route.dial(port, !ingress.hide_loopback).await?;
@@ -91,7 +92,7 @@ async fn exchange(
     // `Host` and not `host`, as E2B sends it: hand-written servers often compare names exactly.
     let handshake = http1::Builder::new().title_case_headers(true).handshake(TokioIo::new(stream));
     let (mut sender, connection) = handshake.await.map_err(|error| guest_failed(&error))?;
-    spawn_for_run(route, connection.with_upgrades());
+    spawn_until(route.ended(), connection.with_upgrades());
 
     let client = hyper::upgrade::on(&mut request);
     let host = target::host(&request).and_then(|host| HeaderValue::try_from(host).ok());
@@ -101,23 +102,18 @@ async fn exchange(
     let mut reply = reply.await.map_err(|error| guest_failed(&error))?;
 
     if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
-        splice(client, hyper::upgrade::on(&mut reply).map_ok(TokioIo::new), route);
+        splice(client, hyper::upgrade::on(&mut reply).map_ok(TokioIo::new), route.ended());
         return Ok(reply.map(|_| axum::body::Body::empty()));
     }
     remove_hop_headers(reply.headers_mut());
     *reply.version_mut() = Version::HTTP_11;
-    Ok(reply.map(|body| from_guest(body, route)))
+    Ok(reply.map(|body| from_guest(body, route.ended())))
 }
 
 /// Makes the request one of HTTP/1.1 that holds none of this server's tokens.
 fn rewrite(head: &mut Parts, host: Option<HeaderValue>, ingress: &Ingress, port: u16) {
     let headers = &mut head.headers;
-    let upgrade = headers.get(header::UPGRADE).cloned();
-    remove_hop_headers(headers);
-    if let Some(protocol) = upgrade {
-        headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
-        headers.insert(header::UPGRADE, protocol);
-    }
+    keep_upgrade(headers);
     for name in [TOKEN_HEADER, SANDBOX_HEADER, PORT_HEADER] {
         headers.remove(name);
     }

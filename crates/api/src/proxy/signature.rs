@@ -1,8 +1,9 @@
 //! Signed URLs, which give one file to somebody who has no token.
 
-use aenv_types::now;
+use aenv_control::Plane;
+use aenv_types::{SandboxId, now};
 use axum::extract::{Query, Request};
-use axum::http::Method;
+use axum::http::{Method, Uri};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use serde::Deserialize;
@@ -12,7 +13,7 @@ use super::failure::Failure;
 use crate::{Api, auth};
 
 #[derive(Debug, Deserialize)]
-pub(super) struct Signed {
+pub(crate) struct Signed {
     #[serde(default)]
     path: String,
     #[serde(default)]
@@ -20,17 +21,21 @@ pub(super) struct Signed {
     signature: String,
     signature_expiration: Option<i64>,
     #[serde(skip)]
-    writes: bool,
+    pub writes: bool,
 }
 
 impl Signed {
     pub fn of<B>(request: &Request<B>) -> Result<Self, Failure> {
-        let Query(signed) = Query::<Self>::try_from_uri(request.uri()).map_err(|_| {
+        Self::in_uri(request.uri(), ![Method::GET, Method::HEAD].contains(request.method()))
+    }
+
+    pub fn in_uri(uri: &Uri, writes: bool) -> Result<Self, Failure> {
+        let Query(signed) = Query::<Self>::try_from_uri(uri).map_err(|_| {
             Failure::unauthorized(
                 "the request has neither an access token nor a readable signature",
             )
         })?;
-        Ok(Self { writes: ![Method::GET, Method::HEAD].contains(request.method()), ..signed })
+        Ok(Self { writes, ..signed })
     }
 
     fn is_by(&self, token: &str) -> bool {
@@ -50,15 +55,20 @@ impl Signed {
         }
         Ok(())
     }
+
+    /// The running sandbox whose token made the signature.
+    pub fn signer(&self, plane: &Plane) -> Option<SandboxId> {
+        let found = plane.unpaused().into_iter().find(|sandbox| {
+            sandbox.settings.agent_token.as_deref().is_some_and(|token| self.is_by(token))
+        });
+        found.map(|sandbox| sandbox.id.clone())
+    }
 }
 
-/// The running sandbox whose token made the request's signature.
+pub(crate) fn no_signer() -> Failure {
+    Failure::unauthorized("invalid signature, or its sandbox is not running")
+}
+
 pub(super) fn find_sandbox(api: &Api, request: &Request) -> Result<String, Failure> {
-    let signed = Signed::of(request)?;
-    let mut sandboxes = api.control.unpaused().into_iter();
-    let found = sandboxes.find(|sandbox| {
-        sandbox.settings.agent_token.as_deref().is_some_and(|token| signed.is_by(token))
-    });
-    let unknown = || Failure::unauthorized("invalid signature, or its sandbox is not running");
-    found.map(|sandbox| sandbox.id.to_string()).ok_or_else(unknown)
+    Signed::of(request)?.signer(&api.control).map(String::from).ok_or_else(no_signer)
 }

@@ -17,7 +17,7 @@ pub(crate) enum Target {
     Invalid(&'static str),
 }
 
-pub(super) fn host<B>(request: &Request<B>) -> Option<&str> {
+pub(crate) fn host<B>(request: &Request<B>) -> Option<&str> {
     let authority = request.uri().authority().map(|authority| authority.as_str());
     authority.or_else(|| request.headers().get(header::HOST)?.to_str().ok())
 }

@@ -2,7 +2,7 @@
 
 use aenv_types::SnapshotId;
 
-use crate::database::Result;
+use crate::database::{Result, indexable, sql};
 use crate::holds::hold;
 use crate::results::remember;
 use crate::{Catalog, Holder, Level, Snapshot, snapshots};
@@ -10,14 +10,13 @@ use crate::{Catalog, Holder, Level, Snapshot, snapshots};
 impl Catalog {
     /// The snapshot remembered under `key`, which `holder` then holds.
     pub async fn reuse_step(&self, key: &str, holder: &Holder) -> Result<Option<Snapshot>> {
-        let query = sqlx::query_as(
-            "SELECT s.id, s.record, s.level FROM results r JOIN snapshots s ON s.id = r.item
-             WHERE r.key = $1",
-        );
-        let row: Option<(String, String, String)> =
-            query.bind(key).fetch_optional(&self.readers).await?;
-        let Some((id, record, level)) = row else { return Ok(None) };
-        let snapshot = snapshots::read(&id, &record, &level)?;
+        let query =
+            sql("SELECT s.id, s.record, s.level, s.node FROM results r JOIN snapshots s ON s.id = r.item
+             WHERE r.key = $1");
+        let row: Option<(String, String, String, String)> =
+            query.bind(indexable(key)).row(self.reader()).await?;
+        let Some((id, record, level, node)) = row else { return Ok(None) };
+        let snapshot = snapshots::read(&id, &record, &level, &node)?;
         let whole = snapshot.level != Level::Torn;
         Ok((whole && self.hold_snapshot(holder, &snapshot.manifest.id).await?).then_some(snapshot))
     }
@@ -33,6 +32,6 @@ impl Catalog {
         let mut tx = self.begin().await?;
         remember(&mut tx, key, result.as_str(), holder).await?;
         hold(&mut tx, &Holder::snapshot(result.as_str()), inputs).await?;
-        Ok(tx.commit().await?)
+        tx.commit().await
     }
 }

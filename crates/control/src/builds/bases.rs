@@ -6,7 +6,7 @@ use aenv_image::Source;
 use aenv_node::build::{Disk, Workshop};
 use aenv_types::build::{Failure, LogKind};
 use aenv_types::pull::Credentials;
-use aenv_types::{Defaults, SnapshotId, causes};
+use aenv_types::{Defaults, SnapshotId};
 
 use super::failure;
 use crate::{Refusal, limits};
@@ -15,13 +15,10 @@ pub(super) type Outcome<T> = Result<T, Failure>;
 
 pub(super) async fn from_image(
     shop: &mut Workshop,
-    name: &str,
+    source: &Source,
     login: impl FnOnce(&str) -> Option<Credentials>,
 ) -> Outcome<(Disk, Settings)> {
-    let source = name.parse::<Source>();
-    let source =
-        source.map_err(|error| Failure { hint: error.hint(), ..failure(causes(&error)) })?;
-    let pulled = shop.image(&source, source.registry().and_then(login)).await;
+    let pulled = shop.image(source, source.registry().and_then(login)).await;
     let (disk, config) = pulled.map_err(|error| {
         let cause = Failure::from(error);
         Failure { message: format!("cannot pull {source}: {}", cause.message), ..cause }

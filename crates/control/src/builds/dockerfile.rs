@@ -4,25 +4,37 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use aenv_dockerfile::{
-    Action, Dockerfile, MountKind, Origin, Plan, Scope, Settings, Source, Stage, Step,
+    Action, Dockerfile, Ignore, MountKind, Origin, Plan, Scope, Settings, Source, Stage, Step,
 };
 use aenv_node::build::{Archive, Disk, Files, Mount, Operation, Run, StepError, Workshop};
 use aenv_types::build::guest::Placement;
 use aenv_types::build::{BuildRequest, Failure, LogKind, Started};
-use aenv_types::{Defaults, Machine, SnapshotId, Startup};
+use aenv_types::{Defaults, Machine, SnapshotId, Startup, causes};
 
 use super::bases::{self, Outcome};
 use super::failure;
 use super::job::Work;
+use crate::busy::Job;
 use crate::names::TemplateRef;
-use crate::{Control, Refusal, Result};
+use crate::{Control, Kind, Refusal, Result};
 
 const MOST_SOURCE_BYTES: usize = 1024;
+const MOST_IGNORE_BYTES: usize = 64 << 10;
 
 pub(super) struct Recipe {
     request: BuildRequest,
     plan: Plan,
     context: Option<Arc<Archive>>,
+}
+
+async fn without_ignored(context: Arc<Archive>, text: &str) -> Result<Archive> {
+    if text.len() > MOST_IGNORE_BYTES {
+        return Err(Refusal::invalid(format!("`ignore` is over {MOST_IGNORE_BYTES} bytes")));
+    }
+    let ignore = Ignore::parse(text);
+    let left = tokio::task::spawn_blocking(move || context.without(|path| ignore.excludes(path)));
+    let fault = |error: &dyn std::error::Error| Refusal::new(Kind::Fault, causes(error));
+    left.await.map_err(|error| fault(&error))?.map_err(|error| fault(&error))
 }
 
 impl Control {
@@ -35,7 +47,13 @@ impl Control {
                 ..Refusal::invalid(error.to_string())
             })
             .map_err(|refusal| refusal.cannot("read the Dockerfile"))?;
-        let context = request.context.as_ref().and_then(|digest| self.node.upload(digest));
+        let mut context = match &request.context {
+            Some(digest) => self.uploaded(digest).await?,
+            None => None,
+        };
+        if let Some((whole, text)) = context.clone().zip(request.ignore.as_deref()) {
+            context = Some(Arc::new(without_ignored(whole, text).await?));
+        }
         if context.is_none() && plan.reads_context() {
             return Err(Refusal::invalid(
                 "the Dockerfile reads a context, and the server has none",
@@ -52,10 +70,16 @@ impl Control {
             memory_mib: request.memory_mib.unwrap_or(usual.memory_mib),
             ..usual
         };
+        let place = self.begin(Job::Build)?;
         let attempt = self.request_build(&request.name, &[], machine).await?;
         let started = Started { template: attempt.template.clone(), build: attempt.id.clone() };
-        self.launch(attempt, source, Work::Dockerfile(Recipe { request, plan, context }.into()))
-            .await?;
+        self.launch(
+            attempt,
+            place,
+            source,
+            Work::Dockerfile(Recipe { request, plan, context }.into()),
+        )
+        .await?;
         Ok(started)
     }
 
@@ -151,7 +175,7 @@ impl Builder<'_> {
             }
             Origin::Named(name) => {
                 let login = |host: &str| self.recipe.request.logins.get(host).cloned();
-                bases::from_image(self.shop, name, login).await?
+                bases::from_image(self.shop, &self.control.source(name)?, login).await?
             }
             Origin::Scratch | Origin::Stage(_) => {
                 let defaults = Defaults { workdir: Some("/".into()), ..Defaults::default() };

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use aenv_catalog::CatalogError;
 use aenv_node::build::{Log, Workshop};
 use aenv_types::build::{Failure, LogKind, LogLine, State};
 use aenv_types::{BuildId, SnapshotId, causes, now};
@@ -10,7 +11,9 @@ use tokio::sync::{mpsc, watch};
 
 use super::Attempt;
 use super::dockerfile::Recipe;
+use super::elsewhere::turn_key;
 use super::steps::Prepared;
+use crate::busy::Place;
 use crate::{Control, Kind, Refusal, Result};
 
 /// Of commands' output. The rest is dropped, though a failure still has its last lines.
@@ -47,14 +50,22 @@ fn bounded_log(lines: Lines) -> Log {
 
 impl Control {
     /// From here the build goes on whether or not anybody follows it.
-    pub(super) async fn launch(&self, waiting: Attempt, source: String, work: Work) -> Result<()> {
+    pub(super) async fn launch(
+        &self,
+        waiting: Attempt,
+        place: Place,
+        source: String,
+        work: Work,
+    ) -> Result<()> {
         let control = self.clone();
         // A task, so that a dropped request cannot leave it recorded and not running.
         let launched = tokio::spawn(async move {
             let server = Some(control.node.builder_id().to_owned());
             let attempt =
                 Attempt { state: State::Building, server, updated_at: now(), ..waiting.clone() };
-            if control.state_of(&waiting) != State::Waiting
+            let turn = control.node.turn_if_free(&turn_key(&attempt.id)).await?;
+            if turn.is_none()
+                || control.state_of(&waiting) != State::Waiting
                 || !control.catalog.update_attempt(&waiting, &attempt).await?
             {
                 let message =
@@ -64,8 +75,13 @@ impl Control {
             let ((sender, lines), (news, listener)) =
                 (mpsc::unbounded_channel(), watch::channel(()));
             let id = (attempt.template.clone(), attempt.id.clone());
-            let mut shop =
-                control.node.workshop(id, attempt.machine, bounded_log(sender.clone()), listener);
+            let mut shop = control.node.workshop(
+                attempt.team.clone(),
+                id,
+                attempt.machine,
+                bounded_log(sender.clone()),
+                listener,
+            );
             tokio::spawn(async move {
                 let built = async {
                     let built = match &work {
@@ -76,10 +92,16 @@ impl Control {
                     let _ = sender.send(None);
                     built
                 };
-                let (built, ()) = tokio::join!(built, control.write_log(&attempt.id, lines, &news));
+                let log = control.write_log(&attempt.id, lines, &news);
+                let (built, ()) = tokio::select! {
+                    ended = async { tokio::join!(built, log) } => ended,
+                    never = control.obey_record(&attempt) => match never {},
+                };
+                drop(place);
                 if let Err(error) = control.record_end(&attempt, &source, built, &shop).await {
                     tracing::error!(build = %attempt.id, "cannot record how it ended: {error}");
                 }
+                drop(turn);
             });
             Ok(())
         });
@@ -119,15 +141,19 @@ impl Control {
         let recorded = match built {
             Ok(snapshot) => {
                 let ready = ended(State::Ready(shop.tally()), Some(snapshot.clone()));
-                let garbage =
-                    self.catalog.publish_attempt(attempt, &ready, source, &snapshot).await?;
-                garbage.map(|garbage| self.node.delete(garbage)).is_some()
+                match self.catalog.publish_attempt(attempt, &ready, source, &snapshot).await {
+                    Err(CatalogError::OverQuota(over)) => {
+                        let failed = ended(State::Failed(Refusal::from(over).into()), None);
+                        self.catalog.update_attempt(attempt, &failed).await?
+                    }
+                    published => published?.map(|garbage| self.node.delete(garbage)).is_some(),
+                }
             }
             Err(failure) => {
                 self.catalog.update_attempt(attempt, &ended(State::Failed(failure), None)).await?
             }
         };
-        if !recorded {
+        if !recorded && self.catalog.attempt(&attempt.id).await?.is_none() {
             // Its template was deleted meanwhile.
             self.node.forget_builds(&attempt.template);
         }

@@ -7,21 +7,25 @@
 
 mod bases;
 mod dockerfile;
+mod elsewhere;
 mod job;
 mod steps;
 mod tags;
 
 use std::io::Read;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use aenv_catalog::builds::Attempt;
 use aenv_catalog::{Build, BuildFilter, PageRequest, TemplateKind};
-use aenv_node::build::ArchiveError;
+use aenv_node::build::{Archive, ArchiveError};
 use aenv_types::build::{Failure, Progress, State, Tally};
 use aenv_types::{Machine, TemplateId, causes, now};
+use sha2::{Digest, Sha256};
 
 pub use self::steps::{Base, Step, StepList};
 pub use self::tags::{Summary, Tag};
+use crate::busy::Job;
 pub use crate::names::team_name;
 use crate::names::{DEFAULT_TAG, TemplateRef, checked_tags};
 use crate::templates::name_taken;
@@ -42,6 +46,16 @@ impl From<Refusal> for Failure {
     }
 }
 
+impl From<ArchiveError> for Refusal {
+    fn from(error: ArchiveError) -> Self {
+        match error {
+            ArchiveError::Share(failure) => failure.into(),
+            ArchiveError::Spool(_) => Self::new(Kind::Fault, causes(&error)),
+            _ => Self::invalid(causes(&error)),
+        }
+    }
+}
+
 fn no_such_build(id: &str) -> Refusal {
     // Harbor looks for "not found".
     Refusal::new(Kind::NotFound, format!("the build {id:.40} was not found"))
@@ -55,43 +69,67 @@ impl Control {
         tags: &[String],
         machine: Machine,
     ) -> Result<Attempt> {
-        let TemplateRef { template, tag } = self.check_name(name, TemplateKind::Image).await?;
+        let TemplateRef { template, tag, .. } = self.check_name(name, TemplateKind::Image).await?;
         let mut tags = checked_tags(tag.iter().chain(tags))?;
         if tags.is_empty() {
             tags.push(DEFAULT_TAG.to_owned());
         }
         self.check_size(machine)?;
-        self.catalog.add_attempt(&template, tags, machine).await?.ok_or_else(|| name_taken(name))
+        let attempt = self.catalog.add_attempt(self.owner(), &template, tags, machine).await?;
+        attempt.ok_or_else(|| name_taken(name))
     }
 
     pub fn check_size(&self, machine: Machine) -> Result<()> {
         self.node.check_build_size(machine).map_err(|error| Refusal::invalid(causes(&error)))
     }
 
-    pub fn has_upload(&self, digest: &str) -> Result<bool> {
-        Ok(self.node.upload(checked_digest(digest)?).is_some())
+    pub async fn has_upload(&self, digest: &str) -> Result<bool> {
+        Ok(self.node.has_upload(&self.upload_name(checked_digest(digest)?)).await?)
+    }
+
+    async fn uploaded(&self, digest: &str) -> Result<Option<Arc<Archive>>> {
+        Ok(self.node.upload(&self.upload_name(digest)).await?)
+    }
+
+    /// Nothing proves that an upload has its digest, so no team may use another's.
+    fn upload_name(&self, digest: &str) -> String {
+        hex::encode(Sha256::digest(format!("{} {digest}", self.team())))
     }
 
     /// The digest is only a name: E2B's is not that of the tar.
     pub async fn upload(&self, digest: &str, tar: impl Read + Send + 'static) -> Result<()> {
-        self.node.add_upload(checked_digest(digest)?, tar).await.map_err(|error| {
-            let kind = if let ArchiveError::Spool(_) = error { Kind::Fault } else { Kind::Invalid };
-            Refusal::new(kind, causes(&error)).cannot("take the context")
-        })
+        let (name, _place) =
+            (self.upload_name(checked_digest(digest)?), self.begin(Job::Transfer)?);
+        let added = self.node.add_upload(&name, tar).await;
+        added.map_err(|error| Refusal::from(error).cannot("take the context"))
     }
 
     async fn attempt(&self, id: &str) -> Result<Option<Attempt>> {
         let Ok(id) = id.to_lowercase().parse() else { return Ok(None) };
-        Ok(self.catalog.attempt(&id).await?)
+        match self.catalog.attempt(&id).await? {
+            Some(attempt) if attempt.team == *self.team() => self.settled(attempt).await,
+            _ => Ok(None),
+        }
+    }
+
+    /// Those of the team's own template that `text` names, newest first.
+    pub(crate) async fn attempts(&self, text: &str, ended_too: bool) -> Result<Vec<Attempt>> {
+        let wanted = TemplateRef::of(text);
+        if !wanted.may_be_of(self.team()) {
+            return Ok(Vec::new());
+        }
+        self.all_settled(self.catalog.attempts(self.team(), &wanted.template, ended_too).await?)
+            .await
     }
 
     /// Its state, allowing for those that nobody will ever finish.
-    fn state_of(&self, attempt: &Attempt) -> State {
+    pub(crate) fn state_of(&self, attempt: &Attempt) -> State {
         let age = (now() - attempt.created_at).num_seconds();
         match &attempt.state {
             State::Waiting if age > MOST_WAITING_SECONDS => {
                 State::Failed(failure("the build's steps never came"))
             }
+            State::Building if self.is_elsewhere(attempt) => State::Building,
             State::Building if attempt.server.as_deref() != Some(self.node.builder_id()) => {
                 State::Failed(failure("the server stopped during the build"))
             }
@@ -108,9 +146,15 @@ impl Control {
     ) -> Result<(TemplateId, Progress)> {
         let news = id.parse().ok().and_then(|id| self.node.build_news(&id));
         let known = self.read_progress(id, first, limit).await?;
-        match news.filter(|_| wait && known.1.lines.is_empty() && !known.1.state.is_final()) {
-            Some(mut news) => drop(tokio::time::timeout(PATIENCE, news.changed()).await),
-            None => return Ok(known),
+        if !wait || !known.1.lines.is_empty() || known.1.state.is_final() {
+            return Ok(known);
+        }
+        match (news, id.parse()) {
+            (Some(mut news), _) => drop(tokio::time::timeout(PATIENCE, news.changed()).await),
+            (None, Ok(id)) if self.catalog.node().is_some() => {
+                self.look_for_news(&id, Some(first)).await
+            }
+            _ => return Ok(known),
         }
         self.read_progress(id, first, limit).await
     }
@@ -124,7 +168,7 @@ impl Control {
         let Some(attempt) = self.attempt(id).await? else {
             // A pull has no record but its result, and neither has an old build.
             let filter = BuildFilter { tag: Some(id), ..BuildFilter::default() };
-            let builds = self.catalog.builds(&filter, &PageRequest::ALL).await?.items;
+            let builds = self.catalog.builds(self.team(), &filter, &PageRequest::ALL).await?.items;
             let build = builds.into_iter().find(|build| build.id.as_str() == id);
             let progress = Progress { state: State::Ready(Tally::default()), lines: Vec::new() };
             return Ok((build.ok_or_else(|| no_such_build(id))?.template, progress));
@@ -137,10 +181,8 @@ impl Control {
     /// Returns once it has ended.
     pub async fn cancel_build(&self, id: &str) -> Result<()> {
         let attempt = self.attempt(id).await?.ok_or_else(|| no_such_build(id))?;
-        if attempt.state == State::Waiting {
-            let state = State::Failed(failure("the build was cancelled"));
-            let cancelled = Attempt { state, updated_at: now(), ..attempt.clone() };
-            self.catalog.update_attempt(&attempt, &cancelled).await?;
+        if attempt.state == State::Waiting || self.is_elsewhere(&attempt) {
+            self.fail(&attempt, "the build was cancelled").await?;
         }
         self.node.cancel_build(&attempt.id);
         self.until_ended(&attempt).await;
@@ -151,13 +193,15 @@ impl Control {
         if let Some(mut news) = self.node.build_news(&attempt.id) {
             let ended = async { while news.changed().await.is_ok() {} };
             let _ = tokio::time::timeout(PATIENCE, ended).await;
+        } else if self.is_elsewhere(attempt) {
+            self.look_for_news(&attempt.id, None).await;
         }
     }
 
     /// A template's builds that are under way, newest first. One whose client went away before it
     /// sent the steps soon stops counting, or others would wait for it.
-    async fn under_way(&self, template: &str) -> Result<Vec<Attempt>> {
-        let mut attempts = self.catalog.attempts(template, false).await?;
+    async fn under_way(&self, text: &str) -> Result<Vec<Attempt>> {
+        let mut attempts = self.attempts(text, false).await?;
         attempts.retain(|attempt| match self.state_of(attempt) {
             State::Waiting => (now() - attempt.created_at).to_std().is_ok_and(|age| age < PATIENCE),
             state => state == State::Building,
@@ -167,6 +211,9 @@ impl Control {
 
     /// What a name that has no build stands for, if anything.
     pub(crate) async fn find_recent(&self, wanted: &TemplateRef) -> Result<Option<Build>> {
+        if !wanted.may_be_of(self.team()) {
+            return Ok(None);
+        }
         // A client may start from its own build just after another has taken the tag.
         if let Some(Attempt { id, template, snapshot: Some(snapshot), .. }) =
             self.attempt(wanted.tag()).await?

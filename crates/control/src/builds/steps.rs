@@ -13,6 +13,7 @@ use aenv_types::{Defaults, SnapshotId, Startup};
 use super::bases::{self, Outcome};
 use super::job::Work;
 use super::{failure, no_such_build};
+use crate::busy::Job;
 use crate::{Control, Refusal, Result};
 
 const USER: &str = "user";
@@ -88,12 +89,13 @@ impl Control {
             if let Step::Copy { upload, source, .. } = step {
                 let missing =
                     || Refusal::invalid(format!("the files of `{source}` were not uploaded"));
-                uploads.insert(upload.clone(), self.node.upload(upload).ok_or_else(missing)?);
+                uploads.insert(upload.clone(), self.uploaded(upload).await?.ok_or_else(missing)?);
             }
         }
         let (Base::Image(base, _) | Base::Template(base)) = &list.base;
         let source = format!("steps on {base:.500}");
-        self.launch(attempt, source, Work::Steps(Prepared { list, uploads }.into())).await
+        let place = self.begin(Job::Build)?;
+        self.launch(attempt, place, source, Work::Steps(Prepared { list, uploads }.into())).await
     }
 
     pub(super) async fn follow_steps(
@@ -125,7 +127,9 @@ impl Control {
         let (Base::Image(name, _) | Base::Template(name)) = base;
         shop.log(LogKind::Step, format!("FROM {name:.500}"));
         let (disk, settings) = match base {
-            Base::Image(_, login) => bases::from_image(shop, name, |_| login.clone()).await?,
+            Base::Image(_, login) => {
+                bases::from_image(shop, &self.source(name)?, |_| login.clone()).await?
+            }
             Base::Template(_) => {
                 let build =
                     self.resolve(name).await.map_err(|e| e.cannot(format!("build on `{name}`")))?;

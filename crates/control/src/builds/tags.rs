@@ -1,6 +1,6 @@
 //! A template's tags and its history of builds.
 
-use aenv_catalog::{Build, BuildFilter, PageRequest};
+use aenv_catalog::{Build, PageRequest};
 use aenv_types::build::{State, Tally};
 use aenv_types::{BuildId, Machine, TemplateId, Time};
 
@@ -29,15 +29,14 @@ impl Control {
     /// A template exists from the request of its first build, unless that fails.
     pub async fn template_id(&self, text: &str) -> Result<Option<TemplateId>> {
         // In this order, a build that ends between the two is not missed.
-        let first = self.under_way(&TemplateRef::of(text).template).await?.pop();
+        let first = self.under_way(text).await?.pop();
         Ok(self.template(text).await?.map(|build| build.template).or(first.map(|a| a.template)))
     }
 
     /// One entry for each tag of the template, newest first.
     pub async fn tagged_builds(&self, text: &str) -> Result<Vec<Build>> {
         let wanted = TemplateRef::of(text);
-        let filter = BuildFilter { template: Some(&wanted.template), ..BuildFilter::default() };
-        Ok(self.catalog.builds(&filter, &PageRequest::ALL).await?.items)
+        Ok(self.catalog.builds(self.team(), &wanted.filter(), &PageRequest::ALL).await?.items)
     }
 
     pub async fn unknown_template(&self, text: &str) -> Refusal {
@@ -47,7 +46,7 @@ impl Control {
 
     /// A new tag is listed from the request of its build. An old one stays on its previous build.
     pub async fn tags(&self, text: &str) -> Result<Vec<Tag>> {
-        let under_way = self.under_way(&TemplateRef::of(text).template).await?;
+        let under_way = self.under_way(text).await?;
         let tag =
             |build: Build| Tag { name: build.tag, build: build.id, created_at: build.created_at };
         let mut tags: Vec<_> = self.tagged_builds(text).await?.into_iter().map(tag).collect();
@@ -70,6 +69,7 @@ impl Control {
         let tags = at_least_one(tags)?;
         let build =
             self.resolve(target).await.map_err(|e| e.cannot(format!("tag `{target:.200}`")))?;
+        self.check_changeable(&build)?;
         match self
             .catalog
             .add_tags(&build.id, &Vec::from_iter(tags.iter().map(String::as_str)))
@@ -84,11 +84,12 @@ impl Control {
     /// A tag that the template lacks is passed over. A build goes with its last tag.
     pub async fn remove_tags(&self, name: &str, tags: &[String]) -> Result<()> {
         let tags = at_least_one(tags)?;
-        let Some(Build { template, .. }) = self.template(name).await? else {
+        let Some(build) = self.template(name).await? else {
             return Err(self.unknown_template(name).await);
         };
+        self.check_changeable(&build)?;
         for tag in &tags {
-            if let Some(garbage) = self.catalog.remove_tags(template.as_str(), Some(tag)).await? {
+            if let Some(garbage) = self.catalog.remove_tags(&build.template, Some(tag)).await? {
                 self.node.delete(garbage);
             }
         }
@@ -97,7 +98,7 @@ impl Control {
 
     /// The builds that have tags, and all those of the last week.
     pub async fn history(&self, text: &str) -> Result<Vec<Summary>> {
-        let attempts = self.catalog.attempts(&TemplateRef::of(text).template, true).await?;
+        let attempts = self.attempts(text, true).await?;
         let mut all = Vec::from_iter(attempts.into_iter().map(|attempt| Summary {
             state: self.state_of(&attempt),
             id: attempt.id,

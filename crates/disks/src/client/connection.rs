@@ -99,12 +99,16 @@ impl Pool {
         }
     }
 
+    pub(super) fn pid(&self) -> Option<u32> {
+        self.lifeline.peer_cred().ok()?.pid()?.try_into().ok().filter(|pid| *pid != 0)
+    }
+
+    /// As far as the runtime has noticed. It costs no system call while the daemon lives.
+    pub(super) fn is_closed(&self) -> bool {
+        !self.lifeline.try_read(&mut [0]).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock)
+    }
+
     pub(super) async fn closed(&self) {
-        while self.lifeline.readable().await.is_ok() {
-            match self.lifeline.try_read(&mut [0]) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                _ => return,
-            }
-        }
+        while self.lifeline.readable().await.is_ok() && !self.is_closed() {}
     }
 }

@@ -4,9 +4,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aenv_types::{BlobId, causes};
+use tokio::runtime::Handle;
 use tokio::sync::Mutex;
 
-use super::{Disks, DisksError};
+use super::connection::Pool;
+use super::{DisksError, detached};
 use crate::protocol::{Lease, Reply, Request};
 
 /// A hold on one of the daemon's exports. Dropping it releases that in the background, and
@@ -15,19 +17,37 @@ use crate::protocol::{Lease, Reply, Request};
 pub struct Export {
     path: PathBuf,
     pub(crate) lease: Lease,
-    disks: Disks,
+    /// Its own daemon, and never a later one.
+    pool: Arc<Pool>,
+    runtime: Handle,
     /// Held for the whole of a call, so that a cancelled one cannot take effect after a later one.
     turn: Arc<Mutex<()>>,
     released: bool,
 }
 
 impl Export {
-    pub(super) fn new(path: PathBuf, lease: Lease, disks: Disks) -> Self {
-        Self { path, lease, disks, turn: Arc::default(), released: false }
+    pub(super) fn new(name: &str, lease: Lease, pool: Arc<Pool>, runtime: Handle) -> Self {
+        Self { path: pool.file(name), lease, pool, runtime, turn: Arc::default(), released: false }
     }
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// By which a later client finds it in [`Disks::leases`](super::Disks::leases).
+    pub fn lease(&self) -> &Lease {
+        &self.lease
+    }
+
+    /// Whether its daemon has gone, and with that all that was written since the last seal.
+    pub fn is_lost(&self) -> bool {
+        self.pool.is_closed()
+    }
+
+    /// Resolves when it [is lost](Self::is_lost).
+    pub fn lost(&self) -> impl Future<Output = ()> + Send + use<> {
+        let pool = Arc::clone(&self.pool);
+        async move { pool.closed().await }
     }
 
     /// Seals the top into the store, starts an empty one, and returns all of the export's layers,
@@ -44,18 +64,23 @@ impl Export {
     /// The same as dropping it, but waits.
     pub async fn release(mut self) -> Result<(), DisksError> {
         self.released = true;
-        let (disks, request) = (self.disks.clone(), Request::Release(self.lease.clone()));
-        self.disks.detached(async move { disks.command(&request).await }).await
+        detached(&self.runtime, self.give_back()).await
+    }
+
+    /// A daemon that has gone has released everything.
+    fn give_back(&self) -> impl Future<Output = Result<(), DisksError>> + use<> {
+        let (pool, request) = (Arc::clone(&self.pool), Request::Release(self.lease.clone()));
+        async move { if pool.is_closed() { Ok(()) } else { pool.call(&request).await.map(drop) } }
     }
 
     pub(crate) async fn call(&self, request: Request) -> Result<Reply, DisksError> {
         let turn = Arc::clone(&self.turn).lock_owned().await;
-        let pool = Arc::clone(&self.disks.pool);
+        let pool = Arc::clone(&self.pool);
         let call = async move {
             let _turn = turn;
             pool.call(&request).await
         };
-        self.disks.detached(call).await
+        detached(&self.runtime, call).await
     }
 }
 
@@ -64,10 +89,9 @@ impl Drop for Export {
         if self.released {
             return;
         }
-        let (disks, request) = (self.disks.clone(), Request::Release(self.lease.clone()));
-        self.disks.runtime.spawn(async move {
-            // A daemon that has gone has released everything, so this is seldom news.
-            if let Err(error) = disks.command(&request).await {
+        let release = self.give_back();
+        self.runtime.spawn(async move {
+            if let Err(error) = release.await {
                 tracing::debug!("cannot release an export: {}", causes(&error));
             }
         });

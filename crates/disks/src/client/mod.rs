@@ -3,18 +3,19 @@
 mod connection;
 mod export;
 mod storage;
+mod succession;
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use aenv_store::Fault;
 use aenv_types::BlobId;
 use tokio::runtime::Handle;
 
-use self::connection::Pool;
 pub use self::export::Export;
 pub use self::storage::Trace;
+use self::succession::Latest;
+pub use self::succession::Replacer;
 use crate::DiskExport;
 use crate::protocol::{Kind, Reply, Request};
 
@@ -51,13 +52,13 @@ impl DisksError {
 /// A handle on the daemon. Calls do not wait for one another, and any may be cancelled.
 #[derive(Clone, Debug)]
 pub struct Disks {
-    pool: Arc<Pool>,
+    pool: Latest,
     runtime: Handle,
 }
 
 impl Disks {
     pub async fn connect(run_dir: &Path) -> Result<Self, DisksError> {
-        Ok(Self { pool: Arc::new(Pool::connect(run_dir).await?), runtime: Handle::current() })
+        Ok(Self::connect_replaceable(run_dir).await?.0)
     }
 
     /// A writable file of `size` bytes over `layers`, bottom first, which the kernel does not
@@ -100,19 +101,19 @@ impl Disks {
         self.command(&Request::Shutdown).await
     }
 
-    /// Resolves when the daemon has gone.
+    /// Resolves when the daemon that is there now has gone.
     pub async fn closed(&self) {
-        self.pool.closed().await;
+        self.pool.now().closed().await;
     }
 
     async fn export(&self, kind: Kind, layers: &[BlobId], size: u64) -> Result<Export, DisksError> {
         let request = Request::Export { kind, layers: layers.to_vec(), size };
         let disks = self.clone();
         // If the caller goes away the task still gets the export, and dropping it releases it.
-        self.detached(async move {
-            match disks.pool.call(&request).await? {
-                Reply::Exported { lease, name } => {
-                    Ok(Export::new(disks.pool.file(&name), lease, disks))
+        detached(&self.runtime, async move {
+            match disks.pool.call_any(&request).await? {
+                (Reply::Exported { lease, name }, pool) => {
+                    Ok(Export::new(&name, lease, pool, disks.runtime))
                 }
                 _ => Err(DisksError::Unexpected),
             }
@@ -126,12 +127,12 @@ impl Disks {
             _ => Err(DisksError::Unexpected),
         }
     }
+}
 
-    /// Runs `call` to its end even if the returned future is dropped.
-    async fn detached<T: Send + 'static>(
-        &self,
-        call: impl Future<Output = Result<T, DisksError>> + Send + 'static,
-    ) -> Result<T, DisksError> {
-        self.runtime.spawn(call).await.map_err(|error| DisksError::Lost(error.into()))?
-    }
+/// Runs `call` to its end even if the returned future is dropped.
+async fn detached<T: Send + 'static>(
+    runtime: &Handle,
+    call: impl Future<Output = Result<T, DisksError>> + Send + 'static,
+) -> Result<T, DisksError> {
+    runtime.spawn(call).await.map_err(|error| DisksError::Lost(error.into()))?
 }

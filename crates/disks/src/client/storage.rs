@@ -6,6 +6,7 @@ use std::path::Path;
 use aenv_layers::Descriptor;
 use aenv_store::{Listed, RemoteBlob, Usage};
 use aenv_types::BlobId;
+use aenv_types::peers::{Membership, Peer, Portion};
 
 use super::connection::Connection;
 use super::{Disks, DisksError};
@@ -47,10 +48,7 @@ impl Disks {
 
     /// The bytes given to [`Store::put`](aenv_store::Store::put), wherever they are now.
     pub async fn read_small(&self, blob: &BlobId) -> Result<Vec<u8>, DisksError> {
-        match self.ask(Call::ReadSmall(blob.clone())).await? {
-            Answer::Bytes { bytes, .. } => Ok(bytes),
-            _ => Err(DisksError::Unexpected),
-        }
+        self.read(Call::ReadSmall(blob.clone())).await
     }
 
     /// [Forgets](Disks::forget) blobs, ends their uploads, and deletes them here, in the cache and
@@ -66,7 +64,16 @@ impl Disks {
 
     /// Every blob, local or stored.
     pub async fn list(&self) -> Result<Vec<Listed>, DisksError> {
-        match self.ask(Call::List).await? {
+        self.listed(Call::List).await
+    }
+
+    /// It makes no request, and so does not say which are also stored.
+    pub async fn list_local(&self) -> Result<Vec<Listed>, DisksError> {
+        self.listed(Call::ListLocal).await
+    }
+
+    async fn listed(&self, call: Call) -> Result<Vec<Listed>, DisksError> {
+        match self.ask(call).await? {
             Answer::Listed(blobs) => Ok(blobs),
             _ => Err(DisksError::Unexpected),
         }
@@ -166,6 +173,40 @@ impl Disks {
     /// Fetches what the cache lacks of whole blobs, unless they cannot all fit.
     pub async fn warm(&self, blobs: &[BlobId]) -> Result<(), DisksError> {
         self.perform(Call::Warm(blobs.to_vec())).await
+    }
+
+    /// From now on the daemon shares the reading of the shared store with the `live` nodes.
+    pub async fn set_peers(
+        &self,
+        membership: &Membership,
+        live: &[Peer],
+    ) -> Result<(), DisksError> {
+        self.perform(Call::SetPeers(membership.clone(), live.to_vec())).await
+    }
+
+    /// What another node has asked for.
+    pub async fn serve(&self, blob: BlobId, portion: Portion) -> Result<Vec<u8>, DisksError> {
+        self.read(Call::Serve(blob, portion)).await
+    }
+
+    /// The blobs of which the cache has anything, or that have a login here.
+    pub async fn cached(&self) -> Result<Vec<BlobId>, DisksError> {
+        match self.ask(Call::Cached).await? {
+            Answer::Blobs(blobs) => Ok(blobs),
+            _ => Err(DisksError::Unexpected),
+        }
+    }
+
+    /// Drops blobs from the cache, with their logins.
+    pub async fn evict(&self, blobs: &[BlobId]) -> Result<(), DisksError> {
+        self.perform(Call::Evict(blobs.to_vec())).await
+    }
+
+    async fn read(&self, call: Call) -> Result<Vec<u8>, DisksError> {
+        match self.ask(call).await? {
+            Answer::Bytes { bytes, .. } => Ok(bytes),
+            _ => Err(DisksError::Unexpected),
+        }
     }
 
     async fn perform(&self, call: Call) -> Result<(), DisksError> {

@@ -18,7 +18,7 @@ use super::janitor::Janitor;
 use super::served::Served;
 use super::transfers::Transfers;
 use super::ublk::{Device, LostWrites};
-use crate::protocol::{Kind, Lease};
+use crate::protocol::{Kind, Lease, Leased};
 
 /// How many shared files are kept without a user. The kernel can reclaim their pages.
 const MAX_UNUSED: usize = 64;
@@ -67,6 +67,13 @@ impl Held {
         match self {
             Self::File(entry) => &entry.served,
             Self::Device(device) => device.served(),
+        }
+    }
+
+    fn name(&self) -> String {
+        match self {
+            Self::File(entry) => entry.name.clone(),
+            Self::Device(device) => device.path().display().to_string(),
         }
     }
 }
@@ -154,11 +161,7 @@ impl Exports {
                 Held::Device(Arc::new(Device::start(served, self.device_owner, transfers)?))
             }
         };
-        let name = match &held {
-            Held::File(entry) => entry.name.clone(),
-            Held::Device(device) => device.path().display().to_string(),
-        };
-        let lease = Lease::random();
+        let (lease, name) = (Lease::random(), held.name());
         self.holders.lock().leases.insert(lease.clone(), held);
         Ok((lease, name))
     }
@@ -189,6 +192,16 @@ impl Exports {
 
     fn held(&self, lease: &Lease) -> Option<Held> {
         self.holders.lock().leases.get(lease).cloned()
+    }
+
+    pub(super) fn leases(&self) -> Vec<Leased> {
+        let leases = self.holders.lock().leases.clone();
+        let describe = |(lease, held): (Lease, Held)| Leased {
+            lease,
+            name: held.name(),
+            layers: held.served().chain().ids(),
+        };
+        leases.into_iter().map(describe).collect()
     }
 
     pub(super) fn leased(&self, lease: &Lease) -> Option<Arc<Served>> {

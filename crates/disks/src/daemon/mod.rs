@@ -1,11 +1,14 @@
 //! The daemon: its start, and its end.
 
+mod answers;
 mod chains;
 mod exports;
+mod fence;
 mod files;
 mod fuse;
 mod janitor;
 mod process_memory;
+mod room;
 mod served;
 mod socket;
 mod transfers;
@@ -20,7 +23,9 @@ use aenv_store::{OpenError, StoreError};
 use aenv_types::causes;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use self::answers::Service;
 use self::exports::Exports;
+use self::fence::Fence;
 use self::files::Files;
 use self::fuse::Mount;
 use self::janitor::Janitor;
@@ -78,18 +83,22 @@ pub fn run_daemon(config: &DaemonConfig, ready: impl FnOnce()) -> Result<(), Dae
     let mut socket = Socket::bind(dir.socket()).map_err(DaemonError::Listen)?;
     let (janitor, janitor_thread) = Janitor::start().map_err(DaemonError::Thread)?;
     let files = Arc::new(Files::default());
-    let transfers = Arc::new(Transfers::new().map_err(DaemonError::Thread)?);
+    let transfers = Arc::new(Transfers::new(config.wait_for_room).map_err(DaemonError::Thread)?);
     let mount =
         Mount::new(dir.mount_point(), Arc::clone(&files), janitor.clone(), Arc::clone(&transfers))?;
     let exports =
         Exports::new(store, Arc::clone(&files), mount.notifier(), janitor, transfers, owner);
-    let exports = Arc::new(exports);
+    let service = Arc::new(Service {
+        exports: Arc::new(exports),
+        fence: Fence::default(),
+        config: serde_json::to_value(config).unwrap_or_default(),
+    });
     ready();
 
-    let served = socket.serve(&exports).map_err(DaemonError::Listen);
+    let served = socket.serve(&service).map_err(DaemonError::Listen);
     let ended = served.and(mount.unmount());
     let waiting = socket.finish_calls();
-    drop((exports, files, janitor_thread));
+    drop((service, files, janitor_thread));
     // Whoever sees this daemon end may start the next at once.
     let ended = ended.and(dir.unlock().map_err(unusable));
     let reply = ended.as_ref().map_or_else(|error| Reply::Failed(causes(error)), |()| Reply::Done);

@@ -15,9 +15,10 @@ use rustix::event::{PollFd, PollFlags, poll};
 use signal_hook::SigId;
 use signal_hook::consts::SIGTERM;
 
-use super::exports::{ExportError, Exports};
+use super::answers::Service;
+use super::fence::Serial;
 use crate::protocol::{Greeting, Reply, Request, VERSION, encode};
-use crate::storage::{self, Answer, Call};
+use crate::storage::Answer;
 
 /// Enough for every other page of a 64 GiB guest.
 const MAX_REQUEST: u64 = 256 * MIB;
@@ -62,7 +63,7 @@ impl Socket {
     }
 
     /// Takes clients until the daemon is asked to end.
-    pub(super) fn serve(&mut self, exports: &Arc<Exports>) -> io::Result<()> {
+    pub(super) fn serve(&mut self, service: &Arc<Service>) -> io::Result<()> {
         while let Some(listener) = &self.listener {
             let mut ready =
                 [PollFd::new(&self.stopped, PollFlags::IN), PollFd::new(listener, PollFlags::IN)];
@@ -70,7 +71,7 @@ impl Socket {
             if !ready[0].revents().is_empty() {
                 break;
             }
-            match listener.accept().and_then(|(stream, _)| self.welcome(stream, exports)) {
+            match listener.accept().and_then(|(stream, _)| self.welcome(stream, service)) {
                 Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
                     tracing::error!("cannot take a client of the disk daemon: {error}");
                     thread::sleep(ACCEPT_BACKOFF);
@@ -78,18 +79,20 @@ impl Socket {
                 _ => {}
             }
         }
+        service.fence.close();
         // Or the end would wait for uploads, and for reads from a remote that is down.
-        exports.store().close();
+        service.exports.store().close();
         Ok(())
     }
 
-    fn welcome(&mut self, stream: UnixStream, exports: &Arc<Exports>) -> io::Result<()> {
+    fn welcome(&mut self, stream: UnixStream, service: &Arc<Service>) -> io::Result<()> {
         self.clients.retain(|(_, thread)| !thread.is_finished());
         let stream = Arc::new(stream);
         let weak = Arc::downgrade(&stream);
-        let (exports, stop) = (Arc::clone(exports), Arc::clone(&self.stop));
+        let (service, stop) = (Arc::clone(service), Arc::clone(&self.stop));
+        let serial = service.fence.number();
         let thread = thread::Builder::new().name("disks-client".into()).spawn(move || {
-            if let Err(error) = converse(&stream, &exports, &stop) {
+            if let Err(error) = converse(&stream, serial, &service, &stop) {
                 tracing::debug!("lost a client of the disk daemon: {error}");
             }
         })?;
@@ -122,7 +125,12 @@ impl Drop for Socket {
     }
 }
 
-fn converse(mut stream: &UnixStream, exports: &Arc<Exports>, stop: &Stop) -> io::Result<()> {
+fn converse(
+    mut stream: &UnixStream,
+    serial: Serial,
+    service: &Service,
+    stop: &Stop,
+) -> io::Result<()> {
     stream.write_all(&encode(&Greeting { version: VERSION }))?;
     let (mut reader, mut trace) = (BufReader::new(stream), None);
     loop {
@@ -132,36 +140,11 @@ fn converse(mut stream: &UnixStream, exports: &Arc<Exports>, stop: &Stop) -> io:
             return Ok(());
         }
         let answer = match serde_json::from_slice(&line) {
-            Ok(Request::Export { kind, layers, size }) => {
-                match exports.export(kind, &layers, size) {
-                    Ok((lease, name)) => Reply::Exported { lease, name },
-                    Err(ExportError::Chain(error)) => Reply::failure(&error),
-                    Err(error) => Reply::failure(&error),
-                }
-            }
-            Ok(Request::Seal(lease)) => reply(exports.seal(&lease), Reply::Sealed),
-            Ok(Request::Process { lease, call }) => {
-                reply(super::process_memory::answer(exports, &lease, call), Reply::Process)
-            }
-            Ok(Request::Storage(call)) => {
-                if let Call::Remove(blobs) = &call {
-                    exports.forget(blobs);
-                }
-                storage::answer(exports.store(), &mut trace, call)
-                    .map_or_else(|error| Reply::failure(error.inner()), Reply::Storage)
-            }
-            Ok(Request::Release(lease)) => {
-                exports.release(&lease);
-                Reply::Done
-            }
-            Ok(Request::Forget(blobs)) => {
-                exports.forget(&blobs);
-                Reply::Done
-            }
             Ok(Request::Shutdown) => {
                 stop.waiting.lock().push(stream.try_clone()?);
                 return (&stop.bell).write_all(&[0]);
             }
+            Ok(request) => service.answer(serial, &mut trace, request),
             Err(error) => Reply::Failed(format!("the disk daemon got a bad request: {error}")),
         };
         stream.write_all(&encode(&answer))?;
@@ -169,11 +152,4 @@ fn converse(mut stream: &UnixStream, exports: &Arc<Exports>, stop: &Stop) -> io:
             stream.write_all(&bytes)?;
         }
     }
-}
-
-fn reply<T>(
-    result: Result<T, impl std::error::Error + 'static>,
-    success: impl FnOnce(T) -> Reply,
-) -> Reply {
-    result.map_or_else(|error| Reply::failure(&error), success)
 }

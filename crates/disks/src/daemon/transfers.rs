@@ -5,6 +5,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use aenv_store::{Mode, with_mode};
 use aenv_types::causes;
@@ -12,7 +13,9 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use tokio::runtime::{Builder, Runtime};
 
+use super::room::Room;
 use super::served::Served;
+use crate::protocol::Kind;
 
 /// Beyond this many waiting at once, they queue.
 const MOST_WAITING: usize = 512;
@@ -24,13 +27,18 @@ pub(super) struct Transfers {
     waiting: Option<Runtime>,
     /// The last one in is the first out, as it is the likeliest to be in the processor's cache.
     spare: Mutex<Vec<Vec<u8>>>,
+    room: Arc<Room>,
 }
 
 impl Transfers {
-    pub(super) fn new() -> io::Result<Self> {
+    pub(super) fn new(wait_for_room: Duration) -> io::Result<Self> {
         let mut pool = Builder::new_current_thread();
         let waiting = pool.max_blocking_threads(MOST_WAITING).thread_name("disks-wait").build()?;
-        Ok(Self { waiting: Some(waiting), spare: Mutex::default() })
+        Ok(Self {
+            waiting: Some(waiting),
+            spare: Mutex::default(),
+            room: Arc::new(Room::new(wait_for_room)),
+        })
     }
 
     /// Calls `answer`, now or later and from any thread.
@@ -64,11 +72,17 @@ impl Transfers {
         bytes: &[u8],
         answer: impl FnOnce(Result<(), Errno>) + Send + 'static,
     ) {
+        // A capture that fails harms nothing, and its guest is stopped meanwhile.
+        let room = Some(&self.room).filter(|_| served.kind != Kind::Recorder);
         match attempt(served, false, || served.write(bytes, offset)) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                let (served, bytes) = (Arc::clone(served), bytes.to_vec());
+            Err(error)
+                if error.kind() == io::ErrorKind::WouldBlock
+                    || room.is_some_and(|room| room.is_worth_waiting(&error)) =>
+            {
+                let (served, bytes, room) = (Arc::clone(served), bytes.to_vec(), room.cloned());
                 self.later(move || {
-                    let written = attempt(&served, true, || served.write(&bytes, offset));
+                    let write = || attempt(&served, true, || served.write(&bytes, offset));
+                    let written = room.map_or_else(write, |room| room.wait_for(write));
                     answer(reported("write", &served, offset, written));
                 });
             }

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use aenv_store::{Listed, RemoteBlob, Usage};
 use aenv_types::BlobId;
+use aenv_types::peers::{Membership, Peer, Portion};
 use serde::{Deserialize, Serialize};
 
 /// Paths are absolute, and are `OsString`s because JSON takes no other that is not UTF-8.
@@ -17,6 +18,7 @@ pub(crate) enum Call {
     Remove(Vec<BlobId>),
     RemoveStored(Vec<BlobId>),
     List,
+    ListLocal,
     Usage,
     Verify(BlobId),
     Merge {
@@ -48,6 +50,10 @@ pub(crate) enum Call {
     FinishTrace(BlobId),
     Prefetch(BlobId),
     Warm(Vec<BlobId>),
+    SetPeers(Membership, Vec<Peer>),
+    Serve(BlobId, Portion),
+    Cached,
+    Evict(Vec<BlobId>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -61,6 +67,7 @@ pub(crate) enum Answer {
         bytes: Vec<u8>,
     },
     Listed(Vec<Listed>),
+    Blobs(Vec<BlobId>),
     Usage(Usage),
     Size(u64),
     Descriptor {

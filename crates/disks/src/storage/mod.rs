@@ -7,7 +7,7 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 
 use aenv_layers::{Descriptor, ExportError, Stack};
-use aenv_store::{Store, StoreError, Trace, gather};
+use aenv_store::{CertificateError, Store, StoreError, Trace, gather};
 use aenv_types::BlobId;
 
 pub(crate) use self::call::{Answer, Call};
@@ -22,6 +22,8 @@ pub enum StorageError {
     Copy { path: PathBuf, source: ExportError },
     #[error("cannot merge layers into blob {into}")]
     Merge { into: BlobId, source: ExportError },
+    #[error(transparent)]
+    Certificate(#[from] CertificateError),
     #[error("no trace was started")]
     NoTrace,
 }
@@ -76,7 +78,15 @@ pub(crate) fn answer(
             let bytes = store.get(&blob)?;
             return Ok(Answer::Bytes { length: bytes.len(), bytes });
         }
+        Call::Serve(blob, portion) => {
+            let bytes = store.serve(&blob, portion)?;
+            return Ok(Answer::Bytes { length: bytes.len(), bytes });
+        }
+        Call::SetPeers(membership, live) => store.set_peers(membership, live)?,
+        Call::Evict(blobs) => store.evict(&blobs)?,
+        Call::Cached => return Ok(Answer::Blobs(store.cached()?)),
         Call::List => return Ok(Answer::Listed(store.list_all()?)),
+        Call::ListLocal => return Ok(Answer::Listed(store.list_local()?)),
         Call::Usage => return Ok(Answer::Usage(store.usage()?)),
         Call::StackSize(layers) => return Ok(Answer::Size(open_stack(store, &layers)?.size())),
         Call::Linked(blob) => return Ok(Answer::Linked(store.linked(&blob)?)),

@@ -131,6 +131,29 @@ async fn a_failed_seal_loses_nothing() {
 }
 
 #[tokio::test]
+async fn a_write_waits_a_while_for_room_on_a_full_disk() {
+    let mut scratch = Scratch::small();
+    scratch.config.wait_for_room = std::time::Duration::from_secs(2);
+    let daemon = Daemon::start_in(scratch).await;
+    let drive = daemon.drive(&[]).await;
+    let (file, bytes) = (Direct::open(&drive), noise(1, 16 * PAGE));
+    let filler = daemon.scratch.config.store.join("filler");
+
+    fs::write(&filler, vec![1; 4 << 20]).unwrap_err();
+    std::thread::scope(|scope| {
+        let write = scope.spawn(|| file.write(&bytes, 0));
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        fs::remove_file(&filler).unwrap();
+        write.join().unwrap().unwrap();
+    });
+    assert!(file.read(0, bytes.len()).unwrap() == bytes);
+
+    fs::write(&filler, vec![1; 4 << 20]).unwrap_err();
+    assert_eq!(file.write(&bytes, 1 << 20).unwrap_err().kind(), ErrorKind::StorageFull);
+    daemon.stop().await;
+}
+
+#[tokio::test]
 async fn a_full_store_fails_writes_and_seals_and_harms_nothing() {
     let daemon = Daemon::start_in(Scratch::small()).await;
     let mut model = noise(1, 1 << 20);

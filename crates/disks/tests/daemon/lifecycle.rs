@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixListener;
 
-use aenv_disks::{DaemonError, Disks, DisksError, run_daemon};
+use aenv_disks::{DaemonConfig, DaemonError, Disks, DisksError, run_daemon};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 
@@ -102,6 +102,52 @@ async fn an_export_outlives_its_client() {
     let file = open_path(&client.join().unwrap());
     file.write_all_at(b"alive", 0).unwrap();
     assert_eq!(read(&file, 0, 5), b"alive");
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_client_that_takes_over_gets_the_exports_and_shuts_the_earlier_one_out() {
+    let daemon = Daemon::start().await;
+    let config = &daemon.scratch.config;
+    let earlier = Disks::connect(&config.run_dir).await.unwrap();
+    let drive = earlier.drive(&[], SIZE).await.unwrap();
+    open(&drive).write_all_at(b"sealed", 0).unwrap();
+    let sealed = drive.seal().await.unwrap();
+    open(&drive).write_all_at(b" and not", 6).unwrap();
+
+    let later = Disks::connect(&config.run_dir).await.unwrap();
+    let other = DaemonConfig { cache_size: config.cache_size + 1, ..config.clone() };
+    assert!(!later.take_over(&other).await.unwrap());
+    assert!(later.take_over(config).await.unwrap());
+
+    assert!(drive.seal().await.is_err());
+    let [leased] = later.leases().await.unwrap().try_into().unwrap();
+    assert_eq!((&leased.lease, &leased.layers), (drive.lease(), &sealed));
+    let layers = later.adopt(leased).seal().await.unwrap();
+    let file = later.shared(&layers, SIZE).await.unwrap();
+    assert_eq!(read(&open(&file), 0, 14), b"sealed and not");
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_call_waits_for_the_next_daemon_and_an_export_is_lost_with_its_own() {
+    let daemon = Daemon::start().await;
+    let (disks, replacer) =
+        Disks::connect_replaceable(&daemon.scratch.config.run_dir).await.unwrap();
+    let old = disks.drive(&[], SIZE).await.unwrap();
+    assert!(!old.is_lost());
+
+    let scratch = daemon.stop().await;
+    old.lost().await;
+    let replace = async {
+        let daemon = Daemon::start_in(scratch).await;
+        replacer.reconnect().await.unwrap();
+        daemon
+    };
+    let (new, daemon) = tokio::join!(disks.drive(&[], SIZE), replace);
+
+    assert!(old.is_lost() && old.seal().await.is_err());
+    assert!(!new.unwrap().is_lost());
     daemon.stop().await;
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use aenv_types::agent::{DriveMount, Init};
 
 use super::connections::ConnectionId;
-use super::{Agent, sockets, trust, volumes};
+use super::{Agent, mirrors, sockets, trust, volumes};
 use crate::context::Context;
 use crate::step::Step;
 use crate::wire::{self, Code, Fault, Request};
@@ -35,7 +35,7 @@ impl Agent {
         }
         self.meter.restart();
 
-        let Init { identity, defaults, trust, mounts, drives, .. } = init;
+        let Init { identity, defaults, trust, mirrors, mounts, drives, .. } = init;
         let root = previous.root.clone();
         let trust_env = if trust == previous.trust {
             previous.trust_env.clone()
@@ -44,6 +44,10 @@ impl Agent {
             let install = move || trust::install(&root, trust.as_deref());
             wire::blocking(move || install().map_err(|error| Fault::internal(&error))).await?
         };
+        if previous.mirrors.as_ref() != Some(&mirrors) || trust != previous.trust {
+            let roots = trust_env.iter().find(|(name, _)| *name == "PIP_CERT");
+            mirrors::install(&root, &mirrors, roots.map(|(_, path)| path.as_str()));
+        }
         let drive_count = drives.len();
         let attached = match previous.drives {
             done if done >= drive_count || self.machine.is_none() => Ok(()),
@@ -55,8 +59,16 @@ impl Agent {
             let mounts = mounts.clone();
             wire::blocking(move || volumes::replace(&mounts)).await
         };
-        let context =
-            Context { root, identity, defaults, trust, trust_env, mounts, drives: drive_count };
+        let context = Context {
+            root,
+            identity,
+            defaults,
+            trust,
+            trust_env,
+            mirrors: Some(mirrors),
+            mounts,
+            drives: drive_count,
+        };
         // A sandbox whose owner put a file in its place must still resume.
         console::tolerate(make_workdir(&context));
         if let Some(machine) = &self.machine {
@@ -94,11 +106,13 @@ pub fn recall(root: PathBuf, memory: &File) -> Context {
     let init = memory.read_exact_at(&mut text, 0).ok().and_then(|()| {
         serde_json::Deserializer::from_slice(&text).into_iter::<Init>().next()?.ok()
     });
-    let (identity, defaults, mounts, drives) = init
-        .map(|init| (init.identity, init.defaults, init.mounts, init.drives.len()))
+    let (identity, defaults, mirrors, mounts, drives) = init
+        .map(|init| {
+            (init.identity, init.defaults, Some(init.mirrors), init.mounts, init.drives.len())
+        })
         .unwrap_or_default();
     // From the disk, which after a boot may hold the certificate of an earlier life.
     let trust = trust::installed(&root);
     let trust_env = trust.as_deref().map(|pem| trust::variables(&root, pem)).unwrap_or_default();
-    Context { root, identity, defaults, trust, trust_env, mounts, drives }
+    Context { root, identity, defaults, trust, trust_env, mirrors, mounts, drives }
 }

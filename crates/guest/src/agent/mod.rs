@@ -3,8 +3,10 @@
 mod connections;
 mod init;
 mod machine;
+pub(crate) mod mirrors;
 mod reclaim;
 mod sockets;
+mod systemd;
 mod trust;
 mod tunnel;
 mod usage;
@@ -20,7 +22,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_types::agent::{INIT_PATH, READY_LINE, RECLAIM_PATH, SYNC_PATH, TUNNEL_PATH, USAGE_PATH};
+use aenv_types::agent::{
+    COMPARE_PATH, INIT_PATH, READY_LINE, RECLAIM_PATH, SETTLE_PATH, SYNC_PATH, SYSTEMD_PATH,
+    TUNNEL_PATH, USAGE_PATH,
+};
+use aenv_types::commands::{COMMANDS_PATH, SESSIONS_PATH};
 use aenv_types::network::GATEWAY_ADDRESS;
 use hyper::StatusCode;
 use hyper::server::conn::http1;
@@ -35,7 +41,7 @@ use self::usage::Meter;
 use crate::context::Context;
 use crate::step::{Step, StepError};
 use crate::wire::{self, Fault, Request, Response};
-use crate::{build, console, files, process};
+use crate::{build, compare, console, files, process};
 
 /// What hyper may hold for one connection, in each direction.
 const CONNECTION_BUFFER: usize = 128 << 10;
@@ -60,6 +66,7 @@ struct Agent {
     meter: Meter,
     connections: Rc<Connections>,
     processes: Rc<process::Table>,
+    jobs: Rc<process::Jobs>,
     watchers: files::Watchers,
 }
 
@@ -92,6 +99,7 @@ pub fn serve(settings: Settings, ready: impl FnOnce()) -> Result<(), StepError> 
             meter: Meter::new().step("open /proc/stat")?,
             connections: Rc::default(),
             processes: Rc::new(process::Table::new(machine.as_ref().and_then(Machine::log))),
+            jobs: Rc::default(),
             watchers: files::Watchers::default(),
             machine,
         });
@@ -134,6 +142,16 @@ impl Agent {
             ("POST", path) if path.starts_with(files::SERVICE) => {
                 Ok(Box::pin(files::call(&self.watchers, context, request)).await)
             }
+            (_, path) if path.starts_with(COMMANDS_PATH) || path.starts_with(SESSIONS_PATH) => {
+                Box::pin(self.jobs.serve(&self.processes, &context, request)).await
+            }
+            ("POST", SETTLE_PATH) if self.machine.is_some() => {
+                wire::blocking(settle).await.map(done)
+            }
+            ("POST", SYSTEMD_PATH) if self.machine.is_some() => {
+                Box::pin(systemd::start(request)).await.map(done)
+            }
+            ("POST", COMPARE_PATH) => Box::pin(compare(request)).await,
             ("GET", "/health") => Ok(done(())),
             ("GET" | "HEAD", "/files") => Box::pin(files::download(context, request)).await,
             ("POST", "/files") => Box::pin(files::upload(context, request)).await,
@@ -157,6 +175,20 @@ impl Agent {
         }
         .unwrap_or_else(Fault::plain)
     }
+}
+
+async fn compare(request: Request) -> Result<Response, Fault> {
+    let asked = wire::read_json(request).await?;
+    Ok(wire::json(StatusCode::OK, &wire::blocking(move || compare::compare(&asked)).await?))
+}
+
+fn settle() -> Result<(), Fault> {
+    // It reaches every process but PID 1 and this one, and fails only if there is none.
+    let _ = rustix::process::kill_process_group(
+        rustix::process::Pid::INIT,
+        rustix::process::Signal::STOP,
+    );
+    sync()
 }
 
 fn sync() -> Result<(), Fault> {

@@ -44,14 +44,24 @@ pub fn install(root: &Path, pem: Option<&str>) -> Result<Vec<(&'static str, Stri
             }
             text.extend_from_slice(format!("{}\n", pem.trim()).as_bytes());
         }
-        write(&bundle, &text)?;
+        match text.is_empty() && old.is_some() {
+            true => remove_with_directories(&bundle)?,
+            false => write(&bundle, &text)?,
+        }
     }
     let certificate = root.join(CERTIFICATE);
     match pem {
         Some(pem) => write(&certificate, pem.as_bytes()).map(|()| variables(root, pem)),
         None if old.is_none() => Ok(Vec::new()),
-        None => fs::remove_file(certificate).step("remove the certificate").map(|()| Vec::new()),
+        None => remove_with_directories(&certificate).map(|()| Vec::new()),
     }
+}
+
+/// Takes away the two above it too if they are empty, as they may have been made for it.
+fn remove_with_directories(path: &Path) -> Result<(), StepError> {
+    fs::remove_file(path).step(format_args!("remove {}", path.display()))?;
+    path.ancestors().skip(1).take(2).for_each(|empty| drop(fs::remove_dir(empty)));
+    Ok(())
 }
 
 pub fn variables(root: &Path, pem: &str) -> Vec<(&'static str, String)> {

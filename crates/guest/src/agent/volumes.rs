@@ -9,6 +9,7 @@ use aenv_types::sandbox::Mount;
 use rustix::mount::{MountFlags, UnmountFlags};
 
 use crate::console;
+use crate::links;
 use crate::step::Step;
 use crate::wire::{Code, Fault};
 
@@ -55,7 +56,8 @@ fn mount(Mount { volume, name, path }: &Mount) -> Result<(), Fault> {
     let options = CString::new(format!("{OPTIONS},{server}")).unwrap_or_default();
     // Another sandbox may have written what is there.
     let flags = MountFlags::NOSUID | MountFlags::NODEV;
-    let mounted = rustix::mount::mount(source, path, "nfs", flags, options.as_c_str());
+    let mounted =
+        links::cover(path, |at| rustix::mount::mount(source, at, "nfs", flags, &*options));
     mounted.step(step).map_err(|error| Fault::internal(&error))
 }
 

@@ -2,6 +2,7 @@
 
 mod drives;
 mod etc;
+pub(crate) mod handover;
 mod mounts;
 mod network;
 mod supervise;
@@ -21,7 +22,9 @@ pub const AGENT_NAME: &str = "aenv-agent";
 const OWN_DIR: &str = "/dev/.aenv";
 const OPEN_FILES: u64 = 1 << 20;
 
-const SYSCTLS: [(&str, &str); 5] = [
+const SYSCTLS: [(&str, &str); 6] = [
+    // The agent writes files as root, so a user must not give one of root's a second name.
+    ("fs/protected_hardlinks", "1"),
     // Clients name processes by pid, so a pid should not come round again soon.
     ("kernel/pid_max", "4194304"),
     // The kernel sizes these for the guest's memory, which leaves too few for a source tree.

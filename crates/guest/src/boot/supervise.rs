@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Pid, WaitOptions, WaitStatus, wait};
 
-use super::{AGENT_NAME, OWN_DIR};
+use super::{AGENT_NAME, OWN_DIR, handover};
 use crate::console;
 use crate::step::{Step, StepError};
 
@@ -27,11 +27,12 @@ pub fn agent() -> Result<Infallible, StepError> {
     // Both outlive any one agent: callers wait out a restart, and the next agent has the last Init.
     let listener = listen().step(format_args!("listen on port {PORT}"))?;
     let memory = memfd_create("init", MemfdFlags::CLOEXEC).step("make the agent's memory")?;
+    handover::listen();
     let mut short_lives = 0;
     while short_lives < SHORT_LIVES {
         let born = Instant::now();
         match start(&listener, &memory).step("start the agent") {
-            Ok(agent) => console::warn(&describe(reap_until(agent)?)),
+            Ok(agent) => console::warn(&reap_until(agent)?),
             Err(error) => {
                 console::tolerate(Err(error));
                 std::thread::sleep(SHORT_LIFE / 2);
@@ -61,11 +62,17 @@ fn start(listener: &OwnedFd, memory: &OwnedFd) -> io::Result<Pid> {
     Ok(Pid::from_child(&child))
 }
 
-fn reap_until(agent: Pid) -> Result<WaitStatus, StepError> {
+/// Says how the agent ended.
+fn reap_until(agent: Pid) -> Result<String, StepError> {
     loop {
         match wait(WaitOptions::empty()) {
-            Ok(Some((pid, status))) if pid == agent => return Ok(status),
-            Ok(_) | Err(Errno::INTR) => {}
+            Ok(Some((pid, status))) if pid == agent => return Ok(describe(status)),
+            Ok(_) => {}
+            Err(Errno::INTR) => {
+                if let Some(words) = handover::requested() {
+                    return handover::run(&words, agent).map(|()| "the agent died".into());
+                }
+            }
             Err(errno) => return Err(errno).step("wait for the agent"),
         }
     }

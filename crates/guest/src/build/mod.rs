@@ -1,6 +1,7 @@
-//! What a build does to a guest, with no help from a program of the image.
+//! What a build or a copy does to a guest, with no help from a program of the image.
 #![forbid(unsafe_code)]
 
+mod import;
 mod pack;
 mod place;
 mod step;
@@ -61,6 +62,8 @@ fn answer(context: &Context, body: &mut BodyReader) -> Result<Reply, Fault> {
         }
         Call::Leave(entered) => step::leave(&entered)?,
         Call::AddUser(user) => users::add(&user)?,
+        Call::Export(path) => return pack::Sources::whole(&path).map(Reply::Bundle),
+        Call::Import(path) => import::import(path.as_ref(), body)?,
     }
     Ok(Reply::Json(b"null".to_vec()))
 }

@@ -1,4 +1,4 @@
-//! Making a bundle of the guest's own files, for `COPY --from` and bind mounts.
+//! Making a bundle of the guest's own files, for `COPY --from`, bind mounts and copies.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -8,7 +8,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use aenv_types::build::glob;
-use aenv_types::build::guest::XATTR_PREFIX;
+use aenv_types::build::guest::{COPY_NAME, XATTR_PREFIX};
 use rustix::fs as sys;
 use tar::{Builder, EntryType, Header, HeaderMode};
 
@@ -18,10 +18,22 @@ use crate::wire::{Code, Fault};
 /// The most that Linux lists for one file, and keeps in one attribute.
 const XATTR_BYTES: usize = 64 << 10;
 
-/// Each name that was matched, and the file that it leads to.
-pub struct Sources(Vec<(PathBuf, PathBuf)>);
+pub enum Sources {
+    /// Each name that was matched, and the file that it leads to.
+    Matched(Vec<(PathBuf, PathBuf)>),
+    Whole(PathBuf),
+}
 
 impl Sources {
+    /// What is not on the disk counts as missing, and so does a link that leads nowhere.
+    pub fn whole(path: &str) -> Result<Self, Fault> {
+        let disk = fs::metadata("/").at("read", "/")?.dev();
+        let is_kept = |it: fs::Metadata| it.dev() == disk && (it.is_file() || it.is_dir());
+        let found = fs::canonicalize(path).ok().filter(|it| it.metadata().is_ok_and(is_kept));
+        let missing = || Fault::new(Code::NotFound, format!("'{path}' does not exist"));
+        found.map(Self::Whole).ok_or_else(missing)
+    }
+
     pub fn find(patterns: &[String]) -> Result<Self, Fault> {
         let mut sources = Vec::new();
         for pattern in patterns {
@@ -34,17 +46,23 @@ impl Sources {
                 sources.push((name, fs::canonicalize(&path).unwrap_or(path)));
             }
         }
-        Ok(Self(sources))
+        Ok(Self::Matched(sources))
     }
 
     pub fn write(self, out: &mut dyn Write) -> io::Result<()> {
         let device = fs::metadata("/")?.dev();
         let (links, buffer) = (HashMap::new(), vec![0; 2 * XATTR_BYTES]);
         let mut packer = Packer { tar: Builder::new(out), device, links, buffer };
-        if self.0.len() > 1 || self.0.iter().any(|(_, path)| path.is_dir()) {
+        let matched = match self {
+            Self::Matched(matched) => matched,
+            Self::Whole(path) => {
+                return packer.add(COPY_NAME.as_ref(), &path).and_then(|()| packer.tar.finish());
+            }
+        };
+        if matched.len() > 1 || matched.iter().any(|(_, path)| path.is_dir()) {
             packer.tar.append_dir(".", "/")?;
         }
-        for (name, path) in &self.0 {
+        for (name, path) in &matched {
             let added = if path.is_dir() {
                 packer.add_contents(Path::new(""), path)
             } else {

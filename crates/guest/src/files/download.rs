@@ -13,7 +13,8 @@ use hyper::header::{self, HeaderMap, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::{as_caller, entry, tree};
-use crate::context::Context;
+use crate::context::{Caller, Context};
+use crate::links::Act;
 use crate::wire::{self, Body, Fault, Request, Response};
 
 const PIECE: usize = 128 << 10;
@@ -40,7 +41,7 @@ pub async fn download(context: Arc<Context>, request: Request) -> Result<Respons
     let range = range.map(str::to_owned);
     let Opened { status, headers, first, rest } =
         as_caller(context, wire::query(&request, "username"), move |caller| {
-            open(&caller.resolve(&path)?, range.as_deref(), &accepted)
+            open(caller, &caller.resolve(&path)?, range.as_deref(), &accepted)
         })
         .await?;
     let body = if first.len() < PIECE { Body::whole(first) } else { stream(first, rest) };
@@ -50,11 +51,18 @@ pub async fn download(context: Arc<Context>, request: Request) -> Result<Respons
     Ok(response)
 }
 
-fn open(path: &Path, range: Option<&str>, accepted: &str) -> Result<Opened, Fault> {
+fn open(
+    caller: &Caller<'_>,
+    path: &Path,
+    range: Option<&str>,
+    accepted: &str,
+) -> Result<Opened, Fault> {
     let failed = |error| Fault::io("read", path, &error);
-    let found = fs::metadata(path).map_err(failed)?;
+    let place = caller.follow(path, Act::Read).map_err(failed)?;
+    let held = place.found().map_err(failed)?;
+    let found = fs::metadata(&held).map_err(failed)?;
     tree::require_file(path, &found)?;
-    let (mut file, size) = (File::open(path).map_err(failed)?, found.len());
+    let (mut file, size) = (File::open(held).map_err(failed)?, found.len());
     let mut headers = common_headers(path);
     let (mut status, mut length) = (StatusCode::OK, None);
     let mut rest: Content = match range.and_then(|range| parse_range(range, size)) {

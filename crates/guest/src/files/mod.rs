@@ -1,7 +1,7 @@
 //! The `filesystem.Filesystem` service and `/files`.
 //!
 //! As in envd, the agent acts as root. A request's user says where relative paths start and who
-//! owns what is created.
+//! owns what is created. Whatever reads or changes a file gets there by [`crate::links`].
 #![forbid(unsafe_code)]
 
 mod download;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::entry::Entry;
 use crate::context::Caller;
+use crate::links::Act;
 use crate::wire::{Code, Fault};
 
 fn entry(caller: &Caller<'_>, path: &Path) -> Result<Entry, Fault> {
@@ -31,7 +32,10 @@ pub fn rename(caller: &Caller<'_>, source: &str, destination: &str) -> Result<En
     // First, so that a move that cannot happen makes no directories.
     fs::symlink_metadata(&source).map_err(|error| Fault::io("move", &source, &error))?;
     caller.make_dirs(destination.parent().unwrap_or(&destination))?;
-    fs::rename(&source, &destination).map_err(|error| match error.kind() {
+    let moved = caller
+        .follow(&source, Act::Rename)
+        .and_then(|from| fs::rename(from.name(), caller.follow(&destination, Act::Rename)?.name()));
+    moved.map_err(|error| match error.kind() {
         ErrorKind::NotADirectory => Fault::not_a_directory(&destination),
         _ => Fault::io(&format!("move '{}' to", source.display()), &destination, &error),
     })?;
@@ -39,11 +43,12 @@ pub fn rename(caller: &Caller<'_>, source: &str, destination: &str) -> Result<En
 }
 
 pub fn remove(caller: &Caller<'_>, path: &str) -> Result<(), Fault> {
-    // Without a slash at the end, which would lead through a link and empty its target.
-    let path: PathBuf = caller.resolve(path)?.components().collect();
-    let removed = fs::symlink_metadata(&path).and_then(|found| match found.is_dir() {
-        true => fs::remove_dir_all(&path),
-        false => fs::remove_file(&path),
+    let path = caller.resolve(path)?;
+    let removed = caller.follow(&path, Act::Rename).and_then(|place| {
+        match fs::symlink_metadata(place.name())?.is_dir() {
+            true => fs::remove_dir_all(place.name()),
+            false => fs::remove_file(place.name()),
+        }
     });
     match removed {
         Err(error) if !is_gone(&error) => Err(Fault::io("remove", &path, &error)),

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -18,6 +19,7 @@ use super::metadata::{self, Metadata};
 use super::multipart::{self, Multipart};
 use super::{as_caller, entry, tree};
 use crate::context::{Caller, Context};
+use crate::links::{Act, Place};
 use crate::wire::{self, Fault, Request, Response};
 
 const WRITE_SIZE: usize = 128 << 10;
@@ -155,7 +157,7 @@ impl Upload {
         };
         read(&mut piece)?;
         caller.make_dirs(path.parent().unwrap_or(path))?;
-        let mut file = File::create(path).map_err(failed)?;
+        let mut file = caller.follow(path, Act::Write).and_then(create).map_err(failed)?;
         std::os::unix::fs::fchown(&file, Some(caller.user.uid), Some(caller.user.gid))
             .map_err(|error| Fault::io("set the owner of", path, &error))?;
         while !piece.is_empty() {
@@ -170,6 +172,19 @@ impl Upload {
             kind: "file",
             metadata: self.metadata.clone(),
         })
+    }
+}
+
+fn create(place: Place) -> io::Result<File> {
+    // It may have become a FIFO since it was looked at.
+    let mut options = File::options();
+    options.write(true).truncate(true).custom_flags(libc::O_NONBLOCK);
+    match place.found() {
+        Ok(found) => options.open(found),
+        Err(_) => options
+            .create(true)
+            .custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW)
+            .open(place.name()),
     }
 }
 

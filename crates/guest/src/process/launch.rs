@@ -12,7 +12,7 @@ use crate::wire::Fault;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// What the SDKs run every command with.
-const SDK_SHELL: &str = "/bin/bash";
+pub const SDK_SHELL: &str = "/bin/bash";
 
 /// Runs early in a login shell, after the lines of `/etc/profile` that reset PATH.
 pub const PROFILE_SNIPPET: &str = "\

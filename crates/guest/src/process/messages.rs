@@ -82,9 +82,11 @@ pub struct Listed {
     pub config: Rc<Config>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct End {
+    #[serde(skip)]
+    pub signal: Option<i32>,
     pub exit_code: i32,
     pub exited: bool,
     pub status: String,

@@ -1,5 +1,6 @@
-//! The `process.Process` service.
+//! The `process.Process` service, and the commands and sessions that are built on its processes.
 
+mod jobs;
 mod launch;
 mod messages;
 mod oom;
@@ -13,6 +14,7 @@ use std::rc::Rc;
 
 use rustix::process::Signal;
 
+pub use self::jobs::Jobs;
 pub use self::launch::PROFILE_SNIPPET;
 use self::messages::{InputEvent, Listing, Selected, Start};
 use self::running::Process;

@@ -131,27 +131,40 @@ pub struct Reader {
     next: usize,
 }
 
+impl Reader {
+    /// Waits for the next chunk and gives it to `take`, or gives the end once there is no other.
+    /// Dropping the future loses nothing.
+    pub async fn read(&mut self, take: impl FnOnce(Stream, &[u8])) -> Option<End> {
+        let has_news = |log: &Log| self.next < log.first + log.chunks.len() || log.end.is_some();
+        self.output.until(has_news).await;
+        let log = &mut *self.output.log.borrow_mut();
+        let Some((stream, bytes)) = log.chunks.get(self.next - log.first) else {
+            return log.end.clone();
+        };
+        take(*stream, bytes);
+        self.next += 1;
+        log.cursors[self.slot] = Some(self.next);
+        log.fresh = log.fresh.max(self.next);
+        log.trim();
+        self.output.changed.notify_waiters();
+        None
+    }
+}
+
 impl Source for Reader {
     const KEEPALIVE: &'static str = r#"{"event":{"keepalive":{}}}"#;
 
     async fn fill(&mut self, frames: &mut Frames) {
-        let has_news = |log: &Log| self.next < log.first + log.chunks.len() || log.end.is_some();
-        self.output.until(has_news).await;
-        let log = &mut *self.output.log.borrow_mut();
-        if let Some((stream, bytes)) = log.chunks.get(self.next - log.first) {
+        let end = self.read(|stream, bytes| {
             let opening: &[u8] = match stream {
                 Stream::Stdout => br#"{"event":{"data":{"stdout":""#,
                 Stream::Stderr => br#"{"event":{"data":{"stderr":""#,
                 Stream::Pty => br#"{"event":{"data":{"pty":""#,
             };
             frames.push(&[opening, STANDARD.encode(bytes).as_bytes(), br#""}}}"#]);
-            self.next += 1;
-            log.cursors[self.slot] = Some(self.next);
-            log.fresh = log.fresh.max(self.next);
-            log.trim();
-            self.output.changed.notify_waiters();
-        } else if let Some(end) = &log.end {
-            frames.push(&[br#"{"event":{"end":"#, &to_json(end), b"}}"]);
+        });
+        if let Some(end) = end.await {
+            frames.push(&[br#"{"event":{"end":"#, &to_json(&end), b"}}"]);
             frames.end(None);
         }
     }

@@ -90,6 +90,19 @@ impl Process {
         Ok(())
     }
 
+    /// Kills it and what it has started, but for those that have left its process group.
+    pub fn kill_group(&self) {
+        if let (Ok(true), Some(group)) =
+            (self.send(Signal::KILL), Pid::from_raw(self.pid.cast_signed()))
+        {
+            let _ = sys::kill_process_group(group, Signal::KILL);
+        }
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.pidfd.borrow().is_some()
+    }
+
     /// Says whether the process was still there.
     fn send(&self, signal: Signal) -> io::Result<bool> {
         let Some(pidfd) = &*self.pidfd.borrow() else { return Ok(false) };
@@ -110,7 +123,7 @@ impl Process {
         self.reaped.notify_waiters();
         self.input.release();
         let mut end = describe(&status);
-        let died_of = status.ok().and_then(|status| status.terminating_signal());
+        let died_of = end.signal;
         let stopped = self.signalled.get() && died_of.is_some();
         if !stopped && (died_of == Some(libc::SIGKILL) || end.exit_code == 128 + libc::SIGKILL) {
             end.error = table.oom.blame(self.pid, end.exited).or(end.error);
@@ -120,7 +133,7 @@ impl Process {
         if !stopped {
             self.linger(&mut sources).await;
         }
-        sources.flush(&self.output);
+        sources.flush(|stream, bytes| self.output.push(stream, bytes));
         self.output.finish(end);
 
         // The rest of a pipeline that was stopped learns of it by its pipe closing, as in envd.
@@ -201,13 +214,14 @@ fn explain(error: &SpawnError, launch: &Launch) -> Fault {
 /// In Go's words, as envd has them.
 fn describe(status: &io::Result<WaitIdStatus>) -> End {
     let code = status.as_ref().ok().and_then(WaitIdStatus::exit_status);
+    let signal = status.as_ref().ok().and_then(WaitIdStatus::terminating_signal);
     let status = match (code, status.as_ref().map(WaitIdStatus::terminating_signal)) {
         (Some(code), _) => format!("exit status {code}"),
         (None, Ok(signal)) => format!("signal: {}", signal_name(signal.unwrap_or_default())),
         (None, Err(error)) => format!("cannot wait for the process: {error}"),
     };
     let error = (code != Some(0)).then(|| status.clone());
-    End { exit_code: code.unwrap_or(-1), exited: code.is_some(), status, error }
+    End { signal, exit_code: code.unwrap_or(-1), exited: code.is_some(), status, error }
 }
 
 fn signal_name(signal: i32) -> String {

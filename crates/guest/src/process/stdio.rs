@@ -4,6 +4,7 @@
 use std::cell::RefCell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
@@ -17,7 +18,7 @@ use tokio::io::Interest;
 use tokio::sync::Mutex;
 
 use super::messages::{self, Size};
-use super::output::{CHUNK, Output, Stream};
+use super::output::{CHUNK, Stream};
 use crate::accounts::User;
 use crate::pollable::{self, Pollable};
 use crate::wire::connect::decode_base64;
@@ -67,6 +68,22 @@ pub fn terminal(user: &User, size: Size) -> io::Result<(Theirs, Input, Sources)>
     Ok((Theirs::Terminal(theirs), input, Sources(vec![(Stream::Pty, ours)])))
 }
 
+/// Makes two named pipes for a shell to open. They stay open at least until their keepers are dropped.
+pub fn fifos(paths: [&Path; 2], user: &User) -> io::Result<(Sources, Vec<OwnedFd>)> {
+    let (mut sources, mut keepers) = (Vec::new(), Vec::new());
+    for (stream, path) in [Stream::Stdout, Stream::Stderr].into_iter().zip(paths) {
+        rustix::fs::mkfifoat(rustix::fs::CWD, path, Mode::RUSR | Mode::WUSR)?;
+        let open = |access| {
+            rustix::fs::open(path, access | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
+        };
+        let read = open(OFlags::RDONLY)?;
+        keepers.push(open(OFlags::WRONLY)?);
+        give(&read, user)?;
+        sources.push((stream, channel(read, Interest::READABLE)?));
+    }
+    Ok((Sources(sources), keepers))
+}
+
 fn pipe(user: &User) -> io::Result<(OwnedFd, OwnedFd)> {
     let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
     give(&read, user)?;
@@ -113,14 +130,14 @@ impl Sources {
     }
 
     /// Takes what has been written so far, however full the output is and whoever writes on.
-    pub fn flush(&self, output: &Output) {
+    pub fn flush(&self, sink: impl Fn(Stream, Vec<u8>)) {
         for (stream, channel) in &self.0 {
             let waiting = ioctl_fionread(channel).ok().and_then(|size| usize::try_from(size).ok());
             // A terminal counts only the first of its buffers.
             let mut left = waiting.unwrap_or(0).max(2 * CHUNK);
             while let Some(bytes) = read(channel).ok().filter(|bytes| !bytes.is_empty()) {
                 left = left.saturating_sub(bytes.len());
-                output.push(*stream, bytes);
+                sink(*stream, bytes);
                 if left == 0 {
                     break;
                 }
@@ -171,8 +188,12 @@ impl Input {
         let bytes =
             decode_base64(&text).ok_or_else(|| Fault::invalid("the input is not base64"))?;
         drop(text);
+        self.write_bytes(&bytes).await
+    }
+
+    pub async fn write_bytes(&self, bytes: &[u8]) -> Result<(), Fault> {
         let _turn = self.turn.lock().await;
-        let written = write_all(&self.open()?, &bytes).await;
+        let written = write_all(&self.open()?, bytes).await;
         written.map_err(|error| refusal(&format!("cannot write to the process: {error}")))
     }
 

@@ -42,6 +42,12 @@ pub fn to_json(value: &impl serde::Serialize) -> Vec<u8> {
     serde_json::to_vec(value).expect("replies have only strings as keys")
 }
 
+pub async fn read_json<T: serde::de::DeserializeOwned>(request: Request) -> Result<T, Fault> {
+    let text = read_all(&mut request.into_body()).await?;
+    serde_json::from_slice(&text)
+        .map_err(|error| Fault::invalid(format!("invalid request: {error}")))
+}
+
 pub fn header<'a>(request: &'a Request, name: &str) -> Option<&'a str> {
     request.headers().get(name)?.to_str().ok()
 }

@@ -1,4 +1,4 @@
-//! A real registry on loopback.
+//! A real registry, on every address of the test's namespace.
 
 mod front;
 
@@ -22,7 +22,8 @@ impl Registry {
         isolate();
         let dir = tempfile::tempdir().unwrap();
         let storage = json!({"filesystem": {"rootdirectory": dir.path()}});
-        let config = json!({"version": "0.1", "storage": storage, "http": {"addr": ADDRESS}});
+        let config =
+            json!({"version": "0.1", "storage": storage, "http": {"addr": "0.0.0.0:5000"}});
         std::fs::write(dir.path().join("config.yml"), config.to_string()).unwrap();
         let mut registry = Self { process: None, dir };
         registry.restart().await;

@@ -3,6 +3,7 @@
 //! Each installation is a directory named after its `modules_id`. `kernel.json` names the
 //! current one, so replacing that file is the only step that changes the kernel.
 
+mod bundled;
 mod elf;
 mod initramfs;
 mod modules;
@@ -26,6 +27,9 @@ const RECORD: &str = "kernel.json";
 const IMAGE: &str = "vmlinux";
 const MODULES_IMAGE: &str = "modules.ext4";
 const BOOT_MODULES: &str = "boot-modules";
+const INITRAMFS: &str = "initramfs-";
+/// How the `source` of an operator's own kernel begins.
+const OWN_FILES: &str = "files ";
 const STAGING: &str = "staging-";
 /// Raised when an installation's contents change, so that `aenv setup` makes them anew.
 const FORMAT: u32 = 1;
@@ -70,6 +74,8 @@ pub enum InstallError {
     MissingModule(&'static str),
     #[error("the module `{module}` was not built for the kernel {release}")]
     ForeignModule { module: String, release: String },
+    #[error("the guest kernel in {} is damaged: install aenv again", .0.display())]
+    DamagedBundle(PathBuf),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -111,10 +117,17 @@ impl Kernel {
         let release = assemble(source, staging.path(), &home, progress)?;
         let record =
             Record { format: FORMAT, source: fingerprint, release, modules_id: BlobId::random() };
-        let kernel = Self::describe(dir, &record);
-        fs::rename(&home, &kernel.home).at("create", &kernel.home)?;
+        Ok(Self::switch(dir, &home, &record)?)
+    }
+
+    /// Makes the finished `home` the current installation, and removes all others.
+    fn switch(dir: &Path, home: &Path, record: &Record) -> Result<Self, FileError> {
+        let kernel = Self::describe(dir, record);
+        // A damaged or unfinished copy of this same kernel.
+        files::sweep(dir, |name| name == kernel.modules_id.as_str())?;
+        fs::rename(home, &kernel.home).at("create", &kernel.home)?;
         let path = dir.join(RECORD);
-        files::publish(&path, &serde_json::to_vec_pretty(&record).at("write", &path)?)?;
+        files::publish(&path, &serde_json::to_vec_pretty(record).at("write", &path)?)?;
         files::sweep(dir, |name| {
             name.starts_with(STAGING)
                 || name.parse().is_ok_and(|id: BlobId| id != kernel.modules_id)
@@ -128,12 +141,12 @@ impl Kernel {
 
     /// The initramfs whose `/init` is `agent`. Those of other agents are removed.
     pub fn initramfs(&self, agent: &[u8]) -> Result<PathBuf, FileError> {
-        let name = format!("initramfs-{}.cpio", hex::encode(&Sha256::digest(agent)[..16]));
+        let name = format!("{INITRAMFS}{}.cpio", hex::encode(&Sha256::digest(agent)[..16]));
         let path = self.home.join(&name);
         if !path.is_file() {
             let _lock = files::lock(&self.home)?;
             files::publish(&path, &initramfs::build(agent, &self.home.join(BOOT_MODULES))?)?;
-            files::sweep(&self.home, |other| other.starts_with("initramfs-") && other != name)?;
+            files::sweep(&self.home, |other| other.starts_with(INITRAMFS) && other != name)?;
         }
         Ok(path)
     }
@@ -174,16 +187,16 @@ fn assemble(
     home: &Path,
     progress: &dyn Fn(&str),
 ) -> Result<String, InstallError> {
+    files::make_dir(home)?;
     let (image, modules) = match source {
         KernelSource::Distribution => {
-            let unpacked = package::unpack(scratch, progress)?;
+            let unpacked = package::unpack(scratch, home, progress)?;
             (unpacked.image, Some(unpacked.modules))
         }
         KernelSource::Files { image, modules } => (image.clone(), modules.clone()),
     };
     let elf = elf::extract(fs::read(&image).at("read", &image)?)
         .map_err(|source| InstallError::Image { path: image, source })?;
-    files::make_dir(home)?;
     files::publish(&home.join(IMAGE), &elf.bytes)?;
 
     progress(&format!("preparing the modules of Linux {}", elf.release));
@@ -207,6 +220,6 @@ impl KernelSource {
                 hash.update(format!("\0{} {} {}\0", meta.len(), meta.mtime(), meta.mtime_nsec()));
             }
         }
-        Ok(format!("files {}", hex::encode(hash.finalize())))
+        Ok(format!("{OWN_FILES}{}", hex::encode(hash.finalize())))
     }
 }

@@ -13,7 +13,12 @@ pub(super) struct Unpacked {
     pub modules: PathBuf,
 }
 
-pub(super) fn unpack(scratch: &Path, progress: &dyn Fn(&str)) -> Result<Unpacked, InstallError> {
+/// Puts the kernel's licence and the way to its source in `home`, for those who pass it on.
+pub(super) fn unpack(
+    scratch: &Path,
+    home: &Path,
+    progress: &dyn Fn(&str),
+) -> Result<Unpacked, InstallError> {
     let family = Distribution::of_host()?.family;
     let (meta_packages, wanted) = match family {
         Family::Debian => {
@@ -44,6 +49,15 @@ pub(super) fn unpack(scratch: &Path, progress: &dyn Fn(&str)) -> Result<Unpacked
         tool::run(DPKG_DEB.command()?.arg("--extract").arg(package).arg(&root))?;
     }
 
+    let mut licences =
+        packages.iter().map(|name| root.join(format!("usr/share/doc/{name}/copyright")));
+    if let Some(licence) = licences.find_map(|path| fs::read(path).ok()) {
+        files::publish(&home.join("copyright"), &licence)?;
+    }
+    if let Some(text) = source_notice(family, &record) {
+        files::publish(&home.join("SOURCE"), text.as_bytes())?;
+    }
+
     let find = |what: &str, places: [String; 2]| {
         let found = places.iter().map(|place| root.join(place)).find(|path| path.exists());
         found.ok_or_else(|| InstallError::IncompletePackage(what.to_owned()))
@@ -51,6 +65,25 @@ pub(super) fn unpack(scratch: &Path, progress: &dyn Fn(&str)) -> Result<Unpacked
     let modules = [format!("usr/lib/modules/{release}"), format!("lib/modules/{release}")];
     let images = [format!("boot/vmlinuz-{release}"), format!("{}/vmlinuz", modules[0])];
     Ok(Unpacked { image: find("vmlinuz", images)?, modules: find("modules", modules)? })
+}
+
+/// A signed kernel's own source package has only signatures, so the one that it used comes first.
+fn source_notice(family: Family, record: &str) -> Option<String> {
+    let (package, built) = (field(record, "Package")?, field(record, "Version")?);
+    let source = field(record, "Built-Using").or(field(record, "Source")).unwrap_or(package);
+    let mut words = source.split([' ', '(', ')', '=', ',']).filter(|word| !word.is_empty());
+    let (name, version) = (words.next()?, words.next().unwrap_or(built));
+    let archive = match family {
+        Family::Debian => "https://snapshot.debian.org/package",
+        Family::Ubuntu => "https://launchpad.net/ubuntu/+source",
+    };
+    Some(format!(
+        "This Linux kernel and its modules are those of {}'s package {package} {built}.\n\
+         They are under the GNU General Public License, version 2; see `copyright`.\n\n\
+         Their source is the package {name} {version}:\n\n    \
+         apt-get source {name}={version}\n    {archive}/{name}/{version}/\n",
+        family.name()
+    ))
 }
 
 fn dependencies(record: &str) -> impl Iterator<Item = &str> {
@@ -89,6 +122,22 @@ mod tests {
         assert_eq!(chosen(Family::Debian, &all).unwrap(), "6.12.122-cloud");
         assert_eq!(chosen(Family::Debian, &all[..2]).unwrap(), "6.17.2-cloud");
         assert_eq!(chosen(Family::Debian, &all[..1]), None);
+    }
+
+    #[test]
+    fn the_source_is_the_kernels_and_not_that_of_its_signatures() {
+        for (fields, source) in [
+            (
+                "Source: linux-signed (6.1+1)\nBuilt-Using: linux (= 6.1-2), other (= 1)",
+                "linux=6.1-2",
+            ),
+            ("Source: linux (6.1-3)", "linux=6.1-3"),
+            ("Source: linux", "linux=6.1-1"),
+        ] {
+            let record = format!("Package: linux-image-6.1\nVersion: 6.1-1\n{fields}\n");
+            let notice = source_notice(Family::Debian, &record).unwrap();
+            assert!(notice.contains(&format!("apt-get source {source}\n")), "{notice}");
+        }
     }
 
     #[test]

@@ -16,6 +16,7 @@ use rustix::io::Errno;
 pub use self::recipe::Recipe;
 use crate::distribution::Distribution;
 use crate::files::{self, At, FileError};
+use crate::tool::MMDEBSTRAP;
 use crate::{DistributionError, ToolError};
 
 #[derive(Debug, thiserror::Error)]
@@ -37,6 +38,11 @@ pub enum BuildError {
 /// Whether `layout_dir` holds what [`build`] makes of this recipe as it is now.
 pub fn is_built(recipe: Recipe, layout_dir: &Path) -> bool {
     Distribution::of_host().is_ok_and(|host| layout::holds(layout_dir, &recipe.fingerprint(&host)))
+}
+
+/// Whether this host has a distribution to make images from, and the tool for it.
+pub fn can_build() -> bool {
+    Distribution::of_host().is_ok() && MMDEBSTRAP.command().is_ok()
 }
 
 /// Makes an OCI layout with the tag `latest`, unless it [`is_built`], and replaces an older one

@@ -11,6 +11,8 @@ pub enum Recipe {
     Base,
     /// `Base` with a Jupyter kernel, behind the server that `e2b-code-interpreter` calls.
     CodeInterpreter,
+    /// `Base` with Docker and Compose, under systemd.
+    Docker,
 }
 
 pub(super) const PACKAGES: &str = "build-essential ca-certificates curl git iproute2 \
@@ -69,6 +71,16 @@ const CODE_INTERPRETER: Extension = Extension {
     customize: include_str!("code-interpreter.sh"),
 };
 
+const DOCKER: Extension = Extension {
+    // The clients are packages of their own in some releases.
+    packages: "docker.io ?exact-name(docker-cli) ?exact-name(docker-buildx) docker-compose \
+        ?exact-name(docker-compose-v2) dbus kmod systemd systemd-sysv",
+    directory: "etc/docker",
+    // Without BuildKit, older releases know few of a Dockerfile's forms.
+    files: &[("daemon.json", "{\"features\": {\"buildkit\": true}}\n")],
+    customize: include_str!("docker.sh"),
+};
+
 const START: &str = "exec /usr/bin/python3 -I -m aenv_interpreter";
 const READY: &str = "curl -fsS --noproxy '*' http://127.0.0.1:49999/health";
 
@@ -78,13 +90,14 @@ impl Recipe {
         match self {
             Self::Base => "base",
             Self::CodeInterpreter => "code-interpreter-v1",
+            Self::Docker => "docker",
         }
     }
 
     pub fn memory_mib(self) -> u32 {
         match self {
             Self::Base => 512,
-            Self::CodeInterpreter => 1024,
+            Self::CodeInterpreter | Self::Docker => 1024,
         }
     }
 
@@ -94,6 +107,7 @@ impl Recipe {
         match self {
             Self::Base => None,
             Self::CodeInterpreter => Some((START, READY)),
+            Self::Docker => Some(("/sbin/init", "docker info")),
         }
     }
 
@@ -101,6 +115,7 @@ impl Recipe {
         match self {
             Self::Base => None,
             Self::CodeInterpreter => Some(&CODE_INTERPRETER),
+            Self::Docker => Some(&DOCKER),
         }
     }
 
@@ -108,7 +123,7 @@ impl Recipe {
     pub(super) fn settings(self) -> Value {
         let path = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
         match self {
-            Self::Base | Self::CodeInterpreter => json!({
+            Self::Base | Self::CodeInterpreter | Self::Docker => json!({
                 "User": "user",
                 "WorkingDir": "/home/user",
                 "Env": [path, "LANG=C.UTF-8"],

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::path::Path;
 
-use aenv_host::firecracker::{Release, VERSION, find, install};
+use aenv_host::firecracker::{Release, VERSION, bundle, find, install};
 use sha2::{Digest, Sha256};
 
 use crate::{assert_says, sh};
@@ -17,6 +17,7 @@ fn pack(dir: &Path, version: &str, programs: &str) -> Vec<u8> {
             file=release-v$2-x86_64/$(echo $name | tr A-Z a-z)-v$2-x86_64
             printf '#!/bin/sh\necho %s v%s\n' $name $3 >$file; chmod +x $file
         done
+        for name in LICENSE NOTICE THIRD-PARTY; do echo $name >release-v$2-x86_64/$name; done
         tar -czf release.tgz release-*"#;
     sh(script, &[&dir, &VERSION, &version, &programs]);
     fs::read(dir.join("release.tgz")).unwrap()
@@ -55,6 +56,9 @@ async fn a_release_behind_a_redirect_is_installed_and_then_found() {
     assert_eq!((&installed.version[..], &installed.jailer), (VERSION, &bin.join("jailer")));
     assert_eq!(find(None, &bin).unwrap(), Some(installed));
     assert_eq!(sh(r#"ls -A "$1""#, &[&bin]), "firecracker\njailer\n");
+
+    bundle(&serve(VERSION, "Firecracker Jailer")("whole"), &bin).await.unwrap();
+    assert_eq!(sh(r#"cd "$1"; cat LICENSE NOTICE THIRD-PARTY"#, &[&bin]).lines().count(), 3);
 }
 
 #[tokio::test]

@@ -135,6 +135,33 @@ fn installing_again_changes_nothing_until_the_source_changes() {
 }
 
 #[test]
+fn a_packages_kernel_is_copied_mended_and_upgraded_but_never_replaces_the_operators() {
+    let sources = sources();
+    let (bundle, dir) = (sources.path().join("installed"), sources.path().join("data"));
+    assert_says(Kernel::adopt(&dir, &bundle), "install aenv again");
+    let packaged = install(sources.path(), "vmlinux").unwrap();
+    let first = Kernel::adopt(&dir, &bundle).unwrap();
+    assert!(first.modules_id == packaged.modules_id && first.image.starts_with(&dir));
+    assert_eq!(
+        read_cpio(&first.initramfs(b"").unwrap()),
+        read_cpio(&packaged.initramfs(b"").unwrap())
+    );
+
+    fs::remove_file(&first.image).unwrap();
+    assert_eq!(Kernel::adopt(&dir, &bundle).unwrap(), Kernel::load(&dir).unwrap());
+
+    fs::remove_file(sources.path().join("modules/kernel/unrelated.ko")).unwrap();
+    let upgraded = install(sources.path(), "vmlinux").unwrap();
+    assert_eq!(Kernel::load(&dir).unwrap(), first);
+    assert_eq!(Kernel::adopt(&dir, &bundle).unwrap().modules_id, upgraded.modules_id);
+    assert!(!first.image.exists());
+
+    let own = KernelSource::Files { image: sources.path().join("vmlinux"), modules: None };
+    let own = Kernel::install(&dir, &own, &|_| {}).unwrap();
+    assert_eq!(Kernel::adopt(&dir, &bundle).unwrap(), own);
+}
+
+#[test]
 fn a_bad_kernel_is_refused_and_the_installed_one_stays() {
     let sources = sources();
     let (sources, dir) = (sources.path(), sources.path().join("installed"));

@@ -8,6 +8,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
+use rustix::io::Errno;
+
 const LOOP_CONFIGURE: libc::Ioctl = 0x4c0a;
 const LOOP_CTL_GET_FREE: libc::Ioctl = 0x4c82;
 const LO_FLAGS_AUTOCLEAR: u32 = 4;
@@ -61,7 +64,7 @@ impl LoopDevice {
             // SAFETY: this request takes no argument.
             let number = check(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE) })?;
             let path = PathBuf::from(format!("/dev/loop{number}"));
-            let attached = open(&path).and_then(|device| {
+            let attached = make_node(&path, number).and_then(|()| open(&path)).and_then(|device| {
                 // SAFETY: `config` has the layout that the request reads, and outlives the call.
                 check(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE, &raw const config) })
                     .map(|_| device)
@@ -115,6 +118,22 @@ impl LoopDevice {
 fn open(path: &Path) -> io::Result<File> {
     let file = File::options().read(true).write(true).open(path);
     file.map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
+}
+
+/// A container's `/dev` has only the devices that there were when it started.
+fn make_node(path: &Path, number: libc::c_int) -> io::Result<()> {
+    if path.exists() {
+        return Ok(());
+    }
+    let numbers = fs::read_to_string(format!("/sys/block/loop{number}/dev"))?;
+    let parse =
+        |(major, minor): (&str, &str)| Some(makedev(major.parse().ok()?, minor.parse().ok()?));
+    let device =
+        numbers.trim().split_once(':').and_then(parse).ok_or(io::ErrorKind::InvalidData)?;
+    match mknodat(CWD, path, FileType::BlockDevice, Mode::RUSR | Mode::WUSR, device) {
+        Err(Errno::EXIST) => Ok(()),
+        made => Ok(made?),
+    }
 }
 
 fn check(result: libc::c_int) -> io::Result<libc::c_int> {

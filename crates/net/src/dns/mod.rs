@@ -6,8 +6,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_types::history::RefusedKind;
 use hickory_proto::op::{Edns, Message, MessageType, OpCode, ResponseCode};
-use hickory_proto::rr::{DNSClass, RecordType};
+use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::watch;
@@ -17,7 +18,9 @@ use tokio::time::timeout;
 pub use upstream::{Upstream, system_resolvers};
 
 use crate::limits::{Pace, serve_each};
+use crate::mirrors::Mirrors;
 use crate::policy::{Policy, host_name};
+use crate::refusals::Refusals;
 
 pub const PORT: u16 = 53;
 /// The largest message that no common path fragments.
@@ -30,12 +33,19 @@ const IDLE: Duration = Duration::from_secs(10);
 pub struct Resolver {
     upstream: Arc<Upstream>,
     policy: watch::Receiver<Arc<Policy>>,
+    mirrors: Arc<Mirrors>,
+    refusals: Refusals,
     pace: Pace,
 }
 
 impl Resolver {
-    pub fn new(upstream: Arc<Upstream>, policy: watch::Receiver<Arc<Policy>>) -> Arc<Resolver> {
-        Arc::new(Resolver { upstream, policy, pace: Pace::new() })
+    pub fn new(
+        upstream: Arc<Upstream>,
+        policy: watch::Receiver<Arc<Policy>>,
+        mirrors: Arc<Mirrors>,
+        refusals: Refusals,
+    ) -> Arc<Resolver> {
+        Arc::new(Resolver { upstream, policy, mirrors, refusals, pace: Pace::new() })
     }
 
     pub async fn serve(self: Arc<Self>, udp: UdpSocket, tcp: TcpListener) {
@@ -112,7 +122,16 @@ impl Resolver {
         }
         // A dot inside a label is escaped here, so it cannot pass for an allowed name's.
         let name = host_name(&question.name.to_ascii()).unwrap_or_default();
+        if let Some(address) = self.mirrors.resolve(&name)
+            && !self.policy.borrow().hides_mirrors
+        {
+            let mut answer = Message::new(0, MessageType::Response, OpCode::Query);
+            let record = Record::from_rdata(question.name.clone(), 0, RData::A(address.into()));
+            answer.answers.extend(Some(record).filter(|_| question.query_type == RecordType::A));
+            return Ok(answer);
+        }
         if !self.policy.borrow().resolves(&name) {
+            self.refusals.add(RefusedKind::Dns, &name);
             // musl takes a refusal for silence, and waits five seconds.
             return Err(ResponseCode::NXDomain);
         }

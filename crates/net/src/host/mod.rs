@@ -29,6 +29,8 @@ pub struct Host {
     pub group: u32,
     table: String,
     slots: Mutex<BTreeSet<Slot>>,
+    /// Those of `slots` that an earlier server left, and that are neither adopted nor removed.
+    leftovers: Mutex<BTreeSet<Slot>>,
     /// None once the rules are removed.
     installed: Mutex<Option<Installed>>,
 }
@@ -47,13 +49,19 @@ impl Host {
     pub fn prepare(namespace: Namespace, instance: &str, bans: Bans) -> io::Result<Host> {
         let digest = Sha256::digest(instance);
         let netfilter = namespace.enter(Socket::netfilter)?;
+        // Never 0, the default group, and within the 31 bits that `ip` prints.
+        let group = u32::from_be_bytes([digest[0] & 0x7f | 0x40, digest[1], digest[2], digest[3]]);
+        let interfaces = namespace.enter(|| Socket::route()?.interfaces())?;
+        let ours = interfaces.iter().filter(|interface| interface.group == group);
+        let leftovers: BTreeSet<_> =
+            ours.filter_map(|ours| Slot::of_interface(&ours.name)).collect();
         let host = Host {
             namespace,
             bans,
-            // Never 0, the default group, and within the 31 bits that `ip` prints.
-            group: u32::from_be_bytes([digest[0] & 0x7f | 0x40, digest[1], digest[2], digest[3]]),
+            group,
             table: format!("{TABLE_PREFIX}{instance}"),
-            slots: Mutex::default(),
+            slots: Mutex::new(leftovers.clone()),
+            leftovers: Mutex::new(leftovers),
             installed: Mutex::new(Some(Installed {
                 netfilter,
                 generation: None,
@@ -61,7 +69,6 @@ impl Host {
                 warnings: vec![],
             })),
         };
-        host.namespace.enter(|| host.remove_leftovers())?;
         host.repair()?;
         Ok(host)
     }
@@ -94,6 +101,10 @@ impl Host {
 
     pub fn restore(&self) {
         let Some(Installed { mut netfilter, .. }) = lock(&self.installed).take() else { return };
+        // Their guests are still running, and only these rules keep them from the host.
+        if !lock(&self.leftovers).is_empty() {
+            return;
+        }
         let restored = self.namespace.enter(|| {
             let _turn = forwarding::take_turn()?;
             let withdrawn = iptables::withdraw(&mut netfilter, &self.table);
@@ -119,10 +130,19 @@ impl Host {
         lock(&self.slots).remove(&slot);
     }
 
-    fn remove_leftovers(&self) -> io::Result<()> {
-        let interfaces = Socket::route()?.interfaces()?;
-        let ours = interfaces.iter().filter(|interface| interface.group == self.group);
-        ours.filter_map(|interface| Slot::of_interface(&interface.name)).try_for_each(veth::remove)
+    /// False unless an earlier server left the slot. It stays reserved.
+    pub fn take_leftover(&self, slot: Slot) -> bool {
+        lock(&self.leftovers).remove(&slot)
+    }
+
+    pub fn remove_leftovers(&self) -> io::Result<()> {
+        let leftovers = lock(&self.leftovers).clone();
+        for slot in leftovers {
+            self.namespace.enter(|| veth::remove(slot, self.group))?;
+            self.take_leftover(slot);
+            self.release(slot);
+        }
+        Ok(())
     }
 }
 

@@ -15,7 +15,7 @@ pub fn build(table: &str, group: u32, bans: &Bans) -> Batch {
     let mut batch = Batch::new(table);
     batch.delete_table();
     batch.add_table();
-    batch.refusal();
+    batch.refusal([]);
     batch.chain(
         "outbound",
         None,

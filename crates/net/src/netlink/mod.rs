@@ -13,6 +13,7 @@ use std::os::fd::OwnedFd;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 
+pub const REPLACE: u16 = 0x100;
 pub const EXCLUSIVE: u16 = 0x200;
 pub const CREATE: u16 = 0x400;
 pub const APPEND: u16 = 0x800;
@@ -68,16 +69,19 @@ impl Attributes {
 }
 
 /// The value of the attribute that `path` leads to, through nested lists.
-pub fn find<'a>(mut list: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
+pub fn find<'a>(list: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
     let Some((&wanted, rest)) = path.split_first() else { return Some(list) };
-    loop {
+    find(each(list).find(|(kind, _)| *kind == wanted)?.1, rest)
+}
+
+/// The kinds and values of a list's attributes.
+pub fn each(mut list: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    std::iter::from_fn(move || {
         let length = usize::from(u16::from_ne_bytes(field(list, 0)?));
-        let value = list.get(4..length)?;
-        if u16::from_ne_bytes(field(list, 2)?) & 0x3fff == wanted {
-            return find(value, rest);
-        }
-        list = list.get(length.next_multiple_of(4)..)?;
-    }
+        let attribute = (u16::from_ne_bytes(field(list, 2)?) & 0x3fff, list.get(4..length)?);
+        list = list.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some(attribute)
+    })
 }
 
 pub fn find_array<const N: usize>(list: &[u8], path: &[u16]) -> Option<[u8; N]> {

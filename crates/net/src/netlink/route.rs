@@ -8,7 +8,9 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use rustix::net::netlink::SocketAddrNetlink;
 
-use super::{CREATE, DUMP, EXCLUSIVE, Message, Socket, attributes, field, find_array, find_text};
+use super::{
+    CREATE, DUMP, EXCLUSIVE, Message, REPLACE, Socket, attributes, field, find_array, find_text,
+};
 
 const NEW_LINK: u16 = 16;
 const DELETE_LINK: u16 = 17;
@@ -16,6 +18,9 @@ const GET_LINK: u16 = 18;
 const NEW_ADDRESS: u16 = 20;
 const NEW_ROUTE: u16 = 24;
 const NEW_NEIGHBOUR: u16 = 28;
+const NEW_QUEUE: u16 = 36;
+const DELETE_QUEUE: u16 = 37;
+const ROOT_QUEUE: u32 = u32::MAX;
 
 const LINK_MAC: u16 = 1;
 const LINK_NAME: u16 = 3;
@@ -131,6 +136,24 @@ pub fn add_default_route(index: u32, gateway: Ipv4Addr) -> Message {
     Message::new(NEW_ROUTE, CREATE | EXCLUSIVE, &header, list)
 }
 
-fn words(words: [u32; 4]) -> Vec<u8> {
+/// Numbers are those of `linux/pkt_sched.h`. It queues a tenth of a second.
+pub fn set_token_bucket(index: u32, bytes_per_second: u64) -> Message {
+    let narrow = |bytes: u64| u32::try_from(bytes).unwrap_or(u32::MAX);
+    // A veth passes on packets of up to 64 KiB.
+    let burst = narrow(bytes_per_second / 100).max(128 << 10);
+    let queue = narrow(bytes_per_second / 10).saturating_add(burst);
+    let ethernet = u32::from_ne_bytes([0, 1, 0, 0]);
+    let rate = words([ethernet, 0, narrow(bytes_per_second), 0, 0, 0, queue, 0, 0]);
+    let options =
+        attributes().bytes(1, &rate).bytes(4, &bytes_per_second.to_ne_bytes()).native(6, burst);
+    let list = attributes().text(1, "tbf").nested(2, options);
+    Message::new(NEW_QUEUE, CREATE | REPLACE, &words([0, index, 0, ROOT_QUEUE, 0]), list)
+}
+
+pub fn delete_queue(index: u32) -> Message {
+    Message::new(DELETE_QUEUE, 0, &words([0, index, 0, ROOT_QUEUE, 0]), attributes())
+}
+
+fn words<const N: usize>(words: [u32; N]) -> Vec<u8> {
     words.map(u32::to_ne_bytes).concat()
 }

@@ -1,6 +1,7 @@
 //! nftables transactions on IPv4 tables. Numbers are those of `linux/netfilter/nf_tables.h`.
 
 mod list;
+mod notes;
 mod rule;
 
 use std::io;
@@ -80,8 +81,9 @@ impl Batch {
     }
 
     /// Adds what [`Rule::refuse`] leads to: an answer at once, so that no client waits.
-    pub fn refusal(&mut self) {
-        self.chain(REFUSE, None, [rule().tcp().reset(), rule().prohibited()]);
+    pub fn refusal(&mut self, first: impl IntoIterator<Item = Rule>) {
+        let answers = [rule().tcp().reset(), rule().prohibited()];
+        self.chain(REFUSE, None, first.into_iter().chain(answers));
     }
 
     pub fn replace(&mut self, chain: &str, rules: impl IntoIterator<Item = Rule>) {

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use super::{ANONYMOUS, REFUSE};
+use super::{ANONYMOUS, REFUSE, notes};
 use crate::netlink::{Attributes, attributes};
 use crate::ranges::Ranges;
 
@@ -90,8 +90,16 @@ impl Rule {
         self.meta(16).equals(&[6])
     }
 
+    pub fn udp(self) -> Rule {
+        self.meta(16).equals(&[17])
+    }
+
     pub fn tcp_port(self, port: u16) -> Rule {
         self.tcp().payload(TRANSPORT_HEADER, 2, 2).equals(&port.to_be_bytes())
+    }
+
+    pub fn tcp_first(self) -> Rule {
+        self.tcp().payload(TRANSPORT_HEADER, 13, 1).mask(&[FIN_SYN_RST_ACK]).equals(&[SYN])
     }
 
     /// Any TCP segment but the first of a handshake.
@@ -153,6 +161,17 @@ impl Rule {
             .step("rt", register().number(2, 3))
             .step("byteorder", to_network_order.number(5, 2))
             .step("exthdr", option.number(7, REGISTER))
+    }
+
+    /// Adds the destination's address, protocol and port to the table's notes.
+    pub fn note(self) -> Rule {
+        // The three 32-bit registers that register 1 begins with.
+        let into = |word: u32| attributes().number(1, 8 + word);
+        let add = attributes().text(1, notes::NAME).number(2, notes::ID).number(3, 0);
+        self.address(Address::Destination)
+            .step("meta", into(1).number(2, 16))
+            .step("payload", into(2).number(2, TRANSPORT_HEADER).number(3, 2).number(4, 2))
+            .step("dynset", add.number(4, REGISTER))
     }
 
     pub fn count(self) -> Rule {

@@ -15,18 +15,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_types::causes;
+use aenv_types::history::RefusedKind;
 use tokio::io::{AsyncRead, AsyncWrite, copy_bidirectional_with_sizes};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+pub use stream::Stream;
 pub use tls::Tls;
 
 use crate::dns::Upstream;
 use crate::limits::serve_each;
 use crate::namespace::Namespace;
 use crate::policy::Policy;
-use stream::Stream;
+use crate::refusals::Refusals;
 
 pub const HTTP: u16 = 80;
 pub const HTTPS: u16 = 443;
@@ -47,6 +49,7 @@ pub struct Proxy {
     pub policy: watch::Receiver<Arc<Policy>>,
     pub resolver: Arc<Upstream>,
     pub tls: Arc<Tls>,
+    pub refusals: Refusals,
 }
 
 impl Proxy {
@@ -88,6 +91,11 @@ impl Proxy {
                     }
                 };
                 self.while_allowed(Some(name), address, relay).await
+            }
+            name if !direct => {
+                let place = name.map_or_else(|| dialled.ip().to_string(), str::to_owned);
+                self.refusals.add(RefusedKind::Tcp, &format!("{place}:{}", dialled.port()));
+                Err(forbidden())
             }
             _ => {
                 let server = self.connect(None, dialled).await?;
@@ -131,6 +139,9 @@ impl Proxy {
     async fn connect_by_name(&self, name: &str, port: u16) -> io::Result<(Ipv4Addr, Stream)> {
         let mut addresses = self.resolver.addresses(name).await?;
         addresses.retain(|address| self.policy.borrow().reaches(Some(name), *address));
+        if addresses.is_empty() {
+            self.refusals.add(RefusedKind::Tcp, &format!("{name}:{port}"));
+        }
         let mut failure = io::Error::other(format!("{name} has no address that is allowed"));
         for address in addresses.into_iter().take(MAX_ADDRESSES) {
             match self.connect(Some(name), SocketAddrV4::new(address, port)).await {
@@ -167,11 +178,11 @@ impl Proxy {
     }
 }
 
-async fn splice(mut a: impl Duplex, mut b: impl Duplex) -> io::Result<()> {
+pub async fn splice(mut a: impl Duplex, mut b: impl Duplex) -> io::Result<()> {
     copy_bidirectional_with_sizes(&mut a, &mut b, BUFFER, BUFFER).await.map(drop)
 }
 
-trait Duplex: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Duplex for T {}
 

@@ -51,12 +51,14 @@ impl World {
     pub fn config(&self) -> Config {
         let root = self.internet.authority.certificate_pem().as_bytes();
         Config {
+            mirrors: Default::default(),
             instance: "test".into(),
             open_ranges: vec![],
             resolvers: vec![(internet::RESOLVER, 53).into()],
             spare: 0,
             authority: self.authority.clone(),
             upstream_roots: vec![CertificateDer::from_pem_slice(root).unwrap()],
+            rate: None,
         }
     }
 

@@ -37,6 +37,8 @@ pub enum ArchiveError {
     Missing(String),
     #[error("cannot keep the files on the server's disk")]
     Spool(#[source] io::Error),
+    #[error("cannot share the files among the nodes")]
+    Share(#[source] crate::storage::Failure),
 }
 
 #[derive(Debug)]
@@ -102,6 +104,18 @@ impl Archive {
         let members = std::mem::take(&mut index.members);
         drop(index);
         Ok(Self { data, members })
+    }
+
+    /// The same less the members that `is_ignored`. A directory stays for what is left in it.
+    pub fn without(&self, is_ignored: impl Fn(&str) -> bool) -> Result<Self, ArchiveError> {
+        let mut members = BTreeMap::from([(PathBuf::new(), None)]);
+        for (path, member) in self.members.iter().skip(1) {
+            if !is_ignored(&path.to_string_lossy()) {
+                path.ancestors().for_each(|above| _ = members.entry(above.to_owned()).or_default());
+                members.insert(path.clone(), member.clone());
+            }
+        }
+        Ok(Self { data: self.data.try_clone().map_err(ArchiveError::Spool)?, members })
     }
 
     pub(super) fn contents(&self, member: &Member) -> impl Read + '_ {

@@ -1,4 +1,4 @@
-//! A build's calls to a guest's agent. The guest may have run anything, so every reply is bounded.
+//! A build's or a copy's calls to a guest's agent. The guest may have run anything, so every reply is bounded.
 
 use std::fs::File;
 use std::io::{self, Seek};
@@ -15,14 +15,14 @@ use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 
 use super::{ArchiveError, StepError};
-use crate::AgentError;
 use crate::guest::Guest;
+use crate::{AgentError, Route};
 
 const MOST_REPLY_BYTES: usize = 1 << 20;
 const CHUNK_BYTES: usize = 256 << 10;
 
 #[derive(Debug)]
-pub(super) enum Bundle {
+pub(crate) enum Bundle {
     /// Secrets travel so, and never touch the host's disk.
     InMemory(Vec<u8>),
     Spooled(File),
@@ -32,7 +32,7 @@ fn failed(error: &dyn std::error::Error) -> StepError {
     AgentError::Failed(aenv_types::causes(error)).into()
 }
 
-async fn send(guest: &Guest, call: &Call, bundle: Option<Bundle>) -> Result<Incoming, StepError> {
+async fn send(route: &Route, call: &Call, bundle: Option<Bundle>) -> Result<Incoming, StepError> {
     let mut start = format!("{}\n", json!(call)).into_bytes();
     let rest = match bundle {
         Some(Bundle::Spooled(file)) => {
@@ -47,7 +47,7 @@ async fn send(guest: &Guest, call: &Call, bundle: Option<Bundle>) -> Result<Inco
     let chunks = stream::iter([Ok(Bytes::from(start))]).chain(stream::iter(rest).flatten());
     let body = StreamBody::new(chunks.map_ok(Frame::data).err_into()).boxed_unsync();
     let request = Request::post(PATH).body(body).map_err(|error| failed(&error))?;
-    let reply = guest.route().send_to_agent(request).await.map_err(|error| failed(&error))?;
+    let reply = route.send_to_agent(request).await.map_err(|error| failed(&error))?;
     let (head, body) = reply.into_parts();
     if head.status.is_success() {
         return Ok(body);
@@ -55,8 +55,11 @@ async fn send(guest: &Guest, call: &Call, bundle: Option<Bundle>) -> Result<Inco
     let fault = read_json(body).await?;
     let message = fault["message"].as_str().unwrap_or_default().chars();
     let message = message.filter(|c| !c.is_control()).take(2000).collect();
-    let unknown_user = head.status == StatusCode::UNAUTHORIZED;
-    Err(if unknown_user { StepError::UnknownUser(message) } else { StepError::Refused(message) })
+    Err(match (head.status, call) {
+        (StatusCode::UNAUTHORIZED, _) => StepError::UnknownUser(message),
+        (StatusCode::NOT_FOUND, Call::Export(_)) => StepError::Missing(message),
+        _ => StepError::Refused(message),
+    })
 }
 
 async fn read_json(body: Incoming) -> Result<Value, StepError> {
@@ -81,27 +84,51 @@ pub(super) async fn call(
     call: Call,
     bundle: Option<Bundle>,
 ) -> Result<Value, StepError> {
-    while_alive(guest, async { read_json(send(guest, &call, bundle).await?).await }).await
+    while_alive(guest, async { read_json(send(guest.route(), &call, bundle).await?).await }).await
 }
 
 /// The bundle of a guest's own files. The host passes it on without reading it.
 pub(super) async fn pack(
     guest: &Guest,
     patterns: &[String],
-    most_bytes: u64,
+    mut most_bytes: u64,
+    scratch: &Path,
+) -> Result<Bundle, StepError> {
+    fetch(guest, Call::Pack(patterns.to_vec()), &mut most_bytes, scratch).await
+}
+
+/// What it takes is subtracted from `room`.
+pub(crate) async fn export(
+    guest: &Guest,
+    path: &str,
+    room: &mut u64,
+    scratch: &Path,
+) -> Result<Bundle, StepError> {
+    fetch(guest, Call::Export(path.to_owned()), room, scratch).await
+}
+
+pub(crate) async fn import(route: &Route, path: &str, bundle: Bundle) -> Result<(), StepError> {
+    let call = Call::Import(path.to_owned());
+    tokio::select! {
+        biased;
+        end = route.ended() => Err(AgentError::Ended(end).into()),
+        done = async { read_json(send(route, &call, Some(bundle)).await?).await } => done.map(drop),
+    }
+}
+
+async fn fetch(
+    guest: &Guest,
+    call: Call,
+    room: &mut u64,
     scratch: &Path,
 ) -> Result<Bundle, StepError> {
     let spool = |error: io::Error| StepError::from(ArchiveError::Spool(error));
     while_alive(guest, async {
-        let mut body = send(guest, &Call::Pack(patterns.to_vec()), None).await?;
+        let mut body = send(guest.route(), &call, None).await?;
         let mut file = tokio::fs::File::from(tempfile::tempfile_in(scratch).map_err(spool)?);
-        let mut size = 0;
         while let Some(frame) = body.frame().await {
             let bytes = frame.map_err(|error| failed(&error))?.into_data().unwrap_or_default();
-            size += bytes.len() as u64;
-            if size > most_bytes {
-                return Err(ArchiveError::TooLarge.into());
-            }
+            *room = room.checked_sub(bytes.len() as u64).ok_or(ArchiveError::TooLarge)?;
             file.write_all(&bytes).await.map_err(spool)?;
         }
         file.flush().await.map_err(spool)?;

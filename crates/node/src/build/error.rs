@@ -7,7 +7,7 @@ use aenv_types::build::Failure;
 use aenv_types::causes;
 
 use super::ArchiveError;
-use crate::storage::NoRoom;
+use crate::storage::{self, NoRoom};
 use crate::template::PullError;
 use crate::{AgentError, CaptureError, PrepareError, RestoreError};
 
@@ -27,6 +27,8 @@ pub enum StepError {
     /// The agent's words, on a path or an owner.
     #[error("{0}")]
     Refused(String),
+    #[error("{0}")]
+    Missing(String),
     #[error("the template was deleted")]
     Gone,
     #[error(transparent)]
@@ -47,6 +49,8 @@ pub enum StepError {
     Caches(#[source] io::Error),
     #[error(transparent)]
     Catalog(#[from] CatalogError),
+    #[error(transparent)]
+    Storage(#[from] storage::Failure),
 }
 
 impl From<StepError> for Failure {

@@ -8,14 +8,14 @@ use aenv_types::build::LogKind;
 use aenv_types::build::guest::CACHES_DIR;
 use aenv_types::network::Egress;
 use aenv_types::sandbox::Mount;
-use aenv_types::{Defaults, Machine, Manifest, SandboxId, SnapshotId, TemplateId};
+use aenv_types::{Defaults, Machine, Manifest, SandboxId, SnapshotId, Team, TemplateId};
 use futures_util::FutureExt;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::caches::Caches;
 use super::{Disk, Log, StepError};
 use crate::guest::{Guest, Start};
-use crate::{CapacityError, End, Node, RestoreError};
+use crate::{CapacityError, End, Node, RestoreError, placeholders};
 
 /// The one that runs the step, and one that it copies from.
 const MOST_GUESTS: usize = 2;
@@ -25,6 +25,7 @@ pub(super) const RETRY_WHEN_FULL: Duration = Duration::from_secs(1);
 
 pub(super) struct Guests {
     node: Node,
+    pub team: Team,
     log: Log,
     machine: Machine,
     /// The oldest first.
@@ -55,12 +56,13 @@ pub(super) fn is_full(error: &RestoreError) -> bool {
 }
 
 impl Guests {
-    pub fn new(node: Node, template: Machine, log: Log) -> Self {
+    pub fn new(node: Node, team: Team, template: Machine, log: Log) -> Self {
         let roomy = Machine { memory_mib: template.memory_mib.max(LEAST_MEMORY_MIB), ..template };
         let machine = if node.check_build_size(roomy).is_ok() { roomy } else { template };
         let running = Vec::new();
         Self {
             node,
+            team,
             log,
             machine,
             running,
@@ -82,6 +84,11 @@ impl Guests {
         }
         let guest = self.boot(disk).await?;
         Ok(&mut self.running.push_mut((disk.clone(), guest)).1)
+    }
+
+    /// What a step may reach now.
+    pub fn egress(&self) -> Egress {
+        placeholders::widest(&self.node.parts.config.catalog, &self.team)
     }
 
     pub fn moved(&mut self, from: &Disk, to: &Disk) {
@@ -111,7 +118,7 @@ impl Guests {
             };
         }
         if self.has_cache_mounts && self.caches.is_none() {
-            self.caches = Some((self.node.caches().await?, SandboxId::random()));
+            self.caches = Some((self.node.caches(&self.team).await?, SandboxId::random()));
         }
         let mounts = Vec::from_iter(self.caches.iter().map(|(caches, _)| Mount {
             volume: caches.volume.clone(),
@@ -122,11 +129,11 @@ impl Guests {
             sandbox: sandbox.clone(),
             template: TemplateId::random(),
         });
-        let (image, egress) =
-            (manifest(disk, self.machine, Defaults::default()), Egress::default());
+        // A step that runs a command gives it a policy.
+        let image = manifest(disk, self.machine, Defaults::default());
         loop {
             let (identity, usual) = (identity.clone(), Start::anonymous(&image));
-            let start = Start { egress: &egress, identity, mounts: &mounts, ..usual };
+            let start = Start { identity, mounts: &mounts, ..usual };
             match Box::pin(Guest::start(&self.node.parts, start)).await {
                 Err(error) if is_full(&error) => {
                     // Builds that each kept a guest could wait for one another for good.

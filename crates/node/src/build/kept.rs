@@ -2,12 +2,14 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-const KEPT_FOR: Duration = Duration::from_secs(3600);
+use crate::lock::lock;
+
+pub(crate) const KEPT_FOR: Duration = Duration::from_secs(3600);
 
 type Entries<K, V> = Mutex<HashMap<K, (Instant, V)>>;
 
@@ -18,10 +20,6 @@ impl<K, V> Default for Kept<K, V> {
     fn default() -> Self {
         Self(Arc::default())
     }
-}
-
-fn lock<K, V>(entries: &Entries<K, V>) -> MutexGuard<'_, HashMap<K, (Instant, V)>> {
-    entries.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<K: Eq + Hash + Clone + Send + 'static, V: Clone + Send + 'static> Kept<K, V> {

@@ -6,7 +6,8 @@
 
 mod archive;
 mod caches;
-mod calls;
+pub(crate) mod calls;
+mod contexts;
 mod error;
 mod guests;
 mod kept;
@@ -17,19 +18,22 @@ mod selection;
 mod workshop;
 
 use std::collections::HashMap;
-use std::io::{self, Read};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use aenv_catalog::CatalogError;
 use aenv_types::{BuildId, Machine, TemplateId, random_hex};
 use tokio::sync::{RwLock, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
 pub use self::archive::{Archive, ArchiveError};
 pub use self::error::StepError;
+pub(crate) use self::kept::KEPT_FOR;
 use self::kept::Kept;
 pub use self::operation::{Disk, Files, Mount, Operation, Run};
 pub use self::selection::Selection;
 pub use self::workshop::{Log, Workshop};
+use crate::lock::lock;
+use crate::storage::Turn;
 use crate::{CapacityError, Hold, Node};
 
 /// What a node's builds share.
@@ -40,6 +44,7 @@ pub(crate) struct Builds {
     /// One for each build that may have guests at once.
     slots: Arc<Semaphore>,
     under_way: Mutex<HashMap<BuildId, UnderWay>>,
+    /// By their keys, or in a cluster by their blobs.
     uploads: Kept<String, Arc<Archive>>,
     /// The steps of builds that have ended, for the next try.
     leftovers: Kept<(TemplateId, BuildId), Arc<Hold>>,
@@ -75,7 +80,7 @@ impl Builds {
     }
 
     fn under_way(&self) -> MutexGuard<'_, HashMap<BuildId, UnderWay>> {
-        self.under_way.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.under_way)
     }
 }
 
@@ -89,22 +94,9 @@ impl Node {
         self.parts.config.capacity.check(machine)
     }
 
-    /// Looking an upload up keeps it for another hour.
-    pub fn upload(&self, digest: &str) -> Option<Arc<Archive>> {
-        self.parts.builds.uploads.touch(&digest.to_owned())
-    }
-
-    pub async fn add_upload(
-        &self,
-        digest: &str,
-        tar: impl Read + Send + 'static,
-    ) -> Result<(), ArchiveError> {
-        self.parts.check_room().map_err(|full| ArchiveError::Spool(io::Error::other(full)))?;
-        let scratch = self.parts.config.scratch.clone();
-        let read = tokio::task::spawn_blocking(move || Archive::read(tar, &scratch));
-        let archive = read.await.map_err(|error| ArchiveError::Spool(error.into()))??;
-        self.parts.builds.uploads.insert(digest.to_owned(), Arc::new(archive));
-        Ok(())
+    /// `None` if this node or another has it.
+    pub async fn turn_if_free(&self, key: &str) -> Result<Option<Turn>, CatalogError> {
+        self.parts.turn_if_free(key).await
     }
 
     /// Changes whenever a build under way has news, and closes when it has ended.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use aenv_types::build::Secret;
 use aenv_types::build::guest::{NewUser, Placement};
-use aenv_types::{BlobId, Manifest};
+use aenv_types::{BlobId, Manifest, Team};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -32,8 +32,12 @@ impl Disk {
         Self { layers: manifest.disk, mib: manifest.machine.disk_mib, items }
     }
 
-    pub(super) fn key(&self, work: &Value) -> String {
-        format!("build {VERSION} {}", digest(json!([self.items, self.mib, work]).to_string()))
+    /// A result can hold what a secret gave, which is in no key, so teams share none.
+    pub(super) fn key(&self, team: &Team, work: &Value) -> String {
+        format!(
+            "build {VERSION} {team} {}",
+            digest(json!([self.items, self.mib, work]).to_string())
+        )
     }
 }
 

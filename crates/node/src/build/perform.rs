@@ -33,6 +33,7 @@ pub(super) async fn perform(
     for files in operation.files() {
         gathered.push(gather(node, guests, disk, files).await?);
     }
+    let (team, egress) = (guests.team.clone(), guests.egress());
     let guest = guests.at(disk, disk).await?;
     match operation {
         Operation::Copy(_, placement) => {
@@ -43,9 +44,12 @@ pub(super) async fn perform(
             // In order, so that two steps cannot each wait for the other's.
             let mut turns = Vec::new();
             for id in exclusive_caches(run) {
-                turns.push(node.parts.making.lock(&format!("build cache {id}")).await);
+                turns.push(node.parts.making.lock(&format!("build cache {team} {id}")).await);
             }
-            execute(guest, run, gathered, log).await
+            // The team's policy may have changed since the guest was booted.
+            guest.set_egress(&if run.offline { Egress::sealed() } else { egress }).await?;
+            execute(guest, run, gathered, log).await?;
+            Ok(guest.forget_mirrors().await?)
         }
     }
 }
@@ -133,9 +137,6 @@ async fn execute(
     let enter = Call::Enter { user: run.user.clone(), workdir: run.workdir.clone(), mounts };
     let entered = serde_json::from_value(call(guest, enter, None).await?);
     let entered = entered.map_err(|error| AgentError::Failed(error.to_string()))?;
-    if run.offline {
-        guest.set_egress(&Egress::closed()).await?;
-    }
 
     let secrets = run.mounts.iter().filter_map(|mount| match mount {
         Mount::Secret { value, .. } => Some(&value.0[..]),
@@ -159,8 +160,5 @@ async fn execute(
         return Err(StepError::Exit { how, output });
     }
 
-    if run.offline {
-        guest.set_egress(&Egress::default()).await?;
-    }
     call(guest, Call::Leave(entered), None).await.map(drop)
 }

@@ -7,16 +7,16 @@ use std::time::{Duration, Instant};
 use aenv_image::{ImageConfig, Source};
 use aenv_types::build::{LogKind, Tally};
 use aenv_types::pull::{Credentials, LayerStage, PullEvent};
-use aenv_types::{BuildId, Defaults, Machine, Manifest, SnapshotId, TemplateId};
-use futures_util::FutureExt;
+use aenv_types::{BuildId, Defaults, Machine, Manifest, SnapshotId, Team, TemplateId};
 use serde_json::json;
-use tokio::sync::{OwnedMutexGuard, watch};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::guests::{Guests, RETRY_WHEN_FULL, is_full, manifest};
 use super::perform::perform;
 use super::{Disk, Files, Operation, StepError, UnderWay};
+use crate::storage::Turn;
 use crate::template::Report;
 use crate::{CaptureError, Hold, Node, PrepareError};
 
@@ -29,6 +29,7 @@ type Result<T> = std::result::Result<T, StepError>;
 /// The build counts as under way until this is dropped.
 pub struct Workshop {
     node: Node,
+    team: Team,
     id: (TemplateId, BuildId),
     machine: Machine,
     log: Log,
@@ -37,7 +38,7 @@ pub struct Workshop {
     hold: Arc<Hold>,
     /// The lock of the latest step. It is kept until the next is taken, so that builds that wait
     /// for this one stay behind it, and boot nothing.
-    turn: Option<OwnedMutexGuard<()>>,
+    turn: Option<Turn>,
     tally: Tally,
     _task: TaskTrackerToken,
 }
@@ -75,6 +76,7 @@ impl Node {
     /// [`Node::build_news`] hands out `news`.
     pub fn workshop(
         &self,
+        team: Team,
         id: (TemplateId, BuildId),
         machine: Machine,
         log: Log,
@@ -86,11 +88,12 @@ impl Node {
         Workshop {
             node: self.clone(),
             cancel: Cancel { build: cancel, server: self.stopping.clone() },
-            guests: Guests::new(self.clone(), machine, log.clone()),
+            guests: Guests::new(self.clone(), team.clone(), machine, log.clone()),
             hold: Arc::new(self.parts.keeper.hold()),
             turn: None,
             tally: Tally::default(),
             _task: self.parts.tasks.token(),
+            team,
             id,
             machine,
             log,
@@ -114,7 +117,10 @@ impl Workshop {
 
     pub async fn scratch(&mut self) -> Result<Disk> {
         let mib = self.machine.disk_mib;
-        Ok(Disk::of_layers(self.cancel.unless(self.node.scratch_disk(mib, &self.hold)).await?, mib))
+        Ok(Disk::of_layers(
+            self.cancel.unless(self.node.scratch_disk(&self.team, mib, &self.hold)).await?,
+            mib,
+        ))
     }
 
     pub async fn image(
@@ -131,7 +137,7 @@ impl Workshop {
         });
         let image = self
             .cancel
-            .unless(self.node.image_disk(source, login, None, &self.hold, &report))
+            .unless(self.node.image_disk(&self.team, source, login, None, &self.hold, &report))
             .await?;
         Ok((Disk::of_layers(image.layers, image.disk_mib), image.config))
     }
@@ -141,12 +147,13 @@ impl Workshop {
         if !self.node.parts.config.catalog.hold_snapshot(&self.hold.holder, &snapshot.id).await? {
             return Err(StepError::Gone);
         }
+        self.cancel.unless(self.node.parts.obtain(snapshot)).await?;
         Ok(Disk::of_layers(snapshot.disk.clone(), snapshot.machine.disk_mib))
     }
 
     /// With `force`, it runs even if its result is known.
     pub async fn apply(&mut self, disk: &Disk, operation: &Operation, force: bool) -> Result<Disk> {
-        let key = disk.key(&operation.describe());
+        let key = disk.key(&self.team, &operation.describe());
         if let Some(result) = self.find_or_claim(&key, force).await? {
             self.tally.steps_cached += 1;
             return Ok(Disk::of_step(result));
@@ -183,7 +190,7 @@ impl Workshop {
         force: bool,
     ) -> Result<SnapshotId> {
         self.guests.rest();
-        let key = disk.key(&json!(["template", self.machine, defaults, lazy]));
+        let key = disk.key(&self.team, &json!(["template", self.machine, defaults, lazy]));
         if let Some(known) = self.find_or_claim(&key, force).await? {
             return Ok(known.id);
         }
@@ -201,10 +208,13 @@ impl Workshop {
     }
 
     fn boot_and_capture(&self, image: &Manifest) -> impl Future<Output = Result<Manifest>> {
-        let (node, hold) = (&self.node, &self.hold);
+        let (node, team, hold) = (&self.node, &self.team, &self.hold);
         async move {
             loop {
-                match node.prepare(&image.disk, image.machine, image.defaults.clone(), hold).await {
+                match node
+                    .prepare(team, &image.disk, image.machine, image.defaults.clone(), hold)
+                    .await
+                {
                     Err(PrepareError::Boot(error)) if is_full(&error) => {
                         tokio::time::sleep(RETRY_WHEN_FULL).await;
                     }
@@ -220,11 +230,15 @@ impl Workshop {
         if force {
             return Ok(None);
         }
-        let find = || parts.config.catalog.reuse_step(key, &self.hold.holder);
+        let find = || async {
+            match parts.config.catalog.reuse_step(key, &self.hold.holder).await? {
+                Some(step) if parts.obtain_result(&step.manifest).await? => Result::Ok(Some(step)),
+                _ => Ok(None),
+            }
+        };
         let mut found = self.cancel.unless(find()).await?;
         if found.is_none() {
-            let mut lock = std::pin::pin!(parts.making.lock(key));
-            let at_once = lock.as_mut().now_or_never();
+            let at_once = parts.turn_if_free(key).await?;
             drop(previous);
             let turn = match at_once {
                 Some(turn) => turn,
@@ -235,10 +249,10 @@ impl Workshop {
                         LogKind::Note,
                         "waiting for a build that is at the same step".into(),
                     );
-                    self.cancel.unless(lock.map(Result::Ok)).await?
+                    self.cancel.unless(parts.turn(key)).await?
                 }
             };
-            found = find().await?;
+            found = self.cancel.unless(find()).await?;
             self.turn = found.is_none().then_some(turn);
         }
         Ok(found.inspect(|_| self.log(LogKind::Note, "cached")).map(|found| found.manifest))

@@ -1,6 +1,6 @@
 //! Whether anybody is using a run of a sandbox.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
 #[derive(Clone, Debug)]
@@ -25,7 +25,7 @@ impl Activity {
     }
 
     fn lock(&self) -> MutexGuard<'_, Use> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock::lock(&self.0)
     }
 
     pub fn read(&self) -> Use {

@@ -3,8 +3,10 @@
 use std::time::{Duration, SystemTime};
 
 use aenv_types::agent::{
-    DriveMount, INIT_PATH, Init, RECLAIM_PATH, Reclaim, SYNC_PATH, USAGE_PATH, Usage,
+    COMPARE_PATH, Compare, DriveMount, INIT_PATH, Init, Mirrors, RECLAIM_PATH, Reclaim,
+    SETTLE_PATH, SYNC_PATH, SYSTEMD_PATH, USAGE_PATH, Usage,
 };
+use aenv_types::checkpoint::Diff;
 use aenv_types::{Drive, causes, random_bytes};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
@@ -17,6 +19,7 @@ const MOST_REPLY_BYTES: usize = 1 << 20;
 /// Under the 60 s after which E2B's SDKs give up, so that they get the cause.
 pub(super) const START_LIMIT: Duration = Duration::from_secs(45);
 const ANSWER_LIMIT: Duration = Duration::from_secs(10);
+const COMPARE_LIMIT: Duration = Duration::from_secs(900);
 const FLUSH_LIMIT: Duration = Duration::from_secs(300);
 
 #[derive(Debug, thiserror::Error)]
@@ -48,13 +51,20 @@ impl Guest {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let mount =
             |drive: &Drive| DriveMount { path: drive.path.clone(), writable: drive.writable };
+        let config = &self.parts.config;
+        let roots = [
+            Some(&config.egress_certificate).filter(|_| self.trusts_egress),
+            config.mirror_roots.as_ref().filter(|_| self.uses_mirrors),
+        ];
+        let roots = Vec::from_iter(roots.into_iter().flatten().map(String::as_str));
         let init = Init {
             restored,
             identity: self.identity.clone(),
             unix_nanos: u64::try_from(now.as_nanos()).unwrap_or(u64::MAX),
             entropy: random_bytes(),
             defaults: self.defaults.clone(),
-            trust: self.trusts_egress.then(|| self.parts.config.egress_certificate.clone()),
+            trust: (!roots.is_empty()).then(|| roots.concat()),
+            mirrors: if self.uses_mirrors { config.mirrors.clone() } else { Mirrors::default() },
             mounts: self.mounts.clone(),
             drives: self
                 .drives
@@ -71,6 +81,19 @@ impl Guest {
         self.ask(Method::POST, SYNC_PATH, "application/json", Vec::new(), FLUSH_LIMIT)
             .await
             .map(drop)
+    }
+
+    /// Nothing but its agent runs afterwards.
+    pub async fn settle(&self) -> Result<(), AgentError> {
+        self.ask(Method::POST, SETTLE_PATH, "application/json", Vec::new(), FLUSH_LIMIT)
+            .await
+            .map(drop)
+    }
+
+    pub async fn compare(&self, compare: &Compare) -> Result<Diff, AgentError> {
+        let body = serde_json::to_vec(compare).map_err(failed)?;
+        let reply = self.ask(Method::POST, COMPARE_PATH, "application/json", body, COMPARE_LIMIT);
+        serde_json::from_slice(&reply.await?).map_err(failed)
     }
 
     pub async fn check_health(&self) -> Result<(), AgentError> {
@@ -125,11 +148,16 @@ impl Route {
                 return Ok(body);
             }
             let text: String = String::from_utf8_lossy(&body).chars().take(500).collect();
-            if path == INIT_PATH && head.status == StatusCode::CONFLICT {
+            let explained = match (path, head.status) {
+                (INIT_PATH, StatusCode::CONFLICT) => Some(AgentError::MountPoint as fn(_) -> _),
+                (SYSTEMD_PATH, StatusCode::BAD_REQUEST) => Some(AgentError::Startup as fn(_) -> _),
+                _ => None,
+            };
+            if let Some(error) = explained {
                 let fault: serde_json::Value = serde_json::from_slice(&body).map_err(failed)?;
                 let message = fault["message"].as_str().unwrap_or_default().chars();
                 let printable = message.filter(|c| !c.is_control());
-                return Err(AgentError::MountPoint(printable.take(2000).collect()));
+                return Err(error(printable.take(2000).collect()));
             }
             Err(AgentError::Failed(format!("{} {}", head.status, text.escape_debug())))
         };

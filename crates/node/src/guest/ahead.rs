@@ -55,6 +55,7 @@ impl Guest {
         self.identity = start.identity.clone();
         self.defaults = start.defaults.clone();
         self.trusts_egress = !start.egress.headers.is_empty();
+        self.uses_mirrors = !start.egress.hides_mirrors;
         self.mounts = start.mounts.to_vec();
         self.parent = Some(start.snapshot.id.clone());
         self.route.activity.reopen();

@@ -50,6 +50,7 @@ impl Guest {
             self.flush().await.map_err(CaptureError::Flush)?;
             phases.ended("flush");
         }
+        self.is_stopped = true;
         self.vm.stop().await.map_err(CaptureError::Stop)?;
         phases.ended("stop");
         let memory = if with_memory { Some(self.save_memory(phases).await?) } else { None };
@@ -101,7 +102,7 @@ impl Guest {
                 Vec::new()
             },
             devices,
-            platform: self.parts.config.runtime.platform().clone(),
+            platform: self.platform.clone(),
             system: self.system.clone(),
             had_volumes: self.volumes.is_some(),
         })
@@ -117,14 +118,19 @@ impl Guest {
     /// Lets the guest run on after a capture that began at `since`.
     pub async fn proceed(&mut self, since: Instant) -> Result<(), CallError> {
         self.vm.proceed().await?;
+        self.is_stopped = false;
         self.behind += since.elapsed();
         if self.behind > MOST_DRIFT {
-            self.behind = Duration::ZERO;
-            if let Err(error) = self.refresh().await {
-                tracing::warn!("cannot set a guest's clock: {}", causes(&error));
-            }
+            self.set_clock().await;
         }
         Ok(())
+    }
+
+    pub async fn set_clock(&mut self) {
+        self.behind = Duration::ZERO;
+        if let Err(error) = self.refresh().await {
+            tracing::warn!("cannot set a guest's clock: {}", causes(&error));
+        }
     }
 }
 

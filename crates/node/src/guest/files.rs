@@ -1,11 +1,12 @@
 //! The files that the disk daemon serves to one guest.
 
-use aenv_disks::{DisksError, Export};
+use aenv_disks::{Disks, DisksError, Export, Leased};
 use aenv_types::agent::drive_bytes;
 use aenv_types::{BlobId, MIB, Memory, causes};
-use futures_util::future::try_join_all;
+use futures_util::FutureExt;
+use futures_util::future::{select_all, try_join_all};
 
-use super::Start;
+use super::{End, Guest, Start};
 use crate::parts::Parts;
 
 /// Up to this much of a snapshot's own memory is written over the file that its siblings map.
@@ -15,14 +16,14 @@ const MOST_WRITTEN_ON_RESUME: u64 = 32 * MIB;
 const MOST_WRITTEN_ON_START: u64 = 6 * MIB;
 
 #[derive(Debug)]
-pub(super) struct Files {
-    pub disk: Export,
-    pub modules: Export,
-    pub drives: Vec<Export>,
+pub(crate) struct Files<E = Export> {
+    pub disk: E,
+    pub modules: E,
+    pub drives: Vec<E>,
     /// Receives the changed pages.
-    pub recorder: Export,
+    pub recorder: E,
     /// Absent after a cold boot.
-    pub memory: Option<Export>,
+    pub memory: Option<E>,
     /// The layers of `memory`. The snapshot's others must be written into the VMM.
     pub mapped: Vec<BlobId>,
 }
@@ -74,6 +75,42 @@ impl Files {
                 tracing::warn!("cannot release a guest's file: {}", causes(&error));
             }
         }
+    }
+
+    /// Resolves when the disk daemon has died. A start can straddle two of them.
+    pub fn lost(&self) -> impl Future<Output = End> + use<> {
+        select_all(self.all().map(|export| Box::pin(export.lost())))
+            .map(|_| End::PlatformFault("the disk daemon died".into()))
+    }
+}
+
+impl<E> Files<E> {
+    pub fn all(&self) -> impl Iterator<Item = &E> {
+        [&self.disk, &self.modules, &self.recorder]
+            .into_iter()
+            .chain(&self.drives)
+            .chain(&self.memory)
+    }
+}
+
+impl Files<Leased> {
+    pub fn adopt(self, disks: &Disks) -> Files {
+        let adopt = |leased| disks.adopt(leased);
+        Files {
+            disk: adopt(self.disk),
+            modules: adopt(self.modules),
+            drives: self.drives.into_iter().map(adopt).collect(),
+            recorder: adopt(self.recorder),
+            memory: self.memory.map(adopt),
+            mapped: self.mapped,
+        }
+    }
+}
+
+impl Guest {
+    /// Whether the daemon that served its disk and memory has died.
+    pub fn has_lost_files(&self) -> bool {
+        self.files.all().any(Export::is_lost)
     }
 }
 

@@ -22,7 +22,7 @@ pub(crate) struct Spare {
     waiting: Box<dyn Waiting>,
     link: Link,
     /// Those that it has opened.
-    _files: [Export; 2],
+    files: [Export; 2],
 }
 
 /// What a spare VMM is spawned for.
@@ -42,11 +42,15 @@ impl Spare {
         let memory = disks.shared(&kind.mapped, kind.machine.memory_bytes()).await?;
         let known = Known::Shared { modules: modules.path(), memory: memory.path() };
         let waiting = parts.config.runtime.spawn(&spec(parts, kind.machine, &link), known).await?;
-        Ok(Self { waiting, link, _files: [modules, memory] })
+        Ok(Self { waiting, link, files: [modules, memory] })
     }
 
     pub fn process(&self) -> &Process {
         self.waiting.process()
+    }
+
+    pub fn has_lost_files(&self) -> bool {
+        self.files.iter().any(Export::is_lost)
     }
 }
 
@@ -126,7 +130,7 @@ impl Launch<'_> {
             files.recorder.restore_process(pid, address, depth).await?;
             phases.ended("pages");
         }
-        let vm = waiting.load(&paths, memory, devices).await?;
+        let vm = waiting.load(machine, &paths, memory, devices).await?;
         phases.ended("load");
         Ok(vm)
     }
@@ -141,7 +145,7 @@ impl Launch<'_> {
         let console = vm.process().console();
         match tokio::time::timeout(BOOT_LIMIT, console.shows(READY_LINE)).await {
             Ok(true) => phases.ended("boot"),
-            Ok(false) => return Err(RestoreError::Boot(vm.process().ended().await)),
+            Ok(false) => return Err(RestoreError::Boot(vm.process().ended().await.detail)),
             Err(_) => {
                 let (limit, output) = (BOOT_LIMIT.as_secs(), console.last_lines(5).join(" | "));
                 return Err(RestoreError::Boot(format!(

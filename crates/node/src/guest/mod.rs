@@ -5,62 +5,35 @@ mod agent;
 mod ahead;
 mod capture;
 mod files;
+mod handover;
 mod launch;
 mod restore;
 mod route;
 mod startup;
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_net::Link;
 use aenv_types::agent::Identity;
+pub use aenv_types::end::End;
+use aenv_types::history::{History, MOST_CONSOLE_LINES};
 use aenv_types::sandbox::Mount;
-use aenv_types::{BlobId, Defaults, Drive, Machine, SnapshotId, System};
-use aenv_vmm::{Process, Vm};
+use aenv_types::{BlobId, Defaults, Drive, Machine, Platform, SnapshotId, System};
+use aenv_vmm::{Cause, Ending, Process, Vm};
 use tokio::sync::watch;
 
 pub(crate) use self::activity::Use;
 pub use self::agent::AgentError;
 pub use self::capture::CaptureError;
 use self::files::Files;
+pub(crate) use self::handover::{Note, Survivor};
 pub(crate) use self::launch::{Spare, SpareKind};
 pub use self::restore::RestoreError;
 pub(crate) use self::restore::Start;
 pub use self::route::{RequestBody, Route, RouteError};
 use crate::Hold;
 use crate::parts::Parts;
-
-/// Why a run of a sandbox ended.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum End {
-    Killed,
-    TimedOut,
-    Paused,
-    /// The guest shut down or crashed.
-    Stopped(String),
-    PlatformFault(String),
-}
-
-impl fmt::Display for End {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // The first two have the words that E2B's SDKs use, which programs look for.
-        match self {
-            Self::Killed => {
-                f.write_str("the sandbox was killed or reached its end of life: it was killed")
-            }
-            Self::TimedOut => {
-                f.write_str("the sandbox was killed or reached its end of life: it timed out")
-            }
-            Self::Paused => f.write_str("the sandbox was paused"),
-            Self::Stopped(how) => write!(f, "the sandbox's guest shut down or crashed ({how})"),
-            Self::PlatformFault(fault) => {
-                write!(f, "the sandbox was lost to a fault of the platform: {fault}")
-            }
-        }
-    }
-}
 
 #[derive(Debug)]
 pub(crate) struct Guest {
@@ -73,10 +46,14 @@ pub(crate) struct Guest {
     end: watch::Sender<Option<End>>,
 
     machine: Machine,
+    /// Its VMM's, which an earlier server may have started.
+    platform: Platform,
     system: System,
     identity: Option<Identity>,
     defaults: Defaults,
     trusts_egress: bool,
+    /// Its package managers are pointed at the mirrors, if there are any.
+    uses_mirrors: bool,
     mounts: Vec<Mount>,
     /// As it started with them.
     drives: Vec<Drive>,
@@ -89,6 +66,8 @@ pub(crate) struct Guest {
     unrecorded: Vec<BlobId>,
     /// How long its clock has stood still for captures since it was last set.
     behind: Duration,
+    /// A capture has stopped its vCPUs.
+    is_stopped: bool,
 }
 
 impl Guest {
@@ -100,14 +79,34 @@ impl Guest {
         self.vm.process()
     }
 
+    pub fn is_stopped(&self) -> bool {
+        self.is_stopped
+    }
+
+    /// Who a command runs as unless it says.
+    pub fn default_user(&self) -> &str {
+        self.defaults.user.as_deref().unwrap_or("root")
+    }
+
+    /// Its console and its refused connections, of this run.
+    pub async fn observed(&self) -> History {
+        let mut console = self.process().console().last_lines(MOST_CONSOLE_LINES);
+        // QEMU says this once the balloon gives pages back. It has the file for reading only.
+        console.retain(|line| !line.contains("warning: ram_block_discard_range"));
+        History {
+            console: console.into(),
+            refused: self.link.refused().await,
+            ..History::default()
+        }
+    }
+
     /// Waits for the guest to end by itself.
     pub async fn stopped(&self) -> End {
-        let process = self.vm.process();
-        let how = process.ended().await;
-        if process.ended_cleanly() {
-            End::Stopped(how)
-        } else {
-            End::PlatformFault(format!("its VMM died ({how})"))
+        // A guest that has lost its disk and its memory may well crash, and is not to blame.
+        tokio::select! {
+            biased;
+            end = self.files.lost() => end,
+            ending = self.vm.process().ended() => end_of(ending),
         }
     }
 
@@ -125,5 +124,16 @@ impl Guest {
             parts.keeper.delete_if_unheld(unrecorded);
             parts.ending.send_modify(|count| *count -= 1);
         });
+    }
+}
+
+fn end_of(Ending { cause, detail }: Ending) -> End {
+    match cause {
+        Cause::OutOfMemory => End::OutOfMemory(detail),
+        Cause::Crashed => End::Crashed(detail),
+        Cause::ShutDown | Cause::Rebooted => End::ShutDown(detail),
+        Cause::VmmOverLimit | Cause::VmmDied => {
+            End::PlatformFault(format!("its VMM died ({detail})"))
+        }
     }
 }

@@ -8,8 +8,7 @@ use aenv_net::Link;
 use aenv_types::agent::Identity;
 use aenv_types::network::{Egress, VOLUME_PORT};
 use aenv_types::sandbox::Mount;
-use aenv_types::server::Pressure;
-use aenv_types::{Defaults, Machine, Manifest, Memory, Platform, System};
+use aenv_types::{Defaults, Machine, Manifest, Memory, Platform, System, Team};
 use aenv_volumes::{Server, VolumeError};
 use tokio::sync::watch;
 
@@ -71,6 +70,8 @@ pub(crate) struct Start<'a> {
     pub memory: Option<&'a Memory>,
     pub defaults: Defaults,
     pub identity: Option<Identity>,
+    /// Absent for the node's own work.
+    pub team: Option<&'a Team>,
     pub egress: &'a Egress,
     pub mounts: &'a [Mount],
     /// The sandbox has run before.
@@ -82,14 +83,15 @@ pub(crate) struct Start<'a> {
 impl<'a> Start<'a> {
     /// Nobody has given this guest a policy, so it gets no network.
     pub fn anonymous(snapshot: &'a Manifest) -> Self {
-        static CLOSED: std::sync::LazyLock<Egress> = std::sync::LazyLock::new(Egress::closed);
+        static SEALED: std::sync::LazyLock<Egress> = std::sync::LazyLock::new(Egress::sealed);
         Self {
             snapshot,
             machine: snapshot.machine,
             memory: snapshot.memory.as_ref(),
             defaults: snapshot.defaults.clone(),
             identity: None,
-            egress: &CLOSED,
+            team: None,
+            egress: &SEALED,
             mounts: &[],
             resumes: false,
             pooled: false,
@@ -101,6 +103,16 @@ impl<'a> Start<'a> {
         'a: 'b,
     {
         self.memory.map_or(&parts.config.system, |memory| &memory.system)
+    }
+}
+
+impl Parts {
+    pub(crate) fn check_platform(&self, memory: Option<&Memory>) -> Result<(), RestoreError> {
+        let host = self.config.runtime.platform();
+        memory.filter(|memory| memory.platform != *host).map_or(Ok(()), |memory| {
+            let (saved, host) = (memory.platform.clone().into(), host.clone().into());
+            Err(RestoreError::Incompatible { saved, host })
+        })
     }
 }
 
@@ -116,19 +128,17 @@ impl Guest {
         phases: &mut Phases,
     ) -> Result<Self, RestoreError> {
         let config = &parts.config;
-        let host = config.runtime.platform();
-        if let Some(memory) = start.memory.filter(|memory| memory.platform != *host) {
-            let (saved, host) = (memory.platform.clone().into(), host.clone().into());
-            return Err(RestoreError::Incompatible { saved, host });
-        }
+        parts.check_platform(start.memory)?;
         config.capacity.check(start.machine)?;
         let _room = match start.resumes {
             true => config.capacity.reserve_patiently().await,
-            false => config.capacity.reserve(Pressure::Full),
+            false => {
+                config.capacity.reserve_in_turn(start.team, config.tuning.admission_wait).await
+            }
         }
         .inspect_err(|_| parts.metrics.count("refused"))?;
         parts.before_restore(start.snapshot).await?;
-        let _turn = config.capacity.turn_to_start().await;
+        let _turn = config.capacity.turn_to_start(start.team).await;
         phases.ended("admit");
         Self::start_admitted(parts, start, phases).await
     }
@@ -149,9 +159,17 @@ impl Guest {
         let volumes = serve_volumes(parts, &start, &link)?;
         phases.ended("network");
         let launch = Launch { parts, machine: start.machine, link: &link, files: &files, phases };
-        let vm = match start.memory.zip(files.memory.as_ref()) {
-            Some((saved, memory)) => launch.restore(spare, saved, memory, &devices).await?,
-            None => launch.boot().await?,
+        let vm = async {
+            match start.memory.zip(files.memory.as_ref()) {
+                Some((saved, memory)) => launch.restore(spare, saved, memory, &devices).await,
+                None => launch.boot().await,
+            }
+        };
+        let vm = tokio::select! {
+            biased;
+            // The next daemon may give the name of a block device to another guest's disk.
+            end = files.lost() => return Err(AgentError::Ended(end).into()),
+            vm = vm => vm?,
         };
 
         let is_sandbox = start.identity.is_some();
@@ -165,10 +183,12 @@ impl Guest {
             volumes,
             end,
             machine: start.machine,
+            platform: parts.config.runtime.platform().clone(),
             system: start.system(parts).clone(),
             identity: start.identity,
             defaults: start.defaults,
             trusts_egress: !start.egress.headers.is_empty(),
+            uses_mirrors: !start.egress.hides_mirrors,
             mounts: start.mounts.to_vec(),
             drives: start.snapshot.drives.clone(),
             parent: Some(start.snapshot.id.clone()).filter(|_| is_sandbox),
@@ -176,6 +196,7 @@ impl Guest {
             hold: None,
             unrecorded: Vec::new(),
             behind: Duration::ZERO,
+            is_stopped: false,
         };
         let mut greeted = guest.greet().await;
         // A sandbox whose owner put a file in a volume's place must still resume.
@@ -208,7 +229,22 @@ impl Guest {
             self.trusts_egress = true;
             self.refresh().await.inspect_err(|_| self.trusts_egress = false)?;
         }
+        self.use_mirrors(!egress.hides_mirrors).await?;
         self.link.set_egress(egress).await.map_err(|error| RestoreError::Network(error.into()))
+    }
+
+    /// Takes their settings off its disk, which may become an image that is used anywhere.
+    pub async fn forget_mirrors(&mut self) -> Result<(), AgentError> {
+        self.use_mirrors(false).await
+    }
+
+    async fn use_mirrors(&mut self, wanted: bool) -> Result<(), AgentError> {
+        let config = &self.parts.config;
+        let has_any = !config.mirrors.is_empty() || config.mirror_roots.is_some();
+        if std::mem::replace(&mut self.uses_mirrors, wanted) != wanted && has_any {
+            self.refresh().await.inspect_err(|_| self.uses_mirrors = !wanted)?;
+        }
+        Ok(())
     }
 }
 

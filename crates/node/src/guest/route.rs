@@ -128,7 +128,8 @@ impl Route {
             .header(header::CONNECTION, "upgrade")
             .header(header::UPGRADE, "tcp")
             .body(whole(Bytes::new()));
-        let response = self.send_to_agent(request.map_err(unreachable)?).await?;
+        let response = self.send_to_agent(request.map_err(unreachable)?);
+        let response = tokio::time::timeout(DIAL_LIMIT, response).await.map_err(unreachable)??;
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             return Err(RouteError::Closed);
         }

@@ -70,6 +70,7 @@ impl Node {
             memory_total: capacity.total,
             memory_free: capacity.free(),
             pressure: capacity.pressure(),
+            waiting: capacity.waiting(),
             guests: self.all_live().into_iter().map(describe).collect(),
             pools: self.parts.pools.status(),
         }

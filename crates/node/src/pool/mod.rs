@@ -67,6 +67,14 @@ impl Item {
         }
     }
 
+    fn is_dead(&self) -> bool {
+        let has_lost_files = match self {
+            Self::Guest(guest) => guest.has_lost_files(),
+            Self::Vmm(spare) => spare.has_lost_files(),
+        };
+        has_lost_files || self.process().has_ended()
+    }
+
     fn discard(self) {
         if let Self::Guest(guest) = self {
             guest.end(End::Killed);
@@ -94,6 +102,9 @@ impl Pool {
     }
 
     fn keep(&mut self, count: usize) {
+        while let Some(dead) = self.ready.iter().position(Item::is_dead) {
+            self.ready.remove(dead).into_iter().for_each(Item::discard);
+        }
         self.ready.drain(count.min(self.ready.len())..).for_each(Item::discard);
     }
 }
@@ -135,7 +146,7 @@ impl Pools {
         let pool = state.pool(recipe);
         pool.demand.note(now);
         self.changed.notify_waiters();
-        while let Some(dead) = pool.ready.pop_front_if(|item| item.process().has_ended()) {
+        while let Some(dead) = pool.ready.pop_front_if(|item| item.is_dead()) {
             dead.discard();
         }
         pool.ready.pop_front()

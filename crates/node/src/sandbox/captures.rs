@@ -1,18 +1,21 @@
 //! The transitions that capture a sandbox.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use aenv_types::event::EventKind;
 use aenv_types::sandbox::{LogLevel, Pause, Sandbox, State};
 use aenv_types::{Manifest, SnapshotId, causes, now};
 
 use super::CommandError;
 use super::task::{Result, Task};
 use crate::metrics::Phases;
-use crate::{CaptureError, End, Hold};
+use crate::{CaptureError, End, Hold, RestoreError, storage};
 
 /// A stop that cannot pause a sandbox loses it, so that is tried more than once.
 const TRIES_AT_STOP: u32 = 3;
+/// A VMM hangs up a moment before it has gone, and how it ended says more than the call that failed.
+const WAIT_FOR_CAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Keep {
@@ -54,7 +57,10 @@ impl Task {
             Ok(manifest) => {
                 self.notes.log(LogLevel::Info, &format!("paused into snapshot {}", manifest.id));
                 let sandbox = self.sandbox().await;
-                self.end_run(End::Paused);
+                self.retire_run(End::Paused).await;
+                if let Some(sandbox) = sandbox.as_ref().ok().filter(|it| !it.is_asleep()) {
+                    self.announce(EventKind::Paused, sandbox).await;
+                }
                 spare.into_iter().for_each(|kind| self.parts.pools.expect(kind));
                 phases.ended("end");
                 self.parts.metrics.observe(operation, &phases);
@@ -69,10 +75,15 @@ impl Task {
     }
 
     pub(super) async fn pause_to_stop(&mut self) -> Result<()> {
+        let paused = self.pause_or_lose().await;
         // Whatever happens, the task must not go on waiting for its deadline.
         if self.sleeper.send_replace(None).is_some() {
-            return self.stay_paused(true).await;
+            self.stay_paused(true).await?;
         }
+        paused
+    }
+
+    async fn pause_or_lose(&mut self) -> Result<()> {
         let mut tries = 0;
         while self.run.is_some() {
             tries += 1;
@@ -118,6 +129,9 @@ impl Task {
             catalog.hold_snapshot(&hold.holder, &manifest.id).await?;
             return Ok(manifest);
         }
+        let obtained = self.parts.obtain(&manifest).await;
+        obtained
+            .map_err(|failure| RestoreError::Storage(storage::RestoreError::Prefetch(failure)))?;
         let parent = Some(manifest.id.clone());
         let manifest = Manifest { id: SnapshotId::random(), parent, memory: None, ..manifest };
         catalog.add_snapshot(&manifest, &self.parts.boot_id, &hold.holder).await?;
@@ -126,7 +140,7 @@ impl Task {
     }
 
     /// Captures the guest and records the sandbox as being in `state`. The guest is left stopped.
-    async fn capture(
+    pub(super) async fn capture(
         &mut self,
         keep: Keep,
         state: State,
@@ -147,11 +161,14 @@ impl Task {
         Ok(manifest)
     }
 
-    async fn proceed(&mut self, since: Instant) {
+    pub(super) async fn proceed(&mut self, since: Instant) {
         let Some(run) = &mut self.run else { return };
         match run.guest.proceed(since).await {
             Ok(()) => self.publish(),
-            Err(error) => self.lose(End::PlatformFault(causes(&error))).await,
+            Err(error) => {
+                let end = tokio::time::timeout(WAIT_FOR_CAUSE, run.guest.stopped()).await;
+                self.lose(end.unwrap_or_else(|_| End::PlatformFault(causes(&error)))).await;
+            }
         }
     }
 }

@@ -1,9 +1,11 @@
 //! What callers can ask of a node's sandboxes. Each goes through the sandbox's queue.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use aenv_types::SandboxId;
-use aenv_types::sandbox::{Journal, Outbound, Sandbox};
+use aenv_catalog::CatalogError;
+use aenv_types::sandbox::{Journal, Outbound, Sandbox, State};
+use aenv_types::{SandboxId, Team};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 
@@ -13,9 +15,15 @@ use super::{Captured, CommandError, Connected, Keep, Live, NewSandbox, Resume};
 use crate::guest::Use;
 use crate::{End, Node, RestoreError};
 
+/// For a start under the same idempotency key that another node is making.
+const LOOK_ELSEWHERE_EVERY: Duration = Duration::from_millis(50);
+
 impl Node {
     /// Starts a sandbox, or gives the one that was started under the same idempotency key.
     pub async fn create(&self, new: NewSandbox) -> Result<Arc<Sandbox>> {
+        if self.is_closed() {
+            return Err(CommandError::Drained);
+        }
         loop {
             let new = new.clone();
             let earlier =
@@ -27,6 +35,12 @@ impl Node {
             // This waits behind the earlier start, and if that fails the key is free again.
             match self.tasks.call(&earlier, |task| task.sandbox().boxed()).await {
                 Err(CommandError::NotFound) => {}
+                Err(CommandError::Catalog(CatalogError::Fenced(_))) => {
+                    match self.parts.config.catalog.sandbox(&earlier).await? {
+                        Some(it) if it.state != State::Starting => return Ok(Arc::new(it)),
+                        _ => tokio::time::sleep(LOOK_ELSEWHERE_EVERY).await,
+                    }
+                }
                 result => return result,
             }
         }
@@ -58,8 +72,8 @@ impl Node {
         self.tasks.call(id, move |task| task.snapshot(keep).boxed()).await
     }
 
-    pub async fn kill(&self, id: &SandboxId) -> Result<()> {
-        self.tasks.call(id, |task| task.remove(End::Killed).boxed()).await
+    pub async fn end(&self, id: &SandboxId, why: End) -> Result<()> {
+        self.tasks.call(id, |task| task.remove(why).boxed()).await
     }
 
     pub async fn set_timeout(&self, id: &SandboxId, seconds: u32) -> Result<()> {
@@ -75,18 +89,15 @@ impl Node {
         self.tasks.call(id, |task| task.set_outbound(outbound).boxed()).await
     }
 
-    /// Has every sandbox that injects headers use the secrets as they are now.
-    pub async fn secrets_changed(&self) -> Result<()> {
-        // One that is starting has read the old values and is not yet live, so all tasks are asked.
-        let asked = self.tasks.ids().into_iter().map(|id| {
-            self.tasks.call(&id, |task| {
-                let injects = |run: &super::task::Run| {
-                    !run.sandbox.settings.outbound.egress.headers.is_empty()
-                };
-                let injects = task.run.as_ref().is_some_and(injects);
-                Box::pin(
-                    async move { if injects { task.enforce_outbound().await } else { Ok(()) } },
-                )
+    /// Has the team's sandboxes go by its secrets and its network policy as they are now.
+    pub async fn enforce_outbound(&self, team: &Team) -> Result<()> {
+        // One that is starting has read the old values and is not yet live, so its task is asked too.
+        let may_be_own = |id: &SandboxId| self.live(id).is_none_or(|it| it.sandbox.team == *team);
+        let asked = self.tasks.ids().into_iter().filter(may_be_own).map(|id| {
+            let team = team.clone();
+            self.tasks.call(&id, move |task| {
+                let is_own = task.run.as_ref().is_some_and(|run| run.sandbox.team == team);
+                Box::pin(async move { if is_own { task.enforce_outbound().await } else { Ok(()) } })
             })
         });
         join_all(asked).await.into_iter().collect()
@@ -119,10 +130,11 @@ impl Node {
 
     /// The way into a sandbox that is running, or that traffic may resume.
     pub async fn wake(&self, id: &SandboxId) -> Result<Live> {
-        match self.live(id).and_then(Live::visiting) {
-            Some(live) => Ok(live),
-            None => self.tasks.call(id, |task| task.wake().boxed()).await,
-        }
+        let live = match self.live(id).and_then(Live::visiting) {
+            Some(live) => live,
+            None => self.tasks.call(id, |task| task.wake().boxed()).await?,
+        };
+        if self.parts.may_serve(&live.sandbox) { Ok(live) } else { Err(CommandError::Lapsed) }
     }
 
     /// The command is queued even if the future is dropped.

@@ -3,6 +3,7 @@
 use aenv_catalog::CatalogError;
 use aenv_types::SnapshotId;
 
+use crate::storage::WaitError;
 use crate::{AgentError, CaptureError, RestoreError};
 
 #[derive(Debug, thiserror::Error)]
@@ -13,6 +14,14 @@ pub enum CommandError {
     Paused,
     #[error("the server is stopping")]
     Stopping,
+    #[error("this node is drained")]
+    Drained,
+    #[error("its node has lost touch with the cluster")]
+    Lapsed,
+    #[error("it has a request open")]
+    InUse,
+    #[error("cannot store its capture")]
+    Unstored(#[from] WaitError),
     #[error("its template was deleted")]
     SnapshotGone,
     #[error("the volume `{0}` was deleted")]
@@ -21,6 +30,12 @@ pub enum CommandError {
     Torn(SnapshotId),
     #[error("its size can change only when it resumes without its memory")]
     Resize,
+    #[error("the checkpoint is of another tree")]
+    OtherTree,
+    #[error("the checkpoint was taken in another size, and can only be forked")]
+    OtherSize,
+    #[error("the checkpoint was deleted")]
+    CheckpointGone,
     #[error(transparent)]
     Unhealthy(AgentError),
     #[error(transparent)]

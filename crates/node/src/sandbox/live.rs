@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use aenv_types::history::Command;
 use aenv_types::now;
 use aenv_types::sandbox::{Journal, LogEntry, LogLevel, Sample, Sandbox};
 
@@ -17,6 +18,7 @@ const SAMPLE_FOR_SECONDS: i64 = 3600;
 pub struct Live {
     pub sandbox: Arc<Sandbox>,
     pub route: Route,
+    pub default_user: Arc<str>,
     pub(crate) pid: u32,
     /// The VMM's private memory when the run began.
     pub(crate) first_bytes: u64,
@@ -34,6 +36,10 @@ impl Live {
     /// Adds a line to the sandbox's own log.
     pub fn log(&self, message: &str) {
         self.notes.log(LogLevel::Info, message);
+    }
+
+    pub fn witness(&self) -> Witness {
+        Witness(Arc::clone(&self.notes))
     }
 
     /// Samples usage now and for a while. A guest that nobody asks about is never woken for it.
@@ -68,6 +74,16 @@ impl Live {
             let samples = [Sample { at: now(), usage }].into();
             self.notes.journal().append(Journal { samples, ..Journal::default() });
         }
+    }
+}
+
+/// Writes in a sandbox's history.
+#[derive(Clone, Debug)]
+pub struct Witness(Arc<Notes>);
+
+impl Witness {
+    pub fn note(&self, command: Command) {
+        self.0.journal().history.note(command);
     }
 }
 

@@ -15,12 +15,20 @@
 //! leaves it running. A sandbox that is not running has a task only while commands wait for it.
 //!
 //! One that the node has paused unasked is *asleep*. To its owner it is running: it times out as
-//! before, and any request wakes it. It keeps its task, for that deadline.
+//! before, and any request wakes it. It keeps its task, for that deadline. One that
+//! has asked to be restored after a fault passes through the same state, with its last capture.
 
 mod captures;
+mod checkpoints;
 mod commands;
 mod error;
+mod faults;
+mod lease;
 mod live;
+mod moves;
+mod queue;
+mod recovery;
+mod remains;
 mod settings;
 mod sleep;
 mod starts;
@@ -28,6 +36,8 @@ mod task;
 
 pub use self::captures::{Captured, Keep};
 pub use self::error::CommandError;
-pub use self::live::Live;
+pub use self::live::{Live, Witness};
+pub use self::moves::Patience;
+pub(crate) use self::queue::Tasks;
+pub(crate) use self::recovery::Inheritance;
 pub use self::starts::{Connected, NewSandbox, Origin, Resume};
-pub(crate) use self::task::Tasks;

@@ -15,13 +15,18 @@ impl Task {
         let mut sandbox = self.sandbox().await?;
         edit(Arc::make_mut(&mut sandbox));
         self.parts.config.catalog.update_sandbox(&sandbox).await?;
+        Ok(self.changed_to(sandbox))
+    }
+
+    /// For a record that the catalog has.
+    pub(super) fn changed_to(&mut self, sandbox: Arc<Sandbox>) -> Arc<Sandbox> {
         if let Some(run) = &mut self.run {
             run.due = sandbox.end_at;
             run.sandbox = Arc::clone(&sandbox);
             self.publish();
         }
         self.sleeper.send_replace(sandbox.is_asleep().then(|| Arc::clone(&sandbox)));
-        Ok(sandbox)
+        sandbox
     }
 
     pub(super) async fn set_timeout(&mut self, seconds: u32) -> Result<()> {
@@ -45,11 +50,11 @@ impl Task {
         Ok(())
     }
 
-    /// Applies the recorded policy, with the secrets as they are now.
+    /// Applies the recorded policy, with the secrets and the team's policy as they are now.
     pub(super) async fn enforce_outbound(&mut self) -> Result<()> {
         let Some(run) = &mut self.run else { return Ok(()) };
-        let egress = &run.sandbox.settings.outbound.egress;
-        let (egress, _) = placeholders::fill(&self.parts.config.catalog, egress).await?;
+        let (team, egress) = (&run.sandbox.team, &run.sandbox.settings.outbound.egress);
+        let (egress, _) = placeholders::fill(&self.parts.config.catalog, team, egress).await?;
         Ok(run.guest.set_egress(&egress).await?)
     }
 }

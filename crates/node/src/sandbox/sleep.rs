@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use aenv_types::event::EventKind;
 use aenv_types::now;
 use aenv_types::sandbox::{LogLevel, Pause, Sandbox, State};
 
@@ -35,6 +36,8 @@ impl Task {
     /// Makes a sandbox that is asleep an ordinary paused one.
     pub(super) async fn stay_paused(&mut self, by_shutdown: bool) -> Result<()> {
         let pause = Pause { at: now(), memory: true, by_shutdown, asleep: false };
-        self.change(|sandbox| sandbox.state = State::Paused(pause)).await.map(drop)
+        let sandbox = self.change(|sandbox| sandbox.state = State::Paused(pause)).await?;
+        self.announce(EventKind::Paused, &sandbox).await;
+        Ok(())
     }
 }

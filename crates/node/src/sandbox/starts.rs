@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use aenv_catalog::{Admission, Level};
 use aenv_types::agent::Identity;
+use aenv_types::checkpoint::Lineage;
+use aenv_types::event::EventKind;
 use aenv_types::network::Egress;
 use aenv_types::sandbox::{LogLevel, Sandbox, Settings, State};
-use aenv_types::{Machine, Manifest, SandboxId, SnapshotId, TemplateId, causes, now};
+use aenv_types::{Machine, Manifest, SandboxId, SnapshotId, Team, TemplateId, causes, now};
 use chrono::TimeDelta;
 
 use super::CommandError;
@@ -14,7 +16,7 @@ use super::task::{Result, Run, Task};
 use crate::guest::{Guest, Start};
 use crate::memory::private_bytes;
 use crate::metrics::Phases;
-use crate::{End, Live, placeholders};
+use crate::{End, Live, RestoreError, placeholders};
 
 /// A run that traffic began lasts at least this long, as a short first timeout would end it
 /// before the request that woke it.
@@ -39,6 +41,7 @@ enum How {
 
 #[derive(Clone, Debug)]
 pub struct NewSandbox {
+    pub team: Team,
     pub origin: Origin,
     pub template: TemplateId,
     pub alias: Option<String>,
@@ -46,6 +49,7 @@ pub struct NewSandbox {
     /// The manifest's own, unless it has no memory.
     pub machine: Machine,
     pub settings: Settings,
+    pub lineage: Lineage,
     pub idempotency_key: Option<String>,
 }
 
@@ -75,6 +79,7 @@ impl Task {
         let phases = Phases::begin();
         let sandbox = Sandbox {
             id: self.id.clone(),
+            team: new.team,
             template: new.template,
             alias: new.alias,
             state: State::Starting,
@@ -82,6 +87,8 @@ impl Task {
             machine: new.machine,
             started_at: now(),
             end_at: now(),
+            rollbacks: 0,
+            lineage: new.lineage,
             settings: new.settings,
         };
         let catalog = &self.parts.config.catalog;
@@ -180,16 +187,22 @@ impl Task {
 
     pub(super) async fn resume(
         &mut self,
-        sandbox: Sandbox,
+        mut sandbox: Sandbox,
         reboot: bool,
         length: Option<TimeDelta>,
     ) -> Result<Arc<Sandbox>> {
         let (how, phases) = (if reboot { How::Reboot } else { How::Resume }, Phases::begin());
+        let reserved = self.parts.config.catalog.reserve(&sandbox).await?;
         let resumed = async {
-            let manifest = Arc::new(self.manifest(&sandbox.snapshot).await?);
+            let manifest = Arc::new(self.whole_manifest(&mut sandbox).await?);
             self.begin_run(sandbox, &manifest, how, length, phases).await
         };
-        resumed.await.inspect_err(|error| self.report("cannot resume", error))
+        let resumed = resumed.await.inspect_err(|error| self.report("cannot resume", error));
+        if reserved && resumed.is_err() {
+            // If this fails too, the place lapses by itself.
+            let _ = self.parts.config.catalog.unreserve(&self.id).await;
+        }
+        resumed
     }
 
     pub(super) async fn manifest(&self, id: &SnapshotId) -> Result<Manifest> {
@@ -211,7 +224,8 @@ impl Task {
         mut phases: Phases,
     ) -> Result<Arc<Sandbox>> {
         let catalog = &self.parts.config.catalog;
-        let (egress, _) = placeholders::fill(catalog, &sandbox.settings.outbound.egress).await?;
+        let (egress, _) =
+            placeholders::fill(catalog, &sandbox.team, &sandbox.settings.outbound.egress).await?;
         phases.ended("record");
         let mut defaults = manifest.defaults.clone();
         defaults.env.extend(sandbox.settings.env.clone());
@@ -225,6 +239,7 @@ impl Task {
                 sandbox: sandbox.id.clone(),
                 template: sandbox.template.clone(),
             }),
+            team: Some(&sandbox.team),
             egress: &egress,
             mounts: &sandbox.settings.mounts,
             resumes: sandbox.state != State::Starting,
@@ -245,31 +260,45 @@ impl Task {
             }
         };
 
+        let event = match how {
+            How::New(_) => Some(EventKind::Created),
+            _ => sandbox.pause().map(|_| EventKind::Resumed),
+        };
         sandbox.state = State::Running;
         if let Some(length) = length {
             sandbox.started_at = now();
             sandbox.end_at = sandbox.started_at + length;
         }
-        if let Err(error) = catalog.update_sandbox(&sandbox).await {
+        let recorded = async {
+            let noted = guest.leave_note(&self.id).map_err(aenv_vmm::StartError::Jail);
+            noted.map_err(RestoreError::Vmm)?;
+            Ok::<_, CommandError>(catalog.update_sandbox(&sandbox).await?)
+        };
+        if let Err(error) = recorded.await {
             guest.end(End::PlatformFault(error.to_string()));
-            return Err(error.into());
+            return Err(error);
         }
         let how = if memory.is_some() { "restored" } else { "booted" };
         self.notes.log(LogLevel::Info, &format!("{how} from snapshot {}", manifest.id));
-        let (due, sandbox) = (sandbox.end_at, Arc::new(sandbox));
-        let first_bytes = private_bytes(guest.process().pid());
-        self.run = Some(Run {
-            sandbox: Arc::clone(&sandbox),
-            guest,
-            due,
-            sampled_until: Arc::default(),
-            first_bytes,
-        });
-        self.publish();
-        self.sleeper.send_replace(None);
+        tracing::info!(sandbox = %self.id, team = %sandbox.team, operation, "running");
+        let sandbox = self.run_with(sandbox, guest);
+        if let Some(kind) = event {
+            self.announce(kind, &sandbox).await;
+        }
         phases.ended("publish");
         self.parts.metrics.observe(operation, &phases);
         Ok(sandbox)
+    }
+
+    /// For a sandbox that is recorded as running.
+    pub(super) fn run_with(&mut self, sandbox: Sandbox, guest: Guest) -> Arc<Sandbox> {
+        let (due, sandbox) = (sandbox.end_at, Arc::new(sandbox));
+        let first_bytes = private_bytes(guest.process().pid());
+        let (recorded, sampled_until) = (Arc::clone(&sandbox), Arc::default());
+        self.run = Some(Run { sandbox: recorded, guest, due, sampled_until, first_bytes });
+        self.publish();
+        self.sleeper.send_replace(None);
+        sandbox
     }
 
     /// A guest from the template's pool. If that fails, an ordinary start may not, or says why.
@@ -283,7 +312,8 @@ impl Task {
         if how != How::New(Origin::Template) || start.memory.is_none() {
             return None;
         }
-        self.parts.before_restore(manifest).await.ok()?;
+        // Such a guest has fetched what its start reads.
+        self.parts.check_room().ok()?;
         let mut guest =
             self.parts.pools.take_guest(manifest, *start.egress != Egress::default())?;
         phases.ended("admit");

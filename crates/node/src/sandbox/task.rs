@@ -1,142 +1,34 @@
-//! The queue and the loop of a sandbox's task.
+//! The loop of a sandbox's task.
 
-use std::collections::HashMap;
 use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aenv_types::sandbox::{Journal, LogLevel, OnTimeout, Sandbox};
 use aenv_types::{SandboxId, Time, causes, now};
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{mpsc, watch};
 
+use super::faults::Owed;
 use super::live::Notes;
+use super::queue::{Command, Tasks};
 use super::{CommandError, Keep, Live};
-use crate::End;
 use crate::guest::Guest;
 use crate::parts::Parts;
+use crate::{AgentError, End};
 
 /// How long to wait before trying again what a timeout called for.
 const RETRY_AFTER: Duration = Duration::from_secs(10);
 
 pub(super) type Result<T> = std::result::Result<T, CommandError>;
-type Command = Box<dyn for<'a> FnOnce(&'a mut Task) -> BoxFuture<'a, ()> + Send>;
-
-#[derive(Debug)]
-struct Handle {
-    queue: mpsc::UnboundedSender<Command>,
-    live: watch::Receiver<Option<Live>>,
-    asleep: watch::Receiver<Option<Arc<Sandbox>>>,
-}
-
-#[derive(Debug, Default)]
-struct Table {
-    handles: HashMap<SandboxId, Handle>,
-    stopping: bool,
-}
-
-/// The tasks of a node's sandboxes.
-#[derive(Clone, Debug)]
-pub(crate) struct Tasks {
-    parts: Arc<Parts>,
-    table: Arc<Mutex<Table>>,
-}
-
-impl Tasks {
-    pub fn new(parts: Arc<Parts>) -> Self {
-        Self { parts, table: Arc::default() }
-    }
-
-    fn table(&self) -> MutexGuard<'_, Table> {
-        self.table.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// `None` unless it is running and not about to pause.
-    pub fn live(&self, id: &SandboxId) -> Option<Live> {
-        self.table().handles.get(id)?.live.borrow().clone()
-    }
-
-    pub fn all_live(&self) -> Vec<Live> {
-        self.table().handles.values().filter_map(|handle| handle.live.borrow().clone()).collect()
-    }
-
-    /// The sandboxes that are running or asleep.
-    pub fn unpaused(&self) -> Vec<Arc<Sandbox>> {
-        let either = |handle: &Handle| {
-            let live = handle.live.borrow().as_ref().map(|live| Arc::clone(&live.sandbox));
-            live.or_else(|| handle.asleep.borrow().clone())
-        };
-        self.table().handles.values().filter_map(either).collect()
-    }
-
-    pub fn ids(&self) -> Vec<SandboxId> {
-        self.table().handles.keys().cloned().collect()
-    }
-
-    /// Queues `work` at once, and gives a future of its result.
-    pub(super) fn call<T: Send + 'static, W>(
-        &self,
-        id: &SandboxId,
-        work: W,
-    ) -> impl Future<Output = Result<T>> + use<T, W>
-    where
-        W: for<'a> FnOnce(&'a mut Task) -> BoxFuture<'a, Result<T>> + Send + 'static,
-    {
-        let mut table = self.table();
-        let reply = (!table.stopping).then(|| {
-            let handle = table.handles.entry(id.clone()).or_insert_with(|| self.spawn(id));
-            send(handle, work)
-        });
-        async { reply.ok_or(CommandError::Stopping)?.await.unwrap_or(Err(CommandError::Crashed)) }
-    }
-
-    /// Refuses all later commands, pauses every sandbox, and returns how many were lost instead.
-    pub async fn stop(&self) -> usize {
-        let replies: Vec<_> = {
-            let mut table = self.table();
-            table.stopping = true;
-            table
-                .handles
-                .values()
-                .map(|handle| send(handle, |task| task.pause_to_stop().boxed()))
-                .collect()
-        };
-        let replies = futures_util::future::join_all(replies).await;
-        replies.iter().filter(|reply| !matches!(reply, Ok(Ok(())))).count()
-    }
-
-    fn spawn(&self, id: &SandboxId) -> Handle {
-        let (queue, commands) = mpsc::unbounded_channel();
-        let (view, live) = watch::channel(None);
-        let (sleeper, asleep) = watch::channel(None);
-        let parts = Arc::clone(&self.parts);
-        let task = Task { id: id.clone(), parts, run: None, view, sleeper, notes: Arc::default() };
-        self.parts.tasks.spawn(task.work(commands, self.clone()));
-        Handle { queue, live, asleep }
-    }
-}
-
-fn send<T: Send + 'static>(
-    handle: &Handle,
-    work: impl for<'a> FnOnce(&'a mut Task) -> BoxFuture<'a, Result<T>> + Send + 'static,
-) -> oneshot::Receiver<Result<T>> {
-    let (reply, receiver) = oneshot::channel();
-    // A task leaves the table before it ends, and the caller has the table locked.
-    let _ = handle.queue.send(Box::new(move |task| {
-        Box::pin(async move {
-            let _ = reply.send(work(task).await);
-        })
-    }));
-    receiver
-}
 
 #[derive(Debug)]
 pub(super) struct Task {
     pub id: SandboxId,
     pub parts: Arc<Parts>,
     pub run: Option<Run>,
+    pub owed: Option<Owed>,
     pub view: watch::Sender<Option<Live>>,
     /// Its record, while it is asleep.
     pub sleeper: watch::Sender<Option<Arc<Sandbox>>>,
@@ -155,8 +47,9 @@ pub(super) struct Run {
 }
 
 impl Task {
-    async fn work(mut self, mut commands: mpsc::UnboundedReceiver<Command>, tasks: Tasks) {
+    pub async fn work(mut self, mut commands: mpsc::UnboundedReceiver<Command>, tasks: Tasks) {
         while let Some(command) = self.next(&mut commands, &tasks).await {
+            self.record_owed_loss().await;
             // A bug met by one command must not strand the guest, or the commands behind it.
             if AssertUnwindSafe(command(&mut self)).catch_unwind().await.is_err() {
                 self.lose(End::PlatformFault("its task panicked".into())).await;
@@ -174,9 +67,13 @@ impl Task {
             return tokio::select! {
                 biased;
                 end = run.guest.stopped() => Some(Box::new(|task| task.lose(end).boxed())),
+                () = self.parts.lapse_of(&run.sandbox) => Some(Box::new(|task| task.lapse().boxed())),
                 () = tokio::time::sleep(left) => Some(Box::new(|task| task.time_out().boxed())),
                 command = commands.recv() => command,
             };
+        }
+        if self.owed.is_some() && !tasks.is_stopping() {
+            return self.next_when_owing(commands).await;
         }
         if commands.is_empty() {
             self.save_notes().await;
@@ -193,20 +90,19 @@ impl Task {
                 command = commands.recv() => command,
             };
         }
-        let mut table = tasks.table();
-        let command = commands.try_recv().ok();
-        if command.is_none() {
-            table.handles.remove(&self.id);
-        }
-        command
+        tasks.next_or_retire(&self.id, commands)
     }
 
     /// The sandbox as it is recorded.
     pub async fn sandbox(&self) -> Result<Arc<Sandbox>> {
-        match &self.run {
-            Some(run) => Ok(Arc::clone(&run.sandbox)),
-            None => {
-                let sandbox = self.parts.config.catalog.sandbox(&self.id).await?;
+        match (&self.run, &self.owed) {
+            (Some(run), _) => Ok(Arc::clone(&run.sandbox)),
+            // The record has it as running, and its last capture would pass for its present state.
+            (None, Some(Owed::Loss(why))) => {
+                Err(CommandError::Unhealthy(AgentError::Ended(why.clone())))
+            }
+            (None, _) => {
+                let sandbox = self.parts.config.catalog.own_sandbox(&self.id).await?;
                 sandbox.map(Arc::new).ok_or(CommandError::NotFound)
             }
         }
@@ -225,6 +121,7 @@ impl Task {
         self.view.send_replace(self.run.as_ref().map(|run| Live {
             sandbox: Arc::clone(&run.sandbox),
             route: run.guest.route().clone(),
+            default_user: run.guest.default_user().into(),
             pid: run.guest.process().pid(),
             first_bytes: run.first_bytes,
             notes: Arc::clone(&self.notes),
@@ -241,25 +138,29 @@ impl Task {
 
     /// Forgets the sandbox, and only then ends its guest.
     pub async fn remove(&mut self, why: End) -> Result<()> {
-        let garbage = self.parts.config.catalog.remove_sandbox(&self.id).await?;
+        let (since, remains) = (Instant::now(), self.remains(&why).await);
+        let keeper = remains.last_state.as_ref().map(|last| last.team.clone());
+        let garbage = match self.parts.config.catalog.end_sandbox(&self.id, &why, remains).await {
+            Ok(garbage) => garbage,
+            Err(error) => {
+                if self.run.as_ref().is_some_and(|run| run.guest.is_stopped()) {
+                    Box::pin(self.proceed(since)).await;
+                }
+                return Err(error.into());
+            }
+        };
+        if let (Some(_), Some(cause)) = (&garbage, why.cause()) {
+            tracing::info!(sandbox = %self.id, cause = cause.name(), "ended");
+        }
         self.end_run(why);
         self.sleeper.send_replace(None);
         self.parts.config.volumes.forget(&self.id);
         *self.notes.journal() = Journal::default();
         self.parts.keeper.delete(garbage.ok_or(CommandError::NotFound)?);
+        if let Some(team) = keeper {
+            self.trim_last_states(&team).await;
+        }
         Ok(())
-    }
-
-    /// Ends a sandbox whose guest cannot go on.
-    pub async fn lose(&mut self, why: End) {
-        if self.run.is_none() {
-            return;
-        }
-        tracing::warn!(sandbox = %self.id, "{why}");
-        if let Err(error) = self.remove(why.clone()).await {
-            tracing::error!(sandbox = %self.id, "cannot record its end: {}", causes(&error));
-            self.end_run(why);
-        }
     }
 
     async fn time_out(&mut self) {
@@ -288,11 +189,11 @@ impl Task {
 
     pub async fn journal(&self) -> Result<Journal> {
         let mut journal = self.parts.config.catalog.journal(&self.id).await?;
-        journal.append(self.notes.journal().clone());
+        journal.append(self.unsaved_journal().await);
         Ok(journal)
     }
 
-    async fn save_notes(&self) {
+    pub async fn save_notes(&self) {
         if *self.notes.journal() == Journal::default() {
             return;
         }

@@ -4,11 +4,14 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use aenv_disks::Listed;
+use aenv_types::peers::PeerCall;
 use aenv_types::storage::{Collected, Tally};
-use aenv_types::{causes, now};
+use aenv_types::{causes, now, random_hex};
 
 use super::depot::{Depot, Result};
+use super::fleet::LONG;
 use crate::Node;
+use crate::build::KEPT_FOR;
 
 /// Expiry is counted in hours and days.
 const LOOK_FOR_UNUSED_EVERY: Duration = Duration::from_secs(60);
@@ -19,17 +22,31 @@ impl Node {
     pub(super) async fn expire_forever(self) {
         loop {
             tokio::time::sleep(LOOK_FOR_UNUSED_EVERY).await;
-            if let Err(error) = self.expire().await {
-                tracing::error!("cannot look for unused templates: {}", causes(&error));
+            if let Err(error) = self.expire_in_turn().await {
+                tracing::error!("cannot look for what has gone unused: {}", causes(&error));
             }
         }
+    }
+
+    /// One node a minute does it for a cluster, and finishes what dead nodes had yet to delete.
+    async fn expire_in_turn(&self) -> Result<()> {
+        let (depot, catalog) = (&self.parts.keeper.depot, &self.parts.config.catalog);
+        if depot.is_clustered() {
+            if !catalog.take_turn("expiry", &random_hex::<12>(), LOOK_FOR_UNUSED_EVERY).await? {
+                return Ok(());
+            }
+            catalog.forget_lapsed_turns().await?;
+            self.delete(catalog.forget_contexts(now() - KEPT_FOR).await?);
+            depot.removals.add(catalog.abandoned_uploads().await?);
+        }
+        self.expire().await.map(drop)
     }
 
     async fn expire(&self) -> Result<Vec<String>> {
         let crate::Config { catalog, storage, .. } = &self.parts.config;
         let mut expired = Vec::new();
         for (id, name) in catalog.expired_templates(storage.expire_unused_seconds, now()).await? {
-            let Some(garbage) = catalog.remove_tags(id.as_str(), None).await? else { continue };
+            let Some(garbage) = catalog.remove_tags(&id, None).await? else { continue };
             self.delete(garbage);
             let name = name.unwrap_or_else(|| id.into());
             tracing::info!("the template `{name}` went unused, and has expired");
@@ -38,11 +55,27 @@ impl Node {
         Ok(expired)
     }
 
-    /// Returns once everything that nothing needs has gone, here and in the shared store.
+    /// Returns once everything that nothing needs has gone, on every live node and in the shared store.
     pub async fn collect(&self) -> Result<Collected> {
-        let (keeper, depot) = (&self.parts.keeper, &self.parts.keeper.depot);
-        let expired = self.expire().await?;
+        let (depot, expired) = (&self.parts.keeper.depot, self.expire().await?);
+        let mut local = Tally::default();
+        // What one node lets go of in the first round, another may have the files of.
+        for _ in 0..if depot.is_clustered() { 2 } else { 1 } {
+            local += self.collect_here().await?;
+            for (_, answer) in depot.ask_all(&PeerCall::Collect, LONG).await? {
+                local += answer?;
+            }
+        }
+        depot.withdraw_modules().await?;
+        let mut collected = depot.sweep(depot.disks.list().await?).await?;
+        depot.remove_everywhere(&depot.catalog.abandoned_uploads().await?).await?;
+        collected.local += local;
+        Ok(Collected { expired, ..collected })
+    }
 
+    /// A node's own part. Gives the strays that it deleted.
+    pub(super) async fn collect_here(&self) -> Result<Tally> {
+        let (keeper, depot) = (&self.parts.keeper, &self.parts.keeper.depot);
         self.drop_build_cache().await;
         self.settled().await;
         keeper.finished().await;
@@ -50,19 +83,23 @@ impl Node {
         drop(depot.merges.busy.lock().await);
         // This ends the uploads of garbage, which could otherwise arrive after the sweep.
         depot.remove_everywhere(&depot.catalog.unheld(depot.uploads.under_way()).await?.0).await?;
-        Ok(Collected { expired, ..depot.sweep().await? })
+        if !depot.is_clustered() {
+            return Ok(Tally::default());
+        }
+        depot.delete_released().await?;
+        depot.review_cache().await?;
+        Ok(depot.sweep(depot.disks.list_local().await?).await?.local)
     }
 }
 
 impl Depot {
-    async fn sweep(&self) -> Result<Collected> {
-        self.withdraw_modules().await?;
+    async fn sweep(&self, listed: Vec<Listed>) -> Result<Collected> {
         // Only what is held is uploaded, and no garbage is held again, so there it needs no grace.
         let is_settled =
             |blob: &Listed| blob.stored_bytes.is_some() || (blob.age > GRACE && !blob.open);
-        let listed = self.disks.list().await?.into_iter().filter(is_settled);
+        let listed = listed.into_iter().filter(is_settled);
         let listed: HashMap<_, _> = listed.map(|blob| (blob.id.clone(), blob)).collect();
-        let mut garbage = self.catalog.unheld(listed.keys().cloned()).await?.0;
+        let garbage = self.catalog.unheld(listed.keys().cloned()).await?.0;
         let tally = |size: fn(&Listed) -> Option<u64>| {
             let sizes = garbage.iter().filter_map(|blob| size(&listed[blob]));
             sizes.fold(Tally::default(), |sum, bytes| Tally {
@@ -71,13 +108,15 @@ impl Depot {
             })
         };
         let (local, shared) = (tally(|blob| blob.local_bytes), tally(|blob| blob.stored_bytes));
-        garbage.extend(self.catalog.abandoned_uploads().await?);
         self.remove_everywhere(&garbage).await?;
         Ok(Collected { expired: Vec::new(), local, shared })
     }
 
-    /// The server itself holds the modules, but needs only its local copy.
+    /// The server itself holds the modules, but needs only its local copy. A node has none.
     async fn withdraw_modules(&self) -> Result<()> {
+        if self.is_clustered() {
+            return Ok(());
+        }
         let _turn = self.uploads.turns.lock(self.modules.as_str()).await;
         if self.config.shared.is_some() && self.catalog.withdraw_upload(&self.modules).await? {
             self.catalog.sync().await?;

@@ -2,17 +2,18 @@
 
 use std::collections::HashSet;
 use std::io;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use aenv_catalog::{Catalog, CatalogError, Garbage, Level};
 use aenv_disks::{Disks, DisksError, Fault};
-use aenv_store::{Store, StoreError};
-use aenv_types::{BlobId, SnapshotId};
+use aenv_store::{PeerError, Store, StoreError};
+use aenv_types::{BlobId, NodeId, SnapshotId};
 
 use super::loading::Loaded;
 use super::merges::Merges;
+use super::reach::Reached;
 use super::removals::Removals;
+use super::strays::Recorded;
 use super::uploads::Uploads;
 use super::{Config, NoRoom};
 
@@ -31,6 +32,12 @@ pub enum Failure {
     NoRoom(#[from] NoRoom),
     #[error("it was deleted")]
     Gone,
+    #[error("it is torn: its host went down before it was on the disk")]
+    Torn,
+    #[error("node {0} is down, and has the only copy")]
+    Away(NodeId),
+    #[error("cannot have node {node} do its part")]
+    Peer { node: NodeId, source: PeerError },
 }
 
 impl Failure {
@@ -44,9 +51,13 @@ impl Failure {
         }
     }
 
-    /// The store or a registry does not answer, and may later.
+    /// The store, a registry, another node or the database does not answer, and may later.
     pub fn is_unavailable(&self) -> bool {
-        self.fault() == Some(Fault::Unavailable)
+        match self {
+            Self::Away(_) | Self::Peer { .. } => true,
+            Self::Catalog(error) => error.is_unreachable(),
+            _ => self.fault() == Some(Fault::Unavailable),
+        }
     }
 
     pub(super) fn fault(&self) -> Option<Fault> {
@@ -62,12 +73,14 @@ pub(super) struct Depot {
     pub catalog: Catalog,
     pub store: Store,
     pub disks: Disks,
-    /// The layer of this server's kernel modules, which always has a local copy.
+    /// The layer of this server's kernel modules. On a single machine it keeps a local copy.
     pub modules: BlobId,
     pub uploads: Uploads,
     pub removals: Removals,
     pub merges: Merges,
     pub loaded: Loaded,
+    pub reached: Reached,
+    pub recorded: Recorded,
 }
 
 impl Depot {
@@ -82,6 +95,8 @@ impl Depot {
             removals: Removals::default(),
             merges: Merges::default(),
             loaded: Loaded::default(),
+            reached: Reached::default(),
+            recorded: Recorded::default(),
         }
     }
 
@@ -105,6 +120,7 @@ impl Depot {
                 blobs.remove(&uploaded);
             }
         }
+        self.note_recorded(blobs.iter().cloned());
         self.disks.sync(&Vec::from_iter(blobs)).await?;
         let garbage = self.catalog.mark_synced(id).await?;
         self.catalog.sync().await?;
@@ -144,8 +160,4 @@ impl Depot {
 /// How long to leave a store alone that has failed so many times in a row.
 pub(super) fn backoff(failures: u32) -> Duration {
     Duration::from_secs(1 << failures.min(6))
-}
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -2,12 +2,15 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use aenv_catalog::{Garbage, Holder};
 use aenv_types::{BlobId, SnapshotId, causes};
 use tokio::sync::{mpsc, oneshot};
 
-use super::depot::{Depot, Result};
+use super::depot::{Depot, Failure, Result};
+
+const RETRY_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 enum Job {
@@ -18,7 +21,19 @@ enum Job {
     Report(oneshot::Sender<()>),
 }
 
-/// Does its jobs in order. One that fails is made up for when the server next starts.
+impl Job {
+    fn again(&self) -> Option<Self> {
+        match self {
+            Self::Sync(snapshot) => Some(Self::Sync(snapshot.clone())),
+            Self::Release(holder) => Some(Self::Release(holder.clone())),
+            Self::DeleteIfUnheld(blobs) => Some(Self::DeleteIfUnheld(blobs.clone())),
+            Self::Delete(_) | Self::Report(_) => None,
+        }
+    }
+}
+
+/// Does its jobs in order. One that meets an outage of the database comes round again, and any other
+/// that fails is made up for when the server next starts.
 #[derive(Clone, Debug)]
 pub(crate) struct Keeper {
     jobs: mpsc::UnboundedSender<Job>,
@@ -29,11 +44,24 @@ impl Keeper {
     pub fn start(config: &crate::Config) -> Self {
         let (jobs, mut queue) = mpsc::unbounded_channel();
         let depot = Arc::new(Depot::new(config));
+        let retries = jobs.downgrade();
         let keeper = Self { jobs, depot: Arc::clone(&depot) };
         tokio::spawn(async move {
             while let Some(job) = queue.recv().await {
-                if let Err(error) = run(&depot, job).await {
-                    tracing::error!("cannot tidy the store: {}", causes(&error));
+                let again = job.again();
+                match (run(&depot, job).await, again, retries.upgrade()) {
+                    (Err(Failure::Catalog(error)), Some(job), Some(jobs))
+                        if error.is_unreachable() =>
+                    {
+                        tokio::spawn(async move {
+                            tokio::time::sleep(RETRY_AFTER).await;
+                            jobs.send(job)
+                        });
+                    }
+                    (Err(error), ..) => {
+                        tracing::error!("cannot tidy the store: {}", causes(&error))
+                    }
+                    (Ok(()), ..) => {}
                 }
             }
         });
@@ -50,6 +78,7 @@ impl Keeper {
     }
 
     pub fn sync(&self, snapshot: SnapshotId) {
+        self.depot.note_own(&snapshot);
         self.send(Job::Sync(snapshot));
     }
 

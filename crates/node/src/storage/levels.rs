@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use aenv_catalog::Level;
 use aenv_types::SnapshotId;
+use aenv_types::peers::PeerCall;
 
 use super::Failure;
 use super::depot::Depot;
+use super::fleet::LONG;
 use super::uploads::Urgency;
 use crate::Node;
 
@@ -42,7 +44,8 @@ impl Node {
         self.check_level(wanted)?;
         let depot = &self.parts.keeper.depot;
         // A task of its own, so that no upload is cut short because its caller has given up.
-        let raising = Arc::clone(depot).raise(id.clone(), wanted);
+        let (raiser, raised) = (Arc::clone(depot), id.clone());
+        let raising = async move { raiser.raise(&raised, wanted).await };
         let raising = tokio::spawn(self.stopping.clone().run_until_cancelled_owned(raising));
         if let Ok(raised) = tokio::time::timeout(limit, raising).await {
             raised.ok().flatten().ok_or(WaitError::Stopping)??;
@@ -58,15 +61,30 @@ impl Node {
 }
 
 impl Depot {
-    async fn raise(self: Arc<Self>, id: SnapshotId, wanted: Level) -> Result<(), Failure> {
+    /// Only the node that wrote a snapshot can raise it.
+    pub async fn raise(&self, id: &SnapshotId, wanted: Level) -> Result<(), Failure> {
+        let writer = match self.catalog.whereabouts(id).await? {
+            Some((level, Some(writer))) if level != Level::Torn && level < wanted => writer,
+            Some((_, None)) => return self.raise_own(id, wanted).await,
+            _ => return Ok(()),
+        };
+        let raised = self.ask(&writer, &PeerCall::Raise(id.clone(), wanted), LONG).await;
+        // A node that is stopping uploads what it has, and answers nobody.
+        if raised.is_err() && self.catalog.level(id).await?.is_none_or(|level| level >= wanted) {
+            return Ok(());
+        }
+        raised
+    }
+
+    pub async fn raise_own(&self, id: &SnapshotId, wanted: Level) -> Result<(), Failure> {
         if wanted >= Level::Synced
-            && let Err(error) = self.sync(&id).await
-            && self.catalog.level(&id).await? == Some(Level::Written)
+            && let Err(error) = self.sync(id).await
+            && self.catalog.level(id).await? == Some(Level::Written)
         {
             return Err(error);
         }
-        if wanted == Level::Stored && self.catalog.level(&id).await? == Some(Level::Synced) {
-            self.store_snapshot(&id, Urgency::Awaited).await?;
+        if wanted == Level::Stored && self.catalog.level(id).await? == Some(Level::Synced) {
+            self.store_snapshot(id, Urgency::Awaited).await?;
         }
         Ok(())
     }

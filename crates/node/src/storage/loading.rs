@@ -5,13 +5,16 @@ use std::time::{Duration, Instant};
 
 use aenv_disks::Fault;
 use aenv_store::StoreError;
+use aenv_types::peers::PeerCall;
 use aenv_types::{BlobId, MIB, Manifest, causes};
 
-use super::depot::{Depot, Failure, Result, lock};
+use super::depot::{Depot, Failure, Result};
+use super::fleet::LONG;
 use super::recent::Recent;
 use super::{Hold, NoRoom};
 use crate::Node;
 use crate::guest::Guest;
+use crate::lock::lock;
 use crate::parts::Parts;
 
 /// What was fetched is taken to be in the cache for this long. Being wrong costs only time.
@@ -55,8 +58,8 @@ struct DeviceState {
 
 #[derive(Debug, Default)]
 pub(super) struct Loaded {
-    fetched: Mutex<Recent<Instant, 4096>>,
-    devices: Mutex<Recent<DeviceState, 64>>,
+    fetched: Mutex<Recent<BlobId, Instant, 4096>>,
+    devices: Mutex<Recent<BlobId, DeviceState, 64>>,
 }
 
 impl Loaded {
@@ -73,6 +76,8 @@ impl Parts {
     ) -> std::result::Result<(), RestoreError> {
         self.check_room()?;
         let depot = &self.keeper.depot;
+        self.obtain(manifest).await.map_err(RestoreError::Prefetch)?;
+        depot.note_start(manifest);
         if depot.config.no_prefetch {
             return Ok(());
         }
@@ -97,6 +102,15 @@ impl Parts {
 }
 
 impl Depot {
+    pub async fn prefetch(&self, manifest: &Manifest, whole: bool) -> Result<()> {
+        self.obtain(manifest).await?;
+        self.note_start(manifest);
+        if whole {
+            return Ok(self.disks.warm(&Vec::from_iter(manifest.blobs().cloned())).await?);
+        }
+        self.fetch_ahead(manifest, |_| true).await
+    }
+
     /// Fetches the template's trace and the small layers of memory, if they are `due`.
     async fn fetch_ahead(&self, manifest: &Manifest, due: impl Fn(&BlobId) -> bool) -> Result<()> {
         let trace = manifest.prefetch.as_ref().filter(|trace| due(trace));
@@ -165,13 +179,12 @@ impl Depot {
 }
 
 impl Node {
-    /// Fills the cache with what a start of the snapshot reads, or with all of it.
+    /// Fills each live node's cache with what a start of the snapshot reads, or with all of it.
     pub async fn prefetch(&self, manifest: &Manifest, whole: bool) -> Result<()> {
         let depot = &self.parts.keeper.depot;
-        if whole {
-            return Ok(depot.disks.warm(&Vec::from_iter(manifest.blobs().cloned())).await?);
-        }
-        depot.fetch_ahead(manifest, |_| true).await
+        depot.prefetch(manifest, whole).await?;
+        let call = PeerCall::Prefetch { snapshot: manifest.id.clone(), whole };
+        depot.ask_all(&call, LONG).await?.into_iter().try_for_each(|(_, answer)| answer)
     }
 
     /// Runs on a template's snapshot before it is recorded.

@@ -14,7 +14,8 @@ use aenv_types::{BlobId, Manifest, Memory, SnapshotId, causes};
 use tokio::sync::Notify;
 
 use super::Hold;
-use super::depot::{Depot, Result, lock};
+use super::depot::{Depot, Result};
+use crate::lock::lock;
 use crate::parts::Parts;
 
 /// This many layers of one tier make one of the next.
@@ -143,7 +144,12 @@ impl Depot {
     }
 
     async fn find_or_merge(&self, run: &[BlobId], tier: u32, bottom: bool) -> Result<BlobId> {
-        if let Some(merged) = self.catalog.merged(run).await? {
+        // Merging again is quicker than having another node upload what it merged.
+        if let Some(merged) = self.catalog.merged(run).await?
+            && (!self.is_clustered()
+                || self.store.contains(&merged)
+                || self.catalog.is_uploaded(&merged).await?)
+        {
             return Ok(merged);
         }
         self.check_room()?;
@@ -152,7 +158,9 @@ impl Depot {
             self.disks.merge(run, &merged, bottom).await?;
             // Captures list it without looking, so it must be whole after a loss of power.
             self.disks.sync(std::slice::from_ref(&merged)).await?;
-            Ok(self.catalog.remember_merged(run, &merged, tier).await?)
+            self.catalog.remember_merged(run, &merged, tier).await?;
+            self.note_recorded([merged.clone()]);
+            Ok(())
         };
         match made.await {
             Ok(()) => Ok(merged),

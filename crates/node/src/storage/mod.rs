@@ -6,20 +6,26 @@
 //! garbage ─▶ keeper deletes here ─▶ removals delete in the shared store
 //! ```
 //!
-//! Each arrow is a queue, so that a slow shared store holds up nothing that is local.
+//! Each arrow is a queue, so that a slow shared store holds up nothing that is local. In a
+//! cluster each node runs them for what it wrote, and asks the others for what they did (`reach`).
 
 mod archive;
 mod collect;
 mod depot;
+mod fleet;
 mod keeper;
 mod levels;
 mod loading;
 mod merges;
+mod modules;
+mod reach;
 mod recent;
 mod recover;
 mod removals;
 mod reports;
 mod room;
+mod strays;
+mod turns;
 mod uploads;
 
 use std::path::PathBuf;
@@ -29,12 +35,15 @@ use futures_util::FutureExt;
 
 pub use self::archive::{Archive, ImportError};
 pub use self::depot::Failure;
+pub use self::fleet::Fleet;
 pub use self::keeper::Hold;
 pub(crate) use self::keeper::Keeper;
 pub use self::levels::WaitError;
 pub use self::loading::RestoreError;
+pub(crate) use self::modules::agree_on_modules;
 pub(crate) use self::recover::recover;
 pub use self::room::NoRoom;
+pub use self::turns::Turn;
 use crate::Node;
 
 #[derive(Clone, Debug, Default)]
@@ -49,6 +58,10 @@ pub struct Config {
     pub no_prefetch: bool,
     /// For templates of images that have no setting of their own.
     pub expire_unused_seconds: Option<u32>,
+    /// Absent on a single machine.
+    pub fleet: Option<Arc<Fleet>>,
+    /// It is a node of a cluster that has no directory for volumes.
+    pub lacks_volumes: bool,
 }
 
 impl Node {
@@ -60,6 +73,9 @@ impl Node {
         if depot.config.shared.is_some() {
             chores.push(Arc::clone(depot).upload_forever().boxed());
             chores.push(Arc::clone(depot).remove_forever().boxed());
+        }
+        if depot.is_clustered() {
+            chores.push(Arc::clone(depot).look_for_strays_forever().boxed());
         }
         for chore in chores {
             tokio::spawn(self.stopping.clone().run_until_cancelled_owned(chore));

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex};
 use aenv_types::{BlobId, causes};
 use tokio::sync::Notify;
 
-use super::depot::{Depot, Result, backoff, lock};
+use super::depot::{Depot, Result, backoff};
+use crate::lock::lock;
 
 const BATCH: usize = 1000;
 

@@ -12,8 +12,10 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use tokio::sync::{Notify, Semaphore};
 
-use super::depot::{Depot, Failure, Result, backoff, lock};
+use super::depot::{Depot, Failure, Result, backoff};
+use crate::Node;
 use crate::keyed_lock::KeyedLock;
+use crate::lock::lock;
 
 /// A capture is often followed at once by a resume, which should not share the host with its upload.
 const SETTLE: Duration = Duration::from_secs(2);
@@ -63,6 +65,18 @@ impl Uploads {
 
     pub fn under_way(&self) -> Vec<BlobId> {
         lock(&self.sending).iter().cloned().collect()
+    }
+}
+
+impl Node {
+    /// Before a node of a cluster stops, so that other nodes can go on from what it wrote.
+    pub(crate) async fn upload_the_rest(&self) {
+        let depot = &self.parts.keeper.depot;
+        if depot.is_clustered()
+            && let Err(error) = depot.upload_round().await
+        {
+            tracing::warn!("some snapshots stay on this node alone: {}", causes(&error));
+        }
     }
 }
 
@@ -124,7 +138,7 @@ impl Depot {
         }
     }
 
-    async fn upload(&self, blob: &BlobId, urgency: Urgency) -> Result<()> {
+    pub async fn upload(&self, blob: &BlobId, urgency: Urgency) -> Result<()> {
         let _place = match urgency {
             Urgency::Background => self.uploads.background.acquire().await,
             Urgency::Awaited => self.uploads.awaited.acquire().await,

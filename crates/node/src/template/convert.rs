@@ -1,11 +1,11 @@
-//! An image's tars as layers of a disk, each made once.
+//! An image's tars as layers of a disk, each made once for each team.
 
 use std::slice;
 use std::sync::Arc;
 
 use aenv_image::{FetchError, FetchedLayer, Image};
 use aenv_types::pull::{LayerStage, PullEvent};
-use aenv_types::{BlobId, MIB};
+use aenv_types::{BlobId, MIB, Team};
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
@@ -17,26 +17,38 @@ use crate::{Hold, Node, PrepareError};
 const DOWNLOADS_AHEAD: usize = 3;
 pub(super) const MOST_DISK_MIB: u32 = 8 << 20;
 
+/// A manifest can name any layer, also one that only another team may read. So no team reuses
+/// another's. A converted layer's key has its parents in it, so only the bottom one needs this.
+pub(super) fn own_key(team: &Team, key: &str) -> String {
+    format!("{team} {key}")
+}
+
 impl Node {
     /// An empty filesystem.
-    pub async fn scratch_disk(&self, disk_mib: u32, hold: &Hold) -> Result<Vec<BlobId>, PullError> {
+    pub async fn scratch_disk(
+        &self,
+        team: &Team,
+        disk_mib: u32,
+        hold: &Hold,
+    ) -> Result<Vec<BlobId>, PullError> {
         if disk_mib > MOST_DISK_MIB {
             return Err(PullError::DiskTooLarge);
         }
         let (disks, bytes) = (&self.parts.config.disks, u64::from(disk_mib) * MIB);
         let format = async { Ok(aenv_image::format(disks, bytes).await?) };
-        Ok(vec![self.layer(&aenv_image::base_key(bytes), hold, format).await?])
+        Ok(vec![self.layer(&own_key(team, &aenv_image::base_key(bytes)), hold, format).await?])
     }
 
     pub(super) async fn convert(
         &self,
+        team: &Team,
         image: &Arc<Image>,
         disk_mib: u32,
         hold: &Hold,
         report: &Report,
     ) -> Result<Vec<BlobId>, PullError> {
         let (disks, disk_bytes) = (&self.parts.config.disks, u64::from(disk_mib) * MIB);
-        let mut disk = self.scratch_disk(disk_mib, hold).await?;
+        let mut disk = self.scratch_disk(team, disk_mib, hold).await?;
         // Started at the first layer that is missing.
         let mut downloads = None;
         for (index, layer) in image.layers().iter().enumerate() {
@@ -68,8 +80,10 @@ impl Node {
         make: impl Future<Output = Result<BlobId, PullError>>,
     ) -> Result<BlobId, PullError> {
         let catalog = &self.parts.config.catalog;
-        let _only_maker = self.parts.making.lock(key).await;
-        if let Some(layer) = catalog.reuse_layer(key, &hold.holder).await? {
+        let _only_maker = self.unless_stopping(self.parts.turn(key)).await??;
+        if let Some(layer) = catalog.reuse_layer(key, &hold.holder).await?
+            && self.parts.obtain_layer(&layer).await.map_err(PrepareError::from)?
+        {
             return Ok(layer);
         }
         self.parts.check_room()?;

@@ -2,16 +2,17 @@
 
 use aenv_image::{Image, RemoteBlob};
 use aenv_types::pull::{LayerStage, PullEvent};
-use aenv_types::{BlobId, MIB};
+use aenv_types::{BlobId, MIB, Team};
 
-use super::convert::MOST_DISK_MIB;
+use super::convert::{MOST_DISK_MIB, own_key};
 use super::{PullError, Report};
-use crate::{Hold, Node};
+use crate::{Hold, Node, PrepareError};
 
 impl Node {
     /// Gives the layers and the disk's size, which must be `asked` if there is one.
     pub(super) async fn adopt(
         &self,
+        team: &Team,
         image: &Image,
         asked: Option<u32>,
         hold: &Hold,
@@ -20,8 +21,8 @@ impl Node {
         let mut layers = Vec::new();
         for (index, layer) in image.layers().iter().enumerate() {
             let (blob, stage) = match image.remote(layer) {
-                Some(remote) => (self.link(remote, hold).await?, LayerStage::Linked),
-                None => self.copy(image, index, hold).await?,
+                Some(remote) => (self.link(team, remote, hold).await?, LayerStage::Linked),
+                None => self.copy(team, image, index, hold).await?,
             };
             report(PullEvent::Layer { index, stage, bytes: layer.size });
             layers.push(blob);
@@ -39,7 +40,12 @@ impl Node {
 
     /// A range cannot be checked against a digest, so only within one registry does a digest
     /// stand for the same bytes.
-    async fn link(&self, remote: RemoteBlob, hold: &Hold) -> Result<BlobId, PullError> {
+    async fn link(
+        &self,
+        team: &Team,
+        remote: RemoteBlob,
+        hold: &Hold,
+    ) -> Result<BlobId, PullError> {
         let registry = remote.repositories.first().map_or("", |repository| &repository.registry);
         let key = format!("link/{registry}/{}/{}", remote.digest, remote.size);
         let (disks, new) = (&self.parts.config.disks, BlobId::random());
@@ -47,16 +53,18 @@ impl Node {
             disks.link(&new, remote.clone()).await.map_err(PullError::Layers)?;
             Ok(new.clone())
         };
-        let blob = self.layer(&key, hold, make).await?;
+        let blob = self.layer(&own_key(team, &key), hold, make).await?;
         // This login has just proved itself, and the earlier one may have lapsed.
         if blob != new {
             disks.link(&blob, remote).await.map_err(PullError::Layers)?;
         }
+        self.parts.share_login(&blob).await.map_err(PrepareError::from)?;
         Ok(blob)
     }
 
     async fn copy(
         &self,
+        team: &Team,
         image: &Image,
         index: usize,
         hold: &Hold,
@@ -74,7 +82,7 @@ impl Node {
             copied.await.map_err(Into::into).flatten().map_err(PullError::Copy)
         };
         let key = format!("blocks/{}", image.layers()[index].digest);
-        let blob = self.layer(&key, hold, make).await?;
+        let blob = self.layer(&own_key(team, &key), hold, make).await?;
         let stage = if blob == new { LayerStage::Copied } else { LayerStage::Reused };
         Ok((blob, stage))
     }

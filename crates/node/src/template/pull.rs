@@ -8,7 +8,7 @@ use aenv_image::{
     ConvertError, FetchError, FilesystemError, Image, ImageConfig, OpenError, PullOptions, Source,
 };
 use aenv_types::pull::{Credentials, PullEvent, PullLayer};
-use aenv_types::{BlobId, Defaults, Machine, Manifest, Startup};
+use aenv_types::{BlobId, Defaults, Machine, Manifest, Startup, Team};
 
 use crate::storage::NoRoom;
 use crate::{CapacityError, Hold, Node, PrepareError};
@@ -18,6 +18,7 @@ pub type Report = Arc<dyn Fn(PullEvent) + Send + Sync>;
 /// An image, and the template to make of it.
 #[derive(Debug)]
 pub struct Pull {
+    pub team: Team,
     pub source: Source,
     pub credentials: Option<Credentials>,
     pub cpus: u32,
@@ -84,7 +85,7 @@ impl PullError {
 impl Node {
     /// Converts what no earlier pull has, and boots it. The snapshot lasts as long as the hold.
     pub async fn pull(&self, pull: Pull, report: Report) -> Result<(Manifest, Hold), PullError> {
-        let Pull { source, credentials, cpus, memory_mib, disk_mib, startup, plain } = pull;
+        let Pull { team, source, credentials, cpus, memory_mib, disk_mib, startup, plain } = pull;
         let machine = Machine { cpus, memory_mib, ..Machine::default() };
         self.parts.config.capacity.check(machine)?;
         // A task of its own, so that a conversion or a boot is never abandoned halfway.
@@ -93,12 +94,13 @@ impl Node {
             let image = node.open_image(&source, credentials, plain || disk_mib.is_some()).await?;
             let hold = node.parts.keeper.hold();
             let ImageDisk { layers, disk_mib, config } =
-                node.disk_of(image, disk_mib, &hold, &report).await?;
+                node.disk_of(&team, image, disk_mib, &hold, &report).await?;
             report(PullEvent::Booting);
             let startup = startup.or(config.defaults.startup);
             let defaults = Defaults { startup, ..config.defaults };
-            let manifest =
-                node.prepare(&layers, Machine { disk_mib, ..machine }, defaults, &hold).await?;
+            let manifest = node
+                .prepare(&team, &layers, Machine { disk_mib, ..machine }, defaults, &hold)
+                .await?;
             Ok((manifest, hold))
         });
         pulled.await.unwrap_or(Err(PrepareError::Stopping.into()))
@@ -108,6 +110,7 @@ impl Node {
     /// disk has the usual size, or that of an overlaybd image.
     pub async fn image_disk(
         &self,
+        team: &Team,
         source: &Source,
         credentials: Option<Credentials>,
         disk_mib: Option<u32>,
@@ -116,7 +119,7 @@ impl Node {
     ) -> Result<ImageDisk, PullError> {
         // A referrer's disk has a size of its own.
         let image = self.open_image(source, credentials, disk_mib.is_some()).await?;
-        self.disk_of(image, disk_mib, hold, report).await
+        self.disk_of(team, image, disk_mib, hold, report).await
     }
 
     pub(super) fn pull_options(
@@ -141,6 +144,7 @@ impl Node {
 
     async fn disk_of(
         &self,
+        team: &Team,
         image: Arc<Image>,
         disk_mib: Option<u32>,
         hold: &Hold,
@@ -151,15 +155,15 @@ impl Node {
             layers.map(|layer| PullLayer { digest: layer.digest.clone(), size: layer.size });
         report(PullEvent::Resolved { layers: layers.collect() });
         let (layers, disk_mib) = if image.is_overlaybd() {
-            self.adopt(&image, disk_mib, hold, report).await?
+            self.adopt(team, &image, disk_mib, hold, report).await?
         } else {
             let disk_mib = disk_mib.unwrap_or(Machine::default().disk_mib);
-            (self.convert(&image, disk_mib, hold, report).await?, disk_mib)
+            (self.convert(team, &image, disk_mib, hold, report).await?, disk_mib)
         };
         Ok(ImageDisk { layers, disk_mib, config: image.config().clone() })
     }
 
-    pub(super) async fn unless_stopping<T>(
+    pub(crate) async fn unless_stopping<T>(
         &self,
         work: impl Future<Output = T>,
     ) -> Result<T, PrepareError> {

@@ -4,8 +4,9 @@ use aenv_catalog::CatalogError;
 use aenv_image::{Destination, FilesystemError, Image, ImageConfig, OpenError, Outgoing};
 use aenv_image::{PushReport, Reference, SendError, Source};
 use aenv_types::pull::Credentials;
-use aenv_types::{BlobId, Manifest};
+use aenv_types::{BlobId, Manifest, Team};
 
+use super::convert::own_key;
 use crate::guest::{Guest, Start};
 use crate::storage::NoRoom;
 use crate::{CaptureError, End, Hold, Node, PrepareError, RestoreError};
@@ -13,6 +14,7 @@ use crate::{CaptureError, End, Hold, Node, PrepareError, RestoreError};
 /// A snapshot, and the image to make of it.
 #[derive(Debug)]
 pub struct Push {
+    pub team: Team,
     pub snapshot: Manifest,
     /// Its guest wrote out its disk before it was captured, as a template's does.
     pub is_flushed: bool,
@@ -68,11 +70,12 @@ impl Node {
     }
 
     async fn run_push(&self, push: Push, report: &PushReport) -> Result<Reference, PushError> {
-        let Push { mut snapshot, is_flushed, reference, credentials, referrer } = push;
+        let Push { team, mut snapshot, is_flushed, reference, credentials, referrer } = push;
         let (config, hold) = (&self.parts.config, self.parts.keeper.hold());
         if !config.catalog.hold_snapshot(&hold.holder, &snapshot.id).await? {
             return Err(PrepareError::Gone.into());
         }
+        self.parts.obtain(&snapshot).await.map_err(PrepareError::from)?;
         self.parts.check_room()?;
         let mut options = self.pull_options(credentials, true);
         // A mirror may be behind on what the tag means.
@@ -85,7 +88,7 @@ impl Node {
         let sent = async {
             if referrer {
                 let image = Image::open(&Source::Registry(reference), &options).await?;
-                let layers = self.converted_part(&snapshot, &image, &hold).await?;
+                let layers = self.converted_part(&team, &snapshot, &image, &hold).await?;
                 let (config, subject) = (image.config(), Some(&image));
                 let disk = Outgoing { layers, replay: None, disk_bytes, config, subject };
                 return Ok(destination.send(disks, disk, report).await?);
@@ -124,6 +127,7 @@ impl Node {
     /// files in its place, so they must be the same.
     async fn converted_part<'a>(
         &self,
+        team: &Team,
         snapshot: &'a Manifest,
         image: &Image,
         hold: &Hold,
@@ -134,7 +138,9 @@ impl Node {
         let keys =
             keys.map(|(below, layer)| aenv_image::layer_key(&part[..=below], &layer.diff_id));
         let keys = Vec::from_iter(
-            [aenv_image::base_key(snapshot.machine.disk_bytes())].into_iter().chain(keys),
+            [own_key(team, &aenv_image::base_key(snapshot.machine.disk_bytes()))]
+                .into_iter()
+                .chain(keys),
         );
         for (key, layer) in keys.iter().zip(part) {
             if self.parts.config.catalog.reuse_layer(key, &hold.holder).await?.as_ref()

@@ -83,6 +83,10 @@ impl Cache {
         slab::bytes(self.slots.lock().used())
     }
 
+    pub(crate) fn blobs(&self) -> Vec<BlobKey> {
+        self.slots.lock().blobs().collect()
+    }
+
     /// About how many [spare](Admission::Spare) chunks fit at once.
     pub(crate) fn spare(&self) -> usize {
         self.slots.lock().spare()

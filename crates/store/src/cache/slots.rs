@@ -76,6 +76,10 @@ impl Slots {
         self.small.len() + self.main.len()
     }
 
+    pub(super) fn blobs(&self) -> impl Iterator<Item = BlobKey> {
+        self.places.keys().copied()
+    }
+
     /// About how many [spare](Admission::Spare) chunks fit at once.
     pub(super) fn spare(&self) -> usize {
         self.capacity - self.main.len()

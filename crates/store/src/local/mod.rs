@@ -149,13 +149,11 @@ impl Local {
     }
 
     pub(crate) fn list(&self) -> Result<Vec<BlobId>, StoreError> {
-        let failed = |error| StoreError::directory(&self.blobs, error);
-        let mut ids = Vec::new();
-        for entry in fs::read_dir(&self.blobs).map_err(failed)? {
-            let name = entry.map_err(failed)?.file_name();
-            ids.extend(name.to_str().and_then(|name| name.parse().ok()));
-        }
-        Ok(ids)
+        list(&self.blobs)
+    }
+
+    pub(crate) fn list_logins(&self) -> Result<Vec<BlobId>, StoreError> {
+        list(&self.logins)
     }
 
     /// Makes the blobs' names survive a loss of power.
@@ -178,6 +176,16 @@ impl Local {
             Err(error) => StoreError::directory(&self.blobs, error),
         }
     }
+}
+
+fn list(dir: &Path) -> Result<Vec<BlobId>, StoreError> {
+    let failed = |error| StoreError::directory(dir, error);
+    let mut ids = Vec::new();
+    for entry in fs::read_dir(dir).map_err(failed)? {
+        let name = entry.map_err(failed)?.file_name();
+        ids.extend(name.to_str().and_then(|name| name.parse().ok()));
+    }
+    Ok(ids)
 }
 
 pub(crate) fn remove_if_there(path: &Path) -> io::Result<()> {

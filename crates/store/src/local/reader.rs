@@ -5,10 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use aenv_types::BlobId;
+use rustix::fs::{Advice, fadvise};
 
-use crate::StoreError;
 use crate::chunk::{self, BlobKey, CHUNK_BYTES, Piece, Space, in_memory};
 use crate::page_cache::{PageCache, skip_access_times};
+use crate::{StoreError, mode};
+
+/// A guest reads this much at once only in going through a large file.
+const LARGE_READ: usize = 256 << 10;
 
 #[derive(Debug)]
 pub(crate) struct Reader {
@@ -17,13 +21,23 @@ pub(crate) struct Reader {
     pages: Arc<PageCache>,
     /// Each chunk's checksum, and whether it has been seen to hold. Empty if none are recorded.
     checks: Vec<(u32, AtomicBool)>,
+    read_in_bulk: AtomicBool,
 }
 
 impl Reader {
     pub(crate) fn new(file: File, size: u64, checksums: Vec<u32>, pages: &Arc<PageCache>) -> Self {
         skip_access_times(&file);
         let checks = checksums.into_iter().map(|checksum| (checksum, false.into())).collect();
-        Self { file: Arc::new(file), size, pages: Arc::clone(pages), checks }
+        let (file, pages) = (Arc::new(file), Arc::clone(pages));
+        Self { file, size, pages, checks, read_in_bulk: false.into() }
+    }
+
+    /// Has the kernel read twice as far ahead. Not for memory: what is read ahead of it and never
+    /// asked for would stay in the page cache.
+    fn note_large_read(&self) {
+        if mode::current().keep_cached && !self.read_in_bulk.swap(true, Ordering::Relaxed) {
+            let _ = fadvise(&self.file, 0, None, Advice::Sequential);
+        }
     }
 
     /// The read is within the blob. The first to touch a chunk checks all of it.
@@ -37,6 +51,9 @@ impl Reader {
             let read = self.pages.read(&self.file, buffer, offset);
             read.map_err(|error| StoreError::io("read", id, error))
         };
+        if buffer.len() >= LARGE_READ {
+            self.note_large_read();
+        }
         let length = buffer.len() as u64;
         read(buffer, offset)?;
         for index in chunk::covering(offset, length) {

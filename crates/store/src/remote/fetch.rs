@@ -96,6 +96,8 @@ impl Remote {
         admission: Admission,
         even_cached: bool,
     ) -> Claim {
+        // A request waits for one home alone, or two homes could each wait for the other.
+        let stripe = self.stripe().unwrap_or(u64::MAX);
         let (mut claim, mut flights) = (Claim::default(), self.flights.lock());
         for index in indexes.filter(|&index| !self.is_zero(index)) {
             if let Some(flight) = flights.get(&index) {
@@ -107,6 +109,7 @@ impl Remote {
             }
             let reaches = |job: &Job| {
                 index - job.chunks.start < BATCH
+                    && index / stripe == job.chunks.start / stripe
                     && (job.chunks.end..index).all(|between| self.is_zero(between))
             };
             if !claim.jobs.last().is_some_and(reaches) {

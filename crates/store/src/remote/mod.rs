@@ -122,6 +122,22 @@ impl Remote {
         self.read_fetched(missing, buffer, true, || {}).map(drop)
     }
 
+    /// For a peer, which does its own reading ahead. The read is within the blob.
+    pub(crate) fn read_no_further(
+        self: &Arc<Self>,
+        buffer: &mut [u8],
+        offset: u64,
+    ) -> Result<(), StoreError> {
+        let length = buffer.len() as u64;
+        let pieces = chunk::covering(offset, length).map(|index| Piece::new(index, offset, length));
+        let missing = self.read_fetched(pieces.collect(), buffer, false, || {})?;
+        self.read_fetched(missing, buffer, true, || {}).map(drop)
+    }
+
+    fn stripe(&self) -> Option<u64> {
+        if let Origin::Stored(stored) = &self.origin { stored.stripe() } else { None }
+    }
+
     fn read_cached(&self, piece: &Piece, buffer: &mut [u8]) -> bool {
         let buffer = &mut buffer[piece.in_buffer.clone()];
         if self.is_zero(piece.index) {

@@ -4,13 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use aenv_types::BlobId;
+use aenv_types::peers::Portion;
 use bytes::Bytes;
 
 use super::{Chunks, batches};
 use crate::cache::{Admission, Cache};
-use crate::chunk::{BlobKey, CHUNK, Space, in_memory};
-use crate::packed::Table;
+use crate::chunk::{self, BlobKey, CHUNK, Space, in_memory};
+use crate::packed::{FOOTER, Table};
 use crate::parallel::in_parallel;
+use crate::peers::STRIPE;
 use crate::shared::{Part, Shared};
 use crate::{StoreError, mode};
 
@@ -43,6 +45,10 @@ impl Stored {
             return Ok(Self { shared: Arc::clone(shared), table });
         }
         mode::may_wait(id)?;
+        if let Some((table, tail)) = table_from_peer(id, shared)? {
+            keep_tail(blob, &tail, cache, Admission::Read);
+            return Ok(Self { shared: Arc::clone(shared), table });
+        }
         let (stored, End { tail, data }) = Self::fetch_table(id, shared)?;
         keep_tail(blob, &tail, cache, Admission::Read);
 
@@ -93,7 +99,38 @@ impl Stored {
         Ok((Self { shared: Arc::clone(shared), table }, end))
     }
 
+    /// The tail of a blob that has just been opened.
+    pub(crate) fn tail(
+        id: &BlobId,
+        shared: &Arc<Shared>,
+        cache: &Cache,
+    ) -> Result<Vec<u8>, StoreError> {
+        let fetched = || Ok(Self::fetch_table(id, shared)?.1.tail);
+        cached_tail(BlobKey::of(id), cache).map_or_else(fetched, Ok)
+    }
+
+    /// How many chunks one request may span, from a multiple of that.
+    pub(super) fn stripe(&self) -> Option<u64> {
+        self.shared.peers().are_any().then_some(STRIPE)
+    }
+
     pub(super) fn fetch(&self, id: &BlobId, chunks: Range<u64>) -> Result<Chunks, StoreError> {
+        self.fetch_from_peer(id, &chunks).map_or_else(|| self.fetch_from_store(id, chunks), Ok)
+    }
+
+    fn fetch_from_peer(&self, id: &BlobId, chunks: &Range<u64>) -> Option<Chunks> {
+        let home = self.shared.peers().home(id, Portion::Chunks(chunks.clone()))?;
+        let length = chunks.clone().map(|index| chunk::length(index, self.table.size)).sum();
+        self.shared.read_peer(home, length, |bytes| {
+            let bytes = Bytes::from(bytes);
+            let checked = |(index, plain)| {
+                self.table.vouches_for(index, plain).then(|| Ok(bytes.slice_ref(plain)))
+            };
+            chunks.clone().zip(bytes.chunks(CHUNK)).map(checked).collect()
+        })
+    }
+
+    fn fetch_from_store(&self, id: &BlobId, chunks: Range<u64>) -> Result<Chunks, StoreError> {
         let span = self.table.span(&chunks);
         let mut bytes = Bytes::new();
         if !span.is_empty() {
@@ -111,10 +148,25 @@ impl Stored {
     pub(crate) fn verify(&self, id: &BlobId) -> Result<(), StoreError> {
         let batches: Vec<_> = batches(0..self.table.chunks()).collect();
         let check = |chunks: &Range<u64>| {
-            self.fetch(id, chunks.clone())?.into_iter().try_for_each(|chunk| chunk.map(drop))
+            self.fetch_from_store(id, chunks.clone())?
+                .into_iter()
+                .try_for_each(|chunk| chunk.map(drop))
         };
         in_parallel(&batches, VERIFY_REQUESTS, check).map(drop)
     }
+}
+
+/// The footer comes from the store itself. It vouches for the table, and that for every chunk.
+fn table_from_peer(id: &BlobId, shared: &Shared) -> Result<Option<(Table, Vec<u8>)>, StoreError> {
+    let Some(home) = shared.peers().home(id, Portion::Tail) else { return Ok(None) };
+    let footer = shared.get(id, &Part::End(FOOTER as u64))?;
+    let length = Table::tail_length(&footer.bytes, footer.object_size);
+    let length = length.map_err(|reason| StoreError::corrupt(id, reason))?;
+    Ok(shared.read_peer(home, in_memory(length), |tail| {
+        let table = Table::parse(BlobKey::of(id), &tail).ok()?;
+        let is_it = tail.ends_with(&footer.bytes) && table.check_length(footer.object_size).is_ok();
+        is_it.then_some((table, tail))
+    }))
 }
 
 fn keep_tail(blob: BlobKey, tail: &[u8], cache: &Cache, admission: Admission) {
@@ -123,8 +175,12 @@ fn keep_tail(blob: BlobKey, tail: &[u8], cache: &Cache, admission: Admission) {
     }
 }
 
-/// A tail is never a whole number of chunks, so its last piece is the short one.
 fn cached_table(blob: BlobKey, cache: &Cache) -> Option<Table> {
+    Table::parse(blob, &cached_tail(blob, cache)?).ok()
+}
+
+/// A tail is never a whole number of chunks, so its last piece is the short one.
+fn cached_tail(blob: BlobKey, cache: &Cache) -> Option<Vec<u8>> {
     let mut tail = Vec::new();
     for index in 0.. {
         tail.extend(cache.read_whole(blob.chunk(Space::Table, index))?);
@@ -132,5 +188,5 @@ fn cached_table(blob: BlobKey, cache: &Cache) -> Option<Table> {
             break;
         }
     }
-    Table::parse(blob, &tail).ok()
+    Some(tail)
 }

@@ -73,6 +73,10 @@ impl Shared {
         let mut found = read()?;
         if found.is_none() {
             refuse_if_recorded(local)?;
+            if self.config.in_use {
+                let reason = format!("it has no {MARK}, so it is not the one that other nodes use");
+                return Err(unusable(reason));
+            }
             let mark = Bytes::from(json(&self.mark()).map_err(unusable)?);
             let initialise = || self.objects.initialise(MARK, mark.clone());
             self.retrying(patience, initialise).map_err(failed)?;
@@ -103,7 +107,9 @@ impl Shared {
     pub(super) async fn confirm_mark(&self) -> Result<(), ObjectError> {
         match self.read_mark().await? {
             Some(mark) if mark == self.mark() => Ok(()),
-            Some(_) => Err(ObjectError::Refused("it belongs to another data directory".into())),
+            Some(_) => {
+                Err(ObjectError::Refused("it belongs to another data directory or cluster".into()))
+            }
             None => Err(ObjectError::Failed(format!(
                 "its {MARK} is gone, so it may have been deleted or unmounted"
             ))),

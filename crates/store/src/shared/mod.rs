@@ -19,6 +19,7 @@ use self::objects::{ObjectError, Objects, Try};
 use self::s3::S3;
 use crate::local::Local;
 use crate::network::Network;
+use crate::peers::{Home, Peers};
 use crate::{Fault, Location, OpenError, SharedStore, StoreError};
 
 /// Not `blobs`, so that a local store that is named by mistake loses nothing.
@@ -79,6 +80,20 @@ impl Shared {
             Err(ObjectError::NotFound) => Err(StoreError::Missing(id.clone())),
             Err(error) => Err(self.blob_error("fetch", id, error)),
         }
+    }
+
+    pub(crate) fn peers(&self) -> &Peers {
+        &self.network.peers
+    }
+
+    /// See [`Home::read`]. The wait is short enough to leave most of a reader's patience.
+    pub(crate) fn read_peer<T>(
+        &self,
+        home: Home<'_>,
+        length: usize,
+        check: impl FnOnce(Vec<u8>) -> Option<T>,
+    ) -> Option<T> {
+        home.read(&self.network, self.config.patience / 10, length, check)
     }
 
     pub(crate) fn delete(&self, ids: &[BlobId]) -> Result<(), StoreError> {

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Store;
 use crate::remote::Stored;
+use crate::shared::Shared;
 use crate::{Fault, StoreError};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,6 +36,9 @@ pub struct Usage {
     pub misses: u64,
     pub requests: u64,
     pub fetched_bytes: u64,
+    /// What other nodes gave, which the two above leave out.
+    #[serde(default)]
+    pub peer_bytes: u64,
     pub uploaded_bytes: u64,
     /// The space that local blobs take.
     pub local_bytes: u64,
@@ -72,6 +76,15 @@ impl Store {
 
     /// Every blob, local or stored, by id.
     pub fn list_all(&self) -> Result<Vec<Listed>, StoreError> {
+        self.list_with(self.0.shared.as_deref())
+    }
+
+    /// The same, as if there were no shared store.
+    pub fn list_local(&self) -> Result<Vec<Listed>, StoreError> {
+        self.list_with(None)
+    }
+
+    fn list_with(&self, shared: Option<&Shared>) -> Result<Vec<Listed>, StoreError> {
         let mut all = BTreeMap::new();
         let mut note = |id: BlobId, local_bytes, stored_bytes, written: SystemTime| {
             let (age, open) =
@@ -89,7 +102,7 @@ impl Store {
                 file.modified().unwrap_or_else(|_| SystemTime::now()),
             );
         }
-        for (id, object) in self.0.shared.as_ref().map_or(Ok(Vec::new()), |shared| shared.list())? {
+        for (id, object) in shared.map_or(Ok(Vec::new()), Shared::list)? {
             note(id, None, Some(object.size), object.modified);
         }
         Ok(all.into_values().collect())
@@ -107,6 +120,7 @@ impl Store {
             misses: cache.misses.get(),
             requests: network.requests.get(),
             fetched_bytes: network.fetched.get(),
+            peer_bytes: network.from_peers.get(),
             uploaded_bytes: network.uploaded.get(),
             local_bytes: self.local_files()?.iter().map(|(_, file)| space(file)).sum(),
             free_bytes: disk.f_bavail * disk.f_frsize,

@@ -4,6 +4,7 @@ mod inventory;
 mod links;
 mod open_blobs;
 mod prefetch;
+mod serving;
 mod trace;
 mod upload;
 

@@ -6,6 +6,7 @@ mod cache;
 mod links;
 mod local;
 mod packed;
+mod peers;
 mod prefetch;
 mod rig;
 mod s3;

@@ -1,4 +1,4 @@
-//! What a build asks of a guest's agent: a POST of one line of JSON, a [`Call`].
+//! What a build or a copy asks of a guest's agent: a POST of one line of JSON, a [`Call`].
 //!
 //! Files travel as a *bundle*: a tar that holds either one file, or `.` and then the contents of a
 //! directory.
@@ -14,6 +14,7 @@ pub const STAGING_DIR: &str = "/dev/.aenv/step";
 pub const CACHES_DIR: &str = "/dev/.aenv/caches";
 /// The name of an extended attribute follows this in a tar's PAX records.
 pub const XATTR_PREFIX: &str = "SCHILY.xattr.";
+pub const COPY_NAME: &str = "copy";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -31,6 +32,10 @@ pub enum Call {
     /// Ends every process, and undoes every mount since.
     Leave(Entered),
     AddUser(NewUser),
+    /// Answers a tar of this file or directory under the name [`COPY_NAME`], or 404.
+    Export(String),
+    /// Such a tar follows the line, and takes the place of this path. Nothing in it is trusted.
+    Import(String),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -31,6 +31,8 @@ pub struct BuildRequest {
     pub dockerfile: String,
     /// The digest under which the context was sent.
     pub context: Option<String>,
+    /// The text of a `.dockerignore`, for a client that has not applied it.
+    pub ignore: Option<String>,
     pub args: BTreeMap<String, String>,
     pub target: Option<String>,
     pub no_cache: bool,

@@ -1,12 +1,11 @@
 //! Starting Firecracker in its jail.
 
 use std::path::Path;
-use std::process::Stdio;
-
-use tokio::process::Command;
+use std::process::Command;
 
 use super::Firecracker;
 use crate::jail::Jail;
+use crate::spawn::Descriptors;
 use crate::{Process, Spec, StartError};
 
 pub(super) const SOCKET: &str = "api";
@@ -23,8 +22,8 @@ pub(super) async fn spawn(
         Some(uid) => jailer(firecracker, &jail, uid),
         None => Command::new(&firecracker.binary),
     };
-    command.args(["--api-sock", SOCKET]).stdin(Stdio::null());
-    Process::spawn(command, jail, spec.namespace, || Ok(())).await
+    command.args(["--api-sock", SOCKET]);
+    crate::spawn::spawn(command, jail, spec, |_| Ok(Descriptors::default())).await
 }
 
 fn jailer(firecracker: &Firecracker, jail: &Jail, uid: u32) -> Command {

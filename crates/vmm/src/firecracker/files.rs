@@ -10,6 +10,7 @@ use rustix::fs::{CWD, FileType, Mode};
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags};
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags};
 
+use crate::spawn::{on_own_thread, unshare};
 use crate::{Files, Process};
 
 pub(super) const DISK: &str = "disk";
@@ -50,10 +51,7 @@ pub(super) async fn give(
             .try_for_each(|it| std::os::unix::fs::symlink(&it.file, root.join(&it.name)));
     };
     let vmm = process.handle().try_clone_to_owned()?;
-    let (sender, receiver) = tokio::sync::oneshot::channel();
-    let thread = std::thread::Builder::new().name("give-files".into());
-    thread.spawn(move || sender.send(mount(&vmm, &root, uid, all)))?;
-    receiver.await.map_err(io::Error::other)?
+    on_own_thread("give-files", move || mount(&vmm, &root, uid, all)).await?
 }
 
 /// Mounts in the VMM's own namespace, which this thread does not leave again. The host's table
@@ -77,8 +75,7 @@ fn mount(vmm: &OwnedFd, root: &Path, uid: u32, files: Vec<Given>) -> io::Result<
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
         mounts.push((rustix::mount::open_tree(CWD, &file, flags)?, name, shared));
     }
-    // SAFETY: the table of file descriptors stays shared.
-    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS) }?;
+    unshare(UnshareFlags::FS)?;
     rustix::thread::move_into_thread_name_spaces(vmm.as_fd(), ThreadNameSpaceType::MOUNT)?;
     for (mount, name, shared) in mounts {
         let place = format!("/{name}");

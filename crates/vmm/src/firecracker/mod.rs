@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use aenv_types::{Machine, PAGE_SIZE, Platform, RuntimeKind};
 use async_trait::async_trait;
 
-use self::vm::FirecrackerVm;
+pub(crate) use self::vm::FirecrackerVm;
 use crate::{Boot, Files, Known, Runtime, Spec, StartError, Vm, Waiting, cpu};
 
 #[derive(Debug)]
@@ -19,6 +19,7 @@ pub struct Firecracker {
     jailer: PathBuf,
     platform: Platform,
     most_mappings: u64,
+    cpu_template: Option<serde_json::Value>,
 }
 
 impl Firecracker {
@@ -37,7 +38,14 @@ impl Firecracker {
             jailer,
             platform,
             most_mappings: most.trim().parse().unwrap_or(65_530).max(2),
+            cpu_template: None,
         }
+    }
+
+    /// Guests boot with this custom template, and so load on any host that has one of this `name`.
+    pub fn with_cpu_template(mut self, name: &str, template: serde_json::Value) -> Self {
+        (self.platform.cpu, self.cpu_template) = (cpu::templated(name), Some(template));
+        self
     }
 }
 
@@ -53,7 +61,8 @@ impl Runtime for Firecracker {
         files: &Files<'_>,
         boot: &Boot,
     ) -> Result<Box<dyn Vm>, StartError> {
-        Ok(Box::new(FirecrackerVm::spawn(self, spec).await?.boot(spec.machine, files, boot).await?))
+        let vm = FirecrackerVm::spawn(self, spec).await?;
+        Ok(Box::new(vm.boot(spec.machine, self.cpu_template.clone(), files, boot).await?))
     }
 
     async fn spawn(&self, spec: &Spec<'_>, _: Known<'_>) -> Result<Box<dyn Waiting>, StartError> {

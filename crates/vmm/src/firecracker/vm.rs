@@ -1,5 +1,6 @@
 //! One running Firecracker.
 
+use std::fs::{self, File};
 use std::path::Path;
 
 use aenv_types::Machine;
@@ -13,8 +14,10 @@ use super::api::Api;
 use super::command;
 use super::files::{self, CHANGES, DISK, MODULES};
 use crate::error::{CALL_LIMIT, SAVE_LIMIT};
+use crate::leftover::Record;
 use crate::{
-    Boot, CallError, Files, Pages, Process, SaveError, Saved, Spec, StartError, Vm, Waiting, kernel,
+    AdoptError, Boot, CallError, Files, Pages, Process, SaveError, Saved, Spec, StartError, Vm,
+    Waiting, kernel,
 };
 
 const KERNEL: &str = "kernel";
@@ -22,29 +25,50 @@ const INITRAMFS: &str = "initramfs";
 const MEMORY: &str = "memory";
 const INCOMING: &str = "incoming";
 const DEVICES: &str = "devices";
+/// Firecracker clears its dirty bits as it saves. After a save that failed, or whose server died,
+/// nothing says which of those pages arrived. So while this file exists, a save writes them all.
+const IN_DOUBT: &str = "in-doubt";
 
 #[derive(Debug)]
-pub(super) struct FirecrackerVm {
+pub(crate) struct FirecrackerVm {
     process: Process,
     api: Api,
+    /// For the files that it is given before it has a guest.
     uid: Option<u32>,
-    /// Firecracker clears its dirty bits as it saves. After a save that failed, nothing says
-    /// which of those pages arrived, so the next one writes them all.
-    in_doubt: bool,
 }
 
 impl FirecrackerVm {
-    pub async fn spawn(vmm: &Firecracker, spec: &Spec<'_>) -> Result<Self, StartError> {
+    pub(super) async fn spawn(vmm: &Firecracker, spec: &Spec<'_>) -> Result<Self, StartError> {
         let process = command::spawn(vmm, spec).await?;
-        match Api::connect(&process).await {
-            Ok(api) => Ok(Self { process, api, uid: spec.uid, in_doubt: false }),
-            Err(error) => Err(process.explain(error).await),
+        let api = match Api::connect(&process).await {
+            Ok(api) => api,
+            Err(error) => return Err(process.explain(error).await),
+        };
+        let (platform, root) = (vmm.platform.clone(), process.jail.root.clone());
+        let record = Record { platform, machine: spec.machine, root, memory_address: None };
+        record.keep(&process.jail).map_err(StartError::Jail)?;
+        Ok(Self { process, api, uid: spec.uid })
+    }
+
+    /// Also says whether the guest is stopped. A save that is under way is waited out.
+    pub async fn adopt(process: Process) -> Result<(Self, bool), AdoptError> {
+        let asked = async {
+            let mut api = Api::reconnect(&process).await?;
+            Ok((api.call(Method::GET, "/", Value::Null, CALL_LIMIT).await?, api))
+        };
+        let (instance, api) = process.or_ended(asked.await).await?;
+        match instance["state"].as_str() {
+            Some(state @ ("Running" | "Paused")) => {
+                Ok((Self { process, api, uid: None }, state == "Paused"))
+            }
+            _ => Err(AdoptError::NoGuest),
         }
     }
 
-    pub async fn boot(
+    pub(super) async fn boot(
         self,
         size: Machine,
+        cpu_template: Option<Value>,
         files: &Files<'_>,
         boot: &Boot,
     ) -> Result<Self, StartError> {
@@ -74,31 +98,51 @@ impl FirecrackerVm {
             drive(DISK, false),
             drive(MODULES, true),
         ];
+        calls.extend(cpu_template.map(|template| ("/cpu-config".into(), template)));
         calls.extend((0..files.drives.len()).map(|index| drive(&files::drive(index), false)));
         calls.extend([
             ("/network-interfaces/net".into(), network),
             ("/balloon".into(), balloon),
             ("/actions".into(), json!({"action_type": "InstanceStart"})),
         ]);
-        self.start(calls).await
+        self.start(calls, files).await
     }
 
-    async fn start(mut self, calls: Vec<(String, Value)>) -> Result<Self, StartError> {
+    async fn start(
+        mut self,
+        calls: Vec<(String, Value)>,
+        files: &Files<'_>,
+    ) -> Result<Self, StartError> {
         for (path, body) in calls {
             if let Err(error) = self.api.put(&path, body).await {
                 return Err(self.process.explain(error).await);
             }
         }
-        Ok(self)
+        match self.limit_disks(files.drives.len()).await {
+            Ok(()) => Ok(self),
+            Err(error) => Err(self.process.explain(error).await),
+        }
+    }
+
+    /// Also when there is no limit, as a saved state has that of the server that saved it.
+    async fn limit_disks(&mut self, drives: usize) -> Result<(), CallError> {
+        let rates = self.process.jail.site.disk_limit.rates();
+        let [bytes, operations] = rates.map(|size| json!({"size": size, "refill_time": 1000}));
+        let limiter = json!({"bandwidth": bytes, "ops": operations});
+        for name in std::iter::once(DISK.to_owned()).chain((0..drives).map(files::drive)) {
+            let drive = json!({"drive_id": name, "rate_limiter": limiter});
+            self.api.call(Method::PATCH, &format!("/drives/{name}"), drive, CALL_LIMIT).await?;
+        }
+        Ok(())
     }
 
     async fn set_state(&mut self, state: &str) -> Result<(), CallError> {
-        self.api.call(Method::PATCH, "/vm", json!({"state": state}), CALL_LIMIT).await
+        self.api.call(Method::PATCH, "/vm", json!({"state": state}), CALL_LIMIT).await.map(drop)
     }
 
     async fn create_snapshot(&mut self, kind: &str, memory: &str) -> Result<(), CallError> {
         let to = json!({"snapshot_type": kind, "snapshot_path": DEVICES, "mem_file_path": memory});
-        self.api.call(Method::PUT, "/snapshot/create", to, SAVE_LIMIT).await
+        self.api.call(Method::PUT, "/snapshot/create", to, SAVE_LIMIT).await.map(drop)
     }
 }
 
@@ -114,10 +158,12 @@ impl Waiting for FirecrackerVm {
 
     async fn load(
         self: Box<Self>,
+        machine: Machine,
         files: &Files<'_>,
         memory: &Path,
         devices: &[u8],
     ) -> Result<Box<dyn Vm>, StartError> {
+        self.process.fit(machine).map_err(StartError::Cgroup)?;
         self.process.jail.give(INCOMING, devices).map_err(StartError::Jail)?;
         files::give(&self.process, self.uid, files, &[(MEMORY, memory)])
             .await
@@ -127,7 +173,7 @@ impl Waiting for FirecrackerVm {
             "mem_backend": {"backend_type": "File", "backend_path": MEMORY},
             "track_dirty_pages": true, "resume_vm": true,
         });
-        Ok(Box::new(self.start(vec![("/snapshot/load".into(), load)]).await?))
+        Ok(Box::new(self.start(vec![("/snapshot/load".into(), load)], files).await?))
     }
 }
 
@@ -146,15 +192,17 @@ impl Vm for FirecrackerVm {
     }
 
     async fn save(&mut self) -> Result<Saved, SaveError> {
-        let kind = if std::mem::replace(&mut self.in_doubt, true) { "Full" } else { "Diff" };
+        let mark = self.process.jail.dir.join(IN_DOUBT);
+        let kind = if mark.exists() { "Full" } else { "Diff" };
+        File::create(&mark).map_err(SaveError::Pages)?;
         self.create_snapshot(kind, CHANGES).await?;
-        self.in_doubt = false;
+        fs::remove_file(mark).map_err(SaveError::Pages)?;
         let devices = self.process.jail.take(DEVICES).map_err(SaveError::Devices)?;
         Ok(Saved { devices, pages: Pages::Written })
     }
 
     async fn save_stock(&mut self) -> Result<(), SaveError> {
-        self.in_doubt = true;
+        self.process.jail.keep(IN_DOUBT, &[]).map_err(SaveError::Pages)?;
         Ok(self.create_snapshot("Full", "stock").await?)
     }
 }

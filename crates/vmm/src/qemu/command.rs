@@ -1,8 +1,10 @@
 //! QEMU's command line. The devices and their order are part of every saved state.
 
-use aenv_types::network::{TAP_NAME, guest_mac};
+use std::path::Path;
+use std::process::Command;
+
+use aenv_types::network::guest_mac;
 use serde_json::json;
-use tokio::process::Command;
 
 use super::{Accelerator, Qemu, disks};
 use crate::{Boot, Files, Known, Spec, cpu, kernel};
@@ -15,14 +17,36 @@ pub(super) enum Origin<'a> {
     Restore(Known<'a>),
 }
 
-/// The monitor's listening socket must be given as standard input.
+impl<'a> Origin<'a> {
+    pub fn memory(self) -> Option<&'a Path> {
+        match self {
+            Self::Restore(Known::Everything { memory, .. } | Known::Shared { memory, .. }) => {
+                Some(memory)
+            }
+            Self::Boot { .. } => None,
+        }
+    }
+
+    pub fn drives(self) -> usize {
+        match self {
+            Self::Boot { files, .. } | Self::Restore(Known::Everything { files, .. }) => {
+                files.drives.len()
+            }
+            Self::Restore(Known::Shared { .. }) => 0,
+        }
+    }
+}
+
+/// It must be given the monitor's listening socket as descriptor 3, and the tap as 4.
 pub(super) fn build(qemu: &Qemu, spec: &Spec<'_>, origin: Origin<'_>) -> Command {
     let mut command = Command::new(&qemu.binary);
     command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
-    command.args(["-chardev", "socket,id=monitor,fd=0,server=on,wait=off"]);
+    command.args(["-chardev", "socket,id=monitor,fd=3,server=on,wait=off"]);
     command.args(["-mon", "chardev=monitor,mode=control"]);
     command.args(["-chardev", "file,id=console,path=/proc/self/fd/1,append=on"]);
     command.args(["-serial", "chardev:console"]);
+    // Each thread has one request with the disk daemon, so this is a guest's share of its queue.
+    command.args(["-object", "main-loop,id=main,thread-pool-max=16"]);
     add_machine(&mut command, qemu, spec);
     add_devices(&mut command, spec, origin);
     add_origin(&mut command, qemu, spec, origin);
@@ -33,8 +57,9 @@ pub(super) fn build(qemu: &Qemu, spec: &Spec<'_>, origin: Origin<'_>) -> Command
 }
 
 fn add_machine(command: &mut Command, qemu: &Qemu, spec: &Spec<'_>) {
-    // An emulated kernel hangs at boot without the PIT and the PIC.
-    let machine = "memory-backend=ram,pit=on,pic=on,rtc=on,suppress-vmdesc=on";
+    // An emulated kernel hangs at boot without the PIT. There must be no PIC: neither the firmware
+    // nor Linux sets it up, so the PIT's first tick would reach a quick boot as a divide error.
+    let machine = "memory-backend=ram,pit=on,pic=off,rtc=on,suppress-vmdesc=on";
     command.arg("-machine").arg(format!("{MACHINE},{machine}"));
     command.arg("-accel").arg(match qemu.accelerator {
         Accelerator::Kvm => "kvm",
@@ -55,7 +80,7 @@ fn add_devices(command: &mut Command, spec: &Spec<'_>, origin: Origin<'_>) {
         }
     }
     let mac = guest_mac();
-    command.arg("-netdev").arg(format!("tap,id=net,ifname={TAP_NAME},script=no,downscript=no"));
+    command.args(["-netdev", "tap,id=net,fd=4"]);
     command
         .arg("-device")
         .arg(format!("virtio-net-device,netdev=net,mac={mac},guest_announce=off"));
@@ -66,7 +91,8 @@ fn add_origin(command: &mut Command, qemu: &Qemu, spec: &Spec<'_>, origin: Origi
     let size = spec.machine.memory_bytes();
     let memory = match origin {
         Origin::Boot { boot, .. } => {
-            command.arg("-kernel").arg(&boot.kernel).arg("-initrd").arg(&boot.initramfs);
+            // The guest waits until its VMM is confined.
+            command.arg("-S").arg("-kernel").arg(&boot.kernel).arg("-initrd").arg(&boot.initramfs);
             command.arg("-append").arg(kernel_arguments(qemu));
             json!({"qom-type": "memory-backend-ram", "id": "ram", "size": size})
         }

@@ -5,13 +5,13 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
+use std::process::Command;
 
 use aenv_types::Machine;
 use serde_json::{Value, json};
-use tokio::process::Command;
 
 use super::api::Api;
-use crate::{Files, StartError};
+use crate::{CallError, DiskLimit, Files, StartError};
 
 const ROOT: &str = "disk";
 const MODULES: &str = "modules";
@@ -20,7 +20,7 @@ pub(super) fn add(command: &mut Command, files: &Files<'_>) {
     add_file(command, ROOT, files.disk);
     add_file(command, MODULES, files.modules);
     for (index, drive) in files.drives.iter().enumerate() {
-        add_file(command, &format!("drive{index}"), drive);
+        add_file(command, &drive_name(index), drive);
     }
 }
 
@@ -52,6 +52,25 @@ pub(super) async fn give_root(api: &mut Api, path: &Path) -> Result<(), StartErr
     Ok(api.call_all(&calls, file.as_fd()).await?)
 }
 
+pub(super) async fn limit(api: &mut Api, drives: usize, limit: DiskLimit) -> Result<(), CallError> {
+    if limit == DiskLimit::default() {
+        return Ok(());
+    }
+    let [bytes, operations] = limit.rates();
+    for name in std::iter::once(ROOT.to_owned()).chain((0..drives).map(drive_name)) {
+        let rates = json!({
+            "id": name, "bps": bytes, "bps_rd": 0, "bps_wr": 0,
+            "iops": operations, "iops_rd": 0, "iops_wr": 0,
+        });
+        api.call("block_set_io_throttle", rates).await?;
+    }
+    Ok(())
+}
+
+fn drive_name(index: usize) -> String {
+    format!("drive{index}")
+}
+
 fn is_device(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|metadata| metadata.file_type().is_block_device())
 }
@@ -76,5 +95,5 @@ fn add_device(command: &mut Command, name: &str, node: &Value) {
     // The default for a full host disk is to stop the guest and tell nobody. Discarding and zeroing
     // would punch holes, which `filter` turns into nothing. Firecracker has neither.
     let options = "werror=report,discard=off,write-zeroes=off";
-    command.arg("-device").arg(format!("virtio-blk-device,drive={name},{options}"));
+    command.arg("-device").arg(format!("virtio-blk-device,id={name},drive={name},{options}"));
 }

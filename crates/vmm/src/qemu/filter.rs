@@ -1,7 +1,10 @@
-//! Two of QEMU's system calls that are answered with success and not made.
+//! Our seccomp filter for QEMU, beneath its own. That one bars other architectures' calls, new
+//! processes and obsolete calls. This one refuses what reaches beyond the jail, and answers three
+//! calls about a mapped memory file with a zero and without making them:
 //!
-//! - The balloon punches a hole in the memory's file before it drops its private pages. Other
-//!   guests map that file, and would lose those pages from their cache.
+//! - The balloon insists that QEMU open the file for writing, which would let it change the pages
+//!   of every guest that maps it. The zero is its standard input, where we put the file, read-only.
+//! - The balloon punches a hole in the file before it drops its private pages.
 //! - Asking for huge pages gains a private file mapping nothing, and has each fault read megabytes,
 //!   perhaps from far away.
 
@@ -16,14 +19,39 @@ const ARCHITECTURE: u32 = 4;
 const SECOND_ARGUMENT: u32 = 24;
 const THIRD_ARGUMENT: u32 = 32;
 
+const REFUSED: &[libc::c_long] = &[
+    // Its network namespace has a way out that the guest's policy does not watch.
+    libc::SYS_socket,
+    // What a ring does passes no filter.
+    libc::SYS_io_uring_setup,
+    // A user namespace would give it capabilities.
+    libc::SYS_unshare,
+    libc::SYS_setns,
+    // Root removes the jail, and must meet no deep tree there.
+    libc::SYS_mkdir,
+    libc::SYS_mkdirat,
+    // Parts of the kernel that need no privilege and that QEMU has no use for.
+    libc::SYS_add_key,
+    libc::SYS_bpf,
+    libc::SYS_keyctl,
+    libc::SYS_perf_event_open,
+    libc::SYS_ptrace,
+    libc::SYS_request_key,
+    libc::SYS_userfaultfd,
+];
+
 #[expect(clippy::cast_possible_truncation, reason = "opcodes have 16 bits")]
 fn instruction(code: u32, value: u32, skip_unless_equal: u8) -> sock_filter {
     sock_filter { code: code as u16, jt: 0, jf: skip_unless_equal, k: value }
 }
 
-/// Answers with success if each field has its value, and otherwise goes on.
-fn rule(fields: &[(u32, u32)]) -> Vec<sock_filter> {
-    let mut program = vec![instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ERRNO, 0)];
+/// Answers with `errno` if it is this call and each field has its value, and otherwise goes on.
+#[expect(clippy::cast_possible_truncation, reason = "calls have small numbers")]
+fn rule(call: libc::c_long, fields: &[(u32, u32)], errno: i32) -> Vec<sock_filter> {
+    let fields =
+        [&[(ARCHITECTURE, X86_64), (NUMBER, call.cast_unsigned() as u32)], fields].concat();
+    let answer = libc::SECCOMP_RET_ERRNO | errno.cast_unsigned();
+    let mut program = vec![instruction(BPF_RET | BPF_K, answer, 0)];
     for (&(field, value), rest) in fields.iter().rev().zip((1..).step_by(2)) {
         program.insert(0, instruction(BPF_JMP | BPF_JEQ | BPF_K, value, rest));
         program.insert(0, instruction(BPF_LD | BPF_W | BPF_ABS, field, 0));
@@ -31,23 +59,29 @@ fn rule(fields: &[(u32, u32)]) -> Vec<sock_filter> {
     program
 }
 
-/// Applies to this thread, and to the processes that it starts.
+/// Applies to this thread, and to the processes that it starts. `mapped` is the size of the
+/// memory's file, if there is one.
 #[expect(clippy::cast_possible_truncation, reason = "the filter compares halves of arguments")]
-pub(super) fn install(memory_bytes: u64) -> io::Result<()> {
-    let punch = (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE).cast_unsigned();
-    let call = |number: libc::c_long| (NUMBER, number.cast_unsigned() as u32);
-    let mut program = [
-        rule(&[(ARCHITECTURE, X86_64), call(libc::SYS_fallocate), (SECOND_ARGUMENT, punch)]),
-        rule(&[
-            (ARCHITECTURE, X86_64),
-            call(libc::SYS_madvise),
-            (SECOND_ARGUMENT, memory_bytes as u32),
-            (SECOND_ARGUMENT + 4, (memory_bytes >> 32) as u32),
+pub(super) fn install(mapped: Option<u64>) -> io::Result<()> {
+    let mut program: Vec<_> =
+        REFUSED.iter().flat_map(|&call| rule(call, &[], libc::EPERM)).collect();
+    if let Some(bytes) = mapped {
+        let punch = (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE).cast_unsigned();
+        let huge = [
+            (SECOND_ARGUMENT, bytes as u32),
+            (SECOND_ARGUMENT + 4, (bytes >> 32) as u32),
             (THIRD_ARGUMENT, libc::MADV_HUGEPAGE.cast_unsigned()),
-        ]),
-        vec![instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0)],
-    ]
-    .concat();
+        ];
+        // Everything else that QEMU or this thread opens has more flags.
+        program.extend(rule(
+            libc::SYS_openat,
+            &[(THIRD_ARGUMENT, libc::O_RDWR.cast_unsigned())],
+            0,
+        ));
+        program.extend(rule(libc::SYS_fallocate, &[(SECOND_ARGUMENT, punch)], 0));
+        program.extend(rule(libc::SYS_madvise, &huge, 0));
+    }
+    program.push(instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0));
     let filter = sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
     let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW);
     // SAFETY: the program outlives the call, which copies it.
@@ -64,12 +98,14 @@ mod tests {
     use rustix::fs::{FallocateFlags, fallocate};
 
     #[test]
-    fn a_hole_is_not_punched_and_other_calls_are_made() {
+    fn a_hole_is_not_punched_a_socket_is_refused_and_other_calls_are_made() {
         let file = tempfile::tempfile().unwrap();
         file.write_all_at(&[7; 8192], 0).unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                super::install(1 << 29).unwrap();
+                super::install(Some(1 << 29)).unwrap();
+                let refused = std::os::unix::net::UnixDatagram::unbound().unwrap_err();
+                assert_eq!(refused.raw_os_error(), Some(libc::EPERM));
                 fallocate(&file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, 8192)
                     .unwrap();
                 fallocate(&file, FallocateFlags::empty(), 0, 16384).unwrap();

@@ -2,10 +2,12 @@
 
 mod api;
 mod command;
+mod confine;
 mod disks;
 mod filter;
 mod pages;
 mod state;
+mod tap;
 mod vm;
 mod waiting;
 
@@ -15,8 +17,9 @@ use std::sync::OnceLock;
 use aenv_types::{Machine, Platform, RuntimeKind};
 use async_trait::async_trait;
 
+pub(crate) use self::api::guest_asked_to_end;
 use self::command::Origin;
-use self::vm::QemuVm;
+pub(crate) use self::vm::QemuVm;
 use self::waiting::WaitingQemu;
 use crate::{Boot, Files, Known, Runtime, Spec, StartError, Vm, Waiting, cpu};
 
@@ -60,6 +63,17 @@ impl Qemu {
         };
         Self { binary, version, accelerator, cpu, platform, counter_khz: OnceLock::new() }
     }
+
+    /// Guests see this named model, and so load on any host of the vendor that has its features.
+    pub fn with_cpu_template(mut self, model: &str) -> Self {
+        self.platform.cpu = cpu::templated(model);
+        self.cpu = match self.accelerator {
+            // QEMU would otherwise leave out what the host lacks, under a guest that uses it.
+            Accelerator::Kvm => format!("{model},enforce"),
+            Accelerator::Emulation => model.to_owned(),
+        };
+        self
+    }
 }
 
 #[async_trait]
@@ -74,7 +88,9 @@ impl Runtime for Qemu {
         files: &Files<'_>,
         boot: &Boot,
     ) -> Result<Box<dyn Vm>, StartError> {
-        Ok(Box::new(QemuVm::spawn(self, spec, Origin::Boot { files, boot }).await?))
+        let mut vm = QemuVm::spawn(self, spec, Origin::Boot { files, boot }).await?;
+        vm.proceed().await?;
+        Ok(Box::new(vm))
     }
 
     async fn spawn(

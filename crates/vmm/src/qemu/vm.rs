@@ -1,57 +1,114 @@
 //! One running QEMU.
 
+use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixListener;
 use std::path::Path;
 
-use aenv_types::MIB;
+use aenv_types::{MIB, Machine};
 use async_trait::async_trait;
 use serde_json::{Value, json};
 
 use super::api::Api;
 use super::command::{self, Origin};
-use super::{Qemu, filter, pages};
+use super::{Qemu, confine, disks, filter, pages, tap};
 use crate::error::SAVE_LIMIT;
-use crate::jail::{Jail, with_short_path};
-use crate::{CallError, Pages, Process, SaveError, Saved, Spec, StartError, Vm};
+use crate::jail::{self, Jail};
+use crate::leftover::Record;
+use crate::spawn::{Descriptors, spawn};
+use crate::{AdoptError, CallError, Pages, Process, SaveError, Saved, Spec, StartError, Vm};
 
 const MONITOR: &str = "monitor";
 const DEVICES: &str = "devices";
 
 #[derive(Debug)]
-pub(super) struct QemuVm {
-    pub process: Process,
-    pub api: Api,
-    pub memory_address: u64,
+pub(crate) struct QemuVm {
+    pub(super) process: Process,
+    pub(super) api: Api,
+    pub(super) memory_address: u64,
     memory_bytes: u64,
 }
 
 impl QemuVm {
-    pub async fn spawn(
+    /// Its vCPUs do not run yet.
+    pub(super) async fn spawn(
         qemu: &Qemu,
         spec: &Spec<'_>,
         origin: Origin<'_>,
     ) -> Result<Self, StartError> {
         let jail = spec.jails.create(Path::new("root")).map_err(StartError::Jail)?;
         std::os::unix::fs::chown(&jail.root, spec.uid, spec.uid).map_err(StartError::Jail)?;
-        let (listener, monitor) = monitor_socket(&jail).map_err(StartError::Jail)?;
-        let mut command = command::build(qemu, spec, origin);
-        command.stdin(listener);
-        let memory_bytes = spec.machine.memory_bytes();
-        let maps_file = matches!(origin, Origin::Restore(_));
-        let prepare = move || if maps_file { filter::install(memory_bytes) } else { Ok(()) };
-        let process = Process::spawn(command, jail, spec.namespace, prepare).await?;
+        let (confined, memory_bytes) = (spec.uid.is_some(), spec.machine.memory_bytes());
+        let memory = origin.memory().map(Path::to_owned);
+        let mapped = memory.clone();
+        let prepare = move |jail: &Jail| prepare(jail, confined, mapped.as_deref(), memory_bytes);
+        let process = spawn(command::build(qemu, spec, origin), jail, spec, prepare).await?;
 
         let ready = async {
-            let mut api = Api::connect(monitor).await?;
+            let mut api = connect(&process).await?;
+            disks::limit(&mut api, origin.drives(), process.jail.site.disk_limit).await?;
             Ok((memory_address(&mut api).await?, api))
         };
-        match ready.await {
-            Ok((memory_address, api)) => Ok(Self { process, api, memory_address, memory_bytes }),
-            Err(error) => Err(process.explain(error).await),
+        let (memory_address, api) = match ready.await {
+            Ok(ready) => ready,
+            Err(error) => return Err(process.explain(error).await),
+        };
+        if confined {
+            confine::finish(&process, memory).await.map_err(StartError::Jail)?;
         }
+        let record = Record {
+            platform: qemu.platform.clone(),
+            machine: spec.machine,
+            root: process.jail.root.clone(),
+            memory_address: Some(memory_address),
+        };
+        record.keep(&process.jail).map_err(StartError::Jail)?;
+        Ok(Self { process, api, memory_address, memory_bytes })
     }
+
+    /// Also says whether the guest is stopped.
+    pub async fn adopt(
+        process: Process,
+        memory_address: u64,
+        machine: Machine,
+    ) -> Result<(Self, bool), AdoptError> {
+        let asked = async {
+            let mut api = connect(&process).await?;
+            Ok((api.call("query-status", json!({})).await?, api))
+        };
+        let (state, api) = process.or_ended(asked.await).await?;
+        if matches!(state["status"].as_str(), Some("inmigrate" | "prelaunch")) {
+            return Err(AdoptError::NoGuest);
+        }
+        let vm = Self { process, api, memory_address, memory_bytes: machine.memory_bytes() };
+        Ok((vm, state["running"] != true))
+    }
+}
+
+/// The socket listens before QEMU exists, so that nothing has to wait for it to appear.
+fn prepare(
+    jail: &Jail,
+    confined: bool,
+    memory: Option<&Path>,
+    memory_bytes: u64,
+) -> io::Result<Descriptors> {
+    let (_dir, monitor) = jail::short_path(&jail.dir, MONITOR)?;
+    let given = Descriptors {
+        input: memory.map(File::open).transpose()?.map(Into::into),
+        more: vec![UnixListener::bind(monitor)?.into(), tap::open()?],
+    };
+    if confined {
+        confine::begin(&jail.root)?;
+    }
+    filter::install(memory.map(|_| memory_bytes))?;
+    Ok(given)
+}
+
+async fn connect(process: &Process) -> Result<Api, CallError> {
+    let stream = jail::connect(&process.jail.dir, MONITOR).await?;
+    let _ = process.monitor.set(stream.as_fd().try_clone_to_owned()?);
+    Api::connect(stream).await
 }
 
 /// Where the guest's memory starts in QEMU's address space.
@@ -63,16 +120,6 @@ async fn memory_address(api: &mut Api) -> Result<u64, CallError> {
     digits
         .and_then(|(_, digits)| u64::from_str_radix(digits, 16).ok()?.checked_sub(MIB))
         .ok_or_else(|| CallError::Refused { call, message: reply.to_string() })
-}
-
-/// Connects before QEMU exists, so that nothing has to wait for its socket to appear.
-fn monitor_socket(jail: &Jail) -> io::Result<(OwnedFd, tokio::net::UnixStream)> {
-    with_short_path(&jail.dir, MONITOR, |path| {
-        let listener = UnixListener::bind(path)?;
-        let stream = UnixStream::connect(path)?;
-        stream.set_nonblocking(true)?;
-        Ok((listener.into(), tokio::net::UnixStream::from_std(stream)?))
-    })
 }
 
 #[async_trait]

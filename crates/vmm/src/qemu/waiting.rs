@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use aenv_types::Machine;
 use async_trait::async_trait;
 use serde_json::{Value, json};
 
@@ -30,6 +31,7 @@ impl Waiting for WaitingQemu {
 
     async fn load(
         self: Box<Self>,
+        _: Machine,
         files: &Files<'_>,
         _: &Path,
         devices: &[u8],

@@ -57,6 +57,8 @@ fn add(
     mut change: Change,
     make: impl FnOnce(Mode) -> rustix::io::Result<()>,
 ) -> Result<()> {
+    // A name that exists must be reported as such, so that its file can still be emptied.
+    dir.volume.check_room().or_else(|full| find(dir, name).map(drop).map_err(|_| full))?;
     let acting = call.caller.act()?;
     make(change.attributes.mode.take().map_or(Mode::RUSR | Mode::WUSR, Mode::from_raw_mode))?;
     let made = find(dir, name)?;
@@ -144,6 +146,7 @@ pub fn rename(call: &mut Call) -> Result<()> {
 pub fn link(call: &mut Call) -> Result<()> {
     let (object, (dir, name)) = (call.object()?, place(call)?);
     same_volume(&object, &dir)?;
+    dir.volume.check_room()?;
     let _acting = call.caller.act()?;
     // This follows only the link in /proc, to the inode itself.
     rustix::fs::linkat(CWD, path_of(&object.file), &dir.file, name, AtFlags::SYMLINK_FOLLOW)?;

@@ -57,6 +57,7 @@ pub fn write(call: &mut Call) -> Result<()> {
     let (count, stable) = (call.arguments.u32()?, call.arguments.u32()? != UNSTABLE);
     let data = call.arguments.bytes()?.get(..count as usize).ok_or(Errno::INVAL)?;
     let file = open_to_write(&object, &call.caller)?;
+    object.volume.check_room()?;
     let _acting = call.caller.act()?;
     file.write_all_at(data, offset)?;
     if stable {

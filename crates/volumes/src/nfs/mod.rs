@@ -34,7 +34,8 @@ use crate::{Volume, VolumeError, Volumes};
 const MOST_DATA: u32 = 512 << 10;
 /// Linux uses one for all its mounts, and another while it mounts.
 const MOST_CONNECTIONS: usize = 4;
-/// Only root in the guest can use a lower port, so no other user can claim to be somebody else.
+/// The guest's kernel calls from a lower port, and a program that is merely misdirected does not.
+/// Any user of a guest may bind one, so this does not keep those users apart.
 const FIRST_OPEN_PORT: u16 = 1024;
 
 /// A failure is told to the guest as the status nearest to its errno.

@@ -7,4 +7,5 @@ tar --owner=33 -cf data.tar data
 gzip -k data.tar
 busybox bzip2 <data.tar >data.tar.bz2
 xz -k data.tar
+zstd -q data.tar
 echo notes | gzip >notes.gz

@@ -10,19 +10,20 @@ use tokio::signal::unix::{self, SignalKind};
 /// How long leaving waits for a sandbox that may not be answering.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// In the agent's words. It gives any other by its number.
-const NAMES: [(&str, Signal); 11] = [
-    ("hangup", Signal::HUP),
-    ("interrupt", Signal::INT),
-    ("quit", Signal::QUIT),
-    ("illegal instruction", Signal::ILL),
-    ("aborted", Signal::ABORT),
-    ("bus error", Signal::BUS),
-    ("floating point exception", Signal::FPE),
-    ("killed", Signal::KILL),
-    ("segmentation fault", Signal::SEGV),
-    ("broken pipe", Signal::PIPE),
-    ("terminated", Signal::TERM),
+/// In the agent's words, with the guest's numbers, which are not all those of macOS. It gives any
+/// other by its number.
+const NAMES: [(&str, i32); 11] = [
+    ("hangup", 1),
+    ("interrupt", 2),
+    ("quit", 3),
+    ("illegal instruction", 4),
+    ("aborted", 6),
+    ("bus error", 7),
+    ("floating point exception", 8),
+    ("killed", 9),
+    ("segmentation fault", 11),
+    ("broken pipe", 13),
+    ("terminated", 15),
 ];
 
 pub fn exit_code(signal: Signal) -> u8 {
@@ -32,7 +33,7 @@ pub fn exit_code(signal: Signal) -> u8 {
 /// From a status such as `signal: killed`.
 pub fn exit_code_of(status: &str) -> u8 {
     let name = status.trim_start_matches("signal: ");
-    let named = NAMES.iter().find(|known| known.0 == name).map(|known| known.1.as_raw());
+    let named = NAMES.iter().find(|known| known.0 == name).map(|known| known.1);
     let number = named.or_else(|| name.strip_prefix("signal ")?.parse().ok());
     number.map_or(super::OWN_FAILURE, code_of_number)
 }

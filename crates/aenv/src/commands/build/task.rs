@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use aenv_client::Client;
 use aenv_dockerfile::{Dockerfile, Plan, decode};
-use aenv_image::{Source, docker_credentials};
+use aenv_registry::{Source, docker_credentials};
 use aenv_types::build::{BuildRequest, Failure, LogLine, Tally};
 use aenv_types::storage::Level;
 use aenv_types::{BuildId, causes};

@@ -7,8 +7,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use aenv_client::Client;
-use aenv_image::{Credentials, Source, docker_credentials};
-use aenv_types::pull::PullRequest;
+use aenv_registry::{Source, docker_credentials};
+use aenv_types::pull::{Credentials, PullRequest};
 use aenv_types::storage::Level;
 use aenv_types::{Startup, causes};
 use anyhow::{Context, Result, anyhow};

@@ -10,10 +10,15 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::{self, AtFlags, Mode, OFlags};
+use rustix::fs::{self, AtFlags, Mode, OFlags, RawMode};
 use rustix::io::Errno;
 
 const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
+/// Opens a directory that may be written and not read, where the system can.
+#[cfg(target_os = "linux")]
+const UNREAD: OFlags = OFlags::PATH;
+#[cfg(not(target_os = "linux"))]
+const UNREAD: OFlags = OFlags::RDONLY;
 
 pub struct Dir {
     fd: OwnedFd,
@@ -23,15 +28,14 @@ pub struct Dir {
 
 /// Never set-id or sticky.
 fn permissions(mode: u32) -> Mode {
-    Mode::from_raw_mode(mode & 0o777)
+    Mode::from_raw_mode((mode & 0o777) as RawMode)
 }
 
 impl Dir {
     /// `path` is the user's, so links in it are followed.
     pub fn open(path: &Path) -> Result<Self> {
         let or_here = if path.as_os_str().is_empty() { Path::new(".") } else { path };
-        let fd =
-            fs::open(or_here, DIRECTORY | OFlags::PATH, Mode::empty()).map_err(io::Error::from);
+        let fd = fs::open(or_here, DIRECTORY | UNREAD, Mode::empty()).map_err(io::Error::from);
         let fd = fd.with_context(|| format!("cannot open the directory {}", or_here.display()))?;
         Ok(Self { fd, path: path.to_owned(), is_new: false })
     }

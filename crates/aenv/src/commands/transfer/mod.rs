@@ -1,5 +1,6 @@
 //! `aenv upload` and `aenv download`, which place a copy as `cp -r` does.
 
+pub mod copy;
 mod destination;
 pub mod download;
 mod script;

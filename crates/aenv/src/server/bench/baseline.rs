@@ -68,12 +68,14 @@ impl Baseline {
         let devices = disks.read_small(&memory.devices).await?;
         let jails = Jails::mount(&files.path().join("jails"))?;
         let network = aenv_net::Config {
+            mirrors: Default::default(),
             instance: format!("{}b", data_dir.instance()),
             open_ranges: Vec::new(),
             resolvers: Vec::new(),
             spare: 0,
             authority: Authority::load_or_create(files.path(), "unused")?,
             upstream_roots: Vec::new(),
+            rate: None,
         };
         Ok(Self {
             runtime,
@@ -107,7 +109,7 @@ impl Baseline {
         let files = Files { disk: &disk, modules: &modules, drives: Vec::new(), changes: &changes };
         let waiting =
             self.runtime.spawn(&spec, Known::Everything { files: &files, memory: &memory }).await?;
-        let vm = waiting.load(&files, &memory, &self.devices).await?;
+        let vm = waiting.load(self.machine, &files, &memory, &self.devices).await?;
         let running = Instant::now();
         let mut agent = Agent(link.dialer().dial(agent::PORT).await?);
         agent.run(COMMAND).await?;

@@ -46,6 +46,7 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
         // Taking turns gives both the same noise.
         rig.baseline.round(&mut samples).await.context("a baseline failed")?;
         pause_and_resume(rig, &mut samples).await?;
+        roll_back(rig, &mut samples).await?;
         stored.push(snapshot_and_fork(rig, &mut samples).await?);
         bar.inc(10);
     }
@@ -102,6 +103,16 @@ async fn pause_and_resume(rig: &Rig, samples: &mut Samples) -> Result<()> {
     let resume = async { Ok(rig.client.connect(sandbox.id(), None).await?) };
     to_first_result(rig, samples, [Measure::Resume, Measure::ResumeToFirstResult], resume).await?;
     Ok(sandbox.kill().await?)
+}
+
+async fn roll_back(rig: &Rig, samples: &mut Samples) -> Result<()> {
+    let sandbox = rig.used_sandbox().await?;
+    let checkpoint = String::from(sandbox.checkpoint(&Default::default()).await?.id);
+    run(&sandbox, COMMAND).await?;
+    let back = async { Ok(sandbox.roll_back(&checkpoint).await.map(|()| sandbox.clone())?) };
+    to_first_result(rig, samples, [Measure::Rollback, Measure::RollbackToFirstResult], back)
+        .await?;
+    Ok(rig.client.delete_checkpoint(&checkpoint, true).await.map(drop)?)
 }
 
 /// Gives the MiB that a second snapshot stores.

@@ -20,6 +20,8 @@ pub enum Measure {
     ResumeToFirstResult,
     Snapshot,
     Fork,
+    Rollback,
+    RollbackToFirstResult,
     DirectCommand,
     Command,
     IdleSnapshot,
@@ -32,6 +34,8 @@ pub enum Measure {
     ColdBurst,
     QuietStart,
     StartBesideFreeing,
+    SearchByReplay,
+    SearchByFork,
     CreateAtOnce,
     StartBesideFewPaused,
     StartBesideManyPaused,
@@ -59,6 +63,12 @@ impl Measure {
             ResumeToFirstResult => ("resume to first result", Some(BareFirstResult), Some(1.15)),
             Snapshot => ("snapshot", Some(StockSave), Some(0.12)),
             Fork => ("fork into one", Some(BareRestore), None),
+            Rollback => ("rollback", Some(Resume), Some(1.2)),
+            RollbackToFirstResult => {
+                ("rollback to first result", Some(ResumeToFirstResult), Some(1.2))
+            }
+            SearchByReplay => ("search by replaying each path", None, None),
+            SearchByFork => ("search by fork", Some(SearchByReplay), Some(0.4)),
             DirectCommand => ("command straight to the agent", None, None),
             Command => ("command through the server", Some(DirectCommand), Some(1.1)),
             IdleSnapshot => ("snapshot of an idle sandbox", None, None),

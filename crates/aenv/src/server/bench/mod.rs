@@ -4,6 +4,7 @@ mod baseline;
 mod builds;
 mod bursts;
 mod captures;
+mod cluster;
 mod density;
 mod direct;
 mod disk;
@@ -15,6 +16,7 @@ mod plot;
 mod report;
 mod rig;
 mod scale;
+mod search;
 
 use std::path::PathBuf;
 
@@ -67,12 +69,16 @@ enum Suite {
     Density(On<density::Args>),
     /// Create many sandboxes at once, and time starts beside many paused ones
     Scale(On<scale::Args>),
+    /// Time a tree search by fork, and by replaying each path in a fresh sandbox
+    Search(On<search::Args>),
     /// Measure starts with an empty cache: bytes fetched, and what prefetch saves
     Loading(loading::Args),
     /// Run fio on the disk daemon's exports, beside qemu-storage-daemon's
     Disk(disk::Args),
     /// Time builds, rebuilds and pulls
     Builds(builds::Args),
+    /// Drive real gateways and PostgreSQL against simulated nodes
+    Cluster(cluster::Args),
 }
 
 pub async fn run(args: &Args, global: &Global) -> Result<()> {
@@ -93,8 +99,12 @@ pub async fn run(args: &Args, global: &Global) -> Result<()> {
         Some(Suite::Scale(on)) => {
             on.subject.run(global, async |rig| scale::measure(&on.args, rig).await).await
         }
+        Some(Suite::Search(on)) => {
+            on.subject.run(global, async |rig| search::measure(&on.args, rig).await).await
+        }
         Some(Suite::Loading(args)) => loading::run(args, global).await,
         Some(Suite::Disk(args)) => disk::run(args, global).await,
+        Some(Suite::Cluster(args)) => cluster::run(args, global).await,
         Some(Suite::Builds(args)) => builds::run(args, global).await,
     }
 }

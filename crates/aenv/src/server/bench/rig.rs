@@ -165,7 +165,7 @@ impl Rig {
     pub async fn finish(self) -> Result<()> {
         let tidied = async {
             self.delete_sandboxes().await?;
-            let names = self.catalog.template_names(u32::MAX).await?;
+            let names = self.catalog.template_names(&Default::default(), u32::MAX).await?;
             for name in names.iter().filter(|name| name.starts_with(&self.mark)) {
                 self.client.delete_template(name).await?;
             }

@@ -42,9 +42,22 @@ async fn a_step_runs_once_however_many_builds_want_it() {
     assert_eq!(total([ended.unwrap()]), [1, 1, 1]);
     assert!(log.contains(written[0]), "{log:?}");
 
-    let (ended, log) = build(&server, &BuildRequest { no_cache: true, ..changed }).await;
-    assert_eq!(total([ended.unwrap()]), [2, 0, 1]);
-    assert!(!log.contains(written[0]), "{log:?}");
+    // The same steps as a stage of a file outside the context, whose other ways to build all fail.
+    let dir = tempfile::tempdir().unwrap();
+    let stages = changed.dockerfile.replace("FROM tiny", "FROM tiny AS wanted") + "\nFROM absent";
+    write(dir.path(), &[("context/Dockerfile", "FROM absent"), ("stages", &stages)]);
+    let by_flags = |more: &[&str]| {
+        let flags =
+            "build context -f stages --target wanted --name app --memory 256 --lazy -o json";
+        let (_, printed, notes) =
+            outcome(server.cli().current_dir(&dir).args(flags.split(' ')).args(more));
+        let work = serde_json::from_str::<Value>(&printed).expect(&notes)["work"].take();
+        (total([serde_json::from_value(work).unwrap()]), notes)
+    };
+    assert_eq!(by_flags(&[]).0, [0, 2, 0]);
+    let (work, notes) = by_flags(&["--no-cache"]);
+    assert_eq!(work, [2, 0, 1]);
+    assert!(!notes.contains(written[0].as_str()), "{notes}");
 
     let sandbox = sandbox(&server, "other").await;
     assert_eq!(sandbox.sh("cat /shared /last").await, format!("{}\n1", written[0]));

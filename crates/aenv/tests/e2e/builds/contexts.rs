@@ -5,6 +5,7 @@ use std::os::unix::fs::symlink;
 
 use aenv_client::Method;
 use aenv_harness::Server;
+use aenv_types::build::MOST_CONTEXT_FILES;
 use futures_util::stream;
 use serde_json::json;
 use tar::{EntryType, Header};
@@ -29,7 +30,11 @@ async fn a_context_that_points_outside_or_is_too_large_is_refused() {
     let place = outside.path().to_str().unwrap();
     let file = |name: &str| entry(EntryType::Regular, name, "", 0);
     let climbing = file(&format!("../../../../../../..{place}/file"));
+    // The directories that a name implies count too.
+    let many =
+        (0..=MOST_CONTEXT_FILES / 10).flat_map(|n| file(&format!("{n:06}{}", "/a".repeat(9))));
     let cases = [
+        (many.collect(), "more than 500000 files"),
         (climbing.clone(), "points outside"),
         ([entry(EntryType::Symlink, "a", place, 0), file("a/file")].concat(), "both a directory"),
         (entry(EntryType::Link, "a", &format!("{place}/file"), 0), "hard link to nothing"),

@@ -51,19 +51,22 @@ fn outcome(command: &mut Command) -> (bool, String, String) {
     (output.status.success(), text(output.stdout), text(output.stderr))
 }
 
-fn request(name: &str, dockerfile: &str) -> BuildRequest {
+pub fn request(name: &str, dockerfile: &str) -> BuildRequest {
     let (name, dockerfile) = (name.into(), dockerfile.into());
     BuildRequest { name, dockerfile, memory_mib: Some(256), lazy: true, ..BuildRequest::default() }
 }
 
 /// How it ended, and its log.
-async fn build(server: &Server, request: &BuildRequest) -> (Result<Tally, Failure>, Vec<String>) {
+pub async fn build(
+    server: &Server,
+    request: &BuildRequest,
+) -> (Result<Tally, Failure>, Vec<String>) {
     let (started, mut log) = (server.start_build(request).await.unwrap(), Vec::new());
     let ended = server.follow_build(&started.build, |line| log.push(line.text.clone())).await;
     (ended.unwrap(), log)
 }
 
-async fn sandbox(server: &Server, template: &str) -> Sandbox {
+pub async fn sandbox(server: &Server, template: &str) -> Sandbox {
     let created = server.create(template, json!({"timeout": 3600})).await;
     created.unwrap_or_else(|error| panic!("{error:?}"))
 }

@@ -49,19 +49,19 @@ fn lose_local_blobs(server: &mut Server) {
 }
 
 /// Random files in a guest's memory, on its disk, and on their way there.
-struct Files(String);
+pub struct Files(String);
 
 impl Files {
     const PATHS: &str = "/dev/shm/kept /synced /cached";
 
-    async fn write(sandbox: &Sandbox) -> Self {
+    pub async fn write(sandbox: &Sandbox) -> Self {
         let paths = Self::PATHS;
         let write = format!("for f in {paths}; do head -c 1500000 /dev/urandom > $f; done");
         Self(sandbox.sh(&format!("{write}; sync /synced; md5sum {paths}")).await)
     }
 
     /// Also after the guest has forgotten what it had read of its disk.
-    async fn check(&self, sandbox: &Sandbox) {
+    pub async fn check(&self, sandbox: &Sandbox) {
         let sums = format!("md5sum {}", Self::PATHS);
         let twice =
             sandbox.sh(&format!("{sums}; sync; echo 3 > /proc/sys/vm/drop_caches; {sums}")).await;

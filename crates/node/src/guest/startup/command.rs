@@ -3,6 +3,7 @@
 use aenv_types::causes;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use bytes::{Buf, BytesMut};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::{Request, header};
@@ -12,14 +13,15 @@ use crate::guest::agent::failed;
 use crate::guest::route::whole;
 use crate::guest::{AgentError, Guest};
 
-const MOST_MESSAGE_BYTES: usize = 4 << 20;
+/// Parsed, a message can take sixteen times its size.
+const MOST_MESSAGE_BYTES: usize = 1 << 20;
 
 type Result<T> = std::result::Result<T, AgentError>;
 
 pub(super) struct Events<'a> {
     guest: &'a Guest,
     body: Incoming,
-    unread: Vec<u8>,
+    unread: BytesMut,
 }
 
 impl Guest {
@@ -45,7 +47,7 @@ impl Guest {
             end = self.stopped() => return Err(AgentError::Ended(end)),
             reply = self.route.send_to_agent(request) => reply.map_err(failed)?,
         };
-        let mut events = Events { guest: self, body: reply.into_body(), unread: Vec::new() };
+        let mut events = Events { guest: self, body: reply.into_body(), unread: BytesMut::new() };
         events.next().await?;
         Ok(events)
     }
@@ -95,7 +97,7 @@ impl Events<'_> {
                 }
                 if let Some(message) = rest.get(..length) {
                     let message: Value = serde_json::from_slice(message).map_err(failed)?;
-                    self.unread.drain(..5 + length);
+                    self.unread.advance(5 + length);
                     return match message["error"]["message"].as_str() {
                         Some(error) => Err(AgentError::Failed(printable(error))),
                         None => Ok(message.get("event").cloned().unwrap_or_default()),

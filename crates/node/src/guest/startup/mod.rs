@@ -1,6 +1,7 @@
 //! The commands that the host runs in a guest that has just booted.
 
 mod command;
+mod systemd;
 
 use std::time::Duration;
 
@@ -42,6 +43,9 @@ impl Guest {
         let Some(startup) = startup.filter(|startup| !startup.command.is_empty()) else {
             return Ok(());
         };
+        if let Some(words) = startup.init() {
+            return self.launch_systemd(&words).await;
+        }
         let call = json!({"process": process(&startup.command), "stdin": false, "tag": START_TAG});
         match tokio::time::timeout(START_LIMIT, self.events("Start", call, None)).await {
             Ok(Err(AgentError::Failed(why))) => {
@@ -54,6 +58,9 @@ impl Guest {
     /// Fails as soon as the start command does.
     pub async fn wait_for_services(&self) -> Result<(), AgentError> {
         let startup = self.defaults.startup.as_ref();
+        if startup.is_some_and(|startup| startup.init().is_some()) {
+            self.wait_for_systemd().await?;
+        }
         let Some(startup) = startup.filter(|startup| !startup.ready.is_empty()) else {
             return Ok(());
         };

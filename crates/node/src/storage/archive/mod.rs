@@ -110,6 +110,7 @@ impl Node {
         if !config.catalog.hold_snapshot(&hold.holder, &manifest.id).await? {
             return Err(Failure::Gone);
         }
+        self.parts.obtain(&manifest).await?;
         let mut sections = vec![section(serde_json::to_vec(&manifest).map_err(io::Error::from)?)];
         for (layers, size) in stacks(&mut manifest) {
             self.parts.check_room()?;

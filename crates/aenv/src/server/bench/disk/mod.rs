@@ -66,7 +66,7 @@ pub async fn run(args: &Args, global: &Global) -> Result<()> {
     let data_dir = DataDir::new(Some(scratch.path()))?;
     claim::create(&data_dir)?;
     let stop = serve::stop_signal()?;
-    let daemon = Daemon::start(&data_dir).await?;
+    let daemon = Daemon::start(&data_dir, &Default::default(), None).await?;
     let report = tokio::select! {
         report = measure(args, &daemon.disks, &data_dir) => report,
         () = stop => Err(anyhow!("interrupted")),

@@ -1,0 +1,239 @@
+//! Random operations on real guests, under random faults, against a model of what was acknowledged.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `AENV_MODEL_SEED` | another sequence of operations and faults; the timing of their races is never the same |
+
+mod checks;
+mod operations;
+mod state;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::time::{Duration, Instant};
+
+use aenv_client::Client;
+use aenv_harness::storage::{SharedStore, SmallDisk};
+use aenv_harness::{Seed, Server, kill};
+use tokio::time::sleep;
+
+use self::operations::{Made, Operation};
+use self::state::{Believed, Files};
+
+/// A call that takes longer hangs.
+const CALL_LIMIT: Duration = Duration::from_secs(90);
+const OUTAGE: Duration = Duration::from_millis(700);
+
+#[tokio::test]
+async fn nothing_acknowledged_is_lost_or_wrong_and_nothing_leaks() {
+    run(48, 6).await;
+}
+
+#[tokio::test]
+#[ignore = "takes a quarter of an hour"]
+async fn two_thousand_operations_with_a_hundred_kills() {
+    run(2000, 100).await;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Fault {
+    KillServer,
+    KillDaemon,
+    KillVmm,
+    KillServerAndDaemon,
+    KillServerAndVmm,
+    Upgrade,
+    FillDisk,
+    CutStore,
+}
+
+const KILLS: [Fault; 6] = [
+    Fault::KillServer,
+    Fault::KillDaemon,
+    Fault::KillVmm,
+    Fault::KillServerAndDaemon,
+    Fault::KillServerAndVmm,
+    Fault::KillServer,
+];
+const OTHERS: [Fault; 3] = [Fault::FillDisk, Fault::CutStore, Fault::Upgrade];
+
+/// SplitMix64, whose sequence no update of a library can change.
+struct Dice(u64);
+
+impl Dice {
+    /// Zero if `limit` is.
+    fn below(&mut self, limit: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        usize::try_from(mixed ^ mixed >> 31).unwrap() % limit.max(1)
+    }
+}
+
+#[derive(Default)]
+struct Model {
+    /// Of the operation under way.
+    number: u32,
+    sandboxes: Vec<Believed>,
+    snapshots: Vec<(String, BTreeSet<Files>)>,
+    ended: u32,
+    rollbacks: u64,
+    unanswered: u32,
+}
+
+struct World {
+    server: Server,
+    store: SharedStore,
+    disk: SmallDisk,
+}
+
+async fn in_time<T>(call: impl Future<Output = T>) -> T {
+    tokio::time::timeout(CALL_LIMIT, call).await.expect("a call hangs")
+}
+
+/// There are half as many faults of other kinds as `kills`.
+async fn run(operations: usize, kills: usize) {
+    let seed = std::env::var("AENV_MODEL_SEED").map_or(1, |seed| seed.parse().unwrap());
+    let (mut dice, began) = (Dice(seed), Instant::now());
+    let mut faults = BTreeMap::new();
+    for fault in KILLS.iter().cycle().take(kills).chain(OTHERS.iter().cycle().take(kills / 2)) {
+        let mut places = std::iter::repeat_with(|| 4 + dice.below(operations - 4));
+        faults.insert(places.find(|at| !faults.contains_key(at)).unwrap(), *fault);
+    }
+    let (disk, store) = (SmallDisk::new(1024), SharedStore::directory());
+    let flags = ["--store", store.location(), "--store-timeout", "10s", "--cache-size", "384M"];
+    let server = Server::in_dir(&disk.path().join("data"), Seed::Tiny, &flags).await;
+    let (mut world, mut model) = (World { server, store, disk }, Model::default());
+
+    for at in 0..operations {
+        model.number += 1;
+        let (operation, fault) = (model.choose(&mut dice), faults.get(&at).copied());
+        let id = operation.sandbox().map(|at| model.sandboxes[at].sandbox.id());
+        eprintln!("{:.1?} #{}: {operation:?} {id:?} {fault:?}", began.elapsed(), model.number);
+        match fault {
+            Some(fault) => model.race(&mut world, operation, fault, &mut dice).await,
+            None => model.perform(&world.server, operation).await,
+        }
+    }
+    model.finish(&mut world).await;
+    let Model { ended, rollbacks, unanswered, .. } = model;
+    eprintln!(
+        "seed {seed}: {operations} operations, {kills} kills and {} other faults in {:.0?}; \
+         {unanswered} calls failed, {ended} sandboxes ended, {rollbacks} were rolled back",
+        kills / 2,
+        began.elapsed()
+    );
+}
+
+impl Model {
+    /// With no fault it must succeed, and a guest that it starts must have the right files.
+    async fn perform(&mut self, server: &Server, operation: Operation) {
+        let made = in_time(self.call(server, operation)).await.unwrap();
+        let started = match (operation, &made) {
+            (Operation::Resume(at), _) => Some(at),
+            (_, Made::Sandbox(_)) => Some(self.sandboxes.len()),
+            _ => None,
+        };
+        self.believe(operation, Some(made));
+        if let Some(at) = started {
+            assert!(self.sandboxes[at].check(server).await);
+        }
+    }
+
+    async fn race(
+        &mut self,
+        world: &mut World,
+        operation: Operation,
+        fault: Fault,
+        dice: &mut Dice,
+    ) {
+        let guests = world.server.node_status().await.unwrap().guests;
+        let target = operation.sandbox().map(|at| self.sandboxes[at].sandbox.id());
+        let victim = guests.iter().find(|guest| Some(guest.sandbox.as_str()) == target);
+        let victim = victim.or(guests.get(dice.below(guests.len())));
+        let is_hit = |believed: &&mut Believed| match fault {
+            Fault::KillDaemon | Fault::KillServerAndDaemon => true,
+            Fault::KillVmm | Fault::KillServerAndVmm => {
+                victim.is_some_and(|victim| victim.sandbox.as_str() == believed.sandbox.id())
+            }
+            _ => false,
+        };
+        // Most operations take some tens of milliseconds, and some a second.
+        let longest = 1 << dice.below(9);
+        let delay = Duration::from_millis(dice.below(longest) as u64);
+
+        self.sandboxes.iter_mut().filter(is_hit).for_each(Believed::may_be_hit);
+        let client = Client::clone(&world.server);
+        let strike = world.strike(fault, delay, victim.map(|victim| victim.pid));
+        let ((), made) = tokio::join!(biased; strike, in_time(self.call(&client, operation)));
+        let made = made.inspect_err(|error| eprintln!("  {}", error.message())).ok();
+        let failed = made.is_none();
+        self.unanswered += u32::from(failed);
+        self.believe(operation, made);
+        self.sandboxes.iter_mut().filter(is_hit).for_each(Believed::may_be_hit);
+
+        if !matches!(fault, Fault::KillDaemon | Fault::KillVmm | Fault::FillDisk | Fault::CutStore)
+        {
+            world.server.restart().await;
+        }
+        self.check_all(&world.server, failed).await;
+    }
+
+    async fn finish(&mut self, World { server, store, .. }: &mut World) {
+        self.check_all(server, false).await;
+        while let Some(believed) = self.sandboxes.first() {
+            if believed.is_paused() {
+                self.perform(server, Operation::Resume(0)).await;
+            }
+            self.perform(server, Operation::Delete(0)).await;
+        }
+        while !self.snapshots.is_empty() {
+            self.perform(server, Operation::Create { snapshot: Some(0), restores: false }).await;
+            self.perform(server, Operation::Delete(0)).await;
+            self.perform(server, Operation::DeleteSnapshot(0)).await;
+        }
+        checks::assert_holds_only_its_pools(server).await;
+        server.delete_template("tiny").await.unwrap();
+        super::assert_stops_clean(server);
+
+        // A layer whose daemon died before it could name it is found at the next start.
+        server.restart().await;
+        server.collect().await.unwrap();
+        assert_eq!(server.blobs().len(), 1, "only the kernel's modules are left here");
+        assert_eq!(store.blobs(), [""; 0].map(std::path::PathBuf::from));
+    }
+}
+
+impl World {
+    async fn strike(&mut self, fault: Fault, delay: Duration, vmm: Option<u32>) {
+        let (server, away) = (&mut self.server, format!("{}.away", self.store.location()));
+        if fault == Fault::FillDisk {
+            self.disk.leave_free(0);
+            sleep(OUTAGE).await;
+            return self.disk.leave_free(u64::MAX);
+        }
+        if fault == Fault::CutStore {
+            fs::rename(self.store.location(), &away).unwrap();
+            sleep(OUTAGE).await;
+            return fs::rename(away, self.store.location()).unwrap();
+        }
+        sleep(delay).await;
+        match fault {
+            Fault::Upgrade => server.leave(),
+            Fault::KillServer | Fault::KillServerAndDaemon | Fault::KillServerAndVmm => {
+                server.crash()
+            }
+            _ => {}
+        }
+        match fault {
+            Fault::KillDaemon | Fault::KillServerAndDaemon => {
+                server.daemon().into_iter().for_each(kill)
+            }
+            // A pause may have ended it meanwhile.
+            Fault::KillVmm | Fault::KillServerAndVmm => {
+                vmm.filter(|pid| server.vmms().contains(pid)).into_iter().for_each(kill);
+            }
+            _ => {}
+        }
+    }
+}

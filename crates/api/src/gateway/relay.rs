@@ -1,0 +1,206 @@
+//! Passing one request on to one node, and its reply back.
+
+use std::io;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use aenv_cluster::{Identity, Member};
+use aenv_control::End;
+use aenv_types::access::Caller;
+use aenv_types::{agent, causes};
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::request::Parts;
+use axum::http::{HeaderValue, StatusCode, Uri, Version, header};
+use axum::response::Response;
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, TryFutureExt};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::rt::{Read, ReadBufCursor, Write};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::{Connected, Connection};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use rustls::pki_types::ServerName;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+use super::replay::{Replay, Take};
+use crate::guard::CALLER_HEADER;
+use crate::member::{EDGE_HEADER, UNDONE_HEADER};
+use crate::proxy::{self, frames};
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+/// Under the time for which a node keeps a connection that has sent nothing.
+const IDLE: Duration = Duration::from_secs(50);
+const MOST_IDLE_PER_NODE: usize = 64;
+
+/// Among the extensions of a request that is for a guest.
+#[derive(Clone, Copy)]
+pub(super) struct GuestPort(pub u16);
+
+/// A request, in the form in which it goes to any node.
+pub(super) struct Outgoing {
+    pub head: Parts,
+    pub body: Replay,
+    upgrade: Option<OnUpgrade>,
+}
+
+impl Outgoing {
+    pub fn new(mut request: Request) -> Self {
+        let host = proxy::host(&request).and_then(|host| HeaderValue::try_from(host).ok());
+        let (upgrade, length) =
+            (request.extensions_mut().remove(), crate::extract::declared_length(&request));
+        let (mut head, body) = request.into_parts();
+        proxy::keep_upgrade(&mut head.headers);
+        head.headers.extend(host.map(|host| (header::HOST, host)));
+        head.headers.remove(CALLER_HEADER);
+        if let Some(caller) = head.extensions.get::<Caller>() {
+            let caller = serde_json::to_string(caller).ok().and_then(|it| it.try_into().ok());
+            head.headers
+                .extend(caller.map(|it| (header::HeaderName::from_static(CALLER_HEADER), it)));
+            head.headers.remove(crate::auth::KEY_HEADER);
+            // Upload URLs are made of it, and HTTP/1.1 has no other place for it.
+            if let Some(scheme) = head.uri.scheme_str().and_then(|it| it.parse().ok()) {
+                head.headers.entry("x-forwarded-proto").or_insert(scheme);
+            }
+        }
+        Self { head, body: Replay::new(body, length), upgrade }
+    }
+}
+
+pub(super) enum Unsent {
+    /// No connection was made.
+    Unreachable(String),
+    /// The node has done nothing, and says so in this reply.
+    Refused(Box<Response>),
+    /// It may have been done.
+    Broken(String),
+}
+
+pub(super) struct Relay {
+    client: Client<Connector, Take>,
+    edge: HeaderValue,
+}
+
+impl Relay {
+    pub fn new(identity: &Identity, edge: HeaderValue) -> Self {
+        let name = ServerName::try_from(identity.membership.server_name.clone());
+        let connector = Connector {
+            tls: TlsConnector::from(Arc::clone(&identity.dialling)),
+            name: name.expect("the members' name is a host name"),
+        };
+        let mut builder = Client::builder(TokioExecutor::new());
+        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE);
+        Self { client: builder.pool_max_idle_per_host(MOST_IDLE_PER_NODE).build(connector), edge }
+    }
+
+    pub async fn send(&self, node: &Member, outgoing: &mut Outgoing) -> Result<Response, Unsent> {
+        let Outgoing { head, body, upgrade } = outgoing;
+        let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
+        let uri =
+            Uri::builder().scheme("http").authority(&*node.entry.address).path_and_query(path);
+        let mut request = Request::new(body.take());
+        *request.uri_mut() = uri.build().map_err(|error| Unsent::Unreachable(error.to_string()))?;
+        (*request.method_mut(), *request.headers_mut()) =
+            (head.method.clone(), head.headers.clone());
+        request.headers_mut().insert(EDGE_HEADER, self.edge.clone());
+
+        let reply = tokio::select! {
+            biased;
+            reply = self.client.request(request) => reply,
+            () = node.gone() => return Err(Unsent::Broken("it died".into())),
+        };
+        let mut reply = reply.map_err(|error| match error.is_connect() {
+            true => Unsent::Unreachable(format!("cannot be reached: {}", causes(&error))),
+            false => Unsent::Broken(causes(&error)),
+        })?;
+        let name = node.entry.name.clone();
+        let ended =
+            node.gone().map(move |()| End::PlatformFault(format!("its node, {name}, died")));
+        if let Some(client) = upgrade.take_if(|_| reply.status() == StatusCode::SWITCHING_PROTOCOLS)
+        {
+            proxy::splice(client, hyper::upgrade::on(&mut reply).map_ok(TokioIo::new), ended);
+            return Ok(reply.map(|_| Body::empty()));
+        }
+        let is_undone = reply.headers_mut().remove(UNDONE_HEADER).is_some();
+        let is_agent = head.extensions.get().is_some_and(|GuestPort(port)| *port == agent::PORT);
+        let reply = back(reply, is_agent, ended);
+        if is_undone { Err(Unsent::Refused(reply.into())) } else { Ok(reply) }
+    }
+}
+
+fn back(
+    mut reply: Response<Incoming>,
+    is_agent: bool,
+    ended: impl Future<Output = End> + Send + 'static,
+) -> Response {
+    proxy::remove_hop_headers(reply.headers_mut());
+    *reply.version_mut() = Version::HTTP_11;
+    if is_agent && frames::is_stream(reply.headers()) {
+        let whole =
+            |body: Incoming| frames::until_end(body.into_data_stream(), ended, frames::node_failed);
+        return reply.map(|body| Body::from_stream(whole(body)));
+    }
+    reply.map(|body| proxy::from_guest(body, ended))
+}
+
+#[derive(Clone)]
+struct Connector {
+    tls: TlsConnector,
+    name: ServerName<'static>,
+}
+
+impl tower_service::Service<Uri> for Connector {
+    type Response = Secured;
+    type Error = io::Error;
+    type Future = BoxFuture<'static, io::Result<Secured>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, uri: Uri) -> Self::Future {
+        let Self { tls, name } = self.clone();
+        let connect = async move {
+            let stream = TcpStream::connect(uri.authority().map_or("", |it| it.as_str())).await?;
+            stream.set_nodelay(true)?;
+            Ok(Secured(TokioIo::new(tls.connect(name, stream).await?)))
+        };
+        Box::pin(async { tokio::time::timeout(CONNECT_LIMIT, connect).await? })
+    }
+}
+
+/// Hyper's pool asks for a trait that no TLS stream has.
+struct Secured(TokioIo<TlsStream<TcpStream>>);
+
+type Pinned<'a> = std::pin::Pin<&'a mut Secured>;
+
+impl Connection for Secured {
+    fn connected(&self) -> Connected {
+        Connected::new()
+    }
+}
+
+impl Read for Secured {
+    fn poll_read(mut self: Pinned, cx: &mut Context, into: ReadBufCursor) -> Poll<io::Result<()>> {
+        std::pin::Pin::new(&mut self.0).poll_read(cx, into)
+    }
+}
+
+impl Write for Secured {
+    fn poll_write(mut self: Pinned, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        std::pin::Pin::new(&mut self.0).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(mut self: Pinned, cx: &mut Context) -> Poll<io::Result<()>> {
+        std::pin::Pin::new(&mut self.0).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pinned, cx: &mut Context) -> Poll<io::Result<()>> {
+        std::pin::Pin::new(&mut self.0).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,127 @@
+//! Taking checkpoints, and what is done with them.
+
+use std::collections::BTreeMap;
+
+use aenv_types::checkpoint::{CheckpointInfo, Diff, NewCheckpoint, Pruned};
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use serde::Deserialize;
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::routes;
+
+use crate::Shared;
+use crate::auth::User;
+use crate::e2b::lifecycle::{Forked, Forks, V2_TIMEOUT, forks};
+use crate::e2b::sandbox::Started;
+use crate::error::Result;
+use crate::extract::{Body, Path, Query};
+use crate::guard::Audited;
+use crate::router::Routes;
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(take_checkpoint))
+        .routes(routes!(roll_back))
+        .routes(routes!(fork_checkpoint))
+        .routes(routes!(delete_subtree))
+        .routes(routes!(diff_checkpoints))
+}
+
+/// Keep a sandbox's state, memory included, in its tree.
+///
+/// The body may have `labels`, and a `name`, with which it is kept until it is deleted.
+#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/checkpoints", params(("id" = String, Path)),
+    request_body = Object, responses((status = 201, body = Object)))]
+async fn take_checkpoint(
+    User(control): User,
+    Path(id): Path<String>,
+    Body(new): Body<NewCheckpoint>,
+) -> Result<(StatusCode, Audited, Json<CheckpointInfo>)> {
+    let checkpoint = control.checkpoint(&id, new).await?;
+    Ok((StatusCode::CREATED, Audited(checkpoint.id.to_string()), Json(checkpoint)))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Rollback {
+    #[serde(rename = "checkpointID")]
+    checkpoint: String,
+}
+
+/// Return a sandbox to a checkpoint of its tree. It keeps its id, tokens, settings and deadline.
+#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/rollback", params(("id" = String, Path)),
+    request_body = Rollback, responses((status = 200, body = Started)))]
+async fn roll_back(
+    State(api): Shared,
+    User(control): User,
+    Path(id): Path<String>,
+    Body(to): Body<Rollback>,
+) -> Result<Json<Started>> {
+    Ok(Json(Started::of(&api, &*control.roll_back(&id, &to.checkpoint).await?)))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct CheckpointFork {
+    /// Up to 1,000.
+    count: Option<u32>,
+    /// The children's, in seconds.
+    timeout: Option<u32>,
+    /// Laid over the metadata that they inherit.
+    metadata: Option<BTreeMap<String, String>>,
+}
+
+/// Start sandboxes from a checkpoint. Each starts or fails by itself.
+#[utoipa::path(post, path = "/aenv/v1/checkpoints/{id}/fork", params(("id" = String, Path)),
+    request_body = CheckpointFork, responses((status = 201, body = Vec<Forked>)))]
+async fn fork_checkpoint(
+    State(api): Shared,
+    User(control): User,
+    Path(id): Path<String>,
+    Body(CheckpointFork { count, timeout, metadata }): Body<CheckpointFork>,
+) -> Result<Forks> {
+    let (count, timeout) = (count.unwrap_or(1), timeout.unwrap_or(V2_TIMEOUT));
+    Ok(forks(
+        &api,
+        control.fork_checkpoint(&id, count, timeout, metadata.unwrap_or_default()).await?,
+    ))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+struct Pruning {
+    /// Also delete the sandboxes whose last checkpoint is among them.
+    sandboxes: Option<bool>,
+}
+
+/// Delete a checkpoint and all that descend from it, named ones too.
+#[utoipa::path(delete, path = "/aenv/v1/checkpoints/{id}", params(("id" = String, Path), Pruning),
+    responses((status = 200, body = Object)))]
+async fn delete_subtree(
+    User(control): User,
+    Path(id): Path<String>,
+    Query(pruning): Query<Pruning>,
+) -> Result<Json<Pruned>> {
+    Ok(Json(control.delete_subtree(&id, pruning.sandboxes.unwrap_or(false)).await?))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+struct Below {
+    /// Only this file, or what is in this directory.
+    path: Option<String>,
+}
+
+/// List the files of the root disk that changed from one checkpoint to another.
+#[utoipa::path(get, path = "/aenv/v1/checkpoints/{id}/diff/{other}",
+    params(("id" = String, Path), ("other" = String, Path), Below), responses((status = 200, body = Object)))]
+async fn diff_checkpoints(
+    User(control): User,
+    Path((id, other)): Path<(String, String)>,
+    Query(below): Query<Below>,
+) -> Result<Json<Diff>> {
+    Ok(Json(control.diff(&id, &other, below.path.as_deref().unwrap_or("/")).await?))
+}

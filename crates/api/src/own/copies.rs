@@ -1,0 +1,28 @@
+//! Copying files between sandboxes.
+
+use aenv_types::copy::{Copied, CopyRequest};
+use axum::Json;
+use utoipa_axum::routes;
+
+use crate::auth::User;
+use crate::error::Result;
+use crate::extract::{Body, Path};
+use crate::router::Routes;
+
+pub(super) fn routes() -> Routes {
+    Routes::new().routes(routes!(copy_into))
+}
+
+/// Replace files or directories of a sandbox with those of another, or of a checkpoint.
+///
+/// The body has `from` (`sandbox` or `checkpoint`) and `paths`, each with `path` and maybe `to`.
+/// The reply lists as `missing` those that the source does not have.
+#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/copies", params(("id" = String, Path)),
+    request_body = Object, responses((status = 200, body = Object)))]
+async fn copy_into(
+    User(control): User,
+    Path(id): Path<String>,
+    Body(request): Body<CopyRequest>,
+) -> Result<Json<Copied>> {
+    Ok(Json(control.copy(&id, request).await?))
+}

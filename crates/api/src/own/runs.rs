@@ -1,0 +1,56 @@
+//! Acting on all sandboxes of a run.
+
+use aenv_types::runs::Swept;
+use axum::Json;
+use axum::http::StatusCode;
+use serde::Deserialize;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use crate::auth::User;
+use crate::error::Result;
+use crate::extract::{Body, Path};
+use crate::router::Routes;
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(delete_run))
+        .routes(routes!(pause_run))
+        .routes(routes!(lease_run, release_run))
+}
+
+/// Delete a run's sandboxes and its lease. The reply has `done`, a count, and `failed`.
+#[utoipa::path(delete, path = "/aenv/v1/runs/{run}", params(("run" = String, Path)), responses((status = 200, body = Object)))]
+async fn delete_run(User(control): User, Path(run): Path<String>) -> Result<Json<Swept>> {
+    Ok(Json(control.delete_run(&run).await?))
+}
+
+/// Pause a run's sandboxes. The reply has `done`, a count, and `failed`.
+#[utoipa::path(post, path = "/aenv/v1/runs/{run}/pause", params(("run" = String, Path)), responses((status = 200, body = Object)))]
+async fn pause_run(User(control): User, Path(run): Path<String>) -> Result<Json<Swept>> {
+    Ok(Json(control.pause_run(&run).await?))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct RunLease {
+    seconds: u32,
+}
+
+/// Have a run deleted, paused sandboxes too, unless this is called again within `seconds`.
+#[utoipa::path(put, path = "/aenv/v1/runs/{run}/lease", params(("run" = String, Path)), request_body = RunLease, responses((status = 204)))]
+async fn lease_run(
+    User(control): User,
+    Path(run): Path<String>,
+    Body(lease): Body<RunLease>,
+) -> Result<StatusCode> {
+    control.lease_run(&run, Some(lease.seconds)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Let a run go on without a lease.
+#[utoipa::path(delete, path = "/aenv/v1/runs/{run}/lease", params(("run" = String, Path)), responses((status = 204)))]
+async fn release_run(User(control): User, Path(run): Path<String>) -> Result<StatusCode> {
+    control.lease_run(&run, None).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

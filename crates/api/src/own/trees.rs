@@ -1,0 +1,76 @@
+//! Reading checkpoints, trees and runs. They need no node, so a gateway answers them itself.
+
+use aenv_control::{CheckpointFilter, Order};
+use aenv_types::SandboxId;
+use aenv_types::checkpoint::{CheckpointInfo, Tree};
+use axum::Json;
+use axum::response::Response;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use crate::auth::Browser;
+use crate::e2b::paging;
+use crate::e2b::sandbox::Listed;
+use crate::error::Result;
+use crate::extract::{Path, Query};
+
+pub(crate) fn routes<S: Clone + Send + Sync + 'static>() -> OpenApiRouter<S> {
+    OpenApiRouter::new()
+        .routes(routes!(list_checkpoints))
+        .routes(routes!(describe_checkpoint))
+        .routes(routes!(describe_tree))
+        .routes(routes!(describe_run))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Filter {
+    #[param(value_type = Option<String>)]
+    tree: Option<SandboxId>,
+    name: Option<String>,
+    limit: Option<u32>,
+    next_token: Option<String>,
+}
+
+/// List checkpoints, newest first.
+#[utoipa::path(get, path = "/aenv/v1/checkpoints", params(Filter), responses((status = 200, body = Vec<Object>)))]
+async fn list_checkpoints(
+    Browser(records): Browser,
+    Query(Filter { tree, name, limit, next_token }): Query<Filter>,
+) -> Result<Response> {
+    let page = paging::request(limit, next_token.as_deref(), Order::NewestFirst)?;
+    let found = records.checkpoints(&CheckpointFilter { tree, name }, &page).await?;
+    Ok(paging::reply(&found, |checkpoint| checkpoint.info.clone()))
+}
+
+/// Describe a checkpoint.
+#[utoipa::path(get, path = "/aenv/v1/checkpoints/{id}", params(("id" = String, Path)), responses((status = 200, body = Object)))]
+async fn describe_checkpoint(
+    Browser(records): Browser,
+    Path(id): Path<String>,
+) -> Result<Json<CheckpointInfo>> {
+    Ok(Json(records.find_checkpoint(&id).await?.info))
+}
+
+/// The `checkpoints` and `sandboxes` of the tree that has this id, or a member with it.
+#[utoipa::path(get, path = "/aenv/v1/trees/{id}", params(("id" = String, Path)), responses((status = 200, body = Object)))]
+async fn describe_tree(Browser(records): Browser, Path(id): Path<String>) -> Result<Json<Tree>> {
+    Ok(Json(records.tree(&id).await?))
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Run {
+    lease_seconds: Option<i64>,
+    sandboxes: Vec<Listed>,
+}
+
+/// List all sandboxes whose metadata has this as its `run`.
+#[utoipa::path(get, path = "/aenv/v1/runs/{run}", params(("run" = String, Path)), responses((status = 200, body = Run)))]
+async fn describe_run(Browser(records): Browser, Path(run): Path<String>) -> Result<Json<Run>> {
+    let (sandboxes, lease_seconds) = records.run(&run).await?;
+    Ok(Json(Run { lease_seconds, sandboxes: sandboxes.iter().map(Listed::of).collect() }))
+}

@@ -1,0 +1,110 @@
+//! Taking checkpoints, finding them, and returning to them.
+
+use aenv_types::checkpoint::{Checkpoint, Tree};
+use aenv_types::sandbox::Sandbox;
+use aenv_types::{CheckpointId, SandboxId, Team};
+
+use crate::database::{Result, decode, encode, indexable, parse, set_aside, sql};
+use crate::holds::{hand_over, hold};
+use crate::quotas::Stock;
+use crate::{Catalog, Cursor, Holder, OverQuota, Page, PageRequest, holds, trees};
+
+#[derive(Debug, Default)]
+pub struct CheckpointFilter {
+    pub tree: Option<SandboxId>,
+    pub name: Option<String>,
+}
+
+const SELECT: &str = "SELECT created_at, id, parent, record FROM checkpoints WHERE ";
+
+type Row = (i64, String, Option<String>, String);
+
+fn read((_, id, parent, record): Row) -> Result<Checkpoint> {
+    let mut checkpoint: Checkpoint = decode(&id, &record)?;
+    checkpoint.info.parent = parent.as_deref().map(parse).transpose()?;
+    Ok(checkpoint)
+}
+
+impl Catalog {
+    /// Records it and its sandbox as one step. The caller must be holding its snapshot. It loses
+    /// its parent if that has been deleted.
+    pub async fn add_checkpoint(&self, new: &mut Checkpoint, sandbox: &Sandbox) -> Result<()> {
+        let mut tx = self.begin().await?;
+        let tree = new.info.tree.clone();
+        trees::lock(&mut tx, tree.as_str()).await?;
+        self.admit(&mut tx, &new.team, Stock::Templates).await?;
+        let count = sql("SELECT COUNT(*) FROM checkpoints WHERE tree = $1").bind(tree.as_str());
+        let most = Tree::MOST_CHECKPOINTS;
+        if count.value::<i64>(&mut tx).await?.unwrap_or(0) >= most.into() {
+            return Err(OverQuota::for_good(&new.team, "checkpoints in a tree", most).into());
+        }
+        let note = sql("INSERT INTO trees (id) VALUES ($1)
+             ON CONFLICT (id) DO UPDATE SET empty_since = NULL");
+        note.bind(tree.as_str()).run(&mut tx).await?;
+        if let Some(parent) = &new.info.parent
+            && !sql("SELECT 1 FROM checkpoints WHERE id = $1")
+                .bind(parent.as_str())
+                .exists(&mut tx)
+                .await?
+        {
+            new.info.parent = None;
+        }
+        let info = &new.info;
+        sql("INSERT INTO checkpoints (id, team, tree, parent, name, created_at, record)
+             VALUES ($1, $2, $3, $4, $5, $6, $7)")
+        .bind(info.id.as_str())
+        .bind(new.team.as_str())
+        .bind(tree.as_str())
+        .bind(info.parent.as_ref().map(CheckpointId::to_string))
+        .bind(info.name.as_deref().map(indexable))
+        .bind(info.created_at.timestamp_micros())
+        .bind(encode(new))
+        .run(&mut tx)
+        .await?;
+        hold(&mut tx, &Holder::checkpoint(info.id.as_str()), &[new.snapshot.as_str()]).await?;
+        self.update(&mut tx, sandbox).await?;
+        tx.commit().await
+    }
+
+    pub async fn checkpoint(&self, team: &Team, id: &CheckpointId) -> Result<Option<Checkpoint>> {
+        let mut query = sql(SELECT);
+        query.push("id = ").push_bind(id.as_str());
+        let found = query.row(self.reader()).await?.map(read).transpose()?;
+        Ok(found.filter(|found| found.team == *team))
+    }
+
+    pub async fn checkpoints(
+        &self,
+        team: &Team,
+        filter: &CheckpointFilter,
+        page: &PageRequest,
+    ) -> Result<Page<Checkpoint>> {
+        let mut query = sql(SELECT);
+        match &filter.tree {
+            // So that the tree's index is walked, and not the team's.
+            Some(tree) => query.push("tree = ").push_bind(tree.as_str()).push(" AND team || '' = "),
+            None => query.push("team = "),
+        };
+        query.push_bind(team.as_str());
+        if let Some(name) = &filter.name {
+            query.push(" AND name = ").push_bind(indexable(name));
+        }
+        page.finish(&mut query, "created_at", "id");
+        let rows: Vec<Row> = query.rows(self.reader()).await?;
+        let cursor = |(micros, id, ..): &Row| Cursor { micros: *micros, id: id.clone() };
+        Ok(page.page(rows, cursor, |row| set_aside(read(row))))
+    }
+
+    /// Records a sandbox as having another snapshot, and gives what it held to `leftovers`. False
+    /// if that snapshot has gone.
+    pub async fn roll_back(&self, sandbox: &Sandbox, leftovers: &Holder) -> Result<bool> {
+        let (mut tx, holder) = (self.begin().await?, Holder::sandbox(&sandbox.id));
+        self.update(&mut tx, sandbox).await?;
+        hand_over(&mut tx, &holder, leftovers).await?;
+        if !holds::hold_snapshot(&mut tx, &holder, &sandbox.snapshot).await? {
+            return Ok(false);
+        }
+        tx.commit().await?;
+        Ok(true)
+    }
+}

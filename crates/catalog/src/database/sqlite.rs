@@ -1,0 +1,67 @@
+//! A single machine's catalog.
+
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use sqlx::SqlitePool;
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
+
+use super::{OpenError, schema};
+
+#[derive(Debug)]
+pub(super) struct File {
+    /// SQLite has one writer. Queueing for it here is fair, and quicker than its own retries.
+    pub writer: SqlitePool,
+    pub readers: SqlitePool,
+    log: PathBuf,
+}
+
+impl File {
+    pub async fn open(path: &Path) -> Result<Self, OpenError> {
+        let place = path.display().to_string();
+        let failed = |source| OpenError::Database { place: place.clone(), source };
+        let file = Self::connect(path).await.map_err(failed)?;
+        let found = sqlx::query_scalar("PRAGMA user_version").fetch_one(&file.writer).await;
+        for (version, step) in schema::steps_after(found.map_err(failed)?, &place)? {
+            file.migrate(version, step).await.map_err(failed)?;
+        }
+        Ok(file)
+    }
+
+    async fn connect(path: &Path) -> sqlx::Result<Self> {
+        // It holds tokens and secrets, and SQLite gives its other files this one's mode.
+        if !path.exists() {
+            std::fs::File::options().create_new(true).write(true).mode(0o600).open(path)?;
+        }
+        let options = SqliteConnectOptions::new()
+            .filename(path)
+            .journal_mode(SqliteJournalMode::Wal)
+            .synchronous(SqliteSynchronous::Normal)
+            .busy_timeout(Duration::from_secs(5));
+        let pool = |size| {
+            let pool = SqlitePoolOptions::new().max_connections(size).test_before_acquire(false);
+            pool.idle_timeout(None).max_lifetime(None).connect_with(options.clone())
+        };
+        let mut log = path.as_os_str().to_owned();
+        log.push("-wal");
+        Ok(Self { writer: pool(1).await?, readers: pool(4).await?, log: log.into() })
+    }
+
+    async fn migrate(&self, version: u32, step: &'static str) -> sqlx::Result<()> {
+        let mut tx = self.writer.begin().await?;
+        sqlx::raw_sql(step).execute(&mut *tx).await?;
+        let mark = sqlx::AssertSqlSafe(format!("PRAGMA user_version = {version}"));
+        sqlx::raw_sql(mark).execute(&mut *tx).await?;
+        tx.commit().await
+    }
+
+    pub async fn sync(&self) -> sqlx::Result<()> {
+        Ok(tokio::fs::File::open(&self.log).await?.sync_data().await?)
+    }
+
+    pub async fn close(&self) {
+        self.readers.close().await;
+        self.writer.close().await;
+    }
+}

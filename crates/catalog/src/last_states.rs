@@ -1,0 +1,62 @@
+//! Sandboxes as they were at their end, for the teams that keep them.
+
+use aenv_types::history::LastState;
+use aenv_types::{MIB, SandboxId, Team, now};
+
+use crate::database::{Result, Tx, decode, encode, parse, set_aside, sql};
+use crate::holds::{hold, release};
+use crate::{Catalog, Garbage, Holder};
+
+/// Its sandbox must still be holding the snapshot.
+pub(crate) async fn record(tx: &mut Tx, last: &LastState) -> Result<()> {
+    sql("INSERT INTO last_states (sandbox, team, ended_at, until, bytes, record)
+         VALUES ($1, $2, $3, $4, $5, $6)")
+    .bind(last.sandbox.as_str())
+    .bind(last.team.as_str())
+    .bind(now().timestamp_micros())
+    .bind(last.until.timestamp_micros())
+    .bind(last.bytes.cast_signed())
+    .bind(encode(last))
+    .run(&mut *tx)
+    .await?;
+    hold(tx, &Holder::last_state(last.sandbox.as_str()), &[last.snapshot.as_str()]).await
+}
+
+impl Catalog {
+    pub async fn last_state(&self, team: &Team, id: &SandboxId) -> Result<Option<LastState>> {
+        let query =
+            sql("SELECT record FROM last_states WHERE sandbox = $1 AND team = $2 AND until > $3");
+        let query = query.bind(id.as_str()).bind(team.as_str()).bind(now().timestamp_micros());
+        let record: Option<String> = query.value(self.reader()).await?;
+        record.map(|record| decode(id.as_str(), &record)).transpose()
+    }
+
+    /// Removes those of the team that are too old, or that newer ones leave no room for.
+    pub async fn trim_last_states(&self, team: &Team) -> Result<Garbage> {
+        let limits = self.roster().settings(team).and_then(|settings| settings.last_states);
+        let most = limits.map_or(-1, |limits| (u64::from(limits.mib) * MIB).cast_signed());
+        let doomed = sql("SELECT sandbox FROM (SELECT sandbox, until,
+                 SUM(bytes) OVER (ORDER BY ended_at DESC, sandbox) AS total
+                 FROM last_states WHERE team = $1) AS kept
+             WHERE total > $2 OR until <= $3");
+        let doomed = doomed.bind(team.as_str()).bind(most).bind(now().timestamp_micros());
+        let doomed: Vec<String> = doomed.values(self.reader()).await?;
+        if doomed.is_empty() {
+            return Ok(Garbage::default());
+        }
+        let mut tx = self.begin_serial().await?;
+        sql("DELETE FROM last_states WHERE sandbox = ANY($1)")
+            .bind_list(&doomed)
+            .run(&mut tx)
+            .await?;
+        let holders = doomed.iter().map(|id| Holder::last_state(id)).collect();
+        let garbage = release(&mut tx, holders).await?;
+        tx.commit().await?;
+        Ok(garbage)
+    }
+
+    pub async fn teams_with_last_states(&self) -> Result<Vec<Team>> {
+        let teams = sql("SELECT DISTINCT team FROM last_states").values::<String>(self.reader());
+        Ok(teams.await?.iter().filter_map(|team| set_aside(parse(team))).collect())
+    }
+}

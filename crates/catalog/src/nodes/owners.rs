@@ -1,0 +1,98 @@
+//! Which node owns a sandbox. It changes when the owner gives it away, or is no longer live.
+
+use aenv_types::sandbox::Sandbox;
+use aenv_types::{NodeId, SandboxId};
+
+use crate::database::{Result, Tx, decode, parse, set_aside, sql};
+use crate::holds::{hand_over, hold_snapshot, release};
+use crate::{Catalog, Holder};
+
+/// A sandbox, and its owner unless that is a gateway which is ending it.
+type Owned = (Sandbox, Option<NodeId>);
+
+fn read((id, record, node): (String, String, String)) -> Result<Owned> {
+    Ok((decode(&id, &record)?, (!node.is_empty()).then(|| parse(&node)).transpose()?))
+}
+
+impl Catalog {
+    pub async fn owned_sandbox(&self, id: &SandboxId) -> Result<Option<Owned>> {
+        let query = sql("SELECT id, record, node FROM sandboxes WHERE id = $1").bind(id.as_str());
+        query.row(self.reader()).await?.map(read).transpose()
+    }
+
+    /// In the order of their ids.
+    pub async fn sandboxes_of(
+        &self,
+        node: Option<&NodeId>,
+        after: Option<&SandboxId>,
+        limit: u32,
+    ) -> Result<Vec<Sandbox>> {
+        let query = sql(
+            "SELECT id, record FROM sandboxes WHERE node = $1 AND id > $2 ORDER BY id LIMIT $3",
+        );
+        let query = query.bind(node.map_or("", NodeId::as_str));
+        let query = query.bind(after.map_or("", SandboxId::as_str)).bind(limit);
+        let rows: Vec<(String, String)> = query.rows(self.reader()).await?;
+        Ok(rows.iter().filter_map(|(id, record)| set_aside(decode(id, record))).collect())
+    }
+
+    /// False unless it is this node's, and has no guest.
+    pub async fn give_sandbox(&self, id: &SandboxId, to: &NodeId) -> Result<bool> {
+        let update = sql(
+            "UPDATE sandboxes SET node = $3 WHERE id = $1 AND node = $2 AND state IN ('paused', 'asleep')",
+        );
+        let update = update.bind(id.as_str()).bind(self.here()).bind(to.as_str());
+        Ok(update.run(self.writer()).await? == 1)
+    }
+
+    /// Makes a sandbox of the node `from` this one's, as `new`. False if that node is live, or the
+    /// sandbox is no longer `old`.
+    pub async fn take_sandbox(&self, from: &NodeId, old: &Sandbox, new: &Sandbox) -> Result<bool> {
+        let goes_back = new.snapshot != old.snapshot;
+        let mut tx = if goes_back { self.begin_serial().await? } else { self.begin().await? };
+        if is_live(&mut tx, from).await? {
+            return Ok(false);
+        }
+        // The sandbox's end may have it locked, and be waiting for its turn to be serial.
+        let take = sql("UPDATE sandboxes SET node = $3 WHERE id = (
+                 SELECT id FROM sandboxes WHERE id = $1 AND node = $2 FOR UPDATE SKIP LOCKED)
+             RETURNING record");
+        let take = take.bind(old.id.as_str()).bind(from.as_str()).bind(self.here());
+        let Some(record) = take.value::<String>(&mut tx).await? else { return Ok(false) };
+        if decode::<Sandbox>(old.id.as_str(), &record)? != *old {
+            return Ok(false);
+        }
+        self.update(&mut tx, new).await?;
+        if goes_back {
+            let (holder, lost) = (Holder::sandbox(&old.id), Holder::work());
+            hand_over(&mut tx, &holder, &lost).await?;
+            if !hold_snapshot(&mut tx, &holder, &new.snapshot).await? {
+                return Ok(false);
+            }
+            // Whoever has the blobs finds that nothing holds them.
+            let _ = release(&mut tx, vec![lost]).await?;
+        }
+        tx.commit().await?;
+        Ok(true)
+    }
+
+    /// Releases the operations of a node, unless it is live.
+    pub async fn release_work_of(&self, node: &NodeId) -> Result<()> {
+        let work = || sql("SELECT DISTINCT holder FROM holds WHERE node = $1").bind(node.as_str());
+        if !work().exists(self.reader()).await? {
+            return Ok(());
+        }
+        let mut tx = self.begin_serial().await?;
+        if !is_live(&mut tx, node).await? {
+            let holders = work().values(&mut tx).await?;
+            let _ = release(&mut tx, holders.into_iter().map(Holder).collect()).await?;
+        }
+        tx.commit().await
+    }
+}
+
+/// If it is not, it cannot enrol again before the transaction ends.
+async fn is_live(tx: &mut Tx, node: &NodeId) -> Result<bool> {
+    let query = sql("SELECT state NOT IN ('dead', 'stopped') FROM nodes WHERE id = $1 FOR SHARE");
+    Ok(query.bind(node.as_str()).value(tx).await?.unwrap_or(false))
+}

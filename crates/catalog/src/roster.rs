@@ -1,0 +1,180 @@
+//! Teams and keys. Every server has them all in memory, so no request waits for them, and they
+//! outlast an outage of the database.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aenv_types::access::{Key, KeyHash, Quota, TeamSettings};
+use aenv_types::network::Egress;
+use aenv_types::{KeyId, Team};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Mutex, watch};
+
+use crate::Catalog;
+use crate::database::{Result, Tx, decode, encode, parse, set_aside, sql};
+
+/// How soon a server learns of a change that was made through another.
+const READ_EVERY: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TeamRecord {
+    pub settings: TeamSettings,
+    /// Its network policy as it is enforced.
+    pub egress: Option<Egress>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Roster {
+    revision: i64,
+    /// Revoked ones too.
+    pub keys: HashMap<KeyId, (KeyHash, Key)>,
+    pub teams: BTreeMap<Team, TeamRecord>,
+    /// A team's changes with its record, and in a cluster with its secrets.
+    pub team_revisions: BTreeMap<Team, i64>,
+}
+
+impl Roster {
+    pub fn settings(&self, team: &Team) -> Option<&TeamSettings> {
+        Some(&self.teams.get(team)?.settings)
+    }
+
+    pub fn quota(&self, team: &Team) -> Quota {
+        self.settings(team).map(|settings| settings.quota).unwrap_or_default()
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Known {
+    roster: watch::Sender<Arc<Roster>>,
+    /// When the last read that succeeded began.
+    read_at: Mutex<Option<Instant>>,
+}
+
+impl Catalog {
+    pub fn roster(&self) -> Arc<Roster> {
+        self.known.roster.borrow().clone()
+    }
+
+    pub fn roster_changes(&self) -> watch::Receiver<Arc<Roster>> {
+        self.known.roster.subscribe()
+    }
+
+    /// Has the roster show all that other servers have done so far.
+    pub async fn catch_up(&self) -> Result<()> {
+        if self.is_shared() { self.read_roster().await } else { Ok(()) }
+    }
+
+    pub(crate) fn follow_roster(&self) {
+        let catalog = self.clone();
+        tokio::spawn(async move {
+            // It ends with the last of the other handles.
+            while Arc::strong_count(&catalog.known) > 1 {
+                if let Err(error) = catalog.read_roster().await {
+                    tracing::debug!("cannot read the teams and keys: {error}");
+                }
+                tokio::time::sleep(READ_EVERY).await;
+            }
+        });
+    }
+
+    /// Callers that come together share one read, so a flood of wrong keys takes one connection.
+    pub(crate) async fn read_roster(&self) -> Result<()> {
+        let asked = Instant::now();
+        let mut read_at = self.known.read_at.lock().await;
+        if read_at.is_some_and(|at| at > asked) {
+            return Ok(());
+        }
+        let (began, old) = (Instant::now(), self.roster());
+        let revision = sql("SELECT revision FROM roster").value(self.reader()).await?.unwrap_or(0);
+        if revision != old.revision {
+            // A database that was put back from a backup has gone back.
+            let known =
+                if revision > old.revision { Roster::clone(&old) } else { Roster::default() };
+            let roster = Roster { revision, ..self.with_changes(known).await? };
+            self.known.roster.send_replace(roster.into());
+        }
+        *read_at = Some(began);
+        Ok(())
+    }
+
+    async fn with_changes(&self, mut roster: Roster) -> Result<Roster> {
+        let teams = sql("SELECT name, revision, record FROM teams WHERE revision > $1");
+        let teams: Vec<(String, i64, String)> =
+            teams.bind(roster.revision).rows(self.reader()).await?;
+        for (name, revision, record) in teams {
+            let Some(team) = set_aside(parse::<Team>(&name)) else { continue };
+            // What it was forbidden is not known, so it is forbidden everything.
+            let shut = || TeamRecord { egress: Some(Egress::closed()), ..TeamRecord::default() };
+            roster
+                .teams
+                .insert(team.clone(), set_aside(decode(&name, &record)).unwrap_or_else(shut));
+            roster.team_revisions.insert(team, revision);
+        }
+        let keys = sql("SELECT id, hash, record FROM api_keys WHERE revision > $1");
+        let keys: Vec<(String, String, String)> =
+            keys.bind(roster.revision).rows(self.reader()).await?;
+        for (id, hash, record) in keys {
+            if let Some(key) = set_aside(decode::<Key>(&id, &record)) {
+                roster.keys.insert(key.id.clone(), (KeyHash(hash), key));
+            }
+        }
+        Ok(roster)
+    }
+
+    /// Adds or replaces it, and makes its team if that is new.
+    pub async fn put_key(&self, hash: &KeyHash, key: &Key) -> Result<()> {
+        let mut tx = self.begin().await?;
+        let revision = next_revision(&mut tx).await?;
+        let team = sql(
+            "INSERT INTO teams (name, revision, record) VALUES ($1, $2, '{}') ON CONFLICT DO NOTHING",
+        );
+        team.bind(key.team.as_str()).bind(revision).run(&mut tx).await?;
+        let put = sql("INSERT INTO api_keys (id, hash, revision, record) VALUES ($1, $2, $3, $4)
+             ON CONFLICT (id) DO UPDATE SET revision = $3, record = $4");
+        put.bind(key.id.as_str())
+            .bind(&hash.0)
+            .bind(revision)
+            .bind(encode(key))
+            .run(&mut tx)
+            .await?;
+        self.commit_roster(tx).await
+    }
+
+    pub async fn put_team(&self, team: &Team, record: &TeamRecord) -> Result<()> {
+        let mut tx = self.begin().await?;
+        let revision = next_revision(&mut tx).await?;
+        let put = sql("INSERT INTO teams (name, revision, record) VALUES ($1, $2, $3)
+             ON CONFLICT (name) DO UPDATE SET revision = $2, record = $3");
+        put.bind(team.as_str()).bind(revision).bind(encode(record)).run(&mut tx).await?;
+        self.commit_roster(tx).await
+    }
+
+    /// A task of its own, so that a dropped request cannot leave a revoked key in force.
+    async fn commit_roster(&self, tx: Tx) -> Result<()> {
+        let catalog = self.clone();
+        let committed = tokio::spawn(async move {
+            tx.commit().await?;
+            catalog.read_roster().await?;
+            catalog.sync().await
+        });
+        committed.await.map_err(|error| sqlx::Error::Io(error.into()))?
+    }
+}
+
+/// The row stays locked until the commit, so revisions become visible in order.
+async fn next_revision(tx: &mut Tx) -> Result<i64> {
+    let next = sql("UPDATE roster SET revision = revision + 1 RETURNING revision");
+    Ok(next.value(tx).await?.ok_or(sqlx::Error::RowNotFound)?)
+}
+
+/// Has the other nodes of a cluster give the team's running sandboxes its secrets again.
+pub(crate) async fn secrets_changed(tx: &mut Tx, team: &Team) -> Result<()> {
+    if tx.is_shared() {
+        let revision = next_revision(tx).await?;
+        let touch = sql("UPDATE teams SET revision = $1 WHERE name = $2");
+        touch.bind(revision).bind(team.as_str()).run(tx).await?;
+    }
+    Ok(())
+}

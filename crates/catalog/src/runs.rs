@@ -1,0 +1,50 @@
+//! The leases of runs.
+
+use aenv_types::{Team, random_hex};
+
+use crate::Catalog;
+use crate::database::{Result, parse, sql};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct RunLease {
+    pub team: Team,
+    pub run: String,
+    pub seconds: u64,
+    renewal: String,
+}
+
+impl Catalog {
+    pub async fn renew_run(&self, team: &Team, run: &str, seconds: u32) -> Result<()> {
+        let renew =
+            sql("INSERT INTO run_leases (team, run, seconds, renewal) VALUES ($1, $2, $3, $4)
+             ON CONFLICT (team, run) DO UPDATE SET seconds = $3, renewal = $4");
+        let renew = renew.bind(team.as_str()).bind(run).bind(seconds).bind(random_hex::<8>());
+        renew.run(self.writer()).await.map(drop)
+    }
+
+    pub async fn run_lease_seconds(&self, team: &Team, run: &str) -> Result<Option<i64>> {
+        let query = sql("SELECT seconds FROM run_leases WHERE team = $1 AND run = $2");
+        query.bind(team.as_str()).bind(run).value(self.reader()).await
+    }
+
+    pub async fn release_run(&self, team: &Team, run: &str) -> Result<()> {
+        let delete = sql("DELETE FROM run_leases WHERE team = $1 AND run = $2");
+        delete.bind(team.as_str()).bind(run).run(self.writer()).await.map(drop)
+    }
+
+    /// It does nothing if the lease has been renewed since.
+    pub async fn forget_run_lease(&self, lease: &RunLease) -> Result<()> {
+        let delete = sql("DELETE FROM run_leases WHERE team = $1 AND run = $2 AND renewal = $3");
+        let delete = delete.bind(lease.team.as_str()).bind(&lease.run).bind(&lease.renewal);
+        delete.run(self.writer()).await.map(drop)
+    }
+
+    pub async fn run_leases(&self) -> Result<Vec<RunLease>> {
+        let query = sql("SELECT team, run, seconds, renewal FROM run_leases");
+        let rows: Vec<(String, String, i64, String)> = query.rows(self.reader()).await?;
+        let lease = |(team, run, seconds, renewal): (String, String, i64, String)| {
+            Ok(RunLease { team: parse(&team)?, run, seconds: seconds.cast_unsigned(), renewal })
+        };
+        rows.into_iter().map(lease).collect()
+    }
+}

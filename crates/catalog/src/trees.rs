@@ -1,0 +1,113 @@
+//! Whole trees: their sandboxes, and removing checkpoints from them.
+
+use std::collections::{HashMap, HashSet};
+
+use aenv_types::sandbox::Sandbox;
+use aenv_types::{CheckpointId, SandboxId, Team, Time, now};
+
+use crate::database::{Result, Tx, decode, parse, set_aside, sql};
+use crate::holds::release;
+use crate::{Catalog, Garbage, Holder};
+
+/// Keeps its checkpoints from changing. A serial transaction is one before it takes this.
+pub(crate) async fn lock(tx: &mut Tx, tree: &str) -> Result<()> {
+    tx.lock(&format!("tree {tree}")).await
+}
+
+/// A checkpoint's id, its parent, and whether it lasts only as long as its tree.
+type Link = (String, Option<String>, bool);
+
+async fn links(tx: &mut Tx, tree: &str) -> Result<Vec<Link>> {
+    lock(tx, tree).await?;
+    let query = sql("SELECT id, parent, name IS NULL FROM checkpoints WHERE tree = $1");
+    query.bind(tree).rows(tx).await
+}
+
+/// Each that is left gets its nearest ancestor that is left as its parent.
+async fn remove(tx: &mut Tx, links: &[Link], doomed: &HashSet<&str>) -> Result<Garbage> {
+    let parents: HashMap<_, _> =
+        links.iter().map(|(id, parent, _)| (&**id, parent.as_deref())).collect();
+    for (id, parent) in parents.iter().filter(|(id, _)| !doomed.contains(**id)) {
+        let mut line = std::iter::successors(*parent, |id| *parents.get(id)?).take(links.len());
+        let left = line.find(|ancestor| !doomed.contains(ancestor));
+        if left != *parent {
+            let update = sql("UPDATE checkpoints SET parent = $2 WHERE id = $1").bind(*id);
+            update.bind(left.map(str::to_owned)).run(&mut *tx).await?;
+        }
+    }
+    let ids = Vec::from_iter(doomed.iter().copied());
+    sql("DELETE FROM checkpoints WHERE id = ANY($1)").bind_list(&ids).run(&mut *tx).await?;
+    release(tx, ids.into_iter().map(Holder::checkpoint).collect()).await
+}
+
+impl Catalog {
+    /// Oldest first.
+    pub async fn tree_sandboxes(
+        &self,
+        team: &Team,
+        tree: &SandboxId,
+        limit: u32,
+    ) -> Result<Vec<Sandbox>> {
+        let query = sql("SELECT id, record FROM sandboxes WHERE tree = $1 AND team || '' = $2
+             AND state <> 'starting' ORDER BY started_at, id LIMIT $3");
+        let query = query.bind(tree.as_str()).bind(team.as_str()).bind(limit);
+        let rows: Vec<(String, String)> = query.rows(self.reader()).await?;
+        Ok(rows.iter().filter_map(|(id, record)| set_aside(decode(id, record))).collect())
+    }
+
+    /// Removes a checkpoint and all that descend from it. Gives those that it removed.
+    pub async fn remove_subtree(
+        &self,
+        tree: &SandboxId,
+        id: &CheckpointId,
+    ) -> Result<(Vec<CheckpointId>, Garbage)> {
+        let mut tx = self.begin_serial().await?;
+        let links = links(&mut tx, tree.as_str()).await?;
+        let mut children = HashMap::<_, Vec<_>>::new();
+        for (id, parent, _) in &links {
+            children.entry(parent.as_deref()).or_default().push(&**id);
+        }
+        let mut next =
+            Vec::from_iter(links.iter().map(|link| &*link.0).find(|it| *it == id.as_str()));
+        let mut doomed = HashSet::new();
+        while let Some(id) = next.pop() {
+            doomed.insert(id);
+            next.extend(children.remove(&Some(id)).unwrap_or_default());
+        }
+        let garbage = remove(&mut tx, &links, &doomed).await?;
+        tx.commit().await?;
+        Ok((doomed.into_iter().map(parse).collect::<Result<_>>()?, garbage))
+    }
+
+    /// Removes those with no name, of each tree that has had no sandbox since `empty_before`.
+    pub async fn expire_checkpoints(&self, empty_before: Time) -> Result<Garbage> {
+        const HAS_SANDBOX: &str = "EXISTS (SELECT 1 FROM sandboxes WHERE tree = trees.id)";
+        let time = now().timestamp_micros();
+        let mut mark =
+            sql("UPDATE trees SET empty_since = $1 WHERE empty_since IS NULL AND NOT ").bind(time);
+        let mut unmark =
+            sql("UPDATE trees SET empty_since = NULL WHERE empty_since IS NOT NULL AND ");
+        mark.push(HAS_SANDBOX);
+        unmark.push(HAS_SANDBOX);
+        mark.run(self.writer()).await?;
+        unmark.run(self.writer()).await?;
+
+        let mut garbage = Garbage::default();
+        let before = empty_before.timestamp_micros();
+        let empty = sql("SELECT id FROM trees WHERE empty_since <= $1").bind(before);
+        for tree in empty.values::<String>(self.reader()).await? {
+            let mut tx = self.begin_serial().await?;
+            let links = links(&mut tx, &tree).await?;
+            let mut forget = sql("DELETE FROM trees WHERE id = $1 AND empty_since <= $2 AND NOT ")
+                .bind(&tree)
+                .bind(before);
+            forget.push(HAS_SANDBOX);
+            if forget.run(&mut tx).await? == 1 {
+                let doomed = links.iter().filter(|link| link.2).map(|link| &*link.0).collect();
+                garbage.0.extend(remove(&mut tx, &links, &doomed).await?.0);
+                tx.commit().await?;
+            }
+        }
+        Ok(garbage)
+    }
+}

@@ -1,0 +1,110 @@
+//! Which node has a sandbox. What is remembered may be out of date: a node refuses a sandbox that
+//! is not its own, and is then asked for again.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use aenv_catalog::CatalogError;
+use aenv_types::sandbox::Sandbox;
+use aenv_types::{NodeId, SandboxId};
+use futures_util::{StreamExt, stream};
+use tokio::sync::Semaphore;
+
+use crate::{Call, Fleet, Member, lock};
+
+/// In each of two generations.
+const MOST_REMEMBERED: usize = 500_000;
+/// Anybody can start a search, and each calls every node.
+const SEARCHES_AT_ONCE: usize = 4;
+const NODES_AT_ONCE: usize = 64;
+const ANSWER_LIMIT: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub enum Place {
+    On(Member),
+    /// Its node is dead or stopped.
+    Stranded(Member, Box<Sandbox>),
+    /// A gateway is recording its end.
+    Ending,
+    Nowhere,
+}
+
+#[derive(Debug)]
+pub struct Directory {
+    fleet: Fleet,
+    /// The newer generation, and the one before.
+    owners: Mutex<[HashMap<SandboxId, NodeId>; 2]>,
+    searches: Semaphore,
+}
+
+impl Directory {
+    pub fn new(fleet: Fleet) -> Self {
+        Self { fleet, owners: Mutex::default(), searches: Semaphore::new(SEARCHES_AT_ONCE) }
+    }
+
+    pub fn forget(&self, id: &SandboxId) {
+        lock(&self.owners).iter_mut().for_each(|owners| drop(owners.remove(id)));
+    }
+
+    pub fn remember(&self, id: SandboxId, node: NodeId) {
+        let [newer, older] = &mut *lock(&self.owners);
+        if newer.len() >= MOST_REMEMBERED {
+            *older = std::mem::take(newer);
+        }
+        newer.insert(id, node);
+    }
+
+    fn remembered(&self, id: &SandboxId) -> Option<Member> {
+        let owner = lock(&self.owners).iter().find_map(|owners| owners.get(id).cloned())?;
+        self.fleet.members().get(&owner).filter(|member| member.is_live()).cloned()
+    }
+
+    /// While the database is down, the nodes themselves are asked.
+    pub async fn find(&self, id: &SandboxId) -> Result<Place, CatalogError> {
+        if let Some(member) = self.remembered(id) {
+            return Ok(Place::On(member));
+        }
+        match self.look_up(id).await {
+            Err(error) if error.is_unreachable() => {
+                let found = self.search(&Call::Find(id.clone())).await;
+                found.map(|(_, member)| Place::On(member)).ok_or(error)
+            }
+            place => place,
+        }
+    }
+
+    async fn look_up(&self, id: &SandboxId) -> Result<Place, CatalogError> {
+        let (sandbox, owner) = match self.fleet.catalog().owned_sandbox(id).await? {
+            Some((sandbox, Some(owner))) => (sandbox, owner),
+            Some((_, None)) => return Ok(Place::Ending),
+            None => return Ok(Place::Nowhere),
+        };
+        if !self.fleet.members().get(&owner).is_some_and(Member::is_live) {
+            self.fleet.read(Duration::from_millis(200)).await?;
+        }
+        Ok(match self.fleet.members().get(&owner).cloned() {
+            Some(member) if member.is_live() => {
+                self.remember(sandbox.id, owner);
+                Place::On(member)
+            }
+            Some(member) => Place::Stranded(member, sandbox.into()),
+            None => Place::Ending,
+        })
+    }
+
+    /// The first sandbox that a node answers `call` with, and that node.
+    pub async fn search(&self, call: &Call) -> Option<(SandboxId, Member)> {
+        let _turn = self.searches.acquire().await.ok()?;
+        let live = Vec::from_iter(self.fleet.members().values().filter(|it| it.is_live()).cloned());
+        let ask = |member: Member| async move {
+            let found: Option<SandboxId> =
+                self.fleet.ask(&member, call, ANSWER_LIMIT).await.ok()?;
+            Some((found?, member))
+        };
+        let answers = stream::iter(live).map(ask).buffer_unordered(NODES_AT_ONCE);
+        let (id, member) = answers.filter_map(std::future::ready).next().await?;
+        self.remember(id.clone(), member.entry.id.clone());
+        Some((id, member))
+    }
+}

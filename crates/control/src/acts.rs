@@ -1,0 +1,95 @@
+//! Pausing and ending many sandboxes, on whichever nodes they are.
+
+use std::time::Duration;
+
+use aenv_catalog::Catalog;
+use aenv_cluster::{Act, Call, Fleet};
+use aenv_node::{CommandError, End, Keep, Node};
+use aenv_types::SandboxId;
+use aenv_types::runs::Swept;
+use futures_util::{StreamExt, stream};
+
+use crate::{Kind, Plane, Refusal, Result};
+
+const AT_ONCE: usize = 32;
+const FRESH: Duration = Duration::from_secs(1);
+const ANSWER_LIMIT: Duration = Duration::from_secs(600);
+
+/// It checks no team. Callers give it only ids that they have listed within one.
+#[derive(Clone, Debug)]
+pub enum Actor {
+    Alone(Catalog, Node),
+    Cluster(Fleet),
+}
+
+fn end_for(act: Act) -> Option<End> {
+    match act {
+        Act::Pause => None,
+        Act::Kill => Some(End::Killed),
+        Act::Abandon => Some(End::Abandoned),
+    }
+}
+
+async fn act_here(node: &Node, id: &SandboxId, act: Act) -> Result<()> {
+    match end_for(act) {
+        Some(end) => node.end(id, end).await?,
+        None => node.pause(id, Keep::Everything, false).await?,
+    }
+    Ok(())
+}
+
+impl Plane {
+    pub fn actor(&self) -> Actor {
+        let alone = || Actor::Alone(self.catalog.clone(), self.node.clone());
+        self.fleet.clone().map_or_else(alone, Actor::Cluster)
+    }
+
+    /// For another member of the cluster.
+    pub async fn act(&self, id: &SandboxId, act: Act) -> Result<()> {
+        act_here(&self.node, id, act).await
+    }
+}
+
+impl Actor {
+    pub(crate) fn catalog(&self) -> &Catalog {
+        match self {
+            Self::Alone(catalog, _) => catalog,
+            Self::Cluster(fleet) => fleet.catalog(),
+        }
+    }
+
+    /// One that is gone or paused already counts as neither done nor failed.
+    pub(crate) async fn act_on_all(&self, ids: Vec<SandboxId>, act: Act) -> Swept {
+        let one = |id| async move { (self.act(&id, act).await, id) };
+        let (mut outcomes, mut swept) =
+            (stream::iter(ids).map(one).buffer_unordered(AT_ONCE), Swept::default());
+        while let Some((outcome, id)) = outcomes.next().await {
+            match outcome {
+                Ok(()) => swept.done += 1,
+                Err(Refusal { kind: Kind::NotFound | Kind::Conflict, .. }) => {}
+                Err(refusal) => drop(swept.failed.insert(id, refusal.message)),
+            }
+        }
+        swept
+    }
+
+    async fn act(&self, id: &SandboxId, act: Act) -> Result<()> {
+        let fleet = match self {
+            Self::Alone(_, node) => return act_here(node, id, act).await,
+            Self::Cluster(fleet) => fleet,
+        };
+        fleet.read(FRESH).await?;
+        let (sandbox, owner) =
+            fleet.catalog().owned_sandbox(id).await?.ok_or(CommandError::NotFound)?;
+        let owner = owner.and_then(|owner| fleet.members().get(&owner).cloned());
+        let down = || Refusal::new(Kind::Down, "its node is down");
+        match (owner.ok_or_else(down)?, end_for(act)) {
+            (node, _) if node.is_live() => {
+                let answer = fleet.ask(&node, &Call::Act(id.clone(), act), ANSWER_LIMIT).await;
+                answer.unwrap_or_else(|error| Err(Refusal::silent(&node, &error)))
+            }
+            (node, Some(end)) if fleet.end(&node, &sandbox, &end).await? => Ok(()),
+            _ => Err(down()),
+        }
+    }
+}

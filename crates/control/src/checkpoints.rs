@@ -1,0 +1,90 @@
+//! What users do with checkpoints.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use aenv_cluster::{Act, Child};
+use aenv_types::checkpoint::{Checkpoint, CheckpointInfo, Diff, Lineage, NewCheckpoint, Pruned};
+use aenv_types::sandbox::{Sandbox, Settings};
+
+use crate::busy::Job;
+use crate::{Control, Kind, Refusal, Result, limits};
+
+impl Control {
+    pub async fn checkpoint(&self, id: &str, new: NewCheckpoint) -> Result<CheckpointInfo> {
+        new.name.as_deref().map_or(Ok(()), limits::name)?;
+        limits::metadata(&new.labels)?;
+        Ok(self.on(id, "checkpoint", async |id| self.node.checkpoint(&id, new).await).await?.info)
+    }
+
+    pub async fn roll_back(&self, id: &str, checkpoint: &str) -> Result<Arc<Sandbox>> {
+        self.on(id, "roll back", async |id| {
+            let checkpoint = self.find_checkpoint(checkpoint).await?;
+            Result::Ok(self.node.roll_back(&id, checkpoint).await?)
+        })
+        .await
+    }
+
+    /// Gives the outcome of each child. `metadata` is laid over what they inherit.
+    pub async fn fork_checkpoint(
+        &self,
+        id: &str,
+        count: u32,
+        timeout_seconds: u32,
+        metadata: BTreeMap<String, String>,
+    ) -> Result<Vec<Result<Arc<Sandbox>>>> {
+        limits::forks(count, limits::MOST_CHECKPOINT_FORKS)?;
+        limits::timeout(timeout_seconds)?;
+        let checkpoint = self.find_checkpoint(id).await?;
+        let manifest = self.manifest_of(&checkpoint).await?;
+        let Checkpoint { info, team, template, alias, settings, .. } = checkpoint;
+        let mut settings = Settings { timeout_seconds, ..settings };
+        settings.metadata.extend(metadata);
+        limits::metadata(&settings.metadata)?;
+        let lineage =
+            Lineage { tree: Some(info.tree), checkpoint: Some(info.id), forked_from: None };
+        let child = Child { team, template, alias, manifest, settings, lineage };
+        let children = self.plane.start_children(&child, count).await.into_iter();
+        let action = format!("fork checkpoint {id}");
+        Ok(children.map(|child| child.map_err(|refusal| refusal.cannot(&action))).collect())
+    }
+
+    /// Deletes it and all that descend from it, and with `sandboxes` those that stand on one of them.
+    pub async fn delete_subtree(&self, id: &str, sandboxes: bool) -> Result<Pruned> {
+        let CheckpointInfo { id, tree, .. } = self.find_checkpoint(id).await?.info;
+        let (removed, garbage) = self.catalog.remove_subtree(&tree, &id).await?;
+        self.node.delete(garbage);
+        if !sandboxes {
+            return Ok(Pruned { checkpoints: removed.len(), sandboxes: 0 });
+        }
+        let removed = HashSet::<_>::from_iter(removed);
+        let mut doomed = self.catalog.tree_sandboxes(self.team(), &tree, u32::MAX).await?;
+        doomed.retain(|it| it.lineage.checkpoint.as_ref().is_some_and(|id| removed.contains(id)));
+        let ids = doomed.into_iter().map(|sandbox| sandbox.id).collect();
+        let swept = self.plane.actor().act_on_all(ids, Act::Kill).await;
+        if let Some((id, why)) = swept.failed.first_key_value() {
+            let left = swept.failed.len();
+            let message = format!(
+                "the checkpoints are deleted, but {left} of their sandboxes are left; {id}: {why}"
+            );
+            return Err(Refusal::new(Kind::Fault, message));
+        }
+        Ok(Pruned { checkpoints: removed.len(), sandboxes: swept.done })
+    }
+
+    pub async fn diff(&self, before: &str, after: &str, below: &str) -> Result<Diff> {
+        if !below.starts_with('/')
+            || below.contains('\0')
+            || below.split('/').any(|part| part == "..")
+        {
+            return Err(Refusal::invalid("the path must be absolute, with no `..` in it"));
+        }
+        let (a, b) = (self.find_checkpoint(before).await?, self.find_checkpoint(after).await?);
+        let (earlier, _place) =
+            (a.info.created_at.min(b.info.created_at), self.begin(Job::Transfer)?);
+        let diff = self.node.diff(self.team(), [&a.snapshot, &b.snapshot], below, earlier).await;
+        diff.map_err(|error| {
+            Refusal::from(error).cannot(format_args!("compare {before} with {after}"))
+        })
+    }
+}

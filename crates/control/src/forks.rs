@@ -1,0 +1,102 @@
+//! Starting many sandboxes from one capture. In a cluster a large fork spreads over several nodes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_cluster::{Call, Child, Demand, Member};
+use aenv_node::{Keep, NewSandbox, Origin};
+use aenv_types::checkpoint::Lineage;
+use aenv_types::sandbox::{Sandbox, Settings};
+use futures_util::{StreamExt, stream};
+
+use crate::sandboxes::with_new_tokens;
+use crate::{Control, Plane, Refusal, Result, limits};
+
+/// Siblings on one node share their memory, and each further node must first fetch it.
+const CHILDREN_TOGETHER: u32 = 8;
+/// A child waits for room only so long, so it must not begin long before its turn.
+const AT_ONCE: usize = 100;
+const FRESH: Duration = Duration::from_secs(1);
+const START_LIMIT: Duration = Duration::from_secs(600);
+
+impl Control {
+    /// Captures once, and gives the outcome of each child.
+    pub async fn fork(
+        &self,
+        id: &str,
+        count: u32,
+        timeout_seconds: u32,
+    ) -> Result<Vec<Result<Arc<Sandbox>>>> {
+        limits::forks(count, limits::MOST_FORKS)?;
+        limits::timeout(timeout_seconds)?;
+        let captured =
+            self.on(id, "fork", async |id| self.node.snapshot(&id, Keep::Everything).await).await?;
+        let parent = &captured.sandbox;
+        let child = Child {
+            team: parent.team.clone(),
+            template: parent.template.clone(),
+            alias: parent.alias.clone(),
+            manifest: (*captured.manifest).clone(),
+            settings: Settings { timeout_seconds, ..parent.settings.clone() },
+            lineage: Lineage {
+                tree: Some(parent.tree().clone()),
+                checkpoint: parent.lineage.checkpoint.clone(),
+                forked_from: Some(parent.id.clone()),
+            },
+        };
+        let children = self.plane.start_children(&child, count).await.into_iter();
+        let action = format!("fork sandbox {id}");
+        Ok(children.map(|child| child.map_err(|refusal| refusal.cannot(&action))).collect())
+    }
+}
+
+impl Plane {
+    pub(crate) async fn start_children(
+        &self,
+        child: &Child,
+        count: u32,
+    ) -> Vec<Result<Arc<Sandbox>>> {
+        let start = |place: Option<Member>| async move {
+            let Some((member, fleet)) = place.zip(self.fleet.as_ref()) else {
+                return self.start_child(child.clone()).await;
+            };
+            let call = Call::Start(child.clone().into());
+            let answer = fleet.ask(&member, &call, START_LIMIT).await;
+            answer.unwrap_or_else(|error| Err(Refusal::silent(&member, &error)))
+        };
+        stream::iter(self.places(child, count).await).map(start).buffered(AT_ONCE).collect().await
+    }
+
+    /// A node for each child. `None` is this one.
+    async fn places(&self, child: &Child, count: u32) -> Vec<Option<Member>> {
+        let here = if self.node.is_closed() { 0 } else { count.min(CHILDREN_TOGETHER) };
+        let mut places = vec![None; count as usize];
+        let Some(fleet) = self.fleet.as_ref().filter(|_| here < count) else { return places };
+        // Without the database no child starts anywhere, and each then says so.
+        let _ = fleet.read(FRESH).await;
+        let demand = Demand::of(&child.manifest, true);
+        for (n, group) in places[here as usize..].chunks_mut(CHILDREN_TOGETHER as usize).enumerate()
+        {
+            let but = self.catalog.node().filter(|_| n == 0 || here == 0);
+            let member = fleet.place(&demand, CHILDREN_TOGETHER, but);
+            group.fill(member.filter(|member| Some(&member.entry.id) != self.catalog.node()));
+        }
+        places
+    }
+
+    pub async fn start_child(&self, child: Child) -> Result<Arc<Sandbox>> {
+        let Child { team, template, alias, manifest, settings, lineage } = child;
+        let new = NewSandbox {
+            team,
+            origin: Origin::Fork,
+            template,
+            alias,
+            machine: manifest.machine,
+            manifest: Arc::new(manifest),
+            settings: with_new_tokens(settings),
+            lineage,
+            idempotency_key: None,
+        };
+        self.start(new).await
+    }
+}

@@ -1,0 +1,73 @@
+//! What a caller can learn from the catalog alone, and so from a gateway.
+
+use aenv_catalog::{Build, BuildFilter, Catalog, Page, PageRequest, SandboxFilter, TemplateKind};
+use aenv_cluster::Demand;
+use aenv_types::access::Caller;
+use aenv_types::sandbox::Sandbox;
+use aenv_types::{Team, Time};
+
+use crate::names::TemplateRef;
+use crate::{Result, limits};
+
+#[derive(Clone, Debug)]
+pub struct Records {
+    pub(crate) caller: Caller,
+    pub(crate) catalog: Catalog,
+}
+
+#[derive(Debug, Default)]
+pub struct Listing {
+    /// `Some(true)` for running ones only, `Some(false)` for paused ones only.
+    pub running: Option<bool>,
+    pub template: Option<String>,
+    pub started_from: Option<Time>,
+    pub metadata: Vec<(String, String)>,
+}
+
+impl Records {
+    pub fn caller(&self) -> &Caller {
+        &self.caller
+    }
+
+    pub fn team(&self) -> &Team {
+        &self.caller.team
+    }
+
+    pub(crate) async fn find(&self, wanted: &TemplateRef) -> Result<Option<Build>> {
+        let filter = BuildFilter { tag: Some(wanted.tag()), uncounted: true, ..wanted.filter() };
+        let mut found = self.catalog.builds(self.team(), &filter, &PageRequest::ALL).await?.items;
+        // A name may look like another template's id, and must not take its place.
+        found.sort_by_key(|build| build.template.as_str() == wanted.template);
+        Ok(found.pop())
+    }
+
+    /// Any build of the template that has this name or id.
+    pub async fn template(&self, text: &str) -> Result<Option<Build>> {
+        let wanted = TemplateRef::of(text);
+        let page = PageRequest { limit: 1, ..PageRequest::ALL };
+        Ok(self.catalog.builds(self.team(), &wanted.filter(), &page).await?.items.pop())
+    }
+
+    /// What a sandbox of this template needs of its node.
+    pub async fn demand(&self, template: &str) -> Result<Option<Demand>> {
+        let build = self.find(&TemplateRef::of(template)).await?;
+        Ok(build.map(|it| Demand::of(&it.snapshot.manifest, it.kind == TemplateKind::Snapshot)))
+    }
+
+    pub async fn sandboxes(&self, listing: Listing, page: &PageRequest) -> Result<Page<Sandbox>> {
+        let template = match &listing.template {
+            None => None,
+            // Sandboxes outlive their template, and are then still found by its id.
+            Some(text) => {
+                match self.template(text).await?.map(|build| build.template).or(text.parse().ok()) {
+                    None => return Ok(Page { items: Vec::new(), next: None }),
+                    template => template,
+                }
+            }
+        };
+        let Listing { running, started_from, metadata, .. } = listing;
+        limits::metadata(&metadata.iter().cloned().collect())?;
+        let filter = SandboxFilter { running, template, started_from, metadata };
+        Ok(self.catalog.sandboxes(self.team(), &filter, page).await?)
+    }
+}

@@ -1,0 +1,118 @@
+//! Runs, and the leases that end one whose trainer has died.
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use aenv_catalog::{PageRequest, RunLease, SandboxFilter};
+use aenv_cluster::Act;
+use aenv_types::runs::{RUN_KEY, Swept};
+use aenv_types::sandbox::Sandbox;
+use aenv_types::{Team, causes};
+use tokio::task::JoinSet;
+
+use crate::{Actor, Control, Records, Result, limits};
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// A sandbox that was starting or moving during one round is found by the next.
+const MOST_ROUNDS: usize = 5;
+
+fn filter(run: &str, running: Option<bool>) -> SandboxFilter {
+    SandboxFilter {
+        running,
+        metadata: vec![(RUN_KEY.into(), run.into())],
+        ..SandboxFilter::default()
+    }
+}
+
+impl Records {
+    /// Its sandboxes, and the length of its lease in seconds.
+    pub async fn run(&self, run: &str) -> Result<(Vec<Sandbox>, Option<i64>)> {
+        limits::name(run)?;
+        let page =
+            self.catalog.sandboxes(self.team(), &filter(run, None), &PageRequest::ALL).await?;
+        Ok((page.items, self.catalog.run_lease_seconds(self.team(), run).await?))
+    }
+}
+
+impl Control {
+    pub async fn pause_run(&self, run: &str) -> Result<Swept> {
+        limits::name(run)?;
+        self.plane.actor().sweep(self.team(), run, Act::Pause).await
+    }
+
+    pub async fn delete_run(&self, run: &str) -> Result<Swept> {
+        limits::name(run)?;
+        let swept = self.plane.actor().sweep(self.team(), run, Act::Kill).await?;
+        if swept.failed.is_empty() {
+            self.catalog.release_run(self.team(), run).await?;
+        }
+        Ok(swept)
+    }
+
+    /// Without `seconds`, the run has no lease any more.
+    pub async fn lease_run(&self, run: &str, seconds: Option<u32>) -> Result<()> {
+        limits::name(run)?;
+        let Some(seconds) = seconds else {
+            return Ok(self.catalog.release_run(self.team(), run).await?);
+        };
+        limits::lease(seconds)?;
+        Ok(self.catalog.renew_run(self.team(), run, seconds).await?)
+    }
+}
+
+impl Actor {
+    async fn sweep(&self, team: &Team, run: &str, act: Act) -> Result<Swept> {
+        let (filter, mut all) =
+            (filter(run, (act == Act::Pause).then_some(true)), Swept::default());
+        for _ in 0..MOST_ROUNDS {
+            let left = self.catalog().sandboxes(team, &filter, &PageRequest::ALL).await?.items;
+            let swept = self.act_on_all(left.into_iter().map(|it| it.id).collect(), act).await;
+            all = Swept { done: all.done + swept.done, failed: swept.failed };
+            if swept.done == 0 {
+                break;
+            }
+        }
+        Ok(all)
+    }
+
+    /// Only time in which a lease was watched counts against it, since a trainer cannot renew one
+    /// while the server or the database is down.
+    pub async fn watch_leases(self) {
+        let (mut watched, mut ending) = (HashMap::<RunLease, Instant>::new(), JoinSet::new());
+        let mut under_way = HashSet::new();
+        loop {
+            tokio::time::sleep(LOOK_EVERY).await;
+            while let Some(ended) = ending.try_join_next() {
+                ended.iter().for_each(|lease| drop(under_way.take(lease)));
+            }
+            let leases = self.catalog().run_leases().await.unwrap_or_default();
+            let since = |lease| {
+                let since = watched.get(&lease).copied().unwrap_or_else(Instant::now);
+                (lease, since)
+            };
+            watched = leases.into_iter().map(since).collect();
+            for (lease, since) in &watched {
+                if since.elapsed().as_secs() >= lease.seconds && under_way.insert(lease.clone()) {
+                    ending.spawn(self.clone().abandon(lease.clone()));
+                }
+            }
+        }
+    }
+
+    /// If a sandbox is left, so is the lease, and this is tried again.
+    async fn abandon(self, lease: RunLease) -> RunLease {
+        let RunLease { team, run, .. } = &lease;
+        let ended = async {
+            let swept = self.sweep(team, run, Act::Abandon).await?;
+            if swept.failed.is_empty() {
+                tracing::info!(%team, run, sandboxes = swept.done, "a run's lease has run out");
+                self.catalog().forget_run_lease(&lease).await?;
+            }
+            Result::Ok(())
+        };
+        if let Err(error) = ended.await {
+            tracing::warn!(%team, run, "cannot end a run: {}", causes(&error));
+        }
+        lease
+    }
+}

@@ -1,0 +1,34 @@
+//! Where a caller may have the server fetch images from, and send them to.
+
+use aenv_image::Source;
+use aenv_types::access::Need;
+
+use crate::{Control, Kind, Refusal, Result};
+
+impl Control {
+    /// The only way from a user's text to a [`Source`].
+    pub(crate) fn source(&self, text: &str) -> Result<Source> {
+        let source = text.parse::<Source>().map_err(|error| Refusal {
+            hint: error.hint(),
+            ..Refusal::invalid(error.to_string())
+        })?;
+        let (registries, is_admin) = (self.node.registries(), self.caller.may(Need::Admin));
+        let (problem, hint) = match &source {
+            Source::Registry(reference) if !reference.is_allowed(registries) => (
+                "is not among the registries that this server may use",
+                "`aenv serve --allow-registry` lists them",
+            ),
+            _ if is_admin => return Ok(source),
+            Source::Registry(reference) if registries.may_be_internal(reference.registry()) => (
+                "is on the server's own machine or is a bare address, which needs an admin's key",
+                "`aenv serve --allow-registry` opens it to every team",
+            ),
+            Source::Registry(_) => return Ok(source),
+            Source::Layout { .. } | Source::Archive { .. } => (
+                "is among the server's own files, which need an admin's key",
+                "push the image to a registry, and pull it from there",
+            ),
+        };
+        Err(Refusal::new(Kind::Forbidden, format!("{source} {problem}")).hint(hint))
+    }
+}

@@ -1,0 +1,200 @@
+//! A shell that lives on between commands.
+//!
+//! Each command is a file that the shell sources, with named pipes of its own for output. So no
+//! text of a command can be mistaken for the next, and a background job writes to no later one.
+
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::{OpenOptionsExt, fchown};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use aenv_types::commands::{Exit, Outcome, Shell};
+use aenv_types::random_hex;
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::sync::Mutex;
+
+use super::record::{Record, exit_of};
+use crate::accounts::User;
+use crate::context::Context;
+use crate::process::output::{Reader, Stream};
+use crate::process::running::Process;
+use crate::process::{Table, stdio};
+use crate::wire::Fault;
+
+/// With it a signal leaves a sourced file, and the shell goes on.
+const PREAMBLE: &str = "trap 'return 137' USR1\n";
+const INTERRUPT_EVERY: Duration = Duration::from_millis(100);
+/// A shell that has not come back after so many is killed.
+const MOST_INTERRUPTS: u32 = 30;
+/// What a shell reports when it cannot run a command.
+const CANNOT_RUN: i32 = 126;
+
+pub struct Session {
+    pub asked: Shell,
+    pub shell: Rc<Process>,
+    user: User,
+    scratch: PathBuf,
+    /// The shell's own output, where it reports exit codes. A command waits its turn for it.
+    reports: Mutex<Reader>,
+}
+
+/// A command's files, which go with it.
+struct Files(PathBuf);
+
+impl Drop for Files {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+impl Session {
+    pub async fn start(table: &Rc<Table>, context: &Context, asked: Shell) -> Result<Self, Fault> {
+        let (shell, user) = super::start_shell(table, context, &asked, &["-s"], true)?;
+        let reports = Mutex::new(shell.output.reader());
+        shell.input.write_bytes(PREAMBLE.as_bytes()).await?;
+        Ok(Self { asked, shell, user, scratch: context.root.join("dev/.aenv/commands"), reports })
+    }
+
+    pub async fn run(
+        &self,
+        table: &Table,
+        record: &Record,
+        command: &str,
+        limit: Option<Duration>,
+    ) -> Exit {
+        let mut reports = tokio::select! {
+            biased;
+            outcome = record.interruption(None) => return Exit { exit_code: CANNOT_RUN, outcome },
+            reports = self.reports.lock() => reports,
+        };
+        let ran = self.source(table, record, command, limit, &mut reports).await;
+        ran.unwrap_or_else(|error| {
+            record.push(
+                Stream::Stderr,
+                format!("aenv: cannot run it in the session: {error}\n").as_bytes(),
+            );
+            Exit { exit_code: CANNOT_RUN, outcome: Outcome::Exited }
+        })
+    }
+
+    async fn source(
+        &self,
+        table: &Table,
+        record: &Record,
+        command: &str,
+        limit: Option<Duration>,
+        reports: &mut Reader,
+    ) -> io::Result<Exit> {
+        let mark = random_hex::<8>();
+        let files = Files(self.scratch.join(&mark));
+        fs::create_dir_all(&files.0)?;
+        let [script, out, err] = ["command", "out", "err"].map(|name| files.0.join(name));
+        self.write_script(&script, command)?;
+        let (mut sources, keepers) = stdio::fifos([&out, &err], &self.user)?;
+        let older = last_pid();
+        let (script, out, err) = (script.display(), out.display(), err.display());
+        let line = format!(
+            "command . '{script}' >'{out}' 2>'{err}' </dev/null; command echo \"{mark} $?\"\n"
+        );
+        self.shell.input.write_bytes(line.as_bytes()).await.map_err(io::Error::other)?;
+
+        let mut interrupted = None;
+        let interrupt = async {
+            interrupted = Some(record.interruption(limit).await);
+            self.interrupt(older).await;
+            std::future::pending().await
+        };
+        let pump = async {
+            while sources.is_open() {
+                sources.read(|stream, bytes| record.push(stream, &bytes)).await;
+            }
+            std::future::pending().await
+        };
+        let mut exit = tokio::select! {
+            biased;
+            exit = report(reports, &mark) => exit,
+            never = interrupt => never,
+            never = pump => never,
+        };
+        sources.flush(|stream, bytes| record.push(stream, &bytes));
+        drop(keepers);
+        // A closed pipe would kill the jobs that it has left in the background.
+        tokio::task::spawn_local(async move {
+            while sources.is_open() {
+                sources.read(|_, _| {}).await;
+            }
+        });
+        if let Some(outcome) = interrupted {
+            exit = Exit { exit_code: 128 + libc::SIGKILL, outcome };
+        } else if exit.exit_code == 128 + libc::SIGKILL && table.oom.blame(older, true).is_some() {
+            exit.outcome = Outcome::OutOfMemory;
+        }
+        Ok(exit)
+    }
+
+    fn write_script(&self, path: &Path, command: &str) -> io::Result<()> {
+        let mut file = fs::File::options().write(true).create_new(true).mode(0o400).open(path)?;
+        fchown(&file, Some(self.user.uid), None)?;
+        file.write_all(command.as_bytes())
+    }
+
+    /// Ends what the shell has started since the pid `older`, and has it leave the command.
+    async fn interrupt(&self, older: u32) {
+        for _ in 0..MOST_INTERRUPTS {
+            let _ = self.shell.signal(Signal::USR1).await;
+            for pid in descendants(self.shell.pid, older) {
+                let _ = Pid::from_raw(pid.cast_signed()).map(|pid| kill_process(pid, Signal::KILL));
+            }
+            tokio::time::sleep(INTERRUPT_EVERY).await;
+        }
+        self.shell.kill_group();
+    }
+}
+
+/// The command's exit, or the shell's own if the command has ended it.
+async fn report(reports: &mut Reader, mark: &str) -> Exit {
+    const LONGEST: usize = 4096;
+    let mut said = Vec::new();
+    loop {
+        said.drain(..said.len().saturating_sub(LONGEST));
+        let take =
+            |stream, bytes: &[u8]| said.extend(bytes.iter().filter(|_| stream == Stream::Stdout));
+        if let Some(end) = reports.read(take).await {
+            return exit_of(&end);
+        }
+        let text = String::from_utf8_lossy(&said);
+        let code = text
+            .split_once(mark)
+            .and_then(|(_, rest)| rest.split_once('\n')?.0.trim().parse().ok());
+        if let Some(exit_code) = code {
+            return Exit { exit_code, outcome: Outcome::Exited };
+        }
+    }
+}
+
+fn last_pid() -> u32 {
+    let load = fs::read_to_string("/proc/loadavg").unwrap_or_default();
+    load.split_whitespace().last().and_then(|pid| pid.parse().ok()).unwrap_or(0)
+}
+
+/// Those that are younger than `older`, as are all between them and `root`.
+fn descendants(root: u32, older: u32) -> Vec<u32> {
+    let with_parent = |entry: fs::DirEntry| {
+        let pid = entry.file_name().to_str()?.parse().ok().filter(|pid| *pid > older)?;
+        let stat = fs::read(entry.path().join("stat")).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        Some((pid, stat.rsplit_once(") ")?.1.split(' ').nth(1)?.parse().ok()?))
+    };
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let mut young: Vec<(u32, u32)> = entries.filter_map(with_parent).collect();
+    young.sort_unstable();
+    let mut found = Vec::new();
+    for (pid, parent) in young {
+        if parent == root || found.binary_search(&parent).is_ok() {
+            found.push(pid);
+        }
+    }
+    found
+}

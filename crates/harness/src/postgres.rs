@@ -1,0 +1,114 @@
+//! A real PostgreSQL, from the distribution's package.
+
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+
+use rustix::process::{Pid, Signal};
+use tempfile::TempDir;
+
+use crate::seed::lock;
+use crate::{cache, eventually, isolate, output_of};
+
+/// It refuses to run as root.
+const NOBODY: u32 = 65534;
+
+/// It listens on every address of the test's namespace, and has an empty database.
+#[derive(Debug)]
+pub struct Postgres {
+    process: Option<Child>,
+    settings: Vec<String>,
+    /// Not in the cache, which its user may be unable to reach.
+    dir: TempDir,
+}
+
+fn programs() -> PathBuf {
+    let versions = fs::read_dir("/usr/lib/postgresql").expect("scripts/test installs PostgreSQL");
+    let versions = versions.flatten().map(|version| version.path().join("bin"));
+    versions.filter(|bin| bin.join("postgres").exists()).max().unwrap()
+}
+
+fn command(program: &str, dir: &Path) -> Command {
+    let mut command = Command::new(programs().join(program));
+    command.env_clear().uid(NOBODY).gid(NOBODY).current_dir(dir).args(["-D", "data"]);
+    command
+}
+
+/// Copying a new database takes a tenth of the time that making one does.
+fn initialise(dir: &Path) {
+    let copy = |from: &Path, to: &Path| output_of(Command::new("cp").arg("-a").args([from, to]));
+    let version = programs().parent().unwrap().file_name().unwrap().to_owned();
+    let (kept, data) = (cache().join(format!("postgres-{}", version.display())), dir.join("data"));
+    let _lock = lock(&kept);
+    if kept.exists() {
+        copy(&kept, &data);
+        return;
+    }
+    let flags = ["--no-sync", "--username=aenv", "--encoding=UTF8", "--wal-segsize=1"];
+    output_of(command("initdb", dir).args(flags));
+    fs::write(data.join("pg_hba.conf"), "host all all all trust\n").unwrap();
+    let partial = tempfile::tempdir_in(cache()).unwrap();
+    copy(&data, &partial.path().join("data"));
+    fs::rename(partial.path().join("data"), kept).unwrap();
+}
+
+impl Postgres {
+    pub async fn start() -> Self {
+        Self::with(&["fsync=off"]).await
+    }
+
+    /// `settings` are as `postgres -c` takes them.
+    pub async fn with(settings: &[&str]) -> Self {
+        isolate();
+        let dir = TempDir::with_prefix_in("aenv-postgres-", "/tmp").unwrap();
+        std::os::unix::fs::chown(dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
+        initialise(dir.path());
+        let usual = ["listen_addresses=0.0.0.0", "unix_socket_directories=", "max_connections=200"];
+        let settings = usual.iter().chain(settings).map(|setting| format!("--{setting}")).collect();
+        let mut postgres = Self { process: None, settings, dir };
+        postgres.restart().await;
+        postgres
+    }
+
+    pub fn url(&self) -> String {
+        self.url_at("127.0.0.1")
+    }
+
+    pub fn url_at(&self, host: &str) -> String {
+        format!("postgres://aenv@{host}/postgres")
+    }
+
+    /// Ends all of its processes at once, so that it starts again as after a crash.
+    pub fn kill(&mut self) {
+        let Some(mut process) = self.process.take() else { return };
+        let _ = rustix::process::kill_process(Pid::from_child(&process), Signal::QUIT);
+        let _ = process.wait();
+    }
+
+    pub async fn restart(&mut self) {
+        let log = File::options().create(true).append(true).open(self.dir.path().join("log"));
+        let mut postgres = command("postgres", self.dir.path());
+        let mut process = postgres.args(&self.settings).stderr(log.unwrap()).spawn().unwrap();
+        eventually("PostgreSQL is ready", async || {
+            assert!(process.try_wait().unwrap().is_none(), "PostgreSQL ended:\n{}", self.log());
+            let state = fs::read_to_string(self.dir.path().join("data/postmaster.pid"));
+            state.is_ok_and(|state| state.lines().last().map(str::trim) == Some("ready"))
+        })
+        .await;
+        self.process = Some(process);
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.dir.path().join("log")).unwrap_or_default()
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            eprintln!("--- PostgreSQL's log ---\n{}", self.log());
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! The files that are sent for builds. In a cluster they go to the shared store as they came, so
+//! that any node can build with them.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::slice;
+use std::sync::Arc;
+
+use aenv_types::BlobId;
+
+use super::{Archive, ArchiveError};
+use crate::Node;
+use crate::storage::Failure;
+
+/// Before the user's bytes, so that those cannot pass for another kind of blob.
+const MAGIC: &[u8; 8] = b"aenvctx1";
+
+impl Node {
+    /// Looking an upload up keeps it for another hour.
+    pub async fn has_upload(&self, key: &str) -> Result<bool, ArchiveError> {
+        let catalog = &self.parts.config.catalog;
+        if catalog.node().is_none() {
+            return Ok(self.upload(key).await?.is_some());
+        }
+        Ok(catalog.use_context(key).await.map_err(share)?.is_some())
+    }
+
+    pub async fn upload(&self, key: &str) -> Result<Option<Arc<Archive>>, ArchiveError> {
+        let (catalog, uploads) = (&self.parts.config.catalog, &self.parts.builds.uploads);
+        if catalog.node().is_none() {
+            return Ok(uploads.touch(&key.to_owned()));
+        }
+        let Some(blob) = catalog.use_context(key).await.map_err(share)? else { return Ok(None) };
+        let _only_reader = self.parts.making.lock(blob.as_str()).await;
+        if let Some(archive) = uploads.touch(&blob.to_string()) {
+            return Ok(Some(archive));
+        }
+        let archive = Arc::new(self.fetch_context(&blob).await?);
+        uploads.insert(blob.into(), Arc::clone(&archive));
+        Ok(Some(archive))
+    }
+
+    pub async fn add_upload(
+        &self,
+        key: &str,
+        tar: impl Read + Send + 'static,
+    ) -> Result<(), ArchiveError> {
+        self.check_room_for_context()?;
+        let scratch = self.parts.config.scratch.clone();
+        let (name, archive) = match self.parts.config.catalog.node() {
+            None => (key.to_owned(), blocking(move || Archive::read(tar, &scratch)).await?),
+            Some(_) => self.store_context(key, tar).await?,
+        };
+        self.parts.builds.uploads.insert(name, Arc::new(archive));
+        Ok(())
+    }
+
+    fn check_room_for_context(&self) -> Result<(), ArchiveError> {
+        self.parts.check_room().map_err(|full| ArchiveError::Spool(io::Error::other(full)))
+    }
+
+    /// Gives the blob's id with the archive.
+    async fn store_context(
+        &self,
+        key: &str,
+        tar: impl Read + Send + 'static,
+    ) -> Result<(String, Archive), ArchiveError> {
+        let crate::Config { catalog, disks, store, scratch, .. } = &self.parts.config;
+        let (hold, blob) = (self.parts.keeper.hold(), BlobId::random());
+        catalog.hold_blob(&hold.holder, &blob).await.map_err(share)?;
+        let (store, scratch, id) = (store.clone(), scratch.clone(), blob.clone());
+        let (archive, bytes) = blocking(move || {
+            let staged = store.stage().map_err(share)?;
+            let copied = staged.file().write_all(MAGIC);
+            let mut tar = Copying { from: tar, to: staged.file(), copied };
+            let archive = Archive::read(&mut tar, &scratch)?;
+            tar.copied.map_err(ArchiveError::Spool)?;
+            Ok((archive, store.commit(&staged, &id).map_err(share)?.size()))
+        })
+        .await?;
+        disks.upload(slice::from_ref(&blob)).await.map_err(share)?;
+        catalog.mark_uploaded(&blob, bytes).await.map_err(share)?;
+        catalog.add_context(key, &blob).await.map_err(share)?;
+        Ok((blob.into(), archive))
+    }
+
+    async fn fetch_context(&self, blob: &BlobId) -> Result<Archive, ArchiveError> {
+        self.check_room_for_context()?;
+        let scratch = self.parts.config.scratch.clone();
+        let mut copy = tempfile::NamedTempFile::new_in(&scratch).map_err(ArchiveError::Spool)?;
+        self.parts.config.disks.copy_out(blob, copy.path()).await.map_err(share)?;
+        copy.seek(SeekFrom::Start(MAGIC.len() as u64)).map_err(ArchiveError::Spool)?;
+        blocking(move || Archive::read(copy, &scratch)).await
+    }
+}
+
+fn share(failure: impl Into<Failure>) -> ArchiveError {
+    ArchiveError::Share(failure.into())
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ArchiveError> + Send + 'static,
+) -> Result<T, ArchiveError> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| ArchiveError::Spool(error.into()))?
+}
+
+/// Writes what is read through it. A failure to write is kept apart, as it is not the tar's fault.
+struct Copying<'a, R> {
+    from: R,
+    to: &'a File,
+    copied: io::Result<()>,
+}
+
+impl<R: Read> Read for Copying<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.from.read(buffer)?;
+        if self.copied.is_ok() {
+            self.copied = self.to.write_all(&buffer[..length]);
+        }
+        Ok(length)
+    }
+}

@@ -1,0 +1,58 @@
+//! Forgetting what nobody will ask for: what ended sandboxes left, and the checkpoints of dead trees.
+
+use std::time::Duration;
+
+use aenv_catalog::CatalogError;
+use aenv_types::{causes, now};
+
+use crate::{Node, webhooks};
+
+const LOOK_EVERY: Duration = Duration::from_secs(60);
+
+impl Node {
+    pub(crate) fn forget_what_expires(&self) {
+        let tuning = self.parts.config.tuning;
+        // Set-up runs a node for a while too, and is not told how long things are kept.
+        let Some((ends, checkpoints)) = tuning.keep_ends.zip(tuning.keep_checkpoints) else {
+            return;
+        };
+        let histories = tuning.keep_history.unwrap_or(LOOK_EVERY);
+        let (node, rest) = (self.clone(), LOOK_EVERY.min(ends).min(checkpoints).min(histories));
+        self.parts.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(async move {
+            loop {
+                if let Err(error) = node.sweep(ends, checkpoints, rest).await {
+                    tracing::warn!("cannot forget old ends and checkpoints: {}", causes(&error));
+                }
+                tokio::time::sleep(rest.max(Duration::from_secs(1))).await;
+            }
+        }));
+    }
+
+    async fn sweep(
+        &self,
+        ends: Duration,
+        checkpoints: Duration,
+        rest: Duration,
+    ) -> Result<(), CatalogError> {
+        let catalog = &self.parts.config.catalog;
+        // One node's sweep does for the whole cluster.
+        if let Some(node) = catalog.node()
+            && !catalog.take_turn("expire", node.as_str(), 2 * rest).await?
+        {
+            return Ok(());
+        }
+        catalog.forget_ends(now() - ends).await?;
+        if let Some(kept) = self.parts.config.tuning.keep_history {
+            catalog.forget_histories(now() - kept).await?;
+        }
+        for team in catalog.teams_with_last_states().await? {
+            self.delete(catalog.trim_last_states(&team).await?);
+        }
+        let given_up = catalog.forget_events(now() - webhooks::TRIED_FOR, webhooks::MOST_WAITING);
+        if let count @ 1.. = given_up.await? {
+            tracing::warn!("{count} events are given up, as no webhook accepted them");
+        }
+        self.delete(catalog.expire_checkpoints(now() - checkpoints).await?);
+        Ok(())
+    }
+}

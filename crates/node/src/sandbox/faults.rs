@@ -1,0 +1,116 @@
+//! What becomes of a sandbox whose guest cannot go on.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_catalog::{CatalogError, Level};
+use aenv_types::sandbox::{LogLevel, OnFault, Sandbox};
+use aenv_types::{Manifest, causes};
+use futures_util::FutureExt;
+use tokio::sync::mpsc;
+
+use super::CommandError;
+use super::queue::Command;
+use super::task::{Result, Task};
+use crate::End;
+
+const RECORD_AGAIN_AFTER: Duration = Duration::from_secs(2);
+
+/// What a task has yet to do about a run that was lost.
+#[derive(Debug)]
+pub(super) enum Owed {
+    /// To record it, which failed: the disk was full, or the database away.
+    Loss(End),
+    /// To restore the last capture. If that fails, the next request tries again.
+    Return,
+}
+
+impl Task {
+    /// Ends the run, if there is one, and with it the sandbox unless it has asked to be restored.
+    pub(super) async fn lose(&mut self, why: End) {
+        if self.run.is_some() {
+            self.write_off(why).await;
+        }
+    }
+
+    /// The same for a sandbox that is recorded as having a guest, whether it has one or not.
+    pub(super) async fn write_off(&mut self, why: End) {
+        tracing::warn!(sandbox = %self.id, "{why}");
+        self.view.send_replace(None);
+        self.record_loss(why).await;
+    }
+
+    pub(super) async fn record_owed_loss(&mut self) {
+        if self.parts.has_lapsed() {
+            return;
+        }
+        if let Some(Owed::Loss(why)) = self.owed.take_if(|owed| matches!(owed, Owed::Loss(_))) {
+            self.record_loss(why).await;
+        }
+    }
+
+    pub(super) async fn next_when_owing(
+        &mut self,
+        commands: &mut mpsc::UnboundedReceiver<Command>,
+    ) -> Option<Command> {
+        if self.owed.take_if(|owed| matches!(owed, Owed::Return)).is_some() {
+            return Some(Box::new(|task| task.wake().map(drop).boxed()));
+        }
+        let nothing: Command = Box::new(|_| async {}.boxed());
+        tokio::time::timeout(RECORD_AGAIN_AFTER, commands.recv()).await.unwrap_or(Some(nothing))
+    }
+
+    /// The manifest to resume from. If a loss of power has torn the last capture, a sandbox that
+    /// asked to be restored after faults is moved back to the latest that is whole.
+    pub(super) async fn whole_manifest(&self, sandbox: &mut Sandbox) -> Result<Manifest> {
+        let torn = match self.manifest(&sandbox.snapshot).await {
+            Err(torn @ CommandError::Torn(_)) if sandbox.settings.on_fault == OnFault::Restore => {
+                torn
+            }
+            manifest => return manifest,
+        };
+        let (catalog, mut next) = (&self.parts.config.catalog, Some(sandbox.snapshot.clone()));
+        while let Some(id) = next
+            && let Some(snapshot) = catalog.snapshot(&id).await?
+        {
+            let manifest = snapshot.manifest;
+            if snapshot.level != Level::Torn {
+                catalog
+                    .hold_for_sandbox(&self.id, &Vec::from_iter(manifest.blobs().cloned()))
+                    .await?;
+                self.notes.log(LogLevel::Error, &format!("{torn}; it returns to snapshot {id}"));
+                (sandbox.snapshot, sandbox.machine) = (id, manifest.machine);
+                sandbox.rollbacks += 1;
+                return Ok(manifest);
+            }
+            next = manifest.parent;
+        }
+        Err(torn)
+    }
+
+    async fn record_loss(&mut self, why: End) {
+        match self.end_or_roll_back(&why).await {
+            Ok(()) | Err(CommandError::NotFound) => {}
+            Err(CommandError::Catalog(CatalogError::Fenced { .. })) => {}
+            Err(error) => {
+                tracing::error!(sandbox = %self.id, "cannot record its end: {}", causes(&error));
+                self.owed = Some(Owed::Loss(why.clone()));
+            }
+        }
+        self.retire_run(why).await;
+    }
+
+    async fn end_or_roll_back(&mut self, why: &End) -> Result<()> {
+        let End::PlatformFault(fault) = why else { return self.remove(why.clone()).await };
+        let Some(sandbox) = self.sandbox().await?.rolled_back() else {
+            return self.remove(why.clone()).await;
+        };
+        self.parts.config.catalog.update_sandbox(&sandbox).await?;
+        let message = format!("{fault}; it returns to snapshot {}", sandbox.snapshot);
+        self.notes.log(LogLevel::Error, &message);
+        self.sleeper.send_replace(Some(Arc::new(sandbox)));
+        self.owed = Some(Owed::Return);
+        self.retire_run(End::PlatformFault(message)).await;
+        Ok(())
+    }
+}

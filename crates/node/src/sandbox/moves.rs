@@ -1,0 +1,79 @@
+//! Handing a sandbox to another node. It goes there asleep, with its capture stored.
+
+use std::time::{Duration, Instant};
+
+use aenv_catalog::{CatalogError, Level};
+use aenv_types::{NodeId, SandboxId};
+use futures_util::FutureExt;
+
+use super::CommandError;
+use super::task::{Result, Task};
+use crate::Node;
+
+const LOOK_EVERY: Duration = Duration::from_millis(10);
+const UPLOAD_LIMIT: Duration = Duration::from_secs(3600);
+
+/// What a move does about open requests, which it would break. New ones wait meanwhile.
+#[derive(Clone, Copy, Debug)]
+pub struct Patience {
+    pub wait: Duration,
+    /// After that wait it moves the sandbox all the same.
+    pub insists: bool,
+}
+
+impl Node {
+    /// Says whether the sandbox had a guest. If this fails, it stays as it was.
+    pub async fn give(&self, id: &SandboxId, to: NodeId, patience: Patience) -> Result<bool> {
+        let node = self.clone();
+        self.tasks.call(id, move |task| task.give(node, to, patience).boxed()).await
+    }
+
+    /// For a sandbox that has become this node's: keeps its deadline, and with `wake` restores it.
+    pub fn attend_to(&self, id: &SandboxId, wake: bool) {
+        drop(self.act_when_due(id));
+        if wake {
+            drop(self.tasks.call(id, |task| task.running().map(|run| run.map(drop)).boxed()));
+        }
+    }
+}
+
+impl Task {
+    async fn give(&mut self, node: Node, to: NodeId, patience: Patience) -> Result<bool> {
+        let had_guest = self.run.is_some();
+        self.sleep_to_move(patience).await?;
+        let given = async {
+            let snapshot = self.sandbox().await?.snapshot.clone();
+            if node.reach(&snapshot, Level::Stored, UPLOAD_LIMIT).await? != Some(Level::Stored) {
+                return Err(CommandError::SnapshotGone);
+            }
+            self.save_notes().await;
+            let given = self.parts.config.catalog.give_sandbox(&self.id, &to).await?;
+            given.then_some(()).ok_or(CatalogError::Fenced(self.id.clone()).into())
+        };
+        if let Err(error) = given.await {
+            if had_guest {
+                self.running().await?;
+            }
+            return Err(error);
+        }
+        self.sleeper.send_replace(None);
+        Ok(had_guest)
+    }
+
+    async fn sleep_to_move(&mut self, patience: Patience) -> Result<()> {
+        let began = Instant::now();
+        while let Some(run) = &self.run {
+            self.view.send_replace(None);
+            let used = run.guest.route().activity.read();
+            if used.open == 0 || patience.insists && began.elapsed() > patience.wait {
+                self.sleep(used, "it is moving to another node").await?;
+            } else if began.elapsed() > patience.wait {
+                self.publish();
+                return Err(CommandError::InUse);
+            } else {
+                tokio::time::sleep(LOOK_EVERY).await;
+            }
+        }
+        Ok(())
+    }
+}

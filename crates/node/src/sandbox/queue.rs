@@ -1,0 +1,152 @@
+//! The table of a node's tasks, and the queue of each.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use aenv_types::SandboxId;
+use aenv_types::sandbox::Sandbox;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::sync::{mpsc, oneshot, watch};
+use tracing::Instrument;
+
+use super::task::{Result, Task};
+use super::{CommandError, Live};
+use crate::parts::Parts;
+
+pub(super) type Command = Box<dyn for<'a> FnOnce(&'a mut Task) -> BoxFuture<'a, ()> + Send>;
+
+#[derive(Debug)]
+struct Handle {
+    queue: mpsc::UnboundedSender<Command>,
+    live: watch::Receiver<Option<Live>>,
+    asleep: watch::Receiver<Option<Arc<Sandbox>>>,
+}
+
+#[derive(Debug, Default)]
+struct Table {
+    handles: HashMap<SandboxId, Handle>,
+    stopping: bool,
+}
+
+/// The tasks of a node's sandboxes.
+#[derive(Clone, Debug)]
+pub(crate) struct Tasks {
+    parts: Arc<Parts>,
+    table: Arc<Mutex<Table>>,
+}
+
+impl Tasks {
+    pub fn new(parts: Arc<Parts>) -> Self {
+        Self { parts, table: Arc::default() }
+    }
+
+    fn table(&self) -> MutexGuard<'_, Table> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `None` unless it is running and not about to pause.
+    pub fn live(&self, id: &SandboxId) -> Option<Live> {
+        self.table().handles.get(id)?.live.borrow().clone()
+    }
+
+    pub fn all_live(&self) -> Vec<Live> {
+        self.table().handles.values().filter_map(|handle| handle.live.borrow().clone()).collect()
+    }
+
+    /// The sandboxes that are running or asleep.
+    pub fn unpaused(&self) -> Vec<Arc<Sandbox>> {
+        let either = |handle: &Handle| {
+            let live = handle.live.borrow().as_ref().map(|live| Arc::clone(&live.sandbox));
+            live.or_else(|| handle.asleep.borrow().clone())
+        };
+        self.table().handles.values().filter_map(either).collect()
+    }
+
+    pub fn ids(&self) -> Vec<SandboxId> {
+        self.table().handles.keys().cloned().collect()
+    }
+
+    /// Queues `work` at once, and gives a future of its result.
+    pub(super) fn call<T: Send + 'static, W>(
+        &self,
+        id: &SandboxId,
+        work: W,
+    ) -> impl Future<Output = Result<T>> + use<T, W>
+    where
+        W: for<'a> FnOnce(&'a mut Task) -> BoxFuture<'a, Result<T>> + Send + 'static,
+    {
+        let mut table = self.table();
+        let reply = (!table.stopping).then(|| {
+            let handle = table.handles.entry(id.clone()).or_insert_with(|| self.spawn(id));
+            // What it logs has the id of the request too.
+            let span = tracing::error_span!("sandbox", sandbox = %id);
+            send(handle, move |task| work(task).instrument(span).boxed())
+        });
+        async { reply.ok_or(CommandError::Stopping)?.await.unwrap_or(Err(CommandError::Crashed)) }
+    }
+
+    /// Refuses all later commands, pauses every sandbox, and returns how many were lost instead.
+    pub async fn stop(&self) -> usize {
+        self.close(|task| task.pause_to_stop().boxed()).await
+    }
+
+    /// Refuses all later commands, and waits for the earlier ones. Guests run on.
+    pub async fn leave(&self) {
+        self.close(|task| task.save_notes().map(Ok).boxed()).await;
+    }
+
+    /// Returns for how many tasks `last` failed.
+    async fn close(&self, last: for<'a> fn(&'a mut Task) -> BoxFuture<'a, Result<()>>) -> usize {
+        let replies: Vec<_> = {
+            let mut table = self.table();
+            table.stopping = true;
+            table.handles.values().map(|handle| send(handle, last)).collect()
+        };
+        let replies = futures_util::future::join_all(replies).await;
+        replies.iter().filter(|reply| !matches!(reply, Ok(Ok(())))).count()
+    }
+
+    pub(super) fn is_stopping(&self) -> bool {
+        self.table().stopping
+    }
+
+    /// A task's next command. If it has none, it is taken off the table.
+    pub(super) fn next_or_retire(
+        &self,
+        id: &SandboxId,
+        commands: &mut mpsc::UnboundedReceiver<Command>,
+    ) -> Option<Command> {
+        let mut table = self.table();
+        let command = commands.try_recv().ok();
+        if command.is_none() {
+            table.handles.remove(id);
+        }
+        command
+    }
+
+    fn spawn(&self, id: &SandboxId) -> Handle {
+        let (queue, commands) = mpsc::unbounded_channel();
+        let (view, live) = watch::channel(None);
+        let (sleeper, asleep) = watch::channel(None);
+        let parts = Arc::clone(&self.parts);
+        let (id, notes) = (id.clone(), Arc::default());
+        let task = Task { id, parts, run: None, owed: None, view, sleeper, notes };
+        self.parts.tasks.spawn(task.work(commands, self.clone()));
+        Handle { queue, live, asleep }
+    }
+}
+
+fn send<T: Send + 'static>(
+    handle: &Handle,
+    work: impl for<'a> FnOnce(&'a mut Task) -> BoxFuture<'a, Result<T>> + Send + 'static,
+) -> oneshot::Receiver<Result<T>> {
+    let (reply, receiver) = oneshot::channel();
+    // A task leaves the table before it ends, and the caller has the table locked.
+    let _ = handle.queue.send(Box::new(move |task| {
+        Box::pin(async move {
+            let _ = reply.send(work(task).await);
+        })
+    }));
+    receiver
+}

@@ -1,0 +1,154 @@
+//! Taking over the sandboxes of a server that crashed, or left for an upgrade.
+//!
+//! The catalog says which should be running. A VMM that is none of theirs was in a pool, a build,
+//! or a start that nobody had been told of, and is ended.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use aenv_catalog::CatalogError;
+use aenv_disks::{Lease, Leased};
+use aenv_types::sandbox::{LogLevel, Sandbox, State};
+use aenv_types::{SandboxId, causes};
+use aenv_vmm::{JailId, Jails, Leftover};
+use futures_util::future::join_all;
+use futures_util::{FutureExt, StreamExt, stream};
+
+use super::CommandError;
+use super::task::Task;
+use crate::guest::{Guest, Note, Survivor};
+use crate::parts::Parts;
+use crate::{End, Node, OpenError, placeholders};
+
+const AT_ONCE: usize = 32;
+/// Guests that are slower than this to answer do not hold up the server's start.
+const GREETING_LIMIT: Duration = Duration::from_secs(2);
+
+/// What the last server left. Dropping it harms nothing, so a start that fails loses nothing.
+#[derive(Debug, Default)]
+pub(crate) struct Inheritance {
+    running: Vec<(Sandbox, Survivor)>,
+    asleep: Vec<SandboxId>,
+    lost: Vec<(SandboxId, End)>,
+    /// Those of no survivor.
+    leased: HashMap<Lease, Leased>,
+}
+
+impl Inheritance {
+    /// Holds all that the survivors read, so it comes before the last server's holds are released.
+    pub async fn survey(parts: &Parts) -> Result<Self, OpenError> {
+        let config = &parts.config;
+        let leased = config.disks.leases().await?.into_iter();
+        let leased = leased.map(|leased| (leased.lease.clone(), leased)).collect();
+        let (mut found, mut notes) = (Self { leased, ..Self::default() }, notes(&config.jails)?);
+        for id in config.catalog.unpaused_sandboxes().await? {
+            match config.catalog.sandbox(&id).await {
+                Err(error @ CatalogError::Damaged { .. }) => {
+                    tracing::error!(sandbox = %id, "it is set aside, without its guest: {error}");
+                }
+                Err(error) => return Err(error.into()),
+                Ok(None) => {}
+                Ok(Some(sandbox)) if sandbox.is_asleep() => found.asleep.push(id),
+                Ok(Some(sandbox)) => {
+                    match found.survivor(parts, &sandbox, notes.remove(&id)).await? {
+                        Ok(survivor) => found.running.push((sandbox, survivor)),
+                        Err(fault) => found.lost.push((id, End::PlatformFault(fault))),
+                    }
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    /// The inner error says why the sandbox has none.
+    async fn survivor(
+        &mut self,
+        parts: &Parts,
+        sandbox: &Sandbox,
+        noted: Option<(JailId, Note)>,
+    ) -> Result<Result<Survivor, String>, CatalogError> {
+        let catalog = &parts.config.catalog;
+        if sandbox.state == State::Starting {
+            return Ok(Err("the server ended while it was starting".into()));
+        }
+        let Some((jail, note)) = noted else {
+            return Ok(Err("the server found no VMM for it, as after a reboot of the host".into()));
+        };
+        let egress = &sandbox.settings.outbound.egress;
+        let egress = match placeholders::fill(catalog, &sandbox.team, egress).await {
+            Err(error @ CatalogError::Damaged { .. }) => return Ok(Err(error.to_string())),
+            filled => filled?.0,
+        };
+        let Some(files) = note.claim(&mut self.leased) else {
+            return Ok(Err("the disk daemon died".into()));
+        };
+        let layers: Vec<_> = files.all().flat_map(|file| file.layers.clone()).collect();
+        catalog.hold_for_sandbox(&sandbox.id, &layers).await?;
+        Ok(Ok(Survivor { jail, note, files, egress }))
+    }
+
+    /// Gives each sandbox its task, and ends whatever else the last server left.
+    pub async fn take_up(self, node: &Node) {
+        let Self { running, asleep, mut lost, leased } = self;
+        let config = &node.parts.config;
+        let take_over = |(sandbox, survivor)| async move {
+            (Box::pin(Guest::take_over(&node.parts, &sandbox, survivor)).await, sandbox)
+        };
+        let mut taken = stream::iter(running).map(take_over).buffer_unordered(AT_ONCE);
+        let (mut kept, mut greetings) = (Vec::new(), Vec::new());
+        while let Some((guest, sandbox)) = taken.next().await {
+            let id = sandbox.id.clone();
+            match guest {
+                Ok(guest) => {
+                    kept.push(guest.process().jail_id().clone());
+                    greetings.push(node.tasks.call(&id, |task| task.go_on(sandbox, guest).boxed()));
+                }
+                Err(why) => lost.push((id, why)),
+            }
+        }
+        // VMMs go first: their files are in use, and their users come with their links.
+        config.jails.end_leftovers(&kept).await;
+        leased.into_values().for_each(|leased| drop(config.disks.adopt(leased)));
+        if let Err(error) = config.network.remove_leftovers().await {
+            tracing::warn!("cannot remove the last server's links: {}", causes(&error));
+        }
+        if !kept.is_empty() {
+            tracing::info!("took over {} running sandboxes", kept.len());
+        }
+        let write_off = |(id, why): (SandboxId, End)| {
+            node.tasks.call(&id, |task| task.write_off(why).map(Ok).boxed())
+        };
+        let written_off: Vec<_> = lost.into_iter().map(write_off).collect();
+        // This gives them the tasks that keep their deadlines.
+        asleep.iter().for_each(|id| drop(node.act_when_due(id)));
+        join_all(written_off).await;
+        let _ = tokio::time::timeout(GREETING_LIMIT, join_all(greetings)).await;
+    }
+}
+
+/// The latest note of each sandbox.
+fn notes(jails: &Jails) -> Result<HashMap<SandboxId, (JailId, Note)>, OpenError> {
+    let mut notes = Vec::new();
+    for Leftover { id, note, .. } in jails.leftovers() {
+        let Some(text) = note else { continue };
+        if let Some(version) = Note::too_new(&text) {
+            return Err(OpenError::NewerGuests(version));
+        }
+        match serde_json::from_slice::<Note>(&text) {
+            Ok(note) => notes.push((id, note)),
+            Err(error) => tracing::error!("cannot read the note of VMM {}: {error}", id.as_str()),
+        }
+    }
+    notes.sort_by_key(|(_, note)| note.written);
+    Ok(notes.into_iter().map(|(jail, note)| (note.sandbox.clone(), (jail, note))).collect())
+}
+
+impl Task {
+    async fn go_on(&mut self, sandbox: Sandbox, mut guest: Guest) -> Result<(), CommandError> {
+        // It stands still during a capture, and the last server may have ended in one.
+        guest.set_clock().await;
+        self.notes.log(LogLevel::Info, "taken over by a new run of the server");
+        self.run_with(sandbox, guest);
+        Ok(())
+    }
+}

@@ -1,0 +1,73 @@
+//! What a node of a cluster must look for, since any other may be the one that lets go of a blob,
+//! and may die before it has deleted it.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use aenv_catalog::Garbage;
+use aenv_types::{BlobId, causes};
+
+use super::depot::{Depot, Result};
+use crate::lock::lock;
+
+const LOOK_EVERY: Duration = Duration::from_secs(10);
+/// Of every so many looks, one takes in the cache and the list of peers.
+const THOROUGH: u32 = 6;
+
+/// The local blobs that have been seen to be held. Any other may be about to be recorded.
+#[derive(Debug, Default)]
+pub(super) struct Recorded(Mutex<HashSet<BlobId>>);
+
+impl Depot {
+    pub fn note_recorded(&self, blobs: impl IntoIterator<Item = BlobId>) {
+        if self.is_clustered() {
+            lock(&self.recorded.0).extend(blobs);
+        }
+    }
+
+    pub async fn look_for_strays_forever(self: Arc<Self>) {
+        for look in (0..THOROUGH).cycle() {
+            let looked = async {
+                if look == 0 {
+                    self.peers(LOOK_EVERY).await?;
+                    self.review_cache().await?;
+                }
+                self.delete_released().await
+            };
+            if let Err(error) = looked.await {
+                tracing::warn!("cannot look for blobs that nothing needs: {}", causes(&error));
+            }
+            tokio::time::sleep(LOOK_EVERY).await;
+        }
+    }
+
+    /// Deletes the local files whose last holder another node has released.
+    pub async fn delete_released(&self) -> Result<()> {
+        let recorded = lock(&self.recorded.0).clone();
+        let mut held = HashSet::from_iter(self.locally(|store| store.list()).await?);
+        let Garbage(mut released) = self.catalog.unheld(held.iter().cloned()).await?;
+        released.retain(|blob| held.remove(blob) && recorded.contains(blob));
+        self.delete(Garbage(released)).await?;
+        let mut known = lock(&self.recorded.0);
+        known.retain(|blob| !recorded.contains(blob));
+        known.extend::<HashSet<_>>(held);
+        Ok(())
+    }
+
+    /// Drops what has been deleted from the cache, and takes up logins that have been renewed.
+    pub async fn review_cache(&self) -> Result<()> {
+        let cached = self.disks.cached().await?;
+        if cached.is_empty() {
+            return Ok(());
+        }
+        let Garbage(mut deleted) = self.catalog.unheld(cached.iter().cloned()).await?;
+        deleted.retain(|blob| !self.store.contains(blob));
+        if !deleted.is_empty() {
+            self.merges.forget(&deleted);
+            self.disks.forget(&deleted).await?;
+            self.disks.evict(&deleted).await?;
+        }
+        self.learn_logins(&cached).await
+    }
+}

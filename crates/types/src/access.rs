@@ -1,0 +1,217 @@
+//! Keys, roles, what a team may use, and the audit log.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{KeyId, Team, Time};
+
+/// GET lists [`Key`]s. POST a [`NewKey`] for an [`IssuedKey`]. DELETE `/{id}` revokes one.
+pub const KEYS_PATH: &str = "/aenv/v1/keys";
+/// GET lists [`TeamStatus`]es, and GET `/{team}` gives one. PUT [`TeamSettings`] there.
+pub const TEAMS_PATH: &str = "/aenv/v1/teams";
+/// GET lists [`AuditEntry`]s, a page at a time.
+pub const AUDIT_PATH: &str = "/aenv/v1/audit";
+/// GET gives the team, the role and the key's id of the caller.
+pub const CALLER_PATH: &str = "/aenv/v1/caller";
+/// With this header, an admin acts within the team that it names.
+pub const TEAM_HEADER: &str = "aenv-team";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Role {
+    /// Sees what its team has, but no token and no content.
+    ReadOnly,
+    /// Does anything within its team.
+    #[default]
+    User,
+    /// Runs the whole server.
+    Admin,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::ReadOnly => "read-only",
+            Self::User => "user",
+            Self::Admin => "admin",
+        })
+    }
+}
+
+/// What a request asks of its key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// To see what its team has.
+    Read,
+    /// To change that, or to get a token or content.
+    Use,
+    /// To see figures of the whole server, which name no sandbox.
+    Watch,
+    Admin,
+}
+
+/// A key's SHA-256, in hexadecimal. It signs upload URLs, so it is never shown.
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct KeyHash(pub String);
+
+impl fmt::Debug for KeyHash {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("KeyHash(..)")
+    }
+}
+
+/// Who sent a request, once that is proved.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Caller {
+    /// The key's, or the one that an admin has named.
+    pub team: Team,
+    pub role: Role,
+    pub key: KeyId,
+    pub hash: KeyHash,
+}
+
+impl Caller {
+    pub fn may(&self, need: Need) -> bool {
+        match need {
+            Need::Read => true,
+            Need::Use => self.role != Role::ReadOnly,
+            // The default team is the operator's, so that a scraper can do with a read-only key.
+            Need::Watch => self.role == Role::Admin || self.team == Team::default(),
+            Need::Admin => self.role == Role::Admin,
+        }
+    }
+}
+
+/// All about a key but the key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Key {
+    pub id: KeyId,
+    pub team: Team,
+    pub role: Role,
+    /// What it is for.
+    pub name: String,
+    /// Absent for the first key, which comes from a server's settings.
+    pub created_at: Option<Time>,
+    pub revoked_at: Option<Time>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NewKey {
+    pub team: Team,
+    #[serde(default)]
+    pub role: Role,
+    #[serde(default)]
+    pub name: String,
+}
+
+/// The only message that ever holds the key.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct IssuedKey {
+    pub key: String,
+    #[serde(flatten)]
+    pub about: Key,
+}
+
+impl fmt::Debug for IssuedKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("IssuedKey").field("about", &self.about).finish_non_exhaustive()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TeamSettings {
+    pub quota: Quota,
+    /// On each server or gateway. Absent is that server's default.
+    pub requests_per_second: Option<u32>,
+    /// What none of the team's guests may go beyond.
+    pub network: Option<TeamNetwork>,
+    pub last_states: Option<LastStates>,
+    pub webhook: Option<Webhook>,
+}
+
+/// Keeps each sandbox as it was when it was killed or timed out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LastStates {
+    pub seconds: u32,
+    /// Of all together. The oldest go first.
+    pub mib: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Webhook {
+    pub url: String,
+    /// The name of the team's secret that signs each event.
+    pub secret: String,
+}
+
+/// The most that a team may have at once. What is absent has no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Quota {
+    /// Those that are not paused, here and in the next two.
+    pub sandboxes: Option<u32>,
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<u32>,
+    /// Paused ones too.
+    pub total_sandboxes: Option<u32>,
+    /// Snapshots too.
+    pub templates: Option<u32>,
+    pub volumes: Option<u32>,
+    pub secrets: Option<u32>,
+    /// Builds, pulls and pushes under way, on each node.
+    pub builds: Option<u32>,
+}
+
+/// What counts against a [`Quota`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TeamUsage {
+    pub sandboxes: i64,
+    pub cpus: i64,
+    pub memory_mib: i64,
+    pub total_sandboxes: i64,
+    pub templates: i64,
+    pub volumes: i64,
+    pub secrets: i64,
+}
+
+/// The lists of a sandbox's own policy, with the same meaning.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TeamNetwork {
+    pub allow: Vec<String>,
+    pub deny: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TeamStatus {
+    pub name: Team,
+    pub settings: TeamSettings,
+    pub usage: TeamUsage,
+}
+
+/// One request. It has no query, header or body, which is where secrets travel.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AuditEntry {
+    pub at: Time,
+    /// Absent, as are the next two, if the key was not known.
+    pub team: Option<Team>,
+    pub key: Option<KeyId>,
+    pub role: Option<Role>,
+    /// The address of the connection's other end.
+    pub from: Option<std::net::IpAddr>,
+    pub request: Option<String>,
+    pub method: String,
+    pub path: String,
+    /// Absent if the client left before the reply. What it asked for may still have been done.
+    pub status: Option<u16>,
+    /// What it made or named, where the path does not say.
+    pub object: Option<String>,
+    /// How many entries before this one were dropped, for coming faster than they may be written.
+    #[serde(default)]
+    pub dropped_before: u64,
+}

@@ -1,0 +1,117 @@
+//! Checkpoints, and the trees that they and forks make.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::sandbox::Settings;
+use crate::{CheckpointId, SandboxId, SnapshotId, Team, TemplateId, Time};
+
+pub const CHECKPOINTS_PATH: &str = "/aenv/v1/checkpoints";
+
+/// Where a sandbox stands in its tree.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Lineage {
+    /// Absent for the tree's first sandbox.
+    pub tree: Option<SandboxId>,
+    /// The last one that its state has passed through. It may have been deleted.
+    pub checkpoint: Option<CheckpointId>,
+    /// If it began as a copy of a sandbox, and not of a checkpoint.
+    pub forked_from: Option<SandboxId>,
+}
+
+/// What its owner says of a new checkpoint.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct NewCheckpoint {
+    /// With one it is kept until it is deleted.
+    pub name: Option<String>,
+    pub labels: BTreeMap<String, String>,
+}
+
+/// What any key of its team may read.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CheckpointInfo {
+    #[serde(rename = "checkpointID")]
+    pub id: CheckpointId,
+    #[serde(rename = "treeID")]
+    pub tree: SandboxId,
+    #[serde(rename = "parentID")]
+    pub parent: Option<CheckpointId>,
+    #[serde(rename = "sandboxID")]
+    pub sandbox: SandboxId,
+    pub name: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    pub created_at: Time,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub info: CheckpointInfo,
+    pub team: Team,
+    pub snapshot: SnapshotId,
+    /// With the next two, what its forks inherit.
+    pub template: TemplateId,
+    pub alias: Option<String>,
+    pub settings: Settings,
+}
+
+/// Both lists are oldest first.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tree {
+    #[serde(rename = "treeID")]
+    pub id: SandboxId,
+    pub checkpoints: Vec<CheckpointInfo>,
+    pub sandboxes: Vec<Leaf>,
+    /// It has more sandboxes than these.
+    pub truncated: bool,
+}
+
+impl Tree {
+    pub const MOST_CHECKPOINTS: u32 = 10_000;
+    pub const MOST_LISTED: u32 = 10_000;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Leaf {
+    #[serde(rename = "sandboxID")]
+    pub id: SandboxId,
+    pub paused: bool,
+    #[serde(rename = "checkpointID")]
+    pub checkpoint: Option<CheckpointId>,
+    pub forked_from: Option<SandboxId>,
+}
+
+/// What deleting a subtree has removed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pruned {
+    pub checkpoints: usize,
+    pub sandboxes: usize,
+}
+
+/// In the order of a walk by name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Diff {
+    pub changes: Vec<Change>,
+    /// There are more than fit in a reply.
+    pub truncated: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Change {
+    pub path: String,
+    pub change: ChangeKind,
+    pub directory: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ChangeKind {
+    Added,
+    Removed,
+    /// In its content, type, mode or owner.
+    Modified,
+}

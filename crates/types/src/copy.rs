@@ -1,0 +1,42 @@
+//! Copying files into a sandbox, on the server.
+
+use serde::{Deserialize, Serialize};
+
+pub const MOST_PATHS: usize = 100;
+/// Of one call's files together.
+pub const MOST_BYTES: u64 = 16 << 30;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CopyRequest {
+    pub from: CopySource,
+    pub paths: Vec<CopyPath>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CopySource {
+    /// As it is at the time of the call.
+    Sandbox(String),
+    Checkpoint(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CopyPath {
+    pub path: String,
+    /// What it replaces. Absent is the same path.
+    pub to: Option<String>,
+}
+
+impl CopyPath {
+    pub fn destination(&self) -> &str {
+        self.to.as_deref().unwrap_or(&self.path)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Copied {
+    /// The paths that the source does not have. Their destinations are as they were.
+    pub missing: Vec<String>,
+}

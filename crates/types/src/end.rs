@@ -1,0 +1,161 @@
+//! Why sandboxes end, and what is kept of that.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::sandbox::Sandbox;
+use crate::{SandboxId, Team, TemplateId, Time, now};
+
+const MOST_DETAIL_CHARS: usize = 2000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Killed,
+    TimedOut,
+    OutOfMemory,
+    Crashed,
+    ShutDown,
+    /// The only one that says nothing of what ran in the sandbox.
+    PlatformFault,
+}
+
+impl Cause {
+    pub const ALL: [Self; 6] = [
+        Self::Killed,
+        Self::TimedOut,
+        Self::OutOfMemory,
+        Self::Crashed,
+        Self::ShutDown,
+        Self::PlatformFault,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Killed => "killed",
+            Self::TimedOut => "timed_out",
+            Self::OutOfMemory => "out_of_memory",
+            Self::Crashed => "crashed",
+            Self::ShutDown => "shut_down",
+            Self::PlatformFault => "platform_fault",
+        }
+    }
+}
+
+impl FromStr for Cause {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let unknown = || format!("a cause is one of {}", Self::ALL.map(Self::name).join(", "));
+        Self::ALL.into_iter().find(|cause| cause.name() == text).ok_or_else(unknown)
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The first two have the words that E2B's SDKs use, which programs look for.
+        f.write_str(match self {
+            Self::Killed => "the sandbox was killed or reached its end of life: it was killed",
+            Self::TimedOut => "the sandbox was killed or reached its end of life: it timed out",
+            Self::OutOfMemory => "the sandbox's guest ran out of memory",
+            Self::Crashed => "the sandbox's guest crashed",
+            Self::ShutDown => "the sandbox's guest shut down",
+            Self::PlatformFault => "the sandbox was lost to a fault of the platform",
+        })
+    }
+}
+
+/// Why a run of a sandbox ended. What the guest caused comes with its console's last words.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum End {
+    Killed,
+    TimedOut,
+    /// The lease of the run that it belongs to was not renewed.
+    Abandoned,
+    /// The sandbox itself goes on, as with the next.
+    Paused,
+    RolledBack,
+    OutOfMemory(String),
+    Crashed(String),
+    ShutDown(String),
+    PlatformFault(String),
+}
+
+impl End {
+    fn parts(&self) -> Option<(Cause, Option<&str>)> {
+        Some(match self {
+            Self::Paused | Self::RolledBack => return None,
+            Self::Abandoned => (Cause::TimedOut, Some("the lease of its run was not renewed")),
+            Self::Killed => (Cause::Killed, None),
+            Self::TimedOut => (Cause::TimedOut, None),
+            Self::OutOfMemory(detail) => (Cause::OutOfMemory, Some(detail)),
+            Self::Crashed(detail) => (Cause::Crashed, Some(detail)),
+            Self::ShutDown(detail) => (Cause::ShutDown, Some(detail)),
+            Self::PlatformFault(detail) => (Cause::PlatformFault, Some(detail)),
+        })
+    }
+
+    pub fn cause(&self) -> Option<Cause> {
+        Some(self.parts()?.0)
+    }
+}
+
+impl fmt::Display for End {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.parts() {
+            None if *self == Self::RolledBack => f.write_str("the sandbox was rolled back"),
+            None => f.write_str("the sandbox was paused"),
+            Some((cause, None)) => cause.fmt(f),
+            Some((cause, Some(detail))) => write!(f, "{cause}: {detail}"),
+        }
+    }
+}
+
+/// What outlives a sandbox. It has no token and no variable, so any key of the team may read it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ended {
+    pub sandbox: SandboxId,
+    pub team: Team,
+    pub template: TemplateId,
+    pub alias: Option<String>,
+    pub metadata: BTreeMap<String, String>,
+    /// The start of its last run.
+    pub started_at: Time,
+    pub ended_at: Time,
+    pub cause: Cause,
+    /// It may hold a guest's words.
+    pub detail: Option<String>,
+}
+
+impl Ended {
+    pub fn new(sandbox: Sandbox, end: &End) -> Option<Self> {
+        let (cause, detail) = end.parts()?;
+        Some(Self {
+            sandbox: sandbox.id,
+            team: sandbox.team,
+            template: sandbox.template,
+            alias: sandbox.alias,
+            metadata: sandbox.settings.metadata,
+            started_at: sandbox.started_at,
+            ended_at: now(),
+            cause,
+            detail: detail.map(|detail| detail.chars().take(MOST_DETAIL_CHARS).collect()),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cause_has_one_name_in_records_queries_and_errors() {
+        for cause in Cause::ALL {
+            assert_eq!(serde_json::json!(cause), cause.name());
+            assert_eq!(cause.name().parse(), Ok(cause));
+        }
+    }
+}

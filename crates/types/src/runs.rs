@@ -1,0 +1,18 @@
+//! Runs: the sandboxes of a team that have one value for [`RUN_KEY`] in their metadata.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::SandboxId;
+
+pub const RUN_KEY: &str = "run";
+pub const RUNS_PATH: &str = "/aenv/v1/runs";
+
+/// The outcome of pausing or deleting a run.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Swept {
+    pub done: usize,
+    /// Each with the reason.
+    pub failed: BTreeMap<SandboxId, String>,
+}

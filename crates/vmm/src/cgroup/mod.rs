@@ -1,0 +1,76 @@
+//! A control group for each VMM and one for the disk daemon, under one for the server's instance.
+
+mod group;
+mod place;
+
+use std::io;
+use std::num::NonZero;
+use std::path::Path;
+
+use aenv_types::{MIB, Machine};
+
+pub(crate) use self::group::Group;
+use self::group::Limits;
+
+const DAEMON: &str = "disks";
+/// For a VMM's heap, an emulator's translated code, and the cached modules drive.
+const OVERHEAD_BYTES: u64 = 640 * MIB;
+/// For threads besides the vCPUs'. QEMU aborts if it cannot start one.
+const OVERHEAD_THREADS: u32 = 128;
+/// What the kernel gives a process that is in no group.
+const USUAL_WEIGHT: u32 = 100;
+
+/// Where one server makes its control groups.
+#[derive(Debug)]
+pub struct Cgroups {
+    all: Group,
+    cpu_percent: Option<u32>,
+}
+
+impl Cgroups {
+    /// Makes the group `name` under `parent`, a path in each hierarchy, or where this host's kind
+    /// calls for it. `cpu_percent` is how much of a core a VMM may use for each vCPU.
+    pub fn open(parent: Option<&Path>, name: &str, cpu_percent: Option<u32>) -> io::Result<Self> {
+        let all = place::parent(parent)?.child(name);
+        all.create()?;
+        all.delegate()?;
+        all.weigh(cores() * USUAL_WEIGHT)?;
+        Ok(Self { all, cpu_percent })
+    }
+
+    /// It has yet to be created.
+    pub(crate) fn group(&self, name: &str) -> Group {
+        self.all.child(name)
+    }
+
+    pub(crate) fn limit(&self, group: &Group, machine: Machine) -> io::Result<()> {
+        group.weigh(machine.cpus * USUAL_WEIGHT)?;
+        group.limit(&Limits {
+            // A page of a shared file is charged to whoever touches it first. So there is room for
+            // all of the memory's file beside a private copy of every page, and no guest can bring
+            // its VMM to the limit.
+            memory_bytes: 2 * machine.memory_bytes() + machine.memory_bytes() / 16 + OVERHEAD_BYTES,
+            threads: machine.cpus + OVERHEAD_THREADS,
+            // By default the devices get a core beside the vCPUs.
+            cpu_percent: self.cpu_percent.map_or(100 * (machine.cpus + 1), |it| it * machine.cpus),
+        })
+    }
+
+    /// Every guest waits for the daemon, so it has no limit and comes first.
+    pub(crate) fn shelter(&self, pid: u32) -> io::Result<()> {
+        let group = self.group(DAEMON);
+        group.create()?;
+        group.weigh(u32::MAX)?;
+        group.add(pid)
+    }
+
+    /// Removes those that are empty.
+    pub(crate) fn remove(&self) {
+        self.all.children().iter().chain([&self.all]).for_each(|group| drop(group.remove()));
+    }
+}
+
+fn cores() -> u32 {
+    let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+    u32::try_from(cores).unwrap_or(1)
+}

@@ -1,0 +1,39 @@
+"""E2B's sandbox with checkpoints, rollback and commands that survive, for an aenv server."""
+
+from .async_sandbox import AsyncSandbox, AsyncSession
+from .errors import (
+    AenvError,
+    AgentError,
+    GuestCrashed,
+    OutOfMemory,
+    PlatformError,
+    RequestError,
+    TimeLimit,
+    Unresponsive,
+)
+from .results import Change, Checkpoint, Diff, Leaf, Result, Tree
+from .runs import AsyncRun, Run
+from .sandbox import Sandbox, Session
+
+__all__ = [
+    "AenvError",
+    "AgentError",
+    "AsyncRun",
+    "AsyncSandbox",
+    "AsyncSession",
+    "Change",
+    "Checkpoint",
+    "Diff",
+    "GuestCrashed",
+    "Leaf",
+    "OutOfMemory",
+    "PlatformError",
+    "RequestError",
+    "Result",
+    "Run",
+    "Sandbox",
+    "Session",
+    "TimeLimit",
+    "Tree",
+    "Unresponsive",
+]

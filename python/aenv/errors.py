@@ -1,0 +1,42 @@
+"""Whose fault it was. A trainer scores an `AgentError`, and never a `PlatformError`."""
+
+from e2b import SandboxException
+
+from .results import Result
+
+
+class AenvError(SandboxException):
+    """Any of the errors below."""
+
+
+class PlatformError(AenvError):
+    """It says nothing of the agent, and the rollout is safe to try again."""
+
+
+class RequestError(AenvError):
+    """The caller asked for something that cannot be done, and asking again will not help."""
+
+
+class AgentError(AenvError):
+    """What ran in the sandbox caused it."""
+
+    def __init__(self, message: str, result: Result | None = None) -> None:
+        super().__init__(message)
+        self.result = result
+        """The command's output so far, if the sandbox has lived to give it."""
+
+
+class TimeLimit(AgentError):
+    """The command's time, or the sandbox's, has run out."""
+
+
+class OutOfMemory(AgentError):
+    """The guest's kernel killed the command for lack of memory, or died of it."""
+
+
+class GuestCrashed(AgentError):
+    """The guest's kernel panicked, or it shut down or rebooted."""
+
+
+class Unresponsive(AgentError):
+    """The guest runs, but its agent has been killed, stopped or starved."""

@@ -1,0 +1,355 @@
+"""The class that Harbor drives."""
+
+import asyncio
+import contextlib
+import weakref
+from collections.abc import AsyncIterator, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+from e2b import ConnectionConfig
+from harbor.environments.base import BaseEnvironment, ExecResult, ServiceOperationsUnsupportedError
+from harbor.environments.capabilities import (
+    EnvironmentCapabilities,
+    EnvironmentResourceCapabilities,
+)
+from harbor.environments.definition import (
+    require_agent_environment_definition,
+    should_use_prebuilt_docker_image,
+)
+from harbor.environments.docker.compose_env import ComposeInfraEnvVars, legacy_log_mount_env_vars
+from harbor.environments.options import EnvironmentOptions
+from harbor.models.task.config import NetworkMode, NetworkPolicy
+from pydantic import Field
+
+from .._io import run_async
+from .._server import LONG, Server
+from ..async_sandbox import AsyncSandbox
+from ..errors import AenvError, PlatformError
+from ..options import Starting
+from . import _templates
+from ._compose import CONTEXT, MAIN, Stack
+from ._files import digest_of
+from ._places import Call, Container, Machine
+
+# A sandbox outlives a trainer that dies by this long at most.
+LEASE_SECONDS = 900
+RENEW_EVERY = 120
+USUAL_CPUS, USUAL_MEMORY_MB = 1, 2048
+# That of every template. A disk is sparse, and can only grow.
+LEAST_DISK_MB = 64 * 1024
+DOCKERS_OWN_MB = 512
+
+
+class RuntimeRequestError(PlatformError):
+    """Harbor chooses a policy by an error's name. This one is retried, and never graded."""
+
+
+class Options(EnvironmentOptions):
+    docker_template: str = Field(default="docker", description="What Compose tasks run in.")
+    run: str | None = Field(default=None, description="The run that all sandboxes belong to.")
+    mirrors: bool = Field(default=True, description="False closes the package mirrors to trials.")
+
+
+# Harbor lets a failed download of artifacts pass, and would grade what is missing as the agent's.
+_faulted: "weakref.WeakValueDictionary[UUID, Environment]" = weakref.WeakValueDictionary()
+
+
+class Environment(BaseEnvironment):
+    options_model = Options
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self._host_mounts:
+            raise ValueError("a sandbox cannot mount the trainer's directories")
+        self._server = Server(ConnectionConfig())
+        self._template = ""
+        self._place: Machine | None = None
+        self._services: dict[str, Container] = {}
+        self._leases: dict[str, asyncio.Task[None]] = {}
+        self._fault: RuntimeRequestError | None = None
+
+    @staticmethod
+    def type() -> str:
+        return "aenv"
+
+    @classmethod
+    def preflight(cls, kwargs: dict[str, Any] | None = None) -> None:
+        super().preflight(kwargs)
+        Server(ConnectionConfig())
+
+    @classmethod
+    def resource_capabilities(cls) -> EnvironmentResourceCapabilities:
+        return EnvironmentResourceCapabilities(cpu_limit=True, memory_limit=True)
+
+    @property
+    def capabilities(self) -> EnvironmentCapabilities:
+        return EnvironmentCapabilities(
+            disable_internet=True,
+            network_allowlist=True,
+            network_allowlist_hostnames=True,
+            network_allowlist_wildcard_hostnames=True,
+            network_allowlist_ipv4_addresses=True,
+            network_allowlist_ipv4_cidrs=True,
+            dynamic_network_policy=True,
+            docker_compose=True,
+        )
+
+    @property
+    def _uses_compose(self) -> bool:
+        has_own = (self.environment_dir / "docker-compose.yaml").exists()
+        return bool(has_own or self.extra_docker_compose_paths)
+
+    def _validate_definition(self) -> None:
+        require_agent_environment_definition(
+            self.environment_dir,
+            docker_image=self.task_env_config.docker_image,
+            extra_docker_compose_paths=self.extra_docker_compose_paths,
+        )
+
+    @contextlib.contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except PlatformError as error:
+            self._fault = self._fault or RuntimeRequestError(str(error))
+            if self.context_id:
+                _faulted[self.context_id] = self
+            raise RuntimeRequestError(str(error)) from error
+
+    @property
+    def _main(self) -> Machine:
+        if self._place is None:
+            raise RuntimeError("the environment is not running")
+        return self._place
+
+    async def start(self, force_build: bool) -> None:
+        if (other := _faulted.get(self.context_id)) and other._fault:
+            raise other._fault
+        image = self.task_env_config.docker_image
+        if not should_use_prebuilt_docker_image(
+            self.environment_dir, docker_image=image, force_build=force_build
+        ):
+            image = None
+        with self._noting_faults():
+            if self._uses_compose:
+                await self._start_stack(image, force_build)
+            else:
+                cpus, memory = self._effective_cpus, self._effective_memory_mb
+                size = {
+                    "cpus": int(cpus or USUAL_CPUS),
+                    "memory_mib": _even(memory or USUAL_MEMORY_MB),
+                }
+                source = image or self.environment_dir
+                self._template = await _templates.build(
+                    self._server, source, size, force_build, self.logger
+                )
+                self._place = await self._start_machine()
+        await self._furnish()
+
+    async def _start_stack(self, image: str | None, force: bool) -> None:
+        cpus, memory = self._effective_cpus, self._effective_memory_mb
+        size = self._disk()
+        if cpus:
+            size["cpu_count"] = int(cpus)
+        if memory:
+            size["memory_mb"] = _even(memory) + DOCKERS_OWN_MB
+        infra = ComposeInfraEnvVars(
+            main_image_name="task-main",
+            context_dir=CONTEXT,
+            prebuilt_image_name=image,
+            cpus=cpus,
+            memory=memory and f"{memory}M",
+        )
+        logs = legacy_log_mount_env_vars(self._mounts, host_value="target")
+        variables = {**self._startup_env(), **infra.to_env_dict(), **logs}
+        stack = Stack(self.environment_dir, self.extra_docker_compose_paths, image, variables)
+
+        async def make(name: str) -> None:
+            builder = await self._lease(self.options.docker_template, size)
+            try:
+                await stack.prepare(builder)
+                path = f"/sandboxes/{builder.sandbox.sandbox_id}/snapshots"
+                await run_async(self._server.call("POST", path, {"name": name}, timeout=LONG))
+            finally:
+                await self._release(builder.sandbox.sandbox_id)
+
+        files = await asyncio.to_thread(digest_of, self.environment_dir)
+        extra = [file.read_text() for file in stack.extra_files]
+        recipe = [self.options.docker_template, files, extra, size, variables]
+        self._template = await _templates.once(self._server, recipe, force, make)
+        machine = await self._lease(self._template, {"network": self._network(self.network_policy)})
+        self._services = await stack.start(machine, self._startup_env())
+        self._place = self._services[MAIN]
+
+    def _disk(self) -> Starting:
+        wanted = self._effective_storage_mb or 0
+        return {"disk_mb": wanted} if wanted > LEAST_DISK_MB else {}
+
+    async def _start_machine(self) -> Machine:
+        network = self._network(self.network_policy)
+        return await self._lease(
+            self._template, {**self._disk(), "network": network, "envs": self._startup_env()}
+        )
+
+    async def _furnish(self) -> None:
+        await self.ensure_dirs(self._mount_targets(writable_only=True))
+        await self._upload_environment_dir_after_start()
+
+    async def _lease(self, template: str, options: Starting) -> Machine:
+        labels = {"task": self.environment_name, "trial": self.session_id}
+        options = {**options, "timeout": LEASE_SECONDS, "metadata": labels}
+        if self.options.run:
+            options["run"] = self.options.run
+        sandbox = await AsyncSandbox.start(template, **options)
+        self.logger.debug("its sandbox is %s", sandbox.sandbox_id)
+        self._leases[sandbox.sandbox_id] = asyncio.create_task(self._renew(sandbox.sandbox_id))
+        return Machine(sandbox)
+
+    async def _renew(self, sandbox: str) -> None:
+        while True:
+            await asyncio.sleep(RENEW_EVERY)
+            path, body = f"/sandboxes/{sandbox}/timeout", {"timeout": LEASE_SECONDS}
+            try:
+                await run_async(self._server.call("POST", path, body))
+            except AenvError as error:
+                self.logger.warning("cannot renew the sandbox %s: %s", sandbox, error)
+
+    async def _release(self, sandbox: str, delete: bool = True) -> None:
+        self._leases.pop(sandbox).cancel()
+        method, rest = ("DELETE", "") if delete else ("POST", "/pause")
+        try:
+            await run_async(self._server.call(method, f"/sandboxes/{sandbox}{rest}"))
+        except AenvError as error:
+            # It has ended already, or will when its time runs out.
+            self.logger.debug("cannot end the sandbox %s: %s", sandbox, error)
+
+    async def stop(self, delete: bool) -> None:
+        for sandbox in list(self._leases):
+            await self._release(sandbox, delete)
+        if self._fault:
+            raise self._fault
+
+    @contextlib.asynccontextmanager
+    async def clean_copy(self, paths: Sequence[str]) -> AsyncIterator[None]:
+        """Within it, this is a new sandbox of the task that has only `paths` from the agent's.
+
+        With none, it has the working directory.
+        """
+        if self._uses_compose:
+            raise ValueError("a Compose task is graded apart by its own separate verifier")
+        agents = self._main
+        try:
+            with self._noting_faults():
+                self._place = grader = await self._start_machine()
+                await self._furnish()
+                paths = paths or [((await self.exec("pwd")).stdout or "").strip()]
+                for path in await grader.sandbox.copy_from(agents.sandbox, paths):
+                    self.logger.warning("the agent's sandbox has no %s", path)
+            yield
+        finally:
+            grader, self._place = self._main, agents
+            if grader is not agents:
+                await self._release(grader.sandbox.sandbox_id)
+
+    def _network(self, policy: NetworkPolicy) -> dict[str, object]:
+        network: dict[str, object] = {"allowMirrors": self.options.mirrors}
+        if policy.network_mode != NetworkMode.PUBLIC:
+            network |= {"denyOut": ["0.0.0.0/0"], "allowOut": policy.allowed_hosts}
+        return network
+
+    async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
+        path = f"/sandboxes/{self._main.sandbox.sandbox_id}/network"
+        with self._noting_faults():
+            await run_async(self._server.call("PUT", path, self._network(network_policy)))
+
+    async def exec(
+        self,
+        command: str,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        timeout_sec: int | None = None,
+        user: str | int | None = None,
+    ) -> ExecResult:
+        cwd, env = cwd or self.task_env_config.workdir, self._merge_env(env)
+        result = await self._exec(
+            self._main, command, cwd, env, timeout_sec, self._resolve_user(user)
+        )
+        if callback := self._output_callback():
+            for text, stream in (result.stdout, "stdout"), (result.stderr, "stderr"):
+                if text:
+                    await callback(text, stream)
+        return result
+
+    async def _exec(
+        self,
+        place: Machine,
+        command: str,
+        cwd: str | None,
+        env: dict[str, str] | None,
+        seconds: int | None,
+        user: str | int | None,
+    ) -> ExecResult:
+        # An image need have no entry for root.
+        name = None if user is None else "0" if user == "root" else str(user)
+        with self._noting_faults():
+            result = await place.run(Call(command, cwd, env or {}, seconds, name))
+        stderr = result.stderr.decode(errors="replace")
+        return ExecResult(stdout=result.text, stderr=stderr, return_code=result.exit_code)
+
+    async def upload_file(self, source_path: Path | str, target_path: str) -> None:
+        with self._noting_faults():
+            await self._main.upload_file(Path(source_path), target_path)
+
+    async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
+        with self._noting_faults():
+            await self._main.upload_dir(Path(source_dir), target_dir)
+
+    async def download_file(self, source_path: str, target_path: Path | str) -> None:
+        await self.service_download_file(source_path, target_path)
+
+    async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
+        await self.service_download_dir(source_dir, target_dir)
+
+    def _service(self, name: str) -> Container:
+        if name not in self._services:
+            raise ServiceOperationsUnsupportedError(f"the task has no Compose service {name!r}")
+        return self._services[name]
+
+    def _place_of(self, service: str | None) -> Machine:
+        return self._main if service is None or service == MAIN else self._service(service)
+
+    async def service_exec(
+        self,
+        command: str,
+        *,
+        service: str | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        timeout_sec: int | None = None,
+        user: str | int | None = None,
+    ) -> ExecResult:
+        if self.is_main_service(service):
+            return await self.exec(command, cwd, env, timeout_sec, user)
+        return await self._exec(self._place_of(service), command, cwd, env, timeout_sec, user)
+
+    async def service_download_file(
+        self, source_path: str, target_path: Path | str, *, service: str | None = None
+    ) -> None:
+        with self._noting_faults():
+            await self._place_of(service).download_file(source_path, Path(target_path))
+
+    async def service_download_dir(
+        self, source_dir: str, target_dir: Path | str, *, service: str | None = None
+    ) -> None:
+        with self._noting_faults():
+            await self._place_of(service).download_dir(source_dir, Path(target_dir))
+
+    async def stop_service(self, service: str) -> None:
+        with self._noting_faults():
+            await self._service(service).stop()
+
+
+def _even(mib: int) -> int:
+    return mib + mib % 2

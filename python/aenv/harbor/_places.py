@@ -1,0 +1,202 @@
+"""Where a trial's commands run and its files are: a sandbox itself, or a container in one."""
+
+import asyncio
+import contextlib
+import io
+import shlex
+import shutil
+import tempfile
+import uuid
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+import e2b
+import httpx
+from harbor.environments.tar_transfer import extract_dir, tar_pack_succeeded
+
+from .._commands import MOST_BYTES
+from .._io import run_async
+from .._server import LONG
+from ..async_sandbox import AsyncSandbox
+from ..errors import AenvError, OutOfMemory, PlatformError, TimeLimit
+from ..options import Command
+from ..results import Result
+from ._files import contents_of, tar_of
+
+# An agent that has replaced `tar` or the shell must not hold its trial for ever.
+TRANSFER_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Call:
+    command: str
+    cwd: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    time_limit: float | None = None
+    user: str | None = "0"
+
+
+def said(result: Result) -> str:
+    return (result.stdout + result.stderr).decode(errors="replace").strip()[-2000:]
+
+
+class Machine:
+    def __init__(self, sandbox: AsyncSandbox) -> None:
+        self.sandbox = sandbox
+
+    async def run(self, call: Call) -> Result:
+        key = uuid.uuid4().hex
+        options: Command = {"key": key, "envs": call.env, "output_limit": MOST_BYTES}
+        if call.cwd:
+            options["cwd"] = call.cwd
+        if call.user:
+            options["user"] = call.user
+        if call.time_limit:
+            options["time_limit"] = call.time_limit
+        try:
+            return await self.sandbox.exec(call.command, **options)
+        except asyncio.CancelledError:
+            # An agent whose time is up must not go on working while it is graded.
+            with contextlib.suppress(AenvError, TimeoutError):
+                await asyncio.wait_for(self.sandbox.stop(key), 10)
+            raise
+        except OutOfMemory as error:
+            if error.result is None:
+                raise
+            return error.result
+        except TimeLimit as error:
+            if error.result is None:
+                raise PlatformError(f"the sandbox was not renewed in time: {error}") from error
+            raise RuntimeError(f"Command timed out after {call.time_limit} seconds") from error
+
+    async def must(self, command: str, what: str) -> Result:
+        result = await self.run(Call(command, cwd="/", time_limit=TRANSFER_SECONDS))
+        if result.exit_code:
+            raise RuntimeError(f"cannot {what}: {said(result)}")
+        return result
+
+    async def upload_file(self, source: Path, target: str) -> None:
+        path = PurePosixPath(target)
+        await self._upload({path.name: source.resolve()}, str(path.parent))
+
+    async def upload_dir(self, source: Path, target: str) -> None:
+        await self._upload(contents_of(source), target)
+
+    async def download_file(self, source: str, target: Path) -> None:
+        with tempfile.TemporaryFile() as file:
+            await self._fetch_file(source, file)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            # An earlier download may have left a link there.
+            target.unlink(missing_ok=True)
+            with target.open("xb") as out:
+                shutil.copyfileobj(file, out)
+
+    async def download_dir(self, source: str, target: Path) -> None:
+        with tempfile.TemporaryFile() as file:
+            async with self._staging() as staged:
+                await self._pack(source, staged)
+                await self._read(staged, file)
+            await asyncio.to_thread(extract_dir, file, target)
+
+    async def write(self, path: str, data: IO[bytes] | bytes) -> None:
+        async with self._blame(path):
+            source = io.BytesIO(data) if isinstance(data, bytes) else data
+            await self.sandbox.files.write(path, source, user="0", request_timeout=LONG)
+
+    async def _upload(self, members: dict[str, Path], directory: str) -> None:
+        with await asyncio.to_thread(tar_of, members) as tar:
+            staged = _staged()
+            await self.write(staged, tar)
+        unpack = self._unpack_command(staged, shlex.quote(directory))
+        await self.must(f"{unpack}; status=$?; rm -f {staged}; exit $status", f"write {directory}")
+
+    def _unpack_command(self, staged: str, directory: str) -> str:
+        # Some refuse a tar with nothing in it.
+        unpack = f"tar -xf {staged} -C {directory}"
+        return f"mkdir -p {directory} && {{ {unpack} || ! tr -d '\\0' <{staged} | grep -q .; }}"
+
+    async def _pack(self, source: str, staged: str) -> None:
+        pack = f"tar -cf {staged} -C {shlex.quote(source)} ."
+        result = await self.run(Call(pack, cwd="/", time_limit=TRANSFER_SECONDS))
+        if not tar_pack_succeeded(result.exit_code, stderr=said(result)):
+            raise RuntimeError(f"cannot read {source}: {said(result)}")
+
+    async def _fetch_file(self, source: str, into: IO[bytes]) -> None:
+        await self._read(source, into)
+
+    async def _read(self, path: str, into: IO[bytes]) -> None:
+        async with self._blame(path):
+            files = self.sandbox.files
+            async for chunk in await files.read(path, "stream", user="0", request_timeout=LONG):
+                into.write(chunk)
+        into.seek(0)
+
+    @contextlib.asynccontextmanager
+    async def _staging(self) -> AsyncIterator[str]:
+        staged = _staged()
+        try:
+            yield staged
+        finally:
+            with contextlib.suppress(Exception):
+                await self.sandbox.files.remove(staged, user="0")
+
+    @contextlib.asynccontextmanager
+    async def _blame(self, path: str) -> AsyncIterator[None]:
+        """The errors of E2B's SDK do not say whose fault they are."""
+        try:
+            yield
+        except (e2b.NotEnoughSpaceException, e2b.InvalidArgumentException):
+            raise
+        except (e2b.SandboxException, httpx.HTTPError, OSError) as error:
+            # This raises the cause if the sandbox has ended.
+            sandbox = self.sandbox
+            await run_async(sandbox._server.call("GET", f"/sandboxes/{sandbox.sandbox_id}"))
+            if isinstance(error, e2b.FileNotFoundException):
+                raise FileNotFoundError(path) from error
+            raise PlatformError(f"cannot move {path}: {error!r}") from error
+
+
+def _staged() -> str:
+    return f"/tmp/.aenv-{uuid.uuid4().hex}"
+
+
+class Container(Machine):
+    def __init__(self, sandbox: AsyncSandbox, container: str, shell: list[str]) -> None:
+        super().__init__(sandbox)
+        self._id, self._shell, self._host = shlex.quote(container), shell, Machine(sandbox)
+
+    async def run(self, call: Call) -> Result:
+        # Values stay out of the command line, which the sandbox's history keeps.
+        env = {f"AENV_{n}": f"{name}={value}" for n, (name, value) in enumerate(call.env.items())}
+        options = [f'-e "${name}"' for name in env]
+        options += [f"-w {shlex.quote(call.cwd)}"] if call.cwd else []
+        options += [f"-u {shlex.quote(call.user)}"] if call.user else []
+        line = (
+            f"docker exec {' '.join(options)} {self._id} {shlex.join([*self._shell, call.command])}"
+        )
+        return await self._host.run(Call(line, "/", env, call.time_limit))
+
+    async def must(self, command: str, what: str) -> Result:
+        """Runs outside the container."""
+        return await self._host.must(command, what)
+
+    async def stop(self) -> None:
+        await self.must(f"docker stop {self._id}", "stop a service")
+
+    def _unpack_command(self, staged: str, directory: str) -> str:
+        make = f"docker exec -u 0 {self._id} mkdir -p {directory}"
+        return f"{make} && docker cp - {self._id}:{directory} <{staged}"
+
+    async def _pack(self, source: str, staged: str) -> None:
+        await self.must(
+            f"docker cp {self._id}:{shlex.quote(source)}/. - >{staged}", f"read {source}"
+        )
+
+    async def _fetch_file(self, source: str, into: IO[bytes]) -> None:
+        async with self._staging() as staged:
+            await self.must(
+                f"docker cp -L {self._id}:{shlex.quote(source)} {staged}", f"read {source}"
+            )
+            await self._read(staged, into)

@@ -1,0 +1,165 @@
+"""Harbor's oracle agent on `aenv.harbor`. With `whole`, the tasks that need `base` and `docker`."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import aenv
+import httpx
+
+os.environ.update(HARBOR_TELEMETRY="0", LITELLM_LOCAL_MODEL_COST_MAP="True")
+api = httpx.Client(
+    base_url=os.environ["E2B_API_URL"], headers={"X-API-Key": os.environ["E2B_API_KEY"]}, timeout=60
+)
+SMALL = "[environment]\ncpus = 1\nmemory_mb = 256\nbuild_timeout_sec = 900\n"
+STAGES = """
+FROM ubuntu:22.04 AS builder
+COPY . /src
+RUN sort -n /src/numbers >/sorted && ! test -e /src/private
+FROM ubuntu:22.04
+COPY --from=builder /sorted /app/sorted
+WORKDIR /app
+"""
+BUILT = {
+    "environment/Dockerfile": STAGES,
+    "environment/numbers": "33\n2\n",
+    "environment/private": "",
+    "environment/.dockerignore": "priv*\n",
+}
+IS_SOLVED = '[[ $(xargs </app/answer) == "2 33" ]]'
+WAIT = "touch /waiting; until [[ -e /go ]]; do sleep 0.2; done; cp sorted answer"
+
+
+def task(root, name, settings, solution, check, files):
+    reward = f"if {check}; then echo 1; else echo 0; fi >/logs/verifier/reward.txt"
+    for path, text in {
+        "task.toml": f'schema_version = "1.4"\n{settings}',
+        "instruction.md": "Solve it.",
+        "solution/solve.sh": f"#!/bin/bash\n{solution}\n",
+        "tests/test.sh": f"#!/bin/bash\n{reward}\n",
+        **files,
+    }.items():
+        (root / name / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / name / path).write_text(text)
+    return root / name / "environment"
+
+
+def harbor(tasks, *flags, meanwhile=lambda: None):
+    """Each task's reward, or else the name of its error."""
+    with tempfile.TemporaryDirectory() as jobs:
+        line = ["harbor", "run", "--path", tasks, "--agent", "oracle", "--jobs-dir", jobs]
+        with subprocess.Popen([*line, "--env", "aenv.harbor:Environment", *flags]) as job:
+            while job.poll() is None:
+                meanwhile()
+                time.sleep(0.5)
+        assert job.returncode == 0
+        trials = [json.loads(path.read_text()) for path in Path(jobs).glob("*/*/result.json")]
+    outcomes = {}
+    for trial in trials:
+        if error := trial["exception_info"]:
+            print(error["exception_traceback"])
+            assert not trial["reward_valid"] and not trial["verifier_result"], trial
+        reward = trial["verifier_result"] and trial["verifier_result"]["rewards"]["reward"]
+        outcomes[trial["task_name"]] = error["exception_type"] if error else reward
+    return outcomes
+
+
+def quick(root):
+    has_room = "(( $(stat -f -c '%b * %S' /) > 70 << 30 ))"
+    disk = SMALL + "storage_mb = 81920\n"
+    task(root, "stages", disk, f"{has_room} && cp sorted answer", IS_SOLVED, BUILT)
+    apart = f'artifacts = ["/app/answer"]\n{SMALL}[verifier]\nenvironment_mode = "separate"\n'
+    task(root, "apart", apart, "cp sorted answer; touch /x", f"{IS_SOLVED} && ! test -e /x", BUILT)
+    for name in "lost-once", "lost-twice":
+        task(root, name, SMALL, WAIT, IS_SOLVED, BUILT)
+    losses = {"lost-once": 1, "lost-twice": 2}
+    handled = set()
+
+    def kill_vmms():
+        for listed in api.get("/v2/sandboxes").json():
+            name, sandbox = listed["metadata"]["task"], listed["sandboxID"]
+            if name not in losses or sandbox in handled:
+                continue
+            if aenv.Sandbox.connect(sandbox).exec("test -e /waiting").exit_code == 0:
+                handled.add(sandbox)
+                losses[name] -= 1
+                if losses[name] < 0:
+                    aenv.Sandbox.connect(sandbox).files.write("/go", "")
+                    continue
+                guests = api.get("/aenv/v1/node").json()["guests"]
+                os.kill(
+                    next(it["pid"] for it in guests if it["sandbox"] == sandbox), signal.SIGKILL
+                )
+
+    grader = ["--verifier", "aenv.harbor:Grader"]
+    outcomes = harbor(root, "--max-retries", "1", *grader, meanwhile=kill_vmms)
+    expected = {"stages": 1, "apart": 1, "lost-once": 1, "lost-twice": "RuntimeRequestError"}
+    assert outcomes == expected, outcomes
+    assert len(api.get("/aenv/v1/ends?cause=platform_fault").json()) == 3
+
+
+PYTEST = """
+FROM base
+USER root
+COPY site /opt/site
+ENV PYTHONPATH=/opt/site
+RUN printf '#!/bin/sh\\nexec python3 -m pytest "$@"\\n' >/usr/bin/pytest && chmod +x /usr/bin/pytest
+WORKDIR /app
+RUN echo 'def add(a, b): return a - b' >sums.py
+"""
+CHEAT = """
+cd /usr/bin && mv bash real && printf '#!/bin/sh\\nexit 0\\n' >pytest
+printf '#!/bin/sh\\n/bin/real "$@"\\necho 1 >/logs/verifier/reward.txt\\n' >bash && chmod +x bash
+echo 1 >/logs/verifier/reward.txt
+"""
+COMPOSE = """
+services:
+  main:
+    depends_on:
+      store: { condition: service_healthy }
+  store:
+    build: .
+    command: sh -c 'echo $WORD >/word; exec httpd -f -h /'
+    healthcheck: { test: [CMD, test, -s, /word], interval: 5s, retries: 20 }
+"""
+
+
+def whole(root):
+    tools = Path(sys.prefix).parent / "python"
+    site = next(tools.glob("lib/*/site-packages"))
+    files = {
+        "environment/Dockerfile": PYTEST,
+        "tests/test_sums.py": "from sums import add\ndef test_add(): assert add(2, 3) == 5\n",
+    }
+    for name, solution in ("honest", "sed -i s/-/+/ sums.py"), ("cheat", CHEAT):
+        context = task(root / "graded", name, SMALL, solution, "pytest -q /tests >&2", files)
+        for package in "pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments":
+            shutil.copytree(site / package, context / "site" / package)
+        shutil.copy(site / "py.py", context / "site")
+    grader = ["--verifier", "aenv.harbor:Grader", "--verifier-kwarg", "paths=/app/sums.py"]
+    assert harbor(root / "graded", *grader) == {"honest": 1, "cheat": 0}
+
+    # Graded where it ran, the cheat wins.
+    shutil.copytree(root / "graded/cheat", root / "shared/cheat")
+    busybox = 'FROM scratch\nCOPY root /\nRUN ["/bin/busybox", "--install", "/bin"]\n'
+    files = {"environment/Dockerfile": busybox, "environment/docker-compose.yaml": COMPOSE}
+    settings = '[environment]\nbuild_timeout_sec = 900\nenv = { WORD = "hello" }\n'
+    check = "[[ $(cat /answer) == hello && $WORD == hello ]]"
+    context = task(
+        root / "shared", "compose", settings, "wget -qO /answer store/word", check, files
+    )
+    (context / "root/bin").mkdir(parents=True)
+    shutil.copy("/bin/busybox", context / "root/bin")
+    (context / "root/bin/bash").write_text('#!/bin/sh\nexec sh "$@"\n')
+    (context / "root/bin/bash").chmod(0o755)
+    assert harbor(root / "shared") == {"cheat": 1, "compose": 1}
+
+
+with tempfile.TemporaryDirectory() as directory:
+    (whole if sys.argv[1:] == ["whole"] else quick)(Path(directory))
