@@ -16,6 +16,8 @@ const MOST_LINE_CHARS: usize = 300;
 /// waited out, so that a flood arrives in large pieces and costs the server little.
 const READS_PER_ROUND: u32 = 64;
 const ROUND: Duration = Duration::from_millis(10);
+/// QEMU says this once the balloon gives pages back. It has the memory's file for reading only.
+const HARMLESS: &str = "warning: ram_block_discard_range";
 
 #[derive(Clone, Debug)]
 pub struct Console(watch::Receiver<VecDeque<u8>>);
@@ -57,10 +59,11 @@ impl Console {
         self.0.clone().wait_for(has_halted).await.is_ok()
     }
 
-    /// The last `count` lines that are not empty, cut short and without control characters.
+    /// The last `count` lines that tell anything, cut short and without control characters.
     pub fn last_lines(&self, count: usize) -> Vec<String> {
         let text = printable(&self.0.borrow());
-        let lines: Vec<_> = text.lines().filter(|line| !line.trim().is_empty()).collect();
+        let tells = |line: &&str| !line.trim().is_empty() && !line.contains(HARMLESS);
+        let lines: Vec<_> = text.lines().filter(tells).collect();
         let cut = |line: &&str| line.chars().take(MOST_LINE_CHARS).collect();
         lines[lines.len().saturating_sub(count)..].iter().map(cut).collect()
     }
@@ -85,5 +88,13 @@ mod tests {
         assert!(!console.halts().await);
         assert!(console.shows("last").await);
         assert!(!console.shows("first").await);
+    }
+
+    #[tokio::test]
+    async fn qemus_warning_of_the_balloon_does_not_pass_for_a_guests_last_words() {
+        let printed = "last words\nqemu: warning: ram_block_discard_range: Discarding memory\n\n";
+        let (console, fill) = Console::of(printed.as_bytes());
+        fill.await;
+        assert_eq!(console.last_lines(1), ["last words"]);
     }
 }

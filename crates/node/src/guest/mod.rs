@@ -90,11 +90,8 @@ impl Guest {
 
     /// Its console and its refused connections, of this run.
     pub async fn observed(&self) -> History {
-        let mut console = self.process().console().last_lines(MOST_CONSOLE_LINES);
-        // QEMU says this once the balloon gives pages back. It has the file for reading only.
-        console.retain(|line| !line.contains("warning: ram_block_discard_range"));
         History {
-            console: console.into(),
+            console: self.process().console().last_lines(MOST_CONSOLE_LINES).into(),
             refused: self.link.refused().await,
             ..History::default()
         }
