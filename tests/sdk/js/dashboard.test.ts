@@ -1,41 +1,12 @@
 // `crates/aenv/tests/e2e/dashboard.rs` starts the server, and makes what is looked at here.
 
 import assert from "node:assert/strict";
-import { after, afterEach, test } from "node:test";
+import { test } from "node:test";
 import { Sandbox } from "e2b";
-import { chromium } from "playwright-core";
+import { inShell, open, page, photograph, shows } from "./browser.ts";
 
-const { E2B_API_URL, E2B_API_KEY, MARKUP, MARKED, BEST, AENV_SCREENSHOTS } = process.env;
+const { E2B_API_URL, E2B_API_KEY, MARKUP, MARKED, BEST } = process.env;
 assert(E2B_API_URL && E2B_API_KEY && MARKUP && MARKED && BEST);
-
-const browser = await chromium.launch({ executablePath: "/usr/bin/chromium" });
-const page = await browser.newPage({ viewport: { width: 1280, height: 800 } });
-page.setDefaultTimeout(60_000);
-after(() => browser.close());
-
-const trouble: string[] = [];
-page.on("dialog", (dialog) => trouble.push(`a guest's script ran: ${dialog.message()}`));
-page.on("pageerror", (error) => trouble.push(error.message));
-page.on("request", (request) => {
-  if (!request.url().startsWith(E2B_API_URL)) trouble.push(`it asked for ${request.url()}`);
-});
-afterEach(async () => {
-  assert.deepEqual(trouble, []);
-  assert.equal(await page.locator("main img, main script").count(), 0);
-});
-
-const open = (view: string) => page.goto(`${E2B_API_URL}/dashboard/#/${view}`);
-const shows = (selector: string, hasText: string | RegExp) =>
-  page.locator(selector, { hasText }).first().waitFor();
-
-async function photograph(name: string): Promise<void> {
-  if (AENV_SCREENSHOTS) await page.screenshot({ path: `${AENV_SCREENSHOTS}/${name}.png` });
-}
-
-async function inShell(line: string, expected: string | RegExp): Promise<void> {
-  await page.keyboard.type(`${line}\n`);
-  await shows(".screen", expected);
-}
 
 test("it shows nothing without a key", async () => {
   await page.goto(`${E2B_API_URL}/dashboard`);
