@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use aenv_types::server::{GuestStatus, NodeStatus, Pressure};
 use futures_util::future::join_all;
 
-pub(crate) use self::proc::private_bytes;
+pub(crate) use self::proc::{private_bytes, runnable_threads};
 use self::watched::Watched;
 use crate::{Live, Node};
 

@@ -6,14 +6,13 @@ use std::time::{Duration, Instant};
 use aenv_types::server::Pressure;
 use aenv_types::{Manifest, causes};
 
+use super::load::Load;
 use super::{Item, Key, Pool, Recipe};
 use crate::capacity::{ALLOWANCE, Reservation};
 use crate::guest::{Guest, Spare};
-use crate::memory::private_bytes;
+use crate::memory::{private_bytes, runnable_threads};
 use crate::{Node, RestoreError};
 
-/// What has just been taken is busy with its first command, and filling would compete with that.
-const QUIET_AFTER_TAKE: Duration = Duration::from_millis(100);
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(10);
 const TRIM_EVERY: Duration = Duration::from_secs(1);
 
@@ -93,10 +92,10 @@ impl Node {
             return Next::Wait(TRIM_EVERY);
         }
         let held: u64 = pools.pids().into_iter().map(private_bytes).sum();
+        let runnable = runnable_threads();
         let mut state = pools.lock();
         let making: usize = state.pools.values().map(|pool| pool.making).sum();
-        let quiet =
-            state.last_taken.map_or(QUIET_AFTER_TAKE, |at| now.saturating_duration_since(at));
+        let quiet = state.last_taken.map_or(Duration::MAX, |at| now.saturating_duration_since(at));
         // The emptiest first, and of those the cheapest.
         let order = |pool: &&mut Pool| {
             (pool.ready.len() + pool.making, matches!(pool.recipe, Recipe::Guest { .. }))
@@ -107,9 +106,10 @@ impl Node {
         else {
             return Next::Wait(TRIM_EVERY);
         };
-        // A host with many cores may never be quiet, and has some to spare.
-        if capacity.cpus() < 8 && (quiet < QUIET_AFTER_TAKE || capacity.is_starting()) {
-            return Next::Wait(QUIET_AFTER_TAKE.saturating_sub(quiet).max(QUIET_AFTER_TAKE / 4));
+        let load =
+            Load { cpus: capacity.cpus(), runnable, starting: capacity.is_starting(), quiet };
+        if let Some(time) = load.delay(pool.ready.len()) {
+            return Next::Wait(time);
         }
         let Ok(room) = capacity.reserve(Pressure::Tight) else { return Next::Wait(TRIM_EVERY) };
         pool.making += 1;

@@ -5,6 +5,7 @@
 
 mod demand;
 mod fill;
+mod load;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
