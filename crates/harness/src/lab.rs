@@ -30,6 +30,7 @@ impl Lab {
 
     /// `contents` is given the outer server, and says what the lab has besides busybox and the tests.
     pub async fn start(
+        cpus: u32,
         memory_mib: u32,
         variables: Value,
         contents: impl FnOnce(&Server) -> Layer,
@@ -39,7 +40,7 @@ impl Lab {
         let contents =
             contents(&server).program("/usr/bin/tests", std::env::current_exe().unwrap());
         let image = Image::of([Layer::busybox(), contents]);
-        server.pull_sized(&image, "lab", 2, memory_mib).await.unwrap();
+        server.pull_sized(&image, "lab", cpus, memory_mib).await.unwrap();
         let options = json!({"timeout": 4 * 3600, "envVars": variables});
         let machine = server.create("lab", options).await.unwrap();
         let lab = Self { machine, _server: server };

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `AENV_LAB_TESTS` | parts of the names of the tests to run there, with spaces between them |
 //! | `AENV_LAB_EXPORT` | the `--disk-export` of their servers |
+//! | `AENV_LAB_CPUS` | the vCPUs of the machine that they run in; 1 unless set |
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -17,7 +18,9 @@ async fn run_in_lab(runtime: &str, vmm: Layer) {
     if let Ok(export) = env::var("AENV_LAB_EXPORT") {
         variables["AENV_DISK_EXPORT"] = export.into();
     }
-    let lab = Lab::start(4096, variables, |server| {
+    // With two, guests on the emulated KVM crash: docs/guarantees.md has what is known.
+    let cpus = env::var("AENV_LAB_CPUS").map_or(1, |count| count.parse().expect("a number"));
+    let lab = Lab::start(cpus, 4096, variables, |server| {
         vmm.program("/usr/bin/aenv", binary())
             .file("/usr/bin/ldd", 0o755, "#!/bin/sh\n")
             .tree("/cache/kernel-only/private/kernel", &server.dir().join("private/kernel"))
@@ -57,7 +60,7 @@ async fn the_lifecycle_tests_pass_on_qemu_with_kvm() {
 #[ignore = "takes long: scripts/test --lab"]
 async fn the_benchmark_compares_the_two_exports() {
     let tools = |_: &_| Lab::programs(&["fio"]).program("/usr/bin/aenv", binary());
-    let lab = Lab::start(2048, json!({}), tools).await;
+    let lab = Lab::start(2, 2048, json!({}), tools).await;
 
     let bench = "aenv bench disk --against ublk --mib 32 --millis 500 --rounds 3 --output json";
     let report: Value = serde_json::from_str(&lab.machine.sh(bench).await).unwrap();

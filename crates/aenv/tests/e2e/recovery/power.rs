@@ -46,7 +46,7 @@ async fn after_a_loss_of_power_what_was_synced_is_whole_and_what_is_torn_says_so
     let image = tempfile::tempdir().unwrap();
     Image::tiny().write(image.path());
     let variables = json!({"AENV_DATA_DIR": "/data", "AENV_RUNTIME": "qemu"});
-    let lab = Lab::start(2048, variables, |server| {
+    let lab = Lab::start(2, 2048, variables, |server| {
         let programs = Lab::programs(&["mkfs.ext4", "mke2fs", "qemu-system-x86_64"]);
         let firmware = ["/usr/share/qemu", "/usr/share/seabios"].into_iter();
         firmware
