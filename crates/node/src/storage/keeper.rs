@@ -7,14 +7,19 @@ use std::time::Duration;
 use aenv_catalog::{Garbage, Holder};
 use aenv_types::{BlobId, SnapshotId, causes};
 use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
 
 use super::depot::{Depot, Failure, Result};
 
 const RETRY_AFTER: Duration = Duration::from_secs(2);
+/// The request that made a capture has yet to let the guest go on and to answer. A sync would hold
+/// that up, as it takes a core and the file system's journal.
+const SYNC_AFTER: Duration = Duration::from_millis(20);
 
 #[derive(Debug)]
 enum Job {
-    Sync(SnapshotId),
+    /// Not before that instant.
+    Sync(SnapshotId, Instant),
     Release(Holder),
     Delete(Garbage),
     DeleteIfUnheld(Vec<BlobId>),
@@ -24,7 +29,7 @@ enum Job {
 impl Job {
     fn again(&self) -> Option<Self> {
         match self {
-            Self::Sync(snapshot) => Some(Self::Sync(snapshot.clone())),
+            Self::Sync(snapshot, due) => Some(Self::Sync(snapshot.clone(), *due)),
             Self::Release(holder) => Some(Self::Release(holder.clone())),
             Self::DeleteIfUnheld(blobs) => Some(Self::DeleteIfUnheld(blobs.clone())),
             Self::Delete(_) | Self::Report(_) => None,
@@ -79,7 +84,7 @@ impl Keeper {
 
     pub fn sync(&self, snapshot: SnapshotId) {
         self.depot.note_own(&snapshot);
-        self.send(Job::Sync(snapshot));
+        self.send(Job::Sync(snapshot, Instant::now() + SYNC_AFTER));
     }
 
     pub fn delete(&self, garbage: Garbage) {
@@ -116,7 +121,10 @@ impl Drop for Hold {
 
 async fn run(depot: &Depot, job: Job) -> Result<()> {
     let garbage = match job {
-        Job::Sync(snapshot) => return depot.sync(&snapshot).await,
+        Job::Sync(snapshot, due) => {
+            tokio::time::sleep_until(due).await;
+            return depot.sync(&snapshot).await;
+        }
         Job::Release(holder) => depot.catalog.release(&holder).await?,
         Job::Delete(garbage) => garbage,
         Job::DeleteIfUnheld(blobs) => depot.catalog.unheld(blobs).await?,
