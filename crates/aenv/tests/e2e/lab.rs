@@ -18,7 +18,7 @@ async fn run_in_lab(runtime: &str, vmm: Layer) {
     if let Ok(export) = env::var("AENV_LAB_EXPORT") {
         variables["AENV_DISK_EXPORT"] = export.into();
     }
-    // With two, guests on the emulated KVM crash: docs/guarantees.md has what is known.
+    // With two, a guest and the lab's own kernel have crashed: see docs/guarantees.md.
     let cpus = env::var("AENV_LAB_CPUS").map_or(1, |count| count.parse().expect("a number"));
     let lab = Lab::start(cpus, 4096, variables, |server| {
         vmm.program("/usr/bin/aenv", binary())
