@@ -14,6 +14,7 @@ use crate::{Image, Layer, Seed, Server, Shell, output_of};
 #[derive(Debug)]
 pub struct Lab {
     pub machine: Sandbox,
+    kvm: bool,
     _server: Server,
 }
 
@@ -43,15 +44,33 @@ impl Lab {
         server.pull_sized(&image, "lab", cpus, memory_mib).await.unwrap();
         let options = json!({"timeout": 4 * 3600, "envVars": variables});
         let machine = server.create("lab", options).await.unwrap();
-        let lab = Self { machine, _server: server };
-        lab.load_modules().await;
+        let lab = Self { machine, kvm: false, _server: server };
+        lab.load("ublk_drv", "/dev/ublk-control").await;
         lab
     }
 
-    async fn load_modules(&self) {
-        let load =
-            r#"for m in kvm_amd ublk_drv; do "$(cat /proc/sys/kernel/modprobe)" -q -- $m; done"#;
-        self.machine.sh(&format!("{load}; test -e /dev/kvm && test -e /dev/ublk-control")).await;
+    /// Gives it KVM, and keeps its programs off the first of its two or more vCPUs.
+    ///
+    /// Whenever any vCPU restores its FPU, QEMU's `cpu_clear_ignne` rewrites a word of the first
+    /// one's flags without a lock. That word also says whether nested paging is on, so a guest
+    /// that is entered or left there at that moment crashes, or takes the lab with it.
+    pub async fn with_kvm(mut self) -> Self {
+        self.kvm = true;
+        self.load_kvm().await;
+        self
+    }
+
+    async fn load_kvm(&self) {
+        // Every command is a child of the agent, and inherits its vCPUs.
+        self.machine.sh("taskset -a -p -c 1-$(($(nproc) - 1)) $PPID").await;
+        let allowed = self.machine.sh("grep Cpus_allowed_list /proc/self/status | cut -f2").await;
+        assert!(allowed.starts_with('1'), "a new command may run on vCPUs {allowed}");
+        self.load("kvm_amd", "/dev/kvm").await;
+    }
+
+    async fn load(&self, module: &str, device: &str) {
+        let modprobe = r#""$(cat /proc/sys/kernel/modprobe)""#;
+        self.machine.sh(&format!("{modprobe} -q -- {module}; test -e {device}")).await;
     }
 
     /// Ends it unwarned, and boots its disk as it was at that instant, without its page cache.
@@ -59,7 +78,10 @@ impl Lab {
         self.machine.pause().await.unwrap();
         let reboot = json!({"memory": false, "timeout": 4 * 3600});
         self.machine.request(Method::POST, "/connect", Some(&reboot)).await.unwrap();
-        self.load_modules().await;
+        self.load("ublk_drv", "/dev/ublk-control").await;
+        if self.kvm {
+            self.load_kvm().await;
+        }
     }
 
     /// Runs those of the tests whose names contain one of `names`, ignored or not, and shows their

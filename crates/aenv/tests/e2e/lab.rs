@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `AENV_LAB_TESTS` | parts of the names of the tests to run there, with spaces between them |
 //! | `AENV_LAB_EXPORT` | the `--disk-export` of their servers |
-//! | `AENV_LAB_CPUS` | the vCPUs of the machine that they run in; 1 unless set |
+//! | `AENV_LAB_CPUS` | the vCPUs of their machine, the first of which stays idle; 2 unless set |
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -18,13 +18,15 @@ async fn run_in_lab(runtime: &str, vmm: Layer) {
     if let Ok(export) = env::var("AENV_LAB_EXPORT") {
         variables["AENV_DISK_EXPORT"] = export.into();
     }
-    // With two, a guest and the lab's own kernel have crashed: see docs/guarantees.md.
-    let cpus = env::var("AENV_LAB_CPUS").map_or(1, |count| count.parse().expect("a number"));
+    let cpus = env::var("AENV_LAB_CPUS").map_or(2, |count| count.parse().expect("a number"));
+    assert!(cpus >= 2, "AENV_LAB_CPUS must be 2 or more, as the first vCPU stays idle");
     let lab = Lab::start(cpus, 4096, variables, |server| {
         vmm.program("/usr/bin/aenv", binary())
             .file("/usr/bin/ldd", 0o755, "#!/bin/sh\n")
             .tree("/cache/kernel-only/private/kernel", &server.dir().join("private/kernel"))
     })
+    .await
+    .with_kvm()
     .await;
     lab.pass(
         env::var("AENV_LAB_TESTS")

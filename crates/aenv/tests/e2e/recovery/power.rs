@@ -55,6 +55,8 @@ async fn after_a_loss_of_power_what_was_synced_is_whole_and_what_is_torn_says_so
             .tree("/image", image.path())
             .tree("/data/private/kernel", &server.dir().join("private/kernel"))
     })
+    .await
+    .with_kvm()
     .await;
     let sh = async |script: &str| lab.machine.sh(&format!("{FUNCTIONS}{script}")).await;
 
