@@ -5,6 +5,7 @@ mod command;
 mod confine;
 mod disks;
 mod filter;
+mod ioapic;
 mod pages;
 mod state;
 mod tap;
@@ -99,7 +100,8 @@ impl Runtime for Qemu {
         known: Known<'_>,
     ) -> Result<Box<dyn Waiting>, StartError> {
         let vm = QemuVm::spawn(self, spec, Origin::Restore(known)).await?;
-        Ok(Box::new(WaitingQemu { vm, lacks_disk: matches!(known, Known::Shared { .. }) }))
+        let lacks_disk = matches!(known, Known::Shared { .. });
+        Ok(Box::new(WaitingQemu { vm, lacks_disk, accelerator: self.accelerator }))
     }
 
     fn maps_ahead(&self) -> bool {

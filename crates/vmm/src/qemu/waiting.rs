@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 
 use super::vm::QemuVm;
-use super::{disks, state};
+use super::{Accelerator, disks, ioapic, state};
 use crate::error::CALL_LIMIT;
 use crate::{Files, Process, StartError, Vm, Waiting};
 
@@ -17,6 +17,7 @@ const INCOMING: &str = "incoming";
 pub(super) struct WaitingQemu {
     pub vm: QemuVm,
     pub lacks_disk: bool,
+    pub accelerator: Accelerator,
 }
 
 #[async_trait]
@@ -36,8 +37,11 @@ impl Waiting for WaitingQemu {
         _: &Path,
         devices: &[u8],
     ) -> Result<Box<dyn Vm>, StartError> {
-        let Self { mut vm, lacks_disk } = *self;
-        let stream = state::as_migration(devices).ok_or(StartError::ForeignState)?;
+        let Self { mut vm, lacks_disk, accelerator } = *self;
+        let mut stream = state::as_migration(devices).ok_or(StartError::ForeignState)?;
+        if accelerator == Accelerator::Kvm {
+            ioapic::release_pins(&mut stream);
+        }
         vm.process.jail.give(INCOMING, &stream).map_err(StartError::Jail)?;
         if lacks_disk {
             disks::give_root(&mut vm.api, files.disk).await?;
