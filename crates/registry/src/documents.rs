@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use reqwest::header::{ACCEPT, CONTENT_TYPE, LINK};
-use reqwest::{Response, Url};
+use reqwest::{Method, Response, Url};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
@@ -43,6 +43,26 @@ impl Client {
         places.first(name, BRIEFLY, |endpoint| read(endpoint, "manifests", name)).await
     }
 
+    /// The digest of the index or manifest that a tag points at. It asks with HEAD, because Docker
+    /// Hub counts a GET as a pull, and falls back to GET if the answer has no digest.
+    pub async fn tag_digest(
+        &self,
+        repository: &Repository,
+        tag: &str,
+    ) -> Result<String, RegistryError> {
+        let attempt = |from: Arc<Endpoint>| async move {
+            let head = Ask::new(Method::HEAD, from.url("manifests", tag).await?);
+            let response = from.send(accepting_manifests(head)).await?;
+            match header(&response, "docker-content-digest") {
+                Some(told) if response.status().is_success() && digest::hex_of(told).is_some() => {
+                    Ok(told.to_owned())
+                }
+                _ => Ok(digest::of(&read(from, "manifests", tag).await?.bytes)),
+            }
+        };
+        self.places(slice::from_ref(repository))?.first(tag, BRIEFLY, attempt).await
+    }
+
     pub async fn small_blob(
         &self,
         repository: &Repository,
@@ -68,10 +88,14 @@ impl Document {
     }
 }
 
+fn accepting_manifests(ask: Ask<'_>) -> Ask<'_> {
+    ask.header(ACCEPT, &format!("{OCI_INDEX}, {OCI_MANIFEST}, {DOCKER_TYPES}"))
+}
+
 async fn read(from: Arc<Endpoint>, kind: &str, name: &str) -> Result<Document, RegistryError> {
     let mut ask = Ask::get(from.url(kind, name).await?);
     if kind == "manifests" {
-        ask = ask.header(ACCEPT, &format!("{OCI_INDEX}, {OCI_MANIFEST}, {DOCKER_TYPES}"));
+        ask = accepting_manifests(ask);
     }
     let response = from.fetch(ask, name).await?;
     let media_type = header(&response, CONTENT_TYPE).and_then(|kind| kind.split(';').next());
