@@ -26,6 +26,13 @@ impl Catalog {
         tx.commit().await
     }
 
+    /// Remembers a layer under one more key. `holder` must be holding it already.
+    pub async fn alias_layer(&self, key: &str, layer: &BlobId, holder: &Holder) -> Result<()> {
+        let mut tx = self.begin().await?;
+        remember(&mut tx, key, layer.as_str(), holder).await?;
+        tx.commit().await
+    }
+
     /// The snapshot that stands in for `original` on the machine that `key` describes.
     pub async fn variant(&self, original: &SnapshotId, key: &str) -> Result<Option<SnapshotId>> {
         let item = lookup(self.reader(), &format!("{original} {key}")).await?;

@@ -41,6 +41,7 @@ pub struct LayerInfo {
 pub struct Image {
     contents: Contents,
     config: ImageConfig,
+    source_digest: String,
     format: Format,
     layers: Vec<LayerInfo>,
     scratch: PathBuf,
@@ -89,6 +90,25 @@ impl Image {
         }
     }
 
+    /// What [`Self::source_digest`] would be if the image were opened now. For a tag in a registry,
+    /// this takes one request and downloads nothing.
+    pub async fn current_digest(
+        source: &Source,
+        options: &PullOptions,
+    ) -> Result<String, OpenError> {
+        let Source::Registry(reference @ Reference { tag: Some(tag), digest: None, .. }) = source
+        else {
+            return Ok(Self::open(source, options).await?.source_digest);
+        };
+        let repository = reference.repository(&options.registries, options.credentials.clone());
+        Ok(options.registries.client.tag_digest(&repository, tag).await?)
+    }
+
+    /// The digest that the source's name stood for. For a multi-platform image it is the index's.
+    pub fn source_digest(&self) -> &str {
+        &self.source_digest
+    }
+
     pub fn config(&self) -> &ImageConfig {
         &self.config
     }
@@ -122,6 +142,27 @@ impl Image {
         };
         let repositories = vec![Repository::clone(repository)];
         Some(RemoteBlob { digest: layer.digest.clone(), size: layer.size, repositories })
+    }
+
+    /// Names a layer's bytes in a way that is the same for everyone who may read them. It is absent
+    /// for an image in local files.
+    ///
+    /// A manifest can claim anything about a layer, and anyone can run a registry that claims to
+    /// have it. So the name has the registry's host and every claim that a download verifies.
+    pub fn layer_origin(&self, layer: &LayerInfo) -> Option<String> {
+        let Contents::Blobs(Blobs::Registry(_, repository), _) = &self.contents else {
+            return None;
+        };
+        Some(format!("{}/{}/{}", repository.registry, layer.digest, layer.size))
+    }
+
+    /// Whether the registry lets this image's login download the layer. It asks for one byte.
+    pub async fn can_download(&self, layer: &LayerInfo) -> bool {
+        let Contents::Blobs(Blobs::Registry(client, repository), _) = &self.contents else {
+            return false;
+        };
+        // The size tells the layer from another successful answer, such as a sign-in page.
+        client.blob_size(repository, &layer.digest).await.is_ok_and(|size| size == Some(layer.size))
     }
 
     /// Gets and checks one layer. `progress` is told the total so far, up to the layer's size.
@@ -170,6 +211,7 @@ impl Image {
         plain: bool,
         scratch: PathBuf,
     ) -> Result<Self, OpenError> {
+        let source_digest = top.descriptor.digest.clone();
         let found = blobs.descend(top).await?;
         let stored = found.document.layers.clone().unwrap_or_default();
         let count = stored.len();
@@ -200,6 +242,7 @@ impl Image {
         Ok(Self {
             contents: Contents::Blobs(blobs, found.descriptor),
             config,
+            source_digest,
             format,
             layers,
             scratch,
@@ -224,6 +267,7 @@ impl Image {
         }
         Ok(Self {
             contents: Contents::Archive(members),
+            source_digest: config.digest.clone(),
             config,
             format: Format::Tars,
             layers,

@@ -125,7 +125,7 @@ impl Node {
             return Ok(variant);
         }
         let name = format!("{} {key}", template.id);
-        let _only_maker = self.unless_stopping(self.parts.turn(&name)).await??;
+        let _only_maker = self.turn(&name).await?;
         if let Some(variant) = self.find(template, key).await? {
             return Ok(variant);
         }

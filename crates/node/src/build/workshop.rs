@@ -117,10 +117,7 @@ impl Workshop {
 
     pub async fn scratch(&mut self) -> Result<Disk> {
         let mib = self.machine.disk_mib;
-        Ok(Disk::of_layers(
-            self.cancel.unless(self.node.scratch_disk(&self.team, mib, &self.hold)).await?,
-            mib,
-        ))
+        Ok(Disk::of_layers(self.cancel.unless(self.node.scratch_disk(mib, &self.hold)).await?, mib))
     }
 
     pub async fn image(

@@ -9,6 +9,7 @@ use tokio::sync::OwnedMutexGuard;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::parts::Parts;
+use crate::{Node, PrepareError};
 
 /// A dead node's turns are free after this long.
 const LASTS: Duration = Duration::from_secs(15);
@@ -21,6 +22,13 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 pub struct Turn {
     _here: OwnedMutexGuard<()>,
     _everywhere: Option<DropGuard>,
+}
+
+impl Node {
+    /// Waits until nobody in the cluster has the turn for `key`, and takes it.
+    pub async fn turn(&self, key: &str) -> Result<Turn, PrepareError> {
+        Ok(self.unless_stopping(self.parts.turn(key)).await??)
+    }
 }
 
 impl Parts {

@@ -1,9 +1,14 @@
-//! An image's tars as layers of a disk, each made once for each team.
+//! Converts an image's tars to the layers of a disk, and reuses the layers that exist.
+//!
+//! A manifest can name any layer, also one that only another team may read. So a converted layer is
+//! remembered under two kinds of key. A team's own key says that the team has had the layer, and
+//! needs no further proof. The shared key names the registry that the layer came from, and a team
+//! may follow it only after that registry has let the team's own login read the layer.
 
 use std::slice;
 use std::sync::Arc;
 
-use aenv_image::{FetchError, FetchedLayer, Image};
+use aenv_image::{FetchError, FetchedLayer, Image, LayerInfo};
 use aenv_types::pull::{LayerStage, PullEvent};
 use aenv_types::{BlobId, MIB, Team};
 use futures_util::{StreamExt, stream};
@@ -17,26 +22,24 @@ use crate::{Hold, Node, PrepareError};
 const DOWNLOADS_AHEAD: usize = 3;
 pub(super) const MOST_DISK_MIB: u32 = 8 << 20;
 
-/// A manifest can name any layer, also one that only another team may read. So no team reuses
-/// another's. A converted layer's key has its parents in it, so only the bottom one needs this.
 pub(super) fn own_key(team: &Team, key: &str) -> String {
     format!("{team} {key}")
 }
 
+/// No team is named `*`, so this never equals a team's own key.
+pub(super) fn shared_key(key: &str) -> String {
+    format!("* {key}")
+}
+
 impl Node {
-    /// An empty filesystem.
-    pub async fn scratch_disk(
-        &self,
-        team: &Team,
-        disk_mib: u32,
-        hold: &Hold,
-    ) -> Result<Vec<BlobId>, PullError> {
+    /// An empty filesystem. All teams use the same one, as a layer fits only its exact parents.
+    pub async fn scratch_disk(&self, disk_mib: u32, hold: &Hold) -> Result<Vec<BlobId>, PullError> {
         if disk_mib > MOST_DISK_MIB {
             return Err(PullError::DiskTooLarge);
         }
         let (disks, bytes) = (&self.parts.config.disks, u64::from(disk_mib) * MIB);
         let format = async { Ok(aenv_image::format(disks, bytes).await?) };
-        Ok(vec![self.layer(&own_key(team, &aenv_image::base_key(bytes)), hold, format).await?])
+        Ok(vec![self.layer(&shared_key(&aenv_image::base_key(bytes)), hold, format).await?])
     }
 
     pub(super) async fn convert(
@@ -48,7 +51,7 @@ impl Node {
         report: &Report,
     ) -> Result<Vec<BlobId>, PullError> {
         let (disks, disk_bytes) = (&self.parts.config.disks, u64::from(disk_mib) * MIB);
-        let mut disk = self.scratch_disk(team, disk_mib, hold).await?;
+        let mut disk = self.scratch_disk(disk_mib, hold).await?;
         // Started at the first layer that is missing.
         let mut downloads = None;
         for (index, layer) in image.layers().iter().enumerate() {
@@ -64,12 +67,41 @@ impl Node {
                 };
                 Ok(aenv_image::convert(disks, &disk, disk_bytes, fetched, progress).await?)
             };
-            let blob =
-                self.layer(&aenv_image::layer_key(&disk, &layer.diff_id), hold, convert).await?;
+            let blob = self.converted_layer(team, image, layer, &disk, hold, convert).await?;
             report(PullEvent::Layer { index, stage, bytes: layer.size });
             disk.push(blob);
         }
         Ok(disk)
+    }
+
+    /// The conversion of `layer` on `parents` that the team may use, or else what `convert` gives.
+    async fn converted_layer(
+        &self,
+        team: &Team,
+        image: &Image,
+        layer: &LayerInfo,
+        parents: &[BlobId],
+        hold: &Hold,
+        convert: impl Future<Output = Result<BlobId, PullError>>,
+    ) -> Result<BlobId, PullError> {
+        let (key, convert) = (aenv_image::layer_key(parents, &layer.diff_id), Box::pin(convert));
+        let own = own_key(team, &key);
+        let Some(origin) = image.layer_origin(layer) else {
+            return self.layer(&own, hold, convert).await;
+        };
+        let _only_maker_in_team = self.turn(&own).await?;
+        if let Some(blob) = self.find_layer(&own, hold).await? {
+            return Ok(blob);
+        }
+        let shared = shared_key(&format!("{origin} {key}"));
+        let _only_maker = self.turn(&shared).await?;
+        let blob = match self.find_layer(&shared, hold).await? {
+            Some(blob) if self.unless_stopping(image.can_download(layer)).await? => blob,
+            // Without the proof, the download either succeeds or tells the caller why it cannot.
+            _ => self.make_layer(&shared, hold, convert).await?,
+        };
+        self.parts.config.catalog.alias_layer(&own, &blob, &hold.holder).await?;
+        Ok(blob)
     }
 
     /// The layer remembered under `key`, or else the one that `make` gives.
@@ -79,13 +111,28 @@ impl Node {
         hold: &Hold,
         make: impl Future<Output = Result<BlobId, PullError>>,
     ) -> Result<BlobId, PullError> {
-        let catalog = &self.parts.config.catalog;
-        let _only_maker = self.unless_stopping(self.parts.turn(key)).await??;
-        if let Some(layer) = catalog.reuse_layer(key, &hold.holder).await?
-            && self.parts.obtain_layer(&layer).await.map_err(PrepareError::from)?
-        {
-            return Ok(layer);
+        let _only_maker = self.turn(key).await?;
+        match self.find_layer(key, hold).await? {
+            Some(layer) => Ok(layer),
+            None => self.make_layer(key, hold, make).await,
         }
+    }
+
+    async fn find_layer(&self, key: &str, hold: &Hold) -> Result<Option<BlobId>, PrepareError> {
+        match self.parts.config.catalog.reuse_layer(key, &hold.holder).await? {
+            Some(layer) if self.parts.obtain_layer(&layer).await? => Ok(Some(layer)),
+            _ => Ok(None),
+        }
+    }
+
+    /// Runs `make` and remembers its layer. The caller must have the turn for `key`.
+    async fn make_layer(
+        &self,
+        key: &str,
+        hold: &Hold,
+        make: impl Future<Output = Result<BlobId, PullError>>,
+    ) -> Result<BlobId, PullError> {
+        let catalog = &self.parts.config.catalog;
         self.parts.check_room()?;
         let layer = make.await?;
         let remembered = async {

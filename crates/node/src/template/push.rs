@@ -6,7 +6,7 @@ use aenv_image::{PushReport, Reference, SendError, Source};
 use aenv_types::pull::Credentials;
 use aenv_types::{BlobId, Manifest, Team};
 
-use super::convert::own_key;
+use super::convert::{own_key, shared_key};
 use crate::guest::{Guest, Start};
 use crate::storage::NoRoom;
 use crate::{CaptureError, End, Hold, Node, PrepareError, RestoreError};
@@ -137,15 +137,18 @@ impl Node {
         let keys = image.layers().iter().enumerate();
         let keys =
             keys.map(|(below, layer)| aenv_image::layer_key(&part[..=below], &layer.diff_id));
-        let keys = Vec::from_iter(
-            [own_key(team, &aenv_image::base_key(snapshot.machine.disk_bytes()))]
-                .into_iter()
-                .chain(keys),
-        );
+        let (catalog, base) =
+            (&self.parts.config.catalog, aenv_image::base_key(snapshot.machine.disk_bytes()));
+        // Release 0.1.0 gave each team its own empty filesystem, and put no team in the other keys.
+        let old_base = own_key(team, &base);
+        let is_old = catalog.reuse_layer(&old_base, &hold.holder).await?.as_ref() == part.first();
+        let keys: Vec<_> = if is_old {
+            [old_base].into_iter().chain(keys).collect()
+        } else {
+            [shared_key(&base)].into_iter().chain(keys.map(|key| own_key(team, &key))).collect()
+        };
         for (key, layer) in keys.iter().zip(part) {
-            if self.parts.config.catalog.reuse_layer(key, &hold.holder).await?.as_ref()
-                != Some(layer)
-            {
+            if catalog.reuse_layer(key, &hold.holder).await?.as_ref() != Some(layer) {
                 return Err(PushError::NotItsImage);
             }
         }
