@@ -19,6 +19,7 @@ S = TypeVar("S")
 Source: TypeAlias = Sandbox | AsyncSandbox | Checkpoint
 Paths: TypeAlias = str | Iterable[str] | Mapping[str, str]
 FIELDS = {
+    "image": "image",
     "timeout": "timeout",
     "cpu_count": "cpuCount",
     "memory_mb": "memoryMB",
@@ -64,7 +65,7 @@ def _checkpoint(it: Mapping[str, Any]) -> Checkpoint:
     )
 
 
-def start(make: Callable[..., S], template: str, options: Starting) -> Call[S]:
+def start(make: Callable[..., S], template: str | None, options: Starting) -> Call[S]:
     server = Server(config_of(options, Starting.__optional_keys__))
     drives = [
         {"checkpoint" if isinstance(source, Checkpoint) else "template": str(source), "path": path}
@@ -72,7 +73,7 @@ def start(make: Callable[..., S], template: str, options: Starting) -> Call[S]:
     ]
     body = {
         **_body(options),
-        "templateID": template,
+        **({} if template is None else {"templateID": template}),
         "envVars": dict(options.get("envs", {})),
         "drives": drives,
     }

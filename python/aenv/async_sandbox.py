@@ -37,7 +37,7 @@ class AsyncSandbox(e2b.AsyncSandbox):
         return Agent(self._server, self.sandbox_id, self.envd_api_url)
 
     @classmethod
-    async def start(cls, template: str = "base", **options: Unpack[Starting]) -> Self:
+    async def start(cls, template: str | None = None, **options: Unpack[Starting]) -> Self:
         return await run_async(_trees.start(cls, template, options))
 
     @classmethod

@@ -25,6 +25,8 @@ class Forking(Connection, total=False):
 
 
 class Starting(Forking, total=False):
+    image: str
+    """An OCI image to start from, in place of a template. The first start waits for its pull."""
     envs: Mapping[str, str]
     cpu_count: int
     memory_mb: int

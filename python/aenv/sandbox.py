@@ -41,8 +41,11 @@ class Sandbox(e2b.Sandbox):
         return Agent(self._server, self.sandbox_id, self.envd_api_url)
 
     @classmethod
-    def start(cls, template: str = "base", **options: Unpack[Starting]) -> Self:
-        """As `create`, with aenv's own options and errors. It waits for room."""
+    def start(cls, template: str | None = None, **options: Unpack[Starting]) -> Self:
+        """As `create`, with aenv's own options and errors. It waits for room.
+
+        Without a template or an `image`, it starts `base`.
+        """
         return run(_trees.start(cls, template, options))
 
     @classmethod

@@ -154,6 +154,17 @@ impl Catalog {
         Err(OverQuota { team: team.clone(), what, most, may_pass }.into())
     }
 
+    /// Refuses if the team's quota has no room for one more template. It reserves nothing.
+    pub async fn check_room_for_template(&self, team: &Team) -> Result<()> {
+        let (what, Some(most)) = Stock::Templates.limit(&self.roster().quota(team)) else {
+            return Ok(());
+        };
+        if Stock::Templates.count(self.reader(), team).await? >= most.into() {
+            return Err(OverQuota::for_good(team, what, most).into());
+        }
+        Ok(())
+    }
+
     /// How many templates the team has, if it has a quota of them. `tx` must be a serial one.
     pub(crate) async fn templates_counted(&self, tx: &mut Tx, team: &Team) -> Result<Option<i64>> {
         match self.roster().quota(team).templates {

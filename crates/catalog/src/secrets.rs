@@ -1,4 +1,4 @@
-//! Secrets. A value leaves the catalog only on its way into a request header.
+//! Secrets. A value leaves the catalog only on its way into a request header or to a registry.
 
 use std::collections::BTreeMap;
 

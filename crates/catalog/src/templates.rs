@@ -114,6 +114,16 @@ type Row = (
 impl Catalog {
     /// Points a tag at a new build, making the template if the name is new.
     pub async fn publish(&self, new: &NewBuild<'_>) -> Result<Published> {
+        self.publish_expiring(new, None).await
+    }
+
+    /// Like [`Self::publish`]. With `unused_seconds`, a template that has no expiry of its own gets
+    /// that one in the same transaction.
+    pub async fn publish_expiring(
+        &self,
+        new: &NewBuild<'_>,
+        unused_seconds: Option<u32>,
+    ) -> Result<Published> {
         let mut tx = self.begin_serial().await?;
         let before = self.templates_counted(&mut tx, new.owner.team).await?;
         let Some(template) = claim_name(&mut tx, new.owner, new.name, new.kind).await? else {
@@ -121,6 +131,11 @@ impl Catalog {
         };
         let build = BuildId::random();
         add_build(&mut tx, &template, &build, &[new.tag], new.source, new.snapshot).await?;
+        if let Some(seconds) = unused_seconds {
+            let expire = sql("INSERT INTO expiries (template, seconds, set_at) VALUES ($1, $2, 0)
+                 ON CONFLICT (template) DO NOTHING");
+            expire.bind(&template).bind(seconds).run(&mut tx).await?;
+        }
         let garbage = prune(&mut tx, &template).await?;
         self.check_templates(&mut tx, new.owner.team, before).await?;
         let mut query = select(false);

@@ -30,7 +30,7 @@ impl Catalog {
         query.bind(indexable(key)).bind(now().timestamp_micros()).exists(self.reader()).await
     }
 
-    /// Forgets the turns that dead nodes left.
+    /// Forgets the turns that lapsed without being ended.
     pub async fn forget_lapsed_turns(&self) -> Result<()> {
         let forget = sql("DELETE FROM turns WHERE until < $1").bind(now().timestamp_micros());
         forget.run(self.writer()).await.map(drop)

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use aenv_catalog::{Build, Level, TemplateKind};
-use aenv_image::Source;
+use aenv_image::{FetchError, FilesystemError, RegistryError, Source};
+use aenv_node::PrepareError;
 use aenv_node::template::{Pull, PullError, Push, PushError};
 use aenv_types::pull::{PullEvent, PullRequest, PushEvent, PushRequest};
 use aenv_types::{Machine, causes};
@@ -43,8 +44,10 @@ impl Control {
                     report(PullEvent::Kept);
                     return Ok(build);
                 }
-                let (manifest, _hold) = control.node.pull(pull, report).await?;
-                control.publish(Some(&name), TemplateKind::Image, &image, &manifest.id).await
+                let pulled = control.node.pull(pull, report).await?;
+                control
+                    .publish(Some(&name), TemplateKind::Image, &image, &pulled.snapshot, None)
+                    .await
             };
             let last = match pulled.await.map_err(|refusal| refusal.cannot(format!("pull {image}")))
             {
@@ -108,9 +111,33 @@ fn is_result_of(build: &Build, pull: &Pull) -> bool {
         && (pull.startup.is_none() || pull.startup == defaults.startup)
 }
 
+/// Separates what is wrong with the image or the login from the failures of the platform.
 impl From<PullError> for Refusal {
     fn from(error: PullError) -> Self {
-        Self { kind: Kind::Invalid, message: causes(&error), hint: error.hint() }
+        let kind = match error {
+            PullError::Prepare(error) => return error.into(),
+            PullError::Catalog(error) => return error.into(),
+            PullError::Capacity(error) => return PrepareError::from(error).into(),
+            PullError::NoRoom(_) => Kind::Full,
+            _ if error.is_unavailable() => Kind::Unavailable,
+            PullError::Convert(ref error) if !error.is_images_fault() => Kind::Fault,
+            PullError::Sync(_)
+            | PullError::Fetch(FetchError::Scratch { .. })
+            | PullError::Filesystem(FilesystemError::Disks(_) | FilesystemError::Read(_)) => {
+                Kind::Fault
+            }
+            _ => error.registry_error().map_or(Kind::Invalid, registry_kind),
+        };
+        Self { kind, message: causes(&error), hint: error.hint() }
+    }
+}
+
+fn registry_kind(error: &RegistryError) -> Kind {
+    match error.own() {
+        RegistryError::NotFound { .. } => Kind::NotFound,
+        RegistryError::Denied { .. } | RegistryError::NotAllowed { .. } => Kind::Forbidden,
+        RegistryError::Client(_) => Kind::Fault,
+        _ => Kind::Invalid,
     }
 }
 

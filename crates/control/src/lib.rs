@@ -11,8 +11,10 @@ mod copies;
 mod drain;
 mod drives;
 mod ends;
+mod flights;
 mod forks;
 mod history;
+mod image_templates;
 pub mod images;
 mod limits;
 mod names;
@@ -25,6 +27,7 @@ mod sandboxes;
 mod secrets;
 mod sharing;
 mod sources;
+mod start_from;
 pub mod storage;
 mod templates;
 mod trees;
@@ -39,12 +42,14 @@ pub use aenv_node::{Connected, End, Keep, Live, RequestBody, Resume, Route, Rout
 
 pub use acts::Actor;
 pub use drives::{DriveRequest, DriveSource};
+pub use image_templates::ImagePolicy;
 pub use names::{full_name, qualified_name};
 pub use outbound::OutboundRequest;
 pub use plane::Plane;
 pub use records::{Listing, Records};
 pub use refusal::{Kind, Refusal};
 pub use sandboxes::Create;
+pub use start_from::StartFrom;
 pub use volumes::{Content, MountRequest};
 
 pub type Result<T> = std::result::Result<T, Refusal>;

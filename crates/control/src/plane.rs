@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use aenv_catalog::Catalog;
+use aenv_catalog::{Build, Catalog};
 use aenv_cluster::Fleet;
 use aenv_node::{CommandError, Live, NewSandbox, Node};
 use aenv_types::access::{Caller, Need};
@@ -12,7 +12,8 @@ use aenv_types::sandbox::{Sandbox, State};
 use aenv_types::{SandboxId, Team};
 
 use crate::busy::Busy;
-use crate::{Control, Records, Refusal, Result, access};
+use crate::flights::Flights;
+use crate::{Control, ImagePolicy, Records, Refusal, Result, access};
 
 /// Beyond this they are forgotten, and read again as they are needed.
 const MOST_OWNERS: usize = 200_000;
@@ -24,13 +25,29 @@ pub struct Plane {
     /// Absent on a single machine.
     pub(crate) fleet: Option<Fleet>,
     pub(crate) busy: Busy,
+    pub(crate) image_policy: ImagePolicy,
+    /// The pulls and checks of tags that creates on this node are waiting for.
+    pub(crate) image_flights: Flights<Build>,
     /// A sandbox never changes its team, so a resume need not wait for the catalog to say.
     owners: Arc<Mutex<HashMap<SandboxId, Team>>>,
 }
 
 impl Plane {
-    pub fn new(catalog: Catalog, node: Node, fleet: Option<Fleet>) -> Self {
-        Self { catalog, node, fleet, busy: Busy::default(), owners: Arc::default() }
+    pub fn new(
+        catalog: Catalog,
+        node: Node,
+        fleet: Option<Fleet>,
+        image_policy: ImagePolicy,
+    ) -> Self {
+        Self {
+            catalog,
+            node,
+            fleet,
+            busy: Busy::default(),
+            image_policy,
+            image_flights: Flights::new(),
+            owners: Arc::default(),
+        }
     }
 
     pub fn node(&self) -> &Node {

@@ -7,7 +7,7 @@ use aenv_types::sandbox::Sandbox;
 use aenv_types::{Team, Time};
 
 use crate::names::TemplateRef;
-use crate::{Result, limits};
+use crate::{Result, StartFrom, limits};
 
 #[derive(Clone, Debug)]
 pub struct Records {
@@ -59,7 +59,8 @@ impl Records {
             None => None,
             // Sandboxes outlive their template, and are then still found by its id.
             Some(text) => {
-                match self.template(text).await?.map(|build| build.template).or(text.parse().ok()) {
+                let name = StartFrom::of_template_id(text)?.template();
+                match self.template(&name).await?.map(|it| it.template).or(text.parse().ok()) {
                     None => return Ok(Page { items: Vec::new(), next: None }),
                     template => template,
                 }

@@ -9,11 +9,12 @@ use aenv_types::checkpoint::Lineage;
 use aenv_types::sandbox::{Journal, Outbound, Sandbox, Settings};
 use aenv_types::{Machine, Manifest, SandboxId, Team, random_hex};
 
-use crate::{Control, DriveRequest, MountRequest, OutboundRequest, Refusal, Result, limits};
+use crate::{Control, DriveRequest, Kind, MountRequest, OutboundRequest, Refusal, Result};
+use crate::{StartFrom, limits};
 
 #[derive(Debug)]
 pub struct Create {
-    pub template: String,
+    pub from: StartFrom,
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
     pub disk_mib: Option<u32>,
@@ -30,6 +31,17 @@ pub(crate) fn with_new_tokens(mut settings: Settings) -> Settings {
         *token = random_hex::<32>();
     }
     settings
+}
+
+/// The server replaces and expires the templates of images by itself. When that overtakes a start,
+/// the caller has done nothing wrong, and a retry succeeds.
+fn if_replaced(from: &StartFrom, refusal: Refusal) -> Refusal {
+    match (from, refusal.kind) {
+        (StartFrom::Image(_), Kind::NotFound) => {
+            Refusal { kind: Kind::Unavailable, ..refusal }.hint("try again")
+        }
+        _ => refusal,
+    }
 }
 
 impl Control {
@@ -51,19 +63,31 @@ impl Control {
     }
 
     pub async fn create(&self, create: Create) -> Result<Arc<Sandbox>> {
-        let action = format!("start a sandbox from `{}`", create.template);
+        let action = format!("start a sandbox from `{}`", create.from);
         let created = async {
             limits::settings(&create.settings)?;
             let outbound = self.check_outbound(create.outbound).await?;
             let mounts = self.check_mounts(create.mounts).await?;
             let (drives, _settled) = self.check_drives(create.drives, &mounts).await?;
-            let build = self.resolve(&create.template).await?;
-            let own = build.snapshot.manifest.machine;
-            let machine = Machine {
-                cpus: create.cpus.unwrap_or(own.cpus),
-                memory_mib: create.memory_mib.unwrap_or(own.memory_mib),
-                disk_mib: create.disk_mib.unwrap_or(own.disk_mib),
+            let sized = |usual: Machine| Machine {
+                cpus: create.cpus.unwrap_or(usual.cpus),
+                memory_mib: create.memory_mib.unwrap_or(usual.memory_mib),
+                disk_mib: create.disk_mib.unwrap_or(usual.disk_mib),
             };
+            let (own, build) = match &create.from {
+                StartFrom::Template(name) => {
+                    let build = self.resolve(name).await?;
+                    (build.snapshot.manifest.machine, build)
+                }
+                StartFrom::Image(source) => {
+                    let build = self.image_template(source, sized(Machine::default())).await?;
+                    // The template has the vCPUs and the memory of whichever create came first,
+                    // which must not become the default of later ones.
+                    let disk_mib = build.snapshot.manifest.machine.disk_mib;
+                    (Machine { disk_mib, ..Machine::default() }, build)
+                }
+            };
+            let machine = sized(own);
             if machine.disk_mib < own.disk_mib {
                 let message = format!("its disk has {} MiB, and can only grow", own.disk_mib);
                 return Err(
@@ -72,8 +96,10 @@ impl Control {
             }
             // The quota is taken later. This only spares a boot in a size that could never start.
             self.catalog.check_size(self.team(), machine)?;
+            let fitted =
+                self.fit(&build.team, build.snapshot.manifest, build.kind, machine, drives);
             let (manifest, origin, _hold) =
-                self.fit(&build.team, build.snapshot.manifest, build.kind, machine, drives).await?;
+                fitted.await.map_err(|it| if_replaced(&create.from, it))?;
             let new = NewSandbox {
                 team: self.team().clone(),
                 origin,
@@ -85,7 +111,7 @@ impl Control {
                 lineage: Lineage::default(),
                 idempotency_key: create.idempotency_key,
             };
-            self.plane.start(new).await
+            self.plane.start(new).await.map_err(|it| if_replaced(&create.from, it))
         };
         created.await.map_err(|refusal: Refusal| refusal.cannot(action))
     }
@@ -132,8 +158,14 @@ impl Control {
                 None => None,
             };
             let captured = self.node.snapshot(&id, keep).await?;
-            self.publish(name.as_ref(), TemplateKind::Snapshot, id.as_str(), &captured.manifest.id)
-                .await
+            self.publish(
+                name.as_ref(),
+                TemplateKind::Snapshot,
+                id.as_str(),
+                &captured.manifest.id,
+                None,
+            )
+            .await
         })
         .await
     }

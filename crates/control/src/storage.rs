@@ -144,7 +144,8 @@ impl Control {
             };
             let _place = self.begin(Job::Transfer)?;
             let (manifest, _hold) = self.node.import(file).await?;
-            self.publish(name.as_ref(), TemplateKind::Snapshot, "imported", &manifest.id).await
+            self.publish(name.as_ref(), TemplateKind::Snapshot, "imported", &manifest.id, None)
+                .await
         };
         imported.await.map_err(|refusal| refusal.cannot("import a snapshot"))
     }

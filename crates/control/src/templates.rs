@@ -118,17 +118,19 @@ impl Control {
         Ok(TemplateRef { team: Some(team.clone()), ..name })
     }
 
+    /// With `unused_seconds`, the template expires after that long unless it has its own setting.
     pub(crate) async fn publish(
         &self,
         name: Option<&TemplateRef>,
         kind: TemplateKind,
         source: &str,
         snapshot: &SnapshotId,
+        unused_seconds: Option<u32>,
     ) -> Result<Build> {
         let tag = name.map_or(DEFAULT_TAG, TemplateRef::tag);
         let name = name.map(|name| name.template.as_str());
         let new = NewBuild { owner: self.owner(), name, tag, kind, source, snapshot };
-        match self.catalog.publish(&new).await? {
+        match self.catalog.publish_expiring(&new, unused_seconds).await? {
             Published::As(build, garbage) => {
                 self.node.delete(garbage);
                 Ok(*build)

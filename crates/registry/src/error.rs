@@ -89,6 +89,19 @@ impl RegistryError {
         }
     }
 
+    /// The failure of the registry itself, without those of its mirrors.
+    pub fn own(&self) -> &Self {
+        if let Self::Everywhere { own, .. } = self { own } else { self }
+    }
+
+    /// Whether the registry may answer differently to another login.
+    pub fn login_may_help(&self) -> bool {
+        matches!(
+            self.own(),
+            Self::Denied { .. } | Self::Status { status: StatusCode::TOO_MANY_REQUESTS, .. }
+        )
+    }
+
     /// Whether asking again may help.
     pub fn is_transient(&self) -> bool {
         match self {

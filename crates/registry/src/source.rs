@@ -56,6 +56,21 @@ impl Source {
         }
     }
 
+    /// Whether a digest fixes what the name stands for.
+    pub fn has_digest(&self) -> bool {
+        matches!(self, Self::Registry(reference) if reference.has_digest())
+    }
+
+    /// A readable start for the name of a template, such as `python-3.12-slim-`. It has at most
+    /// 100 characters, and other images may have the same one.
+    pub fn name_prefix(&self) -> String {
+        let full = self.to_string().to_ascii_lowercase();
+        let last = full.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+        let words = last.split(|c: char| !c.is_ascii_alphanumeric() && c != '.');
+        let words = words.map(|word| word.trim_matches('.')).filter(|word| !word.is_empty());
+        words.map(|word| format!("{word:.24}-")).take(4).collect()
+    }
+
     /// The same image for a process whose working directory is not `cwd`.
     pub fn absolute(self, cwd: &Path) -> Self {
         match self {

@@ -140,8 +140,8 @@ def before_call(_context, case, _options):
         names["team"] = "other"
     if path.endswith("/sandboxes") and isinstance(body, dict):
         body["templateID"] = "tiny"
-        # Each new size is a boot.
-        for field in ("cpuCount", "memoryMB", "diskSizeMB"):
+        # An image would conflict with the template, and each new size is a boot.
+        for field in ("image", "cpuCount", "memoryMB", "diskSizeMB"):
             body.pop(field, None)
 
 

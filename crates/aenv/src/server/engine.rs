@@ -210,7 +210,8 @@ impl Engine {
         };
         let fleet =
             enrolled.as_ref().map(|it| Fleet::new(catalog.clone(), it.identity.caller.clone()));
-        let control = Plane::new(catalog.clone(), node.clone(), fleet);
+        let control =
+            Plane::new(catalog.clone(), node.clone(), fleet, options.registries.image_policy());
         Ok(Self {
             control,
             enrolled,

@@ -1,6 +1,6 @@
-//! Starting a sandbox from a template.
+//! Starting a sandbox from a template or an image.
 
-use aenv_control::{Control, Create, DriveRequest, DriveSource};
+use aenv_control::{Control, Create, DriveRequest, DriveSource, StartFrom};
 use aenv_types::sandbox::{OnFault, OnTimeout, Settings};
 use axum::Json;
 use axum::extract::State;
@@ -29,9 +29,12 @@ pub(super) fn routes() -> Routes {
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct NewSandbox {
-    /// An id, a name or a snapshot. The default is `base`.
+    /// An id, a name, a snapshot, or an image that begins with its registry's host. The default is
+    /// `base`.
     #[serde(rename = "templateID")]
     template_id: Option<String>,
+    /// An image to start from, in place of a template. The metadata key `aenv.image` does the same.
+    image: Option<String>,
     /// In seconds.
     timeout: Option<u32>,
     cpu_count: Option<u32>,
@@ -159,8 +162,9 @@ async fn start(
         };
         Ok(DriveRequest { source, path, writable })
     };
+    let (template_id, image) = (new.template_id.as_deref(), new.image.as_deref());
     let create = Create {
-        template: new.template_id.unwrap_or_else(|| "base".into()),
+        from: StartFrom::of_request(template_id, image, &settings.metadata)?,
         cpus: new.cpu_count,
         memory_mib: new.memory_mb,
         disk_mib: new.disk_size_mb,

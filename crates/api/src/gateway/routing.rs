@@ -1,16 +1,16 @@
 //! Choosing a request's node, and choosing again for as long as nothing has been done.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use aenv_cluster::{Call, Demand, Fate, Member, Place};
 use aenv_control::access::require;
-use aenv_control::{End, Kind, Refusal, Result};
+use aenv_control::{End, Kind, Refusal, Result, StartFrom};
 use aenv_types::access::{Caller, Need};
 use aenv_types::fleet::NODE_HEADER;
 use aenv_types::sandbox::Sandbox;
-use aenv_types::{SandboxId, Team};
+use aenv_types::{Machine, SandboxId, Team};
 use axum::extract::Request;
 use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri};
@@ -100,6 +100,8 @@ impl Front {
         struct Asked {
             #[serde(rename = "templateID")]
             template: Option<String>,
+            image: Option<String>,
+            metadata: Option<BTreeMap<String, String>>,
             #[serde(rename = "cpuCount")]
             cpus: Option<u32>,
             #[serde(rename = "memoryMB")]
@@ -109,11 +111,16 @@ impl Front {
         let caller = crate::auth::caller(&head)?;
         require(&caller, Need::Use)?;
         let body = extract::read(Request::from_parts(head.clone(), body)).await?;
-        let Asked { template, cpus, memory_mib } =
+        let Asked { template, image, metadata, cpus, memory_mib } =
             serde_json::from_slice(&body).unwrap_or_default();
         *request = Request::from_parts(head, body.into());
 
-        let key = (caller.team.clone(), template.unwrap_or_else(|| "base".into()));
+        let metadata = metadata.unwrap_or_default();
+        let Ok(from) = StartFrom::of_request(template.as_deref(), image.as_deref(), &metadata)
+        else {
+            return Ok(Demand::default());
+        };
+        let key = (caller.team.clone(), from.template());
         let known = self.demands.known().1.get(&key).cloned();
         let mut demand = match known {
             Some(demand) => demand,
@@ -123,6 +130,9 @@ impl Front {
                 found.unwrap_or_default()
             }
         };
+        if let StartFrom::Image(_) = from {
+            Machine { cpus: demand.cpus, memory_mib: demand.memory_mib, .. } = Machine::default();
+        }
         demand.cpus = cpus.unwrap_or(demand.cpus);
         demand.memory_mib = memory_mib.unwrap_or(demand.memory_mib);
         Ok(demand)

@@ -49,10 +49,23 @@ pub enum ConvertError {
     Cancelled,
 }
 
+/// Whether the host's storage failed under the filesystem that was being written.
+fn is_io(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EIO | libc::EROFS))
+}
+
 impl ConvertError {
+    /// Whether the image or the requested disk is the cause, so that any host would fail alike.
+    pub fn is_images_fault(&self) -> bool {
+        match self {
+            Self::Unpack(UnpackError::Entry { source, .. }) => !is_io(source),
+            Self::Unpack(_) | Self::Decompress(_) | Self::DiffId(_) => true,
+            Self::DiskSize(_) | Self::DiskFull { .. } => true,
+            _ => false,
+        }
+    }
+
     pub fn hint(&self) -> Option<String> {
-        let is_io =
-            |error: &io::Error| matches!(error.raw_os_error(), Some(libc::EIO | libc::EROFS));
         let hint = match self {
             Self::NoMkfs(_) => "install the package `e2fsprogs`",
             Self::Loop(_) | Self::Mount(_) => "`aenv doctor` shows what the host lacks",

@@ -35,10 +35,10 @@ impl Node {
             if !catalog.take_turn("expiry", &random_hex::<12>(), LOOK_FOR_UNUSED_EVERY).await? {
                 return Ok(());
             }
-            catalog.forget_lapsed_turns().await?;
             self.delete(catalog.forget_contexts(now() - KEPT_FOR).await?);
             depot.removals.add(catalog.abandoned_uploads().await?);
         }
+        catalog.forget_lapsed_turns().await?;
         self.expire().await.map(drop)
     }
 

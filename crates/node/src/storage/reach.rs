@@ -118,6 +118,11 @@ impl Parts {
 }
 
 impl Node {
+    /// Makes a snapshot readable on this node. Gives false if it is lost, as when its node has died.
+    pub async fn obtain_unless_lost(&self, manifest: &Manifest) -> Result<bool> {
+        self.parts.obtain_result(manifest).await
+    }
+
     /// The blobs that its latest starts read, and that its cache so most likely has.
     pub fn cached(&self) -> Cached {
         Cached::of(lock(&self.parts.keeper.depot.reached.blobs).keys())

@@ -5,5 +5,5 @@ mod link;
 mod pull;
 mod push;
 
-pub use self::pull::{ImageDisk, Pull, PullError, Report};
+pub use self::pull::{ImageDisk, Pull, PullError, Pulled, Report};
 pub use self::push::{Push, PushError};

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use aenv_catalog::CatalogError;
-use aenv_disks::DisksError;
+use aenv_disks::{DisksError, Fault};
 use aenv_image::{
-    ConvertError, FetchError, FilesystemError, Image, ImageConfig, OpenError, PullOptions, Source,
+    ConvertError, FetchError, FilesystemError, Image, ImageConfig, OpenError, PullOptions,
+    RegistryError, Source,
 };
 use aenv_types::pull::{Credentials, PullEvent, PullLayer};
-use aenv_types::{BlobId, Defaults, Machine, Manifest, Startup, Team};
+use aenv_types::{BlobId, Defaults, Machine, SnapshotId, Startup, Team};
 
 use crate::storage::NoRoom;
 use crate::{CapacityError, Hold, Node, PrepareError};
@@ -28,6 +29,15 @@ pub struct Pull {
     pub startup: Option<Startup>,
     /// Pass over the overlaybd images that refer to it.
     pub plain: bool,
+}
+
+/// A template's snapshot, which is held until this is dropped.
+#[derive(Debug)]
+pub struct Pulled {
+    pub snapshot: SnapshotId,
+    /// The digest that the image's name stood for.
+    pub digest: String,
+    _hold: Hold,
 }
 
 /// An image as a disk that has never been booted.
@@ -80,11 +90,30 @@ impl PullError {
             _ => None,
         }
     }
+
+    /// Whether a registry or the store did not answer, and may later.
+    pub fn is_unavailable(&self) -> bool {
+        match self {
+            Self::Layers(error) | Self::Filesystem(FilesystemError::Disks(error)) => {
+                error.fault() == Some(Fault::Unavailable)
+            }
+            _ => self.registry_error().is_some_and(RegistryError::is_transient),
+        }
+    }
+
+    /// The registry's failure, if that is why the pull failed.
+    pub fn registry_error(&self) -> Option<&RegistryError> {
+        match self {
+            Self::Open(OpenError::Registry(error))
+            | Self::Fetch(FetchError::Download { source: error, .. }) => Some(error),
+            _ => None,
+        }
+    }
 }
 
 impl Node {
-    /// Converts what no earlier pull has, and boots it. The snapshot lasts as long as the hold.
-    pub async fn pull(&self, pull: Pull, report: Report) -> Result<(Manifest, Hold), PullError> {
+    /// Converts what no earlier pull has, and boots it.
+    pub async fn pull(&self, pull: Pull, report: Report) -> Result<Pulled, PullError> {
         let Pull { team, source, credentials, cpus, memory_mib, disk_mib, startup, plain } = pull;
         let machine = Machine { cpus, memory_mib, ..Machine::default() };
         self.parts.config.capacity.check(machine)?;
@@ -92,7 +121,7 @@ impl Node {
         let node = self.clone();
         let pulled = self.parts.tasks.spawn(async move {
             let image = node.open_image(&source, credentials, plain || disk_mib.is_some()).await?;
-            let hold = node.parts.keeper.hold();
+            let (digest, hold) = (image.source_digest().to_owned(), node.parts.keeper.hold());
             let ImageDisk { layers, disk_mib, config } =
                 node.disk_of(&team, image, disk_mib, &hold, &report).await?;
             report(PullEvent::Booting);
@@ -101,9 +130,19 @@ impl Node {
             let manifest = node
                 .prepare(&team, &layers, Machine { disk_mib, ..machine }, defaults, &hold)
                 .await?;
-            Ok((manifest, hold))
+            Ok(Pulled { snapshot: manifest.id, digest, _hold: hold })
         });
         pulled.await.unwrap_or(Err(PrepareError::Stopping.into()))
+    }
+
+    /// The digest that the image's name stands for now, to compare with [`Pulled::digest`].
+    pub async fn image_digest(
+        &self,
+        source: &Source,
+        credentials: Option<Credentials>,
+    ) -> Result<String, PullError> {
+        let options = self.pull_options(credentials, true);
+        Ok(self.unless_stopping(Image::current_digest(source, &options)).await??)
     }
 
     /// Converts or links an image's layers, which last as long as the hold. Without `disk_mib`, the

@@ -112,14 +112,10 @@ impl Image {
     /// Readable, and with a hash so that it replaces no template of another image or size.
     pub fn template_name(&self) -> String {
         let full = self.source.to_string();
-        let last = full.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
-        let words = last.split(|c: char| !c.is_ascii_alphanumeric() && c != '.');
-        let words = words.map(|word| word.trim_matches('.')).filter(|word| !word.is_empty());
-        let readable = words.map(|word| format!("{word:.24}-")).take(4).collect::<String>();
         let hash = Sha256::digest(
             json!([full, self.cpus, self.memory_mib, self.disk_mib, self.startup]).to_string(),
         );
-        readable.to_lowercase() + &hex::encode(&hash[..4])
+        self.source.name_prefix() + &hex::encode(&hash[..4])
     }
 
     pub fn request(&self, name: &str) -> Result<PullRequest> {
