@@ -36,7 +36,7 @@ impl Control {
     pub(crate) async fn image_template(&self, source: &Source, machine: Machine) -> Result<Build> {
         self.check_source(source)?;
         if let Some(build) = self.usable_build(source).await?
-            && self.is_fresh(source, &build).await?
+            && self.is_fresh(&build).await?
         {
             return Ok(build);
         }
@@ -63,21 +63,21 @@ impl Control {
         Ok(is_usable.then_some(build))
     }
 
-    /// Whether the build may be started without asking the registry.
-    async fn is_fresh(&self, source: &Source, build: &Build) -> Result<bool> {
-        Ok(source.has_digest() || self.catalog.is_turn_taken(&checked_key(build)).await?)
+    /// Whether the build was made or checked so lately that it may be started without a check.
+    async fn is_fresh(&self, build: &Build) -> Result<bool> {
+        Ok(self.catalog.is_turn_taken(&checked_key(build)).await?)
     }
 
     async fn refresh(&self, source: &Source, machine: Machine) -> Result<Build> {
         let known = self.usable_build(source).await?;
         if let Some(build) = &known
-            && self.is_fresh(source, build).await?
+            && self.is_fresh(build).await?
         {
             return Ok(build.clone());
         }
         let (login, asked_at) = (self.stored_login(source).await?, Instant::now());
         let build = match known {
-            Some(build) if !self.has_moved(source, &build, login.clone()).await? => build,
+            Some(build) if !self.is_outdated(source, &build, login.clone()).await? => build,
             _ => self.pull_template(source, login, machine).await?,
         };
         // A turn that nobody ends tells every node, until it lapses, that the tag has been checked.
@@ -86,13 +86,21 @@ impl Control {
         Ok(build)
     }
 
-    /// A registry that is down counts as saying no, so that it stops no run that has its images.
-    async fn has_moved(
+    /// Whether the image must be pulled again. A registry that is down counts as saying that the tag
+    /// has not moved, so that an outage stops no run whose images are here.
+    async fn is_outdated(
         &self,
         source: &Source,
         build: &Build,
         login: Option<Credentials>,
     ) -> Result<bool> {
+        // Layers that are loaded on demand keep the login of their pull, which may soon lapse.
+        if self.node.links_with_other_login(&build.snapshot.manifest.disk, login.as_ref()).await? {
+            return Ok(true);
+        }
+        if source.has_digest() {
+            return Ok(false);
+        }
         let digest = self.node.image_digest(source, login);
         let answer = match source {
             Source::Registry(_) => tokio::time::timeout(CHECK_LIMIT, digest).await.ok(),

@@ -1,11 +1,12 @@
 //! An overlaybd image's layers as a disk: linked where they are in a registry, or else copied.
 
 use aenv_image::{Image, RemoteBlob};
-use aenv_types::pull::{LayerStage, PullEvent};
+use aenv_types::pull::{Credentials, LayerStage, PullEvent};
 use aenv_types::{BlobId, MIB, Team};
 
 use super::convert::{MOST_DISK_MIB, own_key};
 use super::{PullError, Report};
+use crate::storage::Failure;
 use crate::{Hold, Node, PrepareError};
 
 impl Node {
@@ -36,6 +37,22 @@ impl Node {
         }
         aenv_image::check_ext4(disks, &layers, u64::from(disk_mib.max(1)) * MIB).await?;
         Ok((layers, disk_mib))
+    }
+
+    /// Whether a layer of this disk is read from its registry with another login than `login`.
+    pub async fn links_with_other_login(
+        &self,
+        disk: &[BlobId],
+        login: Option<&Credentials>,
+    ) -> Result<bool, Failure> {
+        for layer in disk {
+            // Links are always at the bottom of a disk.
+            let Some(target) = self.parts.config.disks.linked(layer).await? else { break };
+            if target.repositories.first().is_some_and(|first| first.login.as_ref() != login) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// A range cannot be checked against a digest, so only within one registry does a digest
