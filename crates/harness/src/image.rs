@@ -92,11 +92,12 @@ impl Layer {
 pub struct Image {
     layers: Vec<Layer>,
     config: Value,
+    architecture: &'static str,
 }
 
 impl Image {
     pub fn of(layers: impl IntoIterator<Item = Layer>) -> Self {
-        Self { layers: layers.into_iter().collect(), config: json!({}) }
+        Self { layers: layers.into_iter().collect(), config: json!({}), architecture: "amd64" }
     }
 
     /// Busybox, and `/bin/workload`, which counts in memory while it writes to disk.
@@ -132,6 +133,11 @@ impl Image {
         Self { config, ..self }
     }
 
+    /// Changes only what the configuration claims.
+    pub fn architecture(self, architecture: &'static str) -> Self {
+        Self { architecture, ..self }
+    }
+
     /// Writes an OCI layout, and returns the reference to pull.
     pub fn write(&self, dir: &Path) -> String {
         let blobs = dir.join("blobs/sha256");
@@ -145,7 +151,7 @@ impl Image {
         let layers: Vec<_> =
             self.layers.iter().map(|layer| blob("layer.v1.tar", &layer.tar())).collect();
         let rootfs = json!({"type": "layers", "diff_ids": layers.iter().map(|l| &l["digest"]).collect::<Vec<_>>()});
-        let config = json!({"architecture": "amd64", "os": "linux", "config": self.config, "rootfs": rootfs});
+        let config = json!({"architecture": self.architecture, "os": "linux", "config": self.config, "rootfs": rootfs});
         let config = blob("config.v1+json", config.to_string().as_bytes());
         let manifest = json!({"schemaVersion": 2, "config": config, "layers": layers});
         let mut manifest = blob("manifest.v1+json", manifest.to_string().as_bytes());

@@ -13,6 +13,7 @@ mod dashboard;
 mod docker;
 mod drives;
 mod ends;
+mod from_image;
 mod history;
 mod host;
 mod images;

@@ -4,6 +4,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
+use std::time::Duration;
 
 #[derive(Clone, Debug)]
 pub struct Front {
@@ -23,13 +24,25 @@ pub struct State {
     pub uploaded: u64,
     /// Requests that found no registry behind the front.
     pub unanswered: u64,
+    /// The first line of each request that has passed the gate, such as `GET /v2/a/manifests/1`.
+    /// ` ranged` follows if it asked for a part.
+    pub requests: Vec<String>,
+    /// Requests whose first line has this text are answered with 403.
+    pub forbidden: Option<String>,
+    /// Requests whose first line has this text wait until it is cleared.
+    pub stalled: Option<String>,
     granted: u64,
 }
 
 impl Front {
     pub fn start(login: &str) -> Self {
+        Self::start_at("127.0.0.1", login)
+    }
+
+    /// `host` is an address of the test's namespace.
+    pub fn start_at(host: &str, login: &str) -> Self {
         crate::isolate();
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let listener = TcpListener::bind((host, 0)).unwrap();
         let state = Arc::new(Mutex::new(State { login: login.to_owned(), ..State::default() }));
         let front = Self { address: listener.local_addr().unwrap().to_string(), state };
         let serving = front.clone();
@@ -58,6 +71,12 @@ impl Front {
         if let Some(refusal) = self.gate(&head) {
             io::copy(&mut reader.take(length), &mut io::sink())?;
             return client.write_all(refusal.as_bytes());
+        }
+        let line = head.split(" HTTP/").next().unwrap_or_default();
+        let ranged = if header(&head, "range").is_some() { " ranged" } else { "" };
+        self.state().requests.push(format!("{line}{ranged}"));
+        while self.state().stalled.as_ref().is_some_and(|text| line.contains(text)) {
+            thread::sleep(Duration::from_millis(10));
         }
         let connected = TcpStream::connect(super::ADDRESS);
         let mut registry = connected.inspect_err(|_| self.state().unanswered += 1)?;
@@ -89,6 +108,9 @@ impl Front {
             let token = format!("{}-{rights}", state.granted);
             state.tokens.push(format!("Bearer {token}"));
             return reply("200 OK", "", &format!(r#"{{"token":"{token}"}}"#));
+        }
+        if state.forbidden.as_ref().zip(head.lines().next()).is_some_and(|(a, b)| b.contains(a)) {
+            return reply("403 Forbidden", "", "");
         }
         let reads = head.starts_with("GET") || head.starts_with("HEAD");
         if state.tokens.iter().any(|token| token == shown) && (reads || shown.ends_with("push")) {

@@ -10,12 +10,16 @@ use std::process::Command;
 use std::{env, fs};
 
 use aenv_client::{Method, SandboxFilter};
-use aenv_harness::{Image, Layer, Server, copy_kernel_to, output_of};
+use aenv_harness::{Image, Layer, Registry, Server, copy_kernel_to, output_of};
 use aenv_types::checkpoint::NewCheckpoint;
 use serde_json::{Value, json};
 
 const KEPT: [&str; 5] =
     ["catalog.db", "storage.json", "store/version", "store/blobs", "store/sums"];
+
+fn image() -> Image {
+    Image::of([Layer::default().file("from-the-image", 0o644, "image")])
+}
 
 async fn call(server: &Server, method: Method, path: &str, body: Value) -> Value {
     server.request(method, path, Some(&body).filter(|body| !body.is_null())).await.unwrap().1
@@ -32,8 +36,7 @@ async fn make_a_fixture() {
     let archive = env::var_os("AENV_NEW_FIXTURE").expect("AENV_NEW_FIXTURE names the file");
     let mut server = Server::start().await;
     server.delete_template("tiny").await.unwrap();
-    let image = Image::of([Layer::default().file("from-the-image", 0o644, "image")]);
-    server.pull_image(&image, "plain").await.unwrap();
+    server.pull_image(&image(), "plain").await.unwrap();
     call(&server, Method::POST, "/volumes", json!({"name": "shared"})).await;
     call(&server, Method::POST, "/secrets", json!({"name": "token", "value": "kept"})).await;
     output_of(server.cli().args(["key", "create", "--team", "others"]));
@@ -89,6 +92,8 @@ async fn the_data_directory_of_every_earlier_version_opens_with_all_that_it_had(
     let fixtures = env::var_os("AENV_FIXTURES").map_or(fixtures, PathBuf::from);
     let archives: Vec<_> = fs::read_dir(fixtures).unwrap().flatten().map(|it| it.path()).collect();
     assert!(!archives.is_empty());
+    let (registry, layout) = (Registry::start().await, tempfile::tempdir().unwrap());
+    let original = registry.push(&image().write(layout.path()), "plain");
     for archive in archives {
         let dir = aenv_harness::storage::scratch("fixture-");
         copy_kernel_to(dir.path());
@@ -120,5 +125,7 @@ async fn the_data_directory_of_every_earlier_version_opens_with_all_that_it_had(
         let saved = server.create("saved", json!({})).await.unwrap();
         assert_eq!(saved.read_file("/file").await.unwrap(), b"first");
         output_of(server.cli().arg("verify"));
+        // This succeeds only if the server still knows which image its layers were converted from.
+        output_of(server.cli().args(["push", "saved", &original, "--referrer"]));
     }
 }

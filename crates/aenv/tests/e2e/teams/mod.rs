@@ -29,11 +29,11 @@ async fn key(server: &Server, team: &str, role: Role) -> IssuedKey {
     server.create_key(&new).await.unwrap()
 }
 
-async fn user(server: &Server, team: &str) -> Client {
+pub async fn user(server: &Server, team: &str) -> Client {
     Client::new(server.url(), &key(server, team, Role::User).await.key).unwrap()
 }
 
-async fn set_team(server: &Server, team: &str, settings: Value) {
+pub async fn set_team(server: &Server, team: &str, settings: Value) {
     let settings = serde_json::from_value(settings).unwrap();
     server.set_team(&team.parse().unwrap(), &settings).await.unwrap();
 }
