@@ -5,6 +5,7 @@ object. So those bodies get their fields here, and most requests get the ids of 
 """
 
 import collections
+import itertools
 import os
 import random
 
@@ -92,8 +93,13 @@ def post(path, **body):
     return reply.json()
 
 
+SERIAL = itertools.count()
+
+
 def make_template():
-    made = post("/aenv/v1/builds", name="real", dockerfile="FROM tiny", lazy=True, memory_mib=256)
+    # A generated request may have given the name of a deleted template to a snapshot.
+    name = f"real-{next(SERIAL)}"
+    made = post("/aenv/v1/builds", name=name, dockerfile="FROM tiny", lazy=True, memory_mib=256)
     while API.get(f"{URL}/aenv/v1/builds/{made['build']}?from=999").json()["state"] == "building":
         pass
     return made
