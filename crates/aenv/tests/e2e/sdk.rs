@@ -201,6 +201,11 @@ mod frameworks {
     }
 
     #[tokio::test]
+    async fn the_check_of_harbor_tasks_tells_sound_tasks_from_wrong_rewards_and_errors() {
+        run("run_check.py").await;
+    }
+
+    #[tokio::test]
     async fn inspect_builds_and_runs_an_evaluation() {
         run("run_inspect.py").await;
     }
