@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use aenv_types::MemoryRegion;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -13,8 +14,8 @@ use crate::{DisksError, Export};
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Call {
     Record { pid: u32, address: u64, ranges: Vec<(u64, u64)>, mapped: usize },
-    Restore { pid: u32, address: u64, mapped: usize },
-    Measure { mapped: usize },
+    Overlay { pid: u32, regions: Vec<MemoryRegion>, mapped: usize },
+    MeasureOverlay { mapped: usize },
     PageOut,
 }
 
@@ -34,19 +35,20 @@ impl Export {
         self.ask(Call::Record { pid, address, ranges: pairs(ranges), mapped }).await
     }
 
-    /// For a recorder: writes what it has above its `mapped` bottom layers into process `pid`.
-    pub async fn restore_process(
+    /// For a recorder: writes what it has above its `mapped` bottom layers into process `pid`,
+    /// whose `regions` must cover all of the memory.
+    pub async fn overlay_process(
         &self,
         pid: u32,
-        address: u64,
+        regions: Vec<MemoryRegion>,
         mapped: usize,
     ) -> Result<(), DisksError> {
-        self.ask(Call::Restore { pid, address, mapped }).await
+        self.ask(Call::Overlay { pid, regions, mapped }).await
     }
 
-    /// How much [`Export::restore_process`] would write.
+    /// How much [`Export::overlay_process`] would write.
     pub async fn bytes_above(&self, mapped: usize) -> Result<u64, DisksError> {
-        self.ask(Call::Measure { mapped }).await
+        self.ask(Call::MeasureOverlay { mapped }).await
     }
 
     /// Has what was written since the last seal leave the host's page cache, in the background.

@@ -56,7 +56,7 @@ pub struct Capacity {
 struct Ledger {
     /// As last measured, less the starts that have ended since.
     free: u64,
-    /// To starts under way.
+    /// To starts under way, and to loans.
     promised: u64,
     /// By sandboxes that wait for room.
     wanted: u64,
@@ -71,6 +71,18 @@ impl Drop for Reservation {
         let mut ledger = lock(&self.0);
         ledger.promised -= ALLOWANCE;
         ledger.free = ledger.free.saturating_sub(ALLOWANCE);
+    }
+}
+
+/// Memory that is used for a moment and then given back.
+pub(crate) struct Loan {
+    ledger: Arc<Mutex<Ledger>>,
+    bytes: u64,
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        lock(&self.ledger).promised -= self.bytes;
     }
 }
 
@@ -172,6 +184,15 @@ impl Capacity {
         Ok(Reservation(Arc::clone(&self.ledger)))
     }
 
+    /// Lends `bytes`, unless that would put the host under any pressure.
+    pub(crate) fn lend(&self, bytes: u64) -> Option<Loan> {
+        let mut ledger = lock(&self.ledger);
+        (ledger.free >= ledger.promised + bytes + self.floor(Pressure::Tight)).then(|| {
+            ledger.promised += bytes;
+            Loan { ledger: Arc::clone(&self.ledger), bytes }
+        })
+    }
+
     async fn reserve_when_free(&self, pressure: Pressure) -> Reservation {
         loop {
             let measured = self.measured.notified();
@@ -250,6 +271,16 @@ mod tests {
         assert!(capacity.reserve(Pressure::Full).is_err());
         capacity.measure(900 * MIB);
         assert!(capacity.reserve(Pressure::Full).is_ok());
+    }
+
+    #[test]
+    fn loans_together_leave_room_for_starts_and_come_back_whole() {
+        let capacity = Capacity::new(2, 1000 * MIB);
+        let loans: Vec<_> = std::iter::from_fn(|| capacity.lend(190 * MIB)).collect();
+        assert_eq!(loans.len(), 4);
+        assert_eq!(capacity.room(), 1);
+        drop(loans);
+        assert_eq!(capacity.room(), 13);
     }
 
     #[tokio::test]

@@ -18,6 +18,7 @@ mod manifest;
 pub mod network;
 pub mod peers;
 pub mod pull;
+mod region;
 pub mod runs;
 pub mod sandbox;
 pub mod server;
@@ -33,6 +34,7 @@ pub use id::{
 pub use manifest::{
     Defaults, Drive, Machine, Manifest, Memory, Platform, RuntimeKind, Startup, System,
 };
+pub use region::MemoryRegion;
 pub use team::{InvalidTeam, Team};
 
 /// Bytes in a mebibyte.

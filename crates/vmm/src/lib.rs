@@ -17,6 +17,7 @@ mod kernel;
 mod leftover;
 mod process;
 mod qemu;
+mod seccomp;
 mod spawn;
 
 use std::fmt::Debug;
@@ -24,7 +25,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
-use aenv_types::{Machine, Platform};
+use aenv_types::{Machine, MemoryRegion, Platform};
 use async_trait::async_trait;
 
 pub use cgroup::Cgroups;
@@ -32,7 +33,7 @@ pub use console::Console;
 pub use disk_limit::DiskLimit;
 pub use ending::{Cause, Ending};
 pub use error::{AdoptError, CallError, SaveError, StartError};
-pub use firecracker::Firecracker;
+pub use firecracker::{Dump, Firecracker};
 pub use jails::{JailId, Jails};
 pub use leftover::{Adopted, Leftover};
 pub use process::Process;
@@ -74,6 +75,16 @@ pub enum Known<'a> {
     },
 }
 
+/// A saved guest, as a VMM loads it.
+#[derive(Clone, Copy, Debug)]
+pub struct Restore<'a> {
+    pub machine: Machine,
+    pub files: &'a Files<'a>,
+    /// The VMM maps this file privately.
+    pub memory: &'a Path,
+    pub devices: &'a [u8],
+}
+
 /// The files of a cold boot.
 #[derive(Clone, Debug)]
 pub struct Boot {
@@ -101,8 +112,11 @@ pub trait Runtime: Debug + Send + Sync {
         known: Known<'_>,
     ) -> Result<Box<dyn Waiting>, StartError>;
 
-    /// Whether a spawned VMM has mapped its memory, and has not yet looked at it.
+    /// Whether a VMM maps its memory file as it is spawned, and so fits only guests of that file.
     fn maps_ahead(&self) -> bool;
+
+    /// Whether pages may be written into a VMM between [`Waiting::map`] and [`Waiting::run`].
+    fn takes_pages(&self) -> bool;
 
     /// The least order of free blocks that a guest of this size may report.
     fn least_reported_order(&self, machine: Machine) -> u32;
@@ -113,17 +127,14 @@ pub trait Runtime: Debug + Send + Sync {
 pub trait Waiting: Debug + Send + Sync {
     fn process(&self) -> &Process;
 
-    /// Where the guest's memory is in the process, if the runtime maps ahead.
-    fn memory_address(&self) -> Option<u64>;
+    /// Gives the VMM its guest, and returns once it has mapped the memory file.
+    async fn map(&mut self, restore: Restore<'_>) -> Result<(), StartError>;
 
-    /// Runs saved `devices` over a private mapping of `memory`.
-    async fn load(
-        self: Box<Self>,
-        machine: Machine,
-        files: &Files<'_>,
-        memory: &Path,
-        devices: &[u8],
-    ) -> Result<Box<dyn Vm>, StartError>;
+    /// Where the memory file is mapped in the process.
+    fn memory_regions(&self) -> Result<Vec<MemoryRegion>, StartError>;
+
+    /// Loads the saved devices, and returns once the vCPUs run.
+    async fn run(self: Box<Self>) -> Result<Box<dyn Vm>, StartError>;
 }
 
 /// A guest and its VMM. Dropping it kills both.
@@ -138,10 +149,11 @@ pub trait Vm: Debug + Send + Sync {
     async fn proceed(&mut self) -> Result<(), CallError>;
 
     /// Drains a stopped guest's I/O, and saves its devices and every page that has changed since
-    /// the last save that succeeded.
-    async fn save(&mut self) -> Result<Saved, SaveError>;
+    /// the last save that succeeded. With `may_copy`, the host has room for a second copy of them.
+    async fn save(&mut self, may_copy: bool) -> Result<Saved, SaveError>;
 
-    /// The VMM's own full save of a stopped guest, into its directory, as a baseline.
+    /// Has the VMM save a stopped guest in its own way, to a tmpfs, as a baseline for benchmarks.
+    /// QEMU writes all of the memory, and Firecracker the pages that have changed.
     async fn save_stock(&mut self) -> Result<(), SaveError>;
 }
 
@@ -157,6 +169,8 @@ pub struct Saved {
 pub enum Pages {
     /// In [`Files::changes`].
     Written,
+    /// In a copy in memory. The save has succeeded only once they are [stored](Dump::stored).
+    Dumped(Dump),
     /// Still in the VMM, at these byte offsets from `address`, until the guest runs again.
     /// They may include pages that an earlier save gave too.
     InProcess { pid: u32, address: u64, ranges: Vec<Range<u64>> },

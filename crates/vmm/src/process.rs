@@ -123,8 +123,13 @@ impl Process {
         tokio::time::timeout(Duration::from_secs(5), self.ended()).await.ok()
     }
 
-    pub(crate) async fn explain(&self, error: CallError) -> StartError {
-        self.ending_behind(&error).await.map_or(error.into(), |end| StartError::Ended(end.detail))
+    pub(crate) async fn explain<T>(&self, called: Result<T, CallError>) -> Result<T, StartError> {
+        let error = match called {
+            Ok(answer) => return Ok(answer),
+            Err(error) => error,
+        };
+        let ending = self.ending_behind(&error).await;
+        Err(ending.map_or(error.into(), |end| StartError::Ended(end.detail)))
     }
 
     pub(crate) async fn or_ended<T>(&self, asked: Result<T, CallError>) -> Result<T, AdoptError> {

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 use std::thread::{self, ScopedJoinHandle};
 
 use aenv_layers::Extent;
-use aenv_types::PAGE_SIZE;
+use aenv_types::{MemoryRegion, PAGE_SIZE};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 use serde_json::Value;
@@ -30,8 +30,10 @@ pub(super) enum RecordError {
     NotRecorder,
     #[error("the range {start}..{end} is not page-aligned, ascending and within {size} bytes")]
     Range { start: u64, end: u64, size: u64 },
-    #[error("cannot read the memory of process {pid} at {address:#x}")]
+    #[error("cannot reach the memory of process {pid} at {address:#x}")]
     Process { pid: u32, address: u64, source: io::Error },
+    #[error("the process has not mapped each of the {0} bytes of memory exactly once")]
+    Regions(u64),
     #[error("cannot read the saved pages")]
     Layers(#[source] io::Error),
     #[error("cannot store the pages")]
@@ -64,8 +66,8 @@ pub(super) fn answer(
         Call::Record { pid, address, ranges, mapped } => {
             record(&served, pid, address, &ranges, mapped)?
         }
-        Call::Restore { pid, address, mapped } => restore(&served, pid, address, mapped)?,
-        Call::Measure { mapped } => {
+        Call::Overlay { pid, regions, mapped } => overlay(&served, pid, regions, mapped)?,
+        Call::MeasureOverlay { mapped } => {
             return Ok(above(&served, mapped)
                 .iter()
                 .map(|(start, end)| end - start)
@@ -99,18 +101,31 @@ fn record(
     })
 }
 
-fn restore(recorder: &Served, pid: u32, address: u64, mapped: usize) -> Result<(), RecordError> {
-    in_batches(&above(recorder, mapped), |batch, buffer| {
-        let mut filled = 0;
-        for &(offset, length) in batch {
-            recorder
-                .disk
-                .read_at(&mut buffer[filled..][..length], offset)
-                .map_err(RecordError::Layers)?;
-            filled += length;
-        }
-        transfer(pid, address, batch, |pid, remote| {
-            process_vm_writev(pid, &[IoSlice::new(buffer)], remote)
+fn overlay(
+    recorder: &Served,
+    pid: u32,
+    mut regions: Vec<MemoryRegion>,
+    mapped: usize,
+) -> Result<(), RecordError> {
+    regions.sort_by_key(|region| region.offset);
+    let follow = |end, region: &MemoryRegion| (region.offset == end).then(|| end + region.length);
+    if regions.iter().try_fold(0, follow) != Some(recorder.size) {
+        return Err(RecordError::Regions(recorder.size));
+    }
+    let ranges = above(recorder, mapped);
+    regions.into_iter().try_for_each(|MemoryRegion { offset: first, length, address }| {
+        let within = |&(start, end): &(u64, u64)| (start.max(first), end.min(first + length));
+        let ranges: Vec<_> = ranges.iter().map(within).filter(|(start, end)| start < end).collect();
+        in_batches(&ranges, |batch, buffer| {
+            let mut filled = 0;
+            for &(offset, length) in batch {
+                let part = &mut buffer[filled..][..length];
+                recorder.disk.read_at(part, offset).map_err(RecordError::Layers)?;
+                filled += length;
+            }
+            transfer(pid, address.wrapping_sub(first), batch, |pid, remote| {
+                process_vm_writev(pid, &[IoSlice::new(buffer)], remote)
+            })
         })
     })
 }
@@ -214,7 +229,7 @@ fn transfer(
     let failed = |errno| failed_at(batch[0].0, errno);
     let process = Pid::from_raw(i32::try_from(pid).map_err(|_| failed(nix::Error::ESRCH))?);
     let remote = |&(offset, len): &Piece| {
-        Some(RemoteIoVec { base: usize::try_from(address.checked_add(offset)?).ok()?, len })
+        Some(RemoteIoVec { base: usize::try_from(address.wrapping_add(offset)).ok()?, len })
     };
     let remote: Option<Vec<_>> = batch.iter().map(remote).collect();
     let mut copied =

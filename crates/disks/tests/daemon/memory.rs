@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::{process, ptr, slice};
 
 use aenv_disks::Export;
+use aenv_types::MemoryRegion;
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags};
 
@@ -217,7 +218,8 @@ async fn what_lies_above_a_mapped_file_is_written_in_zeros_too_and_not_stored_ag
     for generation in 1..5 {
         let recorder = daemon.disks.recorder(&layers, SIZE).await.unwrap();
         let mut guest = Mapping::of(&shared);
-        recorder.restore_process(pid, guest.0 as u64, base.len()).await.unwrap();
+        let whole = MemoryRegion { offset: 0, length: SIZE, address: guest.0 as u64 };
+        recorder.overlay_process(pid, vec![whole], base.len()).await.unwrap();
         assert!(guest.bytes() == model, "in generation {generation}");
 
         model[generation * 100 * PAGE..][..150 * PAGE].fill(0);
@@ -230,6 +232,30 @@ async fn what_lies_above_a_mapped_file_is_written_in_zeros_too_and_not_stored_ag
         assert!(generation == 1 || pages < 30, "it stored {pages} pages");
         assert_eq!(recorder.bytes_above(base.len()).await.unwrap(), (MAPPED - 50 * PAGE) as u64);
     }
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn each_page_is_written_into_the_region_that_maps_it_and_a_gap_is_refused() {
+    let daemon = Daemon::start().await;
+    let (old, new) = (noise(0, MAPPED), noise(1, MAPPED));
+    let base = daemon.layer(&[], 0, &old).await;
+    let shared = daemon.disks.shared(&base, SIZE).await.unwrap();
+    let recorder = daemon.disks.recorder(&daemon.layer(&base, 0, &new).await, SIZE).await.unwrap();
+    let (mut low, mut high, split) = (Mapping::of(&shared), Mapping::of(&shared), 333 * PAGE);
+    let offset = split as u64;
+    let below = MemoryRegion { offset: 0, length: offset, address: low.0 as u64 };
+    let above = MemoryRegion { offset, length: SIZE - offset, address: high.0 as u64 + offset };
+
+    for regions in [vec![], vec![below], vec![above], vec![below, below, above]] {
+        let error = recorder.overlay_process(process::id(), regions, 1).await.unwrap_err();
+        assert!(error.to_string().contains("exactly once"), "{error}");
+    }
+    recorder.overlay_process(process::id(), vec![above, below], 1).await.unwrap();
+
+    assert!(low.bytes() == [&new[..split], &old[split..]].concat());
+    assert!(high.bytes() == [&old[..split], &new[split..]].concat());
+    drop((low, high));
     daemon.stop().await;
 }
 

@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 
 use aenv_disks::{DisksError, Export};
 use aenv_types::{BlobId, Manifest, Memory, SnapshotId, causes};
-use aenv_vmm::{CallError, Pages, SaveError};
+use aenv_vmm::{CallError, Pages, SaveError, Saved};
 
 use super::{AgentError, Guest};
+use crate::memory::private_bytes;
 use crate::metrics::Phases;
 
 /// A guest's clock stands still while it is captured, and is set again once it is this far behind.
@@ -77,30 +78,28 @@ impl Guest {
     }
 
     async fn save_memory(&mut self, phases: &mut Phases) -> Result<Memory, CaptureError> {
-        let saved = self.vm.save().await?;
+        // A VMM cannot have changed more pages than it holds privately.
+        let loan = self.parts.config.capacity.lend(private_bytes(self.process().pid()));
+        let Saved { devices: state, pages } = self.vm.save(loan.is_some()).await?;
         phases.ended("devices");
         let devices = BlobId::random();
         self.unrecorded.push(devices.clone());
         let (store, blob) = (self.parts.config.store.clone(), devices.clone());
-        let stored = tokio::task::spawn_blocking(move || store.put(&blob, &saved.devices));
+        let stored = tokio::task::spawn_blocking(move || store.put(&blob, &state));
 
         let (recorder, mapped) = (&self.files.recorder, &self.files.mapped);
         let layers = async {
-            if let Pages::InProcess { pid, address, ranges } = &saved.pages {
-                recorder.record_process(*pid, *address, ranges, mapped.len()).await?;
-            }
-            seal(recorder, &mut self.unrecorded).await
+            record(recorder, &pages, mapped.len()).await?;
+            seal(recorder, &mut self.unrecorded).await.map_err(CaptureError::Memory)
         };
         let (layers, stored) = tokio::join!(layers, async { Ok(stored.await??) });
+        // Freeing a large copy takes a while, which nobody should wait for.
+        tokio::task::spawn_blocking(move || drop((pages, loan)));
         stored.map_err(CaptureError::Devices)?;
         phases.ended("pages");
         Ok(Memory {
-            layers: layers.map_err(CaptureError::Memory)?,
-            shared: if self.parts.config.runtime.maps_ahead() {
-                mapped.clone()
-            } else {
-                Vec::new()
-            },
+            layers: layers?,
+            shared: mapped.clone(),
             devices,
             platform: self.platform.clone(),
             system: self.system.clone(),
@@ -132,6 +131,20 @@ impl Guest {
             tracing::warn!("cannot set a guest's clock: {}", causes(&error));
         }
     }
+}
+
+/// Has the daemon take in whichever changed pages the VMM has not written to `recorder` itself.
+async fn record(recorder: &Export, pages: &Pages, mapped: usize) -> Result<(), CaptureError> {
+    let (pid, address, ranges) = match pages {
+        Pages::Written => return Ok(()),
+        Pages::InProcess { pid, address, ranges } => (*pid, *address, ranges),
+        Pages::Dumped(dump) => (std::process::id(), dump.address, &dump.ranges),
+    };
+    recorder.record_process(pid, address, ranges, mapped).await.map_err(CaptureError::Memory)?;
+    if let Pages::Dumped(dump) = pages {
+        dump.stored().map_err(SaveError::Pages)?;
+    }
+    Ok(())
 }
 
 async fn seal(export: &Export, unrecorded: &mut Vec<BlobId>) -> Result<Vec<BlobId>, DisksError> {

@@ -38,7 +38,7 @@ impl Files {
                 return Ok((disks.recorder(&[], bytes).await?, None, Vec::new()));
             };
             let recorder = disks.recorder(&memory.layers, bytes).await?;
-            let mapped = to_map(parts, start, memory, &recorder).await?;
+            let mapped = to_map(parts, start, memory, &recorder).await;
             Ok((recorder, Some(disks.shared(mapped, bytes).await?), mapped.to_vec()))
         };
         let drives = start.snapshot.drives.iter().enumerate();
@@ -120,9 +120,11 @@ async fn to_map<'a>(
     start: &Start<'_>,
     Memory { layers, shared, .. }: &'a Memory,
     recorder: &Export,
-) -> Result<&'a [BlobId], DisksError> {
+) -> &'a [BlobId] {
     let most = if start.resumes { MOST_WRITTEN_ON_RESUME } else { MOST_WRITTEN_ON_START };
     let possible =
-        parts.config.runtime.maps_ahead() && !shared.is_empty() && layers.starts_with(shared);
-    Ok(if possible && recorder.bytes_above(shared.len()).await? <= most { shared } else { layers })
+        parts.config.runtime.takes_pages() && !shared.is_empty() && layers.starts_with(shared);
+    // A daemon that cannot answer cannot write the pages either, and mapping them all always works.
+    let is_small = async || recorder.bytes_above(shared.len()).await.is_ok_and(|own| own <= most);
+    if possible && is_small().await { shared } else { layers }
 }

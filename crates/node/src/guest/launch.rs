@@ -7,7 +7,7 @@ use aenv_net::Link;
 use aenv_types::agent::READY_LINE;
 use aenv_types::network::Egress;
 use aenv_types::{BlobId, Machine, Memory, System};
-use aenv_vmm::{Known, Process, Spec, Vm, Waiting};
+use aenv_vmm::{Known, Process, Restore, Spec, Vm, Waiting};
 
 use super::{Files, RestoreError, Start};
 use crate::metrics::Phases;
@@ -116,7 +116,7 @@ impl Launch<'_> {
     ) -> Result<Box<dyn Vm>, RestoreError> {
         let Self { parts, machine, link, files, phases } = self;
         let (paths, memory) = (files.paths(), memory.path());
-        let waiting = match spare {
+        let mut waiting = match spare {
             Some(waiting) => waiting,
             None => {
                 let known = Known::Everything { files: &paths, memory };
@@ -124,13 +124,14 @@ impl Launch<'_> {
             }
         };
         phases.ended("spawn");
+        waiting.map(Restore { machine, files: &paths, memory, devices }).await?;
+        phases.ended("load");
         if files.mapped != saved.layers {
-            let address = waiting.memory_address().expect("only such a runtime maps less than all");
-            let (pid, depth) = (waiting.process().pid(), files.mapped.len());
-            files.recorder.restore_process(pid, address, depth).await?;
+            let (pid, regions) = (waiting.process().pid(), waiting.memory_regions()?);
+            files.recorder.overlay_process(pid, regions, files.mapped.len()).await?;
             phases.ended("pages");
         }
-        let vm = waiting.load(machine, &paths, memory, devices).await?;
+        let vm = waiting.run().await?;
         phases.ended("load");
         Ok(vm)
     }

@@ -243,8 +243,8 @@ impl Task {
             egress: &egress,
             mounts: &sandbox.settings.mounts,
             resumes: sandbox.state != State::Starting,
-            // Spare VMMs of a template's own are for its resumes and forks. Its starts have guests.
-            pooled: how != How::New(Origin::Template),
+            // A template has a pool of guests, so VMMs that fit it alone are not kept for its starts.
+            pooled: how != How::New(Origin::Template) || !self.parts.config.runtime.maps_ahead(),
         };
         let (guest, operation) = match self.adopt(manifest, how, &start, &mut phases).await {
             Some(guest) => (guest, "start_pooled"),

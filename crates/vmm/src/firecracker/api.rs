@@ -59,13 +59,23 @@ impl Api {
         body: Value,
         limit: Duration,
     ) -> Result<Value, CallError> {
-        within(limit, path, async {
-            let request = Request::builder().method(method).uri(path);
-            let body = if body.is_null() { String::new() } else { body.to_string() };
-            let request = request.body(body.into()).map_err(io::Error::other)?;
-            self.0.ready().await.map_err(io::Error::other)?;
-            let (head, body) =
-                self.0.send_request(request).await.map_err(io::Error::other)?.into_parts();
+        within(limit, path, async { self.send(method, path, body).await?.await }).await
+    }
+
+    /// Sends a request, and returns its reply to be awaited later.
+    pub async fn send(
+        &mut self,
+        method: Method,
+        path: &str,
+        body: Value,
+    ) -> Result<impl Future<Output = Result<Value, CallError>> + use<>, CallError> {
+        let request = Request::builder().method(method).uri(path);
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        let request = request.body(body.into()).map_err(io::Error::other)?;
+        self.0.ready().await.map_err(io::Error::other)?;
+        let (response, path) = (self.0.send_request(request), path.to_owned());
+        Ok(async move {
+            let (head, body) = response.await.map_err(io::Error::other)?.into_parts();
             let body = Limited::new(body, MOST_REPLY_BYTES).collect().await;
             let body = body.map_err(io::Error::other)?.to_bytes();
             let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
@@ -73,9 +83,8 @@ impl Api {
                 return Ok(reply);
             }
             let message = reply["fault_message"].as_str().unwrap_or(head.status.as_str());
-            Err(CallError::refused(path, message))
+            Err(CallError::refused(&path, message))
         })
-        .await
     }
 }
 

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use super::Firecracker;
+use super::breakpoint::Breakpoint;
 use crate::jail::Jail;
 use crate::spawn::Descriptors;
 use crate::{Process, Spec, StartError};
@@ -14,7 +15,8 @@ const JAIL_ID: &str = "vm";
 pub(super) async fn spawn(
     firecracker: &Firecracker,
     spec: &Spec<'_>,
-) -> Result<Process, StartError> {
+    with_breakpoint: bool,
+) -> Result<(Process, Option<Breakpoint>), StartError> {
     // The jailer insists on this layout.
     let program = Path::new(firecracker.binary.file_name().unwrap_or_default());
     let jail = spec.jails.create(&program.join(JAIL_ID).join("root")).map_err(StartError::Jail)?;
@@ -23,7 +25,14 @@ pub(super) async fn spawn(
         None => Command::new(&firecracker.binary),
     };
     command.args(["--api-sock", SOCKET]);
-    crate::spawn::spawn(command, jail, spec, |_| Ok(Descriptors::default())).await
+    let (give, given) = tokio::sync::oneshot::channel();
+    let prepare = move |_: &Jail| {
+        if with_breakpoint {
+            let _ = give.send(Breakpoint::set()?);
+        }
+        Ok(Descriptors::default())
+    };
+    Ok((crate::spawn::spawn(command, jail, spec, prepare).await?, given.await.ok()))
 }
 
 fn jailer(firecracker: &Firecracker, jail: &Jail, uid: u32) -> Command {

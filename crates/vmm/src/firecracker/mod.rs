@@ -1,16 +1,22 @@
 //! Stock Firecracker, under its jailer.
 
 mod api;
+mod breakpoint;
 mod command;
+mod dump;
 mod files;
 mod vm;
+mod waiting;
 
 use std::path::PathBuf;
 
 use aenv_types::{Machine, PAGE_SIZE, Platform, RuntimeKind};
 use async_trait::async_trait;
 
+use self::breakpoint::Breakpoint;
+pub use self::dump::Dump;
 pub(crate) use self::vm::FirecrackerVm;
+use self::waiting::WaitingFirecracker;
 use crate::{Boot, Files, Known, Runtime, Spec, StartError, Vm, Waiting, cpu};
 
 #[derive(Debug)]
@@ -20,6 +26,7 @@ pub struct Firecracker {
     platform: Platform,
     most_mappings: u64,
     cpu_template: Option<serde_json::Value>,
+    has_breakpoints: bool,
 }
 
 impl Firecracker {
@@ -39,6 +46,7 @@ impl Firecracker {
             platform,
             most_mappings: most.trim().parse().unwrap_or(65_530).max(2),
             cpu_template: None,
+            has_breakpoints: Breakpoint::is_possible(),
         }
     }
 
@@ -61,17 +69,25 @@ impl Runtime for Firecracker {
         files: &Files<'_>,
         boot: &Boot,
     ) -> Result<Box<dyn Vm>, StartError> {
-        let vm = FirecrackerVm::spawn(self, spec).await?;
+        let (process, _) = command::spawn(self, spec, false).await?;
+        let vm = FirecrackerVm::connect(self, spec, process).await?;
         Ok(Box::new(vm.boot(spec.machine, self.cpu_template.clone(), files, boot).await?))
     }
 
     async fn spawn(&self, spec: &Spec<'_>, _: Known<'_>) -> Result<Box<dyn Waiting>, StartError> {
-        Ok(Box::new(FirecrackerVm::spawn(self, spec).await?))
+        // An unconfined VMM is a benchmark's baseline, and so runs as it would without aenv.
+        let with_breakpoint = self.has_breakpoints && spec.uid.is_some();
+        let (process, breakpoint) = command::spawn(self, spec, with_breakpoint).await?;
+        let vm = FirecrackerVm::connect(self, spec, process).await?;
+        Ok(Box::new(WaitingFirecracker::new(vm, breakpoint)))
     }
 
-    /// It maps its memory as it loads the devices, and reads and writes it at once.
     fn maps_ahead(&self) -> bool {
         false
+    }
+
+    fn takes_pages(&self) -> bool {
+        self.has_breakpoints
     }
 
     /// It maps each reported block anew, and a process may have only so many mappings.

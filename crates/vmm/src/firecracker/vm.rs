@@ -1,7 +1,8 @@
 //! One running Firecracker.
 
 use std::fs::{self, File};
-use std::path::Path;
+use std::io;
+use std::sync::Arc;
 
 use aenv_types::Machine;
 use aenv_types::network::{TAP_NAME, guest_mac};
@@ -11,39 +12,38 @@ use serde_json::{Value, json};
 
 use super::Firecracker;
 use super::api::Api;
-use super::command;
+use super::dump::{self, Dump};
 use super::files::{self, CHANGES, DISK, MODULES};
 use crate::error::{CALL_LIMIT, SAVE_LIMIT};
 use crate::leftover::Record;
 use crate::{
     AdoptError, Boot, CallError, Files, Pages, Process, SaveError, Saved, Spec, StartError, Vm,
-    Waiting, kernel,
+    kernel,
 };
 
 const KERNEL: &str = "kernel";
 const INITRAMFS: &str = "initramfs";
-const MEMORY: &str = "memory";
-const INCOMING: &str = "incoming";
 const DEVICES: &str = "devices";
+const DUMP: &str = "dump";
 /// Firecracker clears its dirty bits as it saves. After a save that failed, or whose server died,
 /// nothing says which of those pages arrived. So while this file exists, a save writes them all.
 const IN_DOUBT: &str = "in-doubt";
 
 #[derive(Debug)]
 pub(crate) struct FirecrackerVm {
-    process: Process,
-    api: Api,
+    pub(super) process: Process,
+    pub(super) api: Api,
     /// For the files that it is given before it has a guest.
-    uid: Option<u32>,
+    pub(super) uid: Option<u32>,
 }
 
 impl FirecrackerVm {
-    pub(super) async fn spawn(vmm: &Firecracker, spec: &Spec<'_>) -> Result<Self, StartError> {
-        let process = command::spawn(vmm, spec).await?;
-        let api = match Api::connect(&process).await {
-            Ok(api) => api,
-            Err(error) => return Err(process.explain(error).await),
-        };
+    pub(super) async fn connect(
+        vmm: &Firecracker,
+        spec: &Spec<'_>,
+        process: Process,
+    ) -> Result<Self, StartError> {
+        let api = process.explain(Api::connect(&process).await).await?;
         let (platform, root) = (vmm.platform.clone(), process.jail.root.clone());
         let record = Record { platform, machine: spec.machine, root, memory_address: None };
         record.keep(&process.jail).map_err(StartError::Jail)?;
@@ -66,7 +66,7 @@ impl FirecrackerVm {
     }
 
     pub(super) async fn boot(
-        self,
+        mut self,
         size: Machine,
         cpu_template: Option<Value>,
         files: &Files<'_>,
@@ -74,58 +74,71 @@ impl FirecrackerVm {
     ) -> Result<Self, StartError> {
         let shared = [(KERNEL, boot.kernel.as_path()), (INITRAMFS, boot.initramfs.as_path())];
         files::give(&self.process, self.uid, files, &shared).await.map_err(StartError::Files)?;
-        let drive = |name: &str, read_only: bool| {
-            let drive = json!({
-                "drive_id": name, "path_on_host": name,
-                "is_root_device": false, "is_read_only": read_only,
-            });
-            (format!("/drives/{name}"), drive)
-        };
+        let started = self.configure_and_start(size, cpu_template, files.drives.len()).await;
+        self.process.explain(started).await?;
+        Ok(self)
+    }
+
+    async fn configure_and_start(
+        &mut self,
+        size: Machine,
+        cpu_template: Option<Value>,
+        drives: usize,
+    ) -> Result<(), CallError> {
         let machine = json!({
             "vcpu_count": size.cpus, "mem_size_mib": size.memory_mib,
             "track_dirty_pages": true,
         });
+        self.api.put("/machine-config", machine).await?;
         let source = json!({
             "kernel_image_path": KERNEL, "initrd_path": INITRAMFS,
             "boot_args": format!("{} reboot=k", kernel::ARGUMENTS),
         });
+        self.api.put("/boot-source", source).await?;
+        if let Some(template) = cpu_template {
+            self.api.put("/cpu-config", template).await?;
+        }
+        self.add_disk(DISK).await?;
+        self.add_drive(MODULES, true, "Sync").await?;
+        for index in 0..drives {
+            self.add_disk(&files::drive(index)).await?;
+        }
         let network =
             json!({"iface_id": "net", "host_dev_name": TAP_NAME, "guest_mac": guest_mac()});
+        self.api.put("/network-interfaces/net", network).await?;
         let balloon = json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true});
-        let mut calls = vec![
-            ("/machine-config".into(), machine),
-            ("/boot-source".into(), source),
-            drive(DISK, false),
-            drive(MODULES, true),
-        ];
-        calls.extend(cpu_template.map(|template| ("/cpu-config".into(), template)));
-        calls.extend((0..files.drives.len()).map(|index| drive(&files::drive(index), false)));
-        calls.extend([
-            ("/network-interfaces/net".into(), network),
-            ("/balloon".into(), balloon),
-            ("/actions".into(), json!({"action_type": "InstanceStart"})),
-        ]);
-        self.start(calls, files).await
+        self.api.put("/balloon", balloon).await?;
+        self.api.put("/actions", json!({"action_type": "InstanceStart"})).await?;
+        self.limit_disks(drives).await
     }
 
-    async fn start(
-        mut self,
-        calls: Vec<(String, Value)>,
-        files: &Files<'_>,
-    ) -> Result<Self, StartError> {
-        for (path, body) in calls {
-            if let Err(error) = self.api.put(&path, body).await {
-                return Err(self.process.explain(error).await);
+    /// A disk may have to wait for a distant store. The `Sync` engine would wait on the thread that
+    /// also serves the network and the API, so it is used only on a host that forbids io_uring.
+    async fn add_disk(&mut self, name: &str) -> Result<(), CallError> {
+        match self.add_drive(name, false, "Async").await {
+            Err(refusal @ CallError::Refused { .. }) => {
+                tracing::warn!("a guest's disk cannot use io_uring: {refusal}");
+                self.add_drive(name, false, "Sync").await
             }
+            added => added,
         }
-        match self.limit_disks(files.drives.len()).await {
-            Ok(()) => Ok(self),
-            Err(error) => Err(self.process.explain(error).await),
-        }
+    }
+
+    async fn add_drive(
+        &mut self,
+        name: &str,
+        read_only: bool,
+        engine: &str,
+    ) -> Result<(), CallError> {
+        let drive = json!({
+            "drive_id": name, "path_on_host": name, "io_engine": engine,
+            "is_root_device": false, "is_read_only": read_only,
+        });
+        self.api.put(&format!("/drives/{name}"), drive).await
     }
 
     /// Also when there is no limit, as a saved state has that of the server that saved it.
-    async fn limit_disks(&mut self, drives: usize) -> Result<(), CallError> {
+    pub(super) async fn limit_disks(&mut self, drives: usize) -> Result<(), CallError> {
         let rates = self.process.jail.site.disk_limit.rates();
         let [bytes, operations] = rates.map(|size| json!({"size": size, "refill_time": 1000}));
         let limiter = json!({"bandwidth": bytes, "ops": operations});
@@ -147,37 +160,6 @@ impl FirecrackerVm {
 }
 
 #[async_trait]
-impl Waiting for FirecrackerVm {
-    fn process(&self) -> &Process {
-        &self.process
-    }
-
-    fn memory_address(&self) -> Option<u64> {
-        None
-    }
-
-    async fn load(
-        self: Box<Self>,
-        machine: Machine,
-        files: &Files<'_>,
-        memory: &Path,
-        devices: &[u8],
-    ) -> Result<Box<dyn Vm>, StartError> {
-        self.process.fit(machine).map_err(StartError::Cgroup)?;
-        self.process.jail.give(INCOMING, devices).map_err(StartError::Jail)?;
-        files::give(&self.process, self.uid, files, &[(MEMORY, memory)])
-            .await
-            .map_err(StartError::Files)?;
-        let load = json!({
-            "snapshot_path": INCOMING,
-            "mem_backend": {"backend_type": "File", "backend_path": MEMORY},
-            "track_dirty_pages": true, "resume_vm": true,
-        });
-        Ok(Box::new(self.start(vec![("/snapshot/load".into(), load)], files).await?))
-    }
-}
-
-#[async_trait]
 impl Vm for FirecrackerVm {
     fn process(&self) -> &Process {
         &self.process
@@ -191,18 +173,30 @@ impl Vm for FirecrackerVm {
         self.set_state("Resumed").await
     }
 
-    async fn save(&mut self) -> Result<Saved, SaveError> {
-        let mark = self.process.jail.dir.join(IN_DOUBT);
+    async fn save(&mut self, may_copy: bool) -> Result<Saved, SaveError> {
+        let jail = Arc::clone(&self.process.jail);
+        let (mark, copy) = (jail.dir.join(IN_DOUBT), jail.root.join(DUMP));
         let kind = if mark.exists() { "Full" } else { "Diff" };
+        let file = (may_copy && kind == "Diff").then(|| dump::create(&copy));
+        let file = file.transpose().map_err(SaveError::Pages)?.flatten();
         File::create(&mark).map_err(SaveError::Pages)?;
-        self.create_snapshot(kind, CHANGES).await?;
-        fs::remove_file(mark).map_err(SaveError::Pages)?;
-        let devices = self.process.jail.take(DEVICES).map_err(SaveError::Devices)?;
-        Ok(Saved { devices, pages: Pages::Written })
+        let created = self.create_snapshot(kind, if file.is_some() { DUMP } else { CHANGES }).await;
+        // From here on the copy lasts only as long as this process has it.
+        let _ = fs::remove_file(copy);
+        created?;
+        let pages = match file {
+            Some(file) => {
+                let found = tokio::task::spawn_blocking(move || Dump::of(&file, mark));
+                found.await.map_err(io::Error::other).flatten().map(Pages::Dumped)
+            }
+            None => fs::remove_file(mark).map(|()| Pages::Written),
+        };
+        let pages = pages.map_err(SaveError::Pages)?;
+        Ok(Saved { devices: jail.take(DEVICES).map_err(SaveError::Devices)?, pages })
     }
 
     async fn save_stock(&mut self) -> Result<(), SaveError> {
         self.process.jail.keep(IN_DOUBT, &[]).map_err(SaveError::Pages)?;
-        Ok(self.create_snapshot("Full", "stock").await?)
+        Ok(self.create_snapshot("Diff", "stock").await?)
     }
 }

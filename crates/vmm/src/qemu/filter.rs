@@ -10,14 +10,7 @@
 
 use std::io;
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter, sock_fprog};
-
-const X86_64: u32 = 0xc000_003e;
-/// Offsets in the kernel's `seccomp_data`.
-const NUMBER: u32 = 0;
-const ARCHITECTURE: u32 = 4;
-const SECOND_ARGUMENT: u32 = 24;
-const THIRD_ARGUMENT: u32 = 32;
+use crate::seccomp::{Filter, SECOND_ARGUMENT, THIRD_ARGUMENT};
 
 const REFUSED: &[libc::c_long] = &[
     // Its network namespace has a way out that the guest's policy does not watch.
@@ -40,31 +33,14 @@ const REFUSED: &[libc::c_long] = &[
     libc::SYS_userfaultfd,
 ];
 
-#[expect(clippy::cast_possible_truncation, reason = "opcodes have 16 bits")]
-fn instruction(code: u32, value: u32, skip_unless_equal: u8) -> sock_filter {
-    sock_filter { code: code as u16, jt: 0, jf: skip_unless_equal, k: value }
-}
-
-/// Answers with `errno` if it is this call and each field has its value, and otherwise goes on.
-#[expect(clippy::cast_possible_truncation, reason = "calls have small numbers")]
-fn rule(call: libc::c_long, fields: &[(u32, u32)], errno: i32) -> Vec<sock_filter> {
-    let fields =
-        [&[(ARCHITECTURE, X86_64), (NUMBER, call.cast_unsigned() as u32)], fields].concat();
-    let answer = libc::SECCOMP_RET_ERRNO | errno.cast_unsigned();
-    let mut program = vec![instruction(BPF_RET | BPF_K, answer, 0)];
-    for (&(field, value), rest) in fields.iter().rev().zip((1..).step_by(2)) {
-        program.insert(0, instruction(BPF_JMP | BPF_JEQ | BPF_K, value, rest));
-        program.insert(0, instruction(BPF_LD | BPF_W | BPF_ABS, field, 0));
-    }
-    program
-}
-
 /// Applies to this thread, and to the processes that it starts. `mapped` is the size of the
 /// memory's file, if there is one.
 #[expect(clippy::cast_possible_truncation, reason = "the filter compares halves of arguments")]
 pub(super) fn install(mapped: Option<u64>) -> io::Result<()> {
-    let mut program: Vec<_> =
-        REFUSED.iter().flat_map(|&call| rule(call, &[], libc::EPERM)).collect();
+    let mut filter = Filter::default();
+    let (refuse, skip) =
+        (libc::SECCOMP_RET_ERRNO | libc::EPERM.cast_unsigned(), libc::SECCOMP_RET_ERRNO);
+    REFUSED.iter().for_each(|&call| filter.add(call, &[], refuse));
     if let Some(bytes) = mapped {
         let punch = (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE).cast_unsigned();
         let huge = [
@@ -73,22 +49,11 @@ pub(super) fn install(mapped: Option<u64>) -> io::Result<()> {
             (THIRD_ARGUMENT, libc::MADV_HUGEPAGE.cast_unsigned()),
         ];
         // Everything else that QEMU or this thread opens has more flags.
-        program.extend(rule(
-            libc::SYS_openat,
-            &[(THIRD_ARGUMENT, libc::O_RDWR.cast_unsigned())],
-            0,
-        ));
-        program.extend(rule(libc::SYS_fallocate, &[(SECOND_ARGUMENT, punch)], 0));
-        program.extend(rule(libc::SYS_madvise, &huge, 0));
+        filter.add(libc::SYS_openat, &[(THIRD_ARGUMENT, libc::O_RDWR.cast_unsigned())], skip);
+        filter.add(libc::SYS_fallocate, &[(SECOND_ARGUMENT, punch)], skip);
+        filter.add(libc::SYS_madvise, &huge, skip);
     }
-    program.push(instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0));
-    let filter = sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
-    let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW);
-    // SAFETY: the program outlives the call, which copies it.
-    match unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &raw const filter) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    filter.install(0).map(drop)
 }
 
 #[cfg(test)]

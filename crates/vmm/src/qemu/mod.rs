@@ -108,6 +108,10 @@ impl Runtime for Qemu {
         true
     }
 
+    fn takes_pages(&self) -> bool {
+        true
+    }
+
     fn least_reported_order(&self, _: Machine) -> u32 {
         0
     }

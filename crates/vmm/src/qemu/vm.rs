@@ -27,7 +27,7 @@ pub(crate) struct QemuVm {
     pub(super) process: Process,
     pub(super) api: Api,
     pub(super) memory_address: u64,
-    memory_bytes: u64,
+    pub(super) memory_bytes: u64,
 }
 
 impl QemuVm {
@@ -50,10 +50,7 @@ impl QemuVm {
             disks::limit(&mut api, origin.drives(), process.jail.site.disk_limit).await?;
             Ok((memory_address(&mut api).await?, api))
         };
-        let (memory_address, api) = match ready.await {
-            Ok(ready) => ready,
-            Err(error) => return Err(process.explain(error).await),
-        };
+        let (memory_address, api) = process.explain(ready.await).await?;
         if confined {
             confine::finish(&process, memory).await.map_err(StartError::Jail)?;
         }
@@ -136,7 +133,7 @@ impl Vm for QemuVm {
         self.api.call("cont", json!({})).await.map(drop)
     }
 
-    async fn save(&mut self) -> Result<Saved, SaveError> {
+    async fn save(&mut self, _: bool) -> Result<Saved, SaveError> {
         // `live` would hand the disks over to another process.
         let to = json!({"filename": DEVICES, "live": false});
         self.api.call("xen-save-devices-state", to).await?;

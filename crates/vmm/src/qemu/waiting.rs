@@ -1,15 +1,13 @@
 //! A QEMU that waits for its guest's devices.
 
-use std::path::Path;
-
-use aenv_types::Machine;
+use aenv_types::MemoryRegion;
 use async_trait::async_trait;
 use serde_json::{Value, json};
 
 use super::vm::QemuVm;
 use super::{Accelerator, disks, ioapic, state};
 use crate::error::CALL_LIMIT;
-use crate::{Files, Process, StartError, Vm, Waiting};
+use crate::{Process, Restore, StartError, Vm, Waiting};
 
 const INCOMING: &str = "incoming";
 
@@ -26,31 +24,29 @@ impl Waiting for WaitingQemu {
         &self.vm.process
     }
 
-    fn memory_address(&self) -> Option<u64> {
-        Some(self.vm.memory_address)
-    }
-
-    async fn load(
-        self: Box<Self>,
-        _: Machine,
-        files: &Files<'_>,
-        _: &Path,
-        devices: &[u8],
-    ) -> Result<Box<dyn Vm>, StartError> {
-        let Self { mut vm, lacks_disk, accelerator } = *self;
-        let mut stream = state::as_migration(devices).ok_or(StartError::ForeignState)?;
-        if accelerator == Accelerator::Kvm {
+    async fn map(&mut self, restore: Restore<'_>) -> Result<(), StartError> {
+        let mut stream = state::as_migration(restore.devices).ok_or(StartError::ForeignState)?;
+        if self.accelerator == Accelerator::Kvm {
             ioapic::release_pins(&mut stream);
         }
-        vm.process.jail.give(INCOMING, &stream).map_err(StartError::Jail)?;
-        if lacks_disk {
-            disks::give_root(&mut vm.api, files.disk).await?;
+        self.vm.process.jail.give(INCOMING, &stream).map_err(StartError::Jail)?;
+        if self.lacks_disk {
+            disks::give_root(&mut self.vm.api, restore.files.disk).await?;
         }
+        Ok(())
+    }
+
+    fn memory_regions(&self) -> Result<Vec<MemoryRegion>, StartError> {
+        let (length, address) = (self.vm.memory_bytes, self.vm.memory_address);
+        Ok(vec![MemoryRegion { offset: 0, length, address }])
+    }
+
+    async fn run(self: Box<Self>) -> Result<Box<dyn Vm>, StartError> {
+        let mut vm = self.vm;
         let from = json!({"uri": format!("file:{INCOMING}")});
         let resumed = |event: &Value| (event["event"] == "RESUME").then_some(Ok(()));
-        match vm.api.call_until("migrate-incoming", from, CALL_LIMIT, resumed).await {
-            Ok(()) => Ok(Box::new(vm)),
-            Err(error) => Err(vm.process.explain(error).await),
-        }
+        let loaded = vm.api.call_until("migrate-incoming", from, CALL_LIMIT, resumed).await;
+        vm.process.explain(loaded).await?;
+        Ok(Box::new(vm))
     }
 }
