@@ -1,13 +1,14 @@
 //! The same guest on the same VMM, over plain files, with no server, daemon or jail in between.
 
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use aenv_disks::Disks;
 use aenv_net::{Authority, Link, Network};
 use aenv_types::network::Egress;
 use aenv_types::{Machine, Manifest, Platform, RuntimeKind, agent};
-use aenv_vmm::{Files, Jails, Known, Runtime, Spec, Vm};
+use aenv_vmm::{Files, Jails, Known, Restore, Runtime, Spec, Vm};
 use anyhow::{Context, Result};
 use futures_util::future::{join_all, try_join_all};
 use tempfile::TempDir;
@@ -91,6 +92,11 @@ impl Baseline {
         self.runtime.platform()
     }
 
+    /// The template's disk, as a plain file.
+    pub fn disk(&self) -> PathBuf {
+        self.files.path().join("disk")
+    }
+
     async fn link(&self) -> Result<Link> {
         Ok(self.network.take(&Egress::closed()).await?)
     }
@@ -107,16 +113,19 @@ impl Baseline {
             namespace: link.namespace(),
         };
         let files = Files { disk: &disk, modules: &modules, drives: Vec::new(), changes: &changes };
-        let waiting =
+        let mut waiting =
             self.runtime.spawn(&spec, Known::Everything { files: &files, memory: &memory }).await?;
-        let vm = waiting.load(self.machine, &files, &memory, &self.devices).await?;
+        let (machine, devices) = (self.machine, &self.devices);
+        waiting.map(Restore { machine, files: &files, memory: &memory, devices }).await?;
+        let vm = waiting.run().await?;
         let running = Instant::now();
         let mut agent = Agent(link.dialer().dial(agent::PORT).await?);
         agent.run(COMMAND).await?;
         Ok((Bare { vm, agent, _link: link }, running))
     }
 
-    /// It writes to the one disk, so it must be the last.
+    /// A guest that has run the first command. All bare guests have the same disk file, so only
+    /// the last may write to it.
     pub async fn used_guest(&self) -> Result<Bare> {
         Ok(self.restore(self.link().await?).await?.0)
     }
@@ -125,31 +134,32 @@ impl Baseline {
         let link = self.link().await?;
         let clock = start().await;
         let (mut bare, running) = self.restore(link).await?;
-        samples.add(Measure::BareFirstResult, clock.elapsed());
+        let first_result = clock.elapsed();
+        samples.add(Measure::BareFirstResult, first_result);
         samples.add(Measure::BareRestore, running - clock);
 
-        // The first save also maps in every page that the guest has not touched. Timing the second
-        // leaves that out, as for a guest that was booted and not restored.
-        for timed in [false, true] {
-            let clock = start().await;
-            bare.vm.stop().await?;
-            bare.vm.save_stock().await?;
-            if timed {
-                samples.add(Measure::StockSave, clock.elapsed());
-            }
+        let first_save = bare.time_save().await?;
+        if self.platform().runtime == RuntimeKind::Firecracker {
+            samples.add(Measure::DiffSave, first_save);
+            samples.add(Measure::DiffSaveAndFirstResult, first_save + first_result);
+        } else {
+            // The first full save also maps in every page that the guest has not touched. Timing
+            // the second leaves that out, as for a guest that was booted and not restored.
             bare.vm.proceed().await?;
+            samples.add(Measure::StockSave, bare.time_save().await?);
         }
         bare.end().await;
         Ok(())
     }
 
-    pub async fn burst(&self, samples: &mut Samples, count: u32) -> Result<()> {
+    /// Times `count` restores at once, until the last has its first result.
+    pub async fn burst(&self, count: u32) -> Result<Duration> {
         let links = try_join_all((0..count).map(|_| self.link())).await?;
         let clock = start().await;
         let guests = try_join_all(links.into_iter().map(|link| self.restore(link))).await?;
-        samples.add(Measure::BareBurst, clock.elapsed());
+        let time = clock.elapsed();
         join_all(guests.into_iter().map(|guest| guest.0.end())).await;
-        Ok(())
+        Ok(time)
     }
 
     pub async fn finish(self) {
@@ -166,6 +176,14 @@ pub struct Bare {
 impl Bare {
     pub fn pid(&self) -> u32 {
         self.vm.process().pid()
+    }
+
+    /// Times stopping the guest and the VMM's own save of it. The guest is left stopped.
+    pub async fn time_save(&mut self) -> Result<Duration> {
+        let clock = start().await;
+        self.vm.stop().await?;
+        self.vm.save_stock().await?;
+        Ok(clock.elapsed())
     }
 
     pub async fn end(self) {

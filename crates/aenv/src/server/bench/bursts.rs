@@ -1,7 +1,5 @@
 //! Many starts at once.
 
-use std::time::Duration;
-
 use aenv_catalog::{BuildFilter, PageRequest};
 use aenv_client::{Command, Sandbox};
 use aenv_types::pull::PullRequest;
@@ -32,19 +30,28 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
     let mut samples = Samples::default();
     rig.pool(Some(0)).await?;
     for _ in 0..args.samples {
-        rig.baseline.burst(&mut samples, BURST).await?;
-        let parent = rig.used_sandbox().await?;
-        let clock = start().await;
-        let children: Vec<_> = parent.fork(BURST).await?.into_iter().collect::<Result<_, _>>()?;
-        try_join_all(children.iter().map(|child| run(child, COMMAND))).await?;
-        samples.add(Measure::ForkBurst, clock.elapsed());
-        rig.delete_sandboxes().await?;
-        // Until the pool of spare VMMs has been refilled.
-        tokio::time::sleep(Duration::from_secs(1)).await;
+        fork(rig, &mut samples, [Measure::BareBurst, Measure::ForkBurst], BURST).await?;
     }
     new_templates(args, rig, &mut samples).await?;
     beside_siblings(args, rig, &mut samples).await?;
     Ok(samples)
+}
+
+/// Times `count` bare restores at once, and then a fork into as many, to the last first result.
+pub async fn fork(
+    rig: &Rig,
+    samples: &mut Samples,
+    [bare, forked]: [Measure; 2],
+    count: u32,
+) -> Result<()> {
+    rig.settle().await?;
+    samples.add(bare, rig.baseline.burst(count).await?);
+    let parent = rig.used_sandbox().await?;
+    let clock = start().await;
+    let children: Vec<_> = parent.fork(count).await?.into_iter().collect::<Result<_, _>>()?;
+    try_join_all(children.iter().map(|child| run(child, COMMAND))).await?;
+    samples.add(forked, clock.elapsed());
+    rig.delete_sandboxes().await
 }
 
 async fn new_templates(args: &Args, rig: &Rig, samples: &mut Samples) -> Result<()> {

@@ -26,32 +26,18 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
     let (mut samples, bar) = (Samples::default(), ProgressBar::new(args.samples.into()));
     rig.pool(Some(0)).await?;
     let changed = rig.manifest.machine.memory_mib / 2;
-    // A drive stores zeros as it does any data. Memory does not, so that is filled with other bytes.
-    let write = format!(
-        "dd if=/dev/zero of=/var/tmp/written bs=1M count={} oflag=direct conv=notrunc status=none",
-        args.writes
-    );
-    let go_on = format!("{write}; echo; while {write}; do :; done");
+    // A page of zeros is not stored, so memory is filled with other bytes.
     let change = format!(
         "python3 -c 'import os, time; held = os.urandom(4096) * 256 * {changed}; print(flush=True); time.sleep(600)'"
     );
     for _ in 0..args.samples {
-        snapshot(rig, &mut samples, Measure::IdleSnapshot, &rig.used_sandbox().await?).await?;
+        idle_and_during_writes(rig, &mut samples, args.writes).await?;
 
         let sandbox = rig.used_sandbox().await?;
-        run(&sandbox, &write).await?;
+        run(&sandbox, &disk_writer(args.writes)).await?;
         snapshot(rig, &mut samples, Measure::SnapshotAfterWrites, &sandbox).await?;
 
-        for (measure, script) in
-            [(Measure::SnapshotDuringWrites, &go_on), (Measure::SnapshotOfChangedMemory, &change)]
-        {
-            let sandbox = rig.used_sandbox().await?;
-            let mut process = sandbox.start(&Command::shell(script)).await?;
-            match process.next().await? {
-                Event::Stdout(_) => snapshot(rig, &mut samples, measure, &sandbox).await?,
-                other => bail!("`{script}` did not begin: {other:?}"),
-            }
-        }
+        snapshot_while(rig, &mut samples, Measure::SnapshotOfChangedMemory, &change).await?;
         write_file(rig, &mut samples, changed).await?;
         bar.inc(1);
     }
@@ -59,8 +45,39 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
     Ok(samples)
 }
 
-/// Returns once the server has synced it, so that the next sample has the disk to itself.
-async fn snapshot(
+/// Writes past the guest's page cache. A drive stores zeros as it does any data.
+fn disk_writer(mib: u32) -> String {
+    format!(
+        "dd if=/dev/zero of=/tmp/written bs=1M count={mib} oflag=direct conv=notrunc status=none"
+    )
+}
+
+/// Times a snapshot of an idle sandbox, and one of a sandbox that keeps rewriting `mib` of its disk.
+pub async fn idle_and_during_writes(rig: &Rig, samples: &mut Samples, mib: u32) -> Result<()> {
+    snapshot(rig, samples, Measure::IdleSnapshot, &rig.used_sandbox().await?).await?;
+    let write = disk_writer(mib);
+    let go_on = format!("{write} && echo && while {write}; do :; done");
+    snapshot_while(rig, samples, Measure::SnapshotDuringWrites, &go_on).await
+}
+
+/// Times a snapshot of a new sandbox in which `script` has printed something and still runs.
+async fn snapshot_while(
+    rig: &Rig,
+    samples: &mut Samples,
+    measure: Measure,
+    script: &str,
+) -> Result<()> {
+    let sandbox = rig.used_sandbox().await?;
+    let mut process = sandbox.start(&Command::shell(script)).await?;
+    match process.next().await? {
+        Event::Stdout(_) => snapshot(rig, samples, measure, &sandbox).await,
+        other => bail!("`{script}` did not begin: {other:?}"),
+    }
+}
+
+/// Times a snapshot, and deletes it and the sandbox. It waits until the server has synced the
+/// snapshot, so that the next sample has the disk to itself.
+pub async fn snapshot(
     rig: &Rig,
     samples: &mut Samples,
     measure: Measure,

@@ -44,6 +44,8 @@ impl Agent {
             let has_more = self.0.read_buf(&mut reply).await? > 0;
             ensure!(has_more, "the command failed: {}", reply.escape_ascii());
         }
+        let succeeded = String::from_utf8_lossy(&reply).contains(r#""exit status 0""#);
+        ensure!(succeeded, "the command failed: {}", reply.escape_ascii());
         Ok(())
     }
 }

@@ -30,6 +30,21 @@ pub fn private_to_guest(pid: u32, machine: Machine) -> Result<f64> {
     maps.split("VmFlags:").find(is_guest).map_or_else(|| private(pid), |map| mib(map, "Anonymous:"))
 }
 
+/// The resident memory that no other process maps, whether it belongs to a file or not.
+pub fn unshared(pid: u32) -> Result<f64> {
+    let totals = fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
+    Ok(mib(&totals, "Private_Clean:")? + mib(&totals, "Private_Dirty:")?)
+}
+
+/// The page faults of a process so far: those that found the page in memory, and those that waited
+/// for a read.
+pub fn page_faults(pid: u32) -> Result<[f64; 2]> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    let fields: Vec<_> = stat.rsplit(')').next().unwrap_or_default().split_whitespace().collect();
+    let count = |at: usize| anyhow::Ok(fields.get(at).context("`stat` is too short")?.parse()?);
+    Ok([count(7)?, count(9)?])
+}
+
 pub fn processor_time(pid: u32) -> Result<Duration> {
     let threads = fs::read_dir(format!("/proc/{pid}/task"))?.flatten();
     let stats =

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use aenv_client::Sandbox;
 use aenv_store::Store;
-use aenv_types::MIB;
+use aenv_types::{MIB, RuntimeKind};
 use anyhow::{Context, Result};
 use futures_util::future::try_join_all;
 use indicatif::ProgressBar;
@@ -14,11 +14,17 @@ use super::direct::Agent;
 use super::measure::{Measure, Target};
 use super::report::{Samples, percentile};
 use super::rig::{COMMAND, Rig, latest_snapshot, run, start};
+use super::{bursts, captures, footprint};
 
 /// Rounds that fill caches and are not counted, for the baselines and the server alike.
 const WARM_UP_ROUNDS: u32 = 2;
 /// Starts from which the pool learns of the demand, and which are not counted.
 const WARM_UP_STARTS: u32 = 6;
+/// Fills 64 MiB of a guest's memory with pages that are not zeros.
+const CHANGE_MEMORY: &str = "cd /dev/shm && head -c 1048576 /dev/urandom > seed \
+                             && cat $(yes seed | head -n 63) > changed";
+/// How much of its disk a guest keeps rewriting while it is captured.
+const REWRITTEN_MIB: u32 = 64;
 
 #[derive(Debug, clap::Args)]
 #[group(id = "latency-args")]
@@ -44,12 +50,20 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
             samples = Samples::default();
         }
         // Taking turns gives both the same noise.
+        rig.settle().await?;
         rig.baseline.round(&mut samples).await.context("a baseline failed")?;
         pause_and_resume(rig, &mut samples).await?;
         roll_back(rig, &mut samples).await?;
         stored.push(snapshot_and_fork(rig, &mut samples).await?);
+        // QEMU has no Diff save to compare with, and has these in `bursts` and `captures`.
+        if rig.baseline.platform().runtime == RuntimeKind::Firecracker {
+            changed_memory(rig, &mut samples).await?;
+            bursts::fork(rig, &mut samples, [Measure::BareEight, Measure::ForkEight], 8).await?;
+            captures::idle_and_during_writes(rig, &mut samples, REWRITTEN_MIB).await?;
+        }
         bar.inc(10);
     }
+    footprint::measure(rig, &mut samples, args.samples.min(9)).await?;
     commands(rig, &mut samples, 4 * args.samples).await?;
     rig.pool(None).await?;
     pooled(rig, &mut samples, starts, Duration::from_secs(60) / args.rate, &bar).await?;
@@ -138,11 +152,30 @@ async fn snapshot_and_fork(rig: &Rig, samples: &mut Samples) -> Result<f64> {
     rig.client.delete_template(&rig.mark).await?;
 
     let parent = rig.used_sandbox().await?;
-    let children = rig.time(samples, Measure::Fork, parent.fork(1)).await?;
-    for sandbox in children.into_iter().chain([Ok(parent)]) {
-        sandbox?.kill().await?;
-    }
+    let fork = async { Ok(parent.fork(1).await?.pop().context("the fork has no child")??) };
+    to_first_result(rig, samples, [Measure::Fork, Measure::ForkToFirstResult], fork).await?;
+    rig.delete_sandboxes().await?;
     Ok(stored as f64 / MIB as f64)
+}
+
+async fn changed_memory(rig: &Rig, samples: &mut Samples) -> Result<()> {
+    rig.settle().await?;
+    let mut bare = rig.baseline.used_guest().await?;
+    bare.agent.run(CHANGE_MEMORY).await?;
+    samples.add(Measure::ChangedDiffSave, bare.time_save().await?);
+    bare.end().await;
+
+    let changed_sandbox = async || {
+        let sandbox = rig.used_sandbox().await?;
+        run(&sandbox, CHANGE_MEMORY).await.map(|()| sandbox)
+    };
+    captures::snapshot(rig, samples, Measure::ChangedSnapshot, &changed_sandbox().await?).await?;
+    let sandbox = changed_sandbox().await?;
+    rig.time(samples, Measure::ChangedPause, sandbox.pause()).await?;
+    let clock = start().await;
+    run(&rig.client.connect(sandbox.id(), None).await?, COMMAND).await?;
+    samples.add(Measure::ChangedResumeToFirstResult, clock.elapsed());
+    Ok(sandbox.kill().await?)
 }
 
 async fn commands(rig: &Rig, samples: &mut Samples, count: u32) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use aenv_types::RuntimeKind;
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -10,6 +11,8 @@ pub enum Measure {
     BareRestore,
     BareFirstResult,
     StockSave,
+    DiffSave,
+    DiffSaveAndFirstResult,
     PooledStart,
     PooledStartToFirstResult,
     Start,
@@ -20,10 +23,17 @@ pub enum Measure {
     ResumeToFirstResult,
     Snapshot,
     Fork,
+    ForkToFirstResult,
     Rollback,
     RollbackToFirstResult,
     DirectCommand,
     Command,
+    ChangedDiffSave,
+    ChangedPause,
+    ChangedSnapshot,
+    ChangedResumeToFirstResult,
+    BareEight,
+    ForkEight,
     IdleSnapshot,
     SnapshotAfterWrites,
     SnapshotDuringWrites,
@@ -39,62 +49,115 @@ pub enum Measure {
     CreateAtOnce,
     StartBesideFewPaused,
     StartBesideManyPaused,
+    RuncTests,
+    Tests,
+    RuncCompile,
+    Compile,
+    RuncGit,
+    Git,
+    RuncSpawns,
+    Spawns,
+    RuncEpisode,
+    Episode,
 }
 
 impl Measure {
-    /// Its name, the baseline that does the same work, and the most that their ratio should be.
-    pub fn describe(self) -> (&'static str, Option<Self>, Option<f64>) {
+    pub fn name(self) -> &'static str {
         use Measure::*;
         match self {
-            BareRestore => ("bare restore (R)", None, None),
-            BareFirstResult => ("bare restore to first result", None, None),
-            StockSave => ("stock full save (S)", None, None),
-            PooledStart => ("start, pooled", Some(BareRestore), Some(0.4)),
-            PooledStartToFirstResult => {
-                ("start to first result, pooled", Some(BareFirstResult), Some(0.3))
-            }
-            Start => ("start, pool empty", Some(BareRestore), None),
-            StartToFirstResult => {
-                ("start to first result, pool empty", Some(BareFirstResult), Some(1.15))
-            }
-            Pause => ("pause", Some(StockSave), Some(0.12)),
-            ResumeToVcpus => ("resume until the vCPUs run", Some(BareRestore), Some(0.5)),
-            Resume => ("resume", Some(BareRestore), None),
-            ResumeToFirstResult => ("resume to first result", Some(BareFirstResult), Some(1.15)),
-            Snapshot => ("snapshot", Some(StockSave), Some(0.12)),
-            Fork => ("fork into one", Some(BareRestore), None),
-            Rollback => ("rollback", Some(Resume), Some(1.2)),
-            RollbackToFirstResult => {
-                ("rollback to first result", Some(ResumeToFirstResult), Some(1.2))
-            }
-            SearchByReplay => ("search by replaying each path", None, None),
-            SearchByFork => ("search by fork", Some(SearchByReplay), Some(0.4)),
-            DirectCommand => ("command straight to the agent", None, None),
-            Command => ("command through the server", Some(DirectCommand), Some(1.1)),
-            IdleSnapshot => ("snapshot of an idle sandbox", None, None),
-            SnapshotAfterWrites => {
-                ("snapshot after direct disk writes", Some(IdleSnapshot), Some(1.5))
-            }
-            SnapshotDuringWrites => {
-                ("snapshot with that writer still running", Some(IdleSnapshot), Some(1.5))
-            }
-            FileWrite => ("writing as many bytes to a file", None, None),
-            SnapshotOfChangedMemory => {
-                ("snapshot with half of memory changed", Some(FileWrite), Some(1.3))
-            }
-            BareBurst => ("16 bare restores to first results", None, None),
-            ForkBurst => ("fork into 16, to first results", Some(BareBurst), Some(1.15)),
-            ColdBurst => ("16 starts of a new template, to first results", Some(BareBurst), None),
-            QuietStart => ("start to first result, siblings idle", None, None),
-            StartBesideFreeing => {
-                ("start to first result, siblings freeing", Some(QuietStart), None)
-            }
-            CreateAtOnce => ("each of many creates at once", None, None),
-            StartBesideFewPaused => ("start, a tenth of them paused", None, None),
-            StartBesideManyPaused => {
-                ("start, all of them paused", Some(StartBesideFewPaused), Some(1.2))
-            }
+            BareRestore => "bare restore (R)",
+            BareFirstResult => "bare restore to first result",
+            StockSave => "stock full save (S)",
+            DiffSave => "bare Diff save",
+            DiffSaveAndFirstResult => "bare Diff save and restore to first result",
+            PooledStart => "start, pooled",
+            PooledStartToFirstResult => "start to first result, pooled",
+            Start => "start, pool empty",
+            StartToFirstResult => "start to first result, pool empty",
+            Pause => "pause",
+            ResumeToVcpus => "resume until the vCPUs run",
+            Resume => "resume",
+            ResumeToFirstResult => "resume to first result",
+            Snapshot => "snapshot",
+            Fork => "fork into one",
+            ForkToFirstResult => "fork into one, to first result",
+            Rollback => "rollback",
+            RollbackToFirstResult => "rollback to first result",
+            DirectCommand => "command straight to the agent",
+            Command => "command through the server",
+            ChangedDiffSave => "bare Diff save, 64 MiB changed",
+            ChangedPause => "pause, 64 MiB changed",
+            ChangedSnapshot => "snapshot, 64 MiB changed",
+            ChangedResumeToFirstResult => "resume to first result, 64 MiB changed",
+            BareEight => "8 bare restores to first results",
+            ForkEight => "fork into 8, to first results",
+            IdleSnapshot => "snapshot of an idle sandbox",
+            SnapshotAfterWrites => "snapshot after direct disk writes",
+            SnapshotDuringWrites => "snapshot during direct disk writes",
+            FileWrite => "writing as many bytes to a file",
+            SnapshotOfChangedMemory => "snapshot with half of memory changed",
+            BareBurst => "16 bare restores to first results",
+            ForkBurst => "fork into 16, to first results",
+            ColdBurst => "16 starts of a new template, to first results",
+            QuietStart => "start to first result, siblings idle",
+            StartBesideFreeing => "start to first result, siblings freeing",
+            SearchByReplay => "search by replaying each path",
+            SearchByFork => "search by fork",
+            CreateAtOnce => "each of many creates at once",
+            StartBesideFewPaused => "start, a tenth of them paused",
+            StartBesideManyPaused => "start, all of them paused",
+            RuncTests => "the project's tests, under runc",
+            Tests => "the project's tests",
+            RuncCompile => "five compiles, under runc",
+            Compile => "five compiles",
+            RuncGit => "git init, add and commit, under runc",
+            Git => "git init, add and commit",
+            RuncSpawns => "100 spawns, under runc",
+            Spawns => "100 spawns",
+            RuncEpisode => "an episode's commands, under runc",
+            Episode => "an episode, with checkpoints and forks",
         }
+    }
+
+    /// The baseline that does the same work, and the most that their ratio should be.
+    ///
+    /// Firecracker can save just the changed pages by itself, so its captures are held to that.
+    pub fn comparison(self, runtime: RuntimeKind) -> Option<(Self, Option<f64>)> {
+        use Measure::*;
+        let on_firecracker = runtime == RuntimeKind::Firecracker;
+        Some(match self {
+            Pause | Snapshot if on_firecracker => (DiffSave, Some(1.3)),
+            ResumeToFirstResult | RollbackToFirstResult if on_firecracker => {
+                (BareFirstResult, Some(1.2))
+            }
+            ForkToFirstResult if on_firecracker => (DiffSaveAndFirstResult, Some(1.2)),
+            Command if on_firecracker => (DirectCommand, Some(1.2)),
+            PooledStart => (BareRestore, Some(0.4)),
+            PooledStartToFirstResult => (BareFirstResult, Some(0.3)),
+            Start | Resume | Fork => (BareRestore, None),
+            StartToFirstResult | ResumeToFirstResult => (BareFirstResult, Some(1.15)),
+            ForkToFirstResult | ChangedResumeToFirstResult => (BareFirstResult, None),
+            Pause | Snapshot => (StockSave, Some(0.12)),
+            ResumeToVcpus => (BareRestore, Some(0.5)),
+            Rollback => (Resume, Some(1.2)),
+            RollbackToFirstResult => (ResumeToFirstResult, Some(1.2)),
+            Command => (DirectCommand, Some(1.1)),
+            ChangedPause | ChangedSnapshot => (ChangedDiffSave, Some(1.3)),
+            ForkEight => (BareEight, Some(1.15)),
+            SnapshotAfterWrites | SnapshotDuringWrites => (IdleSnapshot, Some(1.5)),
+            SnapshotOfChangedMemory => (FileWrite, Some(1.3)),
+            ForkBurst => (BareBurst, Some(1.15)),
+            ColdBurst => (BareBurst, None),
+            StartBesideFreeing => (QuietStart, None),
+            SearchByFork => (SearchByReplay, Some(0.4)),
+            StartBesideManyPaused => (StartBesideFewPaused, Some(1.2)),
+            Tests => (RuncTests, None),
+            Compile => (RuncCompile, None),
+            Git => (RuncGit, None),
+            Spawns => (RuncSpawns, None),
+            Episode => (RuncEpisode, None),
+            _ => return None,
+        })
     }
 }
 

@@ -8,6 +8,7 @@ mod cluster;
 mod density;
 mod direct;
 mod disk;
+mod footprint;
 mod host;
 mod latency;
 mod loading;
@@ -15,6 +16,8 @@ mod measure;
 mod plot;
 mod report;
 mod rig;
+mod rollouts;
+mod runc;
 mod scale;
 mod search;
 
@@ -61,6 +64,8 @@ struct On<T: clap::Args> {
 
 #[derive(Debug, clap::Subcommand)]
 enum Suite {
+    /// Time tests, compiles, git and whole episodes, beside runc on the same files
+    Rollouts(On<rollouts::Args>),
     /// Time snapshots of guests that have written much to their disk or their memory
     Captures(On<captures::Args>),
     /// Time forks into 16, bursts on new templates, and starts beside busy siblings
@@ -86,6 +91,9 @@ pub async fn run(args: &Args, global: &Global) -> Result<()> {
     match &args.suite {
         None => {
             args.subject.run(global, async |rig| latency::measure(&args.latency, rig).await).await
+        }
+        Some(Suite::Rollouts(on)) => {
+            on.subject.run(global, async |rig| rollouts::measure(&on.args, rig).await).await
         }
         Some(Suite::Captures(on)) => {
             on.subject.run(global, async |rig| captures::measure(&on.args, rig).await).await

@@ -23,7 +23,7 @@ pub fn svg(report: &Report) -> String {
         draw(format!(
             r#"<text x="{}" y="{line}" text-anchor="end">{}</text>"#,
             LEFT - 8.0,
-            measure.describe().0
+            measure.name()
         ));
         draw(format!(r##"<rect x="{LEFT}" y="{y}" width="{width:.1}" height="16" fill="#bbb"/>"##));
         let mut x = LEFT;

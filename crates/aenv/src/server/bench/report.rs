@@ -23,7 +23,7 @@ pub struct Samples {
 /// A result that is not a time.
 #[derive(Debug, Serialize)]
 pub struct Figure {
-    name: &'static str,
+    name: String,
     value: f64,
     unit: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -43,14 +43,8 @@ impl Samples {
         self.phases.entry(measure).or_default().push(phases);
     }
 
-    pub fn figure(
-        &mut self,
-        name: &'static str,
-        value: f64,
-        unit: &'static str,
-        target: Option<Target>,
-    ) {
-        self.figures.push(Figure { name, value, unit, target });
+    pub fn figure(&mut self, name: &str, value: f64, unit: &'static str, target: Option<Target>) {
+        self.figures.push(Figure { name: name.into(), value, unit, target });
     }
 
     pub fn percentile(&self, measure: Measure, percent: usize) -> Option<f64> {
@@ -119,7 +113,7 @@ fn verdict(value: f64, target: Option<Target>) -> String {
 impl Report {
     pub fn new(template: &str, machine: Machine, platform: Platform, samples: Samples) -> Self {
         let row = |(&measure, times): (&Measure, &Vec<f64>)| {
-            let (_, baseline, target) = measure.describe();
+            let (baseline, target) = measure.comparison(platform.runtime).unzip();
             let p50_ms = percentile(times.clone(), 50);
             let row = Row {
                 samples: times.len(),
@@ -128,7 +122,7 @@ impl Report {
                 baseline,
                 ratio: baseline
                     .and_then(|baseline| Some(p50_ms / samples.percentile(baseline, 50)?)),
-                target: target.map(Target::AtMost),
+                target: target.flatten().map(Target::AtMost),
                 phases_ms: samples.median_phases(measure),
             };
             (measure, row)
@@ -137,8 +131,8 @@ impl Report {
             template: template.to_owned(),
             machine,
             emulated: platform.runtime == RuntimeKind::QemuEmulated,
-            platform,
             measures: samples.times.iter().map(row).collect(),
+            platform,
             figures: samples.figures,
         }
     }
@@ -158,11 +152,11 @@ impl Report {
         }
         for (measure, row) in &self.measures {
             let compare = |(ratio, of): (f64, Measure)| {
-                format!("   {ratio:.2} x {}{}", of.describe().0, verdict(ratio, row.target))
+                format!("   {ratio:.2} x {}{}", of.name(), verdict(ratio, row.target))
             };
             let ratio = row.ratio.zip(row.baseline).map(compare).unwrap_or_default();
             let Row { samples, p50_ms, p99_ms, .. } = row;
-            println!("{:44}{samples:8}{p50_ms:9.1}{p99_ms:9.1}{ratio}", measure.describe().0);
+            println!("{:44}{samples:8}{p50_ms:9.1}{p99_ms:9.1}{ratio}", measure.name());
             let phases: Vec<_> =
                 row.phases_ms.iter().map(|(name, ms)| format!("{name} {ms:.1}")).collect();
             if !phases.is_empty() {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use aenv_catalog::Catalog;
 use aenv_client::{Client, Sandbox, SandboxFilter};
 use aenv_disks::Disks;
-use aenv_types::server::PoolSize;
+use aenv_types::server::{PoolSize, PoolStatus};
 use aenv_types::{Manifest, SandboxId, random_hex};
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -22,6 +22,7 @@ use crate::server::runtime;
 pub const COMMAND: &str = "true";
 /// Left before each timed step, so that it does not pay for tidying up after the one before.
 const GAP: Duration = Duration::from_millis(200);
+const SETTLE_LIMIT: Duration = Duration::from_secs(10);
 const LABEL: &str = "aenv-bench";
 
 pub struct Rig {
@@ -92,6 +93,17 @@ impl Rig {
     /// `None` follows demand.
     pub async fn pool(&self, size: Option<u32>) -> Result<()> {
         Ok(self.client.set_pool(&self.template, PoolSize { size, restricted: false }).await?)
+    }
+
+    /// Waits a while for the server to refill its pools, so that a baseline does not pay for that.
+    pub async fn settle(&self) -> Result<()> {
+        let (began, is_short) = (Instant::now(), |pool: &PoolStatus| pool.ready < pool.wanted);
+        while began.elapsed() < SETTLE_LIMIT
+            && self.client.node_status().await?.pools.iter().any(is_short)
+        {
+            tokio::time::sleep(GAP).await;
+        }
+        Ok(())
     }
 
     pub async fn pid(&self, sandbox: &Sandbox) -> Result<u32> {
