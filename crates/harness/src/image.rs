@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -59,10 +60,19 @@ impl Layer {
             self = match fs::read_link(&source) {
                 Ok(target) => self.link(&path, target.to_str().unwrap()),
                 Err(_) if source.is_dir() => self.tree(&path, &source),
-                Err(_) => self.file(&path, 0o644, fs::read(source).unwrap()),
+                Err(_) => self.copy(&path, &source),
             };
         }
         self
+    }
+
+    /// A copy of the host's file `source` at `path`. It keeps the time of the last change, without
+    /// which Python would take its bytecode to be stale.
+    pub fn copy(self, path: &str, source: &Path) -> Self {
+        let mut layer = self.file(path, 0o644, fs::read(source).unwrap());
+        let (_, header, _) = layer.0.last_mut().unwrap();
+        header.set_mtime(fs::metadata(source).unwrap().mtime().cast_unsigned());
+        layer
     }
 
     /// Busybox with all its commands, and so a shell that is not bash.

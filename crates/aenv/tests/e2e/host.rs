@@ -91,15 +91,47 @@ async fn bench_gives_each_measure_beside_its_baseline_and_leaves_nothing() {
 }
 
 #[tokio::test]
-#[ignore = "it prints figures, for `AENV_LAB_TESTS=phases scripts/test --lab on_firecracker`"]
-async fn bench_splits_each_operation_into_phases() {
+#[ignore = "it prints figures, for `AENV_LAB_TESTS=bench_prints scripts/test --lab on_firecracker`"]
+async fn bench_prints_firecrackers_ratios_and_phases() {
     use std::io::Write;
 
     let server = Server::start().await;
-    let flags = "bench --template tiny --samples 3 --starts 3 --rate 6 --output table";
+    let flags = "bench --template tiny --samples 9 --starts 9 --rate 12 --output table";
     let table = output_of(server.cli().args(flags.split(' ')));
 
     // Past the test runner, which keeps what a test that passes has printed.
     std::io::stderr().write_all(table.as_bytes()).unwrap();
-    assert!(["load ", "agent ", "devices "].iter().all(|phase| table.contains(phase)));
+    let expected = ["x bare Diff save ", "x bare Diff save, 64 MiB", "x 8 bare", "load ", "agent "];
+    assert!(expected.iter().all(|words| table.contains(words)));
+}
+
+#[tokio::test]
+#[ignore = "long: it compiles under emulation"]
+async fn the_benchmark_of_rollouts_compares_each_kind_of_work_with_runc() {
+    let server = Server::with(Seed::Base, &[]).await;
+    let context = tempfile::tempdir().unwrap();
+    let dockerfile = "FROM base\nUSER root\nWORKDIR /project\nRUN cp -r /usr/lib/python3*/json .\n";
+    std::fs::write(context.path().join("Dockerfile"), dockerfile).unwrap();
+    output_of(server.cli().arg("build").arg(context.path()).args(["--name", "project"]));
+    let bench = |tests: &str| {
+        let flags = "bench rollouts --template project --samples 1 --steps 5 --output json --tests";
+        server.cli().args(flags.split(' ')).arg(tests).output().unwrap()
+    };
+
+    let refused = bench("echo no tests here; false");
+    assert!(String::from_utf8_lossy(&refused.stderr).contains("no tests here"), "{refused:?}");
+    let ran = bench("python3 -c 'import json; assert json.__file__.startswith(\"/project\")'");
+
+    assert!(ran.status.success(), "{ran:?}");
+    let report: Value = serde_json::from_slice(&ran.stdout).unwrap();
+    for name in ["tests", "compile", "git", "spawns", "episode"] {
+        let row = &report["measures"][name];
+        assert_eq!(row["baseline"], format!("runc_{name}"));
+        assert!(row["ratio"].as_f64().unwrap() > 0.0, "{report}");
+    }
+    let episode_ms = report["measures"]["episode"]["p50_ms"].as_f64().unwrap();
+    let hourly = report["figures"][0]["value"].as_f64().unwrap();
+    assert!((hourly * episode_ms - 3_600_000.0).abs() < 1.0, "{report}");
+    assert!(server.sandboxes(&Default::default()).await.unwrap().is_empty());
+    assert!(!output_of(std::process::Command::new("runc").arg("list")).contains("aenv-bench"));
 }

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant, SystemTime};
 
 use aenv_client::{Command, Event, Method, Process, Sandbox, StatusCode};
-use aenv_harness::{Server, Shell, Swap, eventually};
+use aenv_harness::{Image, Server, Shell, Swap, eventually};
 use futures_util::future::join_all;
 use serde_json::json;
 use sqlx::Connection;
@@ -183,6 +184,36 @@ async fn a_resume_over_the_templates_memory_stores_nothing_twice_and_keeps_zeros
         let stored: u64 = new.map(|(_, size)| size).sum();
         assert!(stored < 5 << 20, "it stored {stored} bytes");
     }
+}
+
+/// The inode numbers of the disk daemon's files that the sandbox's VMM maps.
+async fn mapped_files(server: &Server, sandbox: &Sandbox) -> BTreeSet<u64> {
+    let maps = format!("/proc/{}/map_files", crate::vmm(server, sandbox).await.pid);
+    let files = fs::read_dir(maps).unwrap().flatten().filter_map(|it| fs::metadata(it.path()).ok());
+    let size = sandbox.info().await.unwrap()["memoryMB"].as_u64().unwrap() << 20;
+    files.filter(|file| file.len() == size).map(|file| file.ino()).collect()
+}
+
+#[tokio::test]
+async fn resumes_and_forks_share_the_templates_memory_also_when_it_spans_the_device_gap() {
+    let server = Server::start().await;
+    // Firecracker maps a guest of more than 3 GiB in two parts.
+    server.pull_sized(&Image::tiny(), "large", 1, 3200).await.unwrap();
+    let sandbox = server.create("large", json!({"timeout": 3600})).await.unwrap();
+    let sum = sandbox.sh("head -c 300000 /dev/urandom > /dev/shm/own; md5sum /dev/shm/own").await;
+    let templates = mapped_files(&server, &sandbox).await;
+    assert_eq!(templates.len(), 1);
+
+    let child = forks(&sandbox, 1).await.remove(0);
+    sandbox.pause().await.unwrap();
+    sandbox.resume().await.unwrap();
+
+    for restored in [&sandbox, &child] {
+        assert_eq!(restored.sh("md5sum /dev/shm/own").await, sum);
+        assert_eq!(mapped_files(&server, restored).await, templates);
+    }
+    let new = server.create("large", json!({})).await.unwrap();
+    assert_eq!(new.sh("ls /dev/shm").await, "");
 }
 
 #[tokio::test]

@@ -6,6 +6,7 @@ mod chains;
 mod failures;
 mod levels;
 mod loading;
+mod stalls;
 
 use std::fs;
 use std::process::Stdio;
