@@ -119,10 +119,12 @@ impl Guest {
         self.vm.proceed().await?;
         self.is_stopped = false;
         self.behind += since.elapsed();
-        if self.behind > MOST_DRIFT {
-            self.set_clock().await;
-        }
         Ok(())
+    }
+
+    /// Whether captures have held its clock back for so long that it should be set again.
+    pub fn is_behind(&self) -> bool {
+        self.behind > MOST_DRIFT
     }
 
     pub async fn set_clock(&mut self) {

@@ -27,6 +27,10 @@ impl Demand {
         self.0.is_empty()
     }
 
+    pub fn largest(&self) -> usize {
+        self.0.iter().map(|&(_, size)| size).max().unwrap_or(0)
+    }
+
     /// The largest burst that has come twice, and one to spare. Training often takes one burst of
     /// a template and never another, and refilling after it would double the work.
     pub fn recurring(&self) -> usize {

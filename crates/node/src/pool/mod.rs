@@ -97,8 +97,13 @@ struct Pool {
 
 impl Pool {
     fn wanted(&self) -> usize {
-        // A VMM costs little to spawn, so it is worth a guess.
-        let least = usize::from(matches!(self.recipe, Recipe::Vmm(_)) && !self.demand.is_over());
+        let least = match &self.recipe {
+            // A VMM that has mapped no memory fits any later start, so a single burst is enough.
+            Recipe::Vmm(kind) if kind.mapped.is_empty() => self.demand.largest(),
+            // A VMM costs little to spawn, so it is worth a guess.
+            Recipe::Vmm(_) => self.demand.largest().min(1),
+            Recipe::Guest { .. } => 0,
+        };
         self.pinned.unwrap_or(self.demand.recurring().max(least))
     }
 

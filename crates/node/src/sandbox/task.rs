@@ -62,7 +62,11 @@ impl Task {
         commands: &mut mpsc::UnboundedReceiver<Command>,
         tasks: &Tasks,
     ) -> Option<Command> {
-        if let Some(run) = &self.run {
+        if let Some(run) = &mut self.run {
+            // This waits for the guest, so it comes after the reply to the capture.
+            if run.guest.is_behind() {
+                run.guest.set_clock().await;
+            }
             let left = (run.due - now()).to_std().unwrap_or_default();
             return tokio::select! {
                 biased;
