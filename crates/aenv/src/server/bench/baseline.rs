@@ -131,6 +131,9 @@ impl Baseline {
     }
 
     pub async fn round(&self, samples: &mut Samples) -> Result<()> {
+        // The server's guests run several times in each round, which keeps the host's caches warm
+        // for them. Without this run, the baseline alone would start from cold ones.
+        self.used_guest().await?.end().await;
         let link = self.link().await?;
         let clock = start().await;
         let (mut bare, running) = self.restore(link).await?;

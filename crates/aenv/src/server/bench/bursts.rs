@@ -47,6 +47,7 @@ pub async fn fork(
     rig.settle().await?;
     samples.add(bare, rig.baseline.burst(count).await?);
     let parent = rig.used_sandbox().await?;
+    rig.settle().await?;
     let clock = start().await;
     let children: Vec<_> = parent.fork(count).await?.into_iter().collect::<Result<_, _>>()?;
     try_join_all(children.iter().map(|child| run(child, COMMAND))).await?;

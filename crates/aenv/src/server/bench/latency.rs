@@ -91,6 +91,7 @@ async fn to_first_result(
     [reply, result]: [Measure; 2],
     request: impl Future<Output = Result<Sandbox>>,
 ) -> Result<Sandbox> {
+    rig.settle().await?;
     let before = rig.spent().await?;
     let clock = start().await;
     let sandbox = request.await?;
@@ -172,6 +173,7 @@ async fn changed_memory(rig: &Rig, samples: &mut Samples) -> Result<()> {
     captures::snapshot(rig, samples, Measure::ChangedSnapshot, &changed_sandbox().await?).await?;
     let sandbox = changed_sandbox().await?;
     rig.time(samples, Measure::ChangedPause, sandbox.pause()).await?;
+    rig.settle().await?;
     let clock = start().await;
     run(&rig.client.connect(sandbox.id(), None).await?, COMMAND).await?;
     samples.add(Measure::ChangedResumeToFirstResult, clock.elapsed());
@@ -182,6 +184,7 @@ async fn commands(rig: &Rig, samples: &mut Samples, count: u32) -> Result<()> {
     let sandbox = rig.used_sandbox().await?;
     let mut agent = Agent::of(rig.pid(&sandbox).await?)?;
     agent.run(COMMAND).await?;
+    rig.settle().await?;
     let rest = || tokio::time::sleep(Duration::from_millis(20));
     for _ in 0..count {
         rest().await;

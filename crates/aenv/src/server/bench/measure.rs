@@ -131,6 +131,8 @@ impl Measure {
                 (BareFirstResult, Some(1.2))
             }
             ForkToFirstResult if on_firecracker => (DiffSaveAndFirstResult, Some(1.2)),
+            ResumeToVcpus if on_firecracker => (BareRestore, None),
+            Rollback if on_firecracker => (Resume, None),
             Command if on_firecracker => (DirectCommand, Some(1.2)),
             PooledStart => (BareRestore, Some(0.4)),
             PooledStartToFirstResult => (BareFirstResult, Some(0.3)),

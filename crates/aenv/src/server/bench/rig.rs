@@ -95,7 +95,7 @@ impl Rig {
         Ok(self.client.set_pool(&self.template, PoolSize { size, restricted: false }).await?)
     }
 
-    /// Waits a while for the server to refill its pools, so that a baseline does not pay for that.
+    /// Waits a while for the server to refill its pools, so that the next step does not pay for that.
     pub async fn settle(&self) -> Result<()> {
         let (began, is_short) = (Instant::now(), |pool: &PoolStatus| pool.ready < pool.wanted);
         while began.elapsed() < SETTLE_LIMIT
@@ -149,6 +149,7 @@ impl Rig {
         measure: Measure,
         request: impl Future<Output = Result<T, E>>,
     ) -> Result<T> {
+        self.settle().await?;
         let before = self.spent().await?;
         let clock = start().await;
         let reply = request.await.map_err(Into::into)?;
