@@ -14,7 +14,7 @@ use aenv_control::Actor;
 use aenv_control::access::Gate;
 use aenv_types::agent;
 use axum::extract::{Request, State};
-use axum::http::{HeaderValue, Method};
+use axum::http::HeaderValue;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, on};
 use axum::{Extension, Router, middleware};
@@ -124,7 +124,7 @@ async fn pass_on(front: Arc<Front>, route: &str, mut request: Request) -> Result
                     .checkpoint_demand(request.extensions().get().cloned(), request.uri().clone())
                     .await,
             ),
-            (None, _) if request.method() == Method::GET => Way::Any,
+            (None, _) if request.method().is_safe() => Way::Any,
             (None, _) => Way::Work,
         },
     };

@@ -258,13 +258,14 @@ impl Front {
         let (is_keyed, is_owners) =
             (head.extensions.get::<Caller>().is_some(), is_owners(head, sandbox));
         let is_bare = head.uri.path().ends_with(sandbox.id.as_str());
-        if is_keyed && (!is_owners || is_bare && head.method == Method::GET) {
+        if is_keyed && (!is_owners || is_bare && head.method.is_safe()) {
             return Ok(None);
         }
-        if is_keyed && is_bare && self.fleet.end(node, sandbox, &End::Killed).await? {
+        let deletes = is_keyed && is_bare && head.method == Method::DELETE;
+        if deletes && self.fleet.end(node, sandbox, &End::Killed).await? {
             return Ok(Some(Step::Reply(StatusCode::NO_CONTENT.into_response())));
         }
-        match self.fleet.settle(node, sandbox, is_owners && head.method != Method::GET).await? {
+        match self.fleet.settle(node, sandbox, is_owners && !head.method.is_safe()).await? {
             Fate::Settled => Ok(Some(Step::Wait(down(node, "the sandbox is moving")))),
             Fate::Waits(why) if sandbox.pause().is_none() => Ok(Some(Step::Wait(down(node, why)))),
             Fate::Waits(why) => Err(down(node, why)

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use aenv_client::{Error, StatusCode};
+use aenv_client::{Error, Method, StatusCode};
 use aenv_harness::{Shell, eventually, output_of, runs};
 use aenv_types::fleet::NodeState;
 use serde_json::json;
@@ -95,6 +95,15 @@ async fn a_dead_nodes_sandboxes_end_or_go_on_elsewhere_and_nothing_stored_is_los
     paused_files.check(&paused).await;
 
     assert_down(unstored.resume().await, "the only copy");
+    let description = cluster.request(Method::GET, "/openapi.json", None).await.unwrap().1;
+    let routes = description["paths"].as_object().unwrap().keys();
+    for route in routes.filter(|route| route.contains("/sandboxes/{id}")) {
+        let path = route.replace("{id}", unstored.id()).replace("{port}", "80");
+        for method in [Method::GET, Method::HEAD, Method::OPTIONS] {
+            // Most are refused. What matters is that the sandbox is still there below.
+            let _ = cluster.request(method, &path, None).await;
+        }
+    }
     assert_eq!(unstored.info().await.unwrap()["state"], "paused");
     unwanted.kill().await.unwrap();
     cluster.start_node(0).await;
