@@ -17,7 +17,7 @@ const MOST_METADATA_ENTRIES: usize = 256;
 const MOST_METADATA_BYTES: usize = 64 * 1024;
 /// Linux passes a program no variable longer than 128 KiB.
 const MOST_VARIABLE_BYTES: usize = 128 * 1024 - 2;
-const MOST_ENV_BYTES: usize = 512 * 1024;
+pub(crate) const MOST_ENV_BYTES: usize = 512 * 1024;
 
 fn within(name: &str, value: u32, range: RangeInclusive<u32>) -> Result<()> {
     let (least, most) = (range.start(), range.end());

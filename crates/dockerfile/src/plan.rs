@@ -1,11 +1,14 @@
 //! A Dockerfile's stages, and which of them a target needs.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::expand::{Syntax, expand};
 use crate::instruction::{self, Instruction};
 use crate::{Error, Result, lines};
 
+/// A small Dockerfile can use one large value thousands of times.
+const MOST_MADE_MIB: usize = 16;
 const PLATFORMS: [&str; 3] = ["linux/amd64", "linux/x86_64", "linux"];
 const PLATFORM_ARGS: [(&str, &str); 4] =
     [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
@@ -58,6 +61,8 @@ pub struct Plan {
     pub(crate) given: Strings,
     pub(crate) globals: Strings,
     names: Vec<Option<String>>,
+    /// How much text the build has made so far, by expanding variables and by copying them.
+    made_bytes: AtomicUsize,
 }
 
 impl Dockerfile {
@@ -85,6 +90,7 @@ impl Dockerfile {
             given: args.clone(),
             globals: Strings::new(),
             names: Vec::new(),
+            made_bytes: AtomicUsize::new(0),
         };
         for (side, (name, value)) in
             ["BUILD", "TARGET"].into_iter().flat_map(|side| PLATFORM_ARGS.map(|arg| (side, arg)))
@@ -133,7 +139,20 @@ impl Plan {
 
     fn expand(&self, word: &str) -> Result<String> {
         let variables = |name: &str| self.globals.get(name).cloned();
-        expand(word, Syntax::Word(self.escape), &variables).map_err(Error::new)
+        self.counted(expand(word, Syntax::Word(self.escape), &variables).map_err(Error::new)?)
+    }
+
+    /// Counts text that the build has made, and fails once there is too much of it in all.
+    pub(crate) fn count(&self, bytes: usize) -> Result<()> {
+        if self.made_bytes.fetch_add(bytes, Ordering::Relaxed) + bytes > MOST_MADE_MIB << 20 {
+            let problem = format!("its variables expand to over {MOST_MADE_MIB} MiB in all");
+            return Err(Error::new(problem));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn counted(&self, text: String) -> Result<String> {
+        self.count(text.len()).map(|()| text)
     }
 
     fn add(&mut self, step: Step) -> Result<()> {

@@ -44,9 +44,16 @@ pub fn join(directory: &str, path: &str) -> String {
 }
 
 impl<'a> Scope<'a> {
-    pub fn new(plan: &'a Plan, stage: &Stage, mut settings: Settings) -> Self {
+    pub fn new(plan: &'a Plan, stage: &Stage, mut settings: Settings) -> Result<Self> {
         settings.defaults.env.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
-        Self { settings, plan, position: stage.position, has_own_cmd: false }
+        // Each stage keeps a copy of all that it has inherited.
+        let Settings { defaults, args, shell, entrypoint, cmd } = &settings;
+        let pairs = defaults.env.iter().chain(args).flat_map(|(name, value)| [name, value]);
+        let words = shell.iter().flatten().chain(entrypoint).chain(cmd);
+        let texts = pairs.chain(words).chain(&defaults.user).chain(&defaults.workdir);
+        let counted = plan.count(texts.map(|text| size_of::<String>() + text.len()).sum());
+        counted.map_err(|error| error.at(stage.from.line))?;
+        Ok(Self { settings, plan, position: stage.position, has_own_cmd: false })
     }
 
     pub fn apply(&mut self, step: &Step) -> Result<Action> {
@@ -121,7 +128,7 @@ impl<'a> Scope<'a> {
     fn expand(&self, text: &str, syntax: Syntax) -> Result<String> {
         let Settings { args, defaults, .. } = &self.settings;
         let variables = |name: &str| defaults.env.get(name).or_else(|| args.get(name)).cloned();
-        expand(text, syntax, &variables).map_err(Error::new)
+        self.plan.counted(expand(text, syntax, &variables).map_err(Error::new)?)
     }
 
     fn word(&self, word: &str) -> Result<String> {

@@ -14,7 +14,7 @@ fn plan(text: &str, target: Option<&str>, args: &[(&str, &str)]) -> Result<Plan>
 fn evaluate(text: &str, args: &[(&str, &str)]) -> Result<(Vec<Action>, Settings)> {
     let plan = plan(text, None, args)?;
     let stage = plan.stages.last().unwrap();
-    let mut scope = Scope::new(&plan, stage, Settings::default());
+    let mut scope = Scope::new(&plan, stage, Settings::default())?;
     let actions = stage.steps.iter().map(|step| scope.apply(step)).collect::<Result<_>>()?;
     Ok((actions, scope.settings))
 }
@@ -155,13 +155,34 @@ fn an_entrypoint_drops_only_an_inherited_cmd() {
     let cmd_after = |text: &str| {
         let plan = plan(text, None, &[]).unwrap();
         let inherited = Settings { cmd: vec!["old".into()], ..Settings::default() };
-        let mut scope = Scope::new(&plan, &plan.stages[0], inherited);
+        let mut scope = Scope::new(&plan, &plan.stages[0], inherited).unwrap();
         plan.stages[0].steps.iter().for_each(|step| drop(scope.apply(step)));
         scope.settings.cmd
     };
     assert_eq!(cmd_after("FROM x"), ["old"]);
     assert!(cmd_after("FROM x\nENTRYPOINT [\"e\"]").is_empty());
     assert_eq!(cmd_after("FROM x\nCMD [\"new\"]\nENTRYPOINT [\"e\"]"), ["new"]);
+}
+
+#[test]
+fn a_large_value_cannot_be_multiplied_by_lines_words_or_stages() {
+    let large = |keyword| format!("{keyword} A=x\n") + &format!("{keyword} A=$A$A\n").repeat(19);
+    let many =
+        |text: &str| (0..6000).map(|n| text.replace('#', &n.to_string())).collect::<String>();
+    let env = format!("FROM x\n{}", large("ENV"));
+    for text in [
+        format!("{env}{}", many("ENV B#=$A\n")),
+        format!("{env}ENV{}", many(" B#=$A")),
+        format!("{env}COPY{} /", many(" $A")),
+        format!("{}{}FROM x", large("ARG"), many("ARG B#=$A\n")),
+    ] {
+        let error = evaluate(&text, &[]).unwrap_err();
+        assert!(error.problem.contains("over 16 MiB in all"), "{error}");
+    }
+
+    let (plan, settings) = (plan(&env, None, &[]).unwrap(), evaluate(&env, &[]).unwrap().1);
+    let stages = std::iter::from_fn(|| Scope::new(&plan, &plan.stages[0], settings.clone()).ok());
+    assert_eq!(stages.take(6000).count(), 31);
 }
 
 #[test]

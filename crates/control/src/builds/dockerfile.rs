@@ -144,7 +144,8 @@ impl Builder<'_> {
     async fn stage(&mut self, stage: &Stage) -> Outcome<(Disk, Settings)> {
         self.announce(&stage.from);
         let (mut disk, settings) = self.origin(&stage.origin).await.map_err(at(&stage.from))?;
-        let mut scope = Scope::new(&self.recipe.plan, stage, settings);
+        let scope = Scope::new(&self.recipe.plan, stage, settings);
+        let mut scope = scope.map_err(|error| at(&stage.from)(failure(error.problem)))?;
         for step in &stage.steps {
             self.announce(step);
             let done = async {

@@ -14,7 +14,7 @@ use super::bases::{self, Outcome};
 use super::job::Work;
 use super::{failure, no_such_build};
 use crate::busy::Job;
-use crate::{Control, Refusal, Result};
+use crate::{Control, Refusal, Result, limits};
 
 const USER: &str = "user";
 const HOME: &str = "/home/user";
@@ -203,9 +203,21 @@ impl Prepared {
                 ))
             }
             Step::Env(pairs) => {
-                let pairs = pairs.iter().map(|(name, value)| Ok((name.clone(), expand(value)?)));
-                let pairs = pairs.collect::<Outcome<Vec<_>>>()?;
-                defaults.env.extend(pairs);
+                let (mut env, mut added) = (defaults.env.clone(), 0);
+                for (name, value) in pairs {
+                    let value = expand(value)?;
+                    added += value.len();
+                    // One large value, used many times over, would fill the server's memory.
+                    if added > limits::MOST_ENV_BYTES {
+                        let most = limits::MOST_ENV_BYTES;
+                        return Err(failure(format!(
+                            "the variables are over {most} bytes together"
+                        )));
+                    }
+                    env.insert(name.clone(), value);
+                }
+                limits::env(&env)?;
+                defaults.env = env;
                 None
             }
             Step::Workdir(path) => {
