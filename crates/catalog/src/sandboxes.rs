@@ -42,7 +42,7 @@ pub(crate) fn state_name(state: &State) -> &'static str {
     match state {
         State::Starting => "starting",
         State::Running => "running",
-        State::Paused(pause) if pause.asleep => "asleep",
+        State::Paused(pause) if pause.asleep && !pause.by_shutdown => "asleep",
         State::Paused(_) => "paused",
     }
 }

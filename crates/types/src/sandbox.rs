@@ -43,7 +43,7 @@ impl Sandbox {
     /// Absent while it is merely asleep.
     pub fn pause(&self) -> Option<&Pause> {
         match &self.state {
-            State::Paused(pause) if !pause.asleep => Some(pause),
+            State::Paused(pause) if !self.is_asleep() => Some(pause),
             _ => None,
         }
     }
@@ -63,7 +63,7 @@ impl Sandbox {
     }
 
     pub fn is_asleep(&self) -> bool {
-        matches!(self.state, State::Paused(Pause { asleep: true, .. }))
+        matches!(self.state, State::Paused(Pause { asleep: true, by_shutdown: false, .. }))
     }
 
     /// When a paused sandbox will be deleted.
@@ -97,6 +97,7 @@ pub struct Pause {
     /// The server paused it in order to stop, and resumes it when it starts.
     pub by_shutdown: bool,
     /// The server paused it for being idle. To its owner it is still running, and its time runs on.
+    /// With `by_shutdown`, it was asleep when the server stopped, and goes back to sleep at the start.
     #[serde(default)]
     pub asleep: bool,
 }

@@ -101,3 +101,29 @@ async fn a_sleeping_sandbox_times_out_and_outlives_a_stop_and_a_crash() {
         assert_eq!(server.sandbox_named(kept.id()).await.sh("cat /dev/shm/file").await, "kept");
     }
 }
+
+#[tokio::test]
+async fn a_restart_wakes_no_sleeping_sandbox_and_tries_a_failed_resume_again() {
+    let mut server = Server::start().await;
+    let sleeping = server.sandbox_with(json!({"idlePauseSeconds": 1})).await;
+    asleep(&sleeping).await;
+    let (running, before) = (server.sandbox().await, server.blobs());
+    running.sh("echo kept > /dev/shm/file").await;
+    server.stop();
+    let own = server.blobs().into_keys().find(|blob| !before.contains_key(blob)).unwrap();
+    let (blob, away) = (server.blob_dir().join(own), server.dir().join("away"));
+    std::fs::rename(&blob, &away).unwrap();
+
+    server.restart().await;
+    let [sleeping, running] =
+        [server.sandbox_named(sleeping.id()), server.sandbox_named(running.id())];
+    let (sleeping, running) = (sleeping.await, running.await);
+    asleep(&sleeping).await;
+    running.run("true").await.unwrap_err();
+    let resumes = r#"aenv_operation_seconds_count{operation="resume"}"#;
+    assert_eq!(crate::metric(&server, resumes).await, 0.0);
+
+    std::fs::rename(away, blob).unwrap();
+    assert_eq!(running.sh("cat /dev/shm/file").await, "kept");
+    assert_eq!(sleeping.sh("echo awake").await, "awake");
+}

@@ -33,9 +33,9 @@ impl Task {
         self.resume(sandbox, false, None).await.map(drop)
     }
 
-    /// Makes a sandbox that is asleep an ordinary paused one.
+    /// Makes a sandbox that is asleep a paused one: for good, or until the server is back.
     pub(super) async fn stay_paused(&mut self, by_shutdown: bool) -> Result<()> {
-        let pause = Pause { at: now(), memory: true, by_shutdown, asleep: false };
+        let pause = Pause { at: now(), memory: true, by_shutdown, asleep: by_shutdown };
         let sandbox = self.change(|sandbox| sandbox.state = State::Paused(pause)).await?;
         self.announce(EventKind::Paused, &sandbox).await;
         Ok(())

@@ -7,7 +7,7 @@ use aenv_types::agent::Identity;
 use aenv_types::checkpoint::Lineage;
 use aenv_types::event::EventKind;
 use aenv_types::network::Egress;
-use aenv_types::sandbox::{LogLevel, Sandbox, Settings, State};
+use aenv_types::sandbox::{LogLevel, Pause, Sandbox, Settings, State};
 use aenv_types::{Machine, Manifest, SandboxId, SnapshotId, Team, TemplateId, causes, now};
 use chrono::TimeDelta;
 
@@ -145,7 +145,10 @@ impl Task {
                 return Box::pin(self.wake()).await;
             }
             None if sandbox.is_asleep() => self.rouse().await?,
-            Some(pause) if pause.by_shutdown => self.act_when_due().await?,
+            Some(pause) if pause.by_shutdown => {
+                self.go_on_after_shutdown(Sandbox::clone(&sandbox), pause.clone()).await?;
+                return Box::pin(self.wake()).await;
+            }
             Some(pause) if pause.memory && sandbox.settings.auto_resume => {
                 let seconds = sandbox.settings.timeout_seconds.max(LEAST_WAKE_SECONDS);
                 self.resume(
@@ -163,7 +166,7 @@ impl Task {
     /// Resumes what a shutdown paused, with the time that it had left, ends its retention, or
     /// times it out in its sleep.
     pub(super) async fn act_when_due(&mut self) -> Result<()> {
-        let mut sandbox = Sandbox::clone(&*self.sandbox().await?);
+        let sandbox = Sandbox::clone(&*self.sandbox().await?);
         if sandbox.due_at().is_none_or(|due| due > now()) {
             // The two clocks may disagree by a little.
             self.sleeper.send_replace(sandbox.is_asleep().then(|| Arc::new(sandbox)));
@@ -172,17 +175,35 @@ impl Task {
         if sandbox.is_asleep() {
             return Box::pin(self.act_on_timeout(sandbox.settings.on_timeout)).await;
         }
-        let State::Paused(pause) = &mut sandbox.state else { return Ok(()) };
-        if !std::mem::take(&mut pause.by_shutdown) {
-            return self.remove(End::TimedOut).await;
+        match sandbox.pause().cloned() {
+            Some(pause) if pause.by_shutdown => self.go_on_after_shutdown(sandbox, pause).await,
+            Some(_) => self.remove(End::TimedOut).await,
+            None => Ok(()),
         }
+    }
+
+    /// Returns a sandbox to the state that it was in when the server stopped.
+    async fn go_on_after_shutdown(&mut self, mut sandbox: Sandbox, pause: Pause) -> Result<()> {
         let left = sandbox.end_at - pause.at;
-        let resumed = self.resume(sandbox.clone(), false, Some(left)).await;
-        if resumed.is_err() {
-            // It becomes an ordinary paused sandbox, and is not tried again unasked.
+        let state = State::Paused(Pause { by_shutdown: false, ..pause });
+        if pause.asleep {
+            let sandbox = self.change(|it| (it.state, it.end_at) = (state, now() + left)).await?;
+            self.announce(EventKind::Resumed, &sandbox).await;
+            return Ok(());
+        }
+        let Err(error) = self.resume(sandbox.clone(), false, Some(left)).await else {
+            return Ok(());
+        };
+        // Otherwise it stays due, and the next request or the next look for due sandboxes tries again.
+        let is_hopeless = matches!(
+            error,
+            CommandError::Torn(_) | CommandError::Restore(RestoreError::Incompatible { .. })
+        );
+        if is_hopeless || sandbox.expires_at().is_some_and(|at| at <= now()) {
+            sandbox.state = state;
             self.parts.config.catalog.update_sandbox(&sandbox).await?;
         }
-        resumed.map(drop)
+        Err(error)
     }
 
     pub(super) async fn resume(
