@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use aenv_catalog::{Build, TemplateKind};
 use aenv_node::{Connected, End, Hold, Keep, Live, NewSandbox, Origin, Resume};
+use aenv_types::access::Need;
 use aenv_types::agent::DriveMount;
 use aenv_types::checkpoint::Lineage;
 use aenv_types::sandbox::{Journal, Outbound, Sandbox, Settings};
@@ -158,14 +159,22 @@ impl Control {
                 None => None,
             };
             let captured = self.node.snapshot(&id, keep).await?;
-            self.publish(
+            // A paused sandbox's newest files may be in its saved memory alone.
+            let settled = match (keep, &captured.manifest.memory) {
+                (Keep::Disk, Some(_)) => {
+                    Some(self.node.settled_disk(self.team(), &captured.manifest.id).await?)
+                }
+                _ => None,
+            };
+            let manifest = settled.as_ref().map_or(&*captured.manifest, |(disk, _hold)| disk);
+            let published = self.publish(
                 name.as_ref(),
                 TemplateKind::Snapshot,
                 id.as_str(),
-                &captured.manifest.id,
+                &manifest.id,
                 None,
-            )
-            .await
+            );
+            published.await
         })
         .await
     }
@@ -206,7 +215,13 @@ impl Control {
 
     /// With `usage`, a running sandbox is sampled from now on.
     pub async fn journal(&self, id: &str, usage: bool) -> Result<Journal> {
-        self.on(id, "read the journal of", async |id| self.node.journal(&id, usage).await).await
+        let read = async |id| self.node.journal(&id, usage).await;
+        let mut journal = self.on(id, "read the journal of", read).await?;
+        // A command line may hold a secret, and a read-only key is shown no content.
+        if !self.caller.may(Need::Use) {
+            journal.log.retain(|entry| !entry.message.starts_with(Journal::COMMAND));
+        }
+        Ok(journal)
     }
 
     pub async fn sandbox(&self, id: &str) -> Result<Arc<Sandbox>> {

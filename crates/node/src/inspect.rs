@@ -11,7 +11,8 @@ use aenv_types::{
 use crate::guest::{Guest, Start};
 use crate::{AgentError, CaptureError, End, Hold, Node, PrepareError, RestoreError};
 
-const SETTLED: &str = "settled";
+/// The name under which a snapshot's settled disk is remembered as its variant.
+const SETTLED: &str = "settled with its drives";
 const HELPER_MEMORY_MIB: u32 = 256;
 const MOUNTS: [&str; 2] = ["/dev/.aenv/before", "/dev/.aenv/after"];
 /// More than a guest's clock is ever behind.
@@ -82,7 +83,7 @@ impl Node {
         self.parts.config.volumes.forget(&sandbox);
         frozen.map_err(CaptureError::Flush)?;
         let guest = helper.0.as_mut().ok_or(InspectError::Gone)?;
-        let settled = Manifest { drives: Vec::new(), ..guest.capture(false).await? };
+        let settled = guest.capture(false).await?;
         catalog.add_snapshot(&settled, &self.parts.boot_id, &hold.holder).await?;
         guest.recorded(&settled);
         catalog.remember_variant(id, SETTLED, &settled.id).await?;

@@ -320,6 +320,22 @@ async fn a_pause_of_the_disk_alone_keeps_unsynced_files_and_boots_again() {
 }
 
 #[tokio::test]
+async fn a_snapshot_of_a_paused_sandboxs_disk_alone_keeps_unsynced_files() {
+    let server = Server::start().await;
+    let drives = json!([{"template": "tiny", "path": "/drive", "writable": true}]);
+    let sandbox = server.sandbox_with(json!({"drives": drives})).await;
+    sandbox.sh("echo kept > /file; echo too > /drive/file; echo lost > /dev/shm/file").await;
+    sandbox.pause().await.unwrap();
+
+    let disk_alone = json!({"memory": false});
+    let snapshot = sandbox.request(Method::POST, "/snapshots", Some(&disk_alone)).await.unwrap();
+    sandbox.kill().await.unwrap();
+
+    let started = server.create(snapshot["snapshotID"].as_str().unwrap(), json!({})).await.unwrap();
+    assert_eq!(started.sh("cat /file /drive/file; ls /dev/shm").await, "kept\ntoo");
+}
+
+#[tokio::test]
 async fn after_the_last_delete_nothing_is_left() {
     let server = Server::start().await;
     let before = server.blobs();

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use aenv_types::event::EventKind;
 use aenv_types::sandbox::{LogLevel, Pause, Sandbox, State};
-use aenv_types::{Manifest, SnapshotId, causes, now};
+use aenv_types::{Manifest, causes, now};
 
 use super::CommandError;
 use super::task::{Result, Task};
 use crate::metrics::Phases;
-use crate::{CaptureError, End, Hold, RestoreError, storage};
+use crate::{CaptureError, End, Hold};
 
 /// A stop that cannot pause a sandbox loses it, so that is tried more than once.
 const TRIES_AT_STOP: u32 = 3;
@@ -99,7 +99,8 @@ impl Task {
         Ok(())
     }
 
-    /// Captures the sandbox and lets it go on. A paused one gives the capture that it has.
+    /// Captures the sandbox and lets it go on. A paused one gives the capture that it has, with
+    /// its memory if that was kept, whatever `keep` says.
     pub(super) async fn snapshot(&mut self, keep: Keep) -> Result<Captured> {
         let hold = self.parts.keeper.hold();
         let sandbox = self.sandbox().await?;
@@ -117,26 +118,11 @@ impl Task {
             self.notes.log(LogLevel::Info, &format!("captured into snapshot {}", manifest.id));
             manifest
         } else {
-            self.share_pause(&sandbox, keep, &hold).await?
+            let manifest = self.manifest(&sandbox.snapshot).await?;
+            self.parts.config.catalog.hold_snapshot(&hold.holder, &manifest.id).await?;
+            manifest
         };
         Ok(Captured { sandbox, manifest: Arc::new(manifest), _hold: hold })
-    }
-
-    async fn share_pause(&self, sandbox: &Sandbox, keep: Keep, hold: &Hold) -> Result<Manifest> {
-        let catalog = &self.parts.config.catalog;
-        let manifest = self.manifest(&sandbox.snapshot).await?;
-        if keep == Keep::Everything || manifest.memory.is_none() {
-            catalog.hold_snapshot(&hold.holder, &manifest.id).await?;
-            return Ok(manifest);
-        }
-        let obtained = self.parts.obtain(&manifest).await;
-        obtained
-            .map_err(|failure| RestoreError::Storage(storage::RestoreError::Prefetch(failure)))?;
-        let parent = Some(manifest.id.clone());
-        let manifest = Manifest { id: SnapshotId::random(), parent, memory: None, ..manifest };
-        catalog.add_snapshot(&manifest, &self.parts.boot_id, &hold.holder).await?;
-        self.parts.keeper.sync(manifest.id.clone());
-        Ok(manifest)
     }
 
     /// Captures the guest and records the sandbox as being in `state`. The guest is left stopped.

@@ -95,3 +95,19 @@ async fn no_secret_reaches_a_log_even_at_trace_level() {
         assert_eq!(leak, None, "it has {secret}");
     }
 }
+
+#[tokio::test]
+async fn a_read_only_key_sees_a_sandboxs_log_without_its_command_lines() {
+    let server = server(&[]).await;
+    let sandbox = server.sandbox().await;
+    sandbox.sh(&format!("true {MARK}")).await;
+    let reader = key(&server, "default", Role::ReadOnly).await.key;
+    let reader = Client::new(server.url(), &reader).unwrap();
+
+    let path = format!("/sandboxes/{}/logs", sandbox.id());
+    let log = async |client: &Client| client.request(Method::GET, &path, None).await.unwrap().1;
+    let (whole, shown) = (log(&server).await.to_string(), log(&reader).await.to_string());
+
+    assert!(whole.contains(MARK), "{whole}");
+    assert!(shown.contains("restored from snapshot") && !shown.contains(MARK), "{shown}");
+}
