@@ -166,6 +166,9 @@ impl Workshop {
         parts.config.catalog.add_snapshot(&result, &parts.boot_id, &self.hold.holder).await?;
         guest.recorded(&result);
         guest.proceed(stopped).await.map_err(CaptureError::Stop)?;
+        if guest.is_behind() {
+            guest.set_clock().await;
+        }
 
         let sources = operation.files().into_iter().filter_map(|files| match files {
             Files::OnDisk { disk, .. } => Some(disk),

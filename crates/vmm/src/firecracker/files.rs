@@ -6,8 +6,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, FileType, Mode};
+use rustix::fs::{CWD, FileType, Mode, OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags};
+use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags};
 
 use crate::spawn::{on_own_thread, unshare};
@@ -16,9 +17,10 @@ use crate::{Files, Process};
 pub(super) const DISK: &str = "disk";
 pub(super) const MODULES: &str = "modules";
 pub(super) const CHANGES: &str = "changes";
+const DRIVE: &str = "drive";
 
 pub(super) fn drive(index: usize) -> String {
-    format!("drive{index}")
+    format!("{DRIVE}{index}")
 }
 
 struct Given {
@@ -52,6 +54,32 @@ pub(super) async fn give(
     };
     let vmm = process.handle().try_clone_to_owned()?;
     on_own_thread("give-files", move || mount(&vmm, &root, uid, all)).await?
+}
+
+/// Sets `O_DIRECT` on the disks that a confined Firecracker has opened, which it has no option for.
+///
+/// Without the flag, Linux 6.12 makes an io_uring request to a FUSE file on the submitting thread.
+/// One read from a slow store would then stop Firecracker's network and API.
+pub(super) fn unblock_disks(process: &Process, uid: Option<u32>) -> io::Result<()> {
+    if uid.is_none() {
+        return Ok(());
+    }
+    for entry in fs::read_dir(format!("/proc/{}/fd", process.pid()))? {
+        let entry = entry?;
+        // The process may have closed a descriptor since it was listed.
+        let Ok(target) = fs::read_link(entry.path()) else { continue };
+        let name = target.to_str().and_then(|it| it.strip_prefix('/')).unwrap_or_default();
+        if name != DISK && !name.starts_with(DRIVE) {
+            continue;
+        }
+        let number = entry.file_name().to_string_lossy().parse().map_err(io::Error::other)?;
+        let disk = File::from(pidfd_getfd(process.handle(), number, PidfdGetfdFlags::empty())?);
+        // Requests to a block device are asynchronous as it is.
+        if disk.metadata()?.is_file() {
+            fcntl_setfl(&disk, fcntl_getfl(&disk)? | OFlags::DIRECT)?;
+        }
+    }
+    Ok(())
 }
 
 /// Mounts in the VMM's own namespace, which this thread does not leave again. The host's table

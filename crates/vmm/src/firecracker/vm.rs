@@ -76,6 +76,7 @@ impl FirecrackerVm {
         files::give(&self.process, self.uid, files, &shared).await.map_err(StartError::Files)?;
         let started = self.configure_and_start(size, cpu_template, files.drives.len()).await;
         self.process.explain(started).await?;
+        files::unblock_disks(&self.process, self.uid).map_err(StartError::Files)?;
         Ok(self)
     }
 

@@ -88,6 +88,7 @@ impl Waiting for WaitingFirecracker {
     async fn run(mut self: Box<Self>) -> Result<Box<dyn Vm>, StartError> {
         let finished = within(CALL_LIMIT, LOAD, self.finish_load()).await;
         self.vm.process.explain(finished).await?;
+        files::unblock_disks(&self.vm.process, self.vm.uid).map_err(StartError::Files)?;
         Ok(Box::new(self.vm))
     }
 }

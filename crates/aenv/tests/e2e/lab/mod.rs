@@ -21,7 +21,7 @@ use self::inside::{TASK_IMAGE, task_image};
 const TESTS: &str = "lifecycle:: pools:: memory:: confinement::jails confinement::ends \
                      confinement::limits::disk storage::stalls lab::inside";
 /// The host's programs that those tests need.
-const PROGRAMS: [&str; 4] = ["docker-registry", "mke2fs", "mkfs.ext4", "skopeo"];
+const PROGRAMS: [&str; 5] = ["docker-registry", "e2fsck", "mke2fs", "mkfs.ext4", "skopeo"];
 
 async fn run_in_lab(runtime: &str, vmm: Layer) {
     let mut variables = json!({"AENV_TEST_CACHE": "/cache", "AENV_TEST_BINARY": "/usr/bin/aenv", "AENV_RUNTIME": runtime});
