@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use aenv_disks::{DisksError, Export};
 use aenv_types::{BlobId, Manifest, Memory, SnapshotId, causes};
-use aenv_vmm::{CallError, Dump, Pages, SaveError, Saved};
+use aenv_vmm::{CallError, Pages, SaveError, Saved};
 
 use super::{AgentError, Guest};
 use crate::memory::private_bytes;
@@ -137,18 +137,14 @@ impl Guest {
 
 /// Has the daemon take in whichever changed pages the VMM has not written to `recorder` itself.
 async fn record(recorder: &Export, pages: &Pages, mapped: usize) -> Result<(), CaptureError> {
-    let recorded = match pages {
-        Pages::Written => Ok(()),
-        Pages::InProcess { pid, address, ranges } => {
-            recorder.record_process(*pid, *address, ranges, mapped).await
-        }
-        // These pages are known to have been written, so they are not compared with the layers that
-        // the guest started from, which may be in a slow store.
-        Pages::Dumped(Dump { address, ranges, .. }) => {
-            recorder.record_process(std::process::id(), *address, ranges, usize::MAX).await
-        }
+    let (pid, address, ranges) = match pages {
+        Pages::Written => return Ok(()),
+        Pages::InProcess { pid, address, ranges } => (*pid, *address, ranges),
+        Pages::Dumped(dump) => (std::process::id(), dump.address, &dump.ranges),
     };
-    recorded.map_err(CaptureError::Memory)?;
+    // A page that was written into the VMM at its restore may count as changed though the guest has
+    // only read it. So pages are compared with all layers above the mapped ones.
+    recorder.record_process(pid, address, ranges, mapped).await.map_err(CaptureError::Memory)?;
     if let Pages::Dumped(dump) = pages {
         dump.stored().map_err(SaveError::Pages)?;
     }
