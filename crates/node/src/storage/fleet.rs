@@ -15,8 +15,8 @@ use super::depot::{Depot, Failure, Result};
 use super::uploads::Urgency;
 use crate::Node;
 
-/// Nodes that start a new image together must agree on who is there to share it.
-pub(super) const FRESH: Duration = Duration::from_secs(1);
+/// For calls to every node, and for noticing that the node which was called has died.
+const FRESH: Duration = Duration::from_secs(1);
 /// For a list that is only used to notice that a node has died.
 pub(super) const STALE: Duration = Duration::from_secs(5);
 /// For a call that takes as long as its work does. It also ends when its node dies.
@@ -47,14 +47,16 @@ impl Depot {
     /// it may be a new one.
     pub async fn peers(&self, age: Duration) -> Result<Arc<[Peer]>> {
         let Some(fleet) = &self.config.fleet else { return Ok(Arc::default()) };
-        let mut known = fleet.live.lock().await;
-        if let Some((_, live)) = known.as_ref().filter(|(read, _)| read.elapsed() < age) {
+        // Those who wait here together share the next read.
+        let (asked, mut known) = (Instant::now(), fleet.live.lock().await);
+        if let Some((_, live)) = known.as_ref().filter(|(read, _)| *read + age > asked) {
             return Ok(Arc::clone(live));
         }
+        let read = Instant::now();
         let live = self.catalog.live_peers().await?.into_iter();
         let live: Arc<[_]> = live.filter(|peer| peer.id != fleet.membership.node).collect();
         self.disks.set_peers(&fleet.membership, &live).await?;
-        *known = Some((Instant::now(), Arc::clone(&live)));
+        *known = Some((read, Arc::clone(&live)));
         Ok(live)
     }
 

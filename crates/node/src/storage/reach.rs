@@ -5,6 +5,7 @@
 //! then either its own or stored, and it can always upload them without anybody's help.
 
 use std::sync::Mutex;
+use std::time::Duration;
 
 use aenv_catalog::Level;
 use aenv_disks::RemoteBlob;
@@ -12,7 +13,7 @@ use aenv_types::peers::PeerCall;
 use aenv_types::{BlobId, Cached, Manifest, SnapshotId};
 
 use super::depot::{Depot, Failure, Result};
-use super::fleet::{FRESH, LONG};
+use super::fleet::LONG;
 use super::recent::Recent;
 use crate::Node;
 use crate::lock::lock;
@@ -59,7 +60,9 @@ impl Depot {
                 }
             }
         }
-        self.peers(FRESH).await?;
+        // Nodes that start a new image together must agree on who is there to share the reading. One
+        // that missed a node which has just joined would fetch that node's share too.
+        self.peers(Duration::ZERO).await?;
         self.learn_logins(&Vec::from_iter(manifest.blobs().cloned())).await?;
         self.note_own(id);
         Ok(())
