@@ -86,7 +86,12 @@ def quick(root):
             name, sandbox = listed["metadata"]["task"], listed["sandboxID"]
             if name not in losses or sandbox in handled:
                 continue
-            if aenv.Sandbox.connect(sandbox).exec("test -e /waiting").exit_code == 0:
+            try:
+                is_waiting = aenv.Sandbox.connect(sandbox).exec("test -e /waiting").exit_code == 0
+            except aenv.RequestError:
+                # Its trial has ended since the list was read.
+                continue
+            if is_waiting:
                 handled.add(sandbox)
                 losses[name] -= 1
                 if losses[name] < 0:
