@@ -127,3 +127,19 @@ async fn a_restart_wakes_no_sleeping_sandbox_and_tries_a_failed_resume_again() {
     assert_eq!(running.sh("cat /dev/shm/file").await, "kept");
     assert_eq!(sleeping.sh("echo awake").await, "awake");
 }
+
+#[tokio::test]
+async fn a_sleeping_sandbox_stays_paused_if_the_next_server_cannot_load_its_memory() {
+    let mut server = Server::start().await;
+    let sandbox = server.sandbox_with(json!({"idlePauseSeconds": 1})).await;
+    sandbox.sh("echo kept > /file; sync").await;
+    asleep(&sandbox).await;
+    server.stop();
+    server.restart_with(&["--runtime=emulated", "--qemu-cpu=EPYC"]).await;
+
+    let sandbox = server.sandbox_named(sandbox.id()).await;
+    sandbox.run("true").await.unwrap_err();
+    assert_eq!(sandbox.info().await.unwrap()["state"], "paused");
+    sandbox.request(Method::POST, "/connect", Some(&json!({"memory": false}))).await.unwrap();
+    assert_eq!(sandbox.sh("cat /file").await, "kept");
+}

@@ -185,8 +185,10 @@ impl Task {
     /// Returns a sandbox to the state that it was in when the server stopped.
     async fn go_on_after_shutdown(&mut self, mut sandbox: Sandbox, pause: Pause) -> Result<()> {
         let left = sandbox.end_at - pause.at;
-        let state = State::Paused(Pause { by_shutdown: false, ..pause });
-        if pause.asleep {
+        // One whose memory cannot be loaded here must not sleep until its deadline deletes it.
+        let fits = |it: Manifest| self.parts.check_platform(it.memory.as_ref()).is_ok();
+        if pause.asleep && self.manifest(&sandbox.snapshot).await.is_ok_and(fits) {
+            let state = State::Paused(Pause { by_shutdown: false, ..pause });
             let sandbox = self.change(|it| (it.state, it.end_at) = (state, now() + left)).await?;
             self.announce(EventKind::Resumed, &sandbox).await;
             return Ok(());
@@ -194,13 +196,14 @@ impl Task {
         let Err(error) = self.resume(sandbox.clone(), false, Some(left)).await else {
             return Ok(());
         };
-        // Otherwise it stays due, and the next request or the next look for due sandboxes tries again.
+        // A sandbox that can never resume becomes an ordinary paused one. Any other stays due, so the
+        // next request or the next look for due sandboxes tries again.
         let is_hopeless = matches!(
             error,
             CommandError::Torn(_) | CommandError::Restore(RestoreError::Incompatible { .. })
         );
         if is_hopeless || sandbox.expires_at().is_some_and(|at| at <= now()) {
-            sandbox.state = state;
+            sandbox.state = State::Paused(Pause { by_shutdown: false, asleep: false, ..pause });
             self.parts.config.catalog.update_sandbox(&sandbox).await?;
         }
         Err(error)
