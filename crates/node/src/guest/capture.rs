@@ -78,7 +78,7 @@ impl Guest {
     }
 
     async fn save_memory(&mut self, phases: &mut Phases) -> Result<Memory, CaptureError> {
-        // A VMM cannot have changed more pages than it holds privately.
+        // Each changed page is private to the VMM, so this covers all that are not swapped out.
         let loan = self.parts.config.capacity.lend(private_bytes(self.process().pid()));
         let Saved { devices: state, pages } = self.vm.save(loan.is_some()).await?;
         phases.ended("devices");
