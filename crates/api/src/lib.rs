@@ -16,6 +16,7 @@ mod request_log;
 mod router;
 mod server;
 mod tls;
+mod unread;
 
 use std::convert::Infallible;
 use std::sync::Arc;

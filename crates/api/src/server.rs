@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use axum::body::Body;
 use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -21,7 +20,7 @@ use tokio_util::io::InspectReader;
 use crate::error::ApiError;
 use crate::guard::Peer;
 use crate::limits::{Connections, MOST_HEAD_BYTES, Seat};
-use crate::{Limits, Tls, request_log};
+use crate::{Limits, Tls, request_log, unread};
 
 /// Longer than the 300 s for which the SDKs keep an idle connection, so they never meet a closed one.
 const IDLE_LIMIT: Duration = Duration::from_secs(620);
@@ -148,6 +147,6 @@ where
         if !allowed {
             return ApiError::new(StatusCode::BAD_REQUEST, "this port takes HTTPS").into_response();
         }
-        request_log::logged(request.map(Body::new), self.answer).await
+        request_log::logged(unread::read_when_dropped(request), self.answer).await
     }
 }

@@ -55,6 +55,17 @@ async fn too_much_is_refused_at_once_and_too_slow_is_cut_off() {
 }
 
 #[tokio::test]
+async fn a_connection_outlives_a_request_that_is_refused_before_its_body_has_come() {
+    let _server = Server::start().await;
+    let stream = send("POST /sandboxes HTTP/1.1\r\nhost: a\r\ncontent-length: 2\r\n\r\n");
+    assert!(reply(&stream).starts_with("HTTP/1.1 401"));
+
+    (&stream).write_all(b"{}GET /health HTTP/1.1\r\nhost: a\r\n\r\n").unwrap();
+
+    assert!(reply(&stream).starts_with("HTTP/1.1 200"));
+}
+
+#[tokio::test]
 async fn connections_and_uploads_beyond_their_number_are_turned_away() {
     let server = Server::with(Seed::Tiny, &["--max-connections", "200"]).await;
     let key = server.key();
