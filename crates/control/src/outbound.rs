@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 
-use aenv_types::network::Egress;
+use aenv_types::network::{Egress, PLAIN_HTTP};
 use aenv_types::sandbox::Outbound;
 use http::{HeaderName, HeaderValue};
 use ipnet::IpNet;
@@ -66,7 +66,11 @@ impl OutboundRequest {
         }
         for (name, headers) in headers {
             headers.iter().try_for_each(|(name, value)| header(name, value))?;
-            egress.headers.entry(domain(&name)?).or_default().extend(headers);
+            let key = match name.strip_prefix(PLAIN_HTTP) {
+                Some(name) => format!("{PLAIN_HTTP}{}", domain(name)?),
+                None => domain(&name)?,
+            };
+            egress.headers.entry(key).or_default().extend(headers);
         }
         Ok(Outbound { internet, allow, deny, dns_servers, egress })
     }

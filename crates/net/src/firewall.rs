@@ -17,6 +17,10 @@ use crate::veth::UPLINK;
 use crate::{mirrors, proxy};
 
 const TABLE: &str = "aenv";
+/// Each connection to the outside takes an entry in a table that the whole host shares.
+const MOST_CONNECTIONS: u32 = 4096;
+/// A closed connection keeps its entry for two more minutes, so their rate is bounded too.
+const NEW_CONNECTIONS_A_SECOND: u64 = 500;
 
 #[derive(Debug)]
 pub struct Firewall {
@@ -47,6 +51,15 @@ impl Firewall {
         batch.notes(u32::try_from(MOST_REFUSED).unwrap_or(u32::MAX));
         batch.refusal([from_guest().tcp_first().note(), from_guest().udp().note()]);
         batch.chain("egress", None, refusals(policy));
+        batch.chain(
+            "ration",
+            None,
+            [
+                rule().faster_than(NEW_CONNECTIONS_A_SECOND, MOST_CONNECTIONS).drop(),
+                rule().open_over(MOST_CONNECTIONS).refuse(),
+            ],
+        );
+        let ration = || rule().interface(Out, UPLINK).opening().jump("ration");
         batch.chain("divert", Some(Hook::DestinationNat), diversions(policy, &mirrors));
         let spoofed = from_guest().not_at(Source, GUEST_ADDRESS).drop();
         batch.chain("arrival", Some(Hook::Arrival), [spoofed]);
@@ -58,6 +71,7 @@ impl Firewall {
                 rule().state(State::Known).accept(),
                 // A connection from before a pause, which would otherwise hang.
                 rule().tcp_midstream().refuse(),
+                ration(),
                 from_guest().interface(Out, UPLINK).state(State::New).accept(),
                 rule().refuse(),
             ],
@@ -79,6 +93,7 @@ impl Firewall {
             Some(Hook::Output),
             [
                 rule().interface(Out, TAP_NAME).accept(),
+                ration(),
                 // The VMM lives here too, under another user, and has no business outside.
                 rule().interface(Out, UPLINK).socket_owner(node).accept(),
                 rule().state(State::New).refuse(),

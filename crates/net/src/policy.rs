@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
-use aenv_types::network::Egress;
+use aenv_types::network::{Egress, PLAIN_HTTP};
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 
 use crate::bans::Bans;
+use crate::proxy::HTTPS;
 use crate::ranges::Ranges;
 
 /// To set one of these would let a request's body be read as another request.
@@ -61,7 +62,10 @@ impl Policy {
             egress.allow_domains.iter().map(|domain| pattern(domain)).collect::<Result<_, _>>()?;
         let mut headers = BTreeMap::new();
         for (domain, list) in egress.headers.iter() {
-            let domain = pattern(domain)?;
+            let domain = match domain.strip_prefix(PLAIN_HTTP) {
+                Some(domain) => format!("{PLAIN_HTTP}{}", pattern(domain)?),
+                None => pattern(domain)?,
+            };
             if !list.is_empty() {
                 let map = header_map(&domain, list)?;
                 headers.entry(domain).or_insert_with(HeaderMap::new).extend(map);
@@ -122,14 +126,21 @@ impl Policy {
     /// Whether a query for this name may leave the node.
     pub fn resolves(&self, name: &str) -> bool {
         // A rule's exact name is not the guest's to choose, and may lead to an allowed address.
-        let has_rule = || self.headers.contains_key(name) && !self.own_refused.rest().is_empty();
+        let has_rule = || {
+            ["", PLAIN_HTTP]
+                .iter()
+                .any(|scheme| self.headers.contains_key(&format!("{scheme}{name}")))
+                && !self.own_refused.rest().is_empty()
+        };
         (!self.closed || self.lists(name) || has_rule())
             && self.within.as_ref().is_none_or(|outer| outer.resolves(name))
     }
 
-    /// Those of the most specific rule for this name.
-    pub fn headers(&self, name: &str) -> Option<&HeaderMap> {
-        patterns(name).find_map(|pattern| self.headers.get(&pattern))
+    /// Those of the most specific rule for this name. The guest chooses the port, so a request
+    /// without TLS gets only the headers of a rule that was written for plain HTTP.
+    pub fn headers(&self, name: &str, port: u16) -> Option<&HeaderMap> {
+        let scheme = if port == HTTPS { "" } else { PLAIN_HTTP };
+        patterns(name).find_map(|pattern| self.headers.get(&format!("{scheme}{pattern}")))
     }
 }
 

@@ -18,6 +18,9 @@ pub const VOLUME_PORT: u16 = 2049;
 /// The tap's name inside a sandbox's namespace.
 pub const TAP_NAME: &str = "tap0";
 
+/// Before the domain of a header rule, it lets the headers travel unencrypted.
+pub const PLAIN_HTTP: &str = "http://";
+
 /// [`GUEST_MAC`] as text.
 pub fn guest_mac() -> String {
     GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":")
@@ -31,7 +34,8 @@ pub struct Egress {
     /// In lower case: a name, or `*.` and a name for everything under it.
     pub allow_domains: Vec<String>,
     pub deny: Vec<IpNet>,
-    /// Headers to set on HTTP and HTTPS requests, by domain. They allow nothing.
+    /// Headers to set on HTTPS requests, by domain, or on plain ones, by [`PLAIN_HTTP`] and the
+    /// domain. They allow nothing.
     pub headers: BTreeMap<String, Vec<(String, String)>>,
     /// The operator's package mirrors are closed to it too, which no other field does.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

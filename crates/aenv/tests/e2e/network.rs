@@ -98,6 +98,7 @@ async fn a_secret_is_put_into_https_requests_outside_the_guest() {
         .await;
     let curl = "curl -fsS -H 'Authorization: mine' https://api.example.test/";
     assert!(sandbox.sh(curl).await.contains("Bearer first-value"));
+    assert!(!sandbox.sh("curl -fsS http://api.example.test/").await.contains("Bearer"));
     assert!(!sandbox.info().await.unwrap().to_string().contains("first-value"));
     sleeper.signal(aenv_client::Signal::Kill).await.unwrap();
     assert_eq!(sleeper.wait().await.unwrap().code, -1, "the update cut no stream");
@@ -106,7 +107,12 @@ async fn a_secret_is_put_into_https_requests_outside_the_guest() {
     secret("/secrets/token", json!({"value": "second-value"})).await;
     assert!(child.sh(curl).await.contains("Bearer second-value"));
     server.request(Method::DELETE, "/secrets/token", None).await.unwrap();
-    assert!(!child.sh("curl -fsS http://api.example.test/").await.contains("Bearer"));
+    assert!(!child.sh(curl).await.contains("Bearer"));
+
+    let plain =
+        json!({"http://api.example.test": [{"transform": {"headers": {"A": "in the clear"}}}]});
+    update(&child, json!({"rules": plain})).await;
+    assert!(child.sh("curl -fsS http://api.example.test/").await.contains("in the clear"));
 }
 
 #[tokio::test]

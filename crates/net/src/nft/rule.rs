@@ -9,6 +9,7 @@ use crate::ranges::Ranges;
 const REGISTER: u32 = 1;
 const NETWORK_HEADER: u32 = 1;
 const TRANSPORT_HEADER: u32 = 2;
+const INVERTED: u32 = 1;
 const SYN: u8 = 0x02;
 const FIN_SYN_RST_ACK: u8 = 0x17;
 
@@ -109,6 +110,23 @@ impl Rule {
 
     pub fn state(self, state: State) -> Rule {
         self.connection_has(0, state as u32)
+    }
+
+    /// The packet that would add a connection to the table of tracked ones.
+    pub fn opening(self) -> Rule {
+        const CONFIRMED: u32 = 1 << 3;
+        self.step("ct", register().number(2, 2)).mask(&CONFIRMED.to_ne_bytes()).equals(&[0; 4])
+    }
+
+    /// More than `count` of the connections that have passed this test are still open.
+    pub fn open_over(self, count: u32) -> Rule {
+        self.step("connlimit", attributes().number(1, count).number(2, INVERTED))
+    }
+
+    /// Packets come to this test faster than `rate` a second, after a first `burst` of them.
+    pub fn faster_than(self, rate: u64, burst: u32) -> Rule {
+        let per_second = attributes().bytes(1, &rate.to_be_bytes()).bytes(2, &1_u64.to_be_bytes());
+        self.step("limit", per_second.number(3, burst).number(5, INVERTED))
     }
 
     pub fn destination_translated(self) -> Rule {

@@ -27,6 +27,7 @@ type Reply = Response<Either<Incoming, Full<Bytes>>>;
 
 struct Relay<'a> {
     name: &'a str,
+    port: u16,
     policy: &'a watch::Receiver<Arc<Policy>>,
     server: Mutex<SendRequest<Incoming>>,
     /// The guest's side and the server's, once they agree to switch protocols.
@@ -38,6 +39,7 @@ pub async fn relay(
     guest: impl Duplex,
     server: impl Duplex,
     name: &str,
+    port: u16,
     policy: &watch::Receiver<Arc<Policy>>,
 ) -> io::Result<()> {
     let (sender, outbound) = client::Builder::new()
@@ -46,7 +48,7 @@ pub async fn relay(
         .handshake(TokioIo::new(server))
         .await
         .map_err(io::Error::other)?;
-    let relay = Relay { name, policy, server: Mutex::new(sender), upgrade: OnceLock::new() };
+    let relay = Relay { name, port, policy, server: Mutex::new(sender), upgrade: OnceLock::new() };
     {
         let inbound = server::Builder::new()
             .preserve_header_case(true)
@@ -96,7 +98,7 @@ impl Relay<'_> {
             let text = format!("{} is not passed on", request.method());
             return Ok(refusal(StatusCode::METHOD_NOT_ALLOWED, &text));
         }
-        if let Some(headers) = self.policy.borrow().headers(self.name) {
+        if let Some(headers) = self.policy.borrow().headers(self.name, self.port) {
             request.headers_mut().extend(headers.clone());
         }
 

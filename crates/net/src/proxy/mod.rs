@@ -78,14 +78,15 @@ impl Proxy {
         let name = timeout(GREETING_TIMEOUT, sniff::name(&mut guest, dialled.port())).await??;
 
         let policy = self.policy.borrow().clone();
-        let has_headers = |name: &str| policy.headers(name).is_some() && policy.resolves(name);
+        let has_headers =
+            |name: &str| policy.headers(name, dialled.port()).is_some() && policy.resolves(name);
         let direct = policy.reaches(None, *dialled.ip());
         match name.as_deref() {
             Some(name) if has_headers(name) || (!direct && policy.allows(name)) => {
                 let (address, server) = self.connect_by_name(name, dialled.port()).await?;
                 let relay = async {
                     match dialled.port() {
-                        HTTP => http::relay(guest, server, name, &self.policy).await,
+                        HTTP => http::relay(guest, server, name, HTTP, &self.policy).await,
                         _ if has_headers(name) => self.intercept(guest, server, name).await,
                         _ => splice(guest, server).await,
                     }
@@ -128,7 +129,7 @@ impl Proxy {
         let handshakes =
             async { tokio::join!(self.tls.accept(guest, name), self.tls.connect(server, name)) };
         match timeout(GREETING_TIMEOUT, handshakes).await? {
-            (guest, Ok(server)) => http::relay(guest?, server, name, &self.policy).await,
+            (guest, Ok(server)) => http::relay(guest?, server, name, HTTPS, &self.policy).await,
             (guest, Err(error)) => {
                 let text = format!("no verified TLS connection to {name}: {}", causes(&error));
                 timeout(GREETING_TIMEOUT, http::explain(guest?, &text)).await?

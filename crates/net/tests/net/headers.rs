@@ -1,5 +1,7 @@
 //! Header injection.
 
+use std::collections::BTreeMap;
+
 use aenv_types::network::Egress;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -8,11 +10,14 @@ use crate::guest::{Sandbox, assert_echoes, read_past};
 use crate::internet::{API, GREETER, OTHER};
 use crate::world::{HOST, denying, nets, offline, only_domains, world};
 
+/// Each rule is given for HTTPS and for plain HTTP.
 fn with_tokens(rules: &[(&str, &str)], egress: Egress) -> Egress {
-    let rule = |(domain, token): &(&str, &str)| {
-        (domain.to_string(), vec![("X-Token".to_owned(), token.to_string())])
-    };
-    Egress { headers: rules.iter().map(rule).collect(), ..egress }
+    let mut headers = BTreeMap::new();
+    for ((domain, token), scheme) in rules.iter().flat_map(|rule| [(rule, ""), (rule, "http://")]) {
+        headers
+            .insert(format!("{scheme}{domain}"), vec![("X-Token".to_owned(), token.to_string())]);
+    }
+    Egress { headers, ..egress }
 }
 
 fn api_secret() -> Egress {
@@ -31,6 +36,21 @@ fn a_rule_replaces_the_header_on_every_request_and_other_sites_are_untouched() {
             let page =
                 sandbox.curl(world, "internet", OTHER, &[&format!("{scheme}://other.test/")]);
             assert_eq!(page.unwrap(), format!("{OTHER} other.test []"));
+        }
+    });
+}
+
+#[test]
+fn a_guest_cannot_have_a_secret_sent_in_the_clear() {
+    world(async |world| {
+        let network = world.network().await;
+        for policy in [Egress::default(), only_domains(&["api.test"])] {
+            let mut egress = with_tokens(&[("api.test", "secret")], policy);
+            egress.headers.remove("http://api.test");
+            let sandbox = Sandbox::start(&network, &egress).await;
+            let page = |url| sandbox.curl(world, "node", API, &[url]).unwrap();
+            assert_eq!(page("http://api.test/"), format!("{API} api.test []"));
+            assert_eq!(page("https://api.test/"), format!("{API} api.test [secret]"));
         }
     });
 }

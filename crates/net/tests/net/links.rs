@@ -187,3 +187,24 @@ fn servers_on_one_host_never_share_a_slot() {
         assert!(Guest::boot().run_on(link).reaches(API).await);
     });
 }
+
+#[test]
+fn one_guest_cannot_fill_the_hosts_table_of_tracked_connections() {
+    world(async |world| {
+        let network = world.network().await;
+        let greedy = Sandbox::start(&network, &Egress::default()).await;
+        let neighbour = Sandbox::start(&network, &Egress::default()).await;
+        let socket = greedy.guest.namespace.udp("0.0.0.0", 0);
+
+        for port in 1000..7000 {
+            socket.send_to(b"ping", (API, port)).await.unwrap();
+            if port % 20 == 0 {
+                tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+            }
+        }
+
+        assert!(!greedy.reaches(API).await && neighbour.reaches(API).await);
+        let tracked = world.host.sh("cat /proc/sys/net/netfilter/nf_conntrack_count");
+        assert!((4000..4200).contains(&tracked.trim().parse().unwrap()), "{tracked}");
+    });
+}
