@@ -60,7 +60,7 @@ impl DataDir {
         self.private().join("store")
     }
 
-    /// The shared store and the cache's size. It belongs with the catalog, also in a backup.
+    /// The shared store and the cache's size.
     pub fn storage(&self) -> PathBuf {
         self.private().join("storage.json")
     }

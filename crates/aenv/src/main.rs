@@ -18,7 +18,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 
 #[cfg(not(feature = "server"))]
-const SERVER_COMMANDS: [&str; 4] = ["setup", "doctor", "serve", "bench"];
+const SERVER_COMMANDS: [&str; 5] = ["setup", "doctor", "serve", "catalog", "bench"];
 
 /// Self-hosted microVM sandboxes that pause, resume and fork.
 #[derive(Debug, Parser)]

@@ -71,6 +71,11 @@ impl Holder {
         Self("cluster:".to_owned())
     }
 
+    /// Has the blobs that a newer catalog may need, until an operator gives them up.
+    pub(crate) fn kept() -> Self {
+        Self("kept:".to_owned())
+    }
+
     /// For the column `node`.
     fn place(&self, tx: &Tx) -> Option<String> {
         self.0.starts_with(WORK).then(|| tx.here().to_owned())

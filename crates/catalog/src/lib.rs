@@ -19,12 +19,14 @@ mod needs;
 mod nodes;
 mod page;
 mod quotas;
+mod restores;
 mod results;
 mod roster;
 mod runs;
 mod sandboxes;
 mod secrets;
 mod snapshots;
+mod stored;
 pub mod templates;
 #[cfg(test)]
 mod tests;

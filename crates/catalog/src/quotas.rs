@@ -3,7 +3,7 @@
 
 use aenv_types::access::{Quota, TeamUsage};
 use aenv_types::sandbox::{Sandbox, State};
-use aenv_types::{Machine, SandboxId, Team, now};
+use aenv_types::{MIB, Machine, SandboxId, Team, now};
 
 use crate::Catalog;
 use crate::database::{On, Result, Tx, sql};
@@ -130,7 +130,7 @@ impl Catalog {
 
     pub(crate) fn limits_sandboxes(&self, team: &Team) -> bool {
         let quota = self.roster().quota(team);
-        limits_running(&quota) || quota.total_sandboxes.is_some()
+        limits_running(&quota) || quota.total_sandboxes.or(quota.stored_mib).is_some()
     }
 
     /// Comes before the insert of a new sandbox.
@@ -145,6 +145,9 @@ impl Catalog {
 
     /// Comes before the insert of one more.
     pub(crate) async fn admit(&self, tx: &mut Tx, team: &Team, stock: Stock) -> Result<()> {
+        if !matches!(stock, Stock::Secrets) {
+            self.check_stored(&mut *tx, team).await?;
+        }
         let (what, Some(most)) = stock.limit(&self.roster().quota(team)) else { return Ok(()) };
         lock(tx, team).await?;
         if stock.count(tx, team).await? < most.into() {
@@ -156,6 +159,7 @@ impl Catalog {
 
     /// Refuses if the team's quota has no room for one more template. It reserves nothing.
     pub async fn check_room_for_template(&self, team: &Team) -> Result<()> {
+        self.check_stored(self.reader(), team).await?;
         let (what, Some(most)) = Stock::Templates.limit(&self.roster().quota(team)) else {
             return Ok(());
         };
@@ -180,6 +184,7 @@ impl Catalog {
         team: &Team,
         before: Option<i64>,
     ) -> Result<()> {
+        self.check_stored(&mut *tx, team).await?;
         let (what, most) = Stock::Templates.limit(&self.roster().quota(team));
         let Some((most, before)) = most.zip(before) else { return Ok(()) };
         if Stock::Templates.count(tx, team).await? > before.max(most.into()) {
@@ -226,6 +231,10 @@ impl Catalog {
             templates: Stock::Templates.count(self.reader(), team).await?,
             volumes: Stock::Volumes.count(self.reader(), team).await?,
             secrets: Stock::Secrets.count(self.reader(), team).await?,
+            stored_mib: match self.roster().quota(team).stored_mib {
+                Some(_) => Some(self.stored_bytes(team).await? / MIB),
+                None => None,
+            },
         })
     }
 }

@@ -99,8 +99,9 @@ impl Catalog {
     /// Counts a blob as local alone, unless a snapshot has it. Says whether none has.
     pub async fn withdraw_upload(&self, blob: &BlobId) -> Result<bool> {
         let mut tx = self.begin_serial().await?;
-        let needed =
-            sql("SELECT 1 FROM holds WHERE item = $1 AND holder LIKE 'snapshot:%' LIMIT 1");
+        let needed = sql(
+            "SELECT 1 FROM holds WHERE item = $1 AND (holder LIKE 'snapshot:%' OR holder = 'kept:') LIMIT 1",
+        );
         if needed.bind(blob.as_str()).exists(&mut tx).await? {
             return Ok(false);
         }

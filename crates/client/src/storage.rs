@@ -69,6 +69,11 @@ impl Client {
         self.ask(self.keyed(Method::POST, "/aenv/v1/store/collect")).await
     }
 
+    /// Also deletes the blobs that were kept in case a newer catalog needs them.
+    pub async fn collect_unknown(&self) -> Result<Collected> {
+        self.ask(self.keyed(Method::POST, "/aenv/v1/store/collect?unknown=true")).await
+    }
+
     /// Reads every blob of these templates and snapshots, or with no names every blob there is.
     pub async fn verify(&self, names: &[String]) -> Result<Verified> {
         let request = self.keyed(Method::POST, "/aenv/v1/store/verify");

@@ -118,7 +118,7 @@ impl From<PullError> for Refusal {
             PullError::Prepare(error) => return error.into(),
             PullError::Catalog(error) => return error.into(),
             PullError::Capacity(error) => return PrepareError::from(error).into(),
-            PullError::NoRoom(_) => Kind::Full,
+            _ if error.is_full() => Kind::Full,
             _ if error.is_unavailable() => Kind::Unavailable,
             PullError::Convert(ref error) if !error.is_images_fault() => Kind::Fault,
             PullError::Sync(_)

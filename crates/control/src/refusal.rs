@@ -116,6 +116,8 @@ impl From<CommandError> for Refusal {
         let (kind, hint) = match error {
             CommandError::Catalog(error) => return error.into(),
             CommandError::Unstored(error) => return error.into(),
+            CommandError::Settle(error) => return error.into(),
+            CommandError::NoRoom(_) => (Kind::Full, Some(NoRoom::HINT)),
             CommandError::Capture(CaptureError::Record(ref error)) if error.is_unreachable() => {
                 (Kind::Down, None)
             }

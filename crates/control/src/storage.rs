@@ -97,8 +97,8 @@ impl Control {
         self.node.usage().await.map_err(cannot("measure the store"))
     }
 
-    pub async fn collect(&self) -> Result<Collected> {
-        self.node.collect().await.map_err(cannot("collect"))
+    pub async fn collect(&self, unknown: bool) -> Result<Collected> {
+        self.node.collect(unknown).await.map_err(cannot("collect"))
     }
 
     /// With no names it checks every blob.

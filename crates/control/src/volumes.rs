@@ -28,6 +28,11 @@ pub struct MountRequest {
 pub struct Content(Arc<aenv_volumes::Volume>);
 
 impl Content {
+    /// Refuses the next `bytes` of an upload if the host or the team has no room for them.
+    pub fn admit(&self, bytes: usize) -> Result<()> {
+        Ok(self.0.admit(bytes as u64).map_err(ContentError::from)?)
+    }
+
     /// Runs `work` on a thread that may block, and says in a refusal what could not be done.
     pub async fn at<T: Send + 'static>(
         &self,
@@ -49,6 +54,8 @@ impl From<ContentError> for Refusal {
             ContentError::NotFound => Kind::NotFound,
             ContentError::Exists => Kind::Conflict,
             ContentError::Outside | ContentError::Invalid(_) => Kind::Invalid,
+            ContentError::NoRoom => Kind::Full,
+            ContentError::OverQuota => Kind::OverQuota,
             ContentError::Io(_) => Kind::Fault,
         };
         Self::new(kind, causes(&error))
@@ -83,7 +90,9 @@ impl Plane {
     }
 
     pub async fn content(&self, volume: Volume) -> Result<Content> {
-        Ok(Content(Arc::new(self.on_disk(move |volumes| volumes.volume(&volume.id)).await?)))
+        Ok(Content(Arc::new(
+            self.on_disk(move |volumes| volumes.for_team(&volume.team).volume(&volume.id)).await?,
+        )))
     }
 
     async fn on_disk<T: Send + 'static>(

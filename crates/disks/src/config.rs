@@ -1,9 +1,8 @@
 //! What the daemon is told when it starts.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
-use aenv_store::{DEFAULT_CACHE_SIZE, OpenError, SharedStore, Store};
+use aenv_store::{DEFAULT_CACHE_SIZE, OpenError, Reserve, SharedStore, Store};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,9 +14,8 @@ pub struct DaemonConfig {
     pub shared: Option<SharedStore>,
     /// The most bytes of disk that the cache takes.
     pub cache_size: u64,
-    /// How long writes to drives wait on a full disk before they fail.
     #[serde(default)]
-    pub wait_for_room: Duration,
+    pub reserve: Reserve,
 }
 
 impl DaemonConfig {
@@ -28,7 +26,7 @@ impl DaemonConfig {
             run_dir,
             shared: None,
             cache_size: DEFAULT_CACHE_SIZE,
-            wait_for_room: Duration::ZERO,
+            reserve: Reserve::default(),
         }
     }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use aenv_layers::{
     ExportError, FormatError, Layer, LsmtWriter, Merged, PAGE, SECTOR, Sector, Stack, is_zero,
 };
-use aenv_store::{Store, StoreError};
+use aenv_store::{Reserve, Store, StoreError};
 use aenv_types::{BlobId, MIB, PAGE_SIZE};
 use rustix::io::Errno;
 
@@ -55,12 +55,17 @@ pub fn import_file(store: &Store, id: &BlobId, file: &Path) -> Result<(), Import
 
 /// Checks a layer's file, in any of overlaybd's forms, and stores a bare copy as the blob `id`.
 /// None of the file's bytes are trusted. It blocks, needs no daemon, and does not sync.
-pub fn import_layer(store: &Store, id: &BlobId, file: &Path) -> Result<(), ImportError> {
+pub fn import_layer(
+    store: &Store,
+    reserve: Reserve,
+    id: &BlobId,
+    file: &Path,
+) -> Result<(), ImportError> {
     let unreadable = |source| ImportError::Read { path: file.to_owned(), source };
     let layer = Layer::open(FileSource::open(file).map_err(unreadable)?);
     let layer = layer.map_err(|source| ImportError::Format { path: file.to_owned(), source })?;
     let (stack, staged) = (Stack::default().with(layer.into()), store.stage()?);
-    let mut out = BufWriter::with_capacity(256 * PAGE, staged.file());
+    let mut out = BufWriter::with_capacity(256 * PAGE, reserve.guard(staged.file()));
     match Merged::new(&stack, false, 0).write(crate::identity(id), &mut out) {
         Ok(()) => out.flush()?,
         Err(ExportError::Read(error)) => return Err(unreadable(error)),

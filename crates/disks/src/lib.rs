@@ -19,14 +19,14 @@ mod storage;
 pub use aenv_layers::Descriptor;
 pub use aenv_store::{
     DEFAULT_CACHE_SIZE, Fault, InvalidLocation, Listed, Location, MIN_CACHE_SIZE, OpenError,
-    RemoteBlob, SharedStore, Usage,
+    RemoteBlob, Reserve, Scratch, SharedStore, Usage,
 };
 pub use client::{Disks, DisksError, Export, Replacer, Trace};
 pub use config::DaemonConfig;
 pub use daemon::{DaemonError, run_daemon};
 pub use export::DiskExport;
 pub use import::{ImportError, import_file, import_layer};
-pub use protocol::{Lease, Leased};
+pub use protocol::{Lease, Leased, Starving};
 pub use storage::StorageError;
 
 /// A layer's header carries its blob's id. It names no parent, as merging may change that.

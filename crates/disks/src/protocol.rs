@@ -9,6 +9,7 @@
 
 use std::error::Error;
 use std::ops::Range;
+use std::time::Duration;
 
 use aenv_store::{Fault, StoreError};
 use aenv_types::{BlobId, causes, random_hex};
@@ -42,10 +43,23 @@ pub struct Leased {
     pub layers: Vec<BlobId>,
 }
 
+/// A guest's drive with writes that are waiting for room on the host's disk.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Starving {
+    pub lease: Lease,
+    /// The bytes that releasing it would free.
+    pub taken: u64,
+    /// How long the oldest of those writes has waited.
+    pub waited: Duration,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Kind {
+    /// A guest's drive. Its writes wait while the host has no room for them.
     Drive,
+    /// A drive for the host's own work, whose writes fail instead.
+    Scratch,
     /// A drive as a ublk device.
     Device,
     Shared,
@@ -66,6 +80,11 @@ pub(crate) enum Request {
         call: crate::process::Call,
     },
     Release(Lease),
+    /// Fails the writes of this export that wait for room, now and later.
+    Abandon(Lease),
+    Starving,
+    /// Fails if new work would find no room.
+    CheckRoom,
     Storage(Call),
     Forget(Vec<BlobId>),
     /// Shuts out every connection that is older than this one.
@@ -99,6 +118,7 @@ pub(crate) enum Reply {
     /// The daemon's [`DaemonConfig`](crate::DaemonConfig), which may be of another version's form.
     TakenOver(serde_json::Value),
     Leases(Vec<Leased>),
+    Starving(Vec<Starving>),
     Process(serde_json::Value),
     Storage(Answer),
     /// The error with its causes.

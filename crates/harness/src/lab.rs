@@ -40,7 +40,7 @@ impl Lab {
         let server = Server::with(Seed::Tiny, &flags).await;
         let contents =
             contents(&server).program("/usr/bin/tests", std::env::current_exe().unwrap());
-        let image = Image::of([Layer::busybox(), contents]);
+        let image = Image::tiny().and(contents);
         server.pull_sized(&image, "lab", cpus, memory_mib).await.unwrap();
         let options = json!({"timeout": 4 * 3600, "envVars": variables});
         let machine = server.create("lab", options).await.unwrap();
@@ -75,6 +75,8 @@ impl Lab {
 
     /// Ends it unwarned, and boots its disk as it was at that instant, without its page cache.
     pub async fn cut_power(&self) {
+        // The program may not live to exit, as its own file goes with the rest.
+        self.machine.run("workload cut-power").await.unwrap();
         self.machine.pause().await.unwrap();
         let reboot = json!({"memory": false, "timeout": 4 * 3600});
         self.machine.request(Method::POST, "/connect", Some(&reboot)).await.unwrap();

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 
 use rustix::process::{Pid, Signal};
-use tempfile::TempDir;
+use tempfile::{NamedTempFile, TempDir};
 
 use crate::seed::lock;
 use crate::{cache, eventually, isolate, output_of};
@@ -97,6 +97,21 @@ impl Postgres {
         })
         .await;
         self.process = Some(process);
+    }
+
+    /// Backs the database up as the manual says.
+    pub fn dump(&self) -> NamedTempFile {
+        let (dump, mut command) =
+            (NamedTempFile::new().unwrap(), Command::new(programs().join("pg_dump")));
+        output_of(command.args(["--format=custom", &self.url(), "--file"]).arg(dump.path()));
+        dump
+    }
+
+    pub fn restore(&self, dump: &Path) {
+        let mut command = Command::new(programs().join("pg_restore"));
+        output_of(
+            command.args(["--clean", "--single-transaction", "--dbname", &self.url()]).arg(dump),
+        );
     }
 
     pub fn log(&self) -> String {

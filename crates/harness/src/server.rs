@@ -169,10 +169,7 @@ impl Server {
 
     /// The process ids of its VMMs.
     pub fn vmms(&self) -> BTreeSet<u32> {
-        let jails = fs::read_dir(self.dir.join("private/run/jails")).unwrap().flatten();
-        jails
-            .filter_map(|jail| fs::read_to_string(jail.path().join("pid")).ok()?.parse().ok())
-            .collect()
+        Remains { dir: &self.dir }.vmms()
     }
 }
 

@@ -140,11 +140,18 @@ impl SmallDisk {
         self.0.path()
     }
 
+    pub fn free(&self) -> u64 {
+        let space = rustix::fs::statvfs(self.path()).unwrap();
+        space.f_bavail * space.f_frsize
+    }
+
     /// Takes or gives back space, until this much is free.
     pub fn leave_free(&self, bytes: u64) {
-        let filler = fs::File::create(self.path().join("filler")).unwrap();
-        let space = rustix::fs::statvfs(self.path()).unwrap();
-        let excess = (space.f_bavail * space.f_frsize).saturating_sub(bytes);
+        let filler =
+            fs::File::options().create(true).append(true).open(self.path().join("filler")).unwrap();
+        let lacking = bytes.saturating_sub(self.free());
+        filler.set_len(filler.metadata().unwrap().len().saturating_sub(lacking)).unwrap();
+        let excess = self.free().saturating_sub(bytes);
         // Whoever else is writing may get the last of it first.
         let _ = std::io::copy(
             &mut std::io::repeat(0).take(excess),

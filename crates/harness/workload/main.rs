@@ -4,13 +4,15 @@
 //! a file, past the page cache. The processor's generator is no part of a snapshot, so two clones
 //! have the same numbers up to the step at which they were captured, and different ones from there.
 //!
-//! `workload run` does that. Any other arguments are a question to the one that is running.
+//! `workload run` does that, and `workload cut-power` is [`cut_power`].
+//! Any other arguments are a question to the one that is running.
 //! Under the agent's name it is [`impostor`].
 
 mod impostor;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 
@@ -89,13 +91,30 @@ fn run() -> io::Result<()> {
     }
 }
 
+/// Shuts the root filesystem down, so that nothing more of it reaches the disk.
+fn cut_power() -> io::Result<()> {
+    const EXT4_IOC_SHUTDOWN: std::ffi::c_ulong = 0x8004_587d;
+    const WITHOUT_FLUSHING: u32 = 2;
+    unsafe extern "C" {
+        fn ioctl(descriptor: i32, request: std::ffi::c_ulong, ...) -> i32;
+    }
+    let root = File::open("/")?;
+    // SAFETY: the request reads one `u32`.
+    match unsafe { ioctl(root.as_raw_fd(), EXT4_IOC_SHUTDOWN, &WITHOUT_FLUSHING) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
 fn main() -> io::Result<()> {
     if std::env::args().next().is_some_and(|name| name == "aenv-agent") {
         return impostor::run();
     }
     let question = std::env::args().skip(1).collect::<Vec<_>>().join(" ");
-    if question == "run" {
-        return run();
+    match question.as_str() {
+        "run" => return run(),
+        "cut-power" => return cut_power(),
+        _ => {}
     }
     let mut stream = UnixStream::connect(SOCKET)?;
     stream.write_all(question.as_bytes())?;

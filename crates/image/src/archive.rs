@@ -5,6 +5,7 @@ use std::io::{self, BufReader, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use aenv_disks::Scratch;
 use serde::Deserialize;
 
 use crate::compression::Compression;
@@ -45,7 +46,7 @@ struct Members(HashMap<Vec<u8>, Member>);
 pub(crate) fn open(
     path: &Path,
     wanted: Option<&Reference>,
-    scratch: &Path,
+    scratch: &Scratch,
 ) -> Result<Saved, OpenError> {
     let unreadable = |source| OpenError::Read { path: path.to_owned(), source };
     let foreign = |source| OpenError::NotAnArchive { path: path.to_owned(), source };
@@ -70,15 +71,15 @@ pub(crate) fn open(
 }
 
 /// A compressed archive cannot be read in place.
-fn expand(file: Extent, scratch: &Path) -> io::Result<Extent> {
+fn expand(file: Extent, scratch: &Scratch) -> io::Result<Extent> {
     let compression = Compression::of(&file)?;
     if compression == Compression::None {
         return Ok(file);
     }
-    let mut plain = tempfile::tempfile_in(scratch)?;
+    let mut plain = scratch.file()?;
     io::copy(&mut compression.decode(BufReader::new(file))?, &mut plain)?;
-    plain.rewind()?;
-    Extent::whole(plain)
+    plain.file.rewind()?;
+    Extent::whole(plain.file)
 }
 
 fn digest_in_name(name: &str) -> Option<String> {

@@ -32,7 +32,7 @@ impl ImageConfig {
     pub(crate) fn to_document(&self, diff_ids: &[&str]) -> Value {
         let Defaults { user, workdir, env, startup, .. } = &self.defaults;
         let mut labels = BTreeMap::from_iter(workdir.is_none().then_some((HOME_LABEL, "true")));
-        if let Some(Startup { command, ready }) = startup {
+        if let Some(Startup { command, ready, .. }) = startup {
             labels.extend([(START_LABEL, command.as_str()), (READY_LABEL, ready)]);
         }
         let settings = json!({
@@ -136,7 +136,11 @@ impl Settings {
         let workdir = self.working_dir.as_deref().unwrap_or_default();
         let at_home = workdir.is_empty() && label(HOME_LABEL).is_some();
         Ok(Defaults {
-            startup: start.map(|command| Startup { command, ready: ready.unwrap_or_default() }),
+            startup: start.map(|command| Startup {
+                command,
+                ready: ready.unwrap_or_default(),
+                ..Startup::default()
+            }),
             user: self.user.clone().filter(|user| !user.is_empty()),
             workdir: (!at_home).then(|| format!("/{}", workdir.trim_start_matches('/'))),
             env,

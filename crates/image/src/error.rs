@@ -89,9 +89,6 @@ impl FetchError {
     pub fn hint(&self) -> Option<String> {
         match self {
             Self::Download { source, .. } => source.hint(),
-            Self::Scratch { source, .. } if source.kind() == io::ErrorKind::StorageFull => {
-                Some("free some space there and pull again".to_owned())
-            }
             Self::Corrupt { .. } => Some("push or save the image again".to_owned()),
             _ => None,
         }

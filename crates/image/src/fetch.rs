@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{mem, panic};
 
+use aenv_disks::Scratch;
 use aenv_registry::{Client, MAX_DOCUMENT, Repository};
 use sha2::{Digest, Sha256};
 
@@ -114,11 +115,11 @@ pub(crate) async fn download(
     client: &Client,
     repositories: &[Repository],
     layer: &LayerInfo,
-    scratch: &Path,
+    scratch: &Scratch,
     progress: impl Fn(u64),
 ) -> Result<Extent, FetchError> {
-    let no_room = |source| FetchError::Scratch { dir: scratch.to_owned(), source };
-    let mut spool = (tempfile::tempfile_in(scratch).map_err(no_room)?, Sha256::new());
+    let no_room = |source| FetchError::Scratch { dir: scratch.dir.clone(), source };
+    let mut spool = (scratch.file().map_err(no_room)?, Sha256::new());
     let failed = |source| FetchError::Download { digest: layer.digest.clone(), source };
     let mut download = client.download(repositories, &layer.digest).map_err(failed)?;
     let (mut received, mut pending) = (0, Vec::new());
@@ -143,7 +144,7 @@ pub(crate) async fn download(
         if chunk.is_none() {
             check_size(layer, received)?;
             check_digest(layer, spool.1)?;
-            return Extent::whole(spool.0).map_err(no_room);
+            return Extent::whole(spool.0.file).map_err(no_room);
         }
     }
 }

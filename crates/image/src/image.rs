@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::slice;
 
+use aenv_disks::Scratch;
 use aenv_registry::{Registries, RemoteBlob, Repository};
 use aenv_types::{Defaults, causes};
 
@@ -21,8 +22,7 @@ const MOST_REFERRERS: usize = 4;
 pub struct PullOptions {
     pub credentials: Option<Credentials>,
     pub registries: Registries,
-    /// A directory for downloads, which get no name in it.
-    pub scratch: PathBuf,
+    pub scratch: Scratch,
     /// Take the image's own layers, even if an overlaybd image refers to it.
     pub plain: bool,
 }
@@ -44,7 +44,7 @@ pub struct Image {
     source_digest: String,
     format: Format,
     layers: Vec<LayerInfo>,
-    scratch: PathBuf,
+    scratch: Scratch,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -209,7 +209,7 @@ impl Image {
         blobs: Blobs,
         top: Found,
         plain: bool,
-        scratch: PathBuf,
+        scratch: Scratch,
     ) -> Result<Self, OpenError> {
         let source_digest = top.descriptor.digest.clone();
         let found = blobs.descend(top).await?;
@@ -252,7 +252,7 @@ impl Image {
     fn from_archive(
         path: PathBuf,
         reference: Option<Reference>,
-        scratch: PathBuf,
+        scratch: Scratch,
     ) -> Result<Self, OpenError> {
         let saved = archive::open(&path, reference.as_ref(), &scratch)?;
         let (config, diff_ids) = saved.config.accept(saved.layers.len(), saved.digest)?;

@@ -2,9 +2,9 @@
 
 use std::fs::File;
 use std::io;
-use std::path::PathBuf;
 use std::sync::Arc;
 
+use aenv_disks::Scratch;
 use aenv_disks::{Disks, DisksError};
 use aenv_layers::Descriptor;
 use aenv_registry::{Client, Pusher, RemoteBlob};
@@ -63,7 +63,7 @@ pub struct Destination {
     reference: Reference,
     pusher: Pusher,
     client: Client,
-    scratch: PathBuf,
+    scratch: Scratch,
 }
 
 impl Destination {
@@ -117,7 +117,7 @@ impl Destination {
                 (Descriptor { size: remote.size, digest: remote.digest }, file)
             }
             None => {
-                let dir = tempfile::tempdir_in(&self.scratch)?;
+                let dir = tempfile::tempdir_in(&self.scratch.dir)?;
                 let path = dir.path().join("layer");
                 let layer =
                     disks.export_overlaybd(&group, bottom, disk_bytes, &group[0], &path).await?;

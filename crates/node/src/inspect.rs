@@ -1,6 +1,8 @@
 //! Reading the files of a snapshot. The host mounts no guest's disk: a helper guest does, whose
 //! only program is our agent, so nothing that the snapshot holds gets to run there.
 
+use std::sync::Arc;
+
 use aenv_catalog::CatalogError;
 use aenv_types::agent::{Compare, Identity};
 use aenv_types::checkpoint::Diff;
@@ -9,6 +11,7 @@ use aenv_types::{
 };
 
 use crate::guest::{Guest, Start};
+use crate::parts::Parts;
 use crate::{AgentError, CaptureError, End, Hold, Node, PrepareError, RestoreError};
 
 /// The name under which a snapshot's settled disk is remembered as its variant.
@@ -30,6 +33,20 @@ pub enum InspectError {
     Read(#[from] AgentError),
     #[error(transparent)]
     Prepare(#[from] PrepareError),
+}
+
+impl InspectError {
+    /// Whether the snapshot's memory is the cause: this host cannot load it, or its guest fails.
+    pub(crate) fn is_memorys_fault(&self) -> bool {
+        match self {
+            Self::Restore(RestoreError::Incompatible { .. }) => true,
+            Self::Restore(RestoreError::Agent(error))
+            | Self::Settle(CaptureError::Flush(error)) => {
+                !matches!(error, AgentError::Ended(End::PlatformFault(_)))
+            }
+            _ => false,
+        }
+    }
 }
 
 impl From<CatalogError> for InspectError {
@@ -57,37 +74,47 @@ impl Drop for Helper {
     }
 }
 
-impl Node {
-    /// A snapshot without memory whose disk has every file of `id`, those that were still in its
-    /// page cache too. It is made once, and lasts at least as long as the hold.
-    pub async fn settled_disk(&self, team: &Team, id: &SnapshotId) -> Result<(Manifest, Hold)> {
-        let (catalog, hold) = (&self.parts.config.catalog, self.parts.keeper.hold());
+impl Parts {
+    pub(crate) async fn settled_disk(
+        self: &Arc<Self>,
+        team: &Team,
+        id: &SnapshotId,
+    ) -> Result<(Manifest, Hold)> {
+        let (catalog, hold) = (&self.config.catalog, self.keeper.hold());
         if !catalog.hold_snapshot(&hold.holder, id).await? {
             return Err(InspectError::Gone);
         }
         let whole = catalog.snapshot(id).await?.ok_or(InspectError::Gone)?.manifest;
         if whole.memory.is_none() {
-            self.parts.obtain(&whole).await.map_err(PrepareError::from)?;
+            self.obtain(&whole).await.map_err(PrepareError::from)?;
             return Ok((whole, hold));
         }
-        let _only_maker = self.parts.turn(&format!("{id} {SETTLED}")).await?;
-        if let Some(settled) = self.find(&whole, SETTLED).await? {
+        let _only_maker = self.turn(&format!("{id} {SETTLED}")).await?;
+        if let Some(settled) = self.find_variant(&whole, SETTLED).await? {
             return Ok((settled, hold));
         }
         // It may have had volumes, which only a sandbox is told are gone.
         let sandbox = SandboxId::random();
         let identity = Some(Identity { sandbox: sandbox.clone(), template: TemplateId::random() });
         let start = Start { identity, team: Some(team), ..Start::anonymous(&whole) };
-        let mut helper = Helper(Some(Guest::start(&self.parts, start).await?));
+        let mut helper = Helper(Some(Guest::start(self, start).await?));
         let frozen = helper.settle().await;
-        self.parts.config.volumes.forget(&sandbox);
+        self.config.volumes.forget(&sandbox);
         frozen.map_err(CaptureError::Flush)?;
         let guest = helper.0.as_mut().ok_or(InspectError::Gone)?;
         let settled = guest.capture(false).await?;
-        catalog.add_snapshot(&settled, &self.parts.boot_id, &hold.holder).await?;
+        catalog.add_snapshot(&settled, &self.boot_id, &hold.holder).await?;
         guest.recorded(&settled);
         catalog.remember_variant(id, SETTLED, &settled.id).await?;
         Ok((settled, hold))
+    }
+}
+
+impl Node {
+    /// A snapshot without memory whose disk has every file of `id`, those that were still in its
+    /// page cache too. It is made once, and lasts at least as long as the hold.
+    pub async fn settled_disk(&self, team: &Team, id: &SnapshotId) -> Result<(Manifest, Hold)> {
+        self.parts.settled_disk(team, id).await
     }
 
     /// Boots a copy of `root`, which must be settled and held.

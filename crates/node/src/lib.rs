@@ -30,7 +30,7 @@ pub use capacity::{Capacity, CapacityError};
 pub use copies::CopyError;
 pub use guest::{AgentError, CaptureError, End, RequestBody, RestoreError, Route, RouteError};
 pub use inspect::InspectError;
-pub use node::{Node, OpenError};
+pub use node::{Node, OpenError, Stopped};
 pub use parts::{Config, Tuning};
 pub use placeholders::{PlaceholderError, resolve_secrets};
 pub use sandbox::{

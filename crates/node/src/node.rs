@@ -9,6 +9,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::guest::Starvation;
 use crate::keyed_lock::KeyedLock;
 use crate::metrics::Metrics;
 use crate::parts::{Config, Parts};
@@ -36,6 +37,14 @@ pub enum OpenError {
     NewerGuests(u64),
 }
 
+/// The sandboxes that a stop could not pause.
+#[derive(Clone, Copy, Debug)]
+pub struct Stopped {
+    pub lost: usize,
+    /// If there are any, the process must exit without dropping anything, as after [`Node::leave`].
+    pub left_running: usize,
+}
+
 #[derive(Clone, Debug)]
 pub struct Node {
     pub(crate) parts: Arc<Parts>,
@@ -54,16 +63,18 @@ impl Node {
             boot_id: boot_id.map_err(OpenError::BootId)?.trim().to_owned(),
             builds: crate::build::Builds::default(),
             pools: Pools::default(),
+            starvation: Starvation::watch(config.disks.clone()),
             metrics: Metrics::default(),
             ending: watch::Sender::new(0),
             making: KeyedLock::default(),
+            stopping: CancellationToken::new(),
             tasks: TaskTracker::new(),
             config,
         });
         let inheritance = Inheritance::survey(&parts).await?;
         storage::recover(&parts).await?;
         let tasks = Tasks::new(Arc::clone(&parts));
-        let node = Self { tasks, parts, stopping: CancellationToken::new() };
+        let node = Self { tasks, stopping: parts.stopping.clone(), parts };
         inheritance.take_up(&node).await;
         Ok(node)
     }
@@ -76,7 +87,6 @@ impl Node {
         self.forget_what_expires();
         self.follow_teams();
         self.call_webhooks();
-        self.make_up_for_outages();
         self.queue_due().await?;
         let node = self.clone();
         tokio::spawn(self.stopping.clone().run_until_cancelled_owned(async move {
@@ -134,16 +144,22 @@ impl Node {
         let _ = tokio::time::timeout(LEAVE_LIMIT, finished).await;
     }
 
-    /// Pauses every sandbox, syncs it, and returns how many were lost instead.
-    pub async fn stop(&self) -> usize {
+    /// Pauses every sandbox that it can, and syncs it.
+    pub async fn stop(&self) -> Stopped {
         self.take_no_more();
-        let lost = self.tasks.stop().await;
+        let stopped = self.tasks.stop().await;
         self.parts.tasks.close();
-        self.parts.tasks.wait().await;
+        if stopped.left_running == 0 {
+            self.parts.tasks.wait().await;
+        } else {
+            self.settled().await;
+        }
         self.parts.builds.release_leftovers();
         self.parts.keeper.finished().await;
         self.upload_the_rest().await;
-        self.parts.config.jails.unmount();
-        lost
+        if stopped.left_running == 0 {
+            self.parts.config.jails.unmount();
+        }
+        stopped
     }
 }

@@ -7,16 +7,18 @@ use std::time::Duration;
 use aenv_catalog::Catalog;
 use aenv_disks::{DiskExport, Disks};
 use aenv_net::Network;
-use aenv_store::Store;
+use aenv_store::{Scratch, Store};
 use aenv_types::System;
 use aenv_types::agent::Mirrors;
 use aenv_types::fleet::Standing;
 use aenv_vmm::{Boot, Jails, Runtime};
 use aenv_volumes::Volumes;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::Capacity;
+use crate::guest::Starvation;
 use crate::keyed_lock::KeyedLock;
 use crate::metrics::Metrics;
 use crate::pool::Pools;
@@ -45,7 +47,7 @@ pub struct Config {
     /// The authorities, in PEM, that a guest trusts while it has the mirrors.
     pub mirror_roots: Option<String>,
     /// Where downloads wait to be converted.
-    pub scratch: PathBuf,
+    pub scratch: Scratch,
     pub registries: aenv_image::Registries,
     pub storage: storage::Config,
     pub disk_export: DiskExport,
@@ -77,6 +79,7 @@ pub(crate) struct Parts {
     pub keeper: Keeper,
     pub builds: crate::build::Builds,
     pub pools: Pools,
+    pub starvation: Starvation,
     pub metrics: Metrics,
     /// How many guests have been ended and have yet to give everything back.
     pub ending: watch::Sender<usize>,
@@ -84,6 +87,8 @@ pub(crate) struct Parts {
     pub boot_id: String,
     /// Keeps two callers from making the same layer or variant at once.
     pub making: KeyedLock,
+    /// Is cancelled when the server begins to stop.
+    pub stopping: CancellationToken,
     /// Everything that must finish before the node has stopped.
     pub tasks: TaskTracker,
 }

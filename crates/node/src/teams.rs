@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aenv_types::causes;
+use aenv_types::{Team, causes};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::Node;
 
@@ -13,28 +14,28 @@ impl Node {
     pub(crate) fn follow_teams(&self) {
         let (node, mut changes) = (self.clone(), self.parts.config.catalog.roster_changes());
         tokio::spawn(self.stopping.clone().run_until_cancelled_owned(async move {
-            let mut enforced = BTreeMap::new();
+            let mut enforcing = BTreeMap::new();
             loop {
-                let (roster, mut is_behind) = (changes.borrow_and_update().clone(), false);
-                for (team, revision) in &roster.team_revisions {
-                    if enforced.get(team) == Some(revision) {
-                        continue;
-                    }
-                    match node.enforce_outbound(team).await {
-                        Ok(()) => drop(enforced.insert(team.clone(), *revision)),
-                        Err(error) => {
-                            tracing::error!(%team, "cannot enforce its policy: {}", causes(&error));
-                            is_behind = true;
-                        }
+                let roster = changes.borrow_and_update().clone();
+                for (team, &revision) in &roster.team_revisions {
+                    if enforcing.get(team).is_none_or(|(begun, _)| *begun != revision) {
+                        // A task for each team, so that none waits for another's guests.
+                        let task = tokio::spawn(node.clone().keep_enforcing(team.clone()));
+                        enforcing.insert(team.clone(), (revision, AbortOnDropHandle::new(task)));
                     }
                 }
-                if is_behind {
-                    tokio::time::sleep(RETRY_AFTER).await;
-                } else if changes.changed().await.is_err() {
+                if changes.changed().await.is_err() {
                     return;
                 }
             }
         }));
+    }
+
+    async fn keep_enforcing(self, team: Team) {
+        while let Err(error) = self.enforce_outbound(&team).await {
+            tracing::error!(%team, "cannot enforce its policy: {}", causes(&error));
+            tokio::time::sleep(RETRY_AFTER).await;
+        }
     }
 
     pub fn registries(&self) -> &aenv_image::Registries {

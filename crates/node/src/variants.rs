@@ -6,6 +6,7 @@ use aenv_types::network::Egress;
 use aenv_types::{BlobId, Defaults, Drive, Machine, Manifest, SnapshotId, Team, causes};
 
 use crate::guest::{Guest, Start};
+use crate::parts::Parts;
 use crate::storage::Failure;
 use crate::{CapacityError, CaptureError, End, Hold, Node, RestoreError, placeholders};
 
@@ -25,6 +26,24 @@ pub enum PrepareError {
     Catalog(#[from] CatalogError),
     #[error(transparent)]
     Storage(#[from] Failure),
+}
+
+impl Parts {
+    pub(crate) async fn find_variant(
+        &self,
+        template: &Manifest,
+        key: &str,
+    ) -> Result<Option<Manifest>, PrepareError> {
+        let catalog = &self.config.catalog;
+        if let Some(id) = catalog.variant(&template.id, key).await?
+            && let Some(variant) = catalog.snapshot(&id).await?
+            && variant.level != Level::Torn
+            && self.obtain_result(&variant.manifest).await?
+        {
+            return Ok(Some(variant.manifest));
+        }
+        Ok(None)
+    }
 }
 
 impl Node {
@@ -96,22 +115,6 @@ impl Node {
         made.await.unwrap_or(Err(PrepareError::Stopping))
     }
 
-    pub(crate) async fn find(
-        &self,
-        template: &Manifest,
-        key: &str,
-    ) -> Result<Option<Manifest>, PrepareError> {
-        let catalog = &self.parts.config.catalog;
-        if let Some(id) = catalog.variant(&template.id, key).await?
-            && let Some(variant) = catalog.snapshot(&id).await?
-            && variant.level != Level::Torn
-            && self.parts.obtain_result(&variant.manifest).await?
-        {
-            return Ok(Some(variant.manifest));
-        }
-        Ok(None)
-    }
-
     async fn find_or_make(
         &self,
         team: &Team,
@@ -121,12 +124,12 @@ impl Node {
         key: &str,
     ) -> Result<Manifest, PrepareError> {
         let catalog = &self.parts.config.catalog;
-        if let Some(variant) = self.find(template, key).await? {
+        if let Some(variant) = self.parts.find_variant(template, key).await? {
             return Ok(variant);
         }
         let name = format!("{} {key}", template.id);
         let _only_maker = self.turn(&name).await?;
-        if let Some(variant) = self.find(template, key).await? {
+        if let Some(variant) = self.parts.find_variant(template, key).await? {
             return Ok(variant);
         }
         let hold = self.parts.keeper.hold();

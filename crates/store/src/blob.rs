@@ -16,8 +16,8 @@ pub(crate) type Recording = Mutex<BTreeSet<u64>>;
 
 /// A blob's plain bytes, or for a link those of its target. A clone is the same open blob.
 ///
-/// After an upload it reads the same bytes from the cache and the shared store. It stays readable
-/// after the blob is removed only if it was local then.
+/// After an upload it reads the same bytes from the cache and the shared store. It may be
+/// unreadable once the blob has been removed.
 #[derive(Clone, Debug)]
 pub struct Blob(pub(crate) Arc<Opened>);
 
@@ -83,7 +83,10 @@ impl Blob {
             state.source.clone()
         };
         match source {
-            Source::Local(reader) => reader.read(self.id(), buffer, offset),
+            // An upload may have taken the file away before the reader could open it again.
+            Source::Local(reader) => reader
+                .read(self.id(), buffer, offset)
+                .or_else(|error| self.remote().ok_or(error)?.read(buffer, offset)),
             Source::Remote(remote) => remote.read(buffer, offset),
         }
     }

@@ -23,6 +23,7 @@ mod page_cache;
 mod parallel;
 mod peers;
 mod remote;
+mod reserve;
 mod shared;
 mod store;
 
@@ -35,4 +36,5 @@ pub use local::{Staged, Stamp};
 pub use mode::{Mode, with_mode};
 pub use parallel::gather;
 pub use peers::{CertificateError, Dialer, PeerError};
+pub use reserve::{Guarded, NoRoom, Reserve, Scratch, Writer};
 pub use store::{Listed, Store, Trace, Usage};

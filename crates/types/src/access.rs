@@ -163,6 +163,8 @@ pub struct Quota {
     pub templates: Option<u32>,
     pub volumes: Option<u32>,
     pub secrets: Option<u32>,
+    /// Of its captures, templates and volumes together.
+    pub stored_mib: Option<u32>,
     /// Builds, pulls and pushes under way, on each node.
     pub builds: Option<u32>,
 }
@@ -177,6 +179,9 @@ pub struct TeamUsage {
     pub templates: i64,
     pub volumes: i64,
     pub secrets: i64,
+    /// It is measured only for a team that has this quota.
+    #[serde(default)]
+    pub stored_mib: Option<u64>,
 }
 
 /// The lists of a sandbox's own policy, with the same meaning.

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{BlobId, MIB, SnapshotId};
+use crate::{BlobId, MIB, SnapshotId, Time};
 
 /// An immutable disk, and the memory of the same instant if the snapshot has any.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,6 +74,9 @@ pub struct Memory {
     /// The guest has had volumes, and would wait for good if nothing answered its calls to them.
     #[serde(default)]
     pub had_volumes: bool,
+    /// When such a guest was stopped. What it has cached of a file that changed later is stale.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub volumes_as_of: Option<Time>,
 }
 
 /// What aenv adds to an image at boot.
@@ -159,7 +162,7 @@ pub struct Defaults {
 }
 
 /// Shell scripts that bring up a template's own services after a cold boot.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Startup {
     /// Runs in the background.
@@ -168,6 +171,9 @@ pub struct Startup {
     /// Is repeated until it exits with 0, and only then is the template captured.
     #[serde(default)]
     pub ready: String,
+    /// Variables that these two scripts get and other commands do not.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
 }
 
 impl Startup {
@@ -196,7 +202,7 @@ mod tests {
 
     #[test]
     fn an_init_is_known_in_each_form_of_a_command() {
-        let init = |text: &str| Startup { command: text.into(), ready: String::new() }.init();
+        let init = |text: &str| Startup { command: text.into(), ..Startup::default() }.init();
         for text in ["/sbin/init", "exec /sbin/init\n", r#"["/bin/sh", "-c", "/sbin/init"]"#] {
             assert_eq!(init(text).unwrap(), ["/sbin/init"], "{text}");
         }

@@ -139,6 +139,9 @@ pub struct Collected {
     pub expired: Vec<String>,
     pub local: Tally,
     pub shared: Tally,
+    /// How many blobs were left because a newer catalog than this one may need them.
+    #[serde(default)]
+    pub unknown: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -106,6 +106,12 @@ impl Process {
         kill(&self.handle);
     }
 
+    /// Gives a way to kill it that does not borrow it.
+    pub fn killer(&self) -> impl FnOnce() + Send + use<> {
+        let handle = Arc::clone(&self.handle);
+        move || kill(&handle)
+    }
+
     /// Waits for the end.
     pub async fn ended(&self) -> Ending {
         let mut ending = self.ending.clone();

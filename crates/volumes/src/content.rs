@@ -8,6 +8,7 @@ use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, RenameFlags, Uid};
 use rustix::io::Errno;
 
 use crate::entry::open_dir;
+use crate::room::BYTES_PER_NAME;
 use crate::scratch::Place;
 use crate::volume::path_of;
 use crate::{Entry, Listing, Volume, VolumePath};
@@ -27,6 +28,10 @@ pub enum ContentError {
     Outside,
     #[error("{0}")]
     Invalid(&'static str),
+    #[error("the server's disk is nearly full")]
+    NoRoom,
+    #[error("the team has used up its quota of stored bytes")]
+    OverQuota,
     #[error(transparent)]
     Io(io::Error),
 }
@@ -38,6 +43,8 @@ impl From<io::Error> for ContentError {
             Some(Errno::EXIST | Errno::ISDIR) => Self::Exists,
             Some(Errno::LOOP) => Self::Invalid("it goes through too many symlinks"),
             Some(Errno::NAMETOOLONG) => Self::Invalid("a name in it is too long"),
+            Some(Errno::NOSPC) => Self::NoRoom,
+            Some(Errno::DQUOT) => Self::OverQuota,
             _ => Self::Io(error),
         }
     }
@@ -155,6 +162,7 @@ impl Volume {
             Some(old) => wanted.or(old.uid(), old.gid(), old.mode() & 0o777),
             None => wanted.or(USUAL_OWNER, USUAL_OWNER, 0o644),
         };
+        self.admit(BYTES_PER_NAME)?;
         let place = self.scratch.place();
         let (file, name) = (File::create_new(place.path())?, name.to_owned());
         Ok(Upload { file, place, dir, name, path: path.clone(), attributes, replace: force })
@@ -186,6 +194,7 @@ impl Volume {
     fn make_one(&self, path: &VolumePath, wanted: Attributes) -> Result<()> {
         let (parent, name) = path.split().ok_or(ContentError::Exists)?;
         let parent = open_dir(&self.resolve(&parent, OFlags::DIRECTORY)?)?;
+        self.admit(BYTES_PER_NAME)?;
         rustix::fs::mkdirat(&parent, name, Mode::RWXU)?;
         let made = self.resolve(path, OFlags::DIRECTORY | OFlags::NOFOLLOW)?;
         wanted.or(USUAL_OWNER, USUAL_OWNER, 0o755).apply(&made)?;

@@ -8,7 +8,7 @@ mod content;
 mod entry;
 mod nfs;
 mod path;
-mod reserve;
+mod room;
 mod scratch;
 #[cfg(test)]
 mod tests;

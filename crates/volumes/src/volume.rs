@@ -7,18 +7,20 @@
 //! scratch/          uploads under way, and trees being deleted
 //! ```
 
+use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use aenv_types::{NodeId, SandboxId, VolumeId, random_bytes};
+use aenv_store::Reserve;
+use aenv_types::{NodeId, SandboxId, Team, VolumeId, random_bytes};
 use rustix::fs::CWD;
 
 use crate::nfs;
-use crate::reserve::Reserve;
+use crate::room::Allowance;
 use crate::scratch::Scratch;
 
 #[derive(Debug, thiserror::Error)]
@@ -44,7 +46,10 @@ pub enum VolumeError {
 pub struct Volumes {
     dir: PathBuf,
     scratch: Scratch,
-    reserve: Arc<Reserve>,
+    reserve: Reserve,
+    allowances: Arc<Mutex<HashMap<Team, Arc<Allowance>>>>,
+    /// That of the team whose volumes this opens.
+    allowance: Arc<Allowance>,
 }
 
 #[derive(Debug)]
@@ -54,7 +59,8 @@ pub struct Volume {
     pub(crate) root_inode: u64,
     pub(crate) key: [u8; 32],
     pub(crate) scratch: Scratch,
-    pub(crate) reserve: Arc<Reserve>,
+    pub(crate) reserve: Reserve,
+    pub(crate) allowance: Arc<Allowance>,
 }
 
 impl Volumes {
@@ -75,12 +81,23 @@ impl Volumes {
             Scratch::open(scratch)
         };
         let scratch = prepare().map_err(|error| VolumeError::Prepare(dir.to_owned(), error))?;
-        Ok(Self { dir: dir.to_owned(), scratch, reserve: Arc::default() })
+        let (reserve, allowances, allowance) = Default::default();
+        Ok(Self { dir: dir.to_owned(), scratch, reserve, allowances, allowance })
     }
 
-    /// Guests may add nothing to a volume while less than this is free.
-    pub fn reserving(self, bytes: u64) -> Self {
-        Self { reserve: Arc::new(Reserve::of(bytes)), ..self }
+    pub fn reserving(self, reserve: Reserve) -> Self {
+        Self { reserve, ..self }
+    }
+
+    /// The same volumes. What is added to those that it opens counts against `team`.
+    pub fn for_team(&self, team: &Team) -> Self {
+        let mut allowances = self.allowances.lock().unwrap_or_else(PoisonError::into_inner);
+        Self { allowance: Arc::clone(allowances.entry(team.clone()).or_default()), ..self.clone() }
+    }
+
+    /// Lets `team` add this many bytes from now on, to all of its volumes together.
+    pub fn allow(&self, team: &Team, bytes: u64) {
+        self.for_team(team).allowance.set(bytes);
     }
 
     /// Makes an empty volume in which any user of a guest may write.
@@ -110,8 +127,8 @@ impl Volumes {
             let (root, mut key) = (File::open(dir.join("root"))?, [0; 32]);
             File::open(dir.join("key"))?.read_exact(&mut key)?;
             let root_inode = root.metadata()?.ino();
-            let (scratch, reserve) = (self.scratch.clone(), Arc::clone(&self.reserve));
-            Ok(Volume { id: id.clone(), root, root_inode, key, scratch, reserve })
+            let Self { scratch, reserve, allowance, .. } = self.clone();
+            Ok(Volume { id: id.clone(), root, root_inode, key, scratch, reserve, allowance })
         };
         open().map_err(|error| VolumeError::Open(id.clone(), error))
     }

@@ -22,13 +22,13 @@ def app(tmp_path_factory):
         .set_envs({"PATH": "/opt/bin:$PATH", "PRICE": "$(5)"})
         .set_user("service")
         .set_workdir("/srv/app")
-        .run_cmd("echo made by $(whoami) with $FROM_IMAGE | tee made")
+        .run_cmd("echo made by $(whoami) with $FROM_IMAGE in ${PATH%%:*} | tee made")
         .set_user("user")
-        .set_start_cmd("httpd -p 8080 -h ~/www; touch /tmp/up", wait_for_file("/tmp/up"))
+        .set_start_cmd("httpd -p 8080 -h ~/www; echo $PRICE > /tmp/up", wait_for_file("/tmp/up"))
     )
     logs = []
     info = Template.build(template, "app:v1", tags=["default"], on_build_logs=logs.append, **SIZE)
-    assert any("made by service with yes" in entry.message for entry in logs)
+    assert any("made by service with yes in /opt/bin" in entry.message for entry in logs)
     return template, info
 
 
@@ -36,13 +36,13 @@ def test_a_sandbox_has_the_steps_and_the_running_start_command(app, create):
     run = create("app").commands.run
     script = """
         wget -qO- http://127.0.0.1:8080/deep/page.html; echo
-        echo $(whoami) $PWD ${PATH%%:*} $PRICE
+        echo $(whoami) $PWD $FROM_IMAGE ${PRICE-unset} $(cat /tmp/up)
         echo $(stat -c %U:%a /opt/bin/tool) $(stat -c %U . ~/www/index.html ~/.bashrc)
         echo $(ls ~/www) $(readlink ~/www/link.html)
     """
     assert run(script).stdout.splitlines() == [
         "site/deep/page.html",
-        "user /srv/app /opt/bin $(5)",
+        "user /srv/app yes unset $(5)",
         "root:750 service user user",
         "deep index.html link.html index.html",
     ]
@@ -91,6 +91,10 @@ def test_a_failure_says_why_and_makes_no_template(app):
         Template.build(
             base.set_start_cmd("echo oops; exit 4", wait_for_timeout(500_000)), "broken", **SIZE
         )
+    large = Template().from_image("ubuntu:22.04").set_envs({"A": "a" * 60_000})
+    many = large.set_envs({f"B{n}": "$A" for n in range(6000)})
+    with pytest.raises(BuildException, match="bytes together"):
+        Template.build(many, "broken", **SIZE)
     with pytest.raises(BuildException, match="cannot pull"):
         Template.build(Template().from_image("127.0.0.1:5000/absent"), "broken", **SIZE)
     with pytest.raises(BuildException, match="aws"):

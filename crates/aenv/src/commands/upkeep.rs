@@ -20,7 +20,11 @@ pub enum Command {
     /// Show what the store holds, what waits for upload, and how the cache is doing
     Df,
     /// Expire unused templates, and delete every blob that nothing needs, now
-    Gc,
+    Gc {
+        /// Also delete the blobs that only a newer catalog may need, which makes a restore final
+        #[arg(long)]
+        unknown: bool,
+    },
     /// Read what is stored, and name each bad blob and who needs it
     Verify {
         /// Only the blobs of these templates and snapshots
@@ -47,7 +51,7 @@ pub struct PrefetchArgs {
 pub async fn run(client: &Client, command: Command, global: &Global) -> Result<()> {
     match command {
         Command::Df => df(client, global).await,
-        Command::Gc => gc(client, global).await,
+        Command::Gc { unknown } => gc(client, unknown, global).await,
         Command::Verify { names } => verify(client, &names, global).await,
         Command::Prefetch(args) => prefetch(client, args).await,
     }
@@ -97,8 +101,9 @@ async fn df(client: &Client, global: &Global) -> Result<()> {
     table.print()
 }
 
-async fn gc(client: &Client, global: &Global) -> Result<()> {
-    let collected = client.collect().await?;
+async fn gc(client: &Client, unknown: bool, global: &Global) -> Result<()> {
+    let collected =
+        if unknown { client.collect_unknown().await? } else { client.collect().await? };
     if !wants_table(global) {
         return print::json(&json!(collected));
     }
@@ -116,7 +121,12 @@ async fn gc(client: &Client, global: &Global) -> Result<()> {
             ))?;
         }
     }
-    print::line("nothing unneeded is left")
+    match collected.unknown {
+        0 => print::line("nothing unneeded is left"),
+        kept => print::line(format_args!(
+            "kept {kept} blobs that a newer catalog may need; `aenv gc --unknown` deletes them"
+        )),
+    }
 }
 
 async fn verify(client: &Client, names: &[String], global: &Global) -> Result<()> {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use aenv_disks::{DaemonConfig, DaemonError, Disks, DisksError, Replacer};
+use aenv_disks::{DaemonError, Disks, DisksError, Replacer};
 use aenv_types::{MIB, causes};
 use aenv_vmm::Jails;
 use anyhow::{Context, Result, anyhow, bail};
@@ -27,18 +27,12 @@ const LOOK_EVERY: Duration = Duration::from_millis(5);
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(1);
 /// A longer log is emptied when a daemon starts.
 const MOST_LOG_BYTES: u64 = MIB;
-/// Guests that are being captured wait too, and a VMM's calls must not time out.
-const WAIT_FOR_ROOM: Duration = Duration::from_secs(20);
-
-fn config(data_dir: &DataDir) -> Result<DaemonConfig> {
-    Ok(DaemonConfig { wait_for_room: WAIT_FOR_ROOM, ..storage::daemon_config(data_dir)? })
-}
 
 /// The daemon's own `main`.
 pub fn run(log: &Logging, data_dir: &DataDir) -> Result<()> {
     rustix::process::setsid().context("cannot leave the server's session")?;
     log.start(tracing::Level::INFO)?;
-    let config = config(data_dir)?;
+    let config = storage::daemon_config(data_dir)?;
     // If the server has died meanwhile, the next one finds the daemon by its socket.
     let ready = || drop(std::io::Write::write_all(&mut std::io::stdout(), b"ready\n"));
     aenv_disks::run_daemon(&config, ready).map_err(|error| {
@@ -67,7 +61,7 @@ impl Daemon {
         logging: &Logging,
         jails: Option<Jails>,
     ) -> Result<Self> {
-        let (config, mut inherited) = (config(data_dir)?, true);
+        let (config, mut inherited) = (storage::daemon_config(data_dir)?, true);
         let take_over = async {
             loop {
                 let connected = async {

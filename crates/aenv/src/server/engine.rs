@@ -12,8 +12,8 @@ use aenv_control::Plane;
 use aenv_control::access::{self, Gate};
 use aenv_host::Kernel;
 use aenv_net::{Authority, Network};
-use aenv_node::{Capacity, Node, Tuning};
-use aenv_store::Store;
+use aenv_node::{Capacity, Node, Stopped, Tuning};
+use aenv_store::{Scratch, Store};
 use aenv_types::server::ServerInfo;
 use aenv_types::{MIB, Platform, RuntimeKind, System};
 use aenv_vmm::Jails;
@@ -135,12 +135,11 @@ impl Engine {
             Some(joining) => {
                 joining.connect(data_dir).await.map(|(it, identity)| (it, Some(identity)))?
             }
-            None => (Catalog::open(&data_dir.catalog()).await?, None),
+            None => (super::catalog::open(data_dir).await?, None),
         };
         let membership = identity.as_ref().map(|identity| identity.membership.clone());
         let (storage, volumes) = options.storage.open(data_dir, &catalog, membership).await?;
-        let (store, volumes) =
-            (Store::open(&storage.dir)?, volumes.reserving(storage.reserved_bytes));
+        let (store, volumes) = (Store::open(&storage.dir)?, volumes.reserving(storage.reserve));
         let authority = sharing::egress_authority(data_dir, &catalog).await?;
         let egress_certificate = authority.certificate_pem().to_owned();
         let mirror_roots = options.mirrors.roots()?;
@@ -195,7 +194,7 @@ impl Engine {
             egress_certificate,
             mirrors: options.mirrors.mirrors().for_guests(),
             mirror_roots,
-            scratch: data_dir.run(),
+            scratch: Scratch { dir: data_dir.run(), reserve: storage.reserve },
             registries,
             storage,
             disk_export,
@@ -235,9 +234,20 @@ impl Engine {
         Api { control: self.control.clone(), gate, limits, info }
     }
 
-    /// Pauses every sandbox, and leaves nothing running or mounted.
+    /// Pauses every sandbox, and leaves nothing running or mounted. If some cannot be paused, as
+    /// on a full disk, the process exits here and leaves those running for the next server.
     pub async fn stop(self) -> Result<()> {
-        let lost = self.node.stop().await;
+        self.stop_or_exit(0).await
+    }
+
+    pub async fn stop_or_exit(self, status: i32) -> Result<()> {
+        let Stopped { lost, left_running } = self.node.stop().await;
+        if left_running > 0 {
+            tracing::error!(
+                "{left_running} sandboxes could not be paused, and are left running for the next server"
+            );
+            std::process::exit(if lost > 0 { 1 } else { status });
+        }
         if let Some(enrolled) = &self.enrolled {
             enrolled.resign().await;
         }

@@ -3,6 +3,7 @@
 mod access;
 mod bench;
 mod bundle;
+mod catalog;
 mod claim;
 mod cluster;
 mod confinement;
@@ -40,6 +41,9 @@ pub enum Command {
     Doctor(runtime::Args),
     /// Run the server
     Serve(Box<serve::Args>),
+    /// Back up or restore a single server's catalog
+    #[command(subcommand)]
+    Catalog(catalog::Command),
     /// Time starts, pauses and forks on the local server, beside the bare VMM
     Bench(bench::Args),
     #[command(hide = true)]
@@ -55,6 +59,7 @@ pub fn run(command: Command, global: &Global) -> Result<ExitCode> {
         Command::Setup(args) => tasks()?.block_on(setup::run(&args, &data_dir)).map_err(explain)?,
         Command::Doctor(args) => return tasks()?.block_on(doctor::run(&args, &data_dir, global)),
         Command::Serve(args) => tasks()?.block_on(serve::run(&args, &data_dir))?,
+        Command::Catalog(command) => tasks()?.block_on(catalog::run(command, &data_dir))?,
         Command::Bench(args) => tasks()?.block_on(bench::run(&args, global)).map_err(explain)?,
         Command::Bundle(args) => tasks()?.block_on(bundle::run(&args))?,
         Command::DiskDaemon(log) => daemon::run(&log, &data_dir)?,

@@ -110,7 +110,7 @@ async fn alone(args: &Args, data_dir: &DataDir) -> Result<()> {
 /// A disk daemon takes its settings only when it starts, and no guest runs without one.
 pub async fn start_afresh(engine: Engine) -> Result<()> {
     tracing::info!("the store's settings have changed: pausing every sandbox for a moment");
-    engine.stop().await?;
+    engine.stop_or_exit(1).await?;
     start_again()
 }
 

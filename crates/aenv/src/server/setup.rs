@@ -190,9 +190,11 @@ async fn make_template(client: &Client, data_dir: &DataDir, recipe: Recipe) -> R
         image: Source::Layout { dir: layout.clone(), tag: None }.to_string(),
         name: name.into(),
         memory_mib: Some(recipe.memory_mib()),
-        startup: recipe
-            .startup()
-            .map(|(command, ready)| Startup { command: command.into(), ready: ready.into() }),
+        startup: recipe.startup().map(|(command, ready)| Startup {
+            command: command.into(),
+            ready: ready.into(),
+            ..Startup::default()
+        }),
         ..PullRequest::default()
     };
     if bundled.is_none() {

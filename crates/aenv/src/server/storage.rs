@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_catalog::Catalog;
-use aenv_disks::{DEFAULT_CACHE_SIZE, DaemonConfig, Location, MIN_CACHE_SIZE, SharedStore};
+use aenv_disks::{
+    DEFAULT_CACHE_SIZE, DaemonConfig, Location, MIN_CACHE_SIZE, Reserve, SharedStore,
+};
 use aenv_node::storage::{Config, Fleet};
 use aenv_types::peers::Membership;
 use aenv_types::random_hex;
@@ -39,7 +41,7 @@ pub struct Args {
     /// [default: 20G]
     #[arg(long, value_name = "SIZE", value_parser = cache_size)]
     cache_size: Option<u64>,
-    /// Refuse new work when less than this is free [default: 2G, or a twentieth of a small disk]
+    /// Keep this much of the disk free for pauses and for guests that write little [default: 2G, or a twentieth of a small disk]
     #[arg(long, value_name = "SIZE", value_parser = units::bytes)]
     reserve: Option<u64>,
     /// Delete templates of images that nobody has started for this long, such as `7d`
@@ -61,10 +63,10 @@ fn cache_size(text: &str) -> Result<u64> {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Remembered {
+pub struct Remembered {
     /// The mark by which a shared store knows whose it is.
-    owner: String,
-    store: Option<String>,
+    pub owner: String,
+    pub store: Option<String>,
     cache_size: u64,
 }
 
@@ -76,15 +78,15 @@ impl Args {
         catalog: &Catalog,
         membership: Option<Membership>,
     ) -> Result<(Config, Volumes)> {
+        let owner = catalog.agree(super::catalog::OWNER, &random_hex::<16>()).await?;
         let Some(membership) = membership else {
             let volumes = self.volumes.clone().unwrap_or_else(|| data_dir.volumes());
-            return Ok((self.settle(data_dir)?, Volumes::open(&volumes)?));
+            return Ok((self.settle(data_dir, owner)?, Volumes::open(&volumes)?));
         };
         let location = self.store.clone().ok_or_else(|| {
             hinted("a node needs a shared store", "give every node the same --store")
         })?;
         sharing::check_volumes(self.volumes.as_deref(), catalog).await?;
-        let owner = catalog.agree("store owner", &random_hex::<16>()).await?;
         // Apart from what the directory has as a single machine, none of which this catalog holds.
         let home = data_dir.private().join("clusters").join(&owner);
         let volumes = self.volumes.clone().unwrap_or_else(|| home.join("volumes"));
@@ -108,13 +110,9 @@ impl Args {
         Ok((config, volumes))
     }
 
-    fn settle(&self, data_dir: &DataDir) -> Result<Config> {
-        let first = || Remembered {
-            owner: random_hex::<16>(),
-            store: None,
-            cache_size: DEFAULT_CACHE_SIZE,
-        };
-        let mut remembered = load(&data_dir.storage())?.unwrap_or_else(first);
+    fn settle(&self, data_dir: &DataDir, owner: String) -> Result<Config> {
+        let first = Remembered { owner, store: None, cache_size: DEFAULT_CACHE_SIZE };
+        let mut remembered = load(&data_dir.storage())?.unwrap_or(first);
         let shared = self.shared_store(data_dir, &remembered)?;
         remembered.cache_size = self.cache_size.unwrap_or(remembered.cache_size);
         save(&data_dir.storage(), &remembered)?;
@@ -130,15 +128,17 @@ impl Args {
     ) -> Result<Config> {
         let space = rustix::fs::statvfs(data_dir.private())?;
         let usual_reserve = (space.f_blocks * space.f_frsize / 20).min(MOST_USUAL_RESERVE);
+        let reserve = Reserve(self.reserve.unwrap_or(usual_reserve));
         let config = Config {
             dir: dir.clone(),
             shared: shared.as_ref().map(|shared| shared.location.to_string()),
-            reserved_bytes: self.reserve.unwrap_or(usual_reserve),
+            reserve,
             no_prefetch: self.no_prefetch,
             expire_unused_seconds: self.expire_unused,
             ..Config::default()
         };
-        let daemon = DaemonConfig { shared, cache_size, ..DaemonConfig::new(dir, data_dir.run()) };
+        let daemon =
+            DaemonConfig { shared, cache_size, reserve, ..DaemonConfig::new(dir, data_dir.run()) };
         save(&data_dir.daemon_config(), &daemon)?;
         Ok(config)
     }

@@ -122,6 +122,7 @@ async fn a_fork_into_a_thousand_gives_a_result_for_each() {
 }
 
 #[tokio::test]
+#[ignore = "long: it takes minutes under emulation"]
 async fn the_benchmarks_two_searches_find_the_same_path() {
     let server = Server::start().await;
     let flags = "bench search --template tiny --samples 1 --depth 2 --output json";

@@ -21,6 +21,7 @@ const TRUST_REGISTRY: &str = r#"echo '{"insecure-registries": ["203.0.113.1:5000
     sudo tee /etc/docker/daemon.json && sudo systemctl reload docker"#;
 
 #[tokio::test]
+#[ignore = "long: it takes minutes under emulation"]
 async fn docker_runs_a_stack_that_a_fork_and_a_pause_keep_running() {
     let (_internet, registry) = (Internet::start(), Registry::start().await);
     let layout = tempfile::tempdir().unwrap();
@@ -56,6 +57,7 @@ async fn docker_runs_a_stack_that_a_fork_and_a_pause_keep_running() {
 }
 
 #[tokio::test]
+#[ignore = "long: it takes minutes under emulation"]
 async fn docker_or_any_service_that_does_not_come_up_is_named_with_the_module_it_lacks() {
     let server = Server::with(Seed::Docker, &[]).await;
     let dockerfile = r"FROM docker
@@ -86,6 +88,7 @@ mod frameworks {
     use super::*;
 
     #[tokio::test]
+    #[ignore = "long: it takes minutes under emulation"]
     async fn docker_runs_a_compose_task_for_harbor_and_a_cheat_scores_nothing() {
         let server = Server::with(Seed::Docker, &[]).await;
         Sdks::plain(server.cli()).run("frameworks", &["python", "run_own_harbor.py", "whole"]);

@@ -336,6 +336,21 @@ async fn a_snapshot_of_a_paused_sandboxs_disk_alone_keeps_unsynced_files() {
 }
 
 #[tokio::test]
+async fn a_boot_of_a_sandbox_that_was_paused_with_its_memory_keeps_unsynced_files() {
+    let server = Server::start().await;
+    let sandbox = server.sandbox().await;
+    sandbox.sh("echo kept > /file; echo lost > /dev/shm/file").await;
+    sandbox.pause().await.unwrap();
+
+    let larger = json!({"memory": false, "timeout": 3600, "memoryMB": 384});
+    sandbox.request(Method::POST, "/connect", Some(&larger)).await.unwrap();
+    server.collect().await.unwrap();
+
+    assert_eq!(sandbox.sh("cat /file; ls /dev/shm").await, "kept");
+    assert_eq!(sandbox.info().await.unwrap()["memoryMB"], 384);
+}
+
+#[tokio::test]
 async fn after_the_last_delete_nothing_is_left() {
     let server = Server::start().await;
     let before = server.blobs();

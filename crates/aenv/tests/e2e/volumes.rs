@@ -198,6 +198,105 @@ async fn an_open_file_outlives_a_rename_a_pause_a_restart_and_a_fork() {
 }
 
 #[tokio::test]
+async fn after_a_rollback_a_fork_or_a_resume_an_open_file_is_seen_as_it_is_now() {
+    let server = Server::start().await;
+    let volume = Volume::create(&server, "data").await;
+    let sandbox = server.sandbox_with(mounting("data", "/v")).await;
+    let holder = "mkfifo /say /said; exec 4>> /v/log 5<> /say 6<> /said; echo open
+                  while read word <&5; do echo $word >&4; echo >&6; done";
+    start(&sandbox, holder).await;
+    let say = async |sandbox: &Sandbox, word| {
+        sandbox.sh(&format!("echo {word} > /say; read _ < /said; sync")).await
+    };
+    say(&sandbox, "one").await;
+    let checkpoint = sandbox.checkpoint(&Default::default()).await.unwrap().id;
+    say(&sandbox, "two").await;
+
+    sandbox.roll_back(checkpoint.as_str()).await.unwrap();
+    say(&sandbox, "three").await;
+    assert_eq!(volume.read("log").await, "one\ntwo\nthree\n");
+
+    let child =
+        server.fork_checkpoint(checkpoint.as_str(), &json!({})).await.unwrap().remove(0).unwrap();
+    assert_eq!(child.sh("cat /v/log").await, "one\ntwo\nthree");
+
+    sandbox.pause().await.unwrap();
+    say(&child, "four").await;
+    sandbox.resume().await.unwrap();
+    say(&sandbox, "five").await;
+    assert_eq!(volume.read("log").await, "one\ntwo\nthree\nfour\nfive\n");
+}
+
+#[tokio::test]
+async fn a_busy_writer_overwrites_nothing_after_a_rollback_and_loses_nothing_in_a_pause() {
+    let server = Server::start().await;
+    let volume = Volume::create(&server, "data").await;
+    let sandbox = server.sandbox_with(mounting("data", "/v")).await;
+    start(
+        &sandbox,
+        "exec 4>> /v/log; echo open; n=0; while :; do n=$((n + 1)); echo $n >&4; done 2> /dev/null",
+    )
+    .await;
+    let grown = async || {
+        let before = volume.read("log").await;
+        eventually("it writes on", async || volume.read("log").await.len() > before.len() + 200)
+            .await;
+        volume.read("log").await
+    };
+    for _ in 0..5 {
+        grown().await;
+        sandbox.pause().await.unwrap();
+        sandbox.resume().await.unwrap();
+    }
+    let log = grown().await;
+    assert!(log.lines().zip(1..).all(|(line, n)| line == n.to_string()), "{log}");
+
+    let checkpoint = sandbox.checkpoint(&Default::default()).await.unwrap().id;
+    for _ in 0..5 {
+        let before = grown().await;
+        sandbox.roll_back(checkpoint.as_str()).await.unwrap();
+        let after = grown().await;
+        assert!(after.starts_with(&before) && !after.contains('\0'), "{:?}", &after[log.len()..]);
+    }
+}
+
+#[tokio::test]
+async fn a_teams_quota_of_stored_bytes_counts_its_volumes_and_its_captures() {
+    let server = Server::start().await;
+    let (volume, team) = (Volume::create(&server, "data").await, "default".parse().unwrap());
+    let sandbox = server.sandbox_with(mounting("data", "/v")).await;
+    let stored = async || server.team(&team).await.unwrap().usage.stored_mib.unwrap();
+    let limit = async |mib: u64| {
+        crate::teams::set_team(&server, "default", json!({"quota": {"stored_mib": mib}})).await
+    };
+    limit(9999).await;
+    eventually("its template is counted", async || stored().await > 0).await;
+    let most = stored().await + 20;
+    limit(most).await;
+
+    let said = sandbox.sh("! dd if=/dev/zero of=/v/all bs=1M count=100 conv=fsync 2>&1").await;
+    assert!(said.contains("quota exceeded"), "{said}");
+    eventually("the volume is counted", async || stored().await >= most).await;
+    assert!(stored().await < most + 10);
+    assert_eq!(volume.call(Method::PUT, "file?path=/more", "text").await.0, 403);
+    for refused in [
+        sandbox.snapshot(None).await.unwrap_err(),
+        server.create("tiny", json!({})).await.unwrap_err(),
+    ] {
+        assert_eq!(refused.error_code(), Some("over_quota"), "{refused:?}");
+    }
+
+    sandbox.sh("rm /v/all; yes | head -c 30000000 > /large").await;
+    eventually("it has room again", async || stored().await < most).await;
+    sandbox.pause().await.unwrap();
+    eventually("the capture is counted", async || stored().await > most).await;
+    sandbox.resume().await.unwrap();
+    sandbox.kill().await.unwrap();
+    eventually("it can start a sandbox", async || server.create("tiny", json!({})).await.is_ok())
+        .await;
+}
+
+#[tokio::test]
 async fn a_snapshot_leaves_its_volumes_out_and_a_boot_mounts_them_again() {
     let server = Server::start().await;
     let (old, new) = (Volume::create(&server, "old").await, Volume::create(&server, "new").await);

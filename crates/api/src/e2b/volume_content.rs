@@ -250,12 +250,13 @@ async fn upload_file(
     let (wanted, force) = new.options();
     let begun = content.at("write", &new.path, move |v, path| v.upload(path, wanted, force));
     let upload = begun.await?;
-    let failed = |error| ApiError::from(Refusal::from(ContentError::Io(error)));
+    let failed = |error: std::io::Error| ApiError::from(Refusal::from(ContentError::from(error)));
     let broken = |error| ApiError::invalid(format!("cannot read the upload: {error}"));
     let file = tokio::fs::File::from(upload.writer().map_err(failed)?);
     let (mut file, mut body) =
         (BufWriter::with_capacity(CHUNK_BYTES, file), body.into_data_stream());
     while let Some(chunk) = body.try_next().await.map_err(broken)? {
+        content.admit(chunk.len())?;
         file.write_all(&chunk).await.map_err(failed)?;
     }
     file.flush().await.map_err(failed)?;

@@ -117,10 +117,18 @@ async fn store_usage(Watcher(control): Watcher) -> Result<Json<Usage>> {
     Ok(Json(control.usage().await?))
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Collect {
+    /// Also delete the blobs that only a newer catalog than this one may need.
+    #[serde(default)]
+    unknown: bool,
+}
+
 /// Expire unused templates, and delete every blob that nothing needs.
-#[utoipa::path(post, path = "/aenv/v1/store/collect", responses((status = 200, body = Object)))]
-async fn collect(Admin(control): Admin) -> Result<Json<Collected>> {
-    Ok(Json(control.collect().await?))
+#[utoipa::path(post, path = "/aenv/v1/store/collect", params(Collect), responses((status = 200, body = Object)))]
+async fn collect(Admin(control): Admin, Query(query): Query<Collect>) -> Result<Json<Collected>> {
+    Ok(Json(control.collect(query.unknown).await?))
 }
 
 #[derive(Deserialize)]

@@ -1,5 +1,6 @@
 //! Opening the database, and what all queries share.
 
+mod ballast;
 mod postgres;
 mod query;
 mod schema;
@@ -35,7 +36,7 @@ pub enum OpenError {
 pub enum CatalogError {
     #[error("the catalog failed")]
     Database(#[source] sqlx::Error),
-    /// A change that met this may or may not have been made.
+    /// A change that met this was not made.
     #[error("the database cannot be reached")]
     Unreachable(#[source] sqlx::Error),
     #[error("the catalog's record of {id} is damaged: {reason}")]
@@ -88,7 +89,13 @@ impl Catalog {
         Self::on(Engine::Sqlite(file.into())).await
     }
 
-    /// The same for a cluster's database, with at most so many connections to it.
+    /// Writes a consistent copy of the SQLite file `from`, which may be in use, to the empty file `to`.
+    pub async fn copy(from: &Path, to: &Path) -> std::result::Result<(), OpenError> {
+        let failed = |source| OpenError::Database { place: from.display().to_string(), source };
+        sqlite::copy(from, to).await.map_err(failed)
+    }
+
+    /// Opens a cluster's database, with at most so many connections to it.
     pub async fn connect(
         url: &DatabaseUrl,
         connections: usize,
@@ -133,8 +140,14 @@ impl Catalog {
         }
     }
 
-    /// For a change that is one statement.
+    /// For a change that is one statement. It gets a transaction of its own.
     pub(crate) fn writer(&self) -> On<'_> {
+        On::NewTx(self)
+    }
+
+    /// For a change that is harmless if it is made although it was reported as failed. It saves
+    /// the two round trips that a transaction needs to be sure of its outcome.
+    pub(crate) fn unsure_writer(&self) -> On<'_> {
         match &self.engine {
             Engine::Sqlite(file) => On::Sqlite(&file.writer),
             Engine::Postgres(pool) => On::Postgres(pool),

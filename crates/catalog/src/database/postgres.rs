@@ -2,23 +2,30 @@
 //!
 //! sqlx's own pool pings each connection that comes back, without a time limit: that doubles the
 //! round trips, and a server that vanishes keeps the whole pool for as long as TCP tries.
+//!
+//! A connection can break after a commit has been sent and before its reply has come. So every
+//! transaction begins by writing its number into its connection's row of `receipts`. Whoever loses
+//! a reply reads that row through another connection, which waits for the transaction to end, and
+//! finds the number there only if it was committed. PostgreSQL's own `pg_xact_status` would not do,
+//! because a server that has crashed can give the same id to another transaction.
 
 use std::str::FromStr;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use aenv_types::{now, random_hex};
 use sqlx::postgres::{PgArguments, PgConnectOptions, PgDatabaseError, PgRow, PgSeverity};
-use sqlx::{AssertSqlSafe, ConnectOptions, Connection, PgConnection};
+use sqlx::{AssertSqlSafe, ConnectOptions, Connection, PgConnection, Row};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::{Catalog, CatalogError, Engine, OpenError, Result, schema};
+use super::{Catalog, CatalogError, Engine, OpenError, Result, schema, sql};
 
 const TO_CONNECT: Duration = Duration::from_secs(5);
 const TO_ANSWER: Duration = Duration::from_secs(10);
 /// A connection that has been idle for longer is tried before it is trusted.
 const FRESH: Duration = Duration::from_secs(1);
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(500);
 
 /// A client that is cut off must not keep its locks. And a plan that was made while a table was
 /// small is kept, so it must not be one that scans the table.
@@ -63,10 +70,15 @@ impl fmt::Debug for DatabaseUrl {
 #[derive(Debug)]
 pub(crate) struct Pool {
     url: DatabaseUrl,
-    idle: Mutex<Vec<(PgConnection, Instant)>>,
+    idle: Mutex<Vec<(PgConnection, Receipt, Instant)>>,
     permits: Arc<Semaphore>,
-    /// A call has failed for want of the database.
-    failed: AtomicBool,
+}
+
+/// Names a connection's latest transaction.
+#[derive(Clone, Debug)]
+struct Receipt {
+    connection: String,
+    number: i64,
 }
 
 impl Pool {
@@ -83,18 +95,20 @@ impl Pool {
             script += &schema::for_postgres(step);
             script += &format!("INSERT INTO versions VALUES ({version});");
         }
-        let migrate = sqlx::raw_sql(AssertSqlSafe(script + "COMMIT"));
-        sqlx::Executor::execute(&mut connection, migrate).await.map_err(failed)?;
+        if !script.is_empty() {
+            let migrate = sqlx::raw_sql(AssertSqlSafe(script + "COMMIT"));
+            sqlx::Executor::execute(&mut connection, migrate).await.map_err(failed)?;
+        }
         connection.close().await.map_err(failed)?;
         Ok(Self::new(url, size))
     }
 
     fn new(url: &DatabaseUrl, size: usize) -> Self {
         let (idle, permits) = (Mutex::default(), Semaphore::new(size).into());
-        Self { url: url.clone(), idle, permits, failed: false.into() }
+        Self { url: url.clone(), idle, permits }
     }
 
-    fn idle(&self) -> MutexGuard<'_, Vec<(PgConnection, Instant)>> {
+    fn idle(&self) -> MutexGuard<'_, Vec<(PgConnection, Receipt, Instant)>> {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -102,54 +116,71 @@ impl Pool {
         let lend = async {
             let permit = Arc::clone(&self.permits).acquire_owned().await;
             let permit = permit.map_err(|_| sqlx::Error::PoolClosed)?;
-            let connection = Some(self.connection().await?);
-            Ok(Lent {
-                connection,
-                pool: Arc::clone(self),
-                in_transaction: false,
-                permit: Some(permit),
-            })
+            let (connection, receipt) = self.connection().await?;
+            let (connection, pool, permit) = (Some(connection), Arc::clone(self), Some(permit));
+            Ok(Lent { connection, receipt, pool, in_transaction: false, permit })
         };
-        within(TO_CONNECT, lend).await.map_err(|error| self.unreachable(error))
+        within(TO_CONNECT, lend).await.map_err(CatalogError::Unreachable)
     }
 
-    fn unreachable(&self, error: sqlx::Error) -> CatalogError {
-        self.failed.store(true, Ordering::Relaxed);
-        CatalogError::Unreachable(error)
-    }
-
-    async fn connection(&self) -> sqlx::Result<PgConnection> {
+    async fn connection(&self) -> sqlx::Result<(PgConnection, Receipt)> {
         let idle = self.idle().pop();
-        if let Some((mut connection, since)) = idle {
+        if let Some((mut connection, receipt, since)) = idle {
             if since.elapsed() < FRESH || within(TO_CONNECT / 2, connection.ping()).await.is_ok() {
-                return Ok(connection);
+                return Ok((connection, receipt));
             }
             self.idle().clear();
         }
         let mut connection = self.url.0.connect().await?;
         sqlx::Executor::execute(&mut connection, SESSION).await?;
-        Ok(connection)
+        Ok((connection, Receipt { connection: random_hex::<16>(), number: 0 }))
+    }
+
+    /// Asks until the database has said whether the transaction was committed.
+    async fn was_committed(&self, receipt: &Receipt) -> bool {
+        // Unlike a SELECT, this waits for a row that the transaction is inserting, and a standby
+        // that may be behind refuses it.
+        let read = format!(
+            "BEGIN; INSERT INTO receipts VALUES ('{}', 0, 0) ON CONFLICT (id)
+             DO UPDATE SET at = receipts.at RETURNING number; ROLLBACK",
+            receipt.connection
+        );
+        loop {
+            let ask = async {
+                let (mut connection, _) = self.connection().await?;
+                let read = sqlx::raw_sql(AssertSqlSafe(read.clone()));
+                let rows = sqlx::Executor::fetch_all(&mut connection, read).await?;
+                rows.first().ok_or(sqlx::Error::RowNotFound)?.try_get::<i64, _>(0)
+            };
+            match within(TO_CONNECT + TO_ANSWER, ask).await {
+                Ok(number) => return number == receipt.number,
+                Err(error) => tracing::debug!("cannot yet tell whether a commit was made: {error}"),
+            }
+            tokio::time::sleep(ASK_AGAIN_AFTER).await;
+        }
     }
 
     pub(super) async fn close(&self) {
         self.permits.close();
         let idle = std::mem::take(&mut *self.idle());
-        for (connection, _) in idle {
+        for (connection, ..) in idle {
             let _ = within(FRESH, connection.close()).await;
         }
     }
 }
 
 impl Catalog {
+    /// Each connection leaves a receipt, and nobody waits for thirty days to read one.
+    pub async fn forget_old_receipts(&self) -> Result<()> {
+        let before = now() - Duration::from_hours(30 * 24);
+        let forget = sql("DELETE FROM receipts WHERE at < $1").bind(before.timestamp_micros());
+        forget.run(self.writer()).await.map(drop)
+    }
+
     /// The same catalog over one further connection, for what must not wait behind a burst.
     pub fn with_own_connection(&self) -> Self {
         let Engine::Postgres(pool) = &self.engine else { return self.clone() };
         Self { engine: Engine::Postgres(Pool::new(&pool.url, 1).into()), ..self.clone() }
-    }
-
-    /// Whether a call has found the database away since this was last asked.
-    pub fn was_away(&self) -> bool {
-        matches!(&self.engine, Engine::Postgres(pool) if pool.failed.swap(false, Ordering::Relaxed))
     }
 }
 
@@ -174,6 +205,7 @@ async fn within<T>(
 #[derive(Debug)]
 pub(super) struct Lent {
     connection: Option<PgConnection>,
+    receipt: Receipt,
     pool: Arc<Pool>,
     in_transaction: bool,
     permit: Option<OwnedSemaphorePermit>,
@@ -182,16 +214,27 @@ pub(super) struct Lent {
 impl Lent {
     pub async fn begin(&mut self) -> Result<()> {
         self.in_transaction = true;
-        self.command("BEGIN").await
+        self.receipt.number += 1;
+        let Receipt { connection, number } = &self.receipt;
+        let begin = format!(
+            "BEGIN; INSERT INTO receipts VALUES ('{connection}', {number}, clock_micros())
+             ON CONFLICT (id) DO UPDATE SET number = excluded.number, at = excluded.at"
+        );
+        self.command(begin).await
     }
 
     pub async fn commit(mut self) -> Result<()> {
         self.in_transaction = false;
-        self.command("COMMIT").await
+        let Err(error) = self.command("COMMIT".into()).await else { return Ok(()) };
+        if !error.is_unreachable() {
+            return Err(error);
+        }
+        tracing::warn!("the reply to a commit was lost, so its outcome is being read back");
+        if self.pool.was_committed(&self.receipt).await { Ok(()) } else { Err(error) }
     }
 
-    async fn command(&mut self, text: &'static str) -> Result<()> {
-        let mut connection = self.take()?;
+    async fn command(&mut self, text: String) -> Result<()> {
+        let (mut connection, text) = (self.take()?, sqlx::raw_sql(AssertSqlSafe(text)));
         let done = within(TO_ANSWER, sqlx::Executor::execute(&mut connection, text)).await;
         self.settle(connection, done).map(drop)
     }
@@ -218,7 +261,7 @@ impl Lent {
         match result {
             Err(error) if is_loss(&error) => {
                 self.pool.idle().clear();
-                Err(self.pool.unreachable(error))
+                Err(CatalogError::Unreachable(error))
             }
             result => {
                 self.connection = Some(connection);
@@ -238,15 +281,16 @@ fn is_loss(error: &sqlx::Error) -> bool {
 impl Drop for Lent {
     fn drop(&mut self) {
         let Some(connection) = self.connection.take() else { return };
+        let receipt = self.receipt.clone();
         if !self.in_transaction {
-            return self.pool.idle().push((connection, Instant::now()));
+            return self.pool.idle().push((connection, receipt, Instant::now()));
         }
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             let (pool, permit) = (Arc::clone(&self.pool), self.permit.take());
             runtime.spawn(async move {
                 let connection = Some(connection);
-                let mut lent = Self { connection, pool, in_transaction: false, permit };
-                let _ = lent.command("ROLLBACK").await;
+                let mut lent = Self { connection, receipt, pool, in_transaction: false, permit };
+                let _ = lent.command("ROLLBACK".into()).await;
             });
         }
     }

@@ -18,7 +18,7 @@ use sqlx::{Arguments, AssertSqlSafe, FromRow, SqlitePool};
 
 use super::postgres::Pool;
 use super::tx::{Open, Tx};
-use super::{Result, encode};
+use super::{Catalog, Result, encode};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Value {
@@ -56,6 +56,7 @@ pub(crate) enum On<'a> {
     Sqlite(&'a SqlitePool),
     Postgres(&'a Arc<Pool>),
     Tx(&'a mut Tx),
+    NewTx(&'a Catalog),
 }
 
 impl<'a> From<&'a mut Tx> for On<'a> {
@@ -152,14 +153,23 @@ impl Query {
     async fn change(self, on: On<'_>) -> Result<u64> {
         match on {
             On::Sqlite(pool) => Ok(self.for_sqlite()?.execute(pool).await?.rows_affected()),
-            On::Tx(Tx { open: Open::Sqlite(tx), .. }) => {
-                Ok(self.for_sqlite()?.execute(&mut **tx).await?.rows_affected())
-            }
             On::Postgres(pool) => {
                 let (text, values) = self.for_postgres()?;
                 pool.lend().await?.run(text, values).await
             }
-            On::Tx(Tx { open: Open::Postgres(lent), .. }) => {
+            On::Tx(tx) => self.change_in(tx).await,
+            On::NewTx(catalog) => {
+                let mut tx = catalog.begin().await?;
+                let changed = self.change_in(&mut tx).await?;
+                tx.commit().await.map(|()| changed)
+            }
+        }
+    }
+
+    async fn change_in(self, tx: &mut Tx) -> Result<u64> {
+        match &mut tx.open {
+            Open::Sqlite(tx) => Ok(self.for_sqlite()?.execute(&mut **tx).await?.rows_affected()),
+            Open::Postgres(lent) => {
                 let (text, values) = self.for_postgres()?;
                 lent.run(text, values).await
             }
@@ -167,20 +177,29 @@ impl Query {
     }
 
     async fn fetch(self, on: On<'_>) -> Result<Rows> {
-        Ok(match on {
-            On::Sqlite(pool) => Rows::Sqlite(self.for_sqlite()?.fetch_all(pool).await?),
-            On::Tx(Tx { open: Open::Sqlite(tx), .. }) => {
-                Rows::Sqlite(self.for_sqlite()?.fetch_all(&mut **tx).await?)
-            }
+        match on {
+            On::Sqlite(pool) => Ok(Rows::Sqlite(self.for_sqlite()?.fetch_all(pool).await?)),
             On::Postgres(pool) => {
                 let (text, values) = self.for_postgres()?;
-                Rows::Postgres(pool.lend().await?.rows(text, values).await?)
+                Ok(Rows::Postgres(pool.lend().await?.rows(text, values).await?))
             }
-            On::Tx(Tx { open: Open::Postgres(lent), .. }) => {
+            On::Tx(tx) => self.fetch_in(tx).await,
+            On::NewTx(catalog) => {
+                let mut tx = catalog.begin().await?;
+                let rows = self.fetch_in(&mut tx).await?;
+                tx.commit().await.map(|()| rows)
+            }
+        }
+    }
+
+    async fn fetch_in(self, tx: &mut Tx) -> Result<Rows> {
+        match &mut tx.open {
+            Open::Sqlite(tx) => Ok(Rows::Sqlite(self.for_sqlite()?.fetch_all(&mut **tx).await?)),
+            Open::Postgres(lent) => {
                 let (text, values) = self.for_postgres()?;
-                Rows::Postgres(lent.rows(text, values).await?)
+                Ok(Rows::Postgres(lent.rows(text, values).await?))
             }
-        })
+        }
     }
 
     fn for_sqlite(

@@ -5,16 +5,19 @@
 use super::OpenError;
 
 /// Step `n` takes the schema from version `n` to `n + 1`. A released step is never edited.
-pub(super) const MIGRATIONS: &[&str] = &[concat!(
-    include_str!("../../migrations/1.sql"),
-    include_str!("../../migrations/1-builds.sql"),
-    include_str!("../../migrations/1-checkpoints.sql"),
-    include_str!("../../migrations/1-cluster.sql"),
-    include_str!("../../migrations/1-ends.sql"),
-    include_str!("../../migrations/1-histories.sql"),
-    include_str!("../../migrations/1-storage.sql"),
-    include_str!("../../migrations/1-teams.sql"),
-)];
+pub(super) const MIGRATIONS: &[&str] = &[
+    concat!(
+        include_str!("../../migrations/1.sql"),
+        include_str!("../../migrations/1-builds.sql"),
+        include_str!("../../migrations/1-checkpoints.sql"),
+        include_str!("../../migrations/1-cluster.sql"),
+        include_str!("../../migrations/1-ends.sql"),
+        include_str!("../../migrations/1-histories.sql"),
+        include_str!("../../migrations/1-storage.sql"),
+        include_str!("../../migrations/1-teams.sql"),
+    ),
+    include_str!("../../migrations/2.sql"),
+];
 
 /// The steps that follow version `found`, each with the version that it leaves.
 pub(super) fn steps_after(

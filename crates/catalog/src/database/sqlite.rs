@@ -2,11 +2,13 @@
 
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use sqlx::SqlitePool;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
+use sqlx::{ConnectOptions, Connection, SqlitePool};
 
+use super::ballast::Ballast;
 use super::{OpenError, schema};
 
 #[derive(Debug)]
@@ -14,6 +16,7 @@ pub(super) struct File {
     /// SQLite has one writer. Queueing for it here is fair, and quicker than its own retries.
     pub writer: SqlitePool,
     pub readers: SqlitePool,
+    pub ballast: Arc<Ballast>,
     log: PathBuf,
 }
 
@@ -45,7 +48,9 @@ impl File {
         };
         let mut log = path.as_os_str().to_owned();
         log.push("-wal");
-        Ok(Self { writer: pool(1).await?, readers: pool(4).await?, log: log.into() })
+        let (writer, readers) = (pool(1).await?, pool(4).await?);
+        let ballast = Ballast::in_dir(&std::path::absolute(path)?.with_file_name(""))?;
+        Ok(Self { writer, readers, ballast, log: log.into() })
     }
 
     async fn migrate(&self, version: u32, step: &'static str) -> sqlx::Result<()> {
@@ -64,4 +69,12 @@ impl File {
         self.readers.close().await;
         self.writer.close().await;
     }
+}
+
+pub(super) async fn copy(from: &Path, to: &Path) -> sqlx::Result<()> {
+    let mut source = SqliteConnectOptions::new().filename(from).read_only(true).connect().await?;
+    // This refuses a database that is no catalog.
+    sqlx::query("SELECT 1 FROM holds LIMIT 1").execute(&mut source).await?;
+    sqlx::query("VACUUM INTO $1").bind(to.to_string_lossy()).execute(&mut source).await?;
+    source.close().await
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use aenv_types::NodeId;
 use sqlx::{Sqlite, Transaction};
 
+use super::ballast::Loan;
 use super::postgres::Lent;
 use super::{Catalog, Engine, Result, sql};
 
@@ -17,6 +18,7 @@ pub(crate) struct Tx {
     pub(super) open: Open,
     node: Option<Arc<NodeId>>,
     serial: bool,
+    _room: Option<Loan>,
 }
 
 #[derive(Debug)]
@@ -27,15 +29,18 @@ pub(super) enum Open {
 
 impl Catalog {
     pub(crate) async fn begin(&self) -> Result<Tx> {
-        let open = match &self.engine {
-            Engine::Sqlite(file) => Open::Sqlite(file.writer.begin_with("BEGIN IMMEDIATE").await?),
+        let (open, _room) = match &self.engine {
+            Engine::Sqlite(file) => {
+                let tx = file.writer.begin_with("BEGIN IMMEDIATE").await?;
+                (Open::Sqlite(tx), Some(file.ballast.lend()))
+            }
             Engine::Postgres(pool) => {
                 let mut lent = pool.lend().await?;
                 lent.begin().await?;
-                Open::Postgres(lent.into())
+                (Open::Postgres(lent.into()), None)
             }
         };
-        Ok(Tx { open, node: self.node.clone(), serial: !self.is_shared() })
+        Ok(Tx { open, node: self.node.clone(), serial: !self.is_shared(), _room })
     }
 
     /// Begins one of those that run one at a time in the whole cluster: all that change templates
@@ -79,6 +84,7 @@ impl Tx {
         self.node.as_deref().map_or("", NodeId::as_str)
     }
 
+    /// An error means that nothing was changed. While that is unknown, this does not return.
     pub async fn commit(self) -> Result<()> {
         match self.open {
             Open::Sqlite(tx) => Ok(tx.commit().await?),

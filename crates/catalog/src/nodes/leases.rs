@@ -63,7 +63,7 @@ impl Catalog {
         .bind(renewal.witnesses.join(" "))
         .bind(renewal.after_break)
         .bind(renewal.report.as_ref().map(encode))
-        .value(self.writer())
+        .value(self.unsure_writer())
         .await
     }
 

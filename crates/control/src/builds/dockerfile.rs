@@ -114,7 +114,7 @@ impl Recipe {
             self.request.start_command.clone().or(words.map(|w| serde_json::json!(w).to_string()));
         let mut startup = match (own, defaults.startup) {
             (None, Some(inherited)) => inherited,
-            (own, _) => Startup { command: own.unwrap_or_default(), ready: String::new() },
+            (own, _) => Startup { command: own.unwrap_or_default(), ..Startup::default() },
         };
         startup.ready = self.request.ready_command.clone().unwrap_or(startup.ready);
         Defaults { startup: Some(startup), ..defaults }

@@ -50,6 +50,9 @@ impl From<ArchiveError> for Refusal {
     fn from(error: ArchiveError) -> Self {
         match error {
             ArchiveError::Share(failure) => failure.into(),
+            ArchiveError::Spool(ref cause) if cause.kind() == std::io::ErrorKind::StorageFull => {
+                Self::new(Kind::Full, causes(&error)).hint(aenv_node::storage::NoRoom::HINT)
+            }
             ArchiveError::Spool(_) => Self::new(Kind::Fault, causes(&error)),
             _ => Self::invalid(causes(&error)),
         }

@@ -105,7 +105,7 @@ impl Control {
     ) -> Outcome<SnapshotId> {
         let StepList { base, steps, start_command, ready_command, .. } = &work.list;
         let (mut disk, mut defaults) = self.provide(base, shop).await.map_err(at("base"))?;
-        let mut force = work.list.force;
+        let (mut force, base_env) = (work.list.force, defaults.env.clone());
         for (number, (step, forced)) in (1..).zip(steps) {
             force |= forced;
             shop.log(LogKind::Step, format!("[{number}/{}] {:.500}", steps.len(), step.text()));
@@ -114,10 +114,14 @@ impl Control {
                 disk = applied.map_err(|error| explain(step, error)).map_err(at(number))?;
             }
         }
+        // On E2B a step's variables reach later steps and the start command but no other command,
+        // so programs pass tokens in them.
+        let mut env = std::mem::replace(&mut defaults.env, base_env);
+        env.retain(|name, value| defaults.env.get(name) != Some(value));
         if start_command.is_some() || ready_command.is_some() {
             let ready = ready_command.clone().unwrap_or_else(|| DEFAULT_READY.into());
             defaults.startup =
-                Some(Startup { command: start_command.clone().unwrap_or_default(), ready });
+                Some(Startup { command: start_command.clone().unwrap_or_default(), ready, env });
         }
         bases::finish(shop, &disk, defaults, false, force).await.map_err(at("finalize"))
     }

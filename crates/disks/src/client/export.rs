@@ -61,6 +61,12 @@ impl Export {
         }
     }
 
+    /// Fails its writes that wait for room. A VMM that has been killed cannot end before that.
+    pub async fn abandon(&self) -> Result<(), DisksError> {
+        // This does not take the turn, which a seal that waits for those writes may have.
+        self.pool.call(&Request::Abandon(self.lease.clone())).await.map(drop)
+    }
+
     /// The same as dropping it, but waits.
     pub async fn release(mut self) -> Result<(), DisksError> {
         self.released = true;

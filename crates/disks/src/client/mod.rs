@@ -17,7 +17,7 @@ pub use self::storage::Trace;
 use self::succession::Latest;
 pub use self::succession::Replacer;
 use crate::DiskExport;
-use crate::protocol::{Kind, Reply, Request};
+use crate::protocol::{Kind, Reply, Request, Starving};
 
 /// A call to the daemon failed.
 #[derive(Debug, thiserror::Error)]
@@ -62,12 +62,15 @@ impl Disks {
     }
 
     /// A writable file of `size` bytes over `layers`, bottom first, which the kernel does not
-    /// cache. Punching a hole or zeroing a range takes no space.
+    /// cache. Punching a hole or zeroing a range takes no space. Writes fail at the host's reserve.
     pub async fn drive(&self, layers: &[BlobId], size: u64) -> Result<Export, DisksError> {
-        self.export(Kind::Drive, layers, size).await
+        self.export(Kind::Scratch, layers, size).await
     }
 
     /// A [drive](Disks::drive) for a VMM. With ublk, its path is a block device's.
+    ///
+    /// One failed write makes a guest give up its filesystem, so a write for which the host has no
+    /// room waits until there is some, or until the drive is [abandoned](Export::abandon).
     pub async fn drive_as(
         &self,
         export: DiskExport,
@@ -89,6 +92,19 @@ impl Disks {
     /// pages of zeros nor pages equal to what it has already recorded.
     pub async fn recorder(&self, layers: &[BlobId], size: u64) -> Result<Export, DisksError> {
         self.export(Kind::Recorder, layers, size).await
+    }
+
+    /// The drives with writes that are waiting for room.
+    pub async fn starving(&self) -> Result<Vec<Starving>, DisksError> {
+        match self.pool.now().call(&Request::Starving).await? {
+            Reply::Starving(drives) => Ok(drives),
+            _ => Err(DisksError::Unexpected),
+        }
+    }
+
+    /// Fails with [`Fault::Full`] if no more than the reserve is free.
+    pub async fn check_room(&self) -> Result<(), DisksError> {
+        self.command(&Request::CheckRoom).await
     }
 
     /// Closes the cached layers and unused shared files that involve blobs about to be deleted.

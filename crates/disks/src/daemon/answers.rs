@@ -50,13 +50,19 @@ impl Service {
                 if let Call::Remove(blobs) = &call {
                     exports.forget(blobs);
                 }
-                storage::answer(exports.store(), trace, call)
+                storage::answer(exports.store(), exports.room().reserve, trace, call)
                     .map_or_else(|error| Reply::failure(error.inner()), Reply::Storage)
             }
             Request::Release(lease) => {
                 exports.release(&lease);
                 Reply::Done
             }
+            Request::Abandon(lease) => {
+                exports.leased(&lease).inspect(|served| served.waits.abandon());
+                Reply::Done
+            }
+            Request::Starving => Reply::Starving(exports.starving()),
+            Request::CheckRoom => reply(exports.room().check_for_new_work(), |()| Reply::Done),
             Request::Forget(blobs) => {
                 exports.forget(&blobs);
                 Reply::Done

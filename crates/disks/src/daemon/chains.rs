@@ -14,7 +14,7 @@ use crate::source::open_layer;
 const MAX_CHAINS: usize = 256;
 /// The most that the cached chains may weigh, in bytes of index.
 const MAX_WEIGHT: usize = 128 << 20;
-/// What each layer adds to that, which holds the cache to 4,096 descriptors.
+/// What each layer adds to that, which holds the cache to 4,096 layers.
 const LAYER_WEIGHT: usize = MAX_WEIGHT / 4096;
 
 /// Why layers could not be opened.

@@ -15,10 +15,11 @@ use parking_lot::Mutex;
 use super::chains::{ChainError, Chains, Link};
 use super::files::{Entry, Files};
 use super::janitor::Janitor;
+use super::room::Room;
 use super::served::Served;
 use super::transfers::Transfers;
 use super::ublk::{Device, LostWrites};
-use crate::protocol::{Kind, Lease, Leased};
+use crate::protocol::{Kind, Lease, Leased, Starving};
 
 /// How many shared files are kept without a user. The kernel can reclaim their pages.
 const MAX_UNUSED: usize = 64;
@@ -115,6 +116,7 @@ impl Holders {
 #[derive(Debug)]
 pub(super) struct Exports {
     store: Store,
+    room: Arc<Room>,
     chains: Chains,
     files: Arc<Files>,
     kernel: Notifier,
@@ -128,6 +130,7 @@ pub(super) struct Exports {
 impl Exports {
     pub(super) fn new(
         store: Store,
+        room: Room,
         files: Arc<Files>,
         kernel: Notifier,
         janitor: Janitor,
@@ -135,11 +138,16 @@ impl Exports {
         device_owner: Owner,
     ) -> Self {
         let (chains, holders) = (Chains::new(store.clone()), Mutex::default());
-        Self { store, chains, files, kernel, janitor, transfers, device_owner, holders }
+        let room = Arc::new(room);
+        Self { store, room, chains, files, kernel, janitor, transfers, device_owner, holders }
     }
 
     pub(super) fn store(&self) -> &Store {
         &self.store
+    }
+
+    pub(super) fn room(&self) -> &Room {
+        &self.room
     }
 
     /// Returns a new lease, and the name of its file or the absolute path of its device.
@@ -152,7 +160,7 @@ impl Exports {
         let links = self.chains.links(layers)?;
         let held = match kind {
             Kind::Shared => Held::File(self.share((links, size))?),
-            Kind::Drive | Kind::Recorder => {
+            Kind::Drive | Kind::Scratch | Kind::Recorder => {
                 Held::File(self.files.add(self.serve(kind, links, size)?))
             }
             Kind::Device => {
@@ -172,7 +180,7 @@ impl Exports {
         if size.div_ceil(SECTOR) < end.0 {
             return Err(ExportError::TooSmall { size, needed: end.offset() });
         }
-        Served::new(kind, chain, size, self.store.clone())
+        Served::new(kind, chain, size, self.store.clone(), Arc::clone(&self.room))
             .map_err(|source| ExportError::Size { size, source })
     }
 
@@ -204,6 +212,19 @@ impl Exports {
         leases.into_iter().map(describe).collect()
     }
 
+    pub(super) fn starving(&self) -> Vec<Starving> {
+        let waiting = |(lease, held): (&Lease, &Held)| {
+            Some((lease.clone(), held.served().waits.longest()?, Arc::clone(held.served())))
+        };
+        let waiting: Vec<_> = self.holders.lock().leases.iter().filter_map(waiting).collect();
+        let describe = |(lease, waited, served): (_, _, Arc<Served>)| Starving {
+            lease,
+            taken: served.taken(),
+            waited,
+        };
+        waiting.into_iter().map(describe).collect()
+    }
+
     pub(super) fn leased(&self, lease: &Lease) -> Option<Arc<Served>> {
         self.held(lease).map(|held| Arc::clone(held.served()))
     }
@@ -229,6 +250,7 @@ impl Exports {
     pub(super) fn release(&self, lease: &Lease) {
         let Some(held) = self.holders.lock().leases.remove(lease) else { return };
         let served = Arc::clone(held.served());
+        served.waits.abandon();
         match held {
             Held::File(_) if served.kind == Kind::Shared => {
                 let key = (served.chain().links, served.size);

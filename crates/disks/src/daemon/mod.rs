@@ -13,6 +13,7 @@ mod served;
 mod socket;
 mod transfers;
 mod ublk;
+mod waits;
 
 use std::fs::{self, TryLockError};
 use std::io::{self, Write};
@@ -29,6 +30,7 @@ use self::fence::Fence;
 use self::files::Files;
 use self::fuse::Mount;
 use self::janitor::Janitor;
+use self::room::Room;
 use self::socket::Socket;
 use self::transfers::Transfers;
 use crate::DaemonConfig;
@@ -74,6 +76,8 @@ pub fn run_daemon(config: &DaemonConfig, ready: impl FnOnce()) -> Result<(), Dae
     protect_process();
     let store = config.open_store()?;
     store.sweep_staging().map_err(DaemonError::Sweep)?;
+    let room = Room::new(config.reserve, &config.store)
+        .map_err(|source| OpenError::Io { dir: config.store.clone(), source })?;
     let owner = dir.device_owner().map_err(unusable)?;
     // They only take up numbers, and a host that forbids io_uring must still get its FUSE.
     if let Err(error) = aenv_ublk::remove_all(owner) {
@@ -83,11 +87,11 @@ pub fn run_daemon(config: &DaemonConfig, ready: impl FnOnce()) -> Result<(), Dae
     let mut socket = Socket::bind(dir.socket()).map_err(DaemonError::Listen)?;
     let (janitor, janitor_thread) = Janitor::start().map_err(DaemonError::Thread)?;
     let files = Arc::new(Files::default());
-    let transfers = Arc::new(Transfers::new(config.wait_for_room).map_err(DaemonError::Thread)?);
+    let transfers = Arc::new(Transfers::new().map_err(DaemonError::Thread)?);
     let mount =
         Mount::new(dir.mount_point(), Arc::clone(&files), janitor.clone(), Arc::clone(&transfers))?;
     let exports =
-        Exports::new(store, Arc::clone(&files), mount.notifier(), janitor, transfers, owner);
+        Exports::new(store, room, Arc::clone(&files), mount.notifier(), janitor, transfers, owner);
     let service = Arc::new(Service {
         exports: Arc::new(exports),
         fence: Fence::default(),
@@ -109,7 +113,7 @@ pub fn run_daemon(config: &DaemonConfig, ready: impl FnOnce()) -> Result<(), Dae
     ended
 }
 
-/// Every guest's disk and memory end with this process, and each open layer takes a descriptor.
+/// Every guest's disk and memory end with this process, and each guest takes several descriptors.
 fn protect_process() {
     if let Err(error) = fs::write("/proc/self/oom_score_adj", "-1000") {
         tracing::warn!("cannot exempt the disk daemon from the OOM killer: {error}");

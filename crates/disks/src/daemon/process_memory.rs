@@ -87,6 +87,7 @@ fn record(
 ) -> Result<(), RecordError> {
     check(ranges, recorder.size)?;
     in_batches(ranges, |batch, buffer| {
+        recorder.admit(buffer.len()).map_err(RecordError::Write)?;
         transfer(pid, address, batch, |pid, remote| {
             process_vm_readv(pid, &mut [IoSliceMut::new(buffer)], remote)
         })?;

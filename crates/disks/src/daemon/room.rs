@@ -1,43 +1,43 @@
-//! Waiting out a disk that is full for a moment.
-//!
-//! One failed write makes a guest give up its filesystem's journal for good, and a slow one does no harm.
+//! Keeping the exports' writes out of the host's reserve.
 
+use std::fs::File;
 use std::io;
-use std::time::{Duration, Instant};
+use std::path::Path;
+use std::sync::atomic::{AtomicI64, Ordering};
 
-use parking_lot::Mutex;
+use aenv_store::{Reserve, Writer};
+use aenv_types::MIB;
 
-const TRY_EVERY: Duration = Duration::from_millis(100);
+/// While there is room, the free space is measured once for this many bytes written.
+const MEASURE_EVERY: u64 = 4 * MIB;
 
 #[derive(Debug)]
 pub(super) struct Room {
-    patience: Duration,
-    /// When the latest spell of failures began, and its last. All writes share one wait.
-    full: Mutex<Option<(Instant, Instant)>>,
+    pub(super) reserve: Reserve,
+    store: File,
+    /// How many more bytes may be written before the next measurement.
+    credit: AtomicI64,
 }
 
 impl Room {
-    pub(super) fn new(patience: Duration) -> Self {
-        Self { patience, full: Mutex::default() }
+    pub(super) fn new(reserve: Reserve, store: &Path) -> io::Result<Self> {
+        Ok(Self { reserve, store: File::open(store)?, credit: AtomicI64::new(0) })
     }
 
-    pub(super) fn is_worth_waiting(&self, error: &io::Error) -> bool {
-        if !matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) {
-            return false;
+    /// Refuses a write of `length` bytes if the disk is too full for that writer.
+    pub(super) fn admit(&self, length: usize, writer: impl FnOnce() -> Writer) -> io::Result<()> {
+        let length = i64::try_from(length).unwrap_or(i64::MAX);
+        if self.credit.fetch_sub(length, Ordering::Relaxed) > length {
+            return Ok(());
         }
-        let (mut full, now) = (self.full.lock(), Instant::now());
-        let spell = full.filter(|(_, last)| now - *last < self.patience / 4);
-        let since = spell.map_or(now, |(since, _)| since);
-        *full = Some((since, now));
-        now - since < self.patience
+        let space = rustix::fs::fstatvfs(&self.store)?;
+        let for_anyone = self.reserve.room(&space, Writer::NewWork).unwrap_or(0);
+        self.credit.store(for_anyone.min(MEASURE_EVERY).cast_signed(), Ordering::Relaxed);
+        self.reserve.room(&space, writer())?;
+        Ok(())
     }
 
-    pub(super) fn wait_for(&self, write: impl Fn() -> io::Result<()>) -> io::Result<()> {
-        loop {
-            match write() {
-                Err(error) if self.is_worth_waiting(&error) => std::thread::sleep(TRY_EVERY),
-                written => return written,
-            }
-        }
+    pub(super) fn check_for_new_work(&self) -> io::Result<()> {
+        self.reserve.check(&self.store)
     }
 }

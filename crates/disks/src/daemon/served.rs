@@ -1,14 +1,18 @@
 //! What is behind one export.
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
 use aenv_layers::{Disk, SealError};
-use aenv_store::{Staged, Store, StoreError};
+use aenv_store::{Staged, Store, StoreError, Writer};
 use aenv_types::{BlobId, causes};
 use parking_lot::Mutex;
 use rustix::fs::{Advice, fadvise};
 
 use super::chains::{Chain, Chains, Link};
+use super::room::Room;
+use super::waits::Waits;
 use crate::protocol::Kind;
 use crate::source::BlobSource;
 
@@ -22,6 +26,8 @@ pub(super) struct Served {
     /// and fork has a file of its own over its ancestors' layers, and would find them cold. So only
     /// a file of one layer, which is a template's, lets go of it.
     pub(super) keeps_layers_cached: bool,
+    pub(super) waits: Waits,
+    room: Arc<Room>,
     /// How many layers it started with.
     inherited: usize,
     /// The disk's sealed layers. Held for the whole of a seal.
@@ -29,12 +35,19 @@ pub(super) struct Served {
 }
 
 impl Served {
-    pub(super) fn new(kind: Kind, chain: Chain, size: u64, store: Store) -> io::Result<Self> {
+    pub(super) fn new(
+        kind: Kind,
+        chain: Chain,
+        size: u64,
+        store: Store,
+        room: Arc<Room>,
+    ) -> io::Result<Self> {
         let stage = move || store.stage().map_err(staging_error);
         let disk = Disk::new(chain.stack.clone(), size, stage)?;
         let inherited = chain.links.len();
         let keeps_layers_cached = kind != Kind::Shared || inherited > 1;
-        Ok(Self { kind, size, disk, keeps_layers_cached, inherited, chain: Mutex::new(chain) })
+        let (waits, chain) = (Waits::default(), Mutex::new(chain));
+        Ok(Self { kind, size, disk, keeps_layers_cached, waits, room, inherited, chain })
     }
 
     pub(super) fn chain(&self) -> Chain {
@@ -43,7 +56,7 @@ impl Served {
 
     pub(super) fn name(&self) -> &'static str {
         match self.kind {
-            Kind::Drive => "drive",
+            Kind::Drive | Kind::Scratch => "drive",
             Kind::Device => "device",
             Kind::Shared => "shared",
             Kind::Recorder => "recorder",
@@ -55,11 +68,35 @@ impl Served {
     }
 
     pub(super) fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.admit(bytes.len())?;
         match self.kind {
-            Kind::Drive | Kind::Device => self.disk.write_at(bytes, offset),
+            Kind::Drive | Kind::Device | Kind::Scratch => self.disk.write_at(bytes, offset),
             Kind::Recorder => self.disk.record(&[(offset, bytes)]),
             Kind::Shared => Err(io::ErrorKind::ReadOnlyFilesystem.into()),
         }
+    }
+
+    /// Refuses a write of `length` bytes that would take more of the reserve than this export may.
+    pub(super) fn admit(&self, length: usize) -> io::Result<()> {
+        self.room.admit(length, || match self.kind {
+            Kind::Drive | Kind::Device => Writer::Guest { taken: self.taken() },
+            Kind::Recorder => Writer::Pause,
+            Kind::Scratch | Kind::Shared => Writer::NewWork,
+        })
+    }
+
+    /// The space that its top takes on the host's disk.
+    pub(super) fn taken(&self) -> u64 {
+        let mut blocks = 0;
+        self.disk.with_top_file(|top| blocks = top.file().metadata().map_or(0, |it| it.blocks()));
+        blocks * 512
+    }
+
+    /// Whether a write that failed with `error` is to be tried again when there may be room.
+    pub(super) fn waits_after(&self, error: &io::Error) -> bool {
+        matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+            && matches!(self.kind, Kind::Drive | Kind::Device)
+            && !self.waits.is_abandoned()
     }
 
     /// QEMU's balloon punches holes in the file that it maps, and fails if it cannot.
@@ -101,7 +138,7 @@ impl Served {
     }
 }
 
-/// Keeps the kind, as a guest must learn that the disk is full.
+/// Keeps the kind, by which a write knows that the disk is full.
 fn staging_error(error: StoreError) -> io::Error {
     let kind = match &error {
         StoreError::Directory { source, .. } => source.kind(),

@@ -13,32 +13,26 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use tokio::runtime::{Builder, Runtime};
 
-use super::room::Room;
 use super::served::Served;
-use crate::protocol::Kind;
 
 /// Beyond this many waiting at once, they queue.
 const MOST_WAITING: usize = 512;
 const MOST_SPARE_BUFFERS: usize = 64;
+const TRY_FOR_ROOM_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
 pub(super) struct Transfers {
-    /// Only its pool of blocking threads is used. Absent only while it is dropped.
+    /// Runs the transfers that wait. Absent only while it is dropped.
     waiting: Option<Runtime>,
     /// The last one in is the first out, as it is the likeliest to be in the processor's cache.
     spare: Mutex<Vec<Vec<u8>>>,
-    room: Arc<Room>,
 }
 
 impl Transfers {
-    pub(super) fn new(wait_for_room: Duration) -> io::Result<Self> {
-        let mut pool = Builder::new_current_thread();
-        let waiting = pool.max_blocking_threads(MOST_WAITING).thread_name("disks-wait").build()?;
-        Ok(Self {
-            waiting: Some(waiting),
-            spare: Mutex::default(),
-            room: Arc::new(Room::new(wait_for_room)),
-        })
+    pub(super) fn new() -> io::Result<Self> {
+        let mut pool = Builder::new_multi_thread();
+        pool.worker_threads(1).enable_time().max_blocking_threads(MOST_WAITING);
+        Ok(Self { waiting: Some(pool.thread_name("disks-wait").build()?), spare: Mutex::default() })
     }
 
     /// Calls `answer`, now or later and from any thread.
@@ -72,19 +66,16 @@ impl Transfers {
         bytes: &[u8],
         answer: impl FnOnce(Result<(), Errno>) + Send + 'static,
     ) {
-        // A capture that fails harms nothing, and its guest is stopped meanwhile.
-        let room = Some(&self.room).filter(|_| served.kind != Kind::Recorder);
         match attempt(served, false, || served.write(bytes, offset)) {
             Err(error)
-                if error.kind() == io::ErrorKind::WouldBlock
-                    || room.is_some_and(|room| room.is_worth_waiting(&error)) =>
+                if error.kind() == io::ErrorKind::WouldBlock || served.waits_after(&error) =>
             {
-                let (served, bytes, room) = (Arc::clone(served), bytes.to_vec(), room.cloned());
-                self.later(move || {
-                    let write = || attempt(&served, true, || served.write(&bytes, offset));
-                    let written = room.map_or_else(write, |room| room.wait_for(write));
+                let (served, bytes) = (Arc::clone(served), Arc::from(bytes));
+                let write = async move {
+                    let written = write_patiently(&served, offset, bytes).await;
                     answer(reported("write", &served, offset, written));
-                });
+                };
+                self.waiting.as_ref().map(|pool| pool.spawn(write));
             }
             written => answer(reported("write", served, offset, written)),
         }
@@ -135,6 +126,22 @@ impl Drop for Transfers {
     fn drop(&mut self) {
         if let Some(pool) = self.waiting.take() {
             pool.shutdown_background();
+        }
+    }
+}
+
+/// A write holds no thread while it waits for room, so any number of them may wait.
+async fn write_patiently(served: &Arc<Served>, offset: u64, bytes: Arc<[u8]>) -> io::Result<()> {
+    let mut waiting = None;
+    loop {
+        let (export, bytes) = (Arc::clone(served), Arc::clone(&bytes));
+        let write = move || attempt(&export, true, || export.write(&bytes, offset));
+        match tokio::task::spawn_blocking(write).await? {
+            Err(error) if served.waits_after(&error) => {
+                waiting.get_or_insert_with(|| served.waits.begin());
+                tokio::time::sleep(TRY_FOR_ROOM_EVERY).await;
+            }
+            written => return written,
         }
     }
 }

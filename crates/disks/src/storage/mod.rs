@@ -7,7 +7,7 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 
 use aenv_layers::{Descriptor, ExportError, Stack};
-use aenv_store::{CertificateError, Store, StoreError, Trace, gather};
+use aenv_store::{CertificateError, Reserve, Store, StoreError, Trace, gather};
 use aenv_types::BlobId;
 
 pub(crate) use self::call::{Answer, Call};
@@ -54,6 +54,7 @@ pub(crate) fn open_checked(store: &Store, layers: &[BlobId]) -> Result<Stack, St
 /// `trace` is the connection's.
 pub(crate) fn answer(
     store: &Store,
+    reserve: Reserve,
     trace: &mut Option<Trace>,
     call: Call,
 ) -> Result<Answer, StorageError> {
@@ -64,8 +65,10 @@ pub(crate) fn answer(
         Call::Remove(blobs) => store.remove_all(&blobs)?,
         Call::RemoveStored(blobs) => store.remove_stored(&blobs)?,
         Call::Verify(blob) => store.verify(&blob)?,
-        Call::Merge { layers, into, bottom } => copy::merge(store, &layers, &into, bottom)?,
-        Call::CopyOut { blob, path } => copy::copy_out(store, &blob, path.as_ref())?,
+        Call::Merge { layers, into, bottom } => {
+            copy::merge(store, reserve, &layers, &into, bottom)?
+        }
+        Call::CopyOut { blob, path } => copy::copy_out(store, reserve, &blob, path.as_ref())?,
         Call::Flatten { layers, size, path } => {
             crate::flatten::flatten(store, &layers, size, path.as_ref())?
         }
@@ -92,7 +95,7 @@ pub(crate) fn answer(
         Call::Linked(blob) => return Ok(Answer::Linked(store.linked(&blob)?)),
         Call::Overlaybd { layers, bottom, size, uuid, path } => {
             let Descriptor { size, digest } =
-                copy::export(store, &layers, bottom, size, &uuid, path.as_ref())?;
+                copy::export(store, reserve, &layers, bottom, size, &uuid, path.as_ref())?;
             return Ok(Answer::Descriptor { size, digest });
         }
     }

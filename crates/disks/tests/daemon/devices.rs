@@ -43,6 +43,8 @@ async fn a_device_that_has_lost_a_cached_write_is_never_sealed_or_read_again() {
     let (file, direct) = (open(&drive), Direct::open(&drive));
     let filler = daemon.scratch.config.store.join("filler");
     fs::write(&filler, vec![1; 4 << 20]).unwrap_err();
+    // Otherwise the write would wait for room.
+    drive.abandon().await.unwrap();
     file.write_all_at(&noise(1, PAGE), 0).unwrap();
     // Firecracker does this before it saves its devices, and only logs the failure.
     file.sync_all().unwrap_err();

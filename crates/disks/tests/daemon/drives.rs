@@ -131,10 +131,8 @@ async fn a_failed_seal_loses_nothing() {
 }
 
 #[tokio::test]
-async fn a_write_waits_a_while_for_room_on_a_full_disk() {
-    let mut scratch = Scratch::small();
-    scratch.config.wait_for_room = std::time::Duration::from_secs(2);
-    let daemon = Daemon::start_in(scratch).await;
+async fn a_write_waits_for_room_on_a_full_disk_until_its_drive_is_abandoned() {
+    let daemon = Daemon::start_in(Scratch::small()).await;
     let drive = daemon.drive(&[]).await;
     let (file, bytes) = (Direct::open(&drive), noise(1, 16 * PAGE));
     let filler = daemon.scratch.config.store.join("filler");
@@ -149,7 +147,13 @@ async fn a_write_waits_a_while_for_room_on_a_full_disk() {
     assert!(file.read(0, bytes.len()).unwrap() == bytes);
 
     fs::write(&filler, vec![1; 4 << 20]).unwrap_err();
-    assert_eq!(file.write(&bytes, 1 << 20).unwrap_err().kind(), ErrorKind::StorageFull);
+    let write = std::thread::spawn(move || file.write(&bytes, 1 << 20));
+    aenv_harness::eventually("it waits", async || {
+        daemon.disks.starving().await.unwrap().iter().any(|it| it.lease == *drive.lease())
+    })
+    .await;
+    drive.abandon().await.unwrap();
+    assert_eq!(write.join().unwrap().unwrap_err().kind(), ErrorKind::StorageFull);
     daemon.stop().await;
 }
 
@@ -163,7 +167,8 @@ async fn a_full_store_fails_writes_and_seals_and_harms_nothing() {
     model[..PAGE].fill(7);
     file.write(&model[..PAGE], 0).unwrap();
 
-    // Room for a part of the write.
+    // Room for a part of the write, which must not wait for more.
+    drive.abandon().await.unwrap();
     let filler = daemon.scratch.config.store.join("filler");
     fs::write(&filler, vec![1; 4 << 20]).unwrap_err();
     open_path(&filler).set_len(fs::metadata(&filler).unwrap().len() - 16384).unwrap();

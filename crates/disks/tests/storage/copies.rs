@@ -69,13 +69,13 @@ async fn layers_are_copied_out_in_each_form_and_back_in() {
     assert_eq!(export().await.unwrap(), descriptor);
     descriptor.verify(&fs::read(&path).unwrap()).unwrap();
     let imported = [layers[0].clone(), BlobId::random()];
-    import_layer(&daemon.store, &imported[1], &path).unwrap();
+    import_layer(&daemon.store, Default::default(), &imported[1], &path).unwrap();
     assert!(daemon.read(&imported, 0, MIB).await == model);
     assert_eq!(disks.stack_size(&imported).await.unwrap(), 2 * SIZE);
 
     // Damage that only the ZFile's own checksums show.
     open_path(&path).write_all_at(b"damage", 20_000).unwrap();
-    assert!(import_layer(&daemon.store, &BlobId::random(), &path).is_err());
+    assert!(import_layer(&daemon.store, Default::default(), &BlobId::random(), &path).is_err());
     let (staged, damaged) = (daemon.store.stage().unwrap(), BlobId::random());
     staged.file().write_all(&fs::read(&path).unwrap()).unwrap();
     daemon.store.commit(&staged, &damaged).unwrap();

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use aenv_types::agent::{DriveMount, Init};
 
 use super::connections::ConnectionId;
-use super::{Agent, mirrors, sockets, trust, volumes};
+use super::{Agent, mirrors, open_files, sockets, trust, volumes};
 use crate::context::Context;
 use crate::step::Step;
 use crate::wire::{self, Code, Fault, Request};
@@ -35,7 +35,7 @@ impl Agent {
         }
         self.meter.restart();
 
-        let Init { identity, defaults, trust, mirrors, mounts, drives, .. } = init;
+        let Init { restored, identity, defaults, trust, mirrors, mounts, drives, .. } = init;
         let root = previous.root.clone();
         let trust_env = if trust == previous.trust {
             previous.trust_env.clone()
@@ -59,6 +59,10 @@ impl Agent {
             let mounts = mounts.clone();
             wire::blocking(move || volumes::replace(&mounts)).await
         };
+        if restored && !previous.mounts.is_empty() && self.machine.is_some() {
+            wire::blocking(|| open_files::read_anew().map_err(|error| Fault::internal(&error)))
+                .await?;
+        }
         let context = Context {
             root,
             identity,

@@ -4,6 +4,7 @@ mod connections;
 mod init;
 mod machine;
 pub(crate) mod mirrors;
+mod open_files;
 mod reclaim;
 mod sockets;
 mod systemd;

@@ -1,5 +1,6 @@
 //! One `aenv serve`, and the network namespace that stands for its machine.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -115,6 +116,14 @@ impl Machine {
     /// Its processes, mounts and control groups besides the server.
     pub fn remains(&self) -> Vec<String> {
         Remains { dir: self.dir() }.describe()
+    }
+
+    pub fn daemon(&self) -> Option<u32> {
+        Remains { dir: self.dir() }.daemon()
+    }
+
+    pub fn vmms(&self) -> BTreeSet<u32> {
+        Remains { dir: self.dir() }.vmms()
     }
 
     /// While it is cut off its packets vanish, in both directions, and nobody is told.

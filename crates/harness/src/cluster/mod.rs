@@ -28,6 +28,8 @@ pub struct Cluster {
     pub postgres: Postgres,
     pub store: SharedStore,
     pub node_flags: Vec<String>,
+    /// The URL that further nodes are given.
+    pub database: String,
     client: Client,
     volumes: TempDir,
 }
@@ -62,9 +64,17 @@ impl Cluster {
         }
         let client = Client::new(&gateways[0].url(), KEY).unwrap();
         let node_flags = node_flags.iter().map(|&flag| flag.to_owned()).collect();
-        let volumes = scratch("volumes-");
-        let mut cluster =
-            Self { gateways, nodes: Vec::new(), postgres, store, node_flags, client, volumes };
+        let (volumes, database) = (scratch("volumes-"), postgres.url_at(HUB));
+        let mut cluster = Self {
+            gateways,
+            nodes: Vec::new(),
+            postgres,
+            store,
+            node_flags,
+            database,
+            client,
+            volumes,
+        };
         for _ in 0..nodes {
             cluster.add_node().await;
         }
@@ -75,7 +85,7 @@ impl Cluster {
         let own = [
             "--role=node".to_owned(),
             "--listen=0.0.0.0:8000".to_owned(),
-            format!("--database={}", self.postgres.url_at(HUB)),
+            format!("--database={}", self.database),
             format!("--store={}", self.store.location()),
             format!("--volumes={}", self.volumes.path().display()),
             format!("--node-name=node-{}", self.nodes.len()),

@@ -1,5 +1,6 @@
 //! What a server has on the host besides itself, which outlives it if it is killed.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
@@ -64,6 +65,13 @@ impl Remains<'_> {
         let socket = UnixStream::connect(format!("/proc/self/fd/{}/socket", dir.as_raw_fd()));
         let peer = rustix::net::sockopt::socket_peercred(socket.ok()?).ok()?;
         Some(peer.pid.as_raw_nonzero().get().cast_unsigned())
+    }
+
+    pub fn vmms(&self) -> BTreeSet<u32> {
+        let jails = fs::read_dir(self.dir.join("private/run/jails")).unwrap().flatten();
+        jails
+            .filter_map(|jail| fs::read_to_string(jail.path().join("pid")).ok()?.parse().ok())
+            .collect()
     }
 
     /// Its processes, mounts and control groups, in words. A server that has stopped has none.

@@ -9,7 +9,7 @@ use std::io;
 use std::path::Path;
 use std::process::ExitStatus;
 
-use aenv_disks::{Disks, DisksError};
+use aenv_disks::{Disks, DisksError, Fault};
 use aenv_types::{BlobId, MIB};
 use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
@@ -45,6 +45,8 @@ pub enum ConvertError {
     DiskFull { disk_bytes: u64, source: UnpackError },
     #[error("cannot write the layer")]
     Write(#[source] io::Error),
+    #[error(transparent)]
+    NoRoom(DisksError),
     #[error("the conversion was cancelled")]
     Cancelled,
 }
@@ -141,7 +143,7 @@ async fn add_layer(
     let export = disks.drive(parents, disk_bytes).await.map_err(daemon("export a disk"))?;
     let cancel = CancellationToken::new();
     let _cancel_on_drop = cancel.clone().drop_guard();
-    let parents = parents.to_vec();
+    let (disks, parents) = (disks.clone(), parents.to_vec());
     // A task of its own, so that the export outlives the mount even if the caller is gone.
     joined(tokio::spawn(async move {
         let sealed = async {
@@ -155,7 +157,14 @@ async fn add_layer(
                 _ => Err(daemon("seal one layer")(DisksError::Unexpected)),
             }
         };
-        let sealed = sealed.await;
+        let mut sealed = sealed.await;
+        // The filesystem reports a refused write as an I/O error. The space is still taken here.
+        if sealed.is_err()
+            && let Err(full) = disks.check_room().await
+            && full.fault() == Some(Fault::Full)
+        {
+            sealed = Err(ConvertError::NoRoom(full));
+        }
         let released = export.release().await.map_err(daemon("release a disk"));
         sealed.and_then(|layer| released.map(|()| layer))
     }))

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use aenv_disks::{Reserve, Scratch};
 use aenv_image::{Image, OpenError, PullOptions, Registries};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -43,7 +44,12 @@ pub fn noise(len: usize) -> Vec<u8> {
 
 pub fn options() -> PullOptions {
     let (registries, scratch) = (Registries::default(), std::env::temp_dir());
-    PullOptions { credentials: None, registries, scratch, plain: false }
+    PullOptions {
+        credentials: None,
+        registries,
+        scratch: Scratch { dir: scratch, reserve: Reserve(0) },
+        plain: false,
+    }
 }
 
 pub async fn open(source: &str) -> Result<Image, OpenError> {

@@ -120,7 +120,8 @@ async fn a_password_is_sent_when_asked_for_over_tls_with_any_certificate_on_loop
 async fn a_blob_that_rots_in_the_registry_is_noticed_and_nothing_is_kept() {
     let (registry, scratch) = (Registry::start(|_, _| {}), tempfile::tempdir().unwrap());
     let source = registry.push(&sample(), "rotten", "").parse().unwrap();
-    let options = PullOptions { scratch: scratch.path().to_owned(), ..options() };
+    let mut options = options();
+    options.scratch.dir = scratch.path().to_owned();
     let image = Image::open(&source, &options).await.unwrap();
     let script = r#"printf rot | dd conv=notrunc status=none of="$(find "$1" -size +1M)""#;
     sh(script, &[&registry.dir.path()]);

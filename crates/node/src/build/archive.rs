@@ -8,6 +8,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
+use aenv_store::{Guarded, Scratch};
 use aenv_types::build::guest::XATTR_PREFIX;
 use aenv_types::build::{MOST_CONTEXT_BYTES, MOST_CONTEXT_FILES};
 use sha2::{Digest, Sha256};
@@ -79,13 +80,13 @@ pub(super) fn decompressed<'a>(mut packed: impl Read + 'a) -> io::Result<Box<dyn
 }
 
 impl Archive {
-    pub(super) fn read(tar: impl Read, scratch: &Path) -> Result<Self, ArchiveError> {
-        let data = tempfile::tempfile_in(scratch).map_err(ArchiveError::Spool)?;
+    pub(super) fn read(tar: impl Read, scratch: &Scratch) -> Result<Self, ArchiveError> {
+        let data = scratch.file().map_err(ArchiveError::Spool)?.file;
         let allowance = Cell::new(MOST_HEADER_BYTES);
         let mut tar = tar::Archive::new(Rationed(decompressed(tar)?, &allowance));
         let mut index = Indexer {
             members: BTreeMap::from([(PathBuf::new(), None)]),
-            out: BufWriter::with_capacity(1 << 18, &data),
+            out: BufWriter::with_capacity(1 << 18, scratch.reserve.guard(&data)),
             data_bytes: 0,
             index_bytes: 0,
         };
@@ -137,7 +138,7 @@ impl Archive {
 
 struct Indexer<'a> {
     members: BTreeMap<PathBuf, Option<Member>>,
-    out: BufWriter<&'a File>,
+    out: BufWriter<Guarded<&'a File>>,
     data_bytes: u64,
     index_bytes: usize,
 }

@@ -21,7 +21,7 @@ impl Node {
     /// The volume has no name and no record in the catalog, so users cannot see or mount it.
     /// Each team has a file here with its volume's id.
     fn caches_dir(&self) -> PathBuf {
-        self.parts.config.scratch.join("cache-volumes")
+        self.parts.config.scratch.dir.join("cache-volumes")
     }
 
     fn caches_volume(&self, file: &Path) -> Option<VolumeId> {

@@ -2,8 +2,8 @@
 
 use std::fs::File;
 use std::io::{self, Seek};
-use std::path::Path;
 
+use aenv_store::Scratch;
 use aenv_types::build::guest::{Call, PATH};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -92,7 +92,7 @@ pub(super) async fn pack(
     guest: &Guest,
     patterns: &[String],
     mut most_bytes: u64,
-    scratch: &Path,
+    scratch: &Scratch,
 ) -> Result<Bundle, StepError> {
     fetch(guest, Call::Pack(patterns.to_vec()), &mut most_bytes, scratch).await
 }
@@ -102,7 +102,7 @@ pub(crate) async fn export(
     guest: &Guest,
     path: &str,
     room: &mut u64,
-    scratch: &Path,
+    scratch: &Scratch,
 ) -> Result<Bundle, StepError> {
     fetch(guest, Call::Export(path.to_owned()), room, scratch).await
 }
@@ -120,15 +120,16 @@ async fn fetch(
     guest: &Guest,
     call: Call,
     room: &mut u64,
-    scratch: &Path,
+    scratch: &Scratch,
 ) -> Result<Bundle, StepError> {
     let spool = |error: io::Error| StepError::from(ArchiveError::Spool(error));
     while_alive(guest, async {
         let mut body = send(guest.route(), &call, None).await?;
-        let mut file = tokio::fs::File::from(tempfile::tempfile_in(scratch).map_err(spool)?);
+        let mut file = tokio::fs::File::from(scratch.file().map_err(spool)?.file);
         while let Some(frame) = body.frame().await {
             let bytes = frame.map_err(|error| failed(&error))?.into_data().unwrap_or_default();
             *room = room.checked_sub(bytes.len() as u64).ok_or(ArchiveError::TooLarge)?;
+            scratch.reserve.check(&file).map_err(spool)?;
             file.write_all(&bytes).await.map_err(spool)?;
         }
         file.flush().await.map_err(spool)?;

@@ -6,6 +6,7 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::slice;
 use std::sync::Arc;
 
+use aenv_store::Guarded;
 use aenv_types::BlobId;
 
 use super::{Archive, ArchiveError};
@@ -56,7 +57,7 @@ impl Node {
     }
 
     fn check_room_for_context(&self) -> Result<(), ArchiveError> {
-        self.parts.check_room().map_err(|full| ArchiveError::Spool(io::Error::other(full)))
+        self.parts.check_room().map_err(|full| ArchiveError::Spool(full.into()))
     }
 
     /// Gives the blob's id with the archive.
@@ -72,7 +73,7 @@ impl Node {
         let (archive, bytes) = blocking(move || {
             let staged = store.stage().map_err(share)?;
             let copied = staged.file().write_all(MAGIC);
-            let mut tar = Copying { from: tar, to: staged.file(), copied };
+            let mut tar = Copying { from: tar, to: scratch.reserve.guard(staged.file()), copied };
             let archive = Archive::read(&mut tar, &scratch)?;
             tar.copied.map_err(ArchiveError::Spool)?;
             Ok((archive, store.commit(&staged, &id).map_err(share)?.size()))
@@ -87,7 +88,8 @@ impl Node {
     async fn fetch_context(&self, blob: &BlobId) -> Result<Archive, ArchiveError> {
         self.check_room_for_context()?;
         let scratch = self.parts.config.scratch.clone();
-        let mut copy = tempfile::NamedTempFile::new_in(&scratch).map_err(ArchiveError::Spool)?;
+        let mut copy =
+            tempfile::NamedTempFile::new_in(&scratch.dir).map_err(ArchiveError::Spool)?;
         self.parts.config.disks.copy_out(blob, copy.path()).await.map_err(share)?;
         copy.seek(SeekFrom::Start(MAGIC.len() as u64)).map_err(ArchiveError::Spool)?;
         blocking(move || Archive::read(copy, &scratch)).await
@@ -107,7 +109,7 @@ async fn blocking<T: Send + 'static>(
 /// Writes what is read through it. A failure to write is kept apart, as it is not the tar's fault.
 struct Copying<'a, R> {
     from: R,
-    to: &'a File,
+    to: Guarded<&'a File>,
     copied: io::Result<()>,
 }
 

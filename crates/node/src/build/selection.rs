@@ -6,6 +6,7 @@ use std::io::{self, BufWriter, Seek, Write};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
+use aenv_store::Scratch;
 use aenv_types::build::glob;
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
@@ -139,7 +140,11 @@ impl Selection {
     }
 
     /// Nameless files in `scratch`. With `unpacks`, each tar among the sources gives its contents.
-    pub(super) fn bundles(&self, unpacks: bool, scratch: &Path) -> Result<Vec<File>, ArchiveError> {
+    pub(super) fn bundles(
+        &self,
+        unpacks: bool,
+        scratch: &Scratch,
+    ) -> Result<Vec<File>, ArchiveError> {
         let spool = |selection: &Self, is_tree, keeps_owners| {
             selection.spool(is_tree, keeps_owners, scratch).map_err(ArchiveError::Spool)
         };
@@ -156,9 +161,9 @@ impl Selection {
         self.roots.iter().map(bundle).collect()
     }
 
-    fn spool(&self, is_tree: bool, keeps_owners: bool, scratch: &Path) -> io::Result<File> {
-        let mut file = tempfile::tempfile_in(scratch)?;
-        let mut tar = Builder::new(BufWriter::with_capacity(1 << 18, &file));
+    fn spool(&self, is_tree: bool, keeps_owners: bool, scratch: &Scratch) -> io::Result<File> {
+        let mut spool = scratch.file()?;
+        let mut tar = Builder::new(BufWriter::with_capacity(1 << 18, &mut spool));
         if is_tree {
             tar.append_data(&mut header(EntryType::Directory, 0, 0), ".", io::empty())?;
         }
@@ -186,7 +191,7 @@ impl Selection {
             }
         }
         tar.into_inner()?.flush()?;
-        file.rewind().map(|()| file)
+        spool.file.rewind().map(|()| spool.file)
     }
 }
 

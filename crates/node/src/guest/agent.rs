@@ -7,7 +7,7 @@ use aenv_types::agent::{
     SETTLE_PATH, SYNC_PATH, SYSTEMD_PATH, USAGE_PATH, Usage,
 };
 use aenv_types::checkpoint::Diff;
-use aenv_types::{Drive, causes, random_bytes};
+use aenv_types::{Defaults, Drive, causes, random_bytes};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
 use hyper::{Method, Request, StatusCode, header};
@@ -62,7 +62,8 @@ impl Guest {
             identity: self.identity.clone(),
             unix_nanos: u64::try_from(now.as_nanos()).unwrap_or(u64::MAX),
             entropy: random_bytes(),
-            defaults: self.defaults.clone(),
+            // The host runs the start command, whose variables may be a build's secrets.
+            defaults: Defaults { startup: None, ..self.defaults.clone() },
             trust: (!roots.is_empty()).then(|| roots.concat()),
             mirrors: if self.uses_mirrors { config.mirrors.clone() } else { Mirrors::default() },
             mounts: self.mounts.clone(),
@@ -110,9 +111,15 @@ impl Guest {
         body: Vec<u8>,
         limit: Duration,
     ) -> Result<Bytes, AgentError> {
+        // A stop waits for every sandbox, so one that does not answer would keep the server down.
+        let holds_up_stop = async {
+            self.parts.stopping.cancelled().await;
+            tokio::time::sleep(ANSWER_LIMIT).await;
+        };
         tokio::select! {
             biased;
             end = self.stopped() => Err(AgentError::Ended(end)),
+            () = holds_up_stop => Err(AgentError::Silent(ANSWER_LIMIT)),
             reply = self.route.ask(method, path, kind, body, limit) => reply,
         }
     }

@@ -22,7 +22,7 @@ impl Guest {
         let egress = if restricted { Egress::closed() } else { Egress::default() };
         let start = Start { egress: &egress, ..Start::anonymous(template) };
         parts.before_restore(template).await?;
-        let mut guest = Self::start_admitted(parts, start, &mut Phases::begin()).await?;
+        let mut guest = Self::start_admitted(parts, start, None, &mut Phases::begin()).await?;
         // A template's own services could take a stand-in for the real thing.
         guest.identity = (template.defaults.startup.is_none())
             .then(|| Identity { sandbox: SandboxId::random(), template: TemplateId::random() });
@@ -60,6 +60,7 @@ impl Guest {
         self.parent = Some(start.snapshot.id.clone());
         self.route.activity.reopen();
         self.init(false, super::agent::START_LIMIT).await?;
+        self.volumes.iter().for_each(aenv_volumes::Server::trust_cache);
         phases.ended("agent");
         Ok(())
     }

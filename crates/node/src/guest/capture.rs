@@ -6,10 +6,10 @@
 use std::time::{Duration, Instant};
 
 use aenv_disks::{DisksError, Export};
-use aenv_types::{BlobId, Manifest, Memory, SnapshotId, causes};
+use aenv_types::{BlobId, Manifest, Memory, SnapshotId, causes, now};
 use aenv_vmm::{CallError, Pages, SaveError, Saved};
 
-use super::{AgentError, Guest};
+use super::{AgentError, End, Guest};
 use crate::memory::private_bytes;
 use crate::metrics::Phases;
 
@@ -20,6 +20,8 @@ const MOST_DRIFT: Duration = Duration::from_millis(250);
 pub enum CaptureError {
     #[error("cannot have the guest write out its disk")]
     Flush(#[source] AgentError),
+    #[error("{0}")]
+    Ended(End),
     #[error("cannot stop the vCPUs")]
     Stop(#[source] CallError),
     #[error("cannot save the machine")]
@@ -42,6 +44,23 @@ impl Guest {
     }
 
     pub async fn capture_timed(
+        &mut self,
+        with_memory: bool,
+        phases: &mut Phases,
+    ) -> Result<Manifest, CaptureError> {
+        // Stopping a guest waits for its writes, which may be waiting for room.
+        let starved = self.starved();
+        let end = tokio::select! {
+            biased;
+            end = starved => end,
+            captured = self.save(with_memory, phases) => return captured,
+        };
+        self.vm.process().kill();
+        self.files.abandon().await;
+        Err(CaptureError::Ended(end))
+    }
+
+    async fn save(
         &mut self,
         with_memory: bool,
         phases: &mut Phases,
@@ -78,6 +97,7 @@ impl Guest {
     }
 
     async fn save_memory(&mut self, phases: &mut Phases) -> Result<Memory, CaptureError> {
+        let volumes_as_of = self.volumes.is_some().then(now);
         // Each changed page is private to the VMM, so this covers all that are not swapped out.
         let loan = self.parts.config.capacity.lend(private_bytes(self.process().pid()));
         let Saved { devices: state, pages } = self.vm.save(loan.is_some()).await?;
@@ -104,6 +124,7 @@ impl Guest {
             platform: self.platform.clone(),
             system: self.system.clone(),
             had_volumes: self.volumes.is_some(),
+            volumes_as_of,
         })
     }
 

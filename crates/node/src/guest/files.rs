@@ -62,9 +62,20 @@ impl Files {
         }
     }
 
+    /// The disks that the guest can write to.
+    pub fn written(&self) -> impl Iterator<Item = &Export> {
+        [&self.disk].into_iter().chain(&self.drives)
+    }
+
+    /// Fails the writes that wait for room. The VMM must have been killed, so that no guest sees that.
+    pub async fn abandon(&self) {
+        // A daemon that does not answer has died, and its writes have failed already.
+        let _ = try_join_all(self.written().map(Export::abandon)).await;
+    }
+
     /// Has the host's cache of what the guest has written dropped, in the background.
     pub async fn page_out(&self) -> Result<(), DisksError> {
-        let written = [&self.disk, &self.recorder].into_iter().chain(&self.drives);
+        let written = self.written().chain([&self.recorder]);
         try_join_all(written.map(Export::page_out)).await.map(drop)
     }
 

@@ -130,7 +130,7 @@ impl Guest {
         let serve_volumes = || {
             let listener = link.listen(VOLUME_PORT).map_err(VolumeError::Serve)?;
             let ids: Vec<_> = mounts.iter().map(|mount| mount.volume.clone()).collect();
-            config.volumes.serve(listener, &sandbox.id, &ids)
+            config.volumes.for_team(&sandbox.team).serve(listener, &sandbox.id, &ids, None)
         };
         let volumes = note.serves_volumes.then(serve_volumes).transpose().map_err(fault)?;
         if stopped {

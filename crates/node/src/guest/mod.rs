@@ -10,10 +10,12 @@ mod launch;
 mod restore;
 mod route;
 mod startup;
+mod starvation;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_disks::Export;
 use aenv_net::Link;
 use aenv_types::agent::Identity;
 pub use aenv_types::end::End;
@@ -32,8 +34,12 @@ pub(crate) use self::launch::{Spare, SpareKind};
 pub use self::restore::RestoreError;
 pub(crate) use self::restore::Start;
 pub use self::route::{RequestBody, Route, RouteError};
+pub(crate) use self::starvation::Starvation;
 use crate::Hold;
 use crate::parts::Parts;
+
+/// A VMM that takes longer may be stuck in a write that waits for room.
+const USUAL_TIME_TO_DIE: Duration = Duration::from_millis(200);
 
 #[derive(Debug)]
 pub(crate) struct Guest {
@@ -103,8 +109,15 @@ impl Guest {
         tokio::select! {
             biased;
             end = self.files.lost() => end,
+            end = self.starved() => end,
+            end = starvation::of_volumes(self.volumes.as_ref()) => end,
             ending = self.vm.process().ended() => end_of(ending),
         }
+    }
+
+    /// Resolves if it is to be ended because the host's disk has no room for its writes.
+    fn starved(&self) -> impl Future<Output = End> + use<> {
+        self.parts.starvation.of(self.files.written().map(Export::lease).cloned().collect())
     }
 
     /// Kills the VMM, and gives everything back in the background once it has gone.
@@ -114,7 +127,10 @@ impl Guest {
         let Self { parts, vm, files, link, unrecorded, hold, .. } = self;
         parts.ending.send_modify(|count| *count += 1);
         parts.tasks.clone().spawn(async move {
-            vm.process().ended().await;
+            if tokio::time::timeout(USUAL_TIME_TO_DIE, vm.process().ended()).await.is_err() {
+                files.abandon().await;
+                vm.process().ended().await;
+            }
             drop((vm, link));
             files.release().await;
             drop(hold);

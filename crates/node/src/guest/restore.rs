@@ -1,5 +1,6 @@
 //! The one way in which a guest starts: from a snapshot's memory, or by booting its disk.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,15 +9,18 @@ use aenv_net::Link;
 use aenv_types::agent::Identity;
 use aenv_types::network::{Egress, VOLUME_PORT};
 use aenv_types::sandbox::Mount;
-use aenv_types::{Defaults, Machine, Manifest, Memory, Platform, System, Team};
+use aenv_types::{Defaults, Machine, Manifest, Memory, Platform, System, Team, causes};
 use aenv_volumes::{Server, VolumeError};
-use tokio::sync::watch;
+use tokio::sync::{SemaphorePermit, watch};
 
 use super::launch::{self, Launch};
 use super::{AgentError, End, Files, Guest, Route};
 use crate::CapacityError;
 use crate::metrics::Phases;
 use crate::parts::Parts;
+
+/// A guest can delay its first answer, so it keeps other starts waiting for only this long.
+const TURN_TO_GREET: Duration = Duration::from_secs(2);
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
@@ -138,14 +142,15 @@ impl Guest {
         }
         .inspect_err(|_| parts.metrics.count("refused"))?;
         parts.before_restore(start.snapshot).await?;
-        let _turn = config.capacity.turn_to_start(start.team).await;
+        let turn = config.capacity.turn_to_start(start.team).await;
         phases.ended("admit");
-        Self::start_admitted(parts, start, phases).await
+        Self::start_admitted(parts, start, Some(turn), phases).await
     }
 
     pub(super) async fn start_admitted(
         parts: &Arc<Parts>,
         start: Start<'_>,
+        turn: Option<SemaphorePermit<'_>>,
         phases: &mut Phases,
     ) -> Result<Self, RestoreError> {
         let files = async { Ok::<_, RestoreError>(Files::attach(parts, &start).await?) };
@@ -198,15 +203,24 @@ impl Guest {
             behind: Duration::ZERO,
             is_stopped: false,
         };
-        let mut greeted = guest.greet().await;
-        // A sandbox whose owner put a file in a volume's place must still resume.
-        if let (true, Err(AgentError::MountPoint(why))) = (start.resumes, &greeted) {
-            tracing::warn!("{why}");
-            greeted = Ok(());
-        }
-        if greeted.is_ok() && start.memory.is_none() {
-            greeted = guest.launch_services().await;
-        }
+        let greeted = async {
+            match guest.greet().await {
+                // A sandbox whose owner put a file in a volume's place must still resume.
+                Err(AgentError::MountPoint(why)) if start.resumes => tracing::warn!("{why}"),
+                greeted => greeted?,
+            }
+            guest.volumes.iter().for_each(Server::trust_cache);
+            if start.memory.is_none() { guest.launch_services().await } else { Ok(()) }
+        };
+        let give_up_turn = async move {
+            tokio::time::sleep(TURN_TO_GREET).await;
+            drop(turn);
+            std::future::pending::<Infallible>().await
+        };
+        let greeted = tokio::select! {
+            greeted = greeted => greeted,
+            never = give_up_turn => match never {},
+        };
         if let Err(error) = greeted {
             guest.end(End::PlatformFault(error.to_string()));
             return Err(error.into());
@@ -223,28 +237,29 @@ impl Guest {
         Ok(warmed?)
     }
 
-    /// Puts a policy in force, for open connections too.
+    /// Puts a policy in force, for open connections too. The guest has no say in that: it is told
+    /// afterwards which authority to trust and whether to use the mirrors.
     pub async fn set_egress(&mut self, egress: &Egress) -> Result<(), RestoreError> {
-        if !egress.headers.is_empty() && !self.trusts_egress {
-            self.trusts_egress = true;
-            self.refresh().await.inspect_err(|_| self.trusts_egress = false)?;
+        self.link.set_egress(egress).await.map_err(|error| RestoreError::Network(error.into()))?;
+        let trusts_egress = self.trusts_egress || !egress.headers.is_empty();
+        if let Err(error) = self.tell(trusts_egress, !egress.hides_mirrors).await {
+            tracing::warn!("cannot tell a guest of its new network policy: {}", causes(&error));
         }
-        self.use_mirrors(!egress.hides_mirrors).await?;
-        self.link.set_egress(egress).await.map_err(|error| RestoreError::Network(error.into()))
+        Ok(())
     }
 
     /// Takes their settings off its disk, which may become an image that is used anywhere.
     pub async fn forget_mirrors(&mut self) -> Result<(), AgentError> {
-        self.use_mirrors(false).await
+        self.tell(self.trusts_egress, false).await
     }
 
-    async fn use_mirrors(&mut self, wanted: bool) -> Result<(), AgentError> {
+    async fn tell(&mut self, trusts_egress: bool, uses_mirrors: bool) -> Result<(), AgentError> {
         let config = &self.parts.config;
-        let has_any = !config.mirrors.is_empty() || config.mirror_roots.is_some();
-        if std::mem::replace(&mut self.uses_mirrors, wanted) != wanted && has_any {
-            self.refresh().await.inspect_err(|_| self.uses_mirrors = !wanted)?;
-        }
-        Ok(())
+        let has_mirrors = !config.mirrors.is_empty() || config.mirror_roots.is_some();
+        let is_news = trusts_egress != self.trusts_egress
+            || (has_mirrors && uses_mirrors != self.uses_mirrors);
+        (self.trusts_egress, self.uses_mirrors) = (trusts_egress, uses_mirrors);
+        if is_news { self.refresh().await } else { Ok(()) }
     }
 }
 
@@ -258,5 +273,8 @@ pub(super) fn serve_volumes(
     let Some(identity) = start.identity.as_ref().filter(|_| needed) else { return Ok(None) };
     let listener = link.listen(VOLUME_PORT).map_err(VolumeError::Serve)?;
     let ids: Vec<_> = start.mounts.iter().map(|mount| mount.volume.clone()).collect();
-    parts.config.volumes.serve(listener, &identity.sandbox, &ids).map(Some)
+    let volumes = &parts.config.volumes;
+    let volumes = start.team.map_or_else(|| volumes.clone(), |team| volumes.for_team(team));
+    let cached_as_of = start.memory.and_then(|memory| memory.volumes_as_of);
+    volumes.serve(listener, &identity.sandbox, &ids, cached_as_of).map(Some)
 }

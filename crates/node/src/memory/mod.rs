@@ -28,18 +28,27 @@ const QUIET_WHEN_TIGHT: Duration = Duration::from_secs(2);
 const SLEEPS_SOON: Duration = Duration::from_secs(90);
 /// A sandbox that has just been woken gets this long to be used, or two would only take turns.
 const GRACE: Duration = Duration::from_secs(1);
+/// How long a sandbox may go on with its own commands before another is put to sleep in its place.
+const WAIT_FOR_TASK: Duration = Duration::from_secs(1);
+const PASS_OVER_FOR: Duration = Duration::from_secs(10);
 
 struct Controller {
     node: Node,
     /// By the VMM's process id.
     guests: HashMap<u32, Watched>,
     looked_at: Instant,
+    /// Since when each guest that would not go to sleep has been left alone.
+    passed_over: HashMap<u32, Instant>,
 }
 
 impl Node {
     pub(crate) fn watch_memory(&self) {
-        let mut controller =
-            Controller { node: self.clone(), guests: HashMap::new(), looked_at: Instant::now() };
+        let mut controller = Controller {
+            node: self.clone(),
+            guests: HashMap::new(),
+            looked_at: Instant::now(),
+            passed_over: HashMap::new(),
+        };
         self.parts.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(async move {
             loop {
                 controller.step().await;
@@ -125,13 +134,15 @@ impl Controller {
     }
 
     /// Puts the idlest to sleep until new sandboxes would be taken again.
-    async fn make_room(&self) {
+    async fn make_room(&mut self) {
         let capacity = &self.node.parts.config.capacity;
         let free = capacity.free();
         // A request that is open breaks when its sandbox sleeps. That is better only than a kill.
         let desperate = proc::available_bytes()
             .is_some_and(|left| left < capacity.floor(Pressure::Critical) / 2);
+        self.passed_over.retain(|_, since| since.elapsed() < PASS_OVER_FOR);
         let mut candidates: Vec<_> = (self.node.all_live().into_iter())
+            .filter(|live| !self.passed_over.contains_key(&live.pid))
             .map(|live| (live.route.activity.read(), live))
             .filter(|(used, _)| desperate || used.open == 0 && used.last.elapsed() > GRACE)
             .collect();
@@ -145,14 +156,14 @@ impl Controller {
             if needed > 0 {
                 needed = needed.saturating_sub(private_bytes(live.pid));
                 self.node.parts.metrics.count("pressure_sleep");
-                sleeping.push(self.node.put_to_sleep(
-                    &live.sandbox.id,
-                    used,
-                    "the host is short of memory",
-                ));
+                let (node, why) = (&self.node, "the host is short of memory");
+                sleeping.push(async move {
+                    let slept = node.put_to_sleep_soon(&live.sandbox.id, used, why, WAIT_FOR_TASK);
+                    (!slept.await).then(|| (live.pid, Instant::now()))
+                });
             }
         }
-        join_all(sleeping).await;
+        self.passed_over.extend(join_all(sleeping).await.into_iter().flatten());
         self.node.settled().await;
     }
 }

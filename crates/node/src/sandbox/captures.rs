@@ -12,7 +12,7 @@ use super::task::{Result, Task};
 use crate::metrics::Phases;
 use crate::{CaptureError, End, Hold};
 
-/// A stop that cannot pause a sandbox loses it, so that is tried more than once.
+/// A stop that cannot pause a sandbox leaves it running, so that is tried more than once.
 const TRIES_AT_STOP: u32 = 3;
 /// A VMM hangs up a moment before it has gone, and how it ended says more than the call that failed.
 const WAIT_FOR_CAUSE: Duration = Duration::from_secs(1);
@@ -47,6 +47,7 @@ impl Task {
     }
 
     pub(super) async fn pause_as(&mut self, keep: Keep, pause: Pause) -> Result<Arc<Sandbox>> {
+        self.parts.check_room_to_pause()?;
         // From here traffic waits in the queue, to find the sandbox paused or running again.
         self.view.send_replace(None);
         let (since, mut phases) = (Instant::now(), Phases::begin());
@@ -74,29 +75,24 @@ impl Task {
         }
     }
 
-    pub(super) async fn pause_to_stop(&mut self) -> Result<()> {
-        let paused = self.pause_or_lose().await;
+    /// Returns false if the sandbox could not be paused and is still running.
+    pub(super) async fn pause_to_stop(&mut self) -> Result<bool> {
+        let mut paused = Ok(());
+        for _ in 0..TRIES_AT_STOP {
+            if self.run.is_some() {
+                let pause = Pause { at: now(), memory: true, by_shutdown: true, asleep: false };
+                paused = self.pause_as(Keep::Everything, pause).await.map(drop);
+            }
+        }
+        if let (Err(error), Some(_)) = (&paused, &self.run) {
+            self.report("it is left running", error);
+            return Ok(false);
+        }
         // Whatever happens, the task must not go on waiting for its deadline.
         if self.sleeper.send_replace(None).is_some() {
             self.stay_paused(true).await?;
         }
-        paused
-    }
-
-    async fn pause_or_lose(&mut self) -> Result<()> {
-        let mut tries = 0;
-        while self.run.is_some() {
-            tries += 1;
-            let pause = Pause { at: now(), memory: true, by_shutdown: true, asleep: false };
-            match self.pause_as(Keep::Everything, pause).await {
-                Err(error) if tries == TRIES_AT_STOP || self.run.is_none() => {
-                    self.lose(End::PlatformFault(causes(&error))).await;
-                    return Err(error);
-                }
-                _ => {}
-            }
-        }
-        Ok(())
+        paused.map(|()| true)
     }
 
     /// Captures the sandbox and lets it go on. A paused one gives the capture that it has, with
@@ -109,6 +105,7 @@ impl Task {
             self.rouse().await?;
         }
         let manifest = if self.run.is_some() {
+            self.parts.check_room()?;
             let (since, mut phases) = (Instant::now(), Phases::begin());
             let captured = self.capture(keep, State::Running, Some(&hold), &mut phases).await;
             self.proceed(since).await;

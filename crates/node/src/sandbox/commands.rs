@@ -8,6 +8,7 @@ use aenv_types::sandbox::{Journal, Outbound, Sandbox, State};
 use aenv_types::{SandboxId, Team};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
+use tokio::sync::oneshot;
 
 use super::starts::Created;
 use super::task::Result;
@@ -91,15 +92,9 @@ impl Node {
 
     /// Has the team's sandboxes go by its secrets and its network policy as they are now.
     pub async fn enforce_outbound(&self, team: &Team) -> Result<()> {
-        // One that is starting has read the old values and is not yet live, so its task is asked too.
-        let may_be_own = |id: &SandboxId| self.live(id).is_none_or(|it| it.sandbox.team == *team);
-        let asked = self.tasks.ids().into_iter().filter(may_be_own).map(|id| {
-            let team = team.clone();
-            self.tasks.call(&id, move |task| {
-                let is_own = task.run.as_ref().is_some_and(|run| run.sandbox.team == team);
-                Box::pin(async move { if is_own { task.enforce_outbound().await } else { Ok(()) } })
-            })
-        });
+        let ids = self.tasks.ids_of(team);
+        let asked =
+            ids.iter().map(|id| self.tasks.call(id, |task| task.enforce_outbound().boxed()));
         join_all(asked).await.into_iter().collect()
     }
 
@@ -135,6 +130,24 @@ impl Node {
             None => self.tasks.call(id, |task| task.wake().boxed()).await?,
         };
         if self.parts.may_serve(&live.sandbox) { Ok(live) } else { Err(CommandError::Lapsed) }
+    }
+
+    /// Puts a sandbox to sleep and returns true, unless it is still busy with earlier commands
+    /// after `patience`. Those may be waiting for a guest that does not answer.
+    pub(crate) async fn put_to_sleep_soon(
+        &self,
+        id: &SandboxId,
+        seen: Use,
+        why: &'static str,
+        patience: Duration,
+    ) -> bool {
+        let (begin, begun) = oneshot::channel();
+        let slept = self.tasks.call(id, move |task| {
+            Box::pin(async move {
+                if begin.send(()).is_ok() { task.sleep(seen, why).await } else { Ok(()) }
+            })
+        });
+        matches!(tokio::time::timeout(patience, begun).await, Ok(Ok(()))) && slept.await.is_ok()
     }
 
     /// The command is queued even if the future is dropped.

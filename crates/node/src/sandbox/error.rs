@@ -3,8 +3,8 @@
 use aenv_catalog::CatalogError;
 use aenv_types::SnapshotId;
 
-use crate::storage::WaitError;
-use crate::{AgentError, CaptureError, RestoreError};
+use crate::storage::{NoRoom, WaitError};
+use crate::{AgentError, CaptureError, InspectError, RestoreError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum CommandError {
@@ -38,6 +38,10 @@ pub enum CommandError {
     CheckpointGone,
     #[error(transparent)]
     Unhealthy(AgentError),
+    #[error(transparent)]
+    NoRoom(#[from] NoRoom),
+    #[error(transparent)]
+    Settle(InspectError),
     #[error(transparent)]
     Restore(#[from] RestoreError),
     #[error(transparent)]

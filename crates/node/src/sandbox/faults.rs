@@ -88,7 +88,8 @@ impl Task {
         Err(torn)
     }
 
-    async fn record_loss(&mut self, why: End) {
+    /// If the catalog cannot be written now, it is tried again until it can.
+    pub(super) async fn record_loss(&mut self, why: End) {
         match self.end_or_roll_back(&why).await {
             Ok(()) | Err(CommandError::NotFound) => {}
             Err(CommandError::Catalog(CatalogError::Fenced { .. })) => {}
@@ -108,6 +109,7 @@ impl Task {
         self.parts.config.catalog.update_sandbox(&sandbox).await?;
         let message = format!("{fault}; it returns to snapshot {}", sandbox.snapshot);
         self.notes.log(LogLevel::Error, &message);
+        self.parts.config.volumes.forget(&self.id);
         self.sleeper.send_replace(Some(Arc::new(sandbox)));
         self.owed = Some(Owed::Return);
         self.retire_run(End::PlatformFault(message)).await;

@@ -1,22 +1,15 @@
 //! What a node of a cluster does when it has been out of touch with the database.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use aenv_catalog::CatalogError;
-use aenv_types::causes;
 use aenv_types::fleet::{Report, Standing};
-use aenv_types::sandbox::{OnFault, Sandbox, State};
-use futures_util::FutureExt;
-use futures_util::future::join_all;
+use aenv_types::sandbox::{OnFault, Sandbox};
 
 use super::CommandError;
 use super::faults::Owed;
-use super::task::{Result, Task};
+use super::task::Task;
 use crate::parts::Parts;
 use crate::{End, Node};
-
-const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 impl Parts {
     fn standing(&self) -> Option<Standing> {
@@ -41,6 +34,24 @@ impl Parts {
             }
         }
     }
+
+    /// Runs `work`, which may wait for the database for as long as that is away. If this node must
+    /// stop serving the sandbox meanwhile, its VMM is killed.
+    pub(super) async fn killing_at_lapse<T>(
+        &self,
+        vmm: Option<(&Sandbox, impl FnOnce())>,
+        work: impl Future<Output = T>,
+    ) -> T {
+        let mut work = std::pin::pin!(work);
+        if let Some((sandbox, kill)) = vmm {
+            tokio::select! {
+                biased;
+                done = &mut work => return done,
+                () = self.lapse_of(sandbox) => kill(),
+            }
+        }
+        work.await
+    }
 }
 
 impl Node {
@@ -63,30 +74,6 @@ impl Node {
             cached: self.cached(),
         }
     }
-
-    /// A change that met an outage was reported as failed, and may have been made all the same.
-    pub(crate) fn make_up_for_outages(&self) {
-        let node = self.clone();
-        tokio::spawn(self.stopping.clone().run_until_cancelled_owned(async move {
-            while node.parts.config.standing.is_some() {
-                tokio::time::sleep(LOOK_EVERY).await;
-                if node.parts.config.catalog.was_away()
-                    && let Err(error) = node.agree_with_catalog().await
-                {
-                    tracing::debug!("cannot check the sandboxes' records: {}", causes(&error));
-                }
-            }
-        }));
-    }
-
-    async fn agree_with_catalog(&self) -> Result<()> {
-        let mut ids = self.parts.config.catalog.unpaused_sandboxes().await?;
-        ids.extend(self.tasks.ids());
-        ids.sort();
-        ids.dedup();
-        let agree = ids.iter().map(|id| self.tasks.call(id, |task| task.agree().boxed()));
-        join_all(agree).await.into_iter().collect()
-    }
 }
 
 impl Task {
@@ -96,35 +83,5 @@ impl Task {
         tracing::warn!(sandbox = %self.id, "{why}");
         self.owed = Some(Owed::Loss(why.clone()));
         self.end_run(why);
-    }
-
-    async fn agree(&mut self) -> Result<()> {
-        let catalog = &self.parts.config.catalog;
-        let recorded = match catalog.own_sandbox(&self.id).await {
-            Err(CatalogError::Fenced(_)) => None,
-            recorded => recorded?,
-        };
-        match (&mut self.run, recorded) {
-            (_, None) => {
-                self.sleeper.send_replace(None);
-                self.end_run(End::PlatformFault("its record has gone".into()));
-            }
-            (Some(run), Some(recorded)) if recorded != *run.sandbox => {
-                let sandbox =
-                    Sandbox { snapshot: recorded.snapshot, ..Sandbox::clone(&run.sandbox) };
-                catalog.update_sandbox(&sandbox).await?;
-                self.parts.keeper.sync(sandbox.snapshot.clone());
-                run.sandbox = Arc::new(sandbox);
-                self.publish();
-            }
-            (None, Some(Sandbox { state: State::Starting | State::Running, .. }))
-                if self.owed.is_none() =>
-            {
-                self.write_off(End::PlatformFault("the database failed during its start".into()))
-                    .await;
-            }
-            _ => {}
-        }
-        Ok(())
     }
 }

@@ -1,10 +1,10 @@
 //! The table of a node's tasks, and the queue of each.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use aenv_types::SandboxId;
 use aenv_types::sandbox::Sandbox;
+use aenv_types::{SandboxId, Team};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -12,6 +12,7 @@ use tracing::Instrument;
 
 use super::task::{Result, Task};
 use super::{CommandError, Live};
+use crate::Stopped;
 use crate::parts::Parts;
 
 pub(super) type Command = Box<dyn for<'a> FnOnce(&'a mut Task) -> BoxFuture<'a, ()> + Send>;
@@ -21,6 +22,7 @@ struct Handle {
     queue: mpsc::UnboundedSender<Command>,
     live: watch::Receiver<Option<Live>>,
     asleep: watch::Receiver<Option<Arc<Sandbox>>>,
+    team: Arc<OnceLock<Team>>,
 }
 
 #[derive(Debug, Default)]
@@ -63,8 +65,11 @@ impl Tasks {
         self.table().handles.values().filter_map(either).collect()
     }
 
-    pub fn ids(&self) -> Vec<SandboxId> {
-        self.table().handles.keys().cloned().collect()
+    /// The team's sandboxes that have a guest or may be starting one.
+    pub fn ids_of(&self, team: &Team) -> Vec<SandboxId> {
+        let table = self.table();
+        let own = table.handles.iter().filter(|(_, handle)| handle.team.get() == Some(team));
+        own.map(|(id, _)| id.clone()).collect()
     }
 
     /// Queues `work` at once, and gives a future of its result.
@@ -86,9 +91,11 @@ impl Tasks {
         async { reply.ok_or(CommandError::Stopping)?.await.unwrap_or(Err(CommandError::Crashed)) }
     }
 
-    /// Refuses all later commands, pauses every sandbox, and returns how many were lost instead.
-    pub async fn stop(&self) -> usize {
-        self.close(|task| task.pause_to_stop().boxed()).await
+    /// Refuses all later commands, and pauses every sandbox that it can.
+    pub async fn stop(&self) -> Stopped {
+        let paused = self.close(|task| task.pause_to_stop().boxed()).await;
+        let count = |outcome| paused.iter().filter(|it| **it == outcome).count();
+        Stopped { lost: count(None), left_running: count(Some(false)) }
     }
 
     /// Refuses all later commands, and waits for the earlier ones. Guests run on.
@@ -96,15 +103,18 @@ impl Tasks {
         self.close(|task| task.save_notes().map(Ok).boxed()).await;
     }
 
-    /// Returns for how many tasks `last` failed.
-    async fn close(&self, last: for<'a> fn(&'a mut Task) -> BoxFuture<'a, Result<()>>) -> usize {
+    /// Returns what `last` gave for each task, or `None` where it failed.
+    async fn close<T: Send + 'static>(
+        &self,
+        last: for<'a> fn(&'a mut Task) -> BoxFuture<'a, Result<T>>,
+    ) -> Vec<Option<T>> {
         let replies: Vec<_> = {
             let mut table = self.table();
             table.stopping = true;
             table.handles.values().map(|handle| send(handle, last)).collect()
         };
         let replies = futures_util::future::join_all(replies).await;
-        replies.iter().filter(|reply| !matches!(reply, Ok(Ok(())))).count()
+        replies.into_iter().map(|reply| reply.ok()?.ok()).collect()
     }
 
     pub(super) fn is_stopping(&self) -> bool {
@@ -130,10 +140,19 @@ impl Tasks {
         let (view, live) = watch::channel(None);
         let (sleeper, asleep) = watch::channel(None);
         let parts = Arc::clone(&self.parts);
-        let (id, notes) = (id.clone(), Arc::default());
-        let task = Task { id, parts, run: None, owed: None, view, sleeper, notes };
+        let (id, notes, team) = (id.clone(), Arc::default(), Arc::default());
+        let task = Task {
+            id,
+            parts,
+            run: None,
+            owed: None,
+            view,
+            sleeper,
+            notes,
+            team: Arc::clone(&team),
+        };
         self.parts.tasks.spawn(task.work(commands, self.clone()));
-        Handle { queue, live, asleep }
+        Handle { queue, live, asleep, team }
     }
 }
 

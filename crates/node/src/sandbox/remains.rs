@@ -13,6 +13,7 @@ use super::Keep;
 use super::task::{Result, Task};
 use crate::End;
 use crate::metrics::Phases;
+use crate::storage::WaitError;
 
 impl Task {
     /// All that the catalog does not have, with what the present run has shown.
@@ -67,6 +68,7 @@ impl Task {
         };
         let manifest = match self.run {
             Some(_) => {
+                self.parts.check_room()?;
                 self.capture(Keep::Everything, State::Running, None, &mut Phases::begin()).await?
             }
             None => self.manifest(&sandbox.snapshot).await?,
@@ -95,7 +97,7 @@ impl Task {
 
     /// The size of the blobs that its template does not have.
     async fn own_bytes(&self, sandbox: &Sandbox, manifest: &Manifest) -> Result<u64> {
-        let crate::Config { catalog, store, system, .. } = &self.parts.config;
+        let crate::Config { catalog, system, .. } = &self.parts.config;
         let filter = BuildFilter {
             template: Some(sandbox.template.as_str()),
             uncounted: true,
@@ -105,13 +107,7 @@ impl Task {
         let mut common = HashSet::from([&system.modules]);
         common.extend(builds.iter().flat_map(|build| build.snapshot.manifest.blobs()));
         let own = Vec::from_iter(manifest.blobs().filter(|blob| !common.contains(blob)).cloned());
-        let uploaded = catalog.upload_sizes(&own).await?;
-        let size = |blob| {
-            let stored =
-                || uploaded.iter().find(|(id, _)| id == blob).map_or(0, |(_, bytes)| *bytes);
-            store.size(blob).unwrap_or_else(|_| stored())
-        };
-        Ok(own.iter().map(size).sum())
+        Ok(self.parts.size_of(own).await.map_err(WaitError::from)?)
     }
 
     /// Makes room for the last state that was just recorded.

@@ -102,10 +102,8 @@ impl Task {
         let started = self
             .begin_run(sandbox, &new.manifest, How::New(new.origin), Some(length), phases)
             .await;
-        if started.is_err()
-            && let Err(error) = self.remove(End::Killed).await
-        {
-            tracing::error!(sandbox = %self.id, "cannot forget it: {}", causes(&error));
+        if started.is_err() {
+            Box::pin(self.record_loss(End::Killed)).await;
         }
         started.map(Created::New)
     }
@@ -218,8 +216,11 @@ impl Task {
         let (how, phases) = (if reboot { How::Reboot } else { How::Resume }, Phases::begin());
         let reserved = self.parts.config.catalog.reserve(&sandbox).await?;
         let resumed = async {
-            let manifest = Arc::new(self.whole_manifest(&mut sandbox).await?);
-            self.begin_run(sandbox, &manifest, how, length, phases).await
+            let mut manifest = self.whole_manifest(&mut sandbox).await?;
+            if reboot && manifest.memory.is_some() {
+                manifest = Box::pin(self.disk_to_boot(&sandbox.team, manifest)).await?;
+            }
+            self.begin_run(sandbox, &Arc::new(manifest), how, length, phases).await
         };
         let resumed = resumed.await.inspect_err(|error| self.report("cannot resume", error));
         if reserved && resumed.is_err() {
@@ -227,6 +228,21 @@ impl Task {
             let _ = self.parts.config.catalog.unreserve(&self.id).await;
         }
         resumed
+    }
+
+    /// The disk of a capture with memory, together with the files that were only in that memory.
+    async fn disk_to_boot(&self, team: &Team, capture: Manifest) -> Result<Manifest> {
+        match self.parts.settled_disk(team, &capture.id).await {
+            // The capture holds its settled disk, and the sandbox holds the capture.
+            Ok((settled, _hold)) => Ok(settled),
+            // A boot is then the only way to reach any of its files.
+            Err(error) if error.is_memorys_fault() => {
+                let what = "it boots without the writes that its guest had not flushed";
+                self.report(what, &CommandError::Settle(error));
+                Ok(capture)
+            }
+            Err(error) => Err(CommandError::Settle(error)),
+        }
     }
 
     pub(super) async fn manifest(&self, id: &SnapshotId) -> Result<Manifest> {
@@ -248,6 +264,8 @@ impl Task {
         mut phases: Phases,
     ) -> Result<Arc<Sandbox>> {
         let catalog = &self.parts.config.catalog;
+        // From here on, a change of the team's secrets or policy must reach this task too.
+        self.team.get_or_init(|| sandbox.team.clone());
         let (egress, _) =
             placeholders::fill(catalog, &sandbox.team, &sandbox.settings.outbound.egress).await?;
         phases.ended("record");
@@ -298,7 +316,8 @@ impl Task {
             noted.map_err(RestoreError::Vmm)?;
             Ok::<_, CommandError>(catalog.update_sandbox(&sandbox).await?)
         };
-        if let Err(error) = recorded.await {
+        let vmm = Some((&sandbox, guest.process().killer()));
+        if let Err(error) = self.parts.killing_at_lapse(vmm, recorded).await {
             guest.end(End::PlatformFault(error.to_string()));
             return Err(error);
         }
@@ -316,6 +335,7 @@ impl Task {
 
     /// For a sandbox that is recorded as running.
     pub(super) fn run_with(&mut self, sandbox: Sandbox, guest: Guest) -> Arc<Sandbox> {
+        self.team.get_or_init(|| sandbox.team.clone());
         let (due, sandbox) = (sandbox.end_at, Arc::new(sandbox));
         let first_bytes = private_bytes(guest.process().pid());
         let (recorded, sampled_until) = (Arc::clone(&sandbox), Arc::default());

@@ -1,12 +1,12 @@
 //! The loop of a sandbox's task.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use aenv_types::sandbox::{Journal, LogLevel, OnTimeout, Sandbox};
-use aenv_types::{SandboxId, Time, causes, now};
+use aenv_types::{SandboxId, Team, Time, causes, now};
 use futures_util::FutureExt;
 use tokio::sync::{mpsc, watch};
 
@@ -33,6 +33,8 @@ pub(super) struct Task {
     /// Its record, while it is asleep.
     pub sleeper: watch::Sender<Option<Arc<Sandbox>>>,
     pub notes: Arc<Notes>,
+    /// Is set before it starts a guest.
+    pub team: Arc<OnceLock<Team>>,
 }
 
 #[derive(Debug)]
@@ -48,10 +50,18 @@ pub(super) struct Run {
 
 impl Task {
     pub async fn work(mut self, mut commands: mpsc::UnboundedReceiver<Command>, tasks: Tasks) {
+        let parts = Arc::clone(&self.parts);
         while let Some(command) = self.next(&mut commands, &tasks).await {
             self.record_owed_loss().await;
+            let vmm = self
+                .run
+                .as_ref()
+                .map(|run| (Arc::clone(&run.sandbox), run.guest.process().killer()));
+            let (sandbox, kill) = vmm.unzip();
             // A bug met by one command must not strand the guest, or the commands behind it.
-            if AssertUnwindSafe(command(&mut self)).catch_unwind().await.is_err() {
+            let work = AssertUnwindSafe(command(&mut self)).catch_unwind();
+            let vmm = sandbox.as_deref().zip(kill);
+            if parts.killing_at_lapse(vmm, work).await.is_err() {
                 self.lose(End::PlatformFault("its task panicked".into())).await;
             }
         }
@@ -70,8 +80,8 @@ impl Task {
             let left = (run.due - now()).to_std().unwrap_or_default();
             return tokio::select! {
                 biased;
-                end = run.guest.stopped() => Some(Box::new(|task| task.lose(end).boxed())),
                 () = self.parts.lapse_of(&run.sandbox) => Some(Box::new(|task| task.lapse().boxed())),
+                end = run.guest.stopped() => Some(Box::new(|task| task.lose(end).boxed())),
                 () = tokio::time::sleep(left) => Some(Box::new(|task| task.time_out().boxed())),
                 command = commands.recv() => command,
             };

@@ -6,7 +6,7 @@ use std::time::Duration;
 use aenv_disks::Listed;
 use aenv_types::peers::PeerCall;
 use aenv_types::storage::{Collected, Tally};
-use aenv_types::{causes, now, random_hex};
+use aenv_types::{BlobId, causes, now, random_hex};
 
 use super::depot::{Depot, Result};
 use super::fleet::LONG;
@@ -37,6 +37,7 @@ impl Node {
             }
             self.delete(catalog.forget_contexts(now() - KEPT_FOR).await?);
             depot.removals.add(catalog.abandoned_uploads().await?);
+            catalog.forget_old_receipts().await?;
         }
         catalog.forget_lapsed_turns().await?;
         self.expire().await.map(drop)
@@ -55,9 +56,13 @@ impl Node {
         Ok(expired)
     }
 
-    /// Returns once everything that nothing needs has gone, on every live node and in the shared store.
-    pub async fn collect(&self) -> Result<Collected> {
+    /// Returns once everything that nothing needs has gone, on every live node and in the shared
+    /// store. What a newer catalog may need goes only with `unknown`.
+    pub async fn collect(&self, unknown: bool) -> Result<Collected> {
         let (depot, expired) = (&self.parts.keeper.depot, self.expire().await?);
+        if unknown {
+            self.delete(depot.catalog.release_kept().await?);
+        }
         let mut local = Tally::default();
         // What one node lets go of in the first round, another may have the files of.
         for _ in 0..if depot.is_clustered() { 2 } else { 1 } {
@@ -67,8 +72,9 @@ impl Node {
             }
         }
         depot.withdraw_modules().await?;
-        let mut collected = depot.sweep(depot.disks.list().await?).await?;
         depot.remove_everywhere(&depot.catalog.abandoned_uploads().await?).await?;
+        let mut collected = depot.sweep(depot.disks.list().await?, unknown).await?;
+        collected.unknown += depot.catalog.count_kept().await?;
         collected.local += local;
         Ok(Collected { expired, ..collected })
     }
@@ -88,18 +94,25 @@ impl Node {
         }
         depot.delete_released().await?;
         depot.review_cache().await?;
-        Ok(depot.sweep(depot.disks.list_local().await?).await?.local)
+        Ok(depot.sweep(depot.disks.list_local().await?, false).await?.local)
     }
 }
 
 impl Depot {
-    async fn sweep(&self, listed: Vec<Listed>) -> Result<Collected> {
+    async fn sweep(&self, listed: Vec<Listed>, unknown: bool) -> Result<Collected> {
         // Only what is held is uploaded, and no garbage is held again, so there it needs no grace.
         let is_settled =
             |blob: &Listed| blob.stored_bytes.is_some() || (blob.age > GRACE && !blob.open);
         let listed = listed.into_iter().filter(is_settled);
         let listed: HashMap<_, _> = listed.map(|blob| (blob.id.clone(), blob)).collect();
-        let garbage = self.catalog.unheld(listed.keys().cloned()).await?.0;
+        let mut garbage = self.catalog.unheld(listed.keys().cloned()).await?.0;
+        // A shared store outlives the disks that could tell that the catalog has been restored.
+        let recorded: HashMap<_, _> =
+            self.catalog.upload_sizes(&garbage).await?.into_iter().collect();
+        let may_be_newer = |blob: &mut BlobId| {
+            !unknown && listed[blob].stored_bytes.is_some() && !recorded.contains_key(blob)
+        };
+        let unknown = garbage.extract_if(.., may_be_newer).count() as u64;
         let tally = |size: fn(&Listed) -> Option<u64>| {
             let sizes = garbage.iter().filter_map(|blob| size(&listed[blob]));
             sizes.fold(Tally::default(), |sum, bytes| Tally {
@@ -109,7 +122,7 @@ impl Depot {
         };
         let (local, shared) = (tally(|blob| blob.local_bytes), tally(|blob| blob.stored_bytes));
         self.remove_everywhere(&garbage).await?;
-        Ok(Collected { expired: Vec::new(), local, shared })
+        Ok(Collected { expired: Vec::new(), local, shared, unknown })
     }
 
     /// The server itself holds the modules, but needs only its local copy. A node has none.

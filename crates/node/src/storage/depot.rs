@@ -7,7 +7,7 @@ use std::time::Duration;
 use aenv_catalog::{Catalog, CatalogError, Garbage, Level};
 use aenv_disks::{Disks, DisksError, Fault};
 use aenv_store::{PeerError, Store, StoreError};
-use aenv_types::{BlobId, NodeId, SnapshotId};
+use aenv_types::{BlobId, NodeId, SnapshotId, causes};
 
 use super::loading::Loaded;
 use super::merges::Merges;
@@ -122,11 +122,21 @@ impl Depot {
         }
         self.note_recorded(blobs.iter().cloned());
         self.disks.sync(&Vec::from_iter(blobs)).await?;
+        let generation = self.catalog.next_generation(0).await?;
         let garbage = self.catalog.mark_synced(id).await?;
-        self.catalog.sync().await?;
+        self.sync_catalog(generation).await?;
         self.uploads.wake();
         self.merges.consider(snapshot.manifest);
         self.delete(garbage).await
+    }
+
+    /// Syncs the catalog, and leaves a sign in the store that every earlier copy of it is outdated.
+    pub async fn sync_catalog(&self, generation: i64) -> std::result::Result<(), CatalogError> {
+        self.catalog.sync().await?;
+        if let Err(error) = self.locally(move |store| store.set_generation(generation)).await {
+            tracing::warn!("cannot note the catalog's generation: {}", causes(&error));
+        }
+        Ok(())
     }
 
     /// Deletes the local copies, and has the shared store's deleted.

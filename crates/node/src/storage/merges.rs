@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use aenv_catalog::{Garbage, Holder, Tier};
+use aenv_store::Writer;
 use aenv_types::{BlobId, Manifest, Memory, SnapshotId, causes};
 use tokio::sync::Notify;
 
@@ -152,7 +153,7 @@ impl Depot {
         {
             return Ok(merged);
         }
-        self.check_room()?;
+        self.check_room(Writer::NewWork)?;
         let merged = BlobId::random();
         let made = async {
             self.disks.merge(run, &merged, bottom).await?;

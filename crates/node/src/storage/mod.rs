@@ -18,6 +18,7 @@ mod levels;
 mod loading;
 mod merges;
 mod modules;
+mod quotas;
 mod reach;
 mod recent;
 mod recover;
@@ -31,6 +32,8 @@ mod uploads;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use aenv_store::NoRoom;
+use aenv_store::Reserve;
 use futures_util::FutureExt;
 
 pub use self::archive::{Archive, ImportError};
@@ -42,7 +45,6 @@ pub use self::levels::WaitError;
 pub use self::loading::RestoreError;
 pub(crate) use self::modules::agree_on_modules;
 pub(crate) use self::recover::recover;
-pub use self::room::NoRoom;
 pub use self::turns::Turn;
 use crate::Node;
 
@@ -52,8 +54,8 @@ pub struct Config {
     pub dir: PathBuf,
     /// The shared store that the disk daemon has, as users name it.
     pub shared: Option<String>,
-    /// With less than this free in `dir`, new work is refused.
-    pub reserved_bytes: u64,
+    /// What is kept free in `dir`.
+    pub reserve: Reserve,
     /// Starts fetch nothing ahead.
     pub no_prefetch: bool,
     /// For templates of images that have no setting of their own.
@@ -68,8 +70,11 @@ impl Node {
     /// Runs once, when the server begins to serve. What a stop cuts short is found again then.
     pub(crate) fn attend_to_store(&self) {
         let depot = &self.parts.keeper.depot;
-        let mut chores =
-            vec![Arc::clone(depot).merge_forever().boxed(), self.clone().expire_forever().boxed()];
+        let mut chores = vec![
+            Arc::clone(depot).merge_forever().boxed(),
+            self.clone().expire_forever().boxed(),
+            self.clone().measure_teams_forever().boxed(),
+        ];
         if depot.config.shared.is_some() {
             chores.push(Arc::clone(depot).upload_forever().boxed());
             chores.push(Arc::clone(depot).remove_forever().boxed());

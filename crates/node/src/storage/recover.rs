@@ -7,6 +7,7 @@ use crate::parts::{Config, Parts};
 
 pub(crate) async fn recover(parts: &Parts) -> Result<(), OpenError> {
     let Config { catalog, store, system, modules_image, .. } = &parts.config;
+    keep_what_a_newer_catalog_may_need(parts).await?;
     // What these leave behind is found below, with every other blob that nothing holds.
     let _ = catalog.release_all_work().await?;
     // This server's own hold, which the next one releases above.
@@ -33,4 +34,25 @@ pub(crate) async fn recover(parts: &Parts) -> Result<(), OpenError> {
         parts.keeper.sync(snapshot);
     }
     Ok(())
+}
+
+/// Comes before anything is deleted, so that a restore of the catalog can be undone.
+async fn keep_what_a_newer_catalog_may_need(parts: &Parts) -> Result<(), OpenError> {
+    let (depot, catalog) = (&parts.keeper.depot, &parts.config.catalog);
+    let failed = |error: super::Failure| OpenError::Store(error.into());
+    let local = async || depot.locally(|store| store.list()).await.map_err(failed);
+    let generation = depot.locally(|store| store.generation()).await.map_err(failed)?;
+    match generation {
+        Some(number) if number <= catalog.generation().await? => return Ok(()),
+        Some(_) => {
+            tracing::warn!(
+                "the catalog is older than the store, so every blob is kept until `aenv gc --unknown`"
+            );
+            catalog.keep_all_known().await?;
+            catalog.keep(&local().await?).await?;
+        }
+        // A store without a generation cannot say whether this is the catalog that it last had.
+        None => catalog.keep(&catalog.unheld(local().await?).await?.0).await?,
+    }
+    Ok(depot.sync_catalog(catalog.next_generation(generation.unwrap_or(0)).await?).await?)
 }

@@ -87,7 +87,7 @@ impl Depot {
                 peer_bytes: used.peer_bytes,
             },
             free_bytes: used.free_bytes,
-            reserved_bytes: self.config.reserved_bytes,
+            reserved_bytes: self.config.reserve.0,
             nodes: Default::default(),
         })
     }

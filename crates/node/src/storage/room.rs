@@ -1,36 +1,25 @@
-//! Refusing new work before the disk is full, so that what runs can still be written and paused.
+//! Refusing work before the disk is full, so that what runs can still be written and paused.
 
-use aenv_types::MIB;
+use aenv_store::{NoRoom, Writer};
 
 use super::depot::Depot;
 use crate::parts::Parts;
 
-#[derive(Debug, thiserror::Error)]
-#[error("the server's disk is nearly full: {} MiB are free, and it keeps {} MiB in reserve", free / MIB, reserved / MIB)]
-pub struct NoRoom {
-    free: u64,
-    reserved: u64,
-}
-
-impl NoRoom {
-    pub const HINT: &str =
-        "delete sandboxes, snapshots or templates; `aenv df` shows what takes the space";
-}
-
 impl Depot {
     /// It is one system call. If that fails, so will the work, with a better error.
-    pub fn check_room(&self) -> Result<(), NoRoom> {
-        let reserved = self.config.reserved_bytes;
-        match rustix::fs::statvfs(&self.config.dir).map(|space| space.f_bavail * space.f_frsize) {
-            Ok(free) if free < reserved => Err(NoRoom { free, reserved }),
-            _ => Ok(()),
-        }
+    pub fn check_room(&self, writer: Writer) -> Result<(), NoRoom> {
+        let Ok(space) = rustix::fs::statvfs(&self.config.dir) else { return Ok(()) };
+        self.config.reserve.room(&space, writer).map(drop)
     }
 }
 
 impl Parts {
-    /// For work that writes much before it starts a guest.
+    /// Refuses new work if no more than the reserve is free.
     pub(crate) fn check_room(&self) -> Result<(), NoRoom> {
-        self.keeper.depot.check_room()
+        self.keeper.depot.check_room(Writer::NewWork)
+    }
+
+    pub(crate) fn check_room_to_pause(&self) -> Result<(), NoRoom> {
+        self.keeper.depot.check_room(Writer::Pause)
     }
 }

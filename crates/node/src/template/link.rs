@@ -90,9 +90,10 @@ impl Node {
         let make = async {
             let fetched = self.unless_stopping(image.fetch(index, |_| {})).await??;
             let (store, id) = (self.parts.config.store.clone(), new.clone());
+            let reserve = self.parts.config.storage.reserve;
             let copied = tokio::task::spawn_blocking(move || {
                 let staged = store.stage()?;
-                fetched.copy_to(staged.file())?;
+                fetched.copy_to(reserve.guard(staged.file()))?;
                 store.commit(&staged, &id)?;
                 Ok(id)
             });

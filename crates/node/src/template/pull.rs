@@ -82,12 +82,21 @@ pub enum PullError {
 impl PullError {
     pub fn hint(&self) -> Option<String> {
         match self {
+            _ if self.is_full() => Some(NoRoom::HINT.to_owned()),
             Self::Open(error) => error.hint(),
             Self::Fetch(error) => error.hint(),
             Self::Convert(error) => error.hint(),
             Self::OwnSize(_) => Some("pull it without `--disk`".to_owned()),
-            Self::NoRoom(_) => Some(NoRoom::HINT.to_owned()),
             _ => None,
+        }
+    }
+
+    /// Whether the host's disk had no room for it.
+    pub fn is_full(&self) -> bool {
+        match self {
+            Self::NoRoom(_) | Self::Convert(ConvertError::NoRoom(_)) => true,
+            Self::Open(_) | Self::Fetch(_) | Self::Copy(_) => Fault::of(self) == Some(Fault::Full),
+            _ => false,
         }
     }
 

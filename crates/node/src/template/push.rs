@@ -7,9 +7,8 @@ use aenv_types::pull::Credentials;
 use aenv_types::{BlobId, Manifest, Team};
 
 use super::convert::{own_key, shared_key};
-use crate::guest::{Guest, Start};
 use crate::storage::NoRoom;
-use crate::{CaptureError, End, Hold, Node, PrepareError, RestoreError};
+use crate::{Hold, InspectError, Node, PrepareError};
 
 /// A snapshot, and the image to make of it.
 #[derive(Debug)]
@@ -33,9 +32,7 @@ pub enum PushError {
     #[error("the template was not converted from the image that is there now")]
     NotItsImage,
     #[error("cannot restore the snapshot to have its files written out")]
-    Restore(#[from] RestoreError),
-    #[error(transparent)]
-    Capture(#[from] CaptureError),
+    Settle(#[from] InspectError),
     #[error(transparent)]
     Filesystem(#[from] FilesystemError),
     #[error(transparent)]
@@ -81,8 +78,10 @@ impl Node {
         // A mirror may be behind on what the tag means.
         options.registries.mirrors.clear();
         let destination = self.unless_stopping(Destination::open(&reference, &options)).await??;
-        if !referrer && !is_flushed && snapshot.memory.is_some() {
-            snapshot = self.flushed(&snapshot, &hold).await?;
+        let mut _settled = None;
+        if !referrer && !is_flushed {
+            let (disk, hold) = self.settled_disk(&team, &snapshot.id).await?;
+            (snapshot, _settled) = (disk, Some(hold));
         }
         let (disks, disk_bytes) = (&config.disks, snapshot.machine.disk_bytes());
         let sent = async {
@@ -105,22 +104,6 @@ impl Node {
             Ok(destination.send(disks, disk, report).await?)
         };
         self.unless_stopping(sent).await?
-    }
-
-    /// The snapshot's disk, with what was still in its guest's page cache.
-    async fn flushed(&self, snapshot: &Manifest, hold: &Hold) -> Result<Manifest, PushError> {
-        let start = Guest::start(&self.parts, Start::anonymous(snapshot));
-        let mut guest = self.unless_stopping(start).await??;
-        let captured = async {
-            let manifest = guest.capture(false).await?;
-            for blob in &manifest.disk {
-                self.parts.config.catalog.hold_blob(&hold.holder, blob).await?;
-            }
-            Ok(manifest)
-        };
-        let captured = captured.await;
-        guest.end(End::Killed);
-        captured
     }
 
     /// The layers that are `image` and nothing more. Whoever pulls that image gets a referrer's

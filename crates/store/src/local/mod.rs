@@ -3,6 +3,7 @@
 //! Finished blobs are the files `blobs/<id>`. They are written in `staging/` and renamed in, so a
 //! blob is either whole or absent.
 
+mod descriptors;
 mod reader;
 mod staged;
 mod sums;
@@ -162,7 +163,7 @@ impl Local {
         synced.map_err(|error| StoreError::directory(&self.blobs, error))
     }
 
-    fn path(&self, id: &BlobId) -> PathBuf {
+    pub(crate) fn path(&self, id: &BlobId) -> PathBuf {
         self.blobs.join(id.as_str())
     }
 

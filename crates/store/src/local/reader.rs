@@ -1,14 +1,16 @@
 //! Reading a local blob by range.
 
 use std::fs::File;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use aenv_types::BlobId;
 use rustix::fs::{Advice, fadvise};
 
+use super::descriptors::BlobFile;
 use crate::chunk::{self, BlobKey, CHUNK_BYTES, Piece, Space, in_memory};
-use crate::page_cache::{PageCache, skip_access_times};
+use crate::page_cache::PageCache;
 use crate::{StoreError, mode};
 
 /// A guest reads this much at once only in going through a large file.
@@ -16,7 +18,7 @@ const LARGE_READ: usize = 256 << 10;
 
 #[derive(Debug)]
 pub(crate) struct Reader {
-    file: Arc<File>,
+    file: BlobFile,
     size: u64,
     pages: Arc<PageCache>,
     /// Each chunk's checksum, and whether it has been seen to hold. Empty if none are recorded.
@@ -25,18 +27,23 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    pub(crate) fn new(file: File, size: u64, checksums: Vec<u32>, pages: &Arc<PageCache>) -> Self {
-        skip_access_times(&file);
+    pub(crate) fn new(
+        path: PathBuf,
+        file: File,
+        size: u64,
+        checksums: Vec<u32>,
+        pages: &Arc<PageCache>,
+    ) -> Self {
         let checks = checksums.into_iter().map(|checksum| (checksum, false.into())).collect();
-        let (file, pages) = (Arc::new(file), Arc::clone(pages));
+        let (file, pages) = (BlobFile::new(path, file), Arc::clone(pages));
         Self { file, size, pages, checks, read_in_bulk: false.into() }
     }
 
     /// Has the kernel read twice as far ahead. Not for memory: what is read ahead of it and never
     /// asked for would stay in the page cache.
-    fn note_large_read(&self) {
+    fn note_large_read(&self, file: &File) {
         if mode::current().keep_cached && !self.read_in_bulk.swap(true, Ordering::Relaxed) {
-            let _ = fadvise(&self.file, 0, None, Advice::Sequential);
+            let _ = fadvise(file, 0, None, Advice::Sequential);
         }
     }
 
@@ -47,12 +54,13 @@ impl Reader {
         buffer: &mut [u8],
         offset: u64,
     ) -> Result<(), StoreError> {
+        let file = self.file.open().map_err(|error| StoreError::io("open", id, error))?;
         let read = |buffer: &mut [u8], offset| {
-            let read = self.pages.read(&self.file, buffer, offset);
+            let read = self.pages.read(&file, buffer, offset);
             read.map_err(|error| StoreError::io("read", id, error))
         };
         if buffer.len() >= LARGE_READ {
-            self.note_large_read();
+            self.note_large_read(&file);
         }
         let length = buffer.len() as u64;
         read(buffer, offset)?;

@@ -1,5 +1,6 @@
 //! The store as a whole: writing, opening and reading blobs, wherever they are.
 
+mod generation;
 mod inventory;
 mod links;
 mod open_blobs;
@@ -177,7 +178,8 @@ impl Store {
         let metadata = file.metadata().map_err(|error| StoreError::io("open", id, error))?;
         let stamp = if self.0.shared.is_some() { Stamp::default() } else { Stamp::of(&metadata) };
         let size = metadata.len();
-        let reader = Reader::new(file, size, checksums(size)?.unwrap_or_default(), &self.0.pages);
+        let checksums = checksums(size)?.unwrap_or_default();
+        let reader = Reader::new(self.0.local.path(id), file, size, checksums, &self.0.pages);
         Ok(Blob::new(id, size, stamp, Source::Local(reader.into())))
     }
 

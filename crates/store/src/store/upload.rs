@@ -98,10 +98,10 @@ impl Store {
         let stored = Stored::uploaded(id, shared, &tail, &self.0.cache)?;
         let remote = Remote::new(id, Origin::Stored(stored), &self.0.cache);
         self.cache_spare(&remote, &file);
-        self.0.local.remove(id)?;
         if blob.remote().is_none() {
             blob.switch(remote);
         }
+        self.0.local.remove(id)?;
         // A file that was never synced must not come back, torn, and be read in place of the upload.
         self.0.local.sync_names()
     }

@@ -91,8 +91,8 @@ impl Drop for Minio {
 }
 
 #[test]
-#[ignore = "it needs MinIO, on the PATH or as AENV_MINIO"]
-fn a_real_s3_service_stores_serves_lists_and_deletes_blobs() {
+#[ignore = "long: it needs MinIO, on the PATH or as AENV_MINIO"]
+fn minio_as_a_real_s3_service_stores_serves_lists_and_deletes_blobs() {
     let minio = Minio::start();
     let shared = config("s3://bucket/a/b", &minio.endpoint(), &[KEY, SECRET]);
     let rig = Rig::with(TempDir::new().unwrap(), shared.clone(), 4 * MIB);

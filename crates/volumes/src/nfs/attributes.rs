@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use rustix::fs::{AtFlags, CWD, FileType, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
 use rustix::io::Errno;
 
-use super::caller::{Caller, EXECUTE, READ, WRITE};
+use super::caller::{EXECUTE, READ, WRITE};
 use super::handle::Object;
 use super::rpc::Call;
 use super::xdr::{GARBAGE, Reader, Writer};
@@ -83,7 +83,11 @@ impl Change {
         Ok(Self { attributes: Attributes { uid, gid, mode }, size, times })
     }
 
-    pub fn apply(&self, object: &Object, caller: &Caller) -> Result<()> {
+    pub fn apply(&self, object: &Object, Call { exports, caller, .. }: &Call) -> Result<()> {
+        // No attribute comes from the guest's cache, but its own change must not make a file stale.
+        if self.size == Some(0) || exports.restore.check(object).is_ok() {
+            exports.restore.trust(object);
+        }
         let resized = self.size.map(|_| files::open_to_write(object, caller)).transpose()?;
         let _acting = caller.act()?;
         if let Some((file, size)) = resized.zip(self.size) {
@@ -111,7 +115,7 @@ pub fn set(call: &mut Call) -> Result<()> {
     if call.arguments.optional(Reader::u64)?.is_some_and(|guard| guard != changed_at) {
         return Err(OUT_OF_DATE.into());
     }
-    change.apply(&object, &call.caller)?;
+    change.apply(&object, call)?;
     call.reply.changed(&object);
     Ok(())
 }

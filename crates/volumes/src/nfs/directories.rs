@@ -3,6 +3,7 @@
 
 use std::ffi::{CStr, CString};
 use std::mem::MaybeUninit;
+use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, RawDir, SeekFrom};
 use rustix::io::Errno;
@@ -13,6 +14,7 @@ use super::rpc::Call;
 use super::xdr::GARBAGE;
 use super::{MOST_DATA, Result};
 use crate::entry::{child, is_dots, open_dir};
+use crate::room::BYTES_PER_NAME;
 use crate::volume::path_of;
 
 /// Stands for a listing that has no room for one entry.
@@ -58,16 +60,19 @@ fn add(
     make: impl FnOnce(Mode) -> rustix::io::Result<()>,
 ) -> Result<()> {
     // A name that exists must be reported as such, so that its file can still be emptied.
-    dir.volume.check_room().or_else(|full| find(dir, name).map(drop).map_err(|_| full))?;
+    let room = call.exports.waiting.check_room(dir.volume);
+    room.or_else(|full| find(dir, name).map(drop).map_err(|_| full))?;
     let acting = call.caller.act()?;
     make(change.attributes.mode.take().map_or(Mode::RUSR | Mode::WUSR, Mode::from_raw_mode))?;
     let made = find(dir, name)?;
     drop(acting);
+    call.exports.waiting.added(dir.volume, BYTES_PER_NAME + made.metadata.blocks() * 512);
+    call.exports.restore.trust(&made);
     describe(call, dir, &made, &change)
 }
 
 fn describe(call: &mut Call, dir: &Object, made: &Object, change: &Change) -> Result<()> {
-    change.apply(made, &call.caller)?;
+    change.apply(made, call)?;
     call.reply.bool(true).bytes(&made.handle()?).after(made).changed(dir);
     Ok(())
 }
@@ -146,10 +151,11 @@ pub fn rename(call: &mut Call) -> Result<()> {
 pub fn link(call: &mut Call) -> Result<()> {
     let (object, (dir, name)) = (call.object()?, place(call)?);
     same_volume(&object, &dir)?;
-    dir.volume.check_room()?;
+    call.exports.waiting.check_room(dir.volume)?;
     let _acting = call.caller.act()?;
     // This follows only the link in /proc, to the inode itself.
     rustix::fs::linkat(CWD, path_of(&object.file), &dir.file, name, AtFlags::SYMLINK_FOLLOW)?;
+    call.exports.waiting.added(dir.volume, BYTES_PER_NAME);
     call.reply.after(&object).changed(&dir);
     Ok(())
 }

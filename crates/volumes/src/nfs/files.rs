@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use rustix::io::Errno;
 
@@ -57,9 +57,12 @@ pub fn write(call: &mut Call) -> Result<()> {
     let (count, stable) = (call.arguments.u32()?, call.arguments.u32()? != UNSTABLE);
     let data = call.arguments.bytes()?.get(..count as usize).ok_or(Errno::INVAL)?;
     let file = open_to_write(&object, &call.caller)?;
-    object.volume.check_room()?;
+    call.exports.restore.check(&object)?;
+    call.exports.waiting.check_room(object.volume)?;
     let _acting = call.caller.act()?;
     file.write_all_at(data, offset)?;
+    let blocks = file.metadata()?.blocks().saturating_sub(object.metadata.blocks());
+    call.exports.waiting.added(object.volume, blocks * 512);
     if stable {
         file.sync_all()?;
     }

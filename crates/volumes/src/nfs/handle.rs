@@ -43,7 +43,7 @@ impl<'a> Object<'a> {
     pub fn handle(&self) -> Result<Vec<u8>> {
         // The root's needs no inode number, so a mount outlives a copy of the data directory.
         let is_root = self.metadata.ino() == self.volume.root_inode;
-        let inode = if is_root { Vec::new() } else { name(&self.file)? };
+        let inode = if is_root { Vec::new() } else { inode_name(&self.file)? };
         let signature = signer(self.volume, &inode).finalize().into_bytes();
         Ok([self.volume.id.as_str().as_bytes(), &signature[..SIGNATURE_BYTES], &inode].concat())
     }
@@ -59,20 +59,23 @@ impl Exports {
         });
         let (volume, inode) = signed.ok_or(Errno::STALE)?;
         let root = &volume.root;
-        Object::new(volume, if inode.is_empty() { root.try_clone()? } else { open(root, inode)? })
+        Object::new(
+            volume,
+            if inode.is_empty() { root.try_clone()? } else { open_inode(root, inode)? },
+        )
     }
 }
 
 /// Fails if the filesystem of `dir`, or this process, cannot use handles.
 pub(crate) fn check_handles(dir: &File) -> Result<()> {
-    open(dir, &name(dir)?).map(drop)
+    open_inode(dir, &inode_name(dir)?).map(drop)
 }
 
 fn signer(volume: &Volume, inode: &[u8]) -> Hmac<Sha256> {
     Hmac::new_from_slice(&volume.key).expect("HMAC takes a key of any length").chain_update(inode)
 }
 
-fn name(file: &File) -> Result<Vec<u8>> {
+pub(crate) fn inode_name(file: &File) -> Result<Vec<u8>> {
     let mut handle = KernelHandle { length: MOST_KERNEL_BYTES, kind: 0, bytes: [0; _] };
     let (file, mut mount) = (file.as_raw_fd(), 0);
     // SAFETY: `handle` has the kernel's layout and room for the `length` that it states.
@@ -86,7 +89,7 @@ fn name(file: &File) -> Result<Vec<u8>> {
     Ok([&handle.kind.to_be_bytes(), &handle.bytes[..handle.length as usize]].concat())
 }
 
-fn open(root: &File, inode: &[u8]) -> Result<File> {
+pub(crate) fn open_inode(root: &File, inode: &[u8]) -> Result<File> {
     let (kind, bytes) = inode.split_first_chunk().ok_or(Errno::STALE)?;
     let length = u32::try_from(bytes.len()).map_err(|_| Errno::STALE)?;
     let mut handle = KernelHandle { length, kind: i32::from_be_bytes(*kind), bytes: [0; _] };

@@ -9,9 +9,11 @@ mod directories;
 mod files;
 mod handle;
 mod replies;
+mod restore;
 mod rpc;
 #[cfg(test)]
 mod tests;
+mod waiting;
 mod xdr;
 
 use std::io;
@@ -19,15 +21,17 @@ use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use aenv_types::{SandboxId, VolumeId};
+use aenv_types::{SandboxId, Time, VolumeId};
 use sha2::{Digest, Sha256};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-pub(crate) use self::handle::check_handles;
+pub(crate) use self::handle::{check_handles, inode_name, open_inode};
 use self::replies::Replies;
+use self::restore::Restore;
+use self::waiting::Waiting;
 use crate::{Volume, VolumeError, Volumes};
 
 /// The most that one call reads or writes.
@@ -44,7 +48,21 @@ type Result<T> = io::Result<T>;
 /// Serves until it is dropped.
 #[derive(Debug)]
 pub struct Server {
+    restore: Arc<Restore>,
+    waiting: Arc<Waiting>,
     _accepting: AbortOnDropHandle<()>,
+}
+
+impl Server {
+    /// Says that the guest has dropped what it had cached before its restore.
+    pub fn trust_cache(&self) {
+        self.restore.finish();
+    }
+
+    /// Resolves once the guest's writes have waited too long for room on the host's disk.
+    pub async fn starved(&self) {
+        self.waiting.starved.cancelled().await;
+    }
 }
 
 /// All that one guest can reach.
@@ -53,6 +71,8 @@ struct Exports {
     /// When it changes, a guest sends again what it has not had committed. The host's page cache
     /// outlives this process, so only a reboot changes it.
     write_verifier: [u8; 8],
+    restore: Arc<Restore>,
+    waiting: Arc<Waiting>,
 }
 
 struct Service {
@@ -62,14 +82,23 @@ struct Service {
 
 impl Volumes {
     /// Serves the volumes `ids`, and no others, to whoever connects. Needs a runtime's context.
+    ///
+    /// For a restored guest, `cached_as_of` is the time of its capture. It can then write to a file
+    /// that has changed since only after [`Server::trust_cache`].
     pub fn serve(
         &self,
         listener: TcpListener,
         sandbox: &SandboxId,
         ids: &[VolumeId],
+        cached_as_of: Option<Time>,
     ) -> std::result::Result<Server, VolumeError> {
-        let service = Arc::new(Service::new(self, sandbox, ids)?);
-        Ok(Server { _accepting: AbortOnDropHandle::new(tokio::spawn(accept(listener, service))) })
+        let service = Arc::new(Service::new(self, sandbox, ids, cached_as_of)?);
+        let (restore, waiting) = (service.exports.restore.clone(), service.exports.waiting.clone());
+        Ok(Server {
+            restore,
+            waiting,
+            _accepting: AbortOnDropHandle::new(tokio::spawn(accept(listener, service))),
+        })
     }
 }
 
@@ -78,12 +107,18 @@ impl Service {
         all: &Volumes,
         sandbox: &SandboxId,
         ids: &[VolumeId],
+        cached_as_of: Option<Time>,
     ) -> std::result::Result<Self, VolumeError> {
         let volumes = ids.iter().map(|id| all.volume(id)).collect::<std::result::Result<_, _>>()?;
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").map_err(VolumeError::Serve)?;
         let boot = Sha256::digest(boot);
         let replies = Replies::open(&all.replies(sandbox)).map_err(VolumeError::Serve)?;
-        let exports = Exports { volumes, write_verifier: std::array::from_fn(|at| boot[at]) };
+        let exports = Exports {
+            volumes,
+            write_verifier: std::array::from_fn(|at| boot[at]),
+            restore: Restore::new(cached_as_of).into(),
+            waiting: Arc::default(),
+        };
         Ok(Self { exports, replies: Mutex::new(replies) })
     }
 }

@@ -2,12 +2,16 @@
 //!
 //! A pause can fall between a rename and its reply, and the resumed guest then asks again, perhaps
 //! of another server process. So the replies are in a file, which is a ring of slots.
+//! The file's time of modification says when the sandbox was last served.
 
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::time::SystemTime;
 
+use aenv_types::Time;
+use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
 use sha2::{Digest, Sha256};
 
 use super::Result;
@@ -33,21 +37,27 @@ pub struct Replies {
 
 impl Replies {
     pub fn open(path: &Path) -> Result<Self> {
+        let is_new = !path.try_exists()?;
         let file =
             File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+        if is_new {
+            file.set_modified(SystemTime::UNIX_EPOCH)?;
+        }
         Ok(Self { file, ring: Vec::new(), serial: 0 })
     }
 
-    /// Waits until the server of the sandbox's previous run has finished its last call.
-    pub fn take_over(&mut self) -> Result<()> {
-        if self.ring.is_empty() {
-            self.file.lock()?;
-            (&self.file).read_to_end(&mut self.ring)?;
-            self.ring.resize(SLOTS * SLOT_BYTES, 0);
-            let serials = self.ring.chunks(SLOT_BYTES).filter_map(|slot| Reader(slot).u64().ok());
-            self.serial = serials.max().unwrap_or(0);
+    /// Waits until the server of the sandbox's previous run has finished its last call. The first
+    /// call of this returns when that was.
+    pub fn take_over(&mut self) -> Result<Option<Time>> {
+        if !self.ring.is_empty() {
+            return Ok(None);
         }
-        Ok(())
+        self.file.lock()?;
+        (&self.file).read_to_end(&mut self.ring)?;
+        self.ring.resize(SLOTS * SLOT_BYTES, 0);
+        let serials = self.ring.chunks(SLOT_BYTES).filter_map(|slot| Reader(slot).u64().ok());
+        self.serial = serials.max().unwrap_or(0);
+        Ok(Some(self.file.metadata()?.modified()?.into()))
     }
 
     pub fn find(&self, key: &Key) -> Option<&[u8]> {
@@ -64,5 +74,18 @@ impl Replies {
         self.ring[at..at + SLOT_BYTES].copy_from_slice(&slot.0);
         // On a full disk the guest must still be able to delete files.
         let _ = self.file.write_all_at(&slot.0, at as u64);
+    }
+}
+
+impl Drop for Replies {
+    fn drop(&mut self) {
+        if !self.ring.is_empty() {
+            // The filesystem's own clock, as this is compared with the times of its files.
+            let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+            let _ = rustix::fs::futimens(
+                &self.file,
+                &Timestamps { last_access: now, last_modification: now },
+            );
+        }
     }
 }

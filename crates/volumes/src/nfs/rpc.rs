@@ -124,7 +124,9 @@ pub fn answer(service: &Service, record: &[u8], reply: &mut Writer) -> Result<()
         (NFS, VERSION, at) if at <= PROCEDURES.len() => {
             // Held for every call, so that one from a broken connection cannot overtake a later one.
             let mut replies = service.replies.lock().unwrap_or_else(PoisonError::into_inner);
-            replies.take_over()?;
+            if let Some(time) = replies.take_over()? {
+                service.exports.restore.was_served_until(time);
+            }
             match PROCEDURES[at - 1] {
                 (procedure, absent, Repeat::Harmless) => run(&mut call, procedure, absent),
                 (procedure, absent, Repeat::Remembered) => {
@@ -161,7 +163,11 @@ fn run(call: &mut Call, procedure: fn(&mut Call) -> Result<()>, absent: usize) {
     call.reply.u32(SUCCESS).u32(0);
     let Err(error) = procedure(call) else { return };
     call.reply.0.truncate(start);
-    match Errno::from_io_error(&error).unwrap_or(Errno::IO) {
+    let errno = Errno::from_io_error(&error).unwrap_or(Errno::IO);
+    if errno == Errno::NOSPC {
+        call.exports.waiting.refused();
+    }
+    match errno {
         GARBAGE => call.reply.u32(GARBAGE_ARGUMENTS),
         errno => call.reply.u32(SUCCESS).u32(status(errno)).raw(&[0; 16][..absent * 4]),
     };
@@ -187,7 +193,6 @@ fn status(errno: Errno) -> u32 {
         Errno::ISDIR => 21,
         Errno::INVAL => 22,
         Errno::FBIG => 27,
-        Errno::NOSPC => 28,
         Errno::ROFS => 30,
         Errno::MLINK => 31,
         Errno::NAMETOOLONG => 63,
@@ -198,7 +203,7 @@ fn status(errno: Errno) -> u32 {
         Errno::OPNOTSUPP => 10004,
         directories::TOO_SMALL => 10005,
         // The guest tries again later.
-        Errno::MFILE | Errno::NFILE | Errno::NOMEM => 10008,
+        Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOSPC => 10008,
         _ => 5,
     }
 }

@@ -31,7 +31,7 @@ struct Client(Service);
 
 impl Client {
     fn of(f: &Fixture, sandbox: &SandboxId) -> Self {
-        Self(Service::new(&f.volumes, sandbox, std::slice::from_ref(&f.volume.id)).unwrap())
+        Self(Service::new(&f.volumes, sandbox, std::slice::from_ref(&f.volume.id), None).unwrap())
     }
 
     /// As root, and always with the same xid. The arguments are `opaques` and then `words`.
@@ -112,7 +112,7 @@ fn a_handle_with_any_byte_changed_opens_nothing() {
 fn a_guest_reaches_only_its_own_volumes_and_cannot_join_them() {
     let (f, one, root) = mounted();
     let ids = [f.volume.id.clone(), f.volumes.create().unwrap()];
-    let both = Client(Service::new(&f.volumes, &SandboxId::random(), &ids).unwrap());
+    let both = Client(Service::new(&f.volumes, &SandboxId::random(), &ids, None).unwrap());
     let other = both.mount(&ids[1]).unwrap();
     assert_eq!(one.mount(&ids[1]), Err(NOENT));
     assert_eq!(one.status(GETATTR, &[&other], &[]), STALE);

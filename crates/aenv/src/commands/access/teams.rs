@@ -51,6 +51,9 @@ pub struct SetArgs {
     /// The most secrets
     #[arg(long, value_name = "N", value_parser = limit)]
     secrets: Option<Limit>,
+    /// The most that its captures, templates and volumes hold together
+    #[arg(long, value_name = "MIB", value_parser = limit)]
+    stored: Option<Limit>,
     /// The most builds, pulls and pushes under way on each node
     #[arg(long, value_name = "N", value_parser = limit)]
     builds: Option<Limit>,
@@ -151,6 +154,7 @@ async fn set(client: &Client, args: SetArgs) -> Result<()> {
         (&mut quota.templates, args.templates),
         (&mut quota.volumes, args.volumes),
         (&mut quota.secrets, args.secrets),
+        (&mut quota.stored_mib, args.stored),
         (&mut quota.builds, args.builds),
         (&mut settings.requests_per_second, args.requests_per_second),
     ] {

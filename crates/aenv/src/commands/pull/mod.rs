@@ -69,6 +69,7 @@ impl Args {
         image.startup = self.start_cmd.as_ref().or(self.ready_cmd.as_ref()).map(|_| Startup {
             command: self.start_cmd.clone().unwrap_or_default(),
             ready: self.ready_cmd.clone().unwrap_or_default(),
+            ..Startup::default()
         });
         let name = name.map_or_else(|| image.template_name(), str::to_lowercase);
         Ok(PullRequest { plain: self.plain, ..image.anonymous_request(&name) })

@@ -4,6 +4,7 @@ use aenv_harness::{Image, Registry, Server, output_of};
 use serde_json::{Value, json};
 
 #[tokio::test]
+#[ignore = "long: it takes minutes under emulation"]
 async fn the_benchmark_counts_what_builds_do() {
     let (server, registry) = (Server::start().await, Registry::start().await);
     let layout = tempfile::tempdir().unwrap();

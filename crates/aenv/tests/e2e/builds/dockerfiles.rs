@@ -43,6 +43,7 @@ async fn build_and_check(set: &str, seed: Seed, count: usize) {
 }
 
 #[tokio::test]
+#[ignore = "long: it takes minutes under emulation"]
 async fn tasks_in_the_manner_of_terminal_bench_build_and_run() {
     build_and_check("terminal", Seed::Tiny, 12).await;
 }

@@ -1,5 +1,6 @@
 //! Gateways and nodes, with real guests, a real PostgreSQL and a network between them.
 
+pub mod database;
 mod faults;
 mod moves;
 mod roles;
@@ -81,7 +82,7 @@ async fn the_javascript_sdk_works_on_minio_through_any_gateway_of_three_nodes() 
 }
 
 #[tokio::test]
-#[ignore = "takes long: scripts/test --run-ignored only the_python_sdk_works"]
+#[ignore = "long: it runs most of the Python SDK's tests"]
 async fn the_python_sdk_works_on_minio_through_any_gateway_of_three_nodes() {
     let (cluster, _hub) = (on_minio().await, Hub::start().await);
     through_both(&cluster).python(&["test_templates.py"]);

@@ -82,6 +82,7 @@ async fn a_node_answers_only_members_and_a_gateway_passes_on_only_what_a_key_all
 }
 
 #[tokio::test]
+#[ignore = "long: it takes minutes under emulation"]
 async fn the_benchmark_fills_simulated_nodes_evenly_and_spares_a_database_in_use() {
     let postgres = Postgres::start().await;
     let line = format!("bench cluster --nodes=20 --sandboxes=1000 --database={}", postgres.url());

@@ -1,12 +1,12 @@
-//! The operator's limits on disks and bandwidth.
+//! Limits on disks, bandwidth and descriptors.
 
 use std::time::{Duration, Instant};
 
-use aenv_client::{Method, Sandbox};
-use aenv_harness::storage::SmallDisk;
-use aenv_harness::{Seed, Server, Shell, cache, eventually};
+use aenv_client::Sandbox;
+use aenv_harness::{Seed, Server, Shell, eventually};
 use aenv_types::MIB;
-use serde_json::json;
+use aenv_types::checkpoint::NewCheckpoint;
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use super::Sink;
 
@@ -57,22 +57,18 @@ async fn bandwidth_is_held_to_its_rate_each_way() {
 }
 
 #[tokio::test]
-async fn a_volume_cannot_take_the_hosts_reserve() {
-    let (small, dir) = (SmallDisk::new(40), tempfile::tempdir_in(cache()).unwrap());
-    let volumes = dir.path().join("private/volumes");
-    std::fs::create_dir(dir.path().join("private")).unwrap();
-    std::os::unix::fs::symlink(small.path(), &volumes).unwrap();
-    let server = Server::in_dir(dir.path(), Seed::Tiny, &["--reserve=32M"]).await;
-    server.request(Method::POST, "/volumes", Some(&json!({"name": "v"}))).await.unwrap();
-    let sandbox = server.sandbox_with(json!({"volumeMounts": [{"name": "v", "path": "/v"}]})).await;
+async fn a_guests_checkpoints_do_not_use_up_the_disk_daemons_descriptors() {
+    let server = Server::with(Seed::Tiny, &["--pool-memory=0"]).await;
+    let (sandbox, neighbour) = (server.sandbox().await, server.sandbox().await);
+    let daemon = Pid::from_raw(server.daemon().unwrap().cast_signed());
+    prlimit(daemon, Resource::Nofile, Rlimit { current: Some(100), maximum: Some(100) }).unwrap();
 
-    let said =
-        sandbox.sh("! dd if=/dev/zero of=/v/all bs=1M conv=fsync 2>&1 && ! mkdir /v/more").await;
+    for step in 0..60 {
+        sandbox.sh(&format!("echo {step} > /step-{step}; sync")).await;
+        sandbox.checkpoint(&NewCheckpoint::default()).await.unwrap();
+    }
 
-    assert!(said.contains("No space left"), "{said}");
-    let space = rustix::fs::statvfs(&volumes).unwrap();
-    assert!((31 * MIB..32 * MIB).contains(&(space.f_bavail * space.f_frsize)));
-    let log = std::fs::read_to_string(dir.path().join("log")).unwrap();
-    assert_eq!(log.matches("refusing guests' writes to volumes").count(), 1);
-    assert_eq!(sandbox.sh("echo again > /v/all; cat /v/all").await, "again");
+    neighbour.pause().await.unwrap();
+    let steps = sandbox.sh("echo 3 > /proc/sys/vm/drop_caches; cat /step-* | sort -n").await;
+    assert_eq!(steps, Vec::from_iter((0..60).map(|step| step.to_string())).join("\n"));
 }

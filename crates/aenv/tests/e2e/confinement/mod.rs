@@ -6,6 +6,7 @@ mod jails;
 mod limits;
 mod neighbours;
 mod users;
+mod wedged;
 
 use std::fs;
 use std::path::{Path, PathBuf};

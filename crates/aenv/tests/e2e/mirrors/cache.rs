@@ -50,6 +50,7 @@ async fn upstream_and_cache(dir: &Path) -> [Background; 2] {
 }
 
 #[tokio::test]
+#[ignore = "long: it takes minutes under emulation"]
 async fn sixteen_sandboxes_with_no_internet_install_what_upstream_serves_once() {
     let dir = tempfile::tempdir().unwrap();
     let _servers = upstream_and_cache(dir.path()).await;

@@ -34,20 +34,22 @@ sync /ids/* /ids /
 put hardy captured; aenv snapshot create $(id hardy) --wait synced > /dev/null; put hardy later
 put torn unsynced 300000; put hardy-torn unsynced 300000
 aenv exec $(id running) workload run > /dev/null &
+# The power goes before the server has recorded that these two captures are synced.
+sqlite3 /data/private/catalog.db '.timeout 60000' "CREATE TRIGGER too_late BEFORE UPDATE ON snapshots
+    WHEN new.level = 'synced' BEGIN SELECT RAISE(ABORT, 'the power is about to go'); END"
 aenv pause $(id torn) $(id hardy-torn) > /dev/null
-# The worst order: the record of the captures reaches the disk, and their layers need not.
 kill -STOP $server; sync /data/private/catalog.db-wal
 echo cut; sleep 1000
 "#;
 
 #[tokio::test]
-#[ignore = "takes long: scripts/test --run-ignored only after_a_loss_of_power"]
+#[ignore = "long: it runs in a lab"]
 async fn after_a_loss_of_power_what_was_synced_is_whole_and_what_is_torn_says_so() {
     let image = tempfile::tempdir().unwrap();
     Image::tiny().write(image.path());
     let variables = json!({"AENV_DATA_DIR": "/data", "AENV_RUNTIME": "qemu"});
     let lab = Lab::start(2, 2048, variables, |server| {
-        let programs = Lab::programs(&["mkfs.ext4", "mke2fs", "qemu-system-x86_64"]);
+        let programs = Lab::programs(&["mkfs.ext4", "mke2fs", "qemu-system-x86_64", "sqlite3"]);
         let firmware = ["/usr/share/qemu", "/usr/share/seabios"].into_iter();
         firmware
             .fold(programs, |layer, path| layer.tree(path, Path::new(path)))
@@ -65,7 +67,7 @@ async fn after_a_loss_of_power_what_was_synced_is_whole_and_what_is_torn_says_so
     let Event::Stdout(said) = writing.next().await.unwrap() else { panic!("it ended in silence") };
     assert_eq!(String::from_utf8_lossy(&said), "cut\n");
     lab.cut_power().await;
-    sh("serve").await;
+    sh("sqlite3 /data/private/catalog.db 'DROP TRIGGER too_late'; serve").await;
 
     let whole = |text: &str, lines: u32| format!("{} {text}", 2 * lines);
     assert_eq!(
@@ -77,14 +79,11 @@ async fn after_a_loss_of_power_what_was_synced_is_whole_and_what_is_torn_says_so
     let said = sh("! aenv exec $(id running) true 2>&1 && aenv ends $(id running)").await;
     assert!(said.contains("fault of the platform") && said.contains("reboot"), "{said}");
 
-    // The server may have been quick enough to sync either of these.
-    let resume = |name| format!("aenv resume $(id {name}) 2>&1 > /dev/null && get {name} || true");
-    let (torn, hardy) = (sh(&resume("torn")).await, sh(&resume("hardy-torn")).await);
-    eprintln!("the unsynced pauses gave:\n{torn}\n{hardy}");
-    assert!(torn.contains("is torn") || torn.trim() == whole("unsynced", 300_000), "{torn}");
-    assert!(
-        [whole("synced", 9000), whole("unsynced", 300_000)].contains(&hardy.trim().into()),
-        "{hardy}"
+    let said = sh("! aenv resume $(id torn) 2>&1").await;
+    assert!(said.contains("is torn"), "{said}");
+    assert_eq!(
+        sh("aenv resume $(id hardy-torn) > /dev/null; get hardy-torn").await.trim(),
+        whole("synced", 9000)
     );
     sh("aenv verify saved").await;
 }

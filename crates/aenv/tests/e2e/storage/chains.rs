@@ -23,7 +23,8 @@ async fn a_chain_restores(checked: impl IntoIterator<Item = usize>) {
     for step in 1..=LENGTH {
         let write =
             format!("echo {step} >> /dev/shm/steps; echo {step} >> /steps; echo {step} > /last");
-        sandbox.sh(&format!("{write}; sync")).await;
+        // Each capture has the earlier steps on the disk, and this one in the page cache alone.
+        sandbox.sh(&format!("sync; {write}")).await;
         sandbox.snapshot(Some(&format!("step-{step}"))).await.unwrap();
         if step == LENGTH / 4 {
             sandbox.pause().await.unwrap();

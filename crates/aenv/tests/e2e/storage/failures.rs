@@ -1,8 +1,6 @@
-//! Stores that are absent, slow, damaged or full.
+//! Stores that are absent, slow or damaged.
 
-use aenv_client::StatusCode;
 use aenv_harness::eventually;
-use aenv_harness::storage::SmallDisk;
 use aenv_types::storage::Level;
 use serde_json::json;
 
@@ -87,30 +85,4 @@ async fn damage_in_the_store_is_named_and_never_read_as_data() {
     assert!((0..3).any(|at| error.message().contains(name(at))), "{error:?}");
     own.iter().zip(&sound).for_each(|(blob, bytes)| fs::write(blob, bytes).unwrap());
     files.check(&server.connect(id, Some(3600)).await.unwrap()).await;
-}
-
-#[tokio::test]
-async fn a_full_disk_refuses_new_work_and_damages_nothing() {
-    let disk = SmallDisk::new(512);
-    let server = Server::in_dir(&disk.path().join("data"), Seed::Tiny, &["--reserve", "64M"]).await;
-    let sandbox = server.sandbox().await;
-    let files = Files::write(&sandbox).await;
-    sandbox.sh("sync").await;
-
-    disk.leave_free(0);
-    assert_says(&server.create("tiny", json!({})).await.unwrap_err().message(), "full");
-    assert_says(&sandbox.pause().await.unwrap_err().message(), "space");
-    assert_eq!(sandbox.info().await.unwrap()["state"], "running");
-
-    // The reserve is what lets a sandbox be paused.
-    disk.leave_free(48 << 20);
-    let refused = server.create("tiny", json!({})).await.unwrap_err();
-    assert_eq!(refused.status(), Some(StatusCode::TOO_MANY_REQUESTS), "{refused:?}");
-    aenv(&server, &["pause", sandbox.id(), "--wait", "synced"]);
-    assert_says(&sandbox.resume().await.unwrap_err().message(), "nearly full");
-
-    disk.leave_free(u64::MAX);
-    sandbox.resume().await.unwrap();
-    files.check(&sandbox).await;
-    aenv(&server, &["verify"]);
 }

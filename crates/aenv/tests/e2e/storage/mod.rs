@@ -1,9 +1,11 @@
 //! The shared store, the cache, and their upkeep. Tests that need MinIO have `minio_` in their names.
 
 mod archives;
+mod backups;
 mod cache;
 mod chains;
 mod failures;
+mod full;
 mod levels;
 mod loading;
 mod stalls;

@@ -133,7 +133,7 @@ impl Filesystem for ExportFs {
         let caching = match served.kind {
             Kind::Shared => FopenFlags::FOPEN_KEEP_CACHE,
             // The layers' own files are cached, once for all the disks that have them.
-            Kind::Drive | Kind::Device | Kind::Recorder => {
+            Kind::Drive | Kind::Device | Kind::Scratch | Kind::Recorder => {
                 FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES
             }
         };

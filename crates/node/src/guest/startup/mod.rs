@@ -5,6 +5,7 @@ mod systemd;
 
 use std::time::Duration;
 
+use aenv_types::Startup;
 use serde_json::{Value, json};
 
 use self::command::printable;
@@ -18,10 +19,10 @@ const START_TAG: &str = "start";
 const LAST_OUTPUT_BYTES: usize = 1000;
 
 /// As the SDKs run it, or as in a Dockerfile's exec form if it is a JSON list.
-fn process(command: &str) -> Value {
+fn process(command: &str, Startup { env, .. }: &Startup) -> Value {
     match serde_json::from_str::<Vec<String>>(command).as_deref() {
-        Ok([program, args @ ..]) => json!({"cmd": program, "args": args}),
-        _ => json!({"cmd": "/bin/bash", "args": ["-l", "-c", command]}),
+        Ok([program, args @ ..]) => json!({"cmd": program, "args": args, "envs": env}),
+        _ => json!({"cmd": "/bin/bash", "args": ["-l", "-c", command], "envs": env}),
     }
 }
 
@@ -46,7 +47,7 @@ impl Guest {
         if let Some(words) = startup.init() {
             return self.launch_systemd(&words).await;
         }
-        let call = json!({"process": process(&startup.command), "stdin": false, "tag": START_TAG});
+        let call = json!({"process": process(&startup.command, startup), "stdin": false, "tag": START_TAG});
         match tokio::time::timeout(START_LIMIT, self.events("Start", call, None)).await {
             Ok(Err(AgentError::Failed(why))) => {
                 Err(failure(&format!("the start command failed: {why}"), &[]))
@@ -66,7 +67,7 @@ impl Guest {
         };
         let mut output = Vec::new();
         let ready = async {
-            let ready = process(&startup.ready);
+            let ready = process(&startup.ready, startup);
             loop {
                 let mut this_try = Vec::new();
                 let on_output = |_, bytes: &[u8]| keep_last(&mut this_try, bytes);

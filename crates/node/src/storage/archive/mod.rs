@@ -114,7 +114,7 @@ impl Node {
         let mut sections = vec![section(serde_json::to_vec(&manifest).map_err(io::Error::from)?)];
         for (layers, size) in stacks(&mut manifest) {
             self.parts.check_room()?;
-            let path = config.scratch.join(format!("export-{}", random_hex::<8>()));
+            let path = config.scratch.dir.join(format!("export-{}", random_hex::<8>()));
             let written =
                 config.disks.export_overlaybd(layers, true, size, &BlobId::random(), &path).await;
             let file = File::open(&path).await;
@@ -190,9 +190,10 @@ impl Node {
         reader.section(&mut out, |_| self.parts.check_room().map_err(ImportError::failed)).await?;
         let blob = self.new_blob(hold).await?;
         let (store, id, keeper) = (store.clone(), blob.clone(), self.parts.keeper.clone());
+        let reserve = self.parts.config.storage.reserve;
         let rewrite = tokio::task::spawn_blocking(move || {
             let path = format!("/proc/self/fd/{}", staged.file().as_raw_fd());
-            let rewritten = aenv_disks::import_layer(&store, &id, path.as_ref());
+            let rewritten = aenv_disks::import_layer(&store, reserve, &id, path.as_ref());
             // The caller may have gone meanwhile, and its hold with it.
             keeper.delete_if_unheld(vec![id]);
             rewritten

@@ -1,21 +1,16 @@
 //! Comparing the server with what the test believes.
 
-use std::fs;
-
-use aenv_client::{SandboxFilter, StatusCode};
-use aenv_harness::{Server, eventually};
+use aenv_client::{Client, SandboxFilter, StatusCode};
+use aenv_harness::eventually;
 
 use super::state::{Believed, parse, read_script};
 use super::{Model, in_time};
-use crate::recovery::{end_of, links};
-
-/// How many the server keeps ready.
-const SPARE_LINKS: usize = 8;
+use crate::recovery::end_of;
 
 impl Believed {
     /// Keeps the states that agree with the sandbox, of which there must be one. False if it has
     /// ended, for which there must be a reason.
-    pub async fn check(&mut self, server: &Server) -> bool {
+    pub async fn check(&mut self, server: &Client) -> bool {
         let (id, mut seen) = (self.sandbox.id().to_owned(), None);
         let look = async || {
             let before = in_time(self.sandbox.info()).await?;
@@ -61,7 +56,7 @@ impl Believed {
 
 impl Model {
     /// Checks every sandbox, and deletes what calls that got no answer have made.
-    pub async fn check_all(&mut self, server: &Server, strays_allowed: bool) {
+    pub async fn check_all(&mut self, server: &Client, strays_allowed: bool) {
         for mut believed in std::mem::take(&mut self.sandboxes) {
             let rollbacks = believed.rollbacks;
             if believed.check(server).await {
@@ -75,7 +70,7 @@ impl Model {
             let id = listed["sandboxID"].as_str().unwrap();
             if !self.sandboxes.iter().any(|believed| believed.sandbox.id() == id) {
                 assert!(strays_allowed, "{listed} should not exist");
-                server.sandbox_named(id).await.kill().await.unwrap();
+                server.sandbox(id).await.unwrap().kill().await.unwrap();
             }
         }
         let listed = server.snapshots(None).await.unwrap();
@@ -87,22 +82,4 @@ impl Model {
             server.delete_template(stray).await.unwrap();
         }
     }
-}
-
-/// For a server that has no sandbox, and has not been restarted since it last had one.
-pub async fn assert_holds_only_its_pools(server: &Server) {
-    let count = |dir: &str, kind: &str| {
-        let entries = fs::read_dir(server.dir().join(dir)).unwrap().flatten();
-        entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(kind)).count()
-    };
-    eventually("only the pools have VMMs, namespaces and files", async || {
-        let pools = server.node_status().await.unwrap().pools;
-        let pooled: usize = pools.iter().map(|pool| pool.ready).sum();
-        count("private/run/jails", "") == pooled
-            && links() <= pooled + SPARE_LINKS
-            && count("private/run/diskd/files", "drive") <= pooled
-            && count("private/run/diskd/files", "recorder") <= pooled
-            && count("private/store/staging", "") <= 2 * pooled
-    })
-    .await;
 }

@@ -7,44 +7,40 @@
 mod checks;
 mod operations;
 mod state;
+mod world;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::time::{Duration, Instant};
 
-use aenv_client::Client;
-use aenv_harness::storage::{SharedStore, SmallDisk};
-use aenv_harness::{Seed, Server, kill};
-use tokio::time::sleep;
+use aenv_client::{Client, Method};
 
 use self::operations::{Made, Operation};
 use self::state::{Believed, Files};
+use self::world::{Fault, World};
 
 /// A call that takes longer hangs.
 const CALL_LIMIT: Duration = Duration::from_secs(90);
-const OUTAGE: Duration = Duration::from_millis(700);
 
 #[tokio::test]
 async fn nothing_acknowledged_is_lost_or_wrong_and_nothing_leaks() {
-    run(48, 6).await;
+    run(World::single().await, 48, 6).await;
 }
 
 #[tokio::test]
-#[ignore = "takes a quarter of an hour"]
-async fn two_thousand_operations_with_a_hundred_kills() {
-    run(2000, 100).await;
+async fn nothing_acknowledged_is_lost_or_wrong_on_a_cluster_that_loses_every_reply_to_a_commit() {
+    run(World::cluster().await, 48, 6).await;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Fault {
-    KillServer,
-    KillDaemon,
-    KillVmm,
-    KillServerAndDaemon,
-    KillServerAndVmm,
-    Upgrade,
-    FillDisk,
-    CutStore,
+#[tokio::test]
+#[ignore = "long: it takes a quarter of an hour"]
+async fn two_thousand_operations_with_a_hundred_kills() {
+    run(World::single().await, 2000, 100).await;
+}
+
+#[tokio::test]
+#[ignore = "long: it takes a quarter of an hour"]
+async fn two_thousand_operations_on_a_cluster() {
+    run(World::cluster().await, 2000, 100).await;
 }
 
 const KILLS: [Fault; 6] = [
@@ -55,7 +51,6 @@ const KILLS: [Fault; 6] = [
     Fault::KillServerAndVmm,
     Fault::KillServer,
 ];
-const OTHERS: [Fault; 3] = [Fault::FillDisk, Fault::CutStore, Fault::Upgrade];
 
 /// SplitMix64, whose sequence no update of a library can change.
 struct Dice(u64);
@@ -81,29 +76,20 @@ struct Model {
     unanswered: u32,
 }
 
-struct World {
-    server: Server,
-    store: SharedStore,
-    disk: SmallDisk,
-}
-
 async fn in_time<T>(call: impl Future<Output = T>) -> T {
     tokio::time::timeout(CALL_LIMIT, call).await.expect("a call hangs")
 }
 
 /// There are half as many faults of other kinds as `kills`.
-async fn run(operations: usize, kills: usize) {
+async fn run(mut world: World, operations: usize, kills: usize) {
     let seed = std::env::var("AENV_MODEL_SEED").map_or(1, |seed| seed.parse().unwrap());
     let (mut dice, began) = (Dice(seed), Instant::now());
-    let mut faults = BTreeMap::new();
-    for fault in KILLS.iter().cycle().take(kills).chain(OTHERS.iter().cycle().take(kills / 2)) {
+    let (mut faults, others) = (BTreeMap::new(), world.other_faults());
+    for fault in KILLS.iter().cycle().take(kills).chain(others.iter().cycle().take(kills / 2)) {
         let mut places = std::iter::repeat_with(|| 4 + dice.below(operations - 4));
         faults.insert(places.find(|at| !faults.contains_key(at)).unwrap(), *fault);
     }
-    let (disk, store) = (SmallDisk::new(1024), SharedStore::directory());
-    let flags = ["--store", store.location(), "--store-timeout", "10s", "--cache-size", "384M"];
-    let server = Server::in_dir(&disk.path().join("data"), Seed::Tiny, &flags).await;
-    let (mut world, mut model) = (World { server, store, disk }, Model::default());
+    let (client, mut model) = (world.client(), Model::default());
 
     for at in 0..operations {
         model.number += 1;
@@ -112,7 +98,7 @@ async fn run(operations: usize, kills: usize) {
         eprintln!("{:.1?} #{}: {operation:?} {id:?} {fault:?}", began.elapsed(), model.number);
         match fault {
             Some(fault) => model.race(&mut world, operation, fault, &mut dice).await,
-            None => model.perform(&world.server, operation).await,
+            None => model.perform(&client, operation).await,
         }
     }
     model.finish(&mut world).await;
@@ -127,10 +113,10 @@ async fn run(operations: usize, kills: usize) {
 
 impl Model {
     /// With no fault it must succeed, and a guest that it starts must have the right files.
-    async fn perform(&mut self, server: &Server, operation: Operation) {
+    async fn perform(&mut self, server: &Client, operation: Operation) {
         let made = in_time(self.call(server, operation)).await.unwrap();
         let started = match (operation, &made) {
-            (Operation::Resume(at), _) => Some(at),
+            (Operation::Resume(at) | Operation::RollBack(at), _) => Some(at),
             (_, Made::Sandbox(_)) => Some(self.sandboxes.len()),
             _ => None,
         };
@@ -147,14 +133,14 @@ impl Model {
         fault: Fault,
         dice: &mut Dice,
     ) {
-        let guests = world.server.node_status().await.unwrap().guests;
+        let guests = world.guests().await;
         let target = operation.sandbox().map(|at| self.sandboxes[at].sandbox.id());
-        let victim = guests.iter().find(|guest| Some(guest.sandbox.as_str()) == target);
+        let victim = guests.iter().find(|(_, guest)| Some(guest.sandbox.as_str()) == target);
         let victim = victim.or(guests.get(dice.below(guests.len())));
         let is_hit = |believed: &&mut Believed| match fault {
             Fault::KillDaemon | Fault::KillServerAndDaemon => true,
             Fault::KillVmm | Fault::KillServerAndVmm => {
-                victim.is_some_and(|victim| victim.sandbox.as_str() == believed.sandbox.id())
+                victim.is_some_and(|(_, guest)| guest.sandbox.as_str() == believed.sandbox.id())
             }
             _ => false,
         };
@@ -163,23 +149,24 @@ impl Model {
         let delay = Duration::from_millis(dice.below(longest) as u64);
 
         self.sandboxes.iter_mut().filter(is_hit).for_each(Believed::may_be_hit);
-        let client = Client::clone(&world.server);
-        let strike = world.strike(fault, delay, victim.map(|victim| victim.pid));
+        let client = world.client();
+        let strike = world.strike(fault, delay, victim);
         let ((), made) = tokio::join!(biased; strike, in_time(self.call(&client, operation)));
         let made = made.inspect_err(|error| eprintln!("  {}", error.message())).ok();
         let failed = made.is_none();
+        let needs_no_room = matches!(
+            operation,
+            Operation::Write { .. } | Operation::Delete(_) | Operation::DeleteSnapshot(_)
+        );
+        assert!(!(failed && needs_no_room && fault == Fault::FillDisk), "a full disk failed it");
         self.unanswered += u32::from(failed);
         self.believe(operation, made);
         self.sandboxes.iter_mut().filter(is_hit).for_each(Believed::may_be_hit);
-
-        if !matches!(fault, Fault::KillDaemon | Fault::KillVmm | Fault::FillDisk | Fault::CutStore)
-        {
-            world.server.restart().await;
-        }
-        self.check_all(&world.server, failed).await;
+        self.check_all(&client, failed).await;
     }
 
-    async fn finish(&mut self, World { server, store, .. }: &mut World) {
+    async fn finish(&mut self, world: &mut World) {
+        let server = &world.client();
         self.check_all(server, false).await;
         while let Some(believed) = self.sandboxes.first() {
             if believed.is_paused() {
@@ -192,48 +179,14 @@ impl Model {
             self.perform(server, Operation::Delete(0)).await;
             self.perform(server, Operation::DeleteSnapshot(0)).await;
         }
-        checks::assert_holds_only_its_pools(server).await;
-        server.delete_template("tiny").await.unwrap();
-        super::assert_stops_clean(server);
-
-        // A layer whose daemon died before it could name it is found at the next start.
-        server.restart().await;
-        server.collect().await.unwrap();
-        assert_eq!(server.blobs().len(), 1, "only the kernel's modules are left here");
-        assert_eq!(store.blobs(), [""; 0].map(std::path::PathBuf::from));
-    }
-}
-
-impl World {
-    async fn strike(&mut self, fault: Fault, delay: Duration, vmm: Option<u32>) {
-        let (server, away) = (&mut self.server, format!("{}.away", self.store.location()));
-        if fault == Fault::FillDisk {
-            self.disk.leave_free(0);
-            sleep(OUTAGE).await;
-            return self.disk.leave_free(u64::MAX);
+        while let Some(checkpoint) =
+            server.request(Method::GET, "/aenv/v1/checkpoints", None).await.unwrap().1.get(0)
+        {
+            server
+                .delete_checkpoint(checkpoint["checkpointID"].as_str().unwrap(), false)
+                .await
+                .unwrap();
         }
-        if fault == Fault::CutStore {
-            fs::rename(self.store.location(), &away).unwrap();
-            sleep(OUTAGE).await;
-            return fs::rename(away, self.store.location()).unwrap();
-        }
-        sleep(delay).await;
-        match fault {
-            Fault::Upgrade => server.leave(),
-            Fault::KillServer | Fault::KillServerAndDaemon | Fault::KillServerAndVmm => {
-                server.crash()
-            }
-            _ => {}
-        }
-        match fault {
-            Fault::KillDaemon | Fault::KillServerAndDaemon => {
-                server.daemon().into_iter().for_each(kill)
-            }
-            // A pause may have ended it meanwhile.
-            Fault::KillVmm | Fault::KillServerAndVmm => {
-                vmm.filter(|pid| server.vmms().contains(pid)).into_iter().for_each(kill);
-            }
-            _ => {}
-        }
+        world.assert_empties().await;
     }
 }

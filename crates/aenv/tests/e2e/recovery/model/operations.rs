@@ -15,12 +15,21 @@ const TIMEOUT: u32 = 4 * 3600;
 /// Sandboxes and snapshots are named by their place in the model's lists.
 #[derive(Clone, Copy, Debug)]
 pub enum Operation {
-    Create { snapshot: Option<usize>, restores: bool },
-    Write { sandbox: usize, file: usize },
+    Create {
+        snapshot: Option<usize>,
+        restores: bool,
+    },
+    Write {
+        sandbox: usize,
+        file: usize,
+    },
     Pause(usize),
     Resume(usize),
     Snapshot(usize),
     Fork(usize),
+    Checkpoint(usize),
+    /// To its latest checkpoint.
+    RollBack(usize),
     Delete(usize),
     DeleteSnapshot(usize),
 }
@@ -30,6 +39,7 @@ pub enum Made {
     Nothing,
     Sandbox(Sandbox),
     Snapshot(String),
+    Checkpoint(String),
 }
 
 impl Operation {
@@ -38,7 +48,9 @@ impl Operation {
             Self::Create { .. } | Self::DeleteSnapshot(_) => None,
             Self::Write { sandbox, .. } => Some(sandbox),
             Self::Pause(it) | Self::Resume(it) | Self::Snapshot(it) => Some(it),
-            Self::Fork(it) | Self::Delete(it) => Some(it),
+            Self::Fork(it) | Self::Checkpoint(it) | Self::RollBack(it) | Self::Delete(it) => {
+                Some(it)
+            }
         }
     }
 }
@@ -50,7 +62,7 @@ impl Model {
             let (sandbox, snapshot) = (dice.below(sandboxes), dice.below(snapshots));
             let (room, paused) =
                 (sandboxes < MOST_SANDBOXES, self.sandboxes.get(sandbox).map(Believed::is_paused));
-            return match (dice.below(100), paused) {
+            return match (dice.below(112), paused) {
                 (0..12, _) if room => Operation::Create {
                     snapshot: Some(snapshot).filter(|_| snapshots > 0 && dice.below(2) == 0),
                     restores: dice.below(3) > 0,
@@ -63,7 +75,11 @@ impl Model {
                 (66..78, Some(_)) if snapshots < MOST_SNAPSHOTS => Operation::Snapshot(sandbox),
                 (78..88, Some(false)) if room => Operation::Fork(sandbox),
                 (88..95, Some(_)) if sandboxes > 1 => Operation::Delete(sandbox),
-                (95.., _) if snapshots > 0 => Operation::DeleteSnapshot(snapshot),
+                (95..100, _) if snapshots > 0 => Operation::DeleteSnapshot(snapshot),
+                (100..106, Some(_)) => Operation::Checkpoint(sandbox),
+                (106.., Some(_)) if self.sandboxes[sandbox].checkpoint.is_some() => {
+                    Operation::RollBack(sandbox)
+                }
                 _ => continue,
             };
         }
@@ -89,6 +105,14 @@ impl Model {
             Operation::Snapshot(at) => return of(at).snapshot(None).await.map(Made::Snapshot),
             Operation::Fork(at) => {
                 return of(at).fork_for(1, Some(TIMEOUT)).await?.remove(0).map(Made::Sandbox);
+            }
+            Operation::Checkpoint(at) => {
+                return Ok(Made::Checkpoint(
+                    of(at).checkpoint(&Default::default()).await?.id.into(),
+                ));
+            }
+            Operation::RollBack(at) => {
+                of(at).roll_back(&self.sandboxes[at].checkpoint.as_ref().unwrap().0).await?;
             }
             Operation::Delete(at) => of(at).kill().await?,
             Operation::DeleteSnapshot(at) => client.delete_template(&self.snapshots[at].0).await?,
@@ -122,6 +146,17 @@ impl Model {
                     Operation::Resume(_) => {
                         believed.apply(done, |state| State { paused: false, ..state });
                     }
+                    Operation::RollBack(_) => {
+                        let before = believed.states.clone();
+                        believed.states.retain(|_| !done);
+                        for &files in &believed.checkpoint.as_ref().unwrap().1 {
+                            believed.states.extend(before.iter().map(|&it| State {
+                                files,
+                                captured: files,
+                                ..it
+                            }));
+                        }
+                    }
                     Operation::Delete(_) => drop(believed.may_end.insert("killed")),
                     _ => believed.apply(done, State::capture),
                 }
@@ -131,6 +166,9 @@ impl Model {
         match made {
             Some(Made::Sandbox(new)) => self.sandboxes.push(Believed::new(new, restores, &files)),
             Some(Made::Snapshot(id)) => self.snapshots.push((id, files)),
+            Some(Made::Checkpoint(id)) => {
+                self.sandboxes[operation.sandbox().unwrap()].checkpoint = Some((id, files))
+            }
             _ => {}
         }
     }

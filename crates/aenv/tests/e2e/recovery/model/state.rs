@@ -39,6 +39,8 @@ pub struct Believed {
     pub states: BTreeSet<State>,
     /// The causes with which it may have ended.
     pub may_end: BTreeSet<&'static str>,
+    /// Its latest checkpoint, and the files that this may have.
+    pub checkpoint: Option<(String, BTreeSet<Files>)>,
     /// A write that got no answer, and may still be running.
     pub loose_write: Option<u32>,
 }
@@ -52,6 +54,7 @@ impl Believed {
             rollbacks: 0,
             states,
             may_end: BTreeSet::new(),
+            checkpoint: None,
             loose_write: None,
         }
     }
@@ -84,14 +87,15 @@ impl Believed {
     }
 }
 
-/// Replaces a file whole or not at all.
+/// Replaces a file whole or not at all. Every other write is left in the page cache.
 pub fn write_script(file: usize, number: u32) -> String {
     let (path, line) = (FILES[file], format!("{file}:{number}"));
     let new = format!("{path}.{number}");
-    format!("yes {line} | head -n {LINES} > {new} && sync {new} && mv {new} {path} && sync")
+    let sync = if number.is_multiple_of(2) { "sync" } else { "true" };
+    format!("yes {line} | head -n {LINES} > {new} && {sync} {new} && mv {new} {path} && {sync}")
 }
 
-/// Reads every byte, those of the disk from the disk. A `loose` write can do nothing after it.
+/// Reads every byte, those that are on the disk from the disk. A `loose` write can do nothing after it.
 pub fn read_script(loose: Option<u32>) -> String {
     let fence = loose.map_or_else(String::new, |number| {
         let names = FILES.map(|path| format!("{path}.{number}")).join(" ");

@@ -1,0 +1,65 @@
+//! Noticing that the catalog was restored from a backup, and keeping the blobs that it may not know.
+
+use aenv_types::BlobId;
+
+use crate::database::{Result, sql};
+use crate::holds::{hold, release};
+use crate::{Catalog, Garbage, Holder};
+
+impl Catalog {
+    /// False until a server has started with it.
+    pub async fn has_been_used(&self) -> Result<bool> {
+        sql("SELECT 1 FROM holds LIMIT 1").exists(self.reader()).await
+    }
+
+    /// This node's generation, which only ever grows in a catalog that is never restored.
+    pub async fn generation(&self) -> Result<i64> {
+        let query = sql("SELECT number FROM generations WHERE node = $1").bind(self.here());
+        Ok(query.value(self.reader()).await?.unwrap_or(0))
+    }
+
+    /// Begins a generation that is later than both the current one and `other`, and returns it.
+    pub async fn next_generation(&self, other: i64) -> Result<i64> {
+        let next =
+            sql("INSERT INTO generations (node, number) VALUES ($1, $2 + 1) ON CONFLICT (node)
+             DO UPDATE SET number = GREATEST(generations.number, $2) + 1 RETURNING number");
+        let number = next.bind(self.here()).bind(other).value(self.writer()).await?;
+        Ok(number.ok_or(sqlx::Error::RowNotFound)?)
+    }
+
+    /// Holds `blobs` until [`Self::release_kept`].
+    pub async fn keep(&self, blobs: &[BlobId]) -> Result<()> {
+        for blobs in blobs.chunks(10_000) {
+            let mut tx = self.begin_serial().await?;
+            let blobs: Vec<_> = blobs.iter().map(BlobId::as_str).collect();
+            hold(&mut tx, &Holder::kept(), &blobs).await?;
+            tx.commit().await?;
+        }
+        Ok(())
+    }
+
+    /// Does the same for every blob that this catalog knows, as a newer one may need any of them.
+    pub async fn keep_all_known(&self) -> Result<()> {
+        let mut tx = self.begin_serial().await?;
+        let keep = sql("INSERT INTO holds (holder, item) SELECT $1, item
+             FROM (SELECT item FROM holds UNION SELECT blob FROM uploads) AS known
+             WHERE item LIKE '%-%' ON CONFLICT DO NOTHING");
+        keep.bind(Holder::kept().0).run(&mut tx).await?;
+        tx.commit().await
+    }
+
+    /// How many blobs are held only because they are kept.
+    pub async fn count_kept(&self) -> Result<u64> {
+        let count = sql("SELECT COUNT(*) FROM holds k WHERE holder = $1
+             AND NOT EXISTS (SELECT 1 FROM holds h WHERE h.item = k.item AND h.holder <> $1)");
+        let count = count.bind(Holder::kept().0).value::<i64>(self.reader()).await?;
+        Ok(count.unwrap_or(0).cast_unsigned())
+    }
+
+    pub async fn release_kept(&self) -> Result<Garbage> {
+        let mut tx = self.begin_serial().await?;
+        let garbage = release(&mut tx, vec![Holder::kept()]).await?;
+        tx.commit().await?;
+        Ok(garbage)
+    }
+}
