@@ -53,9 +53,10 @@ pub async fn open(data_dir: &DataDir) -> Result<Catalog> {
     };
     let marked: Option<String> = storage::load(&mark)?;
     let remembered: Option<Remembered> = storage::load(&data_dir.storage())?;
-    let is_in_use = marked.is_some()
-        || remembered.as_ref().is_some_and(|remembered| remembered.store.is_some())
-        || !Store::open(&data_dir.store())?.list()?.is_empty();
+    // Opening it comes first, as that makes its directory again if a host has lost its local blobs.
+    let is_in_use = !Store::open(&data_dir.store())?.list()?.is_empty()
+        || marked.is_some()
+        || remembered.as_ref().is_some_and(|remembered| remembered.store.is_some());
     if is_in_use && !path.try_exists()? {
         return Err(refusal("is missing"));
     }
