@@ -107,7 +107,8 @@ async fn a_secret_is_put_into_https_requests_outside_the_guest() {
     secret("/secrets/token", json!({"value": "second-value"})).await;
     assert!(child.sh(curl).await.contains("Bearer second-value"));
     server.request(Method::DELETE, "/secrets/token", None).await.unwrap();
-    assert!(!child.sh(curl).await.contains("Bearer"));
+    // With no header left to set, the guest meets the server's own certificate, which it does not trust.
+    assert!(!child.sh(&format!("{curl} -k")).await.contains("Bearer"));
 
     let plain =
         json!({"http://api.example.test": [{"transform": {"headers": {"A": "in the clear"}}}]});

@@ -139,7 +139,8 @@ impl Daemon {
     pub fn descriptors(&self) -> usize {
         let links = fs::read_dir("/proc/self/fd").unwrap().flatten();
         let targets = links.filter_map(|link| fs::read_link(link.path()).ok());
-        targets.filter(|target| target.starts_with(&self.scratch.config.store)).count()
+        let store = &self.scratch.config.store;
+        targets.filter(|target| target.starts_with(store) && target != store).count()
     }
 }
 

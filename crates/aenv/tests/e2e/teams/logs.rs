@@ -31,7 +31,8 @@ async fn no_secret_reaches_a_log_even_at_trace_level() {
         .await
         .unwrap();
     let headers = json!({"A": "${e2b.secrets.token}", "B": format!("{MARK}-header")});
-    let network = json!({"allowPublicTraffic": false, "rules": {"a.test": [{"transform": {"headers": headers}}]}});
+    let rules = json!({"http://a.test": [{"transform": {"headers": headers}}]});
+    let network = json!({"allowPublicTraffic": false, "rules": rules});
     let options = json!({"envVars": {"A": format!("{MARK}-variable")}, "network": network});
     let sandbox = red.create("tiny", options).await.unwrap();
     assert!(sandbox.sh("wget -qO- http://a.test/").await.contains("hush-hush-secret"));

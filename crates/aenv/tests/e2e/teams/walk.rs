@@ -6,6 +6,7 @@ use aenv_client::{Client, Method};
 use aenv_harness::{Registry, Server};
 use aenv_types::access::Role;
 use serde_json::{Value, json};
+use sqlx::{AssertSqlSafe, Connection, SqliteConnection};
 
 use super::routes::{Access, KEEPING, ROUTES};
 use super::{key, post, recipe, server, set_team};
@@ -194,6 +195,55 @@ async fn every_route_answers_only_the_keys_that_it_should() {
                 // This shows that the refusals above were for the key, and that they changed nothing.
                 served("its owner", with_key(&owner).await);
             }
+        }
+    }
+}
+
+/// Every row of the catalog, but for the server's own notes and the disks that it caches for diffs.
+async fn rows(server: &Server) -> BTreeSet<String> {
+    const OWN: &str =
+        "audit generations holds results sandbox_journals snapshots stored_bytes turns";
+    let url = format!("sqlite://{}/private/catalog.db?mode=ro", server.dir().display());
+    let mut catalog = SqliteConnection::connect(&url).await.unwrap();
+    let selections =
+        "SELECT t.name, 'SELECT ' || group_concat('quote(\"' || c.name || '\")', ' || ')
+        || ' FROM ' || t.name FROM sqlite_master t, pragma_table_info(t.name) c
+        WHERE t.type = 'table' GROUP BY t.name";
+    let tables: Vec<(String, String)> =
+        sqlx::query_as(selections).fetch_all(&mut catalog).await.unwrap();
+    let mut rows = BTreeSet::new();
+    for (table, selection) in
+        tables.iter().filter(|(table, _)| OWN.split(' ').all(|own| own != table))
+    {
+        let found: Vec<String> =
+            sqlx::query_scalar(AssertSqlSafe(&**selection)).fetch_all(&mut catalog).await.unwrap();
+        rows.extend(found.iter().map(|row| format!("{table}: {row}")));
+    }
+    rows
+}
+
+#[tokio::test]
+async fn no_safe_method_on_any_route_changes_anything() {
+    let server = server(&[]).await;
+    let owner = key(&server, "ours", Role::Admin).await.key;
+    let ours = Client::new(server.url(), &owner).unwrap();
+    let things = Things::make(&server, &ours).await;
+    // A paused sandbox shows more, since nothing may resume it or move its deadline either.
+    post(&ours, &things.fill("/sandboxes/SANDBOX/pause"), json!({})).await.unwrap();
+    let synced = things.fill("/aenv/v1/sandboxes/SANDBOX/level?wait=synced");
+    ours.request(Method::GET, &synced, None).await.unwrap();
+
+    let (http, before) = (http(), rows(&server).await);
+    assert!(before.iter().any(|row| row.starts_with("sandboxes: ")));
+    for (_, _, path, body) in ROUTES {
+        for method in [Method::GET, Method::HEAD, Method::OPTIONS] {
+            let url = format!("{}{}", server.url(), things.fill(path));
+            let request = http.request(method.clone(), url).header("x-api-key", &owner);
+            let request = request.bearer_auth(&things.volume_token).body(things.fill(body));
+            request.send().await.unwrap().bytes().await.unwrap();
+            let after = rows(&server).await;
+            let changed = Vec::from_iter(before.symmetric_difference(&after));
+            assert!(changed.is_empty(), "{method} {path} changed {changed:#?}");
         }
     }
 }
