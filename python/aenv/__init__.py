@@ -4,6 +4,7 @@ from .async_sandbox import AsyncSandbox, AsyncSession
 from .errors import (
     AenvError,
     AgentError,
+    CannotRun,
     GuestCrashed,
     OutOfMemory,
     PlatformError,
@@ -11,7 +12,7 @@ from .errors import (
     TimeLimit,
     Unresponsive,
 )
-from .results import Change, Checkpoint, Diff, Leaf, Result, Tree
+from .results import Change, Checkpoint, Copied, Diff, Disturbance, Dropped, Leaf, Result, Tree
 from .runs import AsyncRun, Run
 from .sandbox import Sandbox, Session
 
@@ -21,9 +22,13 @@ __all__ = [
     "AsyncRun",
     "AsyncSandbox",
     "AsyncSession",
+    "CannotRun",
     "Change",
     "Checkpoint",
+    "Copied",
     "Diff",
+    "Disturbance",
+    "Dropped",
     "GuestCrashed",
     "Leaf",
     "OutOfMemory",

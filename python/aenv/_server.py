@@ -3,6 +3,7 @@
 import os
 import random
 import time
+import uuid
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
@@ -13,6 +14,7 @@ from e2b import ConnectionConfig
 from ._io import Call, Outcome, Send
 from .errors import (
     AenvError,
+    AgentError,
     GuestCrashed,
     OutOfMemory,
     PlatformError,
@@ -23,7 +25,11 @@ from .errors import (
 from .options import Connection
 
 ERRORS: Mapping[str, type[AenvError]] = {
-    "platform_fault": PlatformError,
+    "caller": RequestError,
+    "agent": AgentError,
+    "platform": PlatformError,
+}
+AGENT_ERRORS: Mapping[str, type[AenvError]] = {
     "timed_out": TimeLimit,
     "out_of_memory": OutOfMemory,
     "crashed": GuestCrashed,
@@ -32,19 +38,25 @@ ERRORS: Mapping[str, type[AenvError]] = {
 }
 # For calls whose time grows with their size.
 LONG = 1800.0
+# A 500 may be a node that died during the request, or a fault that no repeat mends.
+MOST_FAULTS = 3
 
 
 class Patience:
     """How long something may keep failing: `AENV_PATIENCE` seconds, or 120."""
 
     def __init__(self) -> None:
+        self.seconds = float(os.environ.get("AENV_PATIENCE", "120"))
         self._since: float | None = None
 
-    def rest(self) -> float | None:
-        """After a failure: how long to wait before the next try, or None to give up."""
-        self._since = self._since or time.monotonic()
+    def rest(self, late_by: float = 0) -> float | None:
+        """After a failure: how long to wait before the next try, or None to give up.
+
+        `late_by` is for how long the failure had lasted when it was noticed.
+        """
+        self._since = self._since or time.monotonic() - late_by
         failing = time.monotonic() - self._since
-        if failing >= float(os.environ.get("AENV_PATIENCE", "120")):
+        if failing >= self.seconds:
             return None
         return min(failing / 4 + 0.02, 2) * random.uniform(0.5, 1)
 
@@ -57,15 +69,19 @@ def segment(value: object) -> str:
 def body_of(reply: httpx.Response) -> dict[str, Any]:
     try:
         body = reply.json()
-    except ValueError:
+    except (ValueError, RecursionError):
         body = None
     return body if isinstance(body, dict) else {"message": reply.text[:200]}
 
 
 def refusal(status: int, body: Mapping[str, Any]) -> AenvError:
-    usual = PlatformError if status in (408, 429) or status >= 500 else RequestError
+    # Only a proxy in front of the server gives a reply that names no fault.
+    usual = "platform" if status in (408, 429) or status >= 500 else "caller"
+    error = ERRORS[body.get("fault", usual)]
+    if error is AgentError:
+        error = AGENT_ERRORS.get(str(body.get("error_code")), error)
     message = "; ".join(str(body[field]) for field in ("message", "hint") if body.get(field))
-    return ERRORS.get(str(body.get("error_code")), usual)(message or f"status {status}")
+    return error(message or f"status {status}")
 
 
 def error_of(outcome: Outcome) -> AenvError:
@@ -97,30 +113,27 @@ class Server:
         return Send(request, self.config.proxy, after)
 
     def call(
-        self,
-        method: str,
-        path: str,
-        body: object = None,
-        *,
-        repeatable: bool = True,
-        timeout: float | None = None,
-        headers: Mapping[str, str] | None = None,
+        self, method: str, path: str, body: object = None, *, timeout: float | None = None
     ) -> Call[Any]:
-        """One that is not `repeatable` is sent again only if it is known to have done nothing."""
+        """Sends it until it is answered. Its idempotency key makes it act only once."""
         config, patience, after = self.config, Patience(), 0.0
-        headers = {**config.headers, "X-API-Key": config.api_key or "", **(headers or {})}
+        headers = {**config.headers, "X-API-Key": config.api_key or ""}
+        if method in ("POST", "DELETE"):
+            headers["Idempotency-Key"] = uuid.uuid4().hex
+        faults, may_be_done = 0, False
         while True:
             request = httpx.Request(
                 method, config.api_url.rstrip("/") + path, json=body, headers=headers
             )
             outcome = yield self.send(request, timeout or config.request_timeout, after)
-            if isinstance(outcome, httpx.Response):
-                if outcome.is_success:
-                    return outcome.json() if outcome.content else None
-                status = outcome.status_code
-                again = status in (429, 503) or (repeatable and status in (502, 504))
-            else:
-                again = repeatable or isinstance(outcome, httpx.ConnectError | httpx.ConnectTimeout)
+            status = outcome.status_code if isinstance(outcome, httpx.Response) else None
+            if isinstance(outcome, httpx.Response) and outcome.is_success:
+                return outcome.json() if outcome.content else None
+            if may_be_done and (method, status) == ("DELETE", 404):
+                return None
+            faults += status == 500
+            may_be_done |= status not in (429, 503)
+            again = status in (None, 408, 429, 500, 502, 503, 504) and faults < MOST_FAULTS
             rest = patience.rest()
             if not again or rest is None:
                 raise error_of(outcome)

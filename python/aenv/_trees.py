@@ -1,6 +1,5 @@
 """Starting sandboxes, and all that is done with checkpoints."""
 
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any, TypeAlias, TypeVar
@@ -9,11 +8,12 @@ from urllib.parse import urlencode
 from e2b import AsyncSandbox, ConnectionConfig, Sandbox
 from packaging.version import Version
 
+from . import _faults
 from ._io import Call
 from ._server import LONG, Server, config_of, refusal, segment
 from .errors import AenvError
 from .options import Forking, Starting
-from .results import Change, Checkpoint, Diff, Leaf, Tree
+from .results import Change, Checkpoint, Copied, Diff, Dropped, Leaf, Tree
 
 S = TypeVar("S")
 Source: TypeAlias = Sandbox | AsyncSandbox | Checkpoint
@@ -77,8 +77,7 @@ def start(make: Callable[..., S], template: str | None, options: Starting) -> Ca
         "envVars": dict(options.get("envs", {})),
         "drives": drives,
     }
-    once = {"Idempotency-Key": uuid.uuid4().hex}
-    started = yield from server.call("POST", "/v2/sandboxes", body, headers=once, timeout=LONG)
+    started = yield from server.call("POST", "/v2/sandboxes", body, timeout=LONG)
     return _sandbox(make, server, started)
 
 
@@ -90,7 +89,7 @@ def fork(
         f"/aenv/v1/checkpoints/{segment(checkpoint)}/fork",
         {**_body(options), "count": count},
     )
-    children = yield from server.call("POST", path, body, repeatable=False, timeout=LONG)
+    children = yield from server.call("POST", path, body, timeout=LONG)
     return [
         refusal(it["error"]["code"], it["error"])
         if "error" in it
@@ -125,7 +124,7 @@ def tree(server: Server, member: str) -> Call[Tree]:
 
 def prune(server: Server, root: Checkpoint | str, sandboxes: bool) -> Call[None]:
     path = f"/aenv/v1/checkpoints/{segment(root)}?sandboxes={str(sandboxes).lower()}"
-    yield from server.call("DELETE", path, repeatable=False, timeout=LONG)
+    yield from server.call("DELETE", path, timeout=LONG)
 
 
 def diff(
@@ -140,7 +139,9 @@ def diff(
     )
 
 
-def copy(server: Server, sandbox: str, source: Source, paths: Paths) -> Call[list[str]]:
+def copy(server: Server, sandbox: str, source: Source, paths: Paths) -> Call[Copied]:
+    if not isinstance(source, Checkpoint):
+        yield from _faults.check(server, source.sandbox_id, lambda it: it.lasting)
     if not isinstance(paths, Mapping):
         paths = {path: path for path in ([paths] if isinstance(paths, str) else paths)}
     body = {
@@ -150,4 +151,6 @@ def copy(server: Server, sandbox: str, source: Source, paths: Paths) -> Call[lis
         "paths": [{"path": path, "to": to} for path, to in paths.items()],
     }
     it = yield from server.call("POST", f"/aenv/v1/sandboxes/{sandbox}/copies", body, timeout=LONG)
-    return list(it["missing"])
+    copied = Copied(it["missing"])
+    copied.dropped = [Dropped(dropped["path"], dropped["what"]) for dropped in it["dropped"]]
+    return copied

@@ -6,13 +6,13 @@ from typing import Self, Unpack
 
 import e2b
 
-from . import _trees
+from . import _faults, _trees
 from ._commands import Agent
 from ._io import run_async
 from ._server import Server
 from .errors import AenvError
 from .options import Command, Forking, Launching, Reading, SessionCommand, Shell, Starting
-from .results import Checkpoint, Diff, Result, Tree
+from .results import Checkpoint, Copied, Diff, Disturbance, Result, Tree
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,14 @@ class AsyncSandbox(e2b.AsyncSandbox):
     ) -> Diff:
         return await run_async(_trees.diff(self._server, before, after, path))
 
-    async def copy_from(self, source: _trees.Source, paths: _trees.Paths) -> list[str]:
+    async def copy_from(self, source: _trees.Source, paths: _trees.Paths) -> Copied:
         return await run_async(_trees.copy(self._server, self.sandbox_id, source, paths))
+
+    async def disturbances(self) -> list[Disturbance]:
+        return await run_async(_faults.disturbances(self._server, self.sandbox_id))
+
+    async def raise_if_disturbed(self) -> None:
+        await run_async(_faults.check(self._server, self.sandbox_id, _faults.can_spoil_a_rollout))
 
     async def exec(self, command: str, **options: Unpack[Command]) -> Result:
         return await run_async(self._agent.exec(command, options))

@@ -8,6 +8,11 @@ from .results import Result
 class AenvError(SandboxException):
     """Any of the errors below."""
 
+    def __init__(self, message: str, result: Result | None = None) -> None:
+        super().__init__(message)
+        self.result = result
+        """The command's result or its output so far, if the sandbox has lived to give it."""
+
 
 class PlatformError(AenvError):
     """It says nothing of the agent, and the rollout is safe to try again."""
@@ -19,11 +24,6 @@ class RequestError(AenvError):
 
 class AgentError(AenvError):
     """What ran in the sandbox caused it."""
-
-    def __init__(self, message: str, result: Result | None = None) -> None:
-        super().__init__(message)
-        self.result = result
-        """The command's output so far, if the sandbox has lived to give it."""
 
 
 class TimeLimit(AgentError):
@@ -40,3 +40,7 @@ class GuestCrashed(AgentError):
 
 class Unresponsive(AgentError):
     """The guest runs, but its agent has been killed, stopped or starved."""
+
+
+class CannotRun(AgentError):
+    """The command's directory, user, shell or session is gone, or no shell can take its text."""

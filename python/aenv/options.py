@@ -44,6 +44,8 @@ class Shell(TypedDict, total=False):
     user: str
     cwd: str
     envs: Mapping[str, str]
+    login: bool
+    """False leaves `/etc/profile` and the like unread, as `bash -c` does."""
 
 
 class Limits(TypedDict, total=False):

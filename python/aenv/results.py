@@ -51,6 +51,32 @@ class Diff:
 
 
 @dataclass(frozen=True)
+class Dropped:
+    """What a copied file lacks, such as `the set-uid bit`."""
+
+    path: str
+    what: str
+
+
+class Copied(list[str]):
+    """The paths that the source of a copy does not have."""
+
+    dropped: list[Dropped]
+
+
+@dataclass(frozen=True)
+class Disturbance:
+    """Something that the platform did, and that the sandbox's programs may have felt."""
+
+    kind: str
+    began: datetime
+    ended: datetime
+    lasting: bool
+    """The sandbox still lacks what it lost then."""
+    detail: str
+
+
+@dataclass(frozen=True)
 class Result:
     """How a command ended. An exit code other than zero is a result, and raises nothing."""
 

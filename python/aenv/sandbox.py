@@ -6,13 +6,13 @@ from typing import Self, Unpack
 
 import e2b
 
-from . import _trees
+from . import _faults, _trees
 from ._commands import Agent
 from ._io import run
 from ._server import Server
 from .errors import AenvError
 from .options import Command, Forking, Launching, Reading, SessionCommand, Shell, Starting
-from .results import Checkpoint, Diff, Result, Tree
+from .results import Checkpoint, Copied, Diff, Disturbance, Result, Tree
 
 
 @dataclass(frozen=True)
@@ -77,9 +77,17 @@ class Sandbox(e2b.Sandbox):
         """The files at or below `path` that changed between two checkpoints."""
         return run(_trees.diff(self._server, before, after, path))
 
-    def copy_from(self, source: _trees.Source, paths: _trees.Paths) -> list[str]:
+    def copy_from(self, source: _trees.Source, paths: _trees.Paths) -> Copied:
         """Replaces paths here with the source's, and gives those that the source does not have."""
         return run(_trees.copy(self._server, self.sandbox_id, source, paths))
+
+    def disturbances(self) -> list[Disturbance]:
+        """What the platform did that the sandbox's programs may have felt, oldest first."""
+        return run(_faults.disturbances(self._server, self.sandbox_id))
+
+    def raise_if_disturbed(self) -> None:
+        """Raises `PlatformError` if a failure of the rollout so far may be the platform's."""
+        run(_faults.check(self._server, self.sandbox_id, _faults.can_spoil_a_rollout))
 
     def exec(self, command: str, **options: Unpack[Command]) -> Result:
         """Runs a command once, whatever happens to the connection or the server meanwhile."""

@@ -83,7 +83,7 @@ def test_limits_keep_both_ends_and_leave_no_process(shared):
     shared.stop(key)
     assert shared.wait(key).exit_code == 137
     assert shared.exec("grep -la '60[1]' /proc/[0-9]*/cmdline").stdout == b""
-    with pytest.raises(aenv.RequestError, match="does not exist"):
+    with pytest.raises(aenv.CannotRun, match="does not exist"):
         shared.exec("true", cwd="/absent")
 
 
@@ -102,8 +102,29 @@ def test_a_session_keeps_its_state_through_failures_and_time_limits(shared):
     assert said == "11\n/dev yes 65534\n"
 
     assert shell.exec("exit 5").exit_code == 5
-    with pytest.raises(aenv.RequestError, match="has ended"):
+    with pytest.raises(aenv.CannotRun, match="has ended"):
         shell.exec("true")
+
+
+def test_a_command_may_be_longer_than_an_argument_and_may_skip_the_profile(shared):
+    long = f"printf %s {'x' * 300_000} | wc -c"
+    assert shared.exec(long).text == shared.commands.run(long).stdout == "300000\n"
+    assert shared.exec("ls /dev/.aenv/commands").text == ""
+    asked = [shared.exec("shopt -q login_shell", login=login).exit_code for login in (True, False)]
+    assert asked == [0, 1]
+
+
+def test_the_callers_own_mistakes_are_not_scored(sandbox):
+    for mistake in {"key": "a b"}, {"output_limit": 1 << 30}, {"envs": {"A=B": ""}}:
+        with pytest.raises(aenv.RequestError):
+            sandbox.exec("true", **mistake)
+    with pytest.raises(aenv.RequestError, match="no command has the key"):
+        sandbox.wait("never-sent")
+    before = sandbox.checkpoint()
+    key = sandbox.launch("sleep 600")
+    threading.Timer(1, sandbox.rollback, [before]).start()
+    with pytest.raises(aenv.RequestError):
+        sandbox.wait(key)
 
 
 def test_closing_a_session_ends_its_jobs(shared):

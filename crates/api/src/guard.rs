@@ -15,6 +15,7 @@ use axum::response::{IntoResponse, IntoResponseParts, Response, ResponseParts};
 use crate::auth::KEY_HEADER;
 use crate::e2b::uploads;
 use crate::error::{ApiError, Result};
+use crate::once;
 
 /// A [`Caller`] in JSON, from a gateway to a node. Only [`trust`] reads it.
 pub const CALLER_HEADER: &str = "aenv-caller";
@@ -55,7 +56,7 @@ pub async fn guard(State(gate): State<Gate>, request: Request, next: Next) -> Re
             head.extensions.insert(gate.clone());
             // From here on it may be done, even if the client does not wait for the reply.
             record.is_wanted = changes_or_gives_access(&head);
-            next.run(Request::from_parts(head, body)).await
+            once::run(&gate, head, body, next).await.into_response()
         }
         Err(refusal) => refusal.into_response(),
     };

@@ -10,6 +10,7 @@ mod gateway;
 mod guard;
 mod limits;
 mod member;
+mod once;
 mod own;
 mod proxy;
 mod request_log;
@@ -70,9 +71,13 @@ impl Site {
     }
 
     async fn answer(mut self, request: Request) -> Response {
-        match proxy::Target::of(&request) {
+        let response = match proxy::Target::of(&request) {
             Some(target) => proxy::forward(&self.api, target, request).await,
             None => self.router.call(request).await.into_response(),
+        };
+        if let Some(blame) = response.extensions().get() {
+            self.api.control.node().count_failure(*blame);
         }
+        response
     }
 }

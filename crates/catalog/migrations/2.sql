@@ -18,3 +18,22 @@ CREATE TABLE stored_bytes (
     team TEXT PRIMARY KEY,
     bytes BIGINT NOT NULL
 );
+
+-- What the platform did to a sandbox that its programs may have felt.
+CREATE TABLE disturbances (
+    sandbox TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    began BIGINT NOT NULL,
+    ended BIGINT NOT NULL,
+    record TEXT NOT NULL,
+    PRIMARY KEY (sandbox, kind, began)
+);
+CREATE INDEX disturbances_by_end ON disturbances (ended);
+
+-- The encrypted reply to each recent request that had an idempotency key.
+CREATE TABLE replies (
+    name TEXT PRIMARY KEY,
+    at BIGINT NOT NULL,
+    reply TEXT NOT NULL
+);
+CREATE INDEX replies_by_time ON replies (at);

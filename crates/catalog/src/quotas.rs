@@ -3,7 +3,7 @@
 
 use aenv_types::access::{Quota, TeamUsage};
 use aenv_types::sandbox::{Sandbox, State};
-use aenv_types::{MIB, Machine, SandboxId, Team, now};
+use aenv_types::{Kind, MIB, Machine, Refusable, SandboxId, Team, now};
 
 use crate::Catalog;
 use crate::database::{On, Result, Tx, sql};
@@ -20,6 +20,16 @@ pub struct OverQuota {
     most: u32,
     /// The same request passes once some sandboxes have ended.
     pub may_pass: bool,
+}
+
+impl Refusable for OverQuota {
+    fn kind(&self) -> Kind {
+        if self.may_pass { Kind::Full } else { Kind::OverQuota }
+    }
+
+    fn hint(&self) -> Option<String> {
+        Some("`aenv team show` has the quotas; an admin sets them".into())
+    }
 }
 
 impl OverQuota {

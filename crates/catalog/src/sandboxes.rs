@@ -1,17 +1,18 @@
 //! Sandboxes.
 
+use aenv_types::disturbance::Disturbance;
 use aenv_types::end::{End, Ended};
 use aenv_types::event::Event;
 use aenv_types::history::LastState;
 use aenv_types::sandbox::{Journal, Sandbox, State};
-use aenv_types::{Manifest, SandboxId, Team, TemplateId, Time};
+use aenv_types::{Blame, Manifest, SandboxId, Team, TemplateId, Time};
 
 use crate::database::{CatalogError, On, Result, decode, encode, indexable, parse, set_aside, sql};
 use crate::holds::{hand_over, hold, release};
 use crate::quotas::counts_until;
 use crate::{
-    Catalog, Cursor, Garbage, Holder, Page, PageRequest, ends, events, histories, last_states,
-    snapshots,
+    Catalog, Cursor, Garbage, Holder, Page, PageRequest, disturbances, ends, events, histories,
+    last_states, snapshots,
 };
 
 /// A sandbox that is still starting matches no filter.
@@ -30,6 +31,8 @@ pub struct Remains {
     /// The part that is not yet saved.
     pub journal: Journal,
     pub last_state: Option<LastState>,
+    /// Those that are not yet saved.
+    pub disturbances: Vec<Disturbance>,
 }
 
 async fn journal(on: impl Into<On<'_>>, id: &SandboxId) -> Result<Journal> {
@@ -92,16 +95,16 @@ impl Catalog {
 
     /// Records its end, if it had started. `None` if there is no such sandbox.
     pub async fn remove_sandbox(&self, id: &SandboxId, end: &End) -> Result<Option<Garbage>> {
-        self.end_sandbox(id, end, Remains::default()).await
+        Ok(self.end_sandbox(id, end, Remains::default()).await?.map(|(garbage, _)| garbage))
     }
 
-    /// The same, by the task that has had it.
+    /// The same, by the task that has had it. It also gives the end that it has recorded.
     pub async fn end_sandbox(
         &self,
         id: &SandboxId,
         end: &End,
         remains: Remains,
-    ) -> Result<Option<Garbage>> {
+    ) -> Result<Option<(Garbage, Option<Ended>)>> {
         let mut tx = self.begin().await?;
         let mut whole = journal(&mut tx, id).await?;
         whole.append(remains.journal);
@@ -114,21 +117,27 @@ impl Catalog {
         };
         let sandbox = set_aside(decode::<Sandbox>(id.as_str(), &record));
         let started = sandbox.filter(|sandbox| sandbox.state != State::Starting);
-        if let Some(sandbox) = started
-            && let Some(ended) = Ended::new(sandbox.clone(), end)
-        {
-            ends::record(&mut tx, &ended).await?;
-            histories::record(&mut tx, &ended, whole).await?;
+        for disturbance in &remains.disturbances {
+            disturbances::add(&mut tx, id, disturbance).await?;
+        }
+        let mut disturbed = Vec::new();
+        if end.blame() == Blame::Agent {
+            disturbed = disturbances::of(&mut tx, id).await?;
+        }
+        let ended = started.clone().and_then(|sandbox| Ended::new(sandbox, end, &disturbed));
+        if let Some((sandbox, ended)) = started.zip(ended.as_ref()) {
+            ends::record(&mut tx, ended).await?;
+            histories::record(&mut tx, ended, whole).await?;
             if let Some(last) = &remains.last_state {
                 last_states::record(&mut tx, last).await?;
             }
             if self.webhook(&sandbox.team).is_some() {
-                events::add(&mut tx, &Event::end(&sandbox, &ended)).await?;
+                events::add(&mut tx, &Event::end(&sandbox, ended)).await?;
             }
         }
         let garbage = release(&mut tx, vec![Holder::sandbox(id)]).await?;
         tx.commit().await?;
-        Ok(Some(garbage))
+        Ok(Some((garbage, ended)))
     }
 
     pub async fn sandboxes(

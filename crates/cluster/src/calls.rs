@@ -63,6 +63,8 @@ pub struct Child {
     pub manifest: Manifest,
     pub settings: Settings,
     pub lineage: Lineage,
+    /// Its idempotency key.
+    pub key: Option<String>,
 }
 
 #[derive(Clone, Debug)]

@@ -10,6 +10,7 @@ use aenv_store::PeerError;
 use aenv_types::NodeId;
 use aenv_types::fleet::{NodeEntry, NodeState};
 use aenv_types::peers::Peer;
+use aenv_types::{Kind, Refusal};
 use serde::de::DeserializeOwned;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
@@ -45,6 +46,12 @@ impl std::ops::Deref for Member {
 }
 
 impl Member {
+    /// For a call that it did not answer, and that it may or may not have carried out.
+    pub fn silent(&self, error: &PeerError) -> Refusal {
+        let message = format!("cannot ask node {}: {error}", self.entry.name);
+        Refusal::midway(Refusal::new(Kind::Down, message))
+    }
+
     /// `gap` is the time since `earlier` was read.
     pub(crate) fn new(entry: NodeEntry, earlier: Option<&Self>, gap: Duration) -> Self {
         let same_run = earlier.filter(|earlier| {

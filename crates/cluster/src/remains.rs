@@ -114,7 +114,7 @@ impl Fleet {
                 if !(is_paused || is_stopped || from.entry.fenced) {
                     return Ok(Fate::Waits("it may still be running there"));
                 }
-                let again = || Sandbox { rollbacks: old.rollbacks + 1, ..old.clone() };
+                let again = || old.returned();
                 let (snapshot, machine) = (manifest.id.clone(), manifest.machine);
                 let new = Sandbox { snapshot, machine, ..old.rolled_back().unwrap_or_else(again) };
                 self.hand_on(from, old, &new, &manifest).await

@@ -86,7 +86,7 @@ impl Actor {
         match (owner.ok_or_else(down)?, end_for(act)) {
             (node, _) if node.is_live() => {
                 let answer = fleet.ask(&node, &Call::Act(id.clone(), act), ANSWER_LIMIT).await;
-                answer.unwrap_or_else(|error| Err(Refusal::silent(&node, &error)))
+                answer.unwrap_or_else(|error| Err(node.silent(&error)))
             }
             (node, Some(end)) if fleet.end(&node, &sandbox, &end).await? => Ok(()),
             _ => Err(down()),

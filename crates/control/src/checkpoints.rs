@@ -4,17 +4,26 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use aenv_cluster::{Act, Child};
+use aenv_types::CheckpointId;
 use aenv_types::checkpoint::{Checkpoint, CheckpointInfo, Diff, Lineage, NewCheckpoint, Pruned};
 use aenv_types::sandbox::{Sandbox, Settings};
+use sha2::{Digest, Sha256};
 
 use crate::busy::Job;
 use crate::{Control, Kind, Refusal, Result, limits};
 
 impl Control {
-    pub async fn checkpoint(&self, id: &str, new: NewCheckpoint) -> Result<CheckpointInfo> {
+    pub async fn checkpoint(
+        &self,
+        id: &str,
+        new: NewCheckpoint,
+        key: Option<String>,
+    ) -> Result<CheckpointInfo> {
         new.name.as_deref().map_or(Ok(()), limits::name)?;
         limits::metadata(&new.labels)?;
-        Ok(self.on(id, "checkpoint", async |id| self.node.checkpoint(&id, new).await).await?.info)
+        let named = |key| CheckpointId::of_digest(&Sha256::digest(format!("{id} {key}")).into());
+        let take = async |id| self.node.checkpoint(&id, key.map(named), new).await;
+        Ok(self.on(id, "checkpoint", take).await?.info)
     }
 
     pub async fn roll_back(&self, id: &str, checkpoint: &str) -> Result<Arc<Sandbox>> {
@@ -32,6 +41,7 @@ impl Control {
         count: u32,
         timeout_seconds: u32,
         metadata: BTreeMap<String, String>,
+        key: Option<String>,
     ) -> Result<Vec<Result<Arc<Sandbox>>>> {
         limits::forks(count, limits::MOST_CHECKPOINT_FORKS)?;
         limits::timeout(timeout_seconds)?;
@@ -43,7 +53,8 @@ impl Control {
         limits::metadata(&settings.metadata)?;
         let lineage =
             Lineage { tree: Some(info.tree), checkpoint: Some(info.id), forked_from: None };
-        let child = Child { team, template, alias, manifest, settings, lineage };
+        let key = key.map(|key| format!("fork {id} {key}"));
+        let child = Child { team, template, alias, manifest, settings, lineage, key };
         let children = self.plane.start_children(&child, count).await.into_iter();
         let action = format!("fork checkpoint {id}");
         Ok(children.map(|child| child.map_err(|refusal| refusal.cannot(&action))).collect())
@@ -58,7 +69,8 @@ impl Control {
             return Ok(Pruned { checkpoints: removed.len(), sandboxes: 0 });
         }
         let removed = HashSet::<_>::from_iter(removed);
-        let mut doomed = self.catalog.tree_sandboxes(self.team(), &tree, u32::MAX).await?;
+        let doomed = self.catalog.tree_sandboxes(self.team(), &tree, u32::MAX).await;
+        let mut doomed = doomed.map_err(Refusal::midway)?;
         doomed.retain(|it| it.lineage.checkpoint.as_ref().is_some_and(|id| removed.contains(id)));
         let ids = doomed.into_iter().map(|sandbox| sandbox.id).collect();
         let swept = self.plane.actor().act_on_all(ids, Act::Kill).await;

@@ -57,7 +57,7 @@ impl Plane {
         let node = owner.and_then(|owner| fleet.members().get(&owner).cloned());
         let node = node.ok_or_else(|| Refusal::new(Kind::Down, "its node is down"))?;
         let answer = fleet.ask(&node, &Call::Capture(id.clone()), CAPTURE_LIMIT).await;
-        answer.unwrap_or_else(|error| Err(Refusal::silent(&node, &error)))
+        answer.unwrap_or_else(|error| Err(Refusal { may_have_acted: false, ..node.silent(&error) }))
     }
 }
 
@@ -75,11 +75,15 @@ impl Control {
                     self.on(id, "copy from", async |id| self.plane.capture(&id).await).await?
                 }
             };
-            match self.node.copy_paths(self.team(), &snapshot, &to.route, &paths).await {
+            match self.node.copy_paths(self.team(), &snapshot, &to, &paths).await {
                 Err(CopyError::Source(InspectError::Gone)) if tries < TRIES => {}
                 copied => {
                     let action = format_args!("copy from {name} into sandbox {id}");
-                    return copied.map_err(|error| Refusal::from(error).cannot(action));
+                    let refusal = |error| match error {
+                        CopyError::Write(_) => Refusal::midway(error),
+                        _ => error.into(),
+                    };
+                    return copied.map_err(|error| refusal(error).cannot(action));
                 }
             }
         }

@@ -12,16 +12,26 @@ async fn find(catalog: &Catalog, id: &str, team: Option<&Team>) -> Result<Option
     Ok(catalog.end_of(&id).await?.filter(|ended| team.is_none_or(|team| *team == ended.team)))
 }
 
-impl Refusal {
-    /// Says why the sandbox is gone, if that is the matter. Without a `team` the caller may know no
-    /// more than its id, so only the cause is told, and none of the guest's words.
-    pub async fn with_end(self, catalog: &Catalog, id: &str, team: Option<&Team>) -> Self {
-        if self.kind != Kind::NotFound {
-            return self;
+/// Says why the sandbox is gone, if that is the matter. Without a `team` the caller may know no
+/// more than its id, so only the cause is told, and none of the guest's words.
+pub(crate) async fn explain(
+    refusal: Refusal,
+    catalog: &Catalog,
+    id: &str,
+    team: Option<&Team>,
+) -> Refusal {
+    if refusal.kind != Kind::NotFound {
+        return refusal;
+    }
+    match find(catalog, id, team).await {
+        Ok(Some(ended)) => {
+            let message = format!("{}: {}", refusal.message, ended.cause);
+            Refusal::new(Kind::Ended(ended.cause, ended.blame()), message)
+                .hint(format!("`aenv ends {id}` says when and how"))
         }
-        let Ok(Some(Ended { cause, .. })) = find(catalog, id, team).await else { return self };
-        Self::new(Kind::Ended(cause), format!("{}: {cause}", self.message))
-            .hint(format!("`aenv ends {id}` says when and how"))
+        Ok(None) => refusal,
+        // A bare "not found" would be taken for the caller's fault.
+        Err(unread) => unread,
     }
 }
 

@@ -10,7 +10,7 @@ use aenv_types::sandbox::{Sandbox, Settings};
 use futures_util::{StreamExt, stream};
 
 use crate::sandboxes::with_new_tokens;
-use crate::{Control, Plane, Refusal, Result, limits};
+use crate::{Control, Plane, Result, limits};
 
 /// Siblings on one node share their memory, and each further node must first fetch it.
 const CHILDREN_TOGETHER: u32 = 8;
@@ -26,6 +26,7 @@ impl Control {
         id: &str,
         count: u32,
         timeout_seconds: u32,
+        key: Option<String>,
     ) -> Result<Vec<Result<Arc<Sandbox>>>> {
         limits::forks(count, limits::MOST_FORKS)?;
         limits::timeout(timeout_seconds)?;
@@ -43,6 +44,7 @@ impl Control {
                 checkpoint: parent.lineage.checkpoint.clone(),
                 forked_from: Some(parent.id.clone()),
             },
+            key: key.map(|key| format!("fork {id} {key}")),
         };
         let children = self.plane.start_children(&child, count).await.into_iter();
         let action = format!("fork sandbox {id}");
@@ -56,15 +58,22 @@ impl Plane {
         child: &Child,
         count: u32,
     ) -> Vec<Result<Arc<Sandbox>>> {
-        let start = |place: Option<Member>| async move {
+        let start = |(number, place): (usize, Option<Member>)| async move {
+            let key = child.key.as_ref().map(|key| format!("{key} {number}"));
+            let child = Child { key, ..child.clone() };
             let Some((member, fleet)) = place.zip(self.fleet.as_ref()) else {
-                return self.start_child(child.clone()).await;
+                return self.start_child(child).await;
             };
-            let call = Call::Start(child.clone().into());
+            let call = Call::Start(child.into());
             let answer = fleet.ask(&member, &call, START_LIMIT).await;
-            answer.unwrap_or_else(|error| Err(Refusal::silent(&member, &error)))
+            answer.unwrap_or_else(|error| Err(member.silent(&error)))
         };
-        stream::iter(self.places(child, count).await).map(start).buffered(AT_ONCE).collect().await
+        stream::iter(self.places(child, count).await)
+            .enumerate()
+            .map(start)
+            .buffered(AT_ONCE)
+            .collect()
+            .await
     }
 
     /// A node for each child. `None` is this one.
@@ -85,7 +94,7 @@ impl Plane {
     }
 
     pub async fn start_child(&self, child: Child) -> Result<Arc<Sandbox>> {
-        let Child { team, template, alias, manifest, settings, lineage } = child;
+        let Child { team, template, alias, manifest, settings, lineage, key } = child;
         let new = NewSandbox {
             team,
             origin: Origin::Fork,
@@ -95,7 +104,7 @@ impl Plane {
             manifest: Arc::new(manifest),
             settings: with_new_tokens(settings),
             lineage,
-            idempotency_key: None,
+            idempotency_key: key,
         };
         self.start(new).await
     }

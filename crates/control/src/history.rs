@@ -14,21 +14,36 @@ const ORIGIN_LABEL: &str = "last-state-of";
 
 impl Control {
     pub async fn sandbox_history(&self, id: &str) -> Result<Report> {
+        Ok(Report { disturbances: self.disturbances(id, None).await?, ..self.report(id).await? })
+    }
+
+    /// Its history without its disturbances.
+    pub(crate) async fn report(&self, id: &str) -> Result<Report> {
         match self.journal(id, false).await {
-            Err(Refusal { kind: Kind::Ended(_), .. }) => {}
+            Err(Refusal { kind: Kind::Ended(..), .. }) => {}
             journal => return Ok(journal?.into_report()),
         }
         let ended = self.end_of(id).await?;
         let last_state = self.catalog.last_state(self.team(), &ended.sandbox).await?;
         Ok(Report {
-            end: Some(Ending { at: ended.ended_at, cause: ended.cause, detail: ended.detail }),
+            end: Some(Ending {
+                at: ended.ended_at,
+                cause: ended.cause,
+                fault: ended.blame(),
+                detail: ended.detail,
+            }),
             last_state_until: last_state.map(|last| last.until),
             ..self.catalog.history(&ended.sandbox).await?.unwrap_or_default()
         })
     }
 
     /// It has no volumes and none of the old labels, so that it disturbs no run.
-    pub async fn start_last_state(&self, id: &str, timeout_seconds: u32) -> Result<Arc<Sandbox>> {
+    pub async fn start_last_state(
+        &self,
+        id: &str,
+        timeout_seconds: u32,
+        key: Option<String>,
+    ) -> Result<Arc<Sandbox>> {
         limits::timeout(timeout_seconds)?;
         let none = || {
             Refusal::new(Kind::NotFound, format!("no last state of the sandbox {id:.40} is kept"))
@@ -44,8 +59,8 @@ impl Control {
             ..settings
         };
         let manifest = self.whole_manifest(&snapshot).await?.ok_or_else(none)?;
-        let child =
-            Child { team, template, alias, manifest, settings, lineage: Lineage::default() };
+        let (lineage, key) = (Lineage::default(), key.map(|key| format!("last state {id} {key}")));
+        let child = Child { team, template, alias, manifest, settings, lineage, key };
         let started = self.plane.start_children(&child, 1).await.remove(0);
         started.map_err(|refusal| refusal.cannot(format_args!("start the last state of {id}")))
     }

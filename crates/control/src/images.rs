@@ -3,15 +3,14 @@
 use std::sync::Arc;
 
 use aenv_catalog::{Build, Level, TemplateKind};
-use aenv_image::{FetchError, FilesystemError, RegistryError, Source};
-use aenv_node::PrepareError;
-use aenv_node::template::{Pull, PullError, Push, PushError};
+use aenv_image::Source;
+use aenv_node::template::{Pull, Push};
+use aenv_types::Machine;
 use aenv_types::pull::{PullEvent, PullRequest, PushEvent, PushRequest};
-use aenv_types::{Machine, causes};
 use tokio::sync::mpsc;
 
 use crate::busy::Job;
-use crate::{Control, Kind, Refusal, Result};
+use crate::{Control, Refusal, Result};
 
 /// Progress is dropped, not queued, for a reader that is this far behind.
 const PROGRESS_BACKLOG: usize = 1024;
@@ -109,40 +108,4 @@ fn is_result_of(build: &Build, pull: &Pull) -> bool {
         && (machine.cpus, machine.memory_mib) == (pull.cpus, pull.memory_mib)
         && pull.disk_mib.is_none_or(|asked| asked == machine.disk_mib)
         && (pull.startup.is_none() || pull.startup == defaults.startup)
-}
-
-/// Separates what is wrong with the image or the login from the failures of the platform.
-impl From<PullError> for Refusal {
-    fn from(error: PullError) -> Self {
-        let kind = match error {
-            PullError::Prepare(error) => return error.into(),
-            PullError::Catalog(error) => return error.into(),
-            PullError::Capacity(error) => return PrepareError::from(error).into(),
-            _ if error.is_full() => Kind::Full,
-            _ if error.is_unavailable() => Kind::Unavailable,
-            PullError::Convert(ref error) if !error.is_images_fault() => Kind::Fault,
-            PullError::Sync(_)
-            | PullError::Fetch(FetchError::Scratch { .. })
-            | PullError::Filesystem(FilesystemError::Disks(_) | FilesystemError::Read(_)) => {
-                Kind::Fault
-            }
-            _ => error.registry_error().map_or(Kind::Invalid, registry_kind),
-        };
-        Self { kind, message: causes(&error), hint: error.hint() }
-    }
-}
-
-fn registry_kind(error: &RegistryError) -> Kind {
-    match error.own() {
-        RegistryError::NotFound { .. } => Kind::NotFound,
-        RegistryError::Denied { .. } | RegistryError::NotAllowed { .. } => Kind::Forbidden,
-        RegistryError::Client(_) => Kind::Fault,
-        _ => Kind::Invalid,
-    }
-}
-
-impl From<PushError> for Refusal {
-    fn from(error: PushError) -> Self {
-        Self { kind: Kind::Invalid, message: causes(&error), hint: error.hint() }
-    }
 }

@@ -83,7 +83,7 @@ impl Plane {
             Ok(done) => return Ok(done),
             Err(refusal) => refusal,
         };
-        let refusal = Box::pin(refusal.with_end(&self.catalog, id, team)).await;
+        let refusal = Box::pin(crate::ends::explain(refusal, &self.catalog, id, team)).await;
         Err(refusal.cannot(format_args!("{action} sandbox {id}")))
     }
 

@@ -1,7 +1,7 @@
 //! Runs, and the leases that end one whose trainer has died.
 
 use std::collections::{HashMap, HashSet};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use aenv_catalog::{PageRequest, RunLease, SandboxFilter};
 use aenv_cluster::Act;
@@ -10,7 +10,7 @@ use aenv_types::sandbox::Sandbox;
 use aenv_types::{Team, causes};
 use tokio::task::JoinSet;
 
-use crate::{Actor, Control, Records, Result, limits};
+use crate::{Actor, Control, Records, Refusal, Result, limits};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// A sandbox that was starting or moving during one round is found by the next.
@@ -44,7 +44,7 @@ impl Control {
         limits::name(run)?;
         let swept = self.plane.actor().sweep(self.team(), run, Act::Kill).await?;
         if swept.failed.is_empty() {
-            self.catalog.release_run(self.team(), run).await?;
+            self.catalog.release_run(self.team(), run).await.map_err(Refusal::midway)?;
         }
         Ok(swept)
     }
@@ -65,7 +65,9 @@ impl Actor {
         let (filter, mut all) =
             (filter(run, (act == Act::Pause).then_some(true)), Swept::default());
         for _ in 0..MOST_ROUNDS {
-            let left = self.catalog().sandboxes(team, &filter, &PageRequest::ALL).await?.items;
+            let left = self.catalog().sandboxes(team, &filter, &PageRequest::ALL).await;
+            let left =
+                left.map_err(|it| Refusal { may_have_acted: all.done > 0, ..it.into() })?.items;
             let swept = self.act_on_all(left.into_iter().map(|it| it.id).collect(), act).await;
             all = Swept { done: all.done + swept.done, failed: swept.failed };
             if swept.done == 0 {
@@ -75,10 +77,10 @@ impl Actor {
         Ok(all)
     }
 
-    /// Only time in which a lease was watched counts against it, since a trainer cannot renew one
-    /// while the server or the database is down.
+    /// A trainer cannot renew a lease while the server is stopped or the database is down. So what
+    /// counts against a lease is not time, but the looks that have found it unrenewed.
     pub async fn watch_leases(self) {
-        let (mut watched, mut ending) = (HashMap::<RunLease, Instant>::new(), JoinSet::new());
+        let (mut watched, mut ending) = (HashMap::<RunLease, u32>::new(), JoinSet::new());
         let mut under_way = HashSet::new();
         loop {
             tokio::time::sleep(LOOK_EVERY).await;
@@ -86,13 +88,14 @@ impl Actor {
                 ended.iter().for_each(|lease| drop(under_way.take(lease)));
             }
             let leases = self.catalog().run_leases().await.unwrap_or_default();
-            let since = |lease| {
-                let since = watched.get(&lease).copied().unwrap_or_else(Instant::now);
-                (lease, since)
+            let count = |lease| {
+                let looks = watched.get(&lease).map_or(0, |looks| looks + 1);
+                (lease, looks)
             };
-            watched = leases.into_iter().map(since).collect();
-            for (lease, since) in &watched {
-                if since.elapsed().as_secs() >= lease.seconds && under_way.insert(lease.clone()) {
+            watched = leases.into_iter().map(count).collect();
+            for (lease, looks) in &watched {
+                let unrenewed = LOOK_EVERY * *looks;
+                if unrenewed.as_secs() >= lease.seconds && under_way.insert(lease.clone()) {
                     ending.spawn(self.clone().abandon(lease.clone()));
                 }
             }

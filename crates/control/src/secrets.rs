@@ -42,7 +42,7 @@ impl Control {
             .add_secret(self.team(), &name, value, metadata)
             .await?
             .ok_or_else(taken)?;
-        self.node.enforce_outbound(self.team()).await?;
+        self.node.enforce_outbound(self.team()).await.map_err(Refusal::midway)?;
         Ok(secret)
     }
 
@@ -75,7 +75,7 @@ impl Control {
         if !self.catalog.remove_secret(self.team(), &which.to_lowercase()).await? {
             return Err(not_found(which));
         }
-        Ok(self.node.enforce_outbound(self.team()).await?)
+        self.node.enforce_outbound(self.team()).await.map_err(Refusal::midway)
     }
 
     pub async fn secrets(&self, page: &PageRequest) -> Result<Page<Secret>> {

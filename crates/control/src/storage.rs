@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use aenv_catalog::{Build, TemplateKind};
 pub use aenv_node::storage::Archive;
-use aenv_node::storage::{Failure, ImportError, NoRoom, WaitError};
+use aenv_node::storage::Failure;
 use aenv_types::storage::{Collected, Expiry, Level, Safety, Usage, Verified};
-use aenv_types::{SandboxId, SnapshotId, causes};
+use aenv_types::{SandboxId, SnapshotId};
 use tokio::io::AsyncRead;
 
 use crate::busy::Job;
-use crate::{Control, Kind, Refusal, Result};
+use crate::{Control, Refusal, Result};
 
 const MOST_WAIT: Duration = Duration::from_secs(600);
 
@@ -153,42 +153,4 @@ impl Control {
 
 fn cannot(action: impl std::fmt::Display) -> impl FnOnce(Failure) -> Refusal {
     move |failure| Refusal::from(failure).cannot(action)
-}
-
-impl From<Failure> for Refusal {
-    fn from(failure: Failure) -> Self {
-        let refusal = |kind| Self::new(kind, causes(&failure));
-        match &failure {
-            Failure::Gone => refusal(Kind::NotFound),
-            Failure::NoRoom(_) => refusal(Kind::Full).hint(NoRoom::HINT),
-            _ if failure.is_full() => {
-                refusal(Kind::Full).hint("`aenv df` shows the room on the disk and in the cache")
-            }
-            _ if failure.is_unavailable() => {
-                refusal(Kind::Unavailable).hint("nothing is lost; try again when it answers")
-            }
-            _ => refusal(Kind::Fault),
-        }
-    }
-}
-
-impl From<WaitError> for Refusal {
-    fn from(error: WaitError) -> Self {
-        match error {
-            WaitError::NoSharedStore => Self::invalid(error.to_string())
-                .hint("give `aenv serve` a --store, or wait for `synced`"),
-            WaitError::Torn => Self::new(Kind::Fault, error.to_string()),
-            WaitError::Stopping => Self::new(Kind::Stopping, error.to_string()),
-            WaitError::Failed(failure) => failure.into(),
-        }
-    }
-}
-
-impl From<ImportError> for Refusal {
-    fn from(error: ImportError) -> Self {
-        match error {
-            ImportError::Failed(failure) => failure.into(),
-            error => Self::invalid(causes(&error)),
-        }
-    }
 }

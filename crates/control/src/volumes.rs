@@ -4,8 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use aenv_catalog::{Volume, VolumeRemoval};
+use aenv_types::random_hex;
 use aenv_types::sandbox::Mount;
-use aenv_types::{causes, random_hex};
 use aenv_volumes::{ContentError, VolumeError, VolumePath, Volumes};
 
 use crate::{Control, Kind, Plane, Refusal, Result};
@@ -45,26 +45,6 @@ impl Content {
         let (volume, parsed) = (Arc::clone(&self.0), path.parse());
         let done = blocking(move || work(&volume, &parsed?)).await;
         done.map_err(|refusal| refusal.cannot(format_args!("{action} {path:?}")))
-    }
-}
-
-impl From<ContentError> for Refusal {
-    fn from(error: ContentError) -> Self {
-        let kind = match error {
-            ContentError::NotFound => Kind::NotFound,
-            ContentError::Exists => Kind::Conflict,
-            ContentError::Outside | ContentError::Invalid(_) => Kind::Invalid,
-            ContentError::NoRoom => Kind::Full,
-            ContentError::OverQuota => Kind::OverQuota,
-            ContentError::Io(_) => Kind::Fault,
-        };
-        Self::new(kind, causes(&error))
-    }
-}
-
-impl From<VolumeError> for Refusal {
-    fn from(error: VolumeError) -> Self {
-        Self::new(Kind::Fault, causes(&error))
     }
 }
 

@@ -12,7 +12,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use aenv_store::{Fault, StoreError};
-use aenv_types::{BlobId, causes, random_hex};
+use aenv_types::disturbance::Disturbance;
+use aenv_types::{BlobId, Time, causes, random_hex};
 use serde::{Deserialize, Serialize};
 
 use crate::storage::{Answer, Call};
@@ -51,6 +52,9 @@ pub struct Starving {
     pub taken: u64,
     /// How long the oldest of those writes has waited.
     pub waited: Duration,
+    /// See [`aenv_store::is_greedy`].
+    #[serde(default)]
+    pub is_greedy: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,6 +87,8 @@ pub(crate) enum Request {
     /// Fails the writes of this export that wait for room, now and later.
     Abandon(Lease),
     Starving,
+    /// Those of every export that were last seen at this time or later.
+    Disturbances(Time),
     /// Fails if new work would find no room.
     CheckRoom,
     Storage(Call),
@@ -119,6 +125,7 @@ pub(crate) enum Reply {
     TakenOver(serde_json::Value),
     Leases(Vec<Leased>),
     Starving(Vec<Starving>),
+    Disturbances(Vec<(Lease, Disturbance)>),
     Process(serde_json::Value),
     Storage(Answer),
     /// The error with its causes.

@@ -40,7 +40,8 @@ impl Context {
             [("E2B_SANDBOX_ID", sandbox.as_str()), ("E2B_TEMPLATE_ID", template.as_str())]
         });
         let trust = self.trust_env.iter().map(|(name, value)| (*name, value.as_str()));
-        let mirrors = self.mirrors.iter().filter_map(crate::agent::mirrors::variables);
+        let mirrors =
+            self.mirrors.iter().flat_map(|it| crate::agent::mirrors::variables(&self.root, it));
         let defaults =
             self.defaults.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         [("E2B_SANDBOX", "true")]

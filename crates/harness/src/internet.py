@@ -8,6 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler
 
 ANSWER = b"\xc0\x0c\0\x01\0\x01\0\0\0\0\0\x04" + socket.inet_aton("198.51.100.7")
+SERVER_FAILURE = 2
 KEY = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
 PREPARATION = [
     "ip link set lo up",
@@ -40,8 +41,9 @@ def resolve(resolver: socket.socket) -> None:
             at += 1 + length
         with open("queries", "a") as log:
             print(".".join(labels), file=log)
-        answers = int(query[at + 1 : at + 3] == b"\0\x01")
-        header = query[:2] + bytes([0x81, 0x80, 0, 1, 0, answers, 0, 0, 0, 0])
+        failure = SERVER_FAILURE if labels == ["broken", "test"] else 0
+        answers = int(query[at + 1 : at + 3] == b"\0\x01" and not failure)
+        header = query[:2] + bytes([0x81, 0x80 | failure, 0, 1, 0, answers, 0, 0, 0, 0])
         resolver.sendto(header + query[12 : at + 5] + ANSWER * answers, client)
 
 

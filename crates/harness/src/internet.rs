@@ -4,14 +4,16 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use rustix::process::{Pid, Signal, kill_process};
+
 use crate::namespace::ip;
 use crate::{Background, isolate};
 
 /// Every address of 198.51.100.0/24 and 10.99.0.0/24 answers there, and every name under `test`
-/// resolves to 198.51.100.7. Ports 80 and 443 reply with the request's headers.
+/// resolves to 198.51.100.7, but for `broken.test`. Ports 80 and 443 reply with the request's headers.
 #[derive(Debug)]
 pub struct Internet {
-    _servers: Background,
+    servers: Background,
     dir: tempfile::TempDir,
 }
 
@@ -44,12 +46,18 @@ impl Internet {
         for range in ["198.51.100.0/24", "10.99.0.0/24"] {
             ip(&format!("route add {range} via 203.0.113.2"));
         }
-        Self { _servers: servers, dir }
+        Self { servers, dir }
     }
 
     /// The authority behind its HTTPS, for `api.example.test` and its address.
     pub fn authority(&self) -> impl AsRef<Path> + use<> {
         self.dir.path().join("ca.crt")
+    }
+
+    /// While it is frozen nothing there answers.
+    pub fn freeze(&self, frozen: bool) {
+        let signal = if frozen { Signal::STOP } else { Signal::CONT };
+        kill_process(Pid::from_child(&self.servers.0), signal).unwrap();
     }
 
     /// Every name that its resolver has been asked for.

@@ -31,6 +31,11 @@ fn answer(mut stream: &TcpStream) -> io::Result<()> {
         "/filesystem.Filesystem/Stat" => {
             (b"200 OK\r\nSet-Cookie: a=b\r\nConnection: close\r\nContent-Length: 0\r\n\r\n", b"")
         }
+        _ if target.starts_with("/commands/") => (
+            b"404 No\r\nAenv-Fault: platform\r\nConnection: close\r\nContent-Length: 50\r\n\r\n\
+              {\"fault\":\"platform\",\"error_code\":\"platform_fault\"}",
+            b"",
+        ),
         _ => return io::copy(&mut request, &mut io::sink()).map(drop),
     };
     stream.write_all(&[b"HTTP/1.1 ", head].concat())?;

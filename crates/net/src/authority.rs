@@ -96,6 +96,11 @@ impl Authority {
         Ok(Authority(Arc::new(Signer { pem, issuer })))
     }
 
+    /// Its key and its certificate, for [`Self::from_pem`].
+    pub fn to_pem(&self) -> String {
+        self.0.issuer.key().serialize_pem() + &self.0.pem
+    }
+
     /// What a client must trust.
     pub fn certificate_pem(&self) -> &str {
         &self.0.pem

@@ -14,7 +14,7 @@ use crate::nft::Side::{In, Out};
 use crate::nft::{Batch, Hook, Rule, State, rule};
 use crate::policy::Policy;
 use crate::veth::UPLINK;
-use crate::{mirrors, proxy};
+use crate::{proxy, relay};
 
 const TABLE: &str = "aenv";
 /// Each connection to the outside takes an entry in a table that the whole host shares.
@@ -161,7 +161,7 @@ fn refusals(policy: &Policy) -> [Rule; 2] {
 
 fn diversions(policy: &Policy, mirrors: &[SocketAddrV4]) -> Vec<Rule> {
     let to_relay = mirrors.iter().filter(|_| !policy.hides_mirrors).map(|mirror| {
-        from_guest().tcp_port(mirror.port()).at(Destination, *mirror.ip()).redirect(mirrors::PORT)
+        from_guest().tcp_port(mirror.port()).at(Destination, *mirror.ip()).redirect(relay::PORT)
     });
     let to_proxy = [proxy::HTTP, proxy::HTTPS].map(|port| {
         from_guest().tcp_port(port).within(Destination, &policy.diverted).redirect(proxy::PORT)

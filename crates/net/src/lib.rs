@@ -6,7 +6,7 @@
 //!               ├─ proxy (80, 443) ─────┘
 //!               ├─ relay ···································· package mirrors
 //!               ├─ resolver (53) ···························· the host's resolvers
-//!               └─ `Dialer::dial`, `Link::listen`
+//!               └─ `Dialer::dial`, `Serving::listen`
 //! ```
 
 mod authority;
@@ -14,6 +14,7 @@ mod bans;
 mod dial;
 mod dns;
 mod firewall;
+mod health;
 mod host;
 mod limits;
 mod link;
@@ -22,10 +23,12 @@ mod namespace;
 mod netlink;
 mod network;
 mod nft;
+mod notes;
 mod policy;
 mod proxy;
 mod ranges;
-mod refusals;
+mod relay;
+mod services;
 mod shaping;
 mod slot;
 mod tap;
@@ -37,6 +40,7 @@ pub use link::{EgressError, Link, TakeError};
 pub use mirrors::{InvalidMirror, Mirror, Mirrors};
 pub use network::{Config, Network, StartError};
 pub use policy::{InvalidEgress, check_egress};
+pub use services::{Resolvers, ServiceConfig, ServiceError, Services, Serving};
 
 /// How many links a host can have, over all its servers.
 pub const MAX_LINKS: u32 = slot::COUNT;

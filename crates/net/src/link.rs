@@ -1,26 +1,20 @@
-//! One sandbox's network: its namespace, and the tasks that serve it.
+//! One sandbox's network: its namespace, its tap and its firewall.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use aenv_types::history::Refused;
-use aenv_types::network::{Egress, GATEWAY_ADDRESS};
-use tokio::net::{TcpListener, TcpSocket, UdpSocket};
-use tokio::runtime::Handle;
+use aenv_types::network::Egress;
 use tokio::sync::watch;
 use tokio_util::sync::DropGuard;
 
 use crate::dial::Dialer;
-use crate::dns::{self, Resolver};
 use crate::firewall::Firewall;
-use crate::mirrors::{self, Relay};
 use crate::namespace::{self, Namespace};
 use crate::netlink::{Socket, route, sockets};
 use crate::network::Shared;
 use crate::policy::{InvalidEgress, Policy};
-use crate::proxy::{self, Proxy};
-use crate::refusals::Refusals;
 use crate::slot::Slot;
 use crate::veth::Veth;
 use crate::{blocking, tap};
@@ -50,8 +44,6 @@ pub enum TakeError {
     Veth(#[source] io::Error),
     #[error("cannot limit a sandbox's bandwidth, which needs the kernel's sch_tbf")]
     Limit(#[source] io::Error),
-    #[error("cannot listen inside a sandbox's namespace")]
-    Listen(#[source] io::Error),
     #[error(transparent)]
     Egress(#[from] EgressError),
     #[error("the network is shutting down")]
@@ -73,10 +65,7 @@ pub struct Link {
     slot: Slot,
     dialer: Dialer,
     firewall: Arc<Mutex<Firewall>>,
-    policy: watch::Sender<Arc<Policy>>,
-    refusals: Refusals,
     shared: Arc<Shared>,
-    runtime: Handle,
     _end: DropGuard,
 }
 
@@ -94,7 +83,7 @@ impl Link {
             veth.limit(&namespace, shared.rate).map_err(TakeError::Limit)?;
         }
         namespace.enter(|| tap::create(&mut routing, veth.slot().uid())).map_err(TakeError::Tap)?;
-        Link::serve(shared, namespace, veth, firewall, policy)
+        Link::assemble(shared, namespace, veth, firewall)
     }
 
     /// Takes over a link whose server has gone. Forwarded connections go on. Blocks, as above.
@@ -111,51 +100,18 @@ impl Link {
             .enter(|| Firewall::reinstall(&policy, shared.mirrors.addresses()))
             .map_err(TakeError::Firewall)?;
         cut(&mut firewall, &namespace, &policy);
-        Link::serve(shared, Arc::new(namespace), veth, firewall, policy)
+        Link::assemble(shared, Arc::new(namespace), veth, firewall)
     }
 
-    fn serve(
+    fn assemble(
         shared: &Arc<Shared>,
         namespace: Arc<Namespace>,
         veth: Veth,
         firewall: Firewall,
-        policy: Policy,
     ) -> Result<Link, TakeError> {
         let (changes, working) = namespace.enter(tap::changes).map_err(TakeError::Tap)?;
-        let (dns_udp, dns_tcp, diverted) = namespace
-            .enter(|| Ok((bind(dns::PORT)?, listen(dns::PORT)?, listen(proxy::PORT)?)))
-            .map_err(TakeError::Listen)?;
-        let has_mirrors = !shared.mirrors.addresses().is_empty();
-        let relayed = has_mirrors.then(|| namespace.enter(|| listen(mirrors::PORT))).transpose();
-        let relayed = relayed.map_err(TakeError::Listen)?;
-
-        let policy = watch::Sender::new(Arc::new(policy));
         let (working, tap_working) = watch::channel(working);
         let ended = shared.stopped.child_token();
-        let (mirrors, refusals) = (shared.mirrors.clone(), Refusals::default());
-        let resolver = Resolver::new(
-            shared.resolver.clone(),
-            policy.subscribe(),
-            mirrors.clone(),
-            refusals.clone(),
-        );
-        let relay = Relay { mirrors, policy: policy.subscribe(), refusals: refusals.clone() };
-        let proxy = Proxy {
-            namespace: namespace.clone(),
-            policy: policy.subscribe(),
-            resolver: shared.resolver.clone(),
-            tls: shared.tls.clone(),
-            refusals: refusals.clone(),
-        };
-        let services = async {
-            let tap = tap::follow(changes, working);
-            let relay = async {
-                if let Some(listener) = relayed {
-                    relay.serve(listener).await;
-                }
-            };
-            tokio::join!(tap, resolver.serve(dns_udp, dns_tcp), proxy.serve(diverted), relay);
-        };
         let link = Link {
             namespace: namespace.clone(),
             slot: veth.slot(),
@@ -165,15 +121,13 @@ impl Link {
                 ended: ended.clone(),
             },
             firewall: Arc::new(Mutex::new(firewall)),
-            policy,
-            refusals,
             shared: shared.clone(),
-            runtime: Handle::current(),
             _end: ended.clone().drop_guard(),
         };
         let teardowns = shared.teardowns.clone();
         shared.tasks.spawn(async move {
-            ended.run_until_cancelled(services).await;
+            ended.run_until_cancelled(tap::follow(changes, working)).await;
+            ended.cancelled().await;
             let _turn = teardowns.acquire().await;
             blocking(move || tear_down(&namespace, veth)).await;
         });
@@ -199,7 +153,7 @@ impl Link {
         self.dialer.clone()
     }
 
-    /// Replaces the policy in one step, and cuts the connections that it forbids.
+    /// Replaces the firewall's policy in one step, and cuts the connections that it forbids.
     pub async fn set_egress(&self, egress: &Egress) -> Result<(), EgressError> {
         self.enforce(Policy::new(egress, &self.shared.host.bans)?, true).await
     }
@@ -209,33 +163,21 @@ impl Link {
         self.enforce(Policy::new(egress, &self.shared.host.bans)?, false).await
     }
 
-    /// Where the guest has tried to go in vain, in no order.
+    /// What the firewall has not let through, in no order.
     pub async fn refused(&self) -> Vec<Refused> {
         let firewall = self.firewall.clone();
         let read = move || firewall.lock().unwrap_or_else(PoisonError::into_inner).refused();
         let noted = blocking(read).await;
         let noted = noted.inspect_err(|error| tracing::warn!(%error, "cannot list refusals"));
-        [noted.unwrap_or_default(), self.refusals.all()].concat()
-    }
-
-    /// Listens on the gateway's address. The guest may connect whatever its policy.
-    ///
-    /// Ports 53, 3128 and 3129 are taken. The listener holds the namespace, so drop it with the link.
-    pub fn listen(&self, port: u16) -> io::Result<TcpListener> {
-        let _context = self.runtime.enter();
-        self.namespace.enter(|| listen(port))
+        noted.unwrap_or_default()
     }
 
     /// Looking for open connections takes a while, and is left out before there is a guest.
     pub(crate) async fn enforce(&self, policy: Policy, has_guest: bool) -> Result<(), EgressError> {
         let (namespace, firewall) = (self.namespace.clone(), self.firewall.clone());
-        let current = self.policy.clone();
-        // One piece of work, so that a caller who gives up cannot leave kernel and proxy at odds.
         blocking(move || {
             let mut firewall = firewall.lock().unwrap_or_else(PoisonError::into_inner);
-            let policy = Arc::new(policy);
             firewall.apply(&policy).map_err(EgressError::Firewall)?;
-            current.send_replace(policy.clone());
             if has_guest {
                 cut(&mut firewall, &namespace, &policy);
             }
@@ -249,21 +191,6 @@ fn cut(firewall: &mut Firewall, namespace: &Namespace, policy: &Policy) {
     if let Err(error) = firewall.cut(namespace, policy) {
         tracing::warn!(%error, "forbidden connections are blocked, but were not reset");
     }
-}
-
-/// Listens on the gateway's address in this thread's namespace.
-fn listen(port: u16) -> io::Result<TcpListener> {
-    let socket = TcpSocket::new_v4()?;
-    socket.set_reuseaddr(true)?;
-    socket.set_nodelay(true)?;
-    socket.bind((GATEWAY_ADDRESS, port).into())?;
-    socket.listen(256)
-}
-
-fn bind(port: u16) -> io::Result<UdpSocket> {
-    let socket = std::net::UdpSocket::bind((GATEWAY_ADDRESS, port))?;
-    socket.set_nonblocking(true)?;
-    UdpSocket::from_std(socket)
 }
 
 /// Sets up this thread's new namespace, and returns a routing socket of it.

@@ -4,31 +4,18 @@
 //! name an address that stands for it, the firewall turns that port to a relay, and the relay
 //! connects from the host.
 
-use std::io;
+use std::fmt;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::str::FromStr;
-use std::sync::Arc;
-use std::time::Duration;
 
 use aenv_types::agent;
-use aenv_types::history::RefusedKind;
 use http::Uri;
-use tokio::io::AsyncWriteExt;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
-use tokio::time::timeout;
+use serde::{Deserialize, Serialize};
 
-use crate::limits::serve_each;
-use crate::policy::{Policy, host_name};
-use crate::proxy::{Stream, splice};
-use crate::refusals::Refusals;
+use crate::policy::host_name;
 
-/// Where the relay listens, on the gateway's address.
-pub const PORT: u16 = 3129;
 /// Just past the guest's own network, so that it is sent to the gateway.
 const FIRST_STAND_IN: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 24);
-const MAX_CONNECTIONS: usize = 256;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
 pub enum InvalidMirror {
@@ -42,7 +29,7 @@ pub enum InvalidMirror {
     Unnamed,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mirror {
     tls: bool,
     host: String,
@@ -83,7 +70,22 @@ impl FromStr for Mirror {
     }
 }
 
+impl fmt::Display for Mirror {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.url(&self.host))
+    }
+}
+
 impl Mirror {
+    pub(crate) fn has_tls(&self) -> bool {
+        self.tls
+    }
+
+    /// Where the host dials it.
+    pub(crate) fn authority(&self) -> String {
+        format!("{}:{}", self.host, self.port)
+    }
+
     /// Its host, if that is a name that a guest would ask the resolver for.
     fn name(&self) -> Option<String> {
         host_name(&self.host).filter(|name| name.rsplit('.').next() != Some("localhost"))
@@ -102,7 +104,7 @@ impl Mirror {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Mirrors {
     pub apt_proxy: Option<Mirror>,
     pub python_index: Option<Mirror>,
@@ -110,12 +112,25 @@ pub struct Mirrors {
 }
 
 impl Mirrors {
-    fn all(&self) -> impl Iterator<Item = &Mirror> {
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Mirror> {
         [&self.apt_proxy, &self.python_index, &self.npm_registry].into_iter().flatten()
     }
 
+    /// Each mirror, with a small page that a working one answers without an error of its own.
+    pub(crate) fn probe_urls(&self) -> impl Iterator<Item = (&Mirror, String)> {
+        let pages = [
+            (&self.apt_proxy, "/"),
+            (&self.python_index, "/pip/"),
+            (&self.npm_registry, "/-/ping"),
+        ];
+        pages.into_iter().filter_map(|(mirror, page)| {
+            let mirror = mirror.as_ref()?;
+            Some((mirror, format!("{}{page}", mirror.to_string().trim_end_matches('/'))))
+        })
+    }
+
     /// Where a guest dials it.
-    fn address(&self, mirror: &Mirror) -> SocketAddrV4 {
+    pub(crate) fn address(&self, mirror: &Mirror) -> SocketAddrV4 {
         let index = self.all().zip(0..).find(|(it, _)| it.host == mirror.host).map_or(0, |it| it.1);
         let stand_in = Ipv4Addr::from_bits(FIRST_STAND_IN.to_bits() + index);
         SocketAddrV4::new(mirror.literal().unwrap_or(stand_in), mirror.port)
@@ -142,60 +157,6 @@ impl Mirrors {
     pub(crate) fn resolve(&self, name: &str) -> Option<Ipv4Addr> {
         let mirror = self.all().find(|mirror| mirror.name().is_some_and(|own| own == name))?;
         Some(*self.address(mirror).ip())
-    }
-}
-
-#[derive(Debug)]
-pub struct Relay {
-    pub mirrors: Arc<Mirrors>,
-    pub policy: watch::Receiver<Arc<Policy>>,
-    pub refusals: Refusals,
-}
-
-impl Relay {
-    pub async fn serve(self, listener: TcpListener) {
-        let relay = Arc::new(self);
-        let serve = |guest| {
-            let (relay, mut policy) = (relay.clone(), relay.policy.clone());
-            async move {
-                let closed = async { drop(policy.wait_for(|it| it.hides_mirrors).await) };
-                tokio::select! {
-                    biased;
-                    () = tokio::task::unconstrained(closed) => {}
-                    _ = relay.carry(guest) => {}
-                }
-            }
-        };
-        serve_each(listener, MAX_CONNECTIONS, serve).await;
-    }
-
-    async fn carry(&self, guest: TcpStream) -> io::Result<()> {
-        let mut guest = Stream::new(guest)?;
-        let dialled = rustix::net::sockopt::ip_original_dst(guest.socket())?;
-        let mirror = self.mirrors.all().find(|mirror| self.mirrors.address(mirror) == dialled);
-        let mirror = mirror.ok_or(io::ErrorKind::PermissionDenied)?;
-        let connect = TcpStream::connect(format!("{}:{}", mirror.host, mirror.port));
-        let error = match timeout(CONNECT_TIMEOUT, connect).await {
-            Ok(Ok(server)) => return splice(guest, Stream::new(server)?).await,
-            Ok(Err(error)) => error,
-            Err(late) => late.into(),
-        };
-        let what = format!("{}: {error}", mirror.url(&mirror.host));
-        if self.refusals.add(RefusedKind::Mirror, &what) {
-            tracing::warn!("a guest cannot reach the package mirror {what}");
-        }
-        if !mirror.tls {
-            // apt shows the status line alone, and others the body.
-            let text = format!("aenv cannot reach the package mirror {what}");
-            let head = format!("Connection: close\r\nContent-Length: {}", text.len() + 1);
-            guest
-                .write_all(format!("HTTP/1.1 502 {text}\r\n{head}\r\n\r\n{text}\n").as_bytes())
-                .await?;
-            guest.shutdown().await?;
-            // Closing with the request unread would reset the connection, reply and all.
-            timeout(CONNECT_TIMEOUT, tokio::io::copy(&mut guest, &mut tokio::io::sink())).await??;
-        }
-        Ok(())
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::SocketAddr;
 use std::num::NonZeroU64;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -11,22 +10,18 @@ use std::time::Duration;
 use aenv_types::causes;
 use aenv_types::network::Egress;
 use ipnet::IpNet;
-use rustls::pki_types::CertificateDer;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
-use crate::authority::Authority;
 use crate::bans::Bans;
 use crate::blocking;
-use crate::dns::{Upstream, system_resolvers};
 use crate::host::Host;
 use crate::link::{EgressError, Link, TakeError};
 use crate::mirrors::Mirrors;
 use crate::namespace::Namespace;
 use crate::policy::Policy;
-use crate::proxy::Tls;
 use crate::slot::Slot;
 
 /// Making a link takes CPU and kernel locks that the guest now starting needs.
@@ -42,14 +37,8 @@ pub struct Config {
     pub instance: String,
     /// Private ranges and addresses of the host that guests may reach, if their own policy agrees.
     pub open_ranges: Vec<IpNet>,
-    /// Empty for those of `/etc/resolv.conf`.
-    pub resolvers: Vec<SocketAddr>,
     /// How many links to keep made ahead.
     pub spare: usize,
-    /// Signs the certificates used for header injection.
-    pub authority: Authority,
-    /// Trusted, besides the system's, when injecting into HTTPS.
-    pub upstream_roots: Vec<CertificateDer<'static>>,
     /// The most bytes a second between a sandbox and the outside, in each direction.
     pub rate: Option<NonZeroU64>,
     pub mirrors: Mirrors,
@@ -61,10 +50,6 @@ pub enum StartError {
     Instance(String),
     #[error("{0} cannot be opened: it is IPv6, loopback, multicast or the sandboxes' own range")]
     OpenRange(IpNet),
-    #[error("cannot read the resolvers from /etc/resolv.conf")]
-    Resolvers(#[source] io::Error),
-    #[error("an upstream root certificate is unusable")]
-    Root(#[source] rustls::Error),
     #[error("cannot set up the host's firewall, which needs root and a kernel with nftables")]
     Host(#[source] io::Error),
 }
@@ -80,9 +65,7 @@ pub struct Network {
 #[derive(Debug)]
 pub(crate) struct Shared {
     pub host: Arc<Host>,
-    pub resolver: Arc<Upstream>,
-    pub tls: Arc<Tls>,
-    pub mirrors: Arc<Mirrors>,
+    pub mirrors: Mirrors,
     pub rate: Option<NonZeroU64>,
     pub teardowns: Arc<Semaphore>,
     pub tasks: TaskTracker,
@@ -114,16 +97,7 @@ impl Network {
     /// As [`Network::start`], but an earlier run's links go on working, to be adopted or removed.
     /// While there are any, not even a shutdown takes the host's rules away.
     pub async fn take_over(config: Config) -> Result<Network, StartError> {
-        let Config {
-            instance,
-            open_ranges,
-            mut resolvers,
-            spare,
-            authority,
-            upstream_roots,
-            rate,
-            mirrors,
-        } = config;
+        let Config { instance, open_ranges, spare, rate, mirrors } = config;
         let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
         if !(1..=64).contains(&instance.len()) || !instance.bytes().all(plain) {
             return Err(StartError::Instance(instance));
@@ -131,27 +105,14 @@ impl Network {
         if let Some(range) = open_ranges.iter().find(|range| !Bans::can_open(**range)) {
             return Err(StartError::OpenRange(*range));
         }
-        if resolvers.is_empty() {
-            resolvers = system_resolvers().map_err(StartError::Resolvers)?;
-        }
-        let tls = Arc::new(Tls::new(authority, upstream_roots).map_err(StartError::Root)?);
         let namespace = Namespace::current().map_err(StartError::Host)?;
         let host = blocking(move || Host::prepare(namespace, &instance, Bans::new(&open_ranges)));
         let host = Arc::new(host.await.map_err(StartError::Host)?);
 
-        let resolver = Arc::new(Upstream::new(host.clone(), resolvers));
         let teardowns = Arc::new(Semaphore::new(TEARDOWNS_AT_ONCE));
         let stopped = CancellationToken::new();
-        let shared = Arc::new(Shared {
-            host,
-            resolver,
-            tls,
-            mirrors: mirrors.into(),
-            rate,
-            teardowns,
-            tasks: TaskTracker::new(),
-            stopped,
-        });
+        let shared =
+            Arc::new(Shared { host, mirrors, rate, teardowns, tasks: TaskTracker::new(), stopped });
         let state = Mutex::new(Spares { links: VecDeque::new(), quiet_until: Instant::now() });
         let pool = Arc::new(Pool { size: spare, state, taken: Notify::new() });
         let filling = shared.stopped.child_token();

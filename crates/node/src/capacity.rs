@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aenv_types::server::Pressure;
-use aenv_types::{MIB, Machine, Team};
+use aenv_types::{Kind, MIB, Machine, Refusable, Team};
 use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 use tokio_util::sync::CancellationToken;
 
@@ -33,6 +33,12 @@ pub enum CapacityError {
     // Clients such as Harbor wait for capacity only on these words.
     #[error("this host has reached its maximum number of concurrent sandboxes")]
     Full,
+}
+
+impl Refusable for CapacityError {
+    fn kind(&self) -> Kind {
+        if matches!(self, Self::Full) { Kind::Full } else { Kind::Invalid }
+    }
 }
 
 #[derive(Debug)]

@@ -4,11 +4,12 @@
 use std::time::Duration;
 
 use aenv_types::copy::{Copied, CopyPath, MOST_BYTES};
-use aenv_types::{SnapshotId, Team};
+use aenv_types::{Kind, Refusable, SnapshotId, Team, now};
+use tokio::time::{Instant, timeout_at};
 
-use crate::build::StepError;
 use crate::build::calls::{export, import};
-use crate::{AgentError, InspectError, Node, Route};
+use crate::build::{ArchiveError, StepError};
+use crate::{AgentError, InspectError, Live, Node};
 
 const TIME_LIMIT: Duration = Duration::from_secs(1500);
 
@@ -17,7 +18,28 @@ pub enum CopyError {
     #[error(transparent)]
     Source(#[from] InspectError),
     #[error(transparent)]
-    Transfer(#[from] StepError),
+    Read(StepError),
+    /// Earlier paths of the call may have been replaced.
+    #[error(transparent)]
+    Write(StepError),
+}
+
+impl Refusable for CopyError {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::Source(error) => error.kind(),
+            Self::Read(error) | Self::Write(error) => match error {
+                StepError::BelowLink(_) => Kind::Invalid,
+                StepError::Refused(_) | StepError::Archive(ArchiveError::TooLarge) => {
+                    Kind::Unusable
+                }
+                StepError::Archive(error) => error.kind(),
+                StepError::NoRoom(error) => error.kind(),
+                StepError::Agent(error) => error.kind(),
+                _ => Kind::Fault,
+            },
+        }
+    }
 }
 
 impl Node {
@@ -26,27 +48,35 @@ impl Node {
         &self,
         team: &Team,
         from: &SnapshotId,
-        to: &Route,
+        to: &Live,
         paths: &[CopyPath],
     ) -> Result<Copied, CopyError> {
-        self.parts.check_room().map_err(StepError::from)?;
+        self.parts.check_room().map_err(|error| CopyError::Read(error.into()))?;
         let (disk, _hold) = self.settled_disk(team, from).await?;
         let helper = self.helper(team, &disk, Vec::new()).await?;
-        let transfer = async {
-            let (mut copied, mut read, mut room) = (Copied::default(), Vec::new(), MOST_BYTES);
-            for wanted in paths {
-                match export(&helper, &wanted.path, &mut room, &self.parts.config.scratch).await {
-                    Err(StepError::Missing(_)) => copied.missing.push(wanted.path.clone()),
-                    bundle => read.push((wanted.destination(), bundle?)),
+        let (mut copied, mut read, mut room) = (Copied::default(), Vec::new(), MOST_BYTES);
+        let (scratch, deadline) = (&self.parts.config.scratch, Instant::now() + TIME_LIMIT);
+        let late = |_| Err(AgentError::Silent(TIME_LIMIT).into());
+        for wanted in paths {
+            let exported = timeout_at(deadline, export(&helper, &wanted.path, &mut room, scratch));
+            match exported.await.unwrap_or_else(late) {
+                Err(StepError::Missing(_)) => copied.missing.push(wanted.path.clone()),
+                bundle => read.push((wanted.destination(), bundle.map_err(CopyError::Read)?)),
+            }
+        }
+        drop(helper);
+        for (destination, bundle) in read {
+            let (began, imported) = (now(), import(&to.route, destination, bundle));
+            let late = |_| Err(AgentError::Silent(TIME_LIMIT).into());
+            match timeout_at(deadline, imported).await.unwrap_or_else(late) {
+                Ok(dropped) => copied.dropped.extend(dropped),
+                Err(StepError::Agent(error)) => {
+                    let judged = to.watched.judge(error, began, to.route.ended()).await;
+                    return Err(CopyError::Write(judged.into()));
                 }
+                Err(error) => return Err(CopyError::Write(error)),
             }
-            drop(helper);
-            for (destination, bundle) in read {
-                import(to, destination, bundle).await?;
-            }
-            Ok::<_, StepError>(copied)
-        };
-        let copied = tokio::time::timeout(TIME_LIMIT, transfer).await;
-        Ok(copied.map_err(|_| StepError::from(AgentError::Silent(TIME_LIMIT)))??)
+        }
+        Ok(copied)
     }
 }

@@ -8,6 +8,8 @@ use aenv_types::{causes, now};
 use crate::{Node, webhooks};
 
 const LOOK_EVERY: Duration = Duration::from_secs(60);
+/// How long a request can be repeated under its idempotency key.
+const KEEP_REPLIES: Duration = Duration::from_secs(3600);
 
 impl Node {
     pub(crate) fn forget_what_expires(&self) {
@@ -42,6 +44,8 @@ impl Node {
             return Ok(());
         }
         catalog.forget_ends(now() - ends).await?;
+        catalog.forget_disturbances(now() - ends).await?;
+        catalog.forget_replies(now() - KEEP_REPLIES).await?;
         if let Some(kept) = self.parts.config.tuning.keep_history {
             catalog.forget_histories(now() - kept).await?;
         }

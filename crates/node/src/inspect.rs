@@ -7,7 +7,8 @@ use aenv_catalog::CatalogError;
 use aenv_types::agent::{Compare, Identity};
 use aenv_types::checkpoint::Diff;
 use aenv_types::{
-    Defaults, Drive, Machine, Manifest, SandboxId, SnapshotId, Team, TemplateId, Time,
+    Blame, Defaults, Drive, Kind, Machine, Manifest, Refusable, SandboxId, SnapshotId, Team,
+    TemplateId, Time,
 };
 
 use crate::guest::{Guest, Start};
@@ -35,17 +36,23 @@ pub enum InspectError {
     Prepare(#[from] PrepareError),
 }
 
+impl Refusable for InspectError {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::Gone => Kind::NotFound,
+            Self::Restore(error) => error.kind(),
+            Self::Settle(error) => error.kind(),
+            Self::Read(error) => error.kind(),
+            Self::Prepare(error) => error.kind(),
+        }
+    }
+}
+
 impl InspectError {
     /// Whether the snapshot's memory is the cause: this host cannot load it, or its guest fails.
     pub(crate) fn is_memorys_fault(&self) -> bool {
-        match self {
-            Self::Restore(RestoreError::Incompatible { .. }) => true,
-            Self::Restore(RestoreError::Agent(error))
-            | Self::Settle(CaptureError::Flush(error)) => {
-                !matches!(error, AgentError::Ended(End::PlatformFault(_)))
-            }
-            _ => false,
-        }
+        matches!(self, Self::Restore(RestoreError::Incompatible { .. }))
+            || self.kind().blame() == Blame::Agent
     }
 }
 
@@ -59,6 +66,12 @@ type Result<T> = std::result::Result<T, InspectError>;
 
 /// Ends its guest however the work ends.
 pub(crate) struct Helper(Option<Guest>);
+
+impl Helper {
+    async fn start(parts: &Arc<Parts>, start: Start<'_>) -> Result<Self> {
+        Ok(Self(Some(Guest::start(parts, start).await.map_err(RestoreError::of_used_guest)?)))
+    }
+}
 
 impl std::ops::Deref for Helper {
     type Target = Guest;
@@ -97,7 +110,7 @@ impl Parts {
         let sandbox = SandboxId::random();
         let identity = Some(Identity { sandbox: sandbox.clone(), template: TemplateId::random() });
         let start = Start { identity, team: Some(team), ..Start::anonymous(&whole) };
-        let mut helper = Helper(Some(Guest::start(self, start).await?));
+        let mut helper = Helper::start(self, start).await?;
         let frozen = helper.settle().await;
         self.config.volumes.forget(&sandbox);
         frozen.map_err(CaptureError::Flush)?;
@@ -133,7 +146,7 @@ impl Node {
             ..root.clone()
         };
         let start = Start { team: Some(team), ..Start::anonymous(&manifest) };
-        Ok(Helper(Some(Guest::start(&self.parts, start).await?)))
+        Helper::start(&self.parts, start).await
     }
 
     /// How the root disks of two snapshots differ. Neither was taken before `earlier`.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
 
 #[derive(Debug, Default)]
-pub(crate) struct KeyedLock(Mutex<HashMap<String, Weak<AsyncMutex<()>>>>);
+pub struct KeyedLock(Mutex<HashMap<String, Weak<AsyncMutex<()>>>>);
 
 impl KeyedLock {
     pub async fn lock(&self, key: &str) -> OwnedMutexGuard<()> {

@@ -24,12 +24,14 @@ pub mod storage;
 mod teams;
 pub mod template;
 mod variants;
+mod watch;
 mod webhooks;
 
 pub use capacity::{Capacity, CapacityError};
 pub use copies::CopyError;
 pub use guest::{AgentError, CaptureError, End, RequestBody, RestoreError, Route, RouteError};
 pub use inspect::InspectError;
+pub use keyed_lock::KeyedLock;
 pub use node::{Node, OpenError, Stopped};
 pub use parts::{Config, Tuning};
 pub use placeholders::{PlaceholderError, resolve_secrets};

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use aenv_types::end::Cause;
 use aenv_types::server::NodeStatus;
+use aenv_types::{Blame, disturbance};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
@@ -12,11 +14,14 @@ use prometheus_client::registry::Registry;
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 type Histograms<const N: usize> = Family<Labels<N>, Histogram, fn() -> Histogram>;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Metrics {
     operations: Histograms<1>,
     phases: Histograms<2>,
     events: Family<Labels<1>, Counter>,
+    ends: Family<Labels<2>, Counter>,
+    failures: Family<Labels<1>, Counter>,
+    disturbances: Family<Labels<1>, Counter>,
 }
 
 impl Default for Metrics {
@@ -27,6 +32,9 @@ impl Default for Metrics {
             operations: Family::new_with_constructor(histogram),
             phases: Family::new_with_constructor(histogram),
             events: Family::default(),
+            ends: Family::default(),
+            failures: Family::default(),
+            disturbances: Family::default(),
         }
     }
 }
@@ -46,12 +54,31 @@ impl Metrics {
         self.events.get_or_create(&[("event", event)]).inc();
     }
 
+    pub fn count_end(&self, cause: Cause, blame: Blame) {
+        self.ends.get_or_create(&[("cause", cause.name()), ("fault", blame.name())]).inc();
+    }
+
+    pub fn count_failure(&self, blame: Blame) {
+        self.failures.get_or_create(&[("fault", blame.name())]).inc();
+    }
+
+    pub fn count_disturbance(&self, kind: disturbance::Kind) {
+        self.disturbances.get_or_create(&[("kind", kind.name())]).inc();
+    }
+
     /// In the OpenMetrics text format.
     pub fn text(&self, status: &NodeStatus) -> String {
         let mut registry = Registry::with_prefix("aenv");
         registry.register("operation_seconds", "Operations on sandboxes", self.operations.clone());
         registry.register("phase_seconds", "The phases of those operations", self.phases.clone());
         registry.register("events", "What the node did or refused for memory", self.events.clone());
+        registry.register("ends", "Sandboxes that have ended", self.ends.clone());
+        registry.register("failures", "Requests that have failed", self.failures.clone());
+        registry.register(
+            "disturbances",
+            "What sandboxes may have felt",
+            self.disturbances.clone(),
+        );
         let pooled = |guests: bool| {
             let pools = status.pools.iter().filter(|pool| pool.snapshot.is_some() == guests);
             pools.map(|pool| pool.ready as u64).sum()

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_catalog::{CatalogError, Garbage};
-use aenv_types::{causes, now};
+use aenv_types::{Blame, causes, now};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -16,6 +16,7 @@ use crate::parts::{Config, Parts};
 use crate::pool::Pools;
 use crate::sandbox::{Inheritance, Tasks};
 use crate::storage::{self, Keeper};
+use crate::watch::Watch;
 
 /// Retention is counted in hours, so this is prompt enough.
 const LOOK_FOR_DUE_EVERY: Duration = Duration::from_secs(30);
@@ -58,13 +59,15 @@ impl Node {
     pub async fn open(mut config: Config) -> Result<Self, OpenError> {
         storage::agree_on_modules(&mut config).await.map_err(OpenError::Store)?;
         let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
+        let metrics = Metrics::default();
         let parts = Arc::new(Parts {
             keeper: Keeper::start(&config),
             boot_id: boot_id.map_err(OpenError::BootId)?.trim().to_owned(),
             builds: crate::build::Builds::default(),
             pools: Pools::default(),
             starvation: Starvation::watch(config.disks.clone()),
-            metrics: Metrics::default(),
+            watch: Watch::new(&config, metrics.clone()),
+            metrics,
             ending: watch::Sender::new(0),
             making: KeyedLock::default(),
             stopping: CancellationToken::new(),
@@ -76,6 +79,10 @@ impl Node {
         let tasks = Tasks::new(Arc::clone(&parts));
         let node = Self { tasks, stopping: parts.stopping.clone(), parts };
         inheritance.take_up(&node).await;
+        let watch = Arc::clone(&node.parts.watch);
+        tokio::spawn(
+            node.stopping.clone().run_until_cancelled_owned(async move { watch.run().await }),
+        );
         Ok(node)
     }
 
@@ -111,6 +118,11 @@ impl Node {
         &self.parts.config.volumes
     }
 
+    /// Counts a failed reply.
+    pub fn count_failure(&self, blame: Blame) {
+        self.parts.metrics.count_failure(blame);
+    }
+
     /// False in a cluster whose nodes share no directory for them.
     pub fn has_volumes(&self) -> bool {
         !self.parts.config.storage.lacks_volumes
@@ -139,6 +151,7 @@ impl Node {
         self.take_no_more();
         let finished = async {
             self.tasks.leave().await;
+            self.parts.watch.save().await;
             self.settled().await;
         };
         let _ = tokio::time::timeout(LEAVE_LIMIT, finished).await;
@@ -148,6 +161,7 @@ impl Node {
     pub async fn stop(&self) -> Stopped {
         self.take_no_more();
         let stopped = self.tasks.stop().await;
+        let _ = tokio::time::timeout(LEAVE_LIMIT, self.parts.watch.save()).await;
         self.parts.tasks.close();
         if stopped.left_running == 0 {
             self.parts.tasks.wait().await;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use aenv_catalog::Catalog;
 use aenv_disks::{DiskExport, Disks};
 use aenv_net::Network;
+use aenv_services::Services;
 use aenv_store::{Scratch, Store};
 use aenv_types::System;
 use aenv_types::agent::Mirrors;
@@ -23,6 +24,7 @@ use crate::keyed_lock::KeyedLock;
 use crate::metrics::Metrics;
 use crate::pool::Pools;
 use crate::storage::{self, Keeper};
+use crate::watch::Watch;
 
 /// The parts that a node is built from.
 #[derive(Debug)]
@@ -31,6 +33,7 @@ pub struct Config {
     pub store: Store,
     pub disks: Disks,
     pub network: Network,
+    pub services: Services,
     pub volumes: Volumes,
     pub runtime: Arc<dyn Runtime>,
     pub jails: Jails,
@@ -80,6 +83,7 @@ pub(crate) struct Parts {
     pub builds: crate::build::Builds,
     pub pools: Pools,
     pub starvation: Starvation,
+    pub watch: Arc<Watch>,
     pub metrics: Metrics,
     /// How many guests have been ended and have yet to give everything back.
     pub ending: watch::Sender<usize>,

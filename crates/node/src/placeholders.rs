@@ -4,6 +4,7 @@
 use aenv_catalog::{Catalog, CatalogError};
 use aenv_types::Team;
 use aenv_types::network::Egress;
+use aenv_types::{Kind, Refusable};
 
 const OPENING: &str = "${e2b.secrets.";
 
@@ -13,6 +14,15 @@ pub enum PlaceholderError {
     Unknown(String),
     #[error(transparent)]
     Catalog(#[from] CatalogError),
+}
+
+impl Refusable for PlaceholderError {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::Unknown(_) => Kind::Invalid,
+            Self::Catalog(error) => error.kind(),
+        }
+    }
 }
 
 /// Replaces each `${e2b.secrets.NAME}` in the rules' headers. A header whose secret is missing

@@ -3,7 +3,9 @@
 use aenv_catalog::{CatalogError, Level};
 use aenv_types::agent::DriveMount;
 use aenv_types::network::Egress;
-use aenv_types::{BlobId, Defaults, Drive, Machine, Manifest, SnapshotId, Team, causes};
+use aenv_types::{
+    BlobId, Defaults, Drive, Kind, Machine, Manifest, Refusable, SnapshotId, Team, causes,
+};
 
 use crate::guest::{Guest, Start};
 use crate::parts::Parts;
@@ -26,6 +28,28 @@ pub enum PrepareError {
     Catalog(#[from] CatalogError),
     #[error(transparent)]
     Storage(#[from] Failure),
+}
+
+impl Refusable for PrepareError {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::Capacity(error) => error.kind(),
+            Self::Boot(error) => error.kind(),
+            Self::Capture(_) => Kind::Fault,
+            Self::Gone => Kind::NotFound,
+            Self::Stopping => Kind::Stopping,
+            Self::Catalog(error) => error.kind(),
+            Self::Storage(error) => error.kind(),
+        }
+    }
+
+    fn hint(&self) -> Option<String> {
+        match self {
+            Self::Catalog(error) => error.hint(),
+            Self::Storage(error) => error.hint(),
+            _ => None,
+        }
+    }
 }
 
 impl Parts {

@@ -36,5 +36,5 @@ pub use local::{Staged, Stamp};
 pub use mode::{Mode, with_mode};
 pub use parallel::gather;
 pub use peers::{CertificateError, Dialer, PeerError};
-pub use reserve::{Guarded, NoRoom, Reserve, Scratch, Writer};
+pub use reserve::{Guarded, NoRoom, Reserve, Scratch, Writer, is_greedy};
 pub use store::{Listed, Store, Trace, Usage};

@@ -5,7 +5,8 @@ use std::io::{self, Seek, SeekFrom, Write};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 
-use aenv_types::MIB;
+use aenv_types::storage::NO_ROOM_HINT;
+use aenv_types::{Kind, MIB, Refusable};
 use rustix::fs::StatVfs;
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +27,12 @@ pub enum Writer {
     Guest { taken: u64 },
 }
 
+/// Whether a guest that has filled `taken` bytes has more than half of the filesystem that `space`
+/// describes. No retry would then find more room, so a full disk is that guest's own fault.
+pub fn is_greedy(space: &StatVfs, taken: u64) -> bool {
+    taken > space.f_blocks.saturating_mul(space.f_frsize) / 2
+}
+
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("the server's disk is nearly full: {} MiB are free, and it keeps {} MiB in reserve", free / MIB, reserved / MIB)]
 pub struct NoRoom {
@@ -33,9 +40,14 @@ pub struct NoRoom {
     reserved: u64,
 }
 
-impl NoRoom {
-    pub const HINT: &str =
-        "delete sandboxes, snapshots or templates; `aenv df` shows what takes the space";
+impl Refusable for NoRoom {
+    fn kind(&self) -> Kind {
+        Kind::Full
+    }
+
+    fn hint(&self) -> Option<String> {
+        Some(NO_ROOM_HINT.to_owned())
+    }
 }
 
 impl From<NoRoom> for io::Error {

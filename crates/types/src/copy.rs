@@ -39,4 +39,16 @@ impl CopyPath {
 pub struct Copied {
     /// The paths that the source does not have. Their destinations are as they were.
     pub missing: Vec<String>,
+    /// What the copies lack, up to [`MOST_DROPPED`] for each path.
+    pub dropped: Vec<Dropped>,
+}
+
+pub const MOST_DROPPED: usize = 100;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Dropped {
+    /// In the destination.
+    pub path: String,
+    /// Such as `the set-uid bit`.
+    pub what: String,
 }

@@ -6,8 +6,9 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::disturbance::{self, Disturbance};
 use crate::sandbox::Sandbox;
-use crate::{SandboxId, Team, TemplateId, Time, now};
+use crate::{Blame, Kind, SandboxId, Team, TemplateId, Time, now};
 
 const MOST_DETAIL_CHARS: usize = 2000;
 
@@ -17,17 +18,18 @@ pub enum Cause {
     Killed,
     TimedOut,
     OutOfMemory,
+    OutOfDisk,
     Crashed,
     ShutDown,
-    /// The only one that says nothing of what ran in the sandbox.
     PlatformFault,
 }
 
 impl Cause {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Killed,
         Self::TimedOut,
         Self::OutOfMemory,
+        Self::OutOfDisk,
         Self::Crashed,
         Self::ShutDown,
         Self::PlatformFault,
@@ -38,9 +40,19 @@ impl Cause {
             Self::Killed => "killed",
             Self::TimedOut => "timed_out",
             Self::OutOfMemory => "out_of_memory",
+            Self::OutOfDisk => "out_of_disk",
             Self::Crashed => "crashed",
             Self::ShutDown => "shut_down",
             Self::PlatformFault => "platform_fault",
+        }
+    }
+
+    /// Whose fault it is if nothing else is known.
+    fn blame(self) -> Blame {
+        match self {
+            Self::Killed => Blame::Caller,
+            Self::PlatformFault => Blame::Platform,
+            _ => Blame::Agent,
         }
     }
 }
@@ -61,6 +73,7 @@ impl fmt::Display for Cause {
             Self::Killed => "the sandbox was killed or reached its end of life: it was killed",
             Self::TimedOut => "the sandbox was killed or reached its end of life: it timed out",
             Self::OutOfMemory => "the sandbox's guest ran out of memory",
+            Self::OutOfDisk => "the sandbox's guest filled its host's disk",
             Self::Crashed => "the sandbox's guest crashed",
             Self::ShutDown => "the sandbox's guest shut down",
             Self::PlatformFault => "the sandbox was lost to a fault of the platform",
@@ -79,6 +92,7 @@ pub enum End {
     Paused,
     RolledBack,
     OutOfMemory(String),
+    OutOfDisk(String),
     Crashed(String),
     ShutDown(String),
     PlatformFault(String),
@@ -92,6 +106,7 @@ impl End {
             Self::Killed => (Cause::Killed, None),
             Self::TimedOut => (Cause::TimedOut, None),
             Self::OutOfMemory(detail) => (Cause::OutOfMemory, Some(detail)),
+            Self::OutOfDisk(detail) => (Cause::OutOfDisk, Some(detail)),
             Self::Crashed(detail) => (Cause::Crashed, Some(detail)),
             Self::ShutDown(detail) => (Cause::ShutDown, Some(detail)),
             Self::PlatformFault(detail) => (Cause::PlatformFault, Some(detail)),
@@ -100,6 +115,33 @@ impl End {
 
     pub fn cause(&self) -> Option<Cause> {
         Some(self.parts()?.0)
+    }
+
+    pub fn blame(&self) -> Blame {
+        match self {
+            // The server cannot tell whether renewals were never sent, or were lost on the way.
+            Self::Abandoned => Blame::Platform,
+            _ => self.cause().map_or(Blame::Caller, Cause::blame),
+        }
+    }
+
+    /// How to refuse a call that this end has cut short.
+    pub fn kind(&self) -> Kind {
+        match self.cause() {
+            None => Kind::Conflict,
+            Some(Cause::PlatformFault) => Kind::Fault,
+            Some(cause) => Kind::Ended(cause, self.blame()),
+        }
+    }
+
+    /// Whether `disturbance` could have led to this end, which is then not the agent's fault.
+    fn may_come_of(&self, disturbance: &Disturbance, sandbox: &Sandbox) -> bool {
+        // A sleep costs no time, as the next request wakes the sandbox.
+        let cost_time =
+            disturbance.kind != disturbance::Kind::Sleep && disturbance.until >= sandbox.started_at;
+        self.blame() == Blame::Agent
+            && (disturbance.is_lasting(sandbox.rolled_back_at)
+                || *self == Self::TimedOut && cost_time)
     }
 }
 
@@ -126,14 +168,22 @@ pub struct Ended {
     pub started_at: Time,
     pub ended_at: Time,
     pub cause: Cause,
+    /// Absent where it follows from the cause.
+    blame: Option<Blame>,
+    /// When its owner last rolled it back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rolled_back_at: Option<Time>,
     /// It may hold a guest's words.
     pub detail: Option<String>,
 }
 
 impl Ended {
-    pub fn new(sandbox: Sandbox, end: &End) -> Option<Self> {
+    pub fn new(sandbox: Sandbox, end: &End, disturbances: &[Disturbance]) -> Option<Self> {
         let (cause, detail) = end.parts()?;
+        let is_excused = disturbances.iter().any(|it| end.may_come_of(it, &sandbox));
+        let blame = if is_excused { Blame::Platform } else { end.blame() };
         Some(Self {
+            blame: Some(blame).filter(|blame| *blame != cause.blame()),
             sandbox: sandbox.id,
             team: sandbox.team,
             template: sandbox.template,
@@ -141,9 +191,14 @@ impl Ended {
             metadata: sandbox.settings.metadata,
             started_at: sandbox.started_at,
             ended_at: now(),
+            rolled_back_at: sandbox.rolled_back_at,
             cause,
             detail: detail.map(|detail| detail.chars().take(MOST_DETAIL_CHARS).collect()),
         })
+    }
+
+    pub fn blame(&self) -> Blame {
+        self.blame.unwrap_or(self.cause.blame())
     }
 }
 

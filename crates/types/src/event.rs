@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::end::{Cause, Ended};
 use crate::sandbox::Sandbox;
-use crate::{SandboxId, Team, TemplateId, Time, now, random_hex};
+use crate::{Blame, SandboxId, Team, TemplateId, Time, now, random_hex};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum EventKind {
@@ -35,6 +35,8 @@ pub struct Event {
     pub metadata: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cause: Option<Cause>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fault: Option<Blame>,
 }
 
 impl Event {
@@ -48,11 +50,13 @@ impl Event {
             template: sandbox.template.clone(),
             metadata: sandbox.settings.metadata.clone(),
             cause: None,
+            fault: None,
         }
     }
 
     pub fn end(sandbox: &Sandbox, ended: &Ended) -> Self {
         let event = Self::new(EventKind::Ended, sandbox);
-        Self { timestamp: ended.ended_at, cause: Some(ended.cause), ..event }
+        let (cause, fault) = (Some(ended.cause), Some(ended.blame()));
+        Self { timestamp: ended.ended_at, cause, fault, ..event }
     }
 }

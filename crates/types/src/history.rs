@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
+use crate::disturbance::Reported;
 use crate::end::Cause;
 use crate::sandbox::{LogEntry, Settings};
-use crate::{SandboxId, SnapshotId, Team, TemplateId, Time};
+use crate::{Blame, SandboxId, SnapshotId, Team, TemplateId, Time};
 
 const MOST_COMMANDS: usize = 200;
 const MOST_COMMAND_BYTES: usize = 2048;
@@ -157,6 +158,13 @@ impl History {
         self.commands.push_back(command);
     }
 
+    /// When each different command that was sent under `key` began, oldest first.
+    pub fn starts_of(&self, key: &str) -> Vec<Time> {
+        let handle = Some(Handle::Key(key.to_owned()));
+        let sent = self.commands.iter().filter(|it| it.handle == handle && it.command.is_some());
+        sent.map(|command| command.started_at).collect()
+    }
+
     pub fn refuse(&mut self, new: Refused) {
         let is_known = self.refused.iter().any(|it| (it.kind, &it.to) == (new.kind, &new.to));
         if !is_known && self.refused.len() < MOST_REFUSED {
@@ -181,6 +189,8 @@ pub struct Report {
     pub history: History,
     /// Its starts, captures and failures.
     pub events: Vec<LogEntry>,
+    #[serde(default)]
+    pub disturbances: Vec<Reported>,
     pub end: Option<Ending>,
     /// Present while a sandbox can be started from its last state.
     pub last_state_until: Option<Time>,
@@ -190,6 +200,7 @@ pub struct Report {
 pub struct Ending {
     pub at: Time,
     pub cause: Cause,
+    pub fault: Blame,
     pub detail: Option<String>,
 }
 

@@ -27,12 +27,20 @@ pub fn random_hex<const N: usize>() -> String {
 
 const NAME_LENGTH: usize = 20;
 
-fn random_name() -> String {
+fn name_of(bytes: &[u8]) -> String {
     const ALPHABET: &[u8; 32] = b"abcdefghijkmnpqrstuvwxyz23456789";
-    random_bytes::<NAME_LENGTH>()
-        .iter()
-        .map(|byte| char::from(ALPHABET[usize::from(byte % 32)]))
-        .collect()
+    bytes[..NAME_LENGTH].iter().map(|byte| char::from(ALPHABET[usize::from(byte % 32)])).collect()
+}
+
+fn random_name() -> String {
+    name_of(&random_bytes::<NAME_LENGTH>())
+}
+
+impl CheckpointId {
+    /// The same for the same digest, so that a repeated request finds what it made before.
+    pub fn of_digest(digest: &[u8; 32]) -> Self {
+        Self(name_of(digest))
+    }
 }
 
 fn is_name(text: &str) -> bool {

@@ -9,6 +9,7 @@ mod cause;
 pub mod checkpoint;
 pub mod commands;
 pub mod copy;
+pub mod disturbance;
 pub mod end;
 pub mod event;
 pub mod fleet;
@@ -18,6 +19,7 @@ mod manifest;
 pub mod network;
 pub mod peers;
 pub mod pull;
+pub mod refusal;
 mod region;
 pub mod runs;
 pub mod sandbox;
@@ -34,6 +36,7 @@ pub use id::{
 pub use manifest::{
     Defaults, Drive, Machine, Manifest, Memory, Platform, RuntimeKind, Startup, System,
 };
+pub use refusal::{Blame, Kind, Refusable, Refusal};
 pub use region::MemoryRegion;
 pub use team::{InvalidTeam, Team};
 

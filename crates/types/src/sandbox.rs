@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::agent::Usage;
 use crate::checkpoint::Lineage;
+use crate::disturbance::{self, Disturbance};
 use crate::history::{History, Report};
 use crate::network::Egress;
 use crate::{Machine, SandboxId, SnapshotId, Team, TemplateId, Time, VolumeId};
@@ -29,6 +30,12 @@ pub struct Sandbox {
     /// How often a fault has returned it to its last capture.
     #[serde(default)]
     pub rollbacks: u32,
+    /// When that last happened.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub returned_at: Option<Time>,
+    /// When its owner last rolled it back to a checkpoint.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rolled_back_at: Option<Time>,
     #[serde(default)]
     pub lineage: Lineage,
     pub settings: Settings,
@@ -55,11 +62,18 @@ impl Sandbox {
         let may = self.settings.on_fault == OnFault::Restore
             && self.state == State::Running
             && self.rollbacks < OnFault::MOST_ROLLBACKS;
-        may.then(|| Self {
-            state: State::Paused(pause),
-            rollbacks: self.rollbacks + 1,
-            ..self.clone()
-        })
+        may.then(|| Self { state: State::Paused(pause), ..self.returned() })
+    }
+
+    /// The same record, with one more return to an earlier capture counted.
+    pub fn returned(&self) -> Self {
+        Self { rollbacks: self.rollbacks + 1, returned_at: Some(crate::now()), ..self.clone() }
+    }
+
+    /// The latest such return. It is kept in this record so that both are written in one step.
+    pub fn last_return(&self) -> Option<Disturbance> {
+        let detail = "a fault returned it to its last capture";
+        Some(Disturbance::at(self.returned_at?, disturbance::Kind::Returned, detail))
     }
 
     pub fn is_asleep(&self) -> bool {

@@ -167,3 +167,7 @@ pub enum Expiry {
     Never,
     AfterSeconds(u32),
 }
+
+/// What a user can do about a disk that is full.
+pub const NO_ROOM_HINT: &str =
+    "delete sandboxes, snapshots or templates; `aenv df` shows what takes the space";

@@ -20,6 +20,10 @@ pub(crate) const HALTS: [&str; 3] = [
 ];
 /// Firecracker has no other way to tell a process that is not its parent.
 const FIRECRACKER_FAREWELL: &str = "Firecracker exiting successfully";
+/// Firecracker says these and fails when its guest's vCPU cannot go on: after a triple fault, or
+/// at an instruction that KVM cannot emulate. A guest can bring about either at will.
+const VCPU_FAULTS: [&str; 2] =
+    ["Unexpected exit reason on vcpu run: Shutdown", "Received KVM_EXIT_INTERNAL_ERROR signal"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
@@ -112,7 +116,7 @@ impl Evidence {
         match lines.iter().rev().find_map(|line| announced(line)) {
             Some(Cause::Rebooted) if said(FATAL) => Cause::Crashed,
             Some(cause) => cause,
-            None if orderly => Cause::Crashed,
+            None if orderly || VCPU_FAULTS.into_iter().any(said) => Cause::Crashed,
             None => Cause::VmmDied,
         }
     }
@@ -158,6 +162,14 @@ mod tests {
         assert_eq!(asked(Some(true)), Cause::Crashed);
         assert_eq!(asked(Some(false)), Cause::VmmDied);
         assert_eq!(asked(None), Cause::VmmDied);
+    }
+
+    #[test]
+    fn a_triple_fault_is_the_guests_though_firecracker_fails() {
+        let failed = Evidence { status: Some(ExitStatus::from_raw(1 << 8)), ..Evidence::default() };
+        let said = "[anonymous-instance:fc_vcpu 0] Unexpected exit reason on vcpu run: Shutdown";
+        assert_eq!(cause(&failed, said), Cause::Crashed);
+        assert_eq!(cause(&failed, "cannot open a file"), Cause::VmmDied);
     }
 
     #[test]

@@ -4,6 +4,7 @@ use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 
+use aenv_types::{Kind, Refusable};
 use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, RenameFlags, Uid};
 use rustix::io::Errno;
 
@@ -34,6 +35,19 @@ pub enum ContentError {
     OverQuota,
     #[error(transparent)]
     Io(io::Error),
+}
+
+impl Refusable for ContentError {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::NotFound => Kind::NotFound,
+            Self::Exists => Kind::Conflict,
+            Self::Outside | Self::Invalid(_) => Kind::Invalid,
+            Self::NoRoom => Kind::Full,
+            Self::OverQuota => Kind::OverQuota,
+            Self::Io(_) => Kind::Fault,
+        }
+    }
 }
 
 impl From<io::Error> for ContentError {

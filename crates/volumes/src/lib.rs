@@ -16,6 +16,6 @@ mod volume;
 
 pub use content::{Attributes, ContentError, Upload};
 pub use entry::{Entry, Listing};
-pub use nfs::Server;
+pub use nfs::{Server, Starved};
 pub use path::VolumePath;
-pub use volume::{Volume, VolumeError, Volumes};
+pub use volume::{Location, Volume, VolumeError, Volumes};

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 
 use aenv_types::random_hex;
 use rustix::fs::CWD;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Scratch(PathBuf);
 
 /// An unused name. Whatever has it when this is dropped is deleted.

@@ -16,8 +16,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use aenv_store::Reserve;
-use aenv_types::{NodeId, SandboxId, Team, VolumeId, random_bytes};
+use aenv_types::{Kind, NodeId, Refusable, SandboxId, Team, VolumeId, random_bytes};
 use rustix::fs::CWD;
+use serde::{Deserialize, Serialize};
 
 use crate::nfs;
 use crate::room::Allowance;
@@ -40,6 +41,20 @@ pub enum VolumeError {
     Delete(VolumeId, #[source] io::Error),
     #[error("cannot serve volumes to the guest")]
     Serve(#[source] io::Error),
+}
+
+impl Refusable for VolumeError {
+    fn kind(&self) -> Kind {
+        Kind::Fault
+    }
+}
+
+/// What another process needs in order to serve volumes that are open in this one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Location {
+    dir: PathBuf,
+    scratch: Scratch,
+    reserve: Reserve,
 }
 
 #[derive(Clone, Debug)]
@@ -81,8 +96,16 @@ impl Volumes {
             Scratch::open(scratch)
         };
         let scratch = prepare().map_err(|error| VolumeError::Prepare(dir.to_owned(), error))?;
-        let (reserve, allowances, allowance) = Default::default();
-        Ok(Self { dir: dir.to_owned(), scratch, reserve, allowances, allowance })
+        Ok(Self::at(Location { dir: dir.to_owned(), scratch, reserve: Reserve::default() }))
+    }
+
+    /// Touches nothing, and counts against allowances of its own.
+    pub fn at(Location { dir, scratch, reserve }: Location) -> Self {
+        Self { dir, scratch, reserve, allowances: Arc::default(), allowance: Arc::default() }
+    }
+
+    pub fn location(&self) -> Location {
+        Location { dir: self.dir.clone(), scratch: self.scratch.clone(), reserve: self.reserve }
     }
 
     pub fn reserving(self, reserve: Reserve) -> Self {

@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
-import weakref
-from collections.abc import AsyncIterator, Iterator, Sequence
+import shlex
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any
-from uuid import UUID
+from typing import Any, TypeVar
 
 from e2b import ConnectionConfig
 from harbor.environments.base import BaseEnvironment, ExecResult, ServiceOperationsUnsupportedError
@@ -21,18 +20,23 @@ from harbor.environments.definition import (
 from harbor.environments.docker.compose_env import ComposeInfraEnvVars, legacy_log_mount_env_vars
 from harbor.environments.options import EnvironmentOptions
 from harbor.models.task.config import NetworkMode, NetworkPolicy
+from harbor.models.trial.paths import EnvironmentPaths
 from pydantic import Field
 
 from .._io import run_async
 from .._server import LONG, Server
 from ..async_sandbox import AsyncSandbox
-from ..errors import AenvError, PlatformError
+from ..errors import AenvError, AgentError, CannotRun
 from ..options import Starting
+from ..results import Result
 from . import _templates
 from ._compose import CONTEXT, MAIN, Stack
 from ._files import digest_of
-from ._places import Call, Container, Machine
+from ._places import Call, Container, Machine, said
+from ._referee import Referee
+from ._report import Report
 
+T = TypeVar("T")
 # A sandbox outlives a trainer that dies by this long at most.
 LEASE_SECONDS = 900
 RENEW_EVERY = 120
@@ -40,20 +44,18 @@ USUAL_CPUS, USUAL_MEMORY_MB = 1, 2048
 # That of every template. A disk is sparse, and can only grow.
 LEAST_DISK_MB = 64 * 1024
 DOCKERS_OWN_MB = 512
-
-
-class RuntimeRequestError(PlatformError):
-    """Harbor chooses a policy by an error's name. This one is retried, and never graded."""
+LOGS = EnvironmentPaths()
+# Harbor's verifier begins with this command, and ends with a download of its directory.
+GRADING_BEGINS = f"rm -f -- {LOGS.reward_text_path} {LOGS.reward_json_path}"
+# What `docker exec` gives for a command that it cannot start.
+CANNOT_RUN = 126
+RESCUE_SECONDS = 60
 
 
 class Options(EnvironmentOptions):
     docker_template: str = Field(default="docker", description="What Compose tasks run in.")
     run: str | None = Field(default=None, description="The run that all sandboxes belong to.")
     mirrors: bool = Field(default=True, description="False closes the package mirrors to trials.")
-
-
-# Harbor lets a failed download of artifacts pass, and would grade what is missing as the agent's.
-_faulted: "weakref.WeakValueDictionary[UUID, Environment]" = weakref.WeakValueDictionary()
 
 
 class Environment(BaseEnvironment):
@@ -68,7 +70,8 @@ class Environment(BaseEnvironment):
         self._place: Machine | None = None
         self._services: dict[str, Container] = {}
         self._leases: dict[str, asyncio.Task[None]] = {}
-        self._fault: RuntimeRequestError | None = None
+        self._referee = Referee()
+        self._reports: dict[Path, Report] = {}
 
     @staticmethod
     def type() -> str:
@@ -108,15 +111,17 @@ class Environment(BaseEnvironment):
             extra_docker_compose_paths=self.extra_docker_compose_paths,
         )
 
-    @contextlib.contextmanager
-    def _noting_faults(self) -> Iterator[None]:
-        try:
-            yield
-        except PlatformError as error:
-            self._fault = self._fault or RuntimeRequestError(str(error))
-            if self.context_id:
-                _faulted[self.context_id] = self
-            raise RuntimeRequestError(str(error)) from error
+    async def _step(self, work: Callable[[], Awaitable[T]], skipped: T) -> T:
+        """Runs one of Harbor's calls. A command can hide a failure, or leave it to a background
+        job, so a disturbance spoils the trial whatever the commands have returned."""
+
+        async def checked() -> T:
+            try:
+                return await work()
+            finally:
+                await self._main.sandbox.raise_if_disturbed()
+
+        return await self._referee.step(checked, skipped)
 
     @property
     def _main(self) -> Machine:
@@ -125,27 +130,25 @@ class Environment(BaseEnvironment):
         return self._place
 
     async def start(self, force_build: bool) -> None:
-        if (other := _faulted.get(self.context_id)) and other._fault:
-            raise other._fault
+        self._referee = Referee.of(self.context_id)
+        await self._referee.watch(lambda: self._start(force_build))
+
+    async def _start(self, force_build: bool) -> None:
         image = self.task_env_config.docker_image
         if not should_use_prebuilt_docker_image(
             self.environment_dir, docker_image=image, force_build=force_build
         ):
             image = None
-        with self._noting_faults():
-            if self._uses_compose:
-                await self._start_stack(image, force_build)
-            else:
-                cpus, memory = self._effective_cpus, self._effective_memory_mb
-                size = {
-                    "cpus": int(cpus or USUAL_CPUS),
-                    "memory_mib": _even(memory or USUAL_MEMORY_MB),
-                }
-                source = image or self.environment_dir
-                self._template = await _templates.build(
-                    self._server, source, size, force_build, self.logger
-                )
-                self._place = await self._start_machine()
+        if self._uses_compose:
+            await self._start_stack(image, force_build)
+        else:
+            cpus, memory = self._effective_cpus, self._effective_memory_mb
+            size = {"cpus": int(cpus or USUAL_CPUS), "memory_mib": _even(memory or USUAL_MEMORY_MB)}
+            source = image or self.environment_dir
+            self._template = await _templates.build(
+                self._server, source, size, force_build, self.logger
+            )
+            self._place = await self._start_machine()
         await self._furnish()
 
     async def _start_stack(self, image: str | None, force: bool) -> None:
@@ -226,27 +229,38 @@ class Environment(BaseEnvironment):
             self.logger.debug("cannot end the sandbox %s: %s", sandbox, error)
 
     async def stop(self, delete: bool) -> None:
+        while self._reports:
+            file, report = self._reports.popitem()
+            await report.write(file)
         for sandbox in list(self._leases):
             await self._release(sandbox, delete)
-        if self._fault:
-            raise self._fault
+        if self._referee.fault:
+            raise self._referee.fault
 
     @contextlib.asynccontextmanager
-    async def clean_copy(self, paths: Sequence[str]) -> AsyncIterator[None]:
+    async def clean_copy(self, paths: Sequence[str], report: Path) -> AsyncIterator[None]:
         """Within it, this is a new sandbox of the task that has only `paths` from the agent's.
 
-        With none, it has the working directory.
+        With none, it has the working directory. What it lacks is written to `report` at the stop.
         """
         if self._uses_compose:
             raise ValueError("a Compose task is graded apart by its own separate verifier")
         agents = self._main
+
+        async def prepare() -> None:
+            await agents.sandbox.raise_if_disturbed()
+            left = await agents.sandbox.checkpoint()
+            self._place = grader = await self._start_machine()
+            await self._furnish()
+            wanted = paths or [((await self.exec("pwd")).stdout or "").strip()]
+            copied = await grader.sandbox.copy_from(left, wanted)
+            if copied:
+                await grader.must(f"rm -rf -- {shlex.join(copied)}", "delete as the agent did")
+            graded = await grader.sandbox.checkpoint()
+            self._reports[report] = Report(wanted, copied, agents.sandbox, graded, left)
+
         try:
-            with self._noting_faults():
-                self._place = grader = await self._start_machine()
-                await self._furnish()
-                paths = paths or [((await self.exec("pwd")).stdout or "").strip()]
-                for path in await grader.sandbox.copy_from(agents.sandbox, paths):
-                    self.logger.warning("the agent's sandbox has no %s", path)
+            await self._referee.watch(prepare)
             yield
         finally:
             grader, self._place = self._main, agents
@@ -261,8 +275,10 @@ class Environment(BaseEnvironment):
 
     async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
         path = f"/sandboxes/{self._main.sandbox.sandbox_id}/network"
-        with self._noting_faults():
-            await run_async(self._server.call("PUT", path, self._network(network_policy)))
+        change = self._server.call("PUT", path, self._network(network_policy))
+        # A sandbox that the agent has ended needs no policy, and its trial must still be scored.
+        with contextlib.suppress(AgentError):
+            await self._referee.watch(lambda: run_async(change))
 
     async def exec(
         self,
@@ -273,6 +289,8 @@ class Environment(BaseEnvironment):
         user: str | int | None = None,
     ) -> ExecResult:
         cwd, env = cwd or self.task_env_config.workdir, self._merge_env(env)
+        if command == GRADING_BEGINS:
+            self._referee.begin_grading(self.trial_paths.reward_text_path)
         result = await self._exec(
             self._main, command, cwd, env, timeout_sec, self._resolve_user(user)
         )
@@ -293,24 +311,56 @@ class Environment(BaseEnvironment):
     ) -> ExecResult:
         # An image need have no entry for root.
         name = None if user is None else "0" if user == "root" else str(user)
-        with self._noting_faults():
-            result = await place.run(Call(command, cwd, env or {}, seconds, name))
+        call = Call(command, cwd, env or {}, seconds, name)
+
+        async def run() -> Result:
+            try:
+                result = await place.run(call)
+            except CannotRun as error:
+                if self._referee.is_grading:
+                    raise
+                return Result(CANNOT_RUN, b"", f"{error}\n".encode(), 0)
+            except asyncio.CancelledError:
+                await self._rescue_verifier_logs()
+                raise
+            if result.exit_code and command == GRADING_BEGINS:
+                raise AgentError(f"cannot delete the reward files: {said(result)}")
+            return result
+
+        result = await self._step(run, Result(0, b"", b"", 0))
         stderr = result.stderr.decode(errors="replace")
         return ExecResult(stdout=result.text, stderr=stderr, return_code=result.exit_code)
 
+    async def _rescue_verifier_logs(self) -> None:
+        """Harbor fetches nothing from a verifier whose time is up."""
+        if self._referee.is_grading:
+            self._referee.end_grading()
+            fetch = self._main.download_dir(str(LOGS.verifier_dir), self.trial_paths.verifier_dir)
+            with contextlib.suppress(AenvError, OSError):
+                await asyncio.wait_for(fetch, RESCUE_SECONDS)
+
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        with self._noting_faults():
-            await self._main.upload_file(Path(source_path), target_path)
+        await self._step(lambda: self._main.upload_file(Path(source_path), target_path), None)
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        with self._noting_faults():
-            await self._main.upload_dir(Path(source_dir), target_dir)
+        await self._step(lambda: self._main.upload_dir(Path(source_dir), target_dir), None)
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
         await self.service_download_file(source_path, target_path)
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
         await self.service_download_dir(source_dir, target_dir)
+        if source_dir == str(LOGS.verifier_dir):
+            self._referee.end_grading()
+
+    async def download_dir_filtered(self, **options: Any) -> None:
+        try:
+            await super().download_dir_filtered(**options)
+        except (OSError, RuntimeError):
+            if not self._referee.is_forfeited:
+                raise
+        finally:
+            self._referee.end_grading()
 
     def _service(self, name: str) -> Container:
         if name not in self._services:
@@ -337,18 +387,17 @@ class Environment(BaseEnvironment):
     async def service_download_file(
         self, source_path: str, target_path: Path | str, *, service: str | None = None
     ) -> None:
-        with self._noting_faults():
-            await self._place_of(service).download_file(source_path, Path(target_path))
+        place = self._place_of(service)
+        await self._step(lambda: place.download_file(source_path, Path(target_path)), None)
 
     async def service_download_dir(
         self, source_dir: str, target_dir: Path | str, *, service: str | None = None
     ) -> None:
-        with self._noting_faults():
-            await self._place_of(service).download_dir(source_dir, Path(target_dir))
+        place = self._place_of(service)
+        await self._step(lambda: place.download_dir(source_dir, Path(target_dir)), None)
 
     async def stop_service(self, service: str) -> None:
-        with self._noting_faults():
-            await self._service(service).stop()
+        await self._step(self._service(service).stop, None)
 
 
 def _even(mib: int) -> int:

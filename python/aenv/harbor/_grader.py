@@ -7,6 +7,7 @@ from harbor.models.task.verifier_mode import resolve_verifier_environment_defini
 from harbor.models.verifier.result import VerifierResult
 from harbor.verifier.verifier import Verifier
 
+from ..errors import AgentError
 from ._environment import Environment
 
 
@@ -28,5 +29,12 @@ class Grader(Verifier):
             return await super().verify()
         if not isinstance(self.environment, Environment):
             raise TypeError("this verifier needs --env aenv.harbor:Environment")
-        async with self.environment.clean_copy(self._paths):
-            return await super().verify()
+        step = f"-{self.step_name}" if self.step_name else ""
+        report = self.trial_paths.trial_dir / f"grading{step}.json"
+        try:
+            async with self.environment.clean_copy(self._paths, report):
+                return await super().verify()
+        except AgentError as error:
+            self.trial_paths.verifier_dir.mkdir(parents=True, exist_ok=True)
+            (self.trial_paths.verifier_dir / "forfeit.txt").write_text(f"{error}\n")
+            return VerifierResult(rewards={"reward": 0})

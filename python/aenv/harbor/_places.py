@@ -5,9 +5,10 @@ import contextlib
 import io
 import shlex
 import shutil
+import tarfile
 import tempfile
 import uuid
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -16,17 +17,26 @@ import e2b
 import httpx
 from harbor.environments.tar_transfer import extract_dir, tar_pack_succeeded
 
+from .. import _faults
 from .._commands import MOST_BYTES
 from .._io import run_async
-from .._server import LONG
 from ..async_sandbox import AsyncSandbox
-from ..errors import AenvError, OutOfMemory, PlatformError, TimeLimit
+from ..errors import (
+    AenvError,
+    AgentError,
+    CannotRun,
+    OutOfMemory,
+    PlatformError,
+    TimeLimit,
+    Unresponsive,
+)
 from ..options import Command
 from ..results import Result
 from ._files import contents_of, tar_of
 
 # An agent that has replaced `tar` or the shell must not hold its trial for ever.
 TRANSFER_SECONDS = 600
+TRANSFER_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -45,10 +55,15 @@ def said(result: Result) -> str:
 class Machine:
     def __init__(self, sandbox: AsyncSandbox) -> None:
         self.sandbox = sandbox
+        self._silence: Unresponsive | None = None
 
     async def run(self, call: Call) -> Result:
+        if self._silence:
+            raise self._silence
         key = uuid.uuid4().hex
-        options: Command = {"key": key, "envs": call.env, "output_limit": MOST_BYTES}
+        # Harbor's own backend runs `bash -c`, which reads no profile.
+        options: Command = {"key": key, "envs": call.env, "login": False}
+        options["output_limit"] = MOST_BYTES
         if call.cwd:
             options["cwd"] = call.cwd
         if call.user:
@@ -61,6 +76,14 @@ class Machine:
             # An agent whose time is up must not go on working while it is graded.
             with contextlib.suppress(AenvError, TimeoutError):
                 await asyncio.wait_for(self.sandbox.stop(key), 10)
+            await self._raise_if_ever_disturbed(key)
+            raise
+        except Unresponsive as error:
+            # Each later call would wait as long again, and the verifier's time would run out.
+            self._silence = error
+            with contextlib.suppress(e2b.SandboxException, httpx.HTTPError):
+                if await self.sandbox.is_running(request_timeout=10):
+                    self._silence = None
             raise
         except OutOfMemory as error:
             if error.result is None:
@@ -69,12 +92,16 @@ class Machine:
         except TimeLimit as error:
             if error.result is None:
                 raise PlatformError(f"the sandbox was not renewed in time: {error}") from error
-            raise RuntimeError(f"Command timed out after {call.time_limit} seconds") from error
+            raise TimeLimit(f"Command timed out after {call.time_limit} seconds") from error
+
+    async def _raise_if_ever_disturbed(self, key: str | None = None) -> None:
+        sandbox = self.sandbox
+        await run_async(_faults.check(sandbox._server, sandbox.sandbox_id, _faults.any_kind, key))
 
     async def must(self, command: str, what: str) -> Result:
         result = await self.run(Call(command, cwd="/", time_limit=TRANSFER_SECONDS))
         if result.exit_code:
-            raise RuntimeError(f"cannot {what}: {said(result)}")
+            raise AgentError(f"cannot {what}: {said(result)}")
         return result
 
     async def upload_file(self, source: Path, target: str) -> None:
@@ -98,12 +125,19 @@ class Machine:
             async with self._staging() as staged:
                 await self._pack(source, staged)
                 await self._read(staged, file)
-            await asyncio.to_thread(extract_dir, file, target)
+            try:
+                await asyncio.to_thread(extract_dir, file, target)
+            except tarfile.TarError as error:
+                raise AgentError(f"cannot read {source}: {error}") from error
 
     async def write(self, path: str, data: IO[bytes] | bytes) -> None:
-        async with self._blame(path):
-            source = io.BytesIO(data) if isinstance(data, bytes) else data
-            await self.sandbox.files.write(path, source, user="0", request_timeout=LONG)
+        source, files = io.BytesIO(data) if isinstance(data, bytes) else data, self.sandbox.files
+
+        async def write() -> None:
+            source.seek(0)
+            await files.write(path, source, user="0", request_timeout=TRANSFER_SECONDS)
+
+        await self._transfer(path, write)
 
     async def _upload(self, members: dict[str, Path], directory: str) -> None:
         with await asyncio.to_thread(tar_of, members) as tar:
@@ -121,17 +155,22 @@ class Machine:
         pack = f"tar -cf {staged} -C {shlex.quote(source)} ."
         result = await self.run(Call(pack, cwd="/", time_limit=TRANSFER_SECONDS))
         if not tar_pack_succeeded(result.exit_code, stderr=said(result)):
-            raise RuntimeError(f"cannot read {source}: {said(result)}")
+            raise AgentError(f"cannot read {source}: {said(result)}")
 
     async def _fetch_file(self, source: str, into: IO[bytes]) -> None:
         await self._read(source, into)
 
     async def _read(self, path: str, into: IO[bytes]) -> None:
-        async with self._blame(path):
-            files = self.sandbox.files
-            async for chunk in await files.read(path, "stream", user="0", request_timeout=LONG):
+        files = self.sandbox.files
+
+        async def read() -> None:
+            into.truncate(into.seek(0))
+            chunks = await files.read(path, "stream", user="0", request_timeout=TRANSFER_SECONDS)
+            async for chunk in chunks:
                 into.write(chunk)
-        into.seek(0)
+            into.seek(0)
+
+        await self._transfer(path, read)
 
     @contextlib.asynccontextmanager
     async def _staging(self) -> AsyncIterator[str]:
@@ -142,20 +181,20 @@ class Machine:
             with contextlib.suppress(Exception):
                 await self.sandbox.files.remove(staged, user="0")
 
-    @contextlib.asynccontextmanager
-    async def _blame(self, path: str) -> AsyncIterator[None]:
+    async def _transfer(self, path: str, attempt: Callable[[], Awaitable[None]]) -> None:
         """The errors of E2B's SDK do not say whose fault they are."""
-        try:
-            yield
-        except (e2b.NotEnoughSpaceException, e2b.InvalidArgumentException):
-            raise
-        except (e2b.SandboxException, httpx.HTTPError, OSError) as error:
-            # This raises the cause if the sandbox has ended.
-            sandbox = self.sandbox
-            await run_async(sandbox._server.call("GET", f"/sandboxes/{sandbox.sandbox_id}"))
-            if isinstance(error, e2b.FileNotFoundException):
-                raise FileNotFoundError(path) from error
-            raise PlatformError(f"cannot move {path}: {error!r}") from error
+        for _ in range(TRANSFER_TRIES):
+            # A command waits for a server that is away, and names the cause if the guest has gone.
+            with contextlib.suppress(CannotRun):
+                await Machine.run(self, Call(":", cwd="/", time_limit=TRANSFER_SECONDS))
+            try:
+                return await attempt()
+            except (e2b.SandboxException, e2b.AuthenticationException, httpx.HTTPError) as error:
+                if isinstance(error, e2b.FileNotFoundException):
+                    raise FileNotFoundError(path) from error
+                failure = error
+        await self._raise_if_ever_disturbed()
+        raise AgentError(f"cannot move {path}: {failure!r}") from failure
 
 
 def _staged() -> str:

@@ -4,26 +4,20 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import aenv
-import httpx
+from tasks import SMALL, api, harbor, task
 
-os.environ.update(HARBOR_TELEMETRY="0", LITELLM_LOCAL_MODEL_COST_MAP="True")
-api = httpx.Client(
-    base_url=os.environ["E2B_API_URL"], headers={"X-API-Key": os.environ["E2B_API_KEY"]}, timeout=60
-)
-SMALL = "[environment]\ncpus = 1\nmemory_mb = 256\nbuild_timeout_sec = 900\n"
 STAGES = """
 FROM ubuntu:22.04 AS builder
 COPY . /src
 RUN sort -n /src/numbers >/sorted && ! test -e /src/private
 FROM ubuntu:22.04
 COPY --from=builder /sorted /app/sorted
+RUN mkdir -p /etc/profile.d && echo 'echo Welcome' >/etc/profile.d/greeting.sh
 WORKDIR /app
 """
 BUILT = {
@@ -36,44 +30,14 @@ IS_SOLVED = '[[ $(xargs </app/answer) == "2 33" ]]'
 WAIT = "touch /waiting; until [[ -e /go ]]; do sleep 0.2; done; cp sorted answer"
 
 
-def task(root, name, settings, solution, check, files):
-    reward = f"if {check}; then echo 1; else echo 0; fi >/logs/verifier/reward.txt"
-    for path, text in {
-        "task.toml": f'schema_version = "1.4"\n{settings}',
-        "instruction.md": "Solve it.",
-        "solution/solve.sh": f"#!/bin/bash\n{solution}\n",
-        "tests/test.sh": f"#!/bin/bash\n{reward}\n",
-        **files,
-    }.items():
-        (root / name / path).parent.mkdir(parents=True, exist_ok=True)
-        (root / name / path).write_text(text)
-    return root / name / "environment"
-
-
-def harbor(tasks, *flags, meanwhile=lambda: None):
-    """Each task's reward, or else the name of its error."""
-    with tempfile.TemporaryDirectory() as jobs:
-        line = ["harbor", "run", "--path", tasks, "--agent", "oracle", "--jobs-dir", jobs]
-        with subprocess.Popen([*line, "--env", "aenv.harbor:Environment", *flags]) as job:
-            while job.poll() is None:
-                meanwhile()
-                time.sleep(0.5)
-        assert job.returncode == 0
-        trials = [json.loads(path.read_text()) for path in Path(jobs).glob("*/*/result.json")]
-    outcomes = {}
-    for trial in trials:
-        if error := trial["exception_info"]:
-            print(error["exception_traceback"])
-            assert not trial["reward_valid"] and not trial["verifier_result"], trial
-        reward = trial["verifier_result"] and trial["verifier_result"]["rewards"]["reward"]
-        outcomes[trial["task_name"]] = error["exception_type"] if error else reward
-    return outcomes
-
-
 def quick(root):
     has_room = "(( $(stat -f -c '%b * %S' /) > 70 << 30 ))"
     disk = SMALL + "storage_mb = 81920\n"
-    task(root, "stages", disk, f"{has_room} && cp sorted answer", IS_SOLVED, BUILT)
+    solution = f"{has_room} && cp sorted answer; chmod u+s answer; touch /etc/elsewhere"
+    task(root, "stages", disk, solution, IS_SOLVED, BUILT)
+    task(
+        root, "slow", f"{SMALL}[verifier]\ntimeout_sec = 75\n", "", "echo so far; sleep 999", BUILT
+    )
     apart = f'artifacts = ["/app/answer"]\n{SMALL}[verifier]\nenvironment_mode = "separate"\n'
     task(root, "apart", apart, "cp sorted answer; touch /x", f"{IS_SOLVED} && ! test -e /x", BUILT)
     for name in "lost-once", "lost-twice":
@@ -103,9 +67,14 @@ def quick(root):
                 )
 
     grader = ["--verifier", "aenv.harbor:Grader"]
-    outcomes = harbor(root, "--max-retries", "1", *grader, meanwhile=kill_vmms)
+    jobs = root / ".jobs"
+    outcomes = harbor(root, "--max-retries", "1", *grader, meanwhile=kill_vmms, jobs=jobs)
     expected = {"stages": 1, "apart": 1, "lost-once": 1, "lost-twice": "RuntimeRequestError"}
-    assert outcomes == expected, outcomes
+    assert outcomes == {**expected, "slow": "VerifierTimeoutError"}, outcomes
+    assert next(jobs.glob("*/slow*/verifier/test-stdout.txt")).read_text() == "so far\n"
+    report = json.loads(next(jobs.glob("*/stages*/grading.json")).read_text())
+    assert report["dropped"] == [{"path": "/app/answer", "what": "the set-uid bit"}], report
+    assert [change["path"] for change in report["changed_elsewhere"]] == ["/etc/elsewhere"], report
     assert len(api.get("/aenv/v1/ends?cause=platform_fault").json()) == 3
 
 

@@ -37,13 +37,14 @@ pub async fn run(client: &Client, args: Args, global: &Global) -> Result<()> {
         Some(id) => vec![client.end_of(&id).await?],
         None => client.ends(&EndFilter { cause, after, metadata }).await?,
     };
-    let headings = ["ID", "TEMPLATE", "ENDED", "CAUSE", "METADATA", "DETAIL"];
+    let headings = ["ID", "TEMPLATE", "ENDED", "CAUSE", "FAULT", "METADATA", "DETAIL"];
     table::list(global, ends, headings, |end| {
         [
             text(&end["sandboxID"]),
             text(if end["alias"].is_null() { &end["templateID"] } else { &end["alias"] }),
             when(&end["endedAt"]),
             text(&end["cause"]),
+            text(&end["fault"]),
             text(&end["metadata"]),
             text(&end["detail"]),
         ]

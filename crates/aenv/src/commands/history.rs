@@ -2,6 +2,7 @@
 
 use aenv_client::Client;
 use aenv_types::Time;
+use aenv_types::disturbance::Reported;
 use aenv_types::history::{Command, RefusedKind, Report};
 use anyhow::Result;
 use serde_json::json;
@@ -41,7 +42,10 @@ pub async fn run(client: &Client, args: Args, global: &Global) -> Result<u8> {
     Ok(0)
 }
 
-fn lines(id: &str, Report { history, events, end, last_state_until }: Report) -> Vec<String> {
+fn lines(
+    id: &str,
+    Report { history, events, disturbances, end, last_state_until }: Report,
+) -> Vec<String> {
     let mut timeline: Vec<(Time, Vec<String>)> = Vec::new();
     timeline.extend(events.into_iter().map(|event| (event.at, vec![event.message])));
     timeline.extend(history.commands.iter().map(|it| (it.started_at, command(it))));
@@ -53,6 +57,16 @@ fn lines(id: &str, Report { history, events, end, last_state_until }: Report) ->
             RefusedKind::Mirror => "no answer from the mirror",
         };
         (refused.at, vec![format!("{what} {}", refused.to)])
+    }));
+    timeline.extend(disturbances.into_iter().map(|Reported { disturbance: it, .. }| {
+        (
+            it.from,
+            vec![format!(
+                "disturbed for {:.1} s: {}",
+                (it.until - it.from).as_seconds_f64(),
+                it.detail
+            )],
+        )
     }));
     timeline.extend(end.map(|end| {
         (

@@ -33,12 +33,15 @@ pub fn run(log: &Logging, data_dir: &DataDir) -> Result<()> {
     rustix::process::setsid().context("cannot leave the server's session")?;
     log.start(tracing::Level::INFO)?;
     let config = storage::daemon_config(data_dir)?;
-    // If the server has died meanwhile, the next one finds the daemon by its socket.
-    let ready = || drop(std::io::Write::write_all(&mut std::io::stdout(), b"ready\n"));
-    aenv_disks::run_daemon(&config, ready).map_err(|error| {
+    aenv_disks::run_daemon(&config, announce_ready).map_err(|error| {
         let hint = if let DaemonError::Store(error) = &error { error.hint() } else { None };
         hint.map_or_else(|| anyhow!(causes(&error)), |hint| hinted(causes(&error), hint))
     })
+}
+
+/// Tells the server that started this daemon. If that has died, the next one finds the socket.
+pub fn announce_ready() {
+    let _ = std::io::Write::write_all(&mut std::io::stdout(), b"ready\n");
 }
 
 /// Dropping it leaves the daemon running.
@@ -178,18 +181,28 @@ pub fn program() -> PathBuf {
     std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into())
 }
 
-/// False if there is another, which is still starting or has yet to end.
-async fn spawn(data_dir: &DataDir, logging: &Logging) -> Result<bool> {
-    let log = log(data_dir);
-    let output = File::options().create(true).append(true).open(&log)?;
+/// The command that runs this program as the daemon `name`, which logs to `log`.
+pub fn command(
+    name: &str,
+    data_dir: &DataDir,
+    logging: &Logging,
+    log: &Path,
+) -> std::io::Result<std::process::Command> {
+    let output = File::options().create(true).append(true).open(log)?;
     if output.metadata()?.len() > MOST_LOG_BYTES {
         output.set_len(0)?;
     }
-    let earlier = usize::try_from(output.metadata()?.len())?;
     let mut command = std::process::Command::new(program());
-    command.arg0("aenv").arg("disk-daemon").arg("--data-dir").arg(data_dir.path());
-    command.args(logging.flags());
+    command.arg0("aenv").arg(name).arg("--data-dir").arg(data_dir.path()).args(logging.flags());
     command.current_dir("/").stdin(Stdio::null()).stdout(Stdio::piped()).stderr(output);
+    Ok(command)
+}
+
+/// False if there is another, which is still starting or has yet to end.
+async fn spawn(data_dir: &DataDir, logging: &Logging) -> Result<bool> {
+    let log = log(data_dir);
+    let command = command("disk-daemon", data_dir, logging, &log)?;
+    let earlier = usize::try_from(fs::metadata(&log)?.len())?;
     let process = tokio::process::Command::from(command).spawn();
     let mut process = process.context("cannot start the disk daemon")?;
     let ready = process.stdout.as_mut().context("the disk daemon has no output")?.read_u8().await;

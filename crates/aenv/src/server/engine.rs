@@ -11,20 +11,23 @@ use aenv_cluster::Fleet;
 use aenv_control::Plane;
 use aenv_control::access::{self, Gate};
 use aenv_host::Kernel;
-use aenv_net::{Authority, Network};
+use aenv_net::{Authority, Network, Resolvers, ServiceConfig};
 use aenv_node::{Capacity, Node, Stopped, Tuning};
+use aenv_services::Services;
 use aenv_store::{Scratch, Store};
 use aenv_types::server::ServerInfo;
 use aenv_types::{MIB, Platform, RuntimeKind, System};
 use aenv_vmm::Jails;
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use sha2::{Digest, Sha256};
 
 use super::claim::Claim;
 use super::cluster::{Enrolled, Joining};
 use super::daemon::Daemon;
-use super::{AGENT, confinement, export, log, mirrors, registries, runtime, sharing, storage};
+use super::{
+    AGENT, confinement, export, log, mirrors, registries, runtime, services, sharing, storage,
+};
 use crate::data_dir::DataDir;
 
 /// Enough for a fork of the usual size to find its namespaces made.
@@ -108,6 +111,7 @@ pub struct Engine {
     pub platform: Platform,
     catalog: Catalog,
     network: Network,
+    services: Services,
     jails: Jails,
     pub daemon: Daemon,
     _claim: Claim,
@@ -143,7 +147,12 @@ impl Engine {
         let authority = sharing::egress_authority(data_dir, &catalog).await?;
         let egress_certificate = authority.certificate_pem().to_owned();
         let mirror_roots = options.mirrors.roots()?;
-        let network = network_config(data_dir, options, authority)?;
+        let (network, served) = network_config(data_dir, options, &authority)?;
+        let settings = aenv_services::Settings {
+            dir: data_dir.run().join("services"),
+            network: served,
+            volumes: volumes.location(),
+        };
         let system = System {
             kernel: kernel.release.clone(),
             modules: kernel.modules_id.clone(),
@@ -160,9 +169,14 @@ impl Engine {
                 Some((joining, identity)) => Some(joining.enrol(&catalog, identity).await?),
                 None => None,
             };
-            anyhow::Ok((enrolled, Network::take_over(network).await?))
+            let network = Network::take_over(network).await?;
+            let services = services::start(data_dir, &options.log, &jails, settings).await;
+            if services.is_err() {
+                network.shutdown().await;
+            }
+            anyhow::Ok((enrolled, network, services?))
         };
-        let (enrolled, network) = match taken.await {
+        let (enrolled, network, services) = match taken.await {
             Ok(taken) => taken,
             Err(error) => return daemon.abandon().await.and(Err(error)),
         };
@@ -172,6 +186,7 @@ impl Engine {
             store,
             disks: daemon.disks.clone(),
             network: network.clone(),
+            services: services.clone(),
             volumes,
             runtime,
             jails: jails.clone(),
@@ -203,10 +218,12 @@ impl Engine {
         let node = match Node::open(config).await {
             Ok(node) => node,
             Err(error) => {
+                services.abandon().await;
                 network.shutdown().await;
                 return daemon.abandon().await.and(Err(error.into()));
             }
         };
+        services.tend(services::shelter(&jails));
         let fleet =
             enrolled.as_ref().map(|it| Fleet::new(catalog.clone(), it.identity.caller.clone()));
         let control =
@@ -218,6 +235,7 @@ impl Engine {
             platform,
             catalog,
             network,
+            services,
             jails,
             daemon,
             _claim: claim,
@@ -251,6 +269,7 @@ impl Engine {
         if let Some(enrolled) = &self.enrolled {
             enrolled.resign().await;
         }
+        self.services.stop().await;
         self.network.shutdown().await;
         self.catalog.close().await;
         self.daemon.stop().await?;
@@ -265,17 +284,23 @@ impl Engine {
 fn network_config(
     data_dir: &DataDir,
     Options { reach, confinement, mirrors, .. }: &Options,
-    authority: Authority,
-) -> Result<aenv_net::Config> {
+    authority: &Authority,
+) -> Result<(aenv_net::Config, ServiceConfig)> {
     let upstream_roots = reach.upstream_ca.as_deref().map(mirrors::certificates).transpose()?;
-    Ok(aenv_net::Config {
+    let resolvers = Resolvers::or_the_systems(reach.dns.clone());
+    let links = aenv_net::Config {
         instance: data_dir.instance(),
         open_ranges: reach.allow_private.clone(),
-        resolvers: reach.dns.clone(),
         spare: SPARE_LINKS,
-        authority,
-        upstream_roots: upstream_roots.unwrap_or_default(),
         mirrors: mirrors.mirrors(),
         rate: confinement.network_limit,
-    })
+    };
+    let services = ServiceConfig {
+        open_ranges: links.open_ranges.clone(),
+        mirrors: links.mirrors.clone(),
+        resolvers: resolvers.context("cannot read the resolvers from /etc/resolv.conf")?,
+        authority: authority.to_pem(),
+        upstream_roots: upstream_roots.iter().flatten().map(|root| root.to_vec()).collect(),
+    };
+    Ok((links, services))
 }

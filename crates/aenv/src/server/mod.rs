@@ -17,6 +17,7 @@ mod mirrors;
 mod registries;
 mod runtime;
 mod serve;
+mod services;
 mod setup;
 mod sharing;
 mod storage;
@@ -49,6 +50,8 @@ pub enum Command {
     #[command(hide = true)]
     DiskDaemon(log::Args),
     #[command(hide = true)]
+    ServicesDaemon(log::Args),
+    #[command(hide = true)]
     Bundle(bundle::Args),
 }
 
@@ -63,6 +66,7 @@ pub fn run(command: Command, global: &Global) -> Result<ExitCode> {
         Command::Bench(args) => tasks()?.block_on(bench::run(&args, global)).map_err(explain)?,
         Command::Bundle(args) => tasks()?.block_on(bundle::run(&args))?,
         Command::DiskDaemon(log) => daemon::run(&log, &data_dir)?,
+        Command::ServicesDaemon(log) => services::run(&log)?,
     }
     Ok(ExitCode::SUCCESS)
 }

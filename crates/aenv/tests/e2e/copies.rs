@@ -1,7 +1,7 @@
 //! Copying between sandboxes, and grading out of an agent's reach.
 
 use aenv_client::{Sandbox, StatusCode};
-use aenv_harness::{Server, Shell, output_of};
+use aenv_harness::{Image, Layer, Server, Shell, output_of};
 use aenv_types::copy::CopyRequest;
 use serde_json::{Value, json};
 
@@ -58,4 +58,45 @@ async fn a_grader_gets_the_agents_files_and_nothing_that_it_has_replaced() {
         assert_eq!(error.status(), Some(StatusCode::BAD_REQUEST), "{error:?}");
         assert!(error.message().contains(cause), "{error:?}");
     }
+}
+
+#[tokio::test]
+async fn a_copy_keeps_what_tests_can_see_and_reports_what_it_drops() {
+    // It lets the user 5 do anything, and the group read.
+    const ACL: &str = "0x0200000001000700ffffffff020007000500000004000400ffffffff\
+                       10000700ffffffff20000000ffffffff";
+    let server = Server::start().await;
+    let tools = ["setfattr", "getfattr"].into_iter().fold(Layer::default(), |layer, name| {
+        layer.program(&format!("usr/bin/{name}"), format!("/usr/bin/{name}"))
+    });
+    server.pull_image(&Image::tiny().and(tools), "tools").await.unwrap();
+    let start = async || crate::builds::sandbox(&server, "tools").await;
+    let (agent, grader) = (start().await, start().await);
+    let work = format!(
+        "set -e; mkdir -p /app/shared /app/sticky; cd /app; touch shared/old tool; mkfifo pipe
+        mark() {{ /usr/bin/setfattr -n $1 -v $2 $3; }}
+        chgrp 7 shared; chmod 2770 shared; chmod 1777 sticky; mknod zero c 1 5; chmod 6755 tool
+        mark system.posix_acl_default {ACL} shared; mark system.posix_acl_access {ACL} shared
+        touch shared/new; mark user.note kept shared; mark trusted.note lost tool
+        touch -d 2020-01-01 shared"
+    );
+    agent.sh(&work).await;
+    let look = "cd /app; stat -c '%n %F %a %u:%g %Y' shared shared/* sticky pipe
+        /usr/bin/getfattr -d -m - -e hex shared shared/*";
+
+    let paths = json!([{"path": "/app"}]);
+    let copied = grader.copy(&request(json!({"sandbox": agent.id()}), paths)).await.unwrap();
+
+    let seen = grader.sh(look).await;
+    assert_eq!(seen, agent.sh(look).await);
+    assert!(seen.contains("2770 0:7") && seen.matches("posix_acl").count() == 3, "{seen}");
+    let dropped =
+        Vec::from_iter(copied.dropped.iter().map(|it| format!("{}: {}", it.path, it.what)));
+    let expected = [
+        "/app/tool: the set-uid bit",
+        "/app/tool: the set-gid bit",
+        "/app/tool: the attribute trusted.note",
+        "/app/zero: a device or a socket",
+    ];
+    assert_eq!(dropped, expected);
 }

@@ -13,7 +13,9 @@ const EXHAUST: &str = "echo 2 > /proc/sys/vm/panic_on_oom; \
 #[tokio::test]
 async fn each_cause_reaches_the_broken_stream_later_calls_the_list_and_the_cli() {
     let mut server = Server::start().await;
-    for cause in Cause::ALL {
+    // The other one needs a small disk, and `storage::full` has it.
+    let all = Vec::from_iter(Cause::ALL.into_iter().filter(|cause| *cause != Cause::OutOfDisk));
+    for &cause in &all {
         let metadata = json!({"run": "a&b", "rollout": cause.name()});
         let sandbox = server.sandbox_with(json!({"metadata": metadata})).await;
         let mut stream = sandbox.start(&Command::shell("sleep 60")).await.unwrap();
@@ -21,6 +23,7 @@ async fn each_cause_reaches_the_broken_stream_later_calls_the_list_and_the_cli()
             Cause::Killed => sandbox.kill().await.unwrap(),
             Cause::TimedOut => sandbox.set_timeout(1).await.unwrap(),
             Cause::OutOfMemory => drop(sandbox.run(EXHAUST).await),
+            Cause::OutOfDisk => unreachable!(),
             Cause::Crashed => drop(sandbox.run("echo c > /proc/sysrq-trigger").await),
             Cause::ShutDown => drop(sandbox.run("poweroff -f").await),
             Cause::PlatformFault => {
@@ -44,6 +47,8 @@ async fn each_cause_reaches_the_broken_stream_later_calls_the_list_and_the_cli()
         );
         let end = server.end_of(sandbox.id()).await.unwrap();
         assert_eq!((&end["cause"], &end["metadata"]), (&json!(cause), &metadata));
+        let usual = if cause == Cause::Killed { "caller" } else { "agent" };
+        assert_eq!(end["fault"], if is_fault { "platform" } else { usual });
     }
     server.sandbox().await.kill().await.unwrap();
     server.stop();
@@ -52,7 +57,7 @@ async fn each_cause_reaches_the_broken_stream_later_calls_the_list_and_the_cli()
     let of_run = EndFilter { metadata: vec![("run".into(), "a&b".into())], ..EndFilter::default() };
     let ends = server.ends(&of_run).await.unwrap();
     let causes: Vec<_> = ends.iter().rev().map(|end| &end["cause"]).collect();
-    assert_eq!(json!(causes), json!(Cause::ALL));
+    assert_eq!(json!(causes), json!(all));
     let listed =
         output_of(server.cli().args(["ends", "--cause", "platform_fault", "--since", "1h"]));
     assert_eq!(serde_json::from_str::<Value>(&listed).unwrap(), json!([ends[0]]));

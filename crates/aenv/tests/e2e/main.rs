@@ -27,6 +27,7 @@ mod ports;
 mod recovery;
 mod refusals;
 mod registries;
+mod rewards;
 mod rl;
 mod runs;
 mod sdk;

@@ -115,6 +115,7 @@ impl Sdks {
 
         let mut command = Command::new("env");
         command.current_dir(suites().join(language)).env_clear().envs(&self.variables);
+        command.envs(std::env::var("AENV_MODEL_SEED").map(|seed| ("AENV_MODEL_SEED", seed)));
         command.env("PATH", path).env("HOME", home.path());
         command.env("PYTHONPATH", suites().join("../../python"));
         command.env("PYTHONDONTWRITEBYTECODE", "1").env("NO_UPDATE_NOTIFIER", "1");

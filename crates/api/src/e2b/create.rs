@@ -4,7 +4,7 @@ use aenv_control::{Control, Create, DriveRequest, DriveSource, StartFrom};
 use aenv_types::sandbox::{OnFault, OnTimeout, Settings};
 use axum::Json;
 use axum::extract::State;
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -19,6 +19,7 @@ use crate::auth::User;
 use crate::error::{ApiError, Result};
 use crate::extract::Body;
 use crate::guard::Audited;
+use crate::once::Once;
 use crate::router::Routes;
 use crate::{Api, Shared};
 
@@ -97,10 +98,10 @@ type Reply = Result<(StatusCode, Audited, Json<Started>)>;
 async fn create_v1(
     State(api): Shared,
     User(control): User,
-    headers: HeaderMap,
+    Once(key): Once,
     Body(new): Body<NewSandbox>,
 ) -> Reply {
-    start(&api, &control, &headers, new, V1_TIMEOUT).await
+    start(&api, &control, key, new, V1_TIMEOUT).await
 }
 
 /// Start a sandbox. The timeout is 300 s unless it is given.
@@ -109,16 +110,16 @@ async fn create_v1(
 async fn create(
     State(api): Shared,
     User(control): User,
-    headers: HeaderMap,
+    Once(key): Once,
     Body(new): Body<NewSandbox>,
 ) -> Reply {
-    start(&api, &control, &headers, new, V2_TIMEOUT).await
+    start(&api, &control, key, new, V2_TIMEOUT).await
 }
 
 async fn start(
     api: &Api,
     control: &Control,
-    headers: &HeaderMap,
+    idempotency_key: Option<String>,
     new: NewSandbox,
     usual_timeout: u32,
 ) -> Reply {
@@ -172,15 +173,8 @@ async fn start(
         settings,
         outbound,
         mounts: new.volume_mounts.into_iter().flatten().map(Into::into).collect(),
-        idempotency_key: idempotency_key(headers)?,
+        idempotency_key,
     };
     let sandbox = control.create(create).await?;
     Ok((StatusCode::CREATED, Audited(sandbox.id.to_string()), Json(Started::of(api, &sandbox))))
-}
-
-fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>> {
-    let Some(key) = headers.get("idempotency-key") else { return Ok(None) };
-    let key = key.to_str().ok().filter(|key| (1..=255).contains(&key.len()));
-    let refusal = || ApiError::invalid("Idempotency-Key must have 1 to 255 ASCII characters");
-    key.map(|key| Some(key.to_owned())).ok_or_else(refusal)
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use aenv_control::{Control, Keep, Kind, Resume};
+use aenv_types::Blame;
 use aenv_types::access::Need;
 use aenv_types::sandbox::Sandbox;
 use axum::Json;
@@ -17,6 +18,7 @@ use crate::auth::{Reader, User};
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Path};
 use crate::guard::Audited;
+use crate::once::Once;
 use crate::router::Routes;
 use crate::{Api, Shared};
 
@@ -134,7 +136,7 @@ async fn pause(
         Ok(()) => Ok(StatusCode::NO_CONTENT),
         // The SDKs take any 409 here to mean that it is paused.
         Err(refusal) if refusal.kind == Kind::Unresponsive => {
-            Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, refusal.message))
+            Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, refusal.message).blame(Blame::Agent))
         }
         Err(refusal) => Err(refusal.into()),
     }
@@ -173,10 +175,11 @@ async fn fork(
     State(api): Shared,
     User(control): User,
     Path(id): Path<String>,
+    Once(key): Once,
     Body(request): Body<Fork>,
 ) -> Result<Forks> {
     let children =
-        control.fork(&id, request.count.unwrap_or(1), request.timeout.unwrap_or(V2_TIMEOUT));
+        control.fork(&id, request.count.unwrap_or(1), request.timeout.unwrap_or(V2_TIMEOUT), key);
     Ok(forks(&api, children.await?))
 }
 

@@ -17,6 +17,7 @@ use crate::e2b::sandbox::Started;
 use crate::error::Result;
 use crate::extract::{Body, Path, Query};
 use crate::guard::Audited;
+use crate::once::Once;
 use crate::router::Routes;
 
 pub(super) fn routes() -> Routes {
@@ -36,9 +37,10 @@ pub(super) fn routes() -> Routes {
 async fn take_checkpoint(
     User(control): User,
     Path(id): Path<String>,
+    Once(key): Once,
     Body(new): Body<NewCheckpoint>,
 ) -> Result<(StatusCode, Audited, Json<CheckpointInfo>)> {
-    let checkpoint = control.checkpoint(&id, new).await?;
+    let checkpoint = control.checkpoint(&id, new, key).await?;
     Ok((StatusCode::CREATED, Audited(checkpoint.id.to_string()), Json(checkpoint)))
 }
 
@@ -79,12 +81,13 @@ async fn fork_checkpoint(
     State(api): Shared,
     User(control): User,
     Path(id): Path<String>,
+    Once(key): Once,
     Body(CheckpointFork { count, timeout, metadata }): Body<CheckpointFork>,
 ) -> Result<Forks> {
     let (count, timeout) = (count.unwrap_or(1), timeout.unwrap_or(V2_TIMEOUT));
     Ok(forks(
         &api,
-        control.fork_checkpoint(&id, count, timeout, metadata.unwrap_or_default()).await?,
+        control.fork_checkpoint(&id, count, timeout, metadata.unwrap_or_default(), key).await?,
     ))
 }
 

@@ -16,7 +16,8 @@ pub(super) fn routes() -> Routes {
 /// Replace files or directories of a sandbox with those of another, or of a checkpoint.
 ///
 /// The body has `from` (`sandbox` or `checkpoint`) and `paths`, each with `path` and maybe `to`.
-/// The reply lists as `missing` those that the source does not have.
+/// The reply lists as `missing` those that the source does not have, and as `dropped` what the
+/// copies lack.
 #[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/copies", params(("id" = String, Path)),
     request_body = Object, responses((status = 200, body = Object)))]
 async fn copy_into(

@@ -35,8 +35,10 @@ struct SandboxEnd {
     started_at: Time,
     #[schema(value_type = String, format = DateTime)]
     ended_at: Time,
-    /// `killed`, `timed_out`, `out_of_memory`, `crashed`, `shut_down` or `platform_fault`.
+    /// `killed`, `timed_out`, `out_of_memory`, `out_of_disk`, `crashed`, `shut_down` or `platform_fault`.
     cause: &'static str,
+    /// Whose fault it is: `caller`, `agent` or `platform`.
+    fault: &'static str,
     /// For people. It may hold the guest's own words.
     detail: Option<String>,
 }
@@ -51,6 +53,7 @@ impl SandboxEnd {
             started_at: ended.started_at,
             ended_at: ended.ended_at,
             cause: ended.cause.name(),
+            fault: ended.blame().name(),
             detail: ended.detail.clone(),
         }
     }

@@ -1,24 +1,29 @@
 //! What a sandbox did, and its last state.
 
+use aenv_types::disturbance::Reported;
 use aenv_types::history::Report;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use serde::Deserialize;
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use crate::Shared;
-use crate::auth::User;
+use crate::auth::{Reader, User};
 use crate::e2b::lifecycle::V2_TIMEOUT;
 use crate::e2b::sandbox::Started;
 use crate::error::Result;
-use crate::extract::{Body, Path};
+use crate::extract::{Body, Path, Query};
 use crate::guard::Audited;
+use crate::once::Once;
 use crate::router::Routes;
 
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(read_history)).routes(routes!(start_last_state))
+    Routes::new()
+        .routes(routes!(read_history))
+        .routes(routes!(read_disturbances))
+        .routes(routes!(start_last_state))
 }
 
 /// A sandbox's `commands`, `console`, `refused` connections and `events`, also after its `end`.
@@ -26,6 +31,27 @@ pub(super) fn routes() -> Routes {
     responses((status = 200, body = Object)))]
 async fn read_history(User(control): User, Path(id): Path<String>) -> Result<Json<Report>> {
     Ok(Json(control.sandbox_history(&id).await?))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+struct Felt {
+    /// Only those that the command with this key may have felt.
+    command: Option<String>,
+}
+
+/// What the platform did to a sandbox that its programs may have felt, also after its end.
+///
+/// Each has a `kind`, the times `from` and `until`, a `detail` for people, and `lasting`.
+#[utoipa::path(get, path = "/aenv/v1/sandboxes/{id}/disturbances", params(("id" = String, Path), Felt),
+    responses((status = 200, body = Vec<Object>)))]
+async fn read_disturbances(
+    Reader(control): Reader,
+    Path(id): Path<String>,
+    Query(Felt { command }): Query<Felt>,
+) -> Result<Json<Vec<Reported>>> {
+    Ok(Json(control.disturbances(&id, command.as_deref()).await?))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -42,8 +68,9 @@ async fn start_last_state(
     State(api): Shared,
     User(control): User,
     Path(id): Path<String>,
+    Once(key): Once,
     Body(LastStateStart { timeout }): Body<LastStateStart>,
 ) -> Result<(StatusCode, Audited, Json<Started>)> {
-    let sandbox = control.start_last_state(&id, timeout.unwrap_or(V2_TIMEOUT)).await?;
+    let sandbox = control.start_last_state(&id, timeout.unwrap_or(V2_TIMEOUT), key).await?;
     Ok((StatusCode::CREATED, Audited(sandbox.id.to_string()), Json(Started::of(&api, &sandbox))))
 }

@@ -68,7 +68,7 @@ async fn drain_node(Nodes(fleet): Nodes, Path(name): Path<String>) -> Result<Jso
         return Ok(Json(Drained::default()));
     }
     let drained = fleet.ask(&node, &Call::Drain, DRAIN_LIMIT).await;
-    Ok(Json(drained.unwrap_or_else(|error| Err(Refusal::silent(&node, &error)))?))
+    Ok(Json(drained.unwrap_or_else(|error| Err(node.silent(&error)))?))
 }
 
 /// Let a node that was drained take sandboxes again.

@@ -1,6 +1,7 @@
 //! Requests for a guest's agent, which stands in for E2B's envd.
 
 use aenv_control::{Kind, Live, Refusal};
+use aenv_types::Blame;
 use aenv_types::commands::{COMMANDS_PATH, SESSIONS_PATH};
 use aenv_types::sandbox::Sandbox;
 use axum::body::Body;
@@ -10,14 +11,13 @@ use axum::response::{IntoResponse, Response};
 use futures_util::TryStreamExt;
 
 use super::failure::{Failure, not_running};
-use super::record::{Recorder, starts_command};
+use super::record::Recorder;
 use super::signature::Signed;
-use super::{frames, from_guest, remove_hop_headers, to_guest};
+use super::{commands, frames, from_guest, remove_hop_headers, to_guest};
+use crate::error::Blamed;
 use crate::{Api, auth};
 
 pub(super) const TOKEN_HEADER: &str = "x-access-token";
-/// Linux takes no more than this in arguments and variables either.
-const MOST_START_BYTES: usize = 8 << 20;
 static REPLY_HEADERS: [HeaderName; 7] = [
     header::ACCEPT_RANGES,
     header::CONTENT_DISPOSITION,
@@ -51,22 +51,20 @@ pub(super) async fn forward(api: &Api, id: &str, request: Request) -> Result<Res
     head.headers.remove(TOKEN_HEADER);
     head.headers.remove(auth::KEY_HEADER);
     head.version = Version::HTTP_11;
-    let mut command = bytes::Bytes::new();
-    if starts_command(&head) {
-        let read = axum::body::to_bytes(body, MOST_START_BYTES).await;
-        command =
-            read.map_err(|error| Failure::invalid(format!("cannot read the command: {error}")))?;
-        body = command.clone().into();
-    }
+    let command = commands::read(&head, &mut body).await?;
     let mut recorder = Recorder::begin(&live, &head, &command);
     drop(command);
 
+    let asked = commands::Asked::of(&head);
     let reply = live.route.send_to_agent(Request::from_parts(head, to_guest(body))).await?;
     let (mut head, body) = reply.into_parts();
     // Root in a guest can replace its agent, and must not steer the client or set this server's
     // cookies and policies.
     if head.status.is_redirection() || head.status.is_informational() {
         return Err(Failure::bad_gateway(format!("the guest's agent answered {}", head.status)));
+    }
+    if asked.is_some() {
+        commands::check_reply(&mut head.headers, &body)?;
     }
     let passed = |name| Some((HeaderName::clone(name), head.headers.get(name)?.clone()));
     head.headers = REPLY_HEADERS.iter().filter_map(passed).collect();
@@ -87,7 +85,11 @@ pub(super) async fn forward(api: &Api, id: &str, request: Request) -> Result<Res
     } else {
         from_guest(body, live.route.ended())
     };
-    Ok(Response::from_parts(head, body))
+    let blamed = match asked.filter(|_| !head.status.is_success()) {
+        Some(asked) => Some(Blamed(asked.blame(api, &live.sandbox, head.status).await?)),
+        None => None,
+    };
+    Ok((blamed, Response::from_parts(head, body)).into_response())
 }
 
 fn declared_length(headers: &HeaderMap) -> Option<usize> {
@@ -99,8 +101,8 @@ fn declared_length(headers: &HeaderMap) -> Option<usize> {
 async fn admit(api: &Api, id: &str, request: &Request<()>) -> Result<Option<Live>, Failure> {
     let sandbox = match api.control.sandbox(id).await {
         // Only this status tells an SDK that it is not running, whatever the cause.
-        Err(gone @ Refusal { kind: Kind::Ended(_), .. }) if request.uri().path() == "/health" => {
-            return Err(Failure::bad_gateway(not_running(gone)));
+        Err(gone @ Refusal { kind: Kind::Ended(..), .. }) if request.uri().path() == "/health" => {
+            return Err(Failure::bad_gateway(not_running(&gone)).blame(gone.kind.blame()));
         }
         found => found?,
     };
@@ -111,7 +113,9 @@ async fn admit(api: &Api, id: &str, request: &Request<()>) -> Result<Option<Live
         match (request.uri().path(), &sandbox.settings.agent_token) {
             ("/health", _) => {
                 return match sandbox.pause() {
-                    Some(_) => Err(Failure::bad_gateway(not_running("it is paused"))),
+                    Some(_) => {
+                        Err(Failure::bad_gateway(not_running("it is paused")).blame(Blame::Caller))
+                    }
                     None => Ok(api.control.live(&sandbox.id)),
                 };
             }

@@ -1,14 +1,13 @@
 //! The proxy's own replies. The SDKs choose an exception by their status and their words.
 
-use aenv_control::{End, Kind, Refusal, RouteError};
-use aenv_types::causes;
-use aenv_types::end::Cause;
+use aenv_control::{Kind, Refusal, RouteError};
+use aenv_types::{Blame, causes};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde::Serialize;
 
-use crate::error::Undone;
+use crate::error::{Blamed, Undone};
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -19,6 +18,7 @@ pub(crate) struct Failure {
     sandbox_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     port: Option<u16>,
+    fault: Blame,
     #[serde(skip)]
     undone: Option<Undone>,
 }
@@ -34,6 +34,7 @@ impl Failure {
             message: message.into(),
             sandbox_id: None,
             port: None,
+            fault: Blame::Caller,
             undone: None,
         }
     }
@@ -46,8 +47,13 @@ impl Failure {
         Self::new(StatusCode::UNAUTHORIZED, message)
     }
 
+    /// For a guest that does not answer as it should.
     pub fn bad_gateway(message: impl Into<String>) -> Self {
-        Self::new(StatusCode::BAD_GATEWAY, message)
+        Self::new(StatusCode::BAD_GATEWAY, message).blame(Blame::Agent)
+    }
+
+    pub fn blame(self, fault: Blame) -> Self {
+        Self { fault, ..self }
     }
 
     /// Says where the request was going, when it is the way there that failed.
@@ -61,42 +67,48 @@ impl Failure {
 
 impl From<Refusal> for Failure {
     fn from(refusal: Refusal) -> Self {
-        match refusal.kind {
+        let blame = refusal.kind.blame();
+        let failure = match refusal.kind {
             // Another status is another type of exception, so a trainer can tell this from the rest.
-            Kind::Ended(Cause::PlatformFault) => {
+            Kind::Ended(_, Blame::Platform) => {
                 Self::new(StatusCode::INTERNAL_SERVER_ERROR, refusal.message)
             }
-            Kind::NotFound | Kind::Ended(_) | Kind::Conflict => {
+            Kind::NotFound | Kind::Ended(..) | Kind::Conflict => {
                 Self::bad_gateway(not_running(refusal))
             }
-            Kind::Invalid | Kind::Unresponsive => Self::bad_gateway(refusal.message),
+            Kind::Invalid | Kind::Unresponsive | Kind::Unusable => {
+                Self::bad_gateway(refusal.message)
+            }
             Kind::Forbidden | Kind::OverQuota => Self::new(StatusCode::FORBIDDEN, refusal.message),
             Kind::Full | Kind::TooFast => Self::new(StatusCode::TOO_MANY_REQUESTS, refusal.message),
             Kind::Stopping | Kind::Elsewhere | Kind::Down | Kind::Unavailable => Self {
-                undone: Undone::of(refusal.kind),
+                undone: Undone::of(&refusal),
                 ..Self::new(StatusCode::SERVICE_UNAVAILABLE, refusal.message)
             },
             Kind::Fault => Self::new(StatusCode::INTERNAL_SERVER_ERROR, refusal.message),
-        }
+        };
+        failure.blame(blame)
     }
 }
 
 impl From<RouteError> for Failure {
     fn from(error: RouteError) -> Self {
-        match error {
-            RouteError::Ended(end @ End::PlatformFault(_)) => {
-                Self::new(StatusCode::INTERNAL_SERVER_ERROR, end.to_string())
+        let blame = error.blame();
+        let failure = match error {
+            _ if blame == Blame::Platform => {
+                Self::new(StatusCode::INTERNAL_SERVER_ERROR, causes(&error))
             }
             RouteError::Ended(end) => Self::bad_gateway(not_running(end)),
             RouteError::Closed => Self::bad_gateway("The sandbox is running but port is not open"),
             RouteError::Unreachable(_) => Self::bad_gateway(causes(&error)),
-        }
+        };
+        failure.blame(blame)
     }
 }
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let status = StatusCode::from_u16(self.code).unwrap_or(StatusCode::BAD_GATEWAY);
-        (status, self.undone.map(Extension), Json(self)).into_response()
+        (status, self.undone.map(Extension), Blamed(self.fault), Json(self)).into_response()
     }
 }

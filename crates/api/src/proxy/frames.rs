@@ -6,6 +6,7 @@ use std::fmt::Display;
 use std::pin::Pin;
 
 use aenv_control::End;
+use aenv_types::Blame;
 use axum::http::{HeaderMap, header};
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt, stream};
@@ -71,7 +72,7 @@ pub(crate) fn node_failed(problem: &str) -> Bytes {
 fn frame_for(end: &End) -> Bytes {
     match end {
         // Another code is another type of exception, so a trainer can tell this from the rest.
-        End::PlatformFault(_) => last_frame("internal", &end.to_string()),
+        _ if end.blame() == Blame::Platform => last_frame("internal", &end.to_string()),
         _ => last_frame("unavailable", &not_running(end)),
     }
 }

@@ -1,6 +1,7 @@
 //! Traffic into guests. Tokens are checked here, so no guest holds one.
 
 mod agent;
+mod commands;
 mod failure;
 pub(crate) mod frames;
 mod port;

@@ -19,7 +19,7 @@ use super::frames::HEADER_BYTES;
 const START_PATH: &str = "/process.Process/Start";
 const CONNECT_PATH: &str = "/process.Process/Connect";
 /// The agent's replies about a job are shorter.
-const MOST_REPLY_BYTES: usize = 1 << 20;
+pub(super) const MOST_REPLY_BYTES: usize = 1 << 20;
 const MOST_KEY_BYTES: usize = 128;
 
 /// Whether the request's body is a command.

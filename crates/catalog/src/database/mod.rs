@@ -10,7 +10,8 @@ mod tx;
 use std::path::Path;
 use std::sync::Arc;
 
-use aenv_types::{NodeId, SandboxId, Time};
+use aenv_types::storage::NO_ROOM_HINT;
+use aenv_types::{Kind, NodeId, Refusable, SandboxId, Time};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
@@ -45,6 +46,25 @@ pub enum CatalogError {
     Fenced(SandboxId),
     #[error(transparent)]
     OverQuota(#[from] OverQuota),
+}
+
+impl Refusable for CatalogError {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::OverQuota(over) => over.kind(),
+            Self::Fenced(_) => Kind::Elsewhere,
+            Self::Unreachable(_) => Kind::Down,
+            _ if self.is_full() => Kind::Full,
+            Self::Database(_) | Self::Damaged { .. } => Kind::Fault,
+        }
+    }
+
+    fn hint(&self) -> Option<String> {
+        match self {
+            Self::OverQuota(over) => over.hint(),
+            _ => self.is_full().then(|| NO_ROOM_HINT.to_owned()),
+        }
+    }
 }
 
 impl From<sqlx::Error> for CatalogError {

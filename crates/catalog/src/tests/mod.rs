@@ -93,6 +93,8 @@ async fn running(catalog: &Catalog, from: &Manifest) -> Sandbox {
         team: Team::default(),
         alias: None,
         rollbacks: 0,
+        returned_at: None,
+        rolled_back_at: None,
         lineage: Default::default(),
         state: State::Running,
         snapshot: from.id.clone(),

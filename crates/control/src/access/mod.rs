@@ -4,6 +4,7 @@
 mod audit;
 mod keys;
 mod rate;
+mod replies;
 mod teams;
 
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use aenv_types::access::{Caller, Key, KeyHash, Need};
 
 use self::audit::Audit;
 use self::rate::Rates;
+pub use self::replies::Replies;
 use crate::{Kind, Records, Refusal, Result};
 
 /// The operator's choices.
@@ -45,6 +47,7 @@ struct Inner {
     limits: Limits,
     rates: Rates,
     audit: Audit,
+    replies: Replies,
 }
 
 impl Gate {
@@ -57,7 +60,8 @@ impl Gate {
     ) -> Self {
         let audit = Audit::start(catalog.clone(), limits.audit_entries);
         let first = first_key.map(keys::first);
-        Self(Arc::new(Inner { catalog, first, node, limits, rates: Rates::default(), audit }))
+        let (rates, replies) = (Rates::default(), Replies::new(catalog.clone()));
+        Self(Arc::new(Inner { catalog, first, node, limits, rates, audit, replies }))
     }
 
     /// Counts a request against its team's rate. An admin's is free, so that a team that floods
@@ -72,6 +76,10 @@ impl Gate {
         let message =
             format!("team `{}` is over its rate of {rate} requests a second", caller.team);
         Err(Refusal::new(Kind::TooFast, message))
+    }
+
+    pub fn replies(&self) -> &Replies {
+        &self.0.replies
     }
 
     pub fn records(&self, caller: Caller) -> Records {

@@ -103,7 +103,7 @@ impl Gate {
         let record = TeamRecord { egress: egress.filter(|e| *e != Egress::default()), settings };
         self.0.catalog.put_team(name, &record).await?;
         match &self.0.node {
-            Some(node) => Ok(node.enforce_outbound(name).await?),
+            Some(node) => node.enforce_outbound(name).await.map_err(Refusal::midway),
             None => Ok(()),
         }
     }

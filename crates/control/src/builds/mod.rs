@@ -18,7 +18,7 @@ use std::time::Duration;
 
 pub use aenv_catalog::builds::Attempt;
 use aenv_catalog::{Build, BuildFilter, PageRequest, TemplateKind};
-use aenv_node::build::{Archive, ArchiveError};
+use aenv_node::build::Archive;
 use aenv_types::build::{Failure, Progress, State, Tally};
 use aenv_types::{Machine, TemplateId, causes, now};
 use sha2::{Digest, Sha256};
@@ -38,25 +38,6 @@ const PATIENCE: Duration = Duration::from_secs(50);
 
 fn failure(message: impl Into<String>) -> Failure {
     Failure { message: message.into(), hint: None, step: None, output: Vec::new() }
-}
-
-impl From<Refusal> for Failure {
-    fn from(refusal: Refusal) -> Self {
-        Self { hint: refusal.hint, ..failure(refusal.message) }
-    }
-}
-
-impl From<ArchiveError> for Refusal {
-    fn from(error: ArchiveError) -> Self {
-        match error {
-            ArchiveError::Share(failure) => failure.into(),
-            ArchiveError::Spool(ref cause) if cause.kind() == std::io::ErrorKind::StorageFull => {
-                Self::new(Kind::Full, causes(&error)).hint(aenv_node::storage::NoRoom::HINT)
-            }
-            ArchiveError::Spool(_) => Self::new(Kind::Fault, causes(&error)),
-            _ => Self::invalid(causes(&error)),
-        }
-    }
 }
 
 fn no_such_build(id: &str) -> Refusal {

@@ -9,7 +9,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use aenv_store::Fault;
-use aenv_types::BlobId;
+use aenv_types::disturbance::Disturbance;
+use aenv_types::{BlobId, Refusable, Time};
 use tokio::runtime::Handle;
 
 pub use self::export::Export;
@@ -17,7 +18,7 @@ pub use self::storage::Trace;
 use self::succession::Latest;
 pub use self::succession::Replacer;
 use crate::DiskExport;
-use crate::protocol::{Kind, Reply, Request, Starving};
+use crate::protocol::{Kind, Lease, Reply, Request, Starving};
 
 /// A call to the daemon failed.
 #[derive(Debug, thiserror::Error)]
@@ -36,6 +37,16 @@ pub enum DisksError {
     /// The same, where its kind is known.
     #[error("{message}")]
     Store { fault: Fault, blob: Option<BlobId>, message: String },
+}
+
+impl Refusable for DisksError {
+    fn kind(&self) -> aenv_types::Kind {
+        match self.fault() {
+            Some(Fault::Full) => aenv_types::Kind::Full,
+            Some(Fault::Unavailable) => aenv_types::Kind::Unavailable,
+            _ => aenv_types::Kind::Fault,
+        }
+    }
 }
 
 impl DisksError {
@@ -98,6 +109,14 @@ impl Disks {
     pub async fn starving(&self) -> Result<Vec<Starving>, DisksError> {
         match self.pool.now().call(&Request::Starving).await? {
             Reply::Starving(drives) => Ok(drives),
+            _ => Err(DisksError::Unexpected),
+        }
+    }
+
+    /// The reads and writes of all exports that have waited or failed at `since` or later.
+    pub async fn disturbances(&self, since: Time) -> Result<Vec<(Lease, Disturbance)>, DisksError> {
+        match self.pool.now().call(&Request::Disturbances(since)).await? {
+            Reply::Disturbances(all) => Ok(all),
             _ => Err(DisksError::Unexpected),
         }
     }

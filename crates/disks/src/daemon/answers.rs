@@ -62,6 +62,7 @@ impl Service {
                 Reply::Done
             }
             Request::Starving => Reply::Starving(exports.starving()),
+            Request::Disturbances(since) => Reply::Disturbances(exports.disturbances(since)),
             Request::CheckRoom => reply(exports.room().check_for_new_work(), |()| Reply::Done),
             Request::Forget(blobs) => {
                 exports.forget(&blobs);

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use aenv_layers::SECTOR;
 use aenv_store::{Staged, Store, StoreError};
-use aenv_types::BlobId;
+use aenv_types::disturbance::Disturbance;
+use aenv_types::{BlobId, Time};
 use aenv_ublk::{Owner, UblkError};
 use fuser::{INodeNo, Notifier};
 use hashlink::LinkedHashSet;
@@ -220,9 +221,18 @@ impl Exports {
         let describe = |(lease, waited, served): (_, _, Arc<Served>)| Starving {
             lease,
             taken: served.taken(),
+            is_greedy: served.is_greedy(),
             waited,
         };
         waiting.into_iter().map(describe).collect()
+    }
+
+    pub(super) fn disturbances(&self, since: Time) -> Vec<(Lease, Disturbance)> {
+        let of = |(lease, held): (&Lease, &Held)| {
+            let all = held.served().disturbances(since).into_iter();
+            Vec::from_iter(all.map(|disturbance| (lease.clone(), disturbance)))
+        };
+        self.holders.lock().leases.iter().flat_map(of).collect()
     }
 
     pub(super) fn leased(&self, lease: &Lease) -> Option<Arc<Served>> {

@@ -37,6 +37,10 @@ impl Room {
         Ok(())
     }
 
+    pub(super) fn is_greedy(&self, taken: u64) -> bool {
+        rustix::fs::fstatvfs(&self.store).is_ok_and(|space| aenv_store::is_greedy(&space, taken))
+    }
+
     pub(super) fn check_for_new_work(&self) -> io::Result<()> {
         self.reserve.check(&self.store)
     }

@@ -3,10 +3,12 @@
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use aenv_layers::{Disk, SealError};
 use aenv_store::{Staged, Store, StoreError, Writer};
-use aenv_types::{BlobId, causes};
+use aenv_types::disturbance::{Disturbance, Kind as Disturbed, Log};
+use aenv_types::{BlobId, Time, causes};
 use parking_lot::Mutex;
 use rustix::fs::{Advice, fadvise};
 
@@ -15,6 +17,9 @@ use super::room::Room;
 use super::waits::Waits;
 use crate::protocol::Kind;
 use crate::source::BlobSource;
+
+/// Loading on demand makes reads wait as a matter of course. One that waits this long is held up.
+const SLOW_FETCH: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub(super) struct Served {
@@ -26,7 +31,11 @@ pub(super) struct Served {
     /// and fork has a file of its own over its ancestors' layers, and would find them cold. So only
     /// a file of one layer, which is a template's, lets go of it.
     pub(super) keeps_layers_cached: bool,
+    /// The writes that wait for room.
     pub(super) waits: Waits,
+    /// The transfers that wait for bytes from afar.
+    fetches: Waits,
+    log: Mutex<Log>,
     room: Arc<Room>,
     /// How many layers it started with.
     inherited: usize,
@@ -46,8 +55,19 @@ impl Served {
         let disk = Disk::new(chain.stack.clone(), size, stage)?;
         let inherited = chain.links.len();
         let keeps_layers_cached = kind != Kind::Shared || inherited > 1;
-        let (waits, chain) = (Waits::default(), Mutex::new(chain));
-        Ok(Self { kind, size, disk, keeps_layers_cached, waits, room, inherited, chain })
+        let ((waits, fetches, log), chain) = (Default::default(), Mutex::new(chain));
+        Ok(Self {
+            kind,
+            size,
+            disk,
+            keeps_layers_cached,
+            waits,
+            fetches,
+            log,
+            room,
+            inherited,
+            chain,
+        })
     }
 
     pub(super) fn chain(&self) -> Chain {
@@ -90,6 +110,35 @@ impl Served {
         let mut blocks = 0;
         self.disk.with_top_file(|top| blocks = top.file().metadata().map_or(0, |it| it.blocks()));
         blocks * 512
+    }
+
+    pub(super) fn is_greedy(&self) -> bool {
+        self.room.is_greedy(self.taken())
+    }
+
+    /// Runs a transfer that may wait for a shared store or a registry.
+    pub(super) fn fetching<T>(&self, transfer: impl FnOnce() -> T) -> T {
+        let (_waiting, done) = (self.fetches.begin(), transfer());
+        self.note_slow_fetches();
+        done
+    }
+
+    fn note_slow_fetches(&self) {
+        if self.fetches.longest().is_some_and(|waited| waited > SLOW_FETCH) {
+            self.disturb(Disturbed::DiskHeld, "a read waited for the store");
+        }
+    }
+
+    /// A guest never uses a recorder itself, and a capture that fails says so to its caller.
+    pub(super) fn disturb(&self, kind: Disturbed, detail: impl Into<String>) {
+        if self.kind != Kind::Recorder {
+            self.log.lock().note(kind, detail);
+        }
+    }
+
+    pub(super) fn disturbances(&self, since: Time) -> Vec<Disturbance> {
+        self.note_slow_fetches();
+        self.log.lock().since(since).collect()
     }
 
     /// Whether a write that failed with `error` is to be tried again when there may be room.

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use aenv_store::{Mode, with_mode};
 use aenv_types::causes;
+use aenv_types::disturbance::Kind;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use tokio::runtime::{Builder, Runtime};
@@ -139,6 +140,9 @@ async fn write_patiently(served: &Arc<Served>, offset: u64, bytes: Arc<[u8]>) ->
         match tokio::task::spawn_blocking(write).await? {
             Err(error) if served.waits_after(&error) => {
                 waiting.get_or_insert_with(|| served.waits.begin());
+                if !served.is_greedy() {
+                    served.disturb(Kind::DiskHeld, "a write waited for room on the host's disk");
+                }
                 tokio::time::sleep(TRY_FOR_ROOM_EVERY).await;
             }
             written => return written,
@@ -147,7 +151,8 @@ async fn write_patiently(served: &Arc<Served>, offset: u64, bytes: Arc<[u8]>) ->
 }
 
 fn attempt<T>(served: &Served, wait: bool, transfer: impl FnOnce() -> T) -> T {
-    with_mode(Mode { wait, keep_cached: served.keeps_layers_cached }, transfer)
+    let transfer = || with_mode(Mode { wait, keep_cached: served.keeps_layers_cached }, transfer);
+    if wait { served.fetching(transfer) } else { transfer() }
 }
 
 /// Logs the cause, of which the guest sees only a number.
@@ -161,7 +166,13 @@ fn reported(action: &str, served: &Served, offset: u64, done: io::Result<()>) ->
         match error.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Errno::NOSPC,
             io::ErrorKind::ReadOnlyFilesystem => Errno::ROFS,
-            _ => Errno::IO,
+            _ => {
+                served.disturb(
+                    Kind::DiskFailed,
+                    format!("the host could not {action} its disk or memory"),
+                );
+                Errno::IO
+            }
         }
     })
 }

@@ -1,4 +1,4 @@
-//! The writes of one export that are waiting for room on the host's disk.
+//! The transfers of one export that are waiting for room on the host's disk, or for the store.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ pub(super) struct Waits {
     abandoned: AtomicBool,
 }
 
-/// A write counts as waiting until this is dropped.
+/// A transfer counts as waiting until this is dropped.
 pub(super) struct Wait<'a>(&'a Waits, Instant);
 
 impl Waits {

@@ -12,6 +12,7 @@ use crate::console;
 use crate::step::Step;
 
 const FIRST_LINE: &str = "# aenv writes these lines, and takes them out again\n";
+const UV_FILE: &str = "etc/uv/uv.toml";
 const LAST_LINE: &str = "# end of aenv's lines\n";
 
 /// Each file's name, how many of its directories may be made for it, and its settings.
@@ -37,15 +38,23 @@ fn files(
     [
         ("etc/apt/apt.conf.d/00aenv-proxy", 0, mirrors.apt_proxy.as_ref().map(apt)),
         ("etc/xdg/pip/pip.conf", 2, mirrors.python_index.as_ref().map(pip)),
-        ("etc/uv/uv.toml", 1, mirrors.python_index.as_ref().map(uv)),
+        (UV_FILE, 1, mirrors.python_index.as_ref().map(uv)),
         ("etc/npmrc", 0, npm.clone()),
         ("usr/local/etc/npmrc", 0, npm),
     ]
 }
 
-/// npm looks for its file under its own prefix, which may be anywhere.
-pub fn variables(mirrors: &Mirrors) -> Option<(&str, &str)> {
-    Some("NPM_CONFIG_REGISTRY").zip(mirrors.npm_registry.as_deref())
+/// npm looks for its file under its own prefix, which may be anywhere, and `uv --no-config` reads
+/// no file at all.
+pub fn variables<'a>(
+    root: &Path,
+    mirrors: &'a Mirrors,
+) -> impl Iterator<Item = (&'a str, &'a str)> {
+    let is_ours = |_: &&str| {
+        fs::read(root.join(UV_FILE)).is_ok_and(|text| text.starts_with(FIRST_LINE.as_bytes()))
+    };
+    let uv = Some("UV_INDEX_URL").zip(mirrors.python_index.as_deref().filter(is_ours));
+    uv.into_iter().chain(Some("NPM_CONFIG_REGISTRY").zip(mirrors.npm_registry.as_deref()))
 }
 
 /// `roots` is the bundle of certificates to verify a mirror with. A full disk stops no start.

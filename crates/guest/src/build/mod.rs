@@ -63,7 +63,9 @@ fn answer(context: &Context, body: &mut BodyReader) -> Result<Reply, Fault> {
         Call::Leave(entered) => step::leave(&entered)?,
         Call::AddUser(user) => users::add(&user)?,
         Call::Export(path) => return pack::Sources::whole(&path).map(Reply::Bundle),
-        Call::Import(path) => import::import(path.as_ref(), body)?,
+        Call::Import(path) => {
+            return Ok(Reply::Json(wire::to_json(&import::import(path.as_ref(), body)?)));
+        }
     }
     Ok(Reply::Json(b"null".to_vec()))
 }

@@ -52,7 +52,8 @@ impl Sources {
     pub fn write(self, out: &mut dyn Write) -> io::Result<()> {
         let device = fs::metadata("/")?.dev();
         let (links, buffer) = (HashMap::new(), vec![0; 2 * XATTR_BYTES]);
-        let mut packer = Packer { tar: Builder::new(out), device, links, buffer };
+        let marks_sockets = matches!(self, Self::Whole(_));
+        let mut packer = Packer { tar: Builder::new(out), device, links, buffer, marks_sockets };
         let matched = match self {
             Self::Matched(matched) => matched,
             Self::Whole(path) => {
@@ -106,6 +107,8 @@ struct Packer<'a> {
     /// The first name of each inode that has several.
     links: HashMap<u64, PathBuf>,
     buffer: Vec<u8>,
+    /// A tar has no sockets. A copy gets each as a device, which it drops and reports.
+    marks_sockets: bool,
 }
 
 impl Packer<'_> {
@@ -119,11 +122,15 @@ impl Packer<'_> {
 
     fn add(&mut self, name: &Path, path: &Path) -> io::Result<()> {
         let found = path.symlink_metadata()?;
-        if found.file_type().is_socket() || found.dev() != self.device {
+        let is_socket = found.file_type().is_socket();
+        if (is_socket && !self.marks_sockets) || found.dev() != self.device {
             return Ok(());
         }
         let mut header = Header::new_gnu();
         header.set_metadata_in_mode(&found, HeaderMode::Complete);
+        if is_socket {
+            header.set_entry_type(EntryType::Char);
+        }
         if found.is_file() && found.nlink() > 1 {
             match self.links.entry(found.ino()) {
                 Entry::Occupied(first) if first.get() != name => {

@@ -135,7 +135,7 @@ impl Placer<'_> {
     }
 }
 
-fn set_time(path: &Path, seconds: u64) -> io::Result<()> {
+pub(super) fn set_time(path: &Path, seconds: u64) -> io::Result<()> {
     let time = Timespec { tv_sec: seconds.cast_signed(), tv_nsec: 0 };
     let times = Timestamps { last_access: time, last_modification: time };
     Ok(sys::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)

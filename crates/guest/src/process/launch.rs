@@ -7,10 +7,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use super::messages::Config;
+use super::script::Script;
 use crate::context::Caller;
 use crate::wire::Fault;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Linux takes no longer argument, so a shell reads a command of this length from a file.
+const MOST_ARGUMENT_BYTES: usize = 128 << 10;
 /// What the SDKs run every command with.
 pub const SDK_SHELL: &str = "/bin/bash";
 
@@ -28,6 +31,8 @@ pub struct Launch {
     pub arguments: Vec<CString>,
     pub environment: Vec<CString>,
     pub directory: CString,
+    /// Must last until the process has ended.
+    pub script: Option<Script>,
 }
 
 pub fn plan(caller: &Caller<'_>, config: &Config, terminal: bool) -> Result<Launch, Fault> {
@@ -38,7 +43,21 @@ pub fn plan(caller: &Caller<'_>, config: &Config, terminal: bool) -> Result<Laun
     if is_login_shell(config) {
         set(&mut variables, "AENV_PATH", path);
     }
-    let arguments = std::iter::once(name).chain(config.args.iter().map(String::as_str));
+    let mut arguments =
+        Vec::from_iter(std::iter::once(name).chain(config.args.iter().map(String::as_str)));
+    let script = match arguments[..] {
+        [.., "-c", command]
+            if config.cmd.ends_with("sh") && command.len() >= MOST_ARGUMENT_BYTES =>
+        {
+            let written = Script::write(&caller.context.root, &caller.user, command);
+            Some(written.map_err(|error| Fault::internal(&error))?)
+        }
+        _ => None,
+    };
+    let source = script.as_ref().map(|script| format!(". '{}'", script.path().display()));
+    if let Some((last, source)) = arguments.last_mut().zip(source.as_deref()) {
+        *last = source;
+    }
     let environment = variables.iter().map(|(name, value)| {
         if name.is_empty() || name.contains('=') {
             return Err(Fault::invalid(format!("{name:?} cannot be the name of a variable")));
@@ -47,9 +66,13 @@ pub fn plan(caller: &Caller<'_>, config: &Config, terminal: bool) -> Result<Laun
     });
     Ok(Launch {
         program: c_string("the command", program.as_os_str().as_bytes())?,
-        arguments: arguments.map(|text| c_string("an argument", text)).collect::<Result<_, _>>()?,
+        arguments: arguments
+            .into_iter()
+            .map(|text| c_string("an argument", text))
+            .collect::<Result<_, _>>()?,
         environment: environment.collect::<Result<_, _>>()?,
         directory: c_string("the directory", directory.as_os_str().as_bytes())?,
+        script,
     })
 }
 

@@ -6,6 +6,7 @@ mod messages;
 mod oom;
 mod output;
 mod running;
+mod script;
 mod spawn;
 mod stdio;
 mod table;

@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::launch::{self, Launch};
 use super::messages::{End, Start};
 use super::output::Output;
+use super::script::Script;
 use super::spawn::{SpawnError, spawn};
 use super::stdio::{self, Input, Sources};
 use super::table::Table;
@@ -77,7 +78,8 @@ impl Process {
             reaped: Notify::new(),
         });
         table.add(process.clone(), config);
-        tokio::task::spawn_local(process.clone().tend(table.clone(), pidfd, sources, deadline));
+        let tend = process.clone().tend(table.clone(), pidfd, sources, deadline, launch.script);
+        tokio::task::spawn_local(tend);
         Ok(process)
     }
 
@@ -117,9 +119,10 @@ impl Process {
         pidfd: Rc<Pollable>,
         mut sources: Sources,
         deadline: Option<Instant>,
+        script: Option<Script>,
     ) {
         let status = self.run(&pidfd, &mut sources, deadline).await;
-        drop((pidfd, self.pidfd.take()));
+        drop((pidfd, self.pidfd.take(), script));
         self.reaped.notify_waiters();
         self.input.release();
         let mut end = describe(&status);

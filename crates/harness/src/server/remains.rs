@@ -48,6 +48,10 @@ impl Server {
         Remains { dir: &self.dir }.daemon()
     }
 
+    pub fn services(&self) -> Option<u32> {
+        Remains { dir: &self.dir }.listener_in("services")
+    }
+
     pub fn remains(&self) -> Vec<String> {
         Remains { dir: &self.dir }.describe()
     }
@@ -61,7 +65,11 @@ pub(crate) struct Remains<'a> {
 impl Remains<'_> {
     /// The process id of its disk daemon, if one listens.
     pub fn daemon(&self) -> Option<u32> {
-        let dir = File::open(self.dir.join("private/run/diskd")).ok()?;
+        self.listener_in("diskd")
+    }
+
+    fn listener_in(&self, name: &str) -> Option<u32> {
+        let dir = File::open(self.dir.join("private/run").join(name)).ok()?;
         let socket = UnixStream::connect(format!("/proc/self/fd/{}/socket", dir.as_raw_fd()));
         let peer = rustix::net::sockopt::socket_peercred(socket.ok()?).ok()?;
         Some(peer.pid.as_raw_nonzero().get().cast_unsigned())
@@ -101,6 +109,7 @@ impl Remains<'_> {
         };
         let jails = fs::read_dir(self.dir.join("private/run/jails")).into_iter().flatten();
         let mut all: Vec<_> = jails.flatten().filter_map(vmm).chain(self.daemon()).collect();
+        all.extend(self.listener_in("services"));
         for group in self.cgroups() {
             let members = fs::read_to_string(group.join("cgroup.procs")).unwrap_or_default();
             all.extend(members.lines().flat_map(str::parse::<u32>));

@@ -3,12 +3,14 @@
 mod upstream;
 
 use std::io;
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_types::disturbance::Kind;
 use aenv_types::history::RefusedKind;
 use hickory_proto::op::{Edns, Message, MessageType, OpCode, ResponseCode};
-use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
+use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::watch;
@@ -19,8 +21,8 @@ pub use upstream::{Upstream, system_resolvers};
 
 use crate::limits::{Pace, serve_each};
 use crate::mirrors::Mirrors;
+use crate::notes::Notes;
 use crate::policy::{Policy, host_name};
-use crate::refusals::Refusals;
 
 pub const PORT: u16 = 53;
 /// The largest message that no common path fragments.
@@ -34,8 +36,10 @@ pub struct Resolver {
     upstream: Arc<Upstream>,
     policy: watch::Receiver<Arc<Policy>>,
     mirrors: Arc<Mirrors>,
-    refusals: Refusals,
+    notes: Notes,
     pace: Pace,
+    /// Each query that waits for the host's resolvers holds a copy.
+    waiting: Arc<()>,
 }
 
 impl Resolver {
@@ -43,9 +47,40 @@ impl Resolver {
         upstream: Arc<Upstream>,
         policy: watch::Receiver<Arc<Policy>>,
         mirrors: Arc<Mirrors>,
-        refusals: Refusals,
+        notes: Notes,
     ) -> Arc<Resolver> {
-        Arc::new(Resolver { upstream, policy, mirrors, refusals, pace: Pace::new() })
+        let (pace, waiting) = (Pace::new(), Arc::default());
+        Arc::new(Resolver { upstream, policy, mirrors, notes, pace, waiting })
+    }
+
+    pub async fn addresses(&self, name: &str) -> io::Result<Vec<Ipv4Addr>> {
+        let name = Name::from_ascii(format!("{name}.")).map_err(io::Error::other)?;
+        let answers = self.ask(&name, RecordType::A).await?.answers;
+        let address = |data| if let RData::A(address) = data { Some(address.0) } else { None };
+        Ok(answers.into_iter().filter_map(|record| address(record.data)).collect())
+    }
+
+    async fn ask(&self, name: &Name, kind: RecordType) -> io::Result<Message> {
+        let _waiting = Arc::clone(&self.waiting);
+        let answer = self.upstream.ask(name, kind).await;
+        if answer.as_ref().is_ok_and(upstream::is_final) {
+            self.upstream.learn_health();
+        } else {
+            self.probe().await;
+        }
+        answer
+    }
+
+    async fn probe(&self) {
+        if let Some(why) = self.upstream.failure().await {
+            self.notes.disturb(Kind::Resolver, format!("the host's resolvers have failed: {why}"));
+        }
+    }
+
+    pub async fn probe_if_waiting(&self) {
+        if Arc::strong_count(&self.waiting) > 1 {
+            self.probe().await;
+        }
     }
 
     pub async fn serve(self: Arc<Self>, udp: UdpSocket, tcp: TcpListener) {
@@ -131,11 +166,11 @@ impl Resolver {
             return Ok(answer);
         }
         if !self.policy.borrow().resolves(&name) {
-            self.refusals.add(RefusedKind::Dns, &name);
+            self.notes.refuse(RefusedKind::Dns, &name);
             // musl takes a refusal for silence, and waits five seconds.
             return Err(ResponseCode::NXDomain);
         }
-        self.upstream.ask(&question.name, question.query_type).await.map_err(|error| {
+        self.ask(&question.name, question.query_type).await.map_err(|error| {
             tracing::debug!(%error, "no resolver answered");
             ResponseCode::ServFail
         })

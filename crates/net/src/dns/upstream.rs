@@ -3,38 +3,59 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
-use hickory_proto::rr::{Name, RData, RecordType};
+use hickory_proto::rr::{Name, RecordType};
 use tokio::net::{TcpSocket, UdpSocket};
 use tokio::time::timeout;
 
 use super::{PORT, edns, read_framed, write_framed};
-use crate::host::Host;
+use crate::health::{Finding, Health};
+use crate::namespace::Namespace;
+use crate::services::Resolvers;
 
 const PATIENCE: Duration = Duration::from_secs(2);
 const ROUNDS: usize = 2;
 
 #[derive(Debug)]
 pub struct Upstream {
-    host: Arc<Host>,
+    host: Namespace,
     servers: Vec<SocketAddr>,
+    are_named: bool,
+    health: Health,
+    has_learned: AtomicBool,
     /// The server that answered last, so that a dead one delays one query and not each.
     preferred: AtomicUsize,
 }
 
 impl Upstream {
-    pub fn new(host: Arc<Host>, servers: Vec<SocketAddr>) -> Upstream {
-        Upstream { host, servers, preferred: AtomicUsize::new(0) }
+    pub fn new(host: Namespace, Resolvers { servers, are_named }: Resolvers) -> Upstream {
+        let (health, has_learned, preferred) = Default::default();
+        Upstream { host, servers, are_named, health, has_learned, preferred }
     }
 
-    pub async fn addresses(&self, name: &str) -> io::Result<Vec<Ipv4Addr>> {
-        let name = Name::from_ascii(format!("{name}.")).map_err(io::Error::other)?;
-        let answers = self.ask(&name, RecordType::A).await?.answers;
-        let address = |data| if let RData::A(address) = data { Some(address.0) } else { None };
-        Ok(answers.into_iter().filter_map(|record| address(record.data)).collect())
+    /// Probes once in the background while the resolvers work, so that a later failure is known
+    /// to be one.
+    pub fn learn_health(self: &Arc<Self>) {
+        if !self.has_learned.swap(true, Ordering::Relaxed) {
+            let upstream = Arc::clone(self);
+            tokio::spawn(async move { upstream.failure().await });
+        }
+    }
+
+    /// Says what is wrong if the resolvers cannot name the root's servers.
+    pub async fn failure(&self) -> Option<String> {
+        let probe = async {
+            match self.ask(&Name::root(), RecordType::NS).await {
+                Ok(answer) if is_final(&answer) => Finding::Good,
+                Ok(answer) => Finding::Doubtful(answer.metadata.response_code.to_string()),
+                Err(error) if self.are_named => Finding::Bad(error.to_string()),
+                Err(error) => Finding::Doubtful(error.to_string()),
+            }
+        };
+        self.health.failure(probe).await
     }
 
     /// The query is made anew, so that nothing a guest wrote leaves but the name and the type.
@@ -52,8 +73,7 @@ impl Upstream {
                 continue;
             };
             outcome = result;
-            let code = outcome.as_ref().map(|answer| answer.metadata.response_code);
-            if matches!(code, Ok(ResponseCode::NoError | ResponseCode::NXDomain)) {
+            if outcome.as_ref().is_ok_and(is_final) {
                 self.preferred.store(index, Ordering::Relaxed);
                 break;
             }
@@ -75,7 +95,7 @@ impl Upstream {
             SocketAddr::V4(_) => (Ipv4Addr::UNSPECIFIED.into(), TcpSocket::new_v4),
             SocketAddr::V6(_) => (Ipv6Addr::UNSPECIFIED.into(), TcpSocket::new_v6),
         };
-        let socket = self.host.namespace.enter(|| std::net::UdpSocket::bind((any, 0)))?;
+        let socket = self.host.enter(|| std::net::UdpSocket::bind((any, 0)))?;
         socket.set_nonblocking(true)?;
         socket.connect(server)?;
         let socket = UdpSocket::from_std(socket)?;
@@ -90,11 +110,16 @@ impl Upstream {
             }
         }
 
-        let mut stream = self.host.namespace.enter(new_stream)?.connect(server).await?;
+        let mut stream = self.host.enter(new_stream)?.connect(server).await?;
         write_framed(&mut stream, &bytes).await?;
         answering(&read_framed(&mut stream).await?)
             .ok_or_else(|| io::Error::other(format!("{server} answered another question")))
     }
+}
+
+/// Whether it says what the name is, or that there is no such name.
+pub fn is_final(answer: &Message) -> bool {
+    matches!(answer.metadata.response_code, ResponseCode::NoError | ResponseCode::NXDomain)
 }
 
 pub fn system_resolvers() -> io::Result<Vec<SocketAddr>> {

@@ -24,11 +24,11 @@ use tokio::time::timeout;
 pub use stream::Stream;
 pub use tls::Tls;
 
-use crate::dns::Upstream;
+use crate::dns::Resolver;
 use crate::limits::serve_each;
 use crate::namespace::Namespace;
+use crate::notes::Notes;
 use crate::policy::Policy;
-use crate::refusals::Refusals;
 
 pub const HTTP: u16 = 80;
 pub const HTTPS: u16 = 443;
@@ -47,9 +47,9 @@ const BUFFER: usize = 32 << 10;
 pub struct Proxy {
     pub namespace: Arc<Namespace>,
     pub policy: watch::Receiver<Arc<Policy>>,
-    pub resolver: Arc<Upstream>,
+    pub resolver: Arc<Resolver>,
     pub tls: Arc<Tls>,
-    pub refusals: Refusals,
+    pub notes: Notes,
 }
 
 impl Proxy {
@@ -95,7 +95,7 @@ impl Proxy {
             }
             name if !direct => {
                 let place = name.map_or_else(|| dialled.ip().to_string(), str::to_owned);
-                self.refusals.add(RefusedKind::Tcp, &format!("{place}:{}", dialled.port()));
+                self.notes.refuse(RefusedKind::Tcp, &format!("{place}:{}", dialled.port()));
                 Err(forbidden())
             }
             _ => {
@@ -141,7 +141,7 @@ impl Proxy {
         let mut addresses = self.resolver.addresses(name).await?;
         addresses.retain(|address| self.policy.borrow().reaches(Some(name), *address));
         if addresses.is_empty() {
-            self.refusals.add(RefusedKind::Tcp, &format!("{name}:{port}"));
+            self.notes.refuse(RefusedKind::Tcp, &format!("{name}:{port}"));
         }
         let mut failure = io::Error::other(format!("{name} has no address that is allowed"));
         for address in addresses.into_iter().take(MAX_ADDRESSES) {

@@ -87,7 +87,7 @@ fn the_operator_opens_ranges_that_a_sandbox_can_still_deny() {
         let sandbox = Sandbox::start(&network, &Egress::default()).await;
         assert!(sandbox.reaches(MIRROR).await && sandbox.reaches(HOST).await);
         assert!(!sandbox.reaches("10.77.0.16").await && !sandbox.reaches("169.254.192.0").await);
-        sandbox.link.set_egress(&offline()).await.unwrap();
+        sandbox.set_egress(&offline()).await.unwrap();
         assert!(!sandbox.reaches(MIRROR).await && !sandbox.reaches(HOST).await);
 
         for range in ["127.0.0.1", "fd00::/8"] {
@@ -126,10 +126,10 @@ fn a_new_policy_cuts_the_idle_connections_it_forbids_and_no_others() {
     world(async |world| {
         let sandbox = Sandbox::start(&world.network().await, &Egress::default()).await;
         let (mut kept, mut cut) = (sandbox.echo(API).await, sandbox.echo(OTHER).await);
-        sandbox.link.set_egress(&denying(&[OTHER])).await.unwrap();
+        sandbox.set_egress(&denying(&[OTHER])).await.unwrap();
         assert_reset(&mut cut).await;
         assert_echoes(&mut kept).await;
-        sandbox.link.set_egress(&Egress::default()).await.unwrap();
+        sandbox.set_egress(&Egress::default()).await.unwrap();
         assert!(sandbox.reaches(OTHER).await);
         assert_echoes(&mut kept).await;
     });

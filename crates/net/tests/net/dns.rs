@@ -1,6 +1,5 @@
 //! The guest's resolver.
 
-use aenv_net::{Config, Network};
 use aenv_types::network::{Egress, GATEWAY_ADDRESS};
 use hickory_proto::op::{Message, Query, ResponseCode};
 use hickory_proto::rr::{Name, RecordType};
@@ -73,7 +72,7 @@ fn with_the_internet_denied_no_question_leaves() {
             Egress { allow: nets(&[API]), ..offline() },
             Egress { headers, ..offline() },
         ] {
-            sandbox.link.set_egress(&egress).await.unwrap();
+            sandbox.set_egress(&egress).await.unwrap();
             for reply in [by_udp(&sandbox, "api.test.").await, by_tcp(&sandbox, "api.test.").await]
             {
                 assert_eq!(reply.metadata.response_code, ResponseCode::NXDomain);
@@ -105,7 +104,7 @@ fn with_a_domain_list_only_its_names_leave() {
 fn a_dead_resolver_is_passed_over_and_nonsense_stops_nothing() {
     world(async |world| {
         let resolvers = vec![format!("{HOST}:53").parse().unwrap(), (RESOLVER, 53).into()];
-        let network = Network::start(Config { resolvers, ..world.config() }).await.unwrap();
+        let network = world.serving(world.config(), resolvers).await;
         let sandbox = Sandbox::start(&network, &Egress::default()).await;
         let socket = sandbox.guest.namespace.udp("0.0.0.0", 0);
         for nonsense in [&[][..], &[0xc0; 1400], &query("api.test.")[..15], &[0; 12]] {

@@ -69,7 +69,7 @@ fn an_allowed_name_that_resolves_to_a_banned_address_is_refused() {
         let sandbox = Sandbox::start(&network, &only_domains(&names)).await;
         serve_echo(world.host.listen("0.0.0.0", 443));
         serve_echo(world.host.listen("0.0.0.0", 80));
-        serve_echo(sandbox.link.listen(80).unwrap());
+        serve_echo(sandbox.services.as_ref().unwrap().listen(80).unwrap());
         for name in names {
             let mut stream = sandbox.connect(API, 80).await.unwrap();
             get(&mut stream, name).await;
@@ -99,10 +99,10 @@ fn a_new_policy_cuts_the_proxied_connections_it_forbids_and_no_others() {
             get(stream, name).await;
             read_past(stream, "[]").await;
         }
-        sandbox.link.set_egress(&only_domains(&["api.test"])).await.unwrap();
+        sandbox.set_egress(&only_domains(&["api.test"])).await.unwrap();
         assert_reset(&mut cut).await;
         for egress in [Egress { allow: nets(&[API]), ..only_domains(&[]) }, Egress::default()] {
-            sandbox.link.set_egress(&egress).await.unwrap();
+            sandbox.set_egress(&egress).await.unwrap();
             get(&mut kept, "api.test").await;
             read_past(&mut kept, "[]").await;
         }
@@ -125,7 +125,7 @@ fn a_bad_policy_is_refused_by_name_and_changes_nothing() {
             (header("x-token", "secret\r\nx-other: 1"), "x-token"),
             (header("Content-Length", "1"), "Content-Length"),
         ] {
-            let error = sandbox.link.set_egress(&egress).await.unwrap_err();
+            let error = sandbox.set_egress(&egress).await.unwrap_err();
             assert!(matches!(error, EgressError::Invalid(_)) && check_egress(&egress).is_err());
             assert!(error.to_string().contains(named) && !error.to_string().contains("secret"));
         }

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 
-use aenv_net::{Link, Network};
+use aenv_net::{EgressError, Link, Serving};
 use aenv_types::network::{
     Egress, GATEWAY_ADDRESS, GUEST_ADDRESS, GUEST_MAC, PREFIX_LENGTH, TAP_NAME,
 };
@@ -16,7 +16,7 @@ use tokio::net::TcpStream;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::internet::ECHO;
-use crate::world::{Namespace, World};
+use crate::world::{Namespace, Served, World};
 
 type Tap = Arc<AsyncFd<File>>;
 
@@ -28,6 +28,7 @@ pub struct Guest {
 pub struct Sandbox {
     pub guest: Guest,
     pub link: Link,
+    pub services: Option<Serving>,
     _vmm: AbortOnDropHandle<()>,
 }
 
@@ -51,13 +52,20 @@ impl Guest {
         let vmm = tokio::spawn(async move {
             tokio::join!(pump(&inner, &outer), pump(&outer, &inner));
         });
-        Sandbox { guest: self, link, _vmm: AbortOnDropHandle::new(vmm) }
+        Sandbox { guest: self, link, services: None, _vmm: AbortOnDropHandle::new(vmm) }
     }
 }
 
 impl Sandbox {
-    pub async fn start(network: &Network, egress: &Egress) -> Sandbox {
-        Guest::boot().run_on(network.take(egress).await.unwrap())
+    pub async fn start(network: &Served, egress: &Egress) -> Sandbox {
+        let link = network.take(egress).await.unwrap();
+        let services = network.services.serve(Namespace::of(link.namespace()).0, egress).unwrap();
+        Sandbox { services: Some(services), ..Guest::boot().run_on(link) }
+    }
+
+    pub async fn set_egress(&self, egress: &Egress) -> Result<(), EgressError> {
+        self.link.set_egress(egress).await?;
+        Ok(self.services.as_ref().unwrap().set_egress(egress)?)
     }
 
     pub fn pause(self) -> Guest {

@@ -76,7 +76,7 @@ fn a_rule_allows_nothing() {
         let sandbox = Sandbox::start(&world.network().await, &offline()).await;
         let but_other = Egress { allow: nets(&[OTHER]), ..offline() };
         for egress in [offline(), denying(&[API]), only_domains(&["other.test"]), but_other] {
-            sandbox.link.set_egress(&with_tokens(&[("api.test", "s")], egress)).await.unwrap();
+            sandbox.set_egress(&with_tokens(&[("api.test", "s")], egress)).await.unwrap();
             for address in [API, OTHER] {
                 assert!(sandbox.curl(world, "node", address, &["https://api.test/"]).is_err());
             }
@@ -162,11 +162,11 @@ fn an_open_connection_follows_a_changed_rule_and_ends_cleanly() {
         let mut stream = sandbox.connect(API, 80).await.unwrap();
         let rotated = with_tokens(&[("api.test", "new")], Egress::default());
         for (egress, seen) in [(api_secret(), "[secret]"), (rotated, "[new]")] {
-            sandbox.link.set_egress(&egress).await.unwrap();
+            sandbox.set_egress(&egress).await.unwrap();
             get(&mut stream, "api.test").await;
             assert!(read_past(&mut stream, "]").await.ends_with(seen));
         }
-        sandbox.link.set_egress(&Egress::default()).await.unwrap();
+        sandbox.set_egress(&Egress::default()).await.unwrap();
         get(&mut stream, "api.test\r\nConnection: close").await;
         let mut rest = String::new();
         stream.read_to_string(&mut rest).await.unwrap();

@@ -3,7 +3,7 @@
 use aenv_net::{Config, Network};
 use aenv_types::network::Egress;
 
-use crate::guest::Sandbox;
+use crate::guest::{Guest, Sandbox};
 use crate::internet::{API, ECHO, serve_echo};
 use crate::world::{HOST, Namespace, World, until, world};
 
@@ -24,7 +24,7 @@ fn after_the_last_shutdown_the_host_is_as_it_was() {
             let first = Network::start(Config { spare: 3, ..world.config() }).await.unwrap();
             let second = Network::start(Config { instance: "b".into(), ..world.config() });
             let second = second.await.unwrap();
-            let held = Sandbox::start(&second, &Egress::default()).await;
+            let held = Guest::boot().run_on(second.take(&Egress::default()).await.unwrap());
             first.shutdown().await;
             assert!(held.reaches(API).await);
             second.shutdown().await;

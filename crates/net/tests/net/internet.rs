@@ -69,9 +69,9 @@ impl Internet {
         internet
     }
 
-    /// The names that the resolver was asked.
+    /// The names that the resolver was asked, but for the root, with which it is probed.
     pub fn questions(&self) -> Vec<String> {
-        self.questions.lock().unwrap().clone()
+        self.questions.lock().unwrap().iter().filter(|name| *name != ".").cloned().collect()
     }
 
     /// The requests that the sites got, as they also tell the client.

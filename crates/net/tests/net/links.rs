@@ -24,9 +24,9 @@ fn the_node_and_an_offline_guest_reach_each_other() {
         let closed = sandbox.link.dialer().dial(444).await.unwrap_err();
         assert_eq!(closed.kind(), ErrorKind::ConnectionRefused);
 
-        serve_echo(sandbox.link.listen(ECHO).unwrap());
+        serve_echo(sandbox.services.as_ref().unwrap().listen(ECHO).unwrap());
         let mut service = sandbox.echo(&GATEWAY_ADDRESS.to_string()).await;
-        sandbox.link.set_egress(&offline()).await.unwrap();
+        sandbox.set_egress(&offline()).await.unwrap();
         assert_echoes(&mut service).await;
         assert_echoes(&mut stream).await;
     });
@@ -168,7 +168,7 @@ fn the_pool_leaves_a_starting_guest_alone_and_then_refills() {
 fn servers_on_one_host_never_share_a_slot() {
     world(async |world| {
         let second = Network::start(Config { instance: "second".into(), ..world.config() });
-        let networks = [world.network().await, second.await.unwrap()];
+        let networks = [world.network().await.network, second.await.unwrap()];
         let mut takes = tokio::task::JoinSet::new();
         for network in networks.iter().cycle().take(12) {
             let network = network.clone();

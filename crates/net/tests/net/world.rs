@@ -1,11 +1,12 @@
 //! A host with a route to an internet of the test's own, and to nothing else.
 
 use std::fs::File;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use aenv_net::{Authority, Config, Network};
+use aenv_net::{Authority, Config, Network, Resolvers, ServiceConfig, Services};
 use aenv_types::network::Egress;
 use ipnet::IpNet;
 use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
@@ -25,6 +26,20 @@ pub struct World {
     pub internet: Internet,
     pub authority: Authority,
     pub dir: TempDir,
+}
+
+/// A network, with the services that the daemon would give its links.
+pub struct Served {
+    pub network: Network,
+    pub services: Services,
+}
+
+impl std::ops::Deref for Served {
+    type Target = Network;
+
+    fn deref(&self) -> &Network {
+        &self.network
+    }
 }
 
 pub fn world(test: impl AsyncFnOnce(&World)) {
@@ -49,25 +64,30 @@ pub fn world(test: impl AsyncFnOnce(&World)) {
 
 impl World {
     pub fn config(&self) -> Config {
-        let root = self.internet.authority.certificate_pem().as_bytes();
-        Config {
-            mirrors: Default::default(),
-            instance: "test".into(),
-            open_ranges: vec![],
-            resolvers: vec![(internet::RESOLVER, 53).into()],
-            spare: 0,
-            authority: self.authority.clone(),
-            upstream_roots: vec![CertificateDer::from_pem_slice(root).unwrap()],
-            rate: None,
-        }
+        let (mirrors, open_ranges) = Default::default();
+        Config { mirrors, instance: "test".into(), open_ranges, spare: 0, rate: None }
     }
 
-    pub async fn network(&self) -> Network {
-        Network::start(self.config()).await.unwrap()
+    pub async fn serving(&self, config: Config, resolvers: Vec<SocketAddr>) -> Served {
+        let root =
+            CertificateDer::from_pem_slice(self.internet.authority.certificate_pem().as_bytes());
+        let services = Services::new(ServiceConfig {
+            open_ranges: config.open_ranges.clone(),
+            mirrors: config.mirrors.clone(),
+            resolvers: Resolvers::or_the_systems(resolvers).unwrap(),
+            authority: self.authority.to_pem(),
+            upstream_roots: vec![root.unwrap().to_vec()],
+        });
+        Served { services: services.unwrap(), network: Network::start(config).await.unwrap() }
     }
 
-    pub async fn opening(&self, ranges: &[&str]) -> Network {
-        Network::start(Config { open_ranges: nets(ranges), ..self.config() }).await.unwrap()
+    pub async fn network(&self) -> Served {
+        self.opening(&[]).await
+    }
+
+    pub async fn opening(&self, ranges: &[&str]) -> Served {
+        let config = Config { open_ranges: nets(ranges), ..self.config() };
+        self.serving(config, vec![(internet::RESOLVER, 53).into()]).await
     }
 
     pub fn veths(&self) -> Vec<String> {
@@ -122,12 +142,12 @@ impl Namespace {
     }
 
     pub async fn connect(&self, address: &str, port: u16) -> std::io::Result<TcpStream> {
-        self.tcp().connect(std::net::SocketAddr::new(address.parse().unwrap(), port)).await
+        self.tcp().connect(SocketAddr::new(address.parse().unwrap(), port)).await
     }
 
     pub fn listen(&self, address: &str, port: u16) -> tokio::net::TcpListener {
         let socket = self.tcp();
-        socket.bind(std::net::SocketAddr::new(address.parse().unwrap(), port)).unwrap();
+        socket.bind(SocketAddr::new(address.parse().unwrap(), port)).unwrap();
         socket.listen(1024).unwrap()
     }
 

@@ -11,6 +11,8 @@ use std::path::{Component, Path, PathBuf};
 use aenv_store::{Guarded, Scratch};
 use aenv_types::build::guest::XATTR_PREFIX;
 use aenv_types::build::{MOST_CONTEXT_BYTES, MOST_CONTEXT_FILES};
+use aenv_types::storage::NO_ROOM_HINT;
+use aenv_types::{Kind, Refusable};
 use sha2::{Digest, Sha256};
 use tar::{Entry, EntryType, Header};
 
@@ -40,6 +42,24 @@ pub enum ArchiveError {
     Spool(#[source] io::Error),
     #[error("cannot share the files among the nodes")]
     Share(#[source] crate::storage::Failure),
+}
+
+impl Refusable for ArchiveError {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::Share(error) => error.kind(),
+            Self::Spool(error) if error.kind() == io::ErrorKind::StorageFull => Kind::Full,
+            Self::Spool(_) => Kind::Fault,
+            _ => Kind::Invalid,
+        }
+    }
+
+    fn hint(&self) -> Option<String> {
+        match self {
+            Self::Share(error) => error.hint(),
+            _ => (self.kind() == Kind::Full).then(|| NO_ROOM_HINT.to_owned()),
+        }
+    }
 }
 
 #[derive(Debug)]

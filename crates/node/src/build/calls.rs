@@ -5,6 +5,7 @@ use std::io::{self, Seek};
 
 use aenv_store::Scratch;
 use aenv_types::build::guest::{Call, PATH};
+use aenv_types::copy::Dropped;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http_body_util::{BodyExt, Limited, StreamBody};
@@ -58,6 +59,7 @@ async fn send(route: &Route, call: &Call, bundle: Option<Bundle>) -> Result<Inco
     Err(match (head.status, call) {
         (StatusCode::UNAUTHORIZED, _) => StepError::UnknownUser(message),
         (StatusCode::NOT_FOUND, Call::Export(_)) => StepError::Missing(message),
+        (StatusCode::CONFLICT, Call::Import(_)) => StepError::BelowLink(message),
         _ => StepError::Refused(message),
     })
 }
@@ -72,10 +74,15 @@ async fn while_alive<T>(
     guest: &Guest,
     work: impl Future<Output = Result<T, StepError>>,
 ) -> Result<T, StepError> {
-    tokio::select! {
+    let began = aenv_types::now();
+    let result = tokio::select! {
         biased;
         end = guest.stopped() => Err(AgentError::Ended(end).into()),
         result = work => result,
+    };
+    match result {
+        Err(StepError::Agent(error)) => Err(guest.judge(error, began).await.into()),
+        result => result,
     }
 }
 
@@ -107,13 +114,21 @@ pub(crate) async fn export(
     fetch(guest, Call::Export(path.to_owned()), room, scratch).await
 }
 
-pub(crate) async fn import(route: &Route, path: &str, bundle: Bundle) -> Result<(), StepError> {
+/// Returns what the copy lacks.
+pub(crate) async fn import(
+    route: &Route,
+    path: &str,
+    bundle: Bundle,
+) -> Result<Vec<Dropped>, StepError> {
     let call = Call::Import(path.to_owned());
-    tokio::select! {
+    let reply = tokio::select! {
         biased;
-        end = route.ended() => Err(AgentError::Ended(end).into()),
-        done = async { read_json(send(route, &call, Some(bundle)).await?).await } => done.map(drop),
-    }
+        end = route.ended() => return Err(AgentError::Ended(end).into()),
+        reply = async { read_json(send(route, &call, Some(bundle)).await?).await } => reply?,
+    };
+    // The agent in a snapshot of an older release answers null.
+    let dropped: Option<_> = serde_json::from_value(reply).map_err(|error| failed(&error))?;
+    Ok(dropped.unwrap_or_default())
 }
 
 async fn fetch(

@@ -4,7 +4,7 @@ use std::io;
 
 use aenv_catalog::CatalogError;
 use aenv_types::build::Failure;
-use aenv_types::causes;
+use aenv_types::{Refusable, causes};
 
 use super::ArchiveError;
 use crate::storage::{self, NoRoom};
@@ -29,6 +29,9 @@ pub enum StepError {
     Refused(String),
     #[error("{0}")]
     Missing(String),
+    /// The destination of a copy lies below a link.
+    #[error("{0}")]
+    BelowLink(String),
     #[error("the template was deleted")]
     Gone,
     #[error(transparent)]
@@ -62,7 +65,7 @@ impl From<StepError> for Failure {
                 (how.contains("out of memory").then(|| hint.to_owned()), output)
             }
             StepError::Pull(error) => (error.hint(), Vec::new()),
-            StepError::NoRoom(_) => (Some(NoRoom::HINT.to_owned()), Vec::new()),
+            StepError::NoRoom(error) => (error.hint(), Vec::new()),
             _ => (None, Vec::new()),
         };
         Self { message, hint, step: None, output }

@@ -7,7 +7,7 @@ use aenv_types::agent::{
     SETTLE_PATH, SYNC_PATH, SYSTEMD_PATH, USAGE_PATH, Usage,
 };
 use aenv_types::checkpoint::Diff;
-use aenv_types::{Defaults, Drive, causes, random_bytes};
+use aenv_types::{Blame, Defaults, Drive, Kind, Refusable, Time, causes, now, random_bytes};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
 use hyper::{Method, Request, StatusCode, header};
@@ -28,12 +28,31 @@ pub enum AgentError {
     Silent(Duration),
     #[error("the guest's agent failed: {0}")]
     Failed(String),
+    /// It was silent or failed, at a time when the platform was not running or serving it.
+    #[error("the guest could not answer: {0}")]
+    Disturbed(String),
+    #[error("the server is stopping")]
+    Stopping,
     #[error("{0}")]
     MountPoint(String),
     #[error("{0}")]
     Startup(String),
     #[error("{0}")]
     Ended(End),
+}
+
+impl Refusable for AgentError {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::Silent(_) | Self::Failed(_) => Kind::Unresponsive,
+            Self::MountPoint(_) | Self::Startup(_) => Kind::Invalid,
+            Self::Disturbed(_) => Kind::Fault,
+            Self::Stopping => Kind::Stopping,
+            // The sandbox may well go on, if this was only a copy of it.
+            Self::Ended(end) if end.blame() == Blame::Agent => Kind::Unresponsive,
+            Self::Ended(end) => end.kind(),
+        }
+    }
 }
 
 impl Guest {
@@ -116,12 +135,24 @@ impl Guest {
             self.parts.stopping.cancelled().await;
             tokio::time::sleep(ANSWER_LIMIT).await;
         };
-        tokio::select! {
-            biased;
-            end = self.stopped() => Err(AgentError::Ended(end)),
-            () = holds_up_stop => Err(AgentError::Silent(ANSWER_LIMIT)),
-            reply = self.route.ask(method, path, kind, body, limit) => reply,
+        let ask = async {
+            tokio::select! {
+                biased;
+                end = self.stopped() => Err(AgentError::Ended(end)),
+                () = holds_up_stop => Err(AgentError::Stopping),
+                reply = self.route.ask(method, path, kind, body, limit) => reply,
+            }
+        };
+        let began = now();
+        match ask.await {
+            Err(error) => Err(self.judge(error, began).await),
+            Ok(reply) => Ok(reply),
         }
+    }
+
+    /// See [`Watched::judge`](crate::watch::Watched::judge).
+    pub(crate) async fn judge(&self, error: AgentError, began: Time) -> AgentError {
+        self.watched.judge(error, began, self.stopped()).await
     }
 }
 

@@ -47,10 +47,9 @@ impl Guest {
         phases: &mut Phases,
     ) -> Result<(), RestoreError> {
         if *start.egress != Egress::default() && *start.egress != Egress::closed() {
-            let set = self.link.set_first_egress(start.egress).await;
-            set.map_err(|error| RestoreError::Network(error.into()))?;
+            self.link.set_first_egress(start.egress).await?;
         }
-        self.volumes = serve_volumes(&self.parts, start, &self.link)?;
+        self.serves_volumes = serve_volumes(start, &self.link).await?;
         phases.ended("network");
         self.identity = start.identity.clone();
         self.defaults = start.defaults.clone();
@@ -60,7 +59,7 @@ impl Guest {
         self.parent = Some(start.snapshot.id.clone());
         self.route.activity.reopen();
         self.init(false, super::agent::START_LIMIT).await?;
-        self.volumes.iter().for_each(aenv_volumes::Server::trust_cache);
+        self.trust_cache().await?;
         phases.ended("agent");
         Ok(())
     }

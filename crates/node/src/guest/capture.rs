@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use aenv_disks::{DisksError, Export};
-use aenv_types::{BlobId, Manifest, Memory, SnapshotId, causes, now};
+use aenv_types::{BlobId, Kind, Manifest, Memory, Refusable, SnapshotId, causes, now};
 use aenv_vmm::{CallError, Pages, SaveError, Saved};
 
 use super::{AgentError, End, Guest};
@@ -34,6 +34,17 @@ pub enum CaptureError {
     Disk(#[source] DisksError),
     #[error("cannot record the snapshot")]
     Record(#[from] aenv_catalog::CatalogError),
+}
+
+impl Refusable for CaptureError {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::Flush(error) => error.kind(),
+            Self::Ended(end) => end.kind(),
+            Self::Record(error) if error.is_unreachable() => Kind::Down,
+            _ => Kind::Fault,
+        }
+    }
 }
 
 impl Guest {
@@ -97,7 +108,7 @@ impl Guest {
     }
 
     async fn save_memory(&mut self, phases: &mut Phases) -> Result<Memory, CaptureError> {
-        let volumes_as_of = self.volumes.is_some().then(now);
+        let volumes_as_of = self.serves_volumes.then(now);
         // Each changed page is private to the VMM, so this covers all that are not swapped out.
         let loan = self.parts.config.capacity.lend(private_bytes(self.process().pid()));
         let Saved { devices: state, pages } = self.vm.save(loan.is_some()).await?;
@@ -123,7 +134,7 @@ impl Guest {
             devices,
             platform: self.platform.clone(),
             system: self.system.clone(),
-            had_volumes: self.volumes.is_some(),
+            had_volumes: self.serves_volumes,
             volumes_as_of,
         })
     }

@@ -1,6 +1,6 @@
 //! The files that the disk daemon serves to one guest.
 
-use aenv_disks::{Disks, DisksError, Export, Leased};
+use aenv_disks::{Disks, DisksError, Export, Lease, Leased};
 use aenv_types::agent::drive_bytes;
 use aenv_types::{BlobId, MIB, Memory, causes};
 use futures_util::FutureExt;
@@ -60,6 +60,10 @@ impl Files {
             drives: self.drives.iter().map(Export::path).collect(),
             changes: self.recorder.path(),
         }
+    }
+
+    pub fn leases(&self) -> Vec<Lease> {
+        self.all().map(Export::lease).cloned().collect()
     }
 
     /// The disks that the guest can write to.

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_disks::{Export, Lease, Leased};
+use aenv_services::VolumeAccess;
 use aenv_types::agent::Identity;
-use aenv_types::network::{Egress, VOLUME_PORT};
+use aenv_types::network::Egress;
 use aenv_types::sandbox::Sandbox;
 use aenv_types::{BlobId, Defaults, Drive, SandboxId, System, Time, causes, now};
 use aenv_vmm::{AdoptError, Adopted, JailId};
-use aenv_volumes::VolumeError;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -93,7 +93,7 @@ impl Guest {
             version: Note::VERSION,
             sandbox: sandbox.clone(),
             written: now(),
-            slot: self.link.slot(),
+            slot: self.link.link().slot(),
             leases: Leases {
                 disk: lease(&files.disk),
                 modules: lease(&files.modules),
@@ -106,7 +106,7 @@ impl Guest {
             defaults: self.defaults.clone(),
             drives: self.drives.clone(),
             prefetch: self.prefetch.clone(),
-            serves_volumes: self.volumes.is_some(),
+            serves_volumes: self.serves_volumes,
         };
         self.process().note(&serde_json::to_vec(&note)?)
     }
@@ -127,23 +127,25 @@ impl Guest {
         let namespace = vm.process().network_namespace().map_err(fault)?;
         let link = config.network.adopt(note.slot, namespace, &egress).await.map_err(fault)?;
         let mounts = sandbox.settings.mounts.clone();
-        let serve_volumes = || {
-            let listener = link.listen(VOLUME_PORT).map_err(VolumeError::Serve)?;
-            let ids: Vec<_> = mounts.iter().map(|mount| mount.volume.clone()).collect();
-            config.volumes.for_team(&sandbox.team).serve(listener, &sandbox.id, &ids, None)
-        };
-        let volumes = note.serves_volumes.then(serve_volumes).transpose().map_err(fault)?;
+        let volumes = note.serves_volumes.then(|| VolumeAccess {
+            team: Some(sandbox.team.clone()),
+            sandbox: sandbox.id.clone(),
+            volumes: mounts.iter().map(|mount| mount.volume.clone()).collect(),
+            cached_as_of: None,
+        });
+        let link = config.services.adopt(link, &egress, volumes).await.map_err(fault)?;
         if stopped {
             vm.proceed().await.map_err(fault)?;
         }
         let (end, ended) = watch::channel(None);
         Ok(Self {
             parts: Arc::clone(parts),
-            route: Route::new(link.dialer(), ended),
+            route: Route::new(link.link().dialer(), ended),
+            watched: parts.watch.add(vm.process().pid(), files.leases(), link.id(), note.written),
             vm,
             files,
             link,
-            volumes,
+            serves_volumes: note.serves_volumes,
             end,
             machine: sandbox.machine,
             platform,

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use aenv_disks::Export;
-use aenv_net::Link;
+use aenv_services::ServedLink;
 use aenv_types::agent::READY_LINE;
 use aenv_types::network::Egress;
 use aenv_types::{BlobId, Machine, Memory, System};
-use aenv_vmm::{Known, Process, Restore, Spec, Vm, Waiting};
+use aenv_vmm::{Ending, Known, Process, Restore, Spec, Vm, Waiting};
 
 use super::{Files, RestoreError, Start};
 use crate::metrics::Phases;
@@ -20,7 +20,7 @@ const BOOT_LIMIT: Duration = Duration::from_secs(300);
 #[derive(Debug)]
 pub(crate) struct Spare {
     waiting: Box<dyn Waiting>,
-    link: Link,
+    link: ServedLink,
     /// Those that it has opened.
     files: [Export; 2],
 }
@@ -68,12 +68,14 @@ impl SpareKind {
     }
 }
 
-fn spec<'a>(parts: &'a Parts, machine: Machine, link: &'a Link) -> Spec<'a> {
+fn spec<'a>(parts: &'a Parts, machine: Machine, link: &'a ServedLink) -> Spec<'a> {
+    let link = link.link();
     Spec { machine, jails: &parts.config.jails, uid: Some(link.uid()), namespace: link.namespace() }
 }
 
-async fn take_link(parts: &Parts, egress: &Egress) -> Result<Link, RestoreError> {
-    parts.config.network.take(egress).await.map_err(|error| RestoreError::Network(error.into()))
+async fn take_link(parts: &Parts, egress: &Egress) -> Result<ServedLink, RestoreError> {
+    let link = parts.config.network.take(egress).await?;
+    Ok(parts.config.services.serve(link, egress).await?)
 }
 
 /// The guest's network with its policy in force, and a VMM in it if one was ready.
@@ -81,7 +83,7 @@ pub(super) async fn place(
     parts: &Parts,
     start: &Start<'_>,
     files: &Files,
-) -> Result<(Link, Option<Box<dyn Waiting>>), RestoreError> {
+) -> Result<(ServedLink, Option<Box<dyn Waiting>>), RestoreError> {
     let fits = files.drives.is_empty() || !parts.config.runtime.maps_ahead();
     let kind = SpareKind::new(parts, start.machine, start.system(parts), &files.mapped);
     let spare =
@@ -90,8 +92,7 @@ pub(super) async fn place(
         return Ok((take_link(parts, start.egress).await?, None));
     };
     if *start.egress != Egress::default() {
-        let set = link.set_first_egress(start.egress).await;
-        set.map_err(|error| RestoreError::Network(error.into()))?;
+        link.set_first_egress(start.egress).await?;
     }
     Ok((link, Some(waiting)))
 }
@@ -100,7 +101,7 @@ pub(super) async fn place(
 pub(super) struct Launch<'a> {
     pub parts: &'a Parts,
     pub machine: Machine,
-    pub link: &'a Link,
+    pub link: &'a ServedLink,
     pub files: &'a Files,
     pub phases: &'a mut Phases,
 }
@@ -146,7 +147,12 @@ impl Launch<'_> {
         let console = vm.process().console();
         match tokio::time::timeout(BOOT_LIMIT, console.shows(READY_LINE)).await {
             Ok(true) => phases.ended("boot"),
-            Ok(false) => return Err(RestoreError::Boot(vm.process().ended().await.detail)),
+            Ok(false) => {
+                let Ending { cause, detail } = vm.process().ended().await;
+                let error =
+                    if cause.is_guests() { RestoreError::Halted } else { RestoreError::Boot };
+                return Err(error(detail));
+            }
             Err(_) => {
                 let (limit, output) = (BOOT_LIMIT.as_secs(), console.last_lines(5).join(" | "));
                 return Err(RestoreError::Boot(format!(

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_disks::Export;
-use aenv_net::Link;
+use aenv_services::ServedLink;
 use aenv_types::agent::Identity;
 pub use aenv_types::end::End;
 use aenv_types::history::{History, MOST_CONSOLE_LINES};
@@ -37,6 +37,7 @@ pub use self::route::{RequestBody, Route, RouteError};
 pub(crate) use self::starvation::Starvation;
 use crate::Hold;
 use crate::parts::Parts;
+use crate::watch::Watched;
 
 /// A VMM that takes longer may be stuck in a write that waits for room.
 const USUAL_TIME_TO_DIE: Duration = Duration::from_millis(200);
@@ -46,8 +47,9 @@ pub(crate) struct Guest {
     parts: Arc<Parts>,
     vm: Box<dyn Vm>,
     files: Files,
-    link: Link,
-    volumes: Option<aenv_volumes::Server>,
+    link: ServedLink,
+    serves_volumes: bool,
+    watched: Arc<Watched>,
     route: Route,
     end: watch::Sender<Option<End>>,
 
@@ -85,6 +87,10 @@ impl Guest {
         self.vm.process()
     }
 
+    pub fn watched(&self) -> &Arc<Watched> {
+        &self.watched
+    }
+
     pub fn is_stopped(&self) -> bool {
         self.is_stopped
     }
@@ -110,7 +116,7 @@ impl Guest {
             biased;
             end = self.files.lost() => end,
             end = self.starved() => end,
-            end = starvation::of_volumes(self.volumes.as_ref()) => end,
+            starved = self.link.starved() => starvation::of_volumes(starved),
             ending = self.vm.process().ended() => end_of(ending),
         }
     }
@@ -122,6 +128,7 @@ impl Guest {
 
     /// Kills the VMM, and gives everything back in the background once it has gone.
     pub fn end(self, why: End) {
+        self.watched.belongs_to(None);
         self.vm.process().kill();
         self.end.send_replace(Some(why));
         let Self { parts, vm, files, link, unrecorded, hold, .. } = self;

@@ -4,13 +4,14 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_disks::{DisksError, Fault};
-use aenv_net::Link;
+use aenv_disks::DisksError;
+use aenv_services::{ServedLink, ServicesError, VolumeAccess};
 use aenv_types::agent::Identity;
-use aenv_types::network::{Egress, VOLUME_PORT};
+use aenv_types::network::Egress;
 use aenv_types::sandbox::Mount;
-use aenv_types::{Defaults, Machine, Manifest, Memory, Platform, System, Team, causes};
-use aenv_volumes::{Server, VolumeError};
+use aenv_types::{
+    Defaults, Kind, Machine, Manifest, Memory, Platform, Refusable, System, Team, causes, now,
+};
 use tokio::sync::{SemaphorePermit, watch};
 
 use super::launch::{self, Launch};
@@ -22,8 +23,6 @@ use crate::parts::Parts;
 /// A guest can delay its first answer, so it keeps other starts waiting for only this long.
 const TURN_TO_GREET: Duration = Duration::from_secs(2);
 
-type Cause = Box<dyn std::error::Error + Send + Sync>;
-
 #[derive(Debug, thiserror::Error)]
 pub enum RestoreError {
     #[error(transparent)]
@@ -31,37 +30,60 @@ pub enum RestoreError {
     #[error("its memory was saved by {saved}, which this host's {host} cannot load")]
     Incompatible { saved: Box<Platform>, host: Box<Platform> },
     #[error("cannot make the guest's network")]
-    Network(#[source] Cause),
+    Network(#[from] aenv_net::TakeError),
+    #[error("cannot serve the guest's network and volumes")]
+    Services(#[from] ServicesError),
     #[error("cannot attach the guest's disk and memory")]
     Files(#[from] DisksError),
-    #[error(transparent)]
-    Volumes(#[from] VolumeError),
     #[error(transparent)]
     Storage(#[from] crate::storage::RestoreError),
     #[error("cannot start the VMM")]
     Vmm(#[from] aenv_vmm::StartError),
     #[error("the guest did not boot ({0})")]
     Boot(String),
+    /// Its own kernel or init ended the boot.
+    #[error("the guest did not boot ({0})")]
+    Halted(String),
+    /// The same, from a disk that a sandbox has written to.
+    #[error("the guest did not boot ({0})")]
+    Unbootable(String),
+    /// Nobody's programs have run in the guest yet, so they cannot be the cause.
     #[error(transparent)]
     Agent(#[from] AgentError),
+    /// The same, in a guest where they have.
+    #[error(transparent)]
+    Used(AgentError),
+}
+
+impl Refusable for RestoreError {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::Capacity(error) => error.kind(),
+            Self::Incompatible { .. } => Kind::Conflict,
+            Self::Files(error) => error.kind(),
+            Self::Storage(error) => error.kind(),
+            Self::Agent(error @ (AgentError::MountPoint(_) | AgentError::Startup(_))) => {
+                error.kind()
+            }
+            Self::Used(error) => error.kind(),
+            Self::Unbootable(_) => Kind::Unusable,
+            Self::Network(_)
+            | Self::Services(_)
+            | Self::Vmm(_)
+            | Self::Boot(_)
+            | Self::Halted(_)
+            | Self::Agent(_) => Kind::Fault,
+        }
+    }
 }
 
 impl RestoreError {
-    /// The host has no room for it now.
-    pub fn is_full(&self) -> bool {
+    /// For a snapshot of a sandbox, whose programs may have broken its agent or its disk.
+    pub(crate) fn of_used_guest(self) -> Self {
         match self {
-            Self::Storage(error) => error.is_full(),
-            Self::Files(error) => error.fault() == Some(Fault::Full),
-            _ => false,
-        }
-    }
-
-    /// The store or a registry does not answer, and may later.
-    pub fn is_unavailable(&self) -> bool {
-        match self {
-            Self::Storage(error) => error.is_unavailable(),
-            Self::Files(error) => error.fault() == Some(Fault::Unavailable),
-            _ => false,
+            Self::Agent(error) => Self::Used(error),
+            Self::Halted(detail) => Self::Unbootable(detail),
+            other => other,
         }
     }
 }
@@ -153,6 +175,7 @@ impl Guest {
         turn: Option<SemaphorePermit<'_>>,
         phases: &mut Phases,
     ) -> Result<Self, RestoreError> {
+        let began = now();
         let files = async { Ok::<_, RestoreError>(Files::attach(parts, &start).await?) };
         let devices = async {
             let Some(memory) = start.memory else { return Ok(Vec::new()) };
@@ -161,7 +184,7 @@ impl Guest {
         let (files, devices) = tokio::try_join!(files, devices)?;
         phases.ended("files");
         let (link, spare) = launch::place(parts, &start, &files).await?;
-        let volumes = serve_volumes(parts, &start, &link)?;
+        let serves_volumes = serve_volumes(&start, &link).await?;
         phases.ended("network");
         let launch = Launch { parts, machine: start.machine, link: &link, files: &files, phases };
         let vm = async {
@@ -181,11 +204,12 @@ impl Guest {
         let (end, ended) = watch::channel(None);
         let mut guest = Self {
             parts: Arc::clone(parts),
-            route: Route::new(link.dialer(), ended),
+            route: Route::new(link.link().dialer(), ended),
+            watched: parts.watch.add(vm.process().pid(), files.leases(), link.id(), began),
             vm,
             files,
             link,
-            volumes,
+            serves_volumes,
             end,
             machine: start.machine,
             platform: parts.config.runtime.platform().clone(),
@@ -209,8 +233,11 @@ impl Guest {
                 Err(AgentError::MountPoint(why)) if start.resumes => tracing::warn!("{why}"),
                 greeted => greeted?,
             }
-            guest.volumes.iter().for_each(Server::trust_cache);
-            if start.memory.is_none() { guest.launch_services().await } else { Ok(()) }
+            guest.trust_cache().await?;
+            if start.memory.is_none() {
+                guest.launch_services().await?;
+            }
+            Ok::<_, RestoreError>(())
         };
         let give_up_turn = async move {
             tokio::time::sleep(TURN_TO_GREET).await;
@@ -223,10 +250,15 @@ impl Guest {
         };
         if let Err(error) = greeted {
             guest.end(End::PlatformFault(error.to_string()));
-            return Err(error.into());
+            return Err(error);
         }
         phases.ended("agent");
         Ok(guest)
+    }
+
+    /// Follows the agent's first answer, by which it has dropped what it had cached of volumes.
+    pub(super) async fn trust_cache(&self) -> Result<(), ServicesError> {
+        if self.serves_volumes { self.link.trust_cache().await } else { Ok(()) }
     }
 
     /// Restores `snapshot` with no identity and no network, runs an empty command, and ends it.
@@ -240,7 +272,7 @@ impl Guest {
     /// Puts a policy in force, for open connections too. The guest has no say in that: it is told
     /// afterwards which authority to trust and whether to use the mirrors.
     pub async fn set_egress(&mut self, egress: &Egress) -> Result<(), RestoreError> {
-        self.link.set_egress(egress).await.map_err(|error| RestoreError::Network(error.into()))?;
+        self.link.set_egress(egress).await?;
         let trusts_egress = self.trusts_egress || !egress.headers.is_empty();
         if let Err(error) = self.tell(trusts_egress, !egress.hides_mirrors).await {
             tracing::warn!("cannot tell a guest of its new network policy: {}", causes(&error));
@@ -264,17 +296,18 @@ impl Guest {
 }
 
 /// Comes before the VMM, as a restored guest calls at once, and backs off if it is refused.
-pub(super) fn serve_volumes(
-    parts: &Parts,
+/// Returns false if the guest needs no server of volumes.
+pub(super) async fn serve_volumes(
     start: &Start<'_>,
-    link: &Link,
-) -> Result<Option<Server>, VolumeError> {
+    link: &ServedLink,
+) -> Result<bool, ServicesError> {
     let needed = !start.mounts.is_empty() || start.memory.is_some_and(|memory| memory.had_volumes);
-    let Some(identity) = start.identity.as_ref().filter(|_| needed) else { return Ok(None) };
-    let listener = link.listen(VOLUME_PORT).map_err(VolumeError::Serve)?;
-    let ids: Vec<_> = start.mounts.iter().map(|mount| mount.volume.clone()).collect();
-    let volumes = &parts.config.volumes;
-    let volumes = start.team.map_or_else(|| volumes.clone(), |team| volumes.for_team(team));
-    let cached_as_of = start.memory.and_then(|memory| memory.volumes_as_of);
-    volumes.serve(listener, &identity.sandbox, &ids, cached_as_of).map(Some)
+    let Some(identity) = start.identity.as_ref().filter(|_| needed) else { return Ok(false) };
+    let access = VolumeAccess {
+        team: start.team.cloned(),
+        sandbox: identity.sandbox.clone(),
+        volumes: start.mounts.iter().map(|mount| mount.volume.clone()).collect(),
+        cached_as_of: start.memory.and_then(|memory| memory.volumes_as_of),
+    };
+    link.serve_volumes(access).await.map(|()| true)
 }

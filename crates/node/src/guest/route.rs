@@ -7,6 +7,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use aenv_net::Dialer;
+use aenv_types::Blame;
 use aenv_types::agent::{PORT, TUNNEL_PATH};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -17,6 +18,7 @@ use hyper::upgrade::Upgraded;
 use hyper::{Request, Response, StatusCode, Uri, header};
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use rustix::io::Errno;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio_util::either::Either;
@@ -41,6 +43,21 @@ pub enum RouteError {
     Closed,
     #[error("cannot reach the guest")]
     Unreachable(#[source] Box<dyn Error + Send + Sync>),
+}
+
+impl RouteError {
+    pub fn blame(&self) -> Blame {
+        let is_hosts = |error: &(dyn Error + 'static)| {
+            let errno = error.downcast_ref().and_then(Errno::from_io_error);
+            matches!(errno, Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS))
+        };
+        let mut causes = std::iter::successors(self.source(), |error| (*error).source());
+        match self {
+            Self::Ended(end) => end.blame(),
+            _ if causes.any(is_hosts) => Blame::Platform,
+            Self::Closed | Self::Unreachable(_) => Blame::Agent,
+        }
+    }
 }
 
 fn unreachable(error: impl Error + Send + Sync + 'static) -> RouteError {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use aenv_disks::{Disks, Lease, Starving};
 use aenv_types::MIB;
+use aenv_volumes::Starved;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -46,20 +47,22 @@ impl Starvation {
             let is_own =
                 |it: &Option<Starving>| it.as_ref().is_some_and(|it| leases.contains(&it.lease));
             let picked = picked.wait_for(is_own).await.ok().and_then(|it| it.clone());
-            let Some(Starving { taken, .. }) = picked else { return std::future::pending().await };
-            End::PlatformFault(format!(
-                "{NO_ROOM}, and this guest had filled {} MiB of it",
-                taken / MIB
-            ))
+            let Some(Starving { taken, is_greedy, .. }) = picked else {
+                return std::future::pending().await;
+            };
+            end(
+                is_greedy,
+                format!("{NO_ROOM}, and this guest had filled {} MiB of it", taken / MIB),
+            )
         }
     }
 }
 
-/// Resolves if the guest's writes to its volumes have waited too long.
-pub(super) async fn of_volumes(volumes: Option<&aenv_volumes::Server>) -> End {
-    match volumes {
-        Some(volumes) => volumes.starved().await,
-        None => std::future::pending().await,
-    }
-    End::PlatformFault(format!("{NO_ROOM} while this guest wrote to a volume"))
+/// The end of a guest whose writes to its volumes have waited too long.
+pub(super) fn of_volumes(starved: Starved) -> End {
+    end(starved.is_greedy, format!("{NO_ROOM} while this guest wrote to a volume"))
+}
+
+fn end(is_greedy: bool, detail: String) -> End {
+    if is_greedy { End::OutOfDisk(detail) } else { End::PlatformFault(detail) }
 }

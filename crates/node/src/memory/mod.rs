@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use aenv_types::server::{GuestStatus, NodeStatus, Pressure};
 use futures_util::future::join_all;
 
-pub(crate) use self::proc::{private_bytes, runnable_threads};
+pub(crate) use self::proc::{is_stopped, private_bytes, runnable_threads};
 use self::watched::Watched;
 use crate::{Live, Node};
 
@@ -120,7 +120,7 @@ impl Controller {
             let sleeps_after =
                 (idle > 0 && used.open == 0).then(|| Duration::from_secs(idle.into()));
             if sleeps_after.is_some_and(|idle| quiet >= idle) && !proc::is_working(live.pid) {
-                drop(node.put_to_sleep(&live.sandbox.id, used, "it was idle"));
+                drop(node.put_to_sleep(&live.sandbox.id, used));
             } else if bursts > 0
                 && quiet >= if tight { QUIET_WHEN_TIGHT } else { QUIET_BEFORE_RECLAIM }
                 && sleeps_after.is_none_or(|idle| idle > SLEEPS_SOON)

@@ -32,6 +32,12 @@ fn fields(stat: &str) -> impl Iterator<Item = &str> {
     stat.rsplit(')').next().unwrap_or_default().split_whitespace()
 }
 
+/// Whether a signal or a debugger has stopped it.
+pub(crate) fn is_stopped(pid: u32) -> bool {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    matches!(fields(&stat).next(), Some("T" | "t"))
+}
+
 pub(super) fn processor_time(pid: u32) -> Duration {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
     let ticks: u64 = fields(&stat).skip(11).take(2).filter_map(|n| n.parse::<u64>().ok()).sum();

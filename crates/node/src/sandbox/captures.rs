@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aenv_types::disturbance::Kind;
 use aenv_types::event::EventKind;
 use aenv_types::sandbox::{LogLevel, Pause, Sandbox, State};
 use aenv_types::{Manifest, causes, now};
@@ -82,6 +83,13 @@ impl Task {
             if self.run.is_some() {
                 let pause = Pause { at: now(), memory: true, by_shutdown: true, asleep: false };
                 paused = self.pause_as(Keep::Everything, pause).await.map(drop);
+                if paused.is_ok() {
+                    self.parts.watch.note(
+                        &self.id,
+                        Kind::Sleep,
+                        "it was paused, as the server stopped",
+                    );
+                }
             }
         }
         if let (Err(error), Some(_)) = (&paused, &self.run) {

@@ -12,8 +12,14 @@ use super::{CommandError, Keep};
 use crate::{End, Node, RestoreError, storage};
 
 impl Node {
-    pub async fn checkpoint(&self, id: &SandboxId, new: NewCheckpoint) -> Result<Checkpoint> {
-        self.tasks.call(id, move |task| task.checkpoint(new).boxed()).await
+    /// If the sandbox's team has a checkpoint with the id `wanted` already, it gives that one.
+    pub async fn checkpoint(
+        &self,
+        id: &SandboxId,
+        wanted: Option<CheckpointId>,
+        new: NewCheckpoint,
+    ) -> Result<Checkpoint> {
+        self.tasks.call(id, move |task| task.checkpoint(wanted, new).boxed()).await
     }
 
     pub async fn roll_back(&self, id: &SandboxId, to: Checkpoint) -> Result<Arc<Sandbox>> {
@@ -24,11 +30,18 @@ impl Node {
 impl Task {
     async fn checkpoint(
         &mut self,
+        wanted: Option<CheckpointId>,
         NewCheckpoint { name, labels }: NewCheckpoint,
     ) -> Result<Checkpoint> {
+        if let Some(id) = &wanted
+            && let Some(made) =
+                self.parts.config.catalog.checkpoint(&self.sandbox().await?.team, id).await?
+        {
+            return Ok(made);
+        }
         let captured = self.snapshot(Keep::Everything).await?;
         let mut sandbox = Sandbox::clone(&*self.sandbox().await?);
-        let id = CheckpointId::random();
+        let id = wanted.unwrap_or_else(CheckpointId::random);
         let mut checkpoint = Checkpoint {
             info: CheckpointInfo {
                 id: id.clone(),
@@ -54,7 +67,8 @@ impl Task {
     }
 
     /// The guest is given up only once the checkpoint is known to fit, and is recorded as the
-    /// sandbox's state. If the restore fails after that, the next request tries it again.
+    /// sandbox's state. The rollback has then happened: if the restore fails, the sandbox is left
+    /// asleep, and the next request tries again.
     async fn roll_back(&mut self, to: Checkpoint) -> Result<Arc<Sandbox>> {
         let mut sandbox = Sandbox::clone(&*self.sandbox().await?);
         if *sandbox.tree() != to.info.tree {
@@ -76,6 +90,9 @@ impl Task {
         let pause = sandbox.pause().map_or(awake, |pause| Pause { memory, ..pause.clone() });
         (sandbox.state, sandbox.snapshot) = (State::Paused(pause), manifest.id);
         sandbox.lineage.checkpoint = Some(to.info.id.clone());
+        // Whatever the old guest has suffered must be dated before the rollback.
+        self.parts.watch.look().await;
+        sandbox.rolled_back_at = Some(now());
         let leftovers = self.parts.keeper.hold();
         if !self.parts.config.catalog.roll_back(&sandbox, &leftovers.holder).await? {
             return Err(CommandError::CheckpointGone);
@@ -89,7 +106,7 @@ impl Task {
         }
         let resumed = self.resume(Sandbox::clone(&sandbox), false, None).await;
         self.expect_restore();
-        resumed
+        Ok(resumed.unwrap_or(sandbox))
     }
 
     /// Has a VMM spawned ahead for the next rollback or fork.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_catalog::CatalogError;
+use aenv_types::disturbance::Disturbance;
 use aenv_types::sandbox::{Journal, Outbound, Sandbox, State};
 use aenv_types::{SandboxId, Team};
 use futures_util::FutureExt;
@@ -109,6 +110,12 @@ impl Node {
         journal.await
     }
 
+    /// Oldest first. It does not wait in the sandbox's queue, which a stall may hold up.
+    pub async fn disturbances(&self, sandbox: &Sandbox) -> Result<Vec<Disturbance>> {
+        let guest = self.live(&sandbox.id).map(|live| live.watched);
+        Ok(self.parts.watch.disturbances(sandbox, guest.as_deref()).await?)
+    }
+
     /// The way into a sandbox that is running now.
     pub fn live(&self, id: &SandboxId) -> Option<Live> {
         self.tasks.live(id)
@@ -144,7 +151,7 @@ impl Node {
         let (begin, begun) = oneshot::channel();
         let slept = self.tasks.call(id, move |task| {
             Box::pin(async move {
-                if begin.send(()).is_ok() { task.sleep(seen, why).await } else { Ok(()) }
+                if begin.send(()).is_ok() { task.force_sleep(seen, why).await } else { Ok(()) }
             })
         });
         matches!(tokio::time::timeout(patience, begun).await, Ok(Ok(()))) && slept.await.is_ok()
@@ -155,9 +162,8 @@ impl Node {
         &self,
         id: &SandboxId,
         seen: Use,
-        why: &'static str,
     ) -> impl Future<Output = Result<()>> + use<> {
-        self.tasks.call(id, move |task| task.sleep(seen, why).boxed()).boxed()
+        self.tasks.call(id, move |task| task.sleep(seen, "it was idle").boxed()).boxed()
     }
 
     pub(crate) async fn page_out(&self, id: &SandboxId) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use aenv_catalog::CatalogError;
 use aenv_types::SnapshotId;
+use aenv_types::{Kind, Refusable};
 
 use crate::storage::{NoRoom, WaitError};
 use crate::{AgentError, CaptureError, InspectError, RestoreError};
@@ -50,4 +51,37 @@ pub enum CommandError {
     Catalog(#[from] CatalogError),
     #[error("its task failed; the server's log says why")]
     Crashed,
+}
+
+impl Refusable for CommandError {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::NotFound | Self::SnapshotGone | Self::CheckpointGone => Kind::NotFound,
+            Self::Paused | Self::InUse => Kind::Conflict,
+            Self::Stopping | Self::Drained => Kind::Stopping,
+            Self::Lapsed => Kind::Down,
+            Self::VolumeGone(_) | Self::Resize | Self::OtherTree | Self::OtherSize => Kind::Invalid,
+            Self::Torn(_) | Self::Crashed => Kind::Fault,
+            Self::Unstored(error) => error.kind(),
+            Self::Unhealthy(error) => error.kind(),
+            Self::NoRoom(error) => error.kind(),
+            Self::Settle(error) => error.kind(),
+            Self::Restore(error) => error.kind(),
+            Self::Capture(error) => error.kind(),
+            Self::Catalog(error) => error.kind(),
+        }
+    }
+
+    fn hint(&self) -> Option<String> {
+        match self {
+            Self::NotFound => Some("`aenv list` shows them all".into()),
+            Self::Resize | Self::Restore(RestoreError::Incompatible { .. }) => {
+                Some("connecting with `memory: false` boots its disk, without its processes".into())
+            }
+            Self::Unstored(error) => error.hint(),
+            Self::NoRoom(error) => error.hint(),
+            Self::Catalog(error) => error.hint(),
+            _ => None,
+        }
+    }
 }

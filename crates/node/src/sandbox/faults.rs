@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_catalog::{CatalogError, Level};
+use aenv_types::disturbance::Kind;
 use aenv_types::sandbox::{LogLevel, OnFault, Sandbox};
 use aenv_types::{Manifest, causes};
 use futures_util::FutureExt;
@@ -79,8 +80,8 @@ impl Task {
                     .hold_for_sandbox(&self.id, &Vec::from_iter(manifest.blobs().cloned()))
                     .await?;
                 self.notes.log(LogLevel::Error, &format!("{torn}; it returns to snapshot {id}"));
-                (sandbox.snapshot, sandbox.machine) = (id, manifest.machine);
-                sandbox.rollbacks += 1;
+                *sandbox =
+                    Sandbox { snapshot: id, machine: manifest.machine, ..sandbox.returned() };
                 return Ok(manifest);
             }
             next = manifest.parent;
@@ -107,6 +108,7 @@ impl Task {
             return self.remove(why.clone()).await;
         };
         self.parts.config.catalog.update_sandbox(&sandbox).await?;
+        self.parts.metrics.count_disturbance(Kind::Returned);
         let message = format!("{fault}; it returns to snapshot {}", sandbox.snapshot);
         self.notes.log(LogLevel::Error, &message);
         self.parts.config.volumes.forget(&self.id);

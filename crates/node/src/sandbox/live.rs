@@ -9,6 +9,7 @@ use aenv_types::now;
 use aenv_types::sandbox::{Journal, LogEntry, LogLevel, Sample, Sandbox};
 
 use crate::Route;
+use crate::watch::Watched;
 
 const MOST_MESSAGE_CHARS: usize = 1000;
 const SAMPLE_EVERY: Duration = Duration::from_secs(5);
@@ -20,6 +21,7 @@ pub struct Live {
     pub route: Route,
     pub default_user: Arc<str>,
     pub(crate) pid: u32,
+    pub(crate) watched: Arc<Watched>,
     /// The VMM's private memory when the run began.
     pub(crate) first_bytes: u64,
     pub(super) notes: Arc<Notes>,

@@ -47,6 +47,7 @@ impl Task {
                 return Err(CommandError::SnapshotGone);
             }
             self.save_notes().await;
+            self.parts.watch.save().await;
             let given = self.parts.config.catalog.give_sandbox(&self.id, &to).await?;
             given.then_some(()).ok_or(CatalogError::Fenced(self.id.clone()).into())
         };
@@ -66,7 +67,7 @@ impl Task {
             self.view.send_replace(None);
             let used = run.guest.route().activity.read();
             if used.open == 0 || patience.insists && began.elapsed() > patience.wait {
-                self.sleep(used, "it is moving to another node").await?;
+                self.force_sleep(used, "it is moving to another node").await?;
             } else if began.elapsed() > patience.wait {
                 self.publish();
                 return Err(CommandError::InUse);

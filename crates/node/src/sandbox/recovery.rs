@@ -100,12 +100,14 @@ impl Inheritance {
             let id = sandbox.id.clone();
             match guest {
                 Ok(guest) => {
+                    guest.watched().belongs_to(Some(&id));
                     kept.push(guest.process().jail_id().clone());
                     greetings.push(node.tasks.call(&id, |task| task.go_on(sandbox, guest).boxed()));
                 }
                 Err(why) => lost.push((id, why)),
             }
         }
+        node.parts.watch.look_back().await;
         // VMMs go first: their files are in use, and their users come with their links.
         config.jails.end_leftovers(&kept).await;
         leased.into_values().for_each(|leased| drop(config.disks.adopt(leased)));

@@ -28,7 +28,7 @@ impl Task {
     /// As [`Self::end_run`], for a sandbox that goes on.
     pub(super) async fn retire_run(&mut self, why: End) {
         if let Some(run) = &self.run {
-            let observed = run.guest.observed().await;
+            let (observed, ()) = tokio::join!(run.guest.observed(), run.guest.watched().look());
             self.notes.journal().history.append(observed);
         }
         self.end_run(why);
@@ -53,7 +53,9 @@ impl Task {
                 .inspect_err(|it| self.report("cannot keep its last state", it))
                 .unwrap_or(None);
         }
-        Remains { journal: self.unsaved_journal().await, last_state }
+        let (journal, ()) = tokio::join!(self.unsaved_journal(), self.parts.watch.look());
+        let disturbances = self.sandbox().await.map(|it| self.parts.watch.unsaved(&it));
+        Remains { journal, last_state, disturbances: disturbances.unwrap_or_default() }
     }
 
     async fn last_state(&mut self) -> Result<Option<LastState>> {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use aenv_types::disturbance::Kind;
 use aenv_types::event::EventKind;
 use aenv_types::now;
 use aenv_types::sandbox::{LogLevel, Pause, Sandbox, State};
@@ -25,6 +26,16 @@ impl Task {
         self.sleeper.send_replace(slept.as_ref().ok().cloned());
         activity.reopen();
         slept.map(|_| self.notes.log(LogLevel::Info, &format!("asleep, as {why}")))
+    }
+
+    /// The same for a sandbox that has not asked to sleep, and whose programs may be working.
+    pub(super) async fn force_sleep(&mut self, seen: Use, why: &str) -> Result<()> {
+        let had_guest = self.run.is_some();
+        self.sleep(seen, why).await?;
+        if had_guest && self.run.is_none() {
+            self.parts.watch.note(&self.id, Kind::Sleep, &format!("it was put to sleep, as {why}"));
+        }
+        Ok(())
     }
 
     /// Resumes a sandbox that is asleep, with the deadline that it had.

@@ -88,6 +88,8 @@ impl Task {
             started_at: now(),
             end_at: now(),
             rollbacks: 0,
+            returned_at: None,
+            rolled_back_at: None,
             lineage: new.lineage,
             settings: new.settings,
         };
@@ -298,7 +300,12 @@ impl Task {
                     _ if length.is_none() => "wake",
                     _ => "resume",
                 };
-                (Box::pin(Guest::start_timed(&self.parts, start, &mut phases)).await?, operation)
+                let mut started =
+                    Box::pin(Guest::start_timed(&self.parts, start, &mut phases)).await;
+                if how != How::New(Origin::Template) {
+                    started = started.map_err(RestoreError::of_used_guest);
+                }
+                (started?, operation)
             }
         };
 
@@ -336,6 +343,7 @@ impl Task {
     /// For a sandbox that is recorded as running.
     pub(super) fn run_with(&mut self, sandbox: Sandbox, guest: Guest) -> Arc<Sandbox> {
         self.team.get_or_init(|| sandbox.team.clone());
+        guest.watched().belongs_to(Some(&self.id));
         let (due, sandbox) = (sandbox.end_at, Arc::new(sandbox));
         let first_bytes = private_bytes(guest.process().pid());
         let (recorded, sampled_until) = (Arc::clone(&sandbox), Arc::default());

@@ -137,6 +137,7 @@ impl Task {
             route: run.guest.route().clone(),
             default_user: run.guest.default_user().into(),
             pid: run.guest.process().pid(),
+            watched: Arc::clone(run.guest.watched()),
             first_bytes: run.first_bytes,
             notes: Arc::clone(&self.notes),
             sampled_until: Arc::clone(&run.sampled_until),
@@ -163,8 +164,11 @@ impl Task {
                 return Err(error.into());
             }
         };
-        if let (Some(_), Some(cause)) = (&garbage, why.cause()) {
-            tracing::info!(sandbox = %self.id, cause = cause.name(), "ended");
+        let (garbage, ended) = garbage.unzip();
+        if let Some(ended) = ended.flatten() {
+            let (cause, blame) = (ended.cause, ended.blame());
+            tracing::info!(sandbox = %self.id, cause = cause.name(), fault = blame.name(), "ended");
+            self.parts.metrics.count_end(cause, blame);
         }
         self.end_run(why);
         self.sleeper.send_replace(None);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use aenv_catalog::{Catalog, CatalogError, Garbage, Level};
 use aenv_disks::{Disks, DisksError, Fault};
 use aenv_store::{PeerError, Store, StoreError};
-use aenv_types::{BlobId, NodeId, SnapshotId, causes};
+use aenv_types::{BlobId, Kind, NodeId, Refusable, SnapshotId, causes};
 
 use super::loading::Loaded;
 use super::merges::Merges;
@@ -38,6 +38,26 @@ pub enum Failure {
     Away(NodeId),
     #[error("cannot have node {node} do its part")]
     Peer { node: NodeId, source: PeerError },
+}
+
+impl Refusable for Failure {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::Gone => Kind::NotFound,
+            _ if self.is_full() => Kind::Full,
+            _ if self.is_unavailable() => Kind::Unavailable,
+            _ => Kind::Fault,
+        }
+    }
+
+    fn hint(&self) -> Option<String> {
+        match (self, self.kind()) {
+            (Self::NoRoom(error), _) => error.hint(),
+            (_, Kind::Full) => Some("`aenv df` shows the room on the disk and in the cache".into()),
+            (_, Kind::Unavailable) => Some("nothing is lost; try again when it answers".into()),
+            _ => None,
+        }
+    }
 }
 
 impl Failure {

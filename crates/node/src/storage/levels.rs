@@ -6,6 +6,7 @@ use std::time::Duration;
 use aenv_catalog::Level;
 use aenv_types::SnapshotId;
 use aenv_types::peers::PeerCall;
+use aenv_types::{Kind, Refusable};
 
 use super::Failure;
 use super::depot::Depot;
@@ -23,6 +24,25 @@ pub enum WaitError {
     Stopping,
     #[error(transparent)]
     Failed(#[from] Failure),
+}
+
+impl Refusable for WaitError {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::NoSharedStore => Kind::Invalid,
+            Self::Torn => Kind::Fault,
+            Self::Stopping => Kind::Stopping,
+            Self::Failed(error) => error.kind(),
+        }
+    }
+
+    fn hint(&self) -> Option<String> {
+        match self {
+            Self::NoSharedStore => Some("give `aenv serve` a --store, or wait for `synced`".into()),
+            Self::Failed(error) => error.hint(),
+            Self::Torn | Self::Stopping => None,
+        }
+    }
 }
 
 impl Node {

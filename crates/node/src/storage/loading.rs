@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use aenv_disks::Fault;
 use aenv_store::StoreError;
 use aenv_types::peers::PeerCall;
-use aenv_types::{BlobId, MIB, Manifest, causes};
+use aenv_types::{BlobId, Kind, MIB, Manifest, Refusable, causes};
 
 use super::depot::{Depot, Failure, Result};
 use super::fleet::LONG;
@@ -35,18 +35,14 @@ pub enum RestoreError {
     Devices(#[source] Failure),
 }
 
-impl RestoreError {
-    /// The host has no room for new work now.
-    pub fn is_full(&self) -> bool {
+impl Refusable for RestoreError {
+    fn kind(&self) -> Kind {
         match self {
-            Self::NoRoom(_) => true,
-            Self::Prefetch(failure) | Self::Devices(failure) => failure.is_full(),
+            Self::NoRoom(error) => error.kind(),
+            // The snapshot is held, so its blobs must not have gone.
+            Self::Prefetch(Failure::Gone) | Self::Devices(Failure::Gone) => Kind::Fault,
+            Self::Prefetch(error) | Self::Devices(error) => error.kind(),
         }
-    }
-
-    /// The store or a registry does not answer, and may later.
-    pub fn is_unavailable(&self) -> bool {
-        matches!(self, Self::Prefetch(failure) | Self::Devices(failure) if failure.is_unavailable())
     }
 }
 

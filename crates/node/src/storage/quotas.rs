@@ -16,8 +16,15 @@ const REST: u32 = 10;
 
 impl Node {
     pub(super) async fn measure_teams_forever(self) {
-        let crate::Config { catalog, volumes, .. } = &self.parts.config;
-        let (mut changes, mut limited) = (catalog.roster_changes(), BTreeSet::new());
+        let crate::Config { catalog, volumes, services, .. } = &self.parts.config;
+        // Uploads and guests each get the whole allowance, until the next measurement.
+        let allow = async |team: &Team, bytes| {
+            volumes.allow(team, bytes);
+            services.allow(team, bytes).await.is_ok()
+        };
+        let mut changes = catalog.roster_changes();
+        // An earlier server may have left a limit in the daemon for any of them.
+        let mut limited = BTreeSet::from_iter(changes.borrow().teams.keys().cloned());
         let token = random_hex::<12>();
         loop {
             let (roster, began) = (changes.borrow_and_update().clone(), Instant::now());
@@ -26,14 +33,14 @@ impl Node {
                     limited.insert(team.clone());
                     match self.stored_bytes(team, &token).await {
                         Ok(bytes) => {
-                            volumes.allow(team, (u64::from(most) * MIB).saturating_sub(bytes))
+                            allow(team, (u64::from(most) * MIB).saturating_sub(bytes)).await;
                         }
                         Err(error) => {
                             tracing::warn!(%team, "cannot measure what it stores: {}", causes(&error))
                         }
                     }
-                } else if limited.remove(team) {
-                    volumes.allow(team, u64::MAX);
+                } else if limited.contains(team) && allow(team, u64::MAX).await {
+                    limited.remove(team);
                 }
             }
             let _ = tokio::time::timeout(LOOK_EVERY.max(REST * began.elapsed()), changes.changed())

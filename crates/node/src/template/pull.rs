@@ -9,7 +9,8 @@ use aenv_image::{
     RegistryError, Source,
 };
 use aenv_types::pull::{Credentials, PullEvent, PullLayer};
-use aenv_types::{BlobId, Defaults, Machine, SnapshotId, Startup, Team};
+use aenv_types::storage::NO_ROOM_HINT;
+use aenv_types::{BlobId, Defaults, Kind, Machine, Refusable, SnapshotId, Startup, Team};
 
 use crate::storage::NoRoom;
 use crate::{CapacityError, Hold, Node, PrepareError};
@@ -79,10 +80,35 @@ pub enum PullError {
     OwnSize(u32),
 }
 
-impl PullError {
-    pub fn hint(&self) -> Option<String> {
+impl Refusable for PullError {
+    /// Separates what is wrong with the image or the login from the failures of the platform.
+    fn kind(&self) -> Kind {
         match self {
-            _ if self.is_full() => Some(NoRoom::HINT.to_owned()),
+            Self::Prepare(error) => error.kind(),
+            Self::Catalog(error) => error.kind(),
+            Self::Capacity(error) => error.kind(),
+            _ if self.is_full() => Kind::Full,
+            _ if self.is_unavailable() => Kind::Unavailable,
+            Self::Convert(error) if !error.is_images_fault() => Kind::Fault,
+            Self::Sync(_)
+            | Self::Fetch(FetchError::Scratch { .. })
+            | Self::Filesystem(FilesystemError::Disks(_) | FilesystemError::Read(_)) => Kind::Fault,
+            _ => match self.registry_error().map(RegistryError::own) {
+                Some(RegistryError::NotFound { .. }) => Kind::NotFound,
+                Some(RegistryError::Denied { .. } | RegistryError::NotAllowed { .. }) => {
+                    Kind::Forbidden
+                }
+                Some(RegistryError::Client(_)) => Kind::Fault,
+                _ => Kind::Invalid,
+            },
+        }
+    }
+
+    fn hint(&self) -> Option<String> {
+        match self {
+            _ if self.is_full() => Some(NO_ROOM_HINT.to_owned()),
+            Self::Prepare(error) => error.hint(),
+            Self::Catalog(error) => error.hint(),
             Self::Open(error) => error.hint(),
             Self::Fetch(error) => error.hint(),
             Self::Convert(error) => error.hint(),
@@ -90,7 +116,9 @@ impl PullError {
             _ => None,
         }
     }
+}
 
+impl PullError {
     /// Whether the host's disk had no room for it.
     pub fn is_full(&self) -> bool {
         match self {

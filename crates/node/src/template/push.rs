@@ -4,7 +4,7 @@ use aenv_catalog::CatalogError;
 use aenv_image::{Destination, FilesystemError, Image, ImageConfig, OpenError, Outgoing};
 use aenv_image::{PushReport, Reference, SendError, Source};
 use aenv_types::pull::Credentials;
-use aenv_types::{BlobId, Manifest, Team};
+use aenv_types::{BlobId, Kind, Manifest, Refusable, Team};
 
 use super::convert::{own_key, shared_key};
 use crate::storage::NoRoom;
@@ -43,15 +43,27 @@ pub enum PushError {
     Catalog(#[from] CatalogError),
 }
 
-impl PushError {
-    pub fn hint(&self) -> Option<String> {
+impl Refusable for PushError {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::Settle(error) => error.kind(),
+            Self::Prepare(error) => error.kind(),
+            Self::NoRoom(error) => error.kind(),
+            Self::Catalog(error) => error.kind(),
+            Self::Send(_) | Self::Subject(_) | Self::NotItsImage | Self::Filesystem(_) => {
+                Kind::Invalid
+            }
+        }
+    }
+
+    fn hint(&self) -> Option<String> {
         match self {
             Self::Send(error) => error.hint(),
             Self::Subject(error) => error.hint(),
             Self::NotItsImage => {
                 Some("`aenv pull --plain` that image, or push without `--referrer`".to_owned())
             }
-            Self::NoRoom(_) => Some(NoRoom::HINT.to_owned()),
+            Self::NoRoom(error) => error.hint(),
             _ => None,
         }
     }

@@ -21,6 +21,7 @@ use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use aenv_types::disturbance::Disturbance;
 use aenv_types::{SandboxId, Time, VolumeId};
 use sha2::{Digest, Sha256};
 use tokio::net::TcpListener;
@@ -31,6 +32,7 @@ use tokio_util::task::AbortOnDropHandle;
 pub(crate) use self::handle::{check_handles, inode_name, open_inode};
 use self::replies::Replies;
 use self::restore::Restore;
+pub use self::waiting::Starved;
 use self::waiting::Waiting;
 use crate::{Volume, VolumeError, Volumes};
 
@@ -59,9 +61,13 @@ impl Server {
         self.restore.finish();
     }
 
-    /// Resolves once the guest's writes have waited too long for room on the host's disk.
-    pub async fn starved(&self) {
-        self.waiting.starved.cancelled().await;
+    /// Present once the guest's writes have waited too long for room on the host's disk.
+    pub fn starved(&self) -> Option<Starved> {
+        self.waiting.starved()
+    }
+
+    pub fn disturbances(&self, since: Time) -> Vec<Disturbance> {
+        self.waiting.disturbances(since)
     }
 }
 

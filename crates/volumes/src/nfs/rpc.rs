@@ -164,8 +164,8 @@ fn run(call: &mut Call, procedure: fn(&mut Call) -> Result<()>, absent: usize) {
     let Err(error) = procedure(call) else { return };
     call.reply.0.truncate(start);
     let errno = Errno::from_io_error(&error).unwrap_or(Errno::IO);
-    if errno == Errno::NOSPC {
-        call.exports.waiting.refused();
+    if let (Errno::NOSPC, Some(volume)) = (errno, call.exports.volumes.first()) {
+        call.exports.waiting.refused(volume);
     }
     match errno {
         GARBAGE => call.reply.u32(GARBAGE_ARGUMENTS),

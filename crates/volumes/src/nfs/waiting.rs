@@ -3,11 +3,13 @@
 //! A program often does not notice a failed write to NFS, so the guest is told to try again later.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use aenv_store::Writer;
-use tokio_util::sync::CancellationToken;
+use aenv_types::Time;
+use aenv_types::disturbance::{Disturbance, Kind, Log};
+use serde::{Deserialize, Serialize};
 
 use super::Result;
 use crate::Volume;
@@ -17,17 +19,33 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// Linux tries again every 5 s, so a guest that is silent for longer has stopped trying.
 const GAVE_UP_AFTER: Duration = Duration::from_secs(12);
 
+/// A guest whose writes have waited too long.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Starved {
+    /// See [`aenv_store::is_greedy`].
+    pub is_greedy: bool,
+}
+
 #[derive(Debug, Default)]
 pub struct Waiting {
     /// The bytes that the guest has added to its volumes in this run.
     taken: AtomicU64,
-    /// The first and the latest of the refusals since it last added anything.
-    refusals: Mutex<Option<(Instant, Instant)>>,
-    /// Is cancelled once it has waited for too long.
-    pub starved: CancellationToken,
+    refusals: Mutex<Refusals>,
+}
+
+#[derive(Debug, Default)]
+struct Refusals {
+    /// The first and the latest since the guest last added anything.
+    spell: Option<(Instant, Instant)>,
+    starved: Option<Starved>,
+    log: Log,
 }
 
 impl Waiting {
+    fn refusals(&self) -> MutexGuard<'_, Refusals> {
+        self.refusals.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn check_room(&self, volume: &Volume) -> Result<()> {
         volume.check_room(Writer::Guest { taken: self.taken.load(Ordering::Relaxed) })
     }
@@ -35,16 +53,33 @@ impl Waiting {
     pub fn added(&self, volume: &Volume, bytes: u64) {
         volume.allowance.take(bytes);
         self.taken.fetch_add(bytes, Ordering::Relaxed);
-        *self.refusals.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        self.refusals().spell = None;
     }
 
-    pub fn refused(&self) {
-        let mut refusals = self.refusals.lock().unwrap_or_else(PoisonError::into_inner);
-        let spell = refusals.filter(|(_, latest)| latest.elapsed() < GAVE_UP_AFTER);
+    /// `volume` is any of the guest's, since all are on one filesystem.
+    pub fn refused(&self, volume: &Volume) {
+        let (space, taken) =
+            (rustix::fs::fstatvfs(&volume.root), self.taken.load(Ordering::Relaxed));
+        let is_greedy = space.is_ok_and(|space| aenv_store::is_greedy(&space, taken));
+        let mut refusals = self.refusals();
+        let spell = refusals.spell.filter(|(_, latest)| latest.elapsed() < GAVE_UP_AFTER);
         let first = spell.map_or_else(Instant::now, |(first, _)| first);
-        *refusals = Some((first, Instant::now()));
+        refusals.spell = Some((first, Instant::now()));
         if first.elapsed() >= PATIENCE {
-            self.starved.cancel();
+            refusals.starved = Some(Starved { is_greedy });
         }
+        if !is_greedy {
+            refusals
+                .log
+                .note(Kind::DiskHeld, "a write to a volume waited for room on the host's disk");
+        }
+    }
+
+    pub fn starved(&self) -> Option<Starved> {
+        self.refusals().starved
+    }
+
+    pub fn disturbances(&self, since: Time) -> Vec<Disturbance> {
+        self.refusals().log.since(since).collect()
     }
 }

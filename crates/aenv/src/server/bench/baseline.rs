@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_disks::Disks;
-use aenv_net::{Authority, Link, Network};
+use aenv_net::{Link, Network};
 use aenv_types::network::Egress;
 use aenv_types::{Machine, Manifest, Platform, RuntimeKind, agent};
 use aenv_vmm::{Files, Jails, Known, Restore, Runtime, Spec, Vm};
@@ -72,10 +72,7 @@ impl Baseline {
             mirrors: Default::default(),
             instance: format!("{}b", data_dir.instance()),
             open_ranges: Vec::new(),
-            resolvers: Vec::new(),
             spare: 0,
-            authority: Authority::load_or_create(files.path(), "unused")?,
-            upstream_roots: Vec::new(),
             rate: None,
         };
         Ok(Self {

@@ -66,9 +66,11 @@ pub fn children(pid: u32) -> Result<Vec<u32>> {
     Ok(all.filter(|child| parent_of(child) == Some(pid)).collect())
 }
 
-pub fn is_disk_daemon(pid: u32) -> bool {
+pub fn is_daemon(pid: u32) -> bool {
     let arguments = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-    arguments.split(|&byte| byte == 0).any(|argument| argument == b"disk-daemon")
+    arguments
+        .split(|&byte| byte == 0)
+        .any(|argument| argument == b"disk-daemon" || argument == b"services-daemon")
 }
 
 pub fn mounts() -> Result<usize> {

@@ -81,14 +81,14 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
     let status = rig.client.node_status().await?;
     let known = status.guests.len() + status.pools.iter().map(|pool| pool.ready).sum::<usize>();
     let (daemons, vmms): (Vec<_>, Vec<_>) =
-        host::children(rig.server.pid)?.into_iter().partition(|&pid| host::is_disk_daemon(pid));
+        host::children(rig.server.pid)?.into_iter().partition(|&pid| host::is_daemon(pid));
     let private =
         daemons.into_iter().chain([rig.server.pid]).map(host::private).sum::<Result<f64>>()?;
     samples.figure("paused sandboxes", paused.into(), "", None);
     samples.figure("processes that they hold", vmms.len() as f64 - known as f64, "", none);
     samples.figure("mounts that they hold", host::mounts()? as f64 - mounts as f64, "", none);
     samples.figure(
-        "private memory of the server and the daemon",
+        "private memory of the server and its daemons",
         private,
         "MiB",
         Some(Target::AtMost(300.0)),

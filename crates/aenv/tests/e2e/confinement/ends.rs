@@ -14,6 +14,7 @@ const FILL_MEMORY: &str = "echo -1000 > /proc/self/oom_score_adj; \
     mount -o remount,size=1g /dev/shm; fallocate -l 1g /dev/shm/all";
 const PANIC: &str = "echo c > /proc/sysrq-trigger";
 const RESET_WITHOUT_A_WORD: &str = "echo b > /proc/sysrq-trigger";
+const TRIPLE_FAULT: &str = "echo triple > /sys/kernel/reboot/type; echo b > /proc/sysrq-trigger";
 
 #[derive(Clone, Copy, Debug)]
 enum Doing {
@@ -50,6 +51,7 @@ async fn a_guests_own_end_is_told_from_the_death_of_its_vmm() {
     for (doing, cause, words) in [
         (Doing::Guest(FILL_MEMORY), Cause::OutOfMemory, "Kernel panic"),
         (Doing::Guest(PANIC), Cause::Crashed, "sysrq triggered crash"),
+        (Doing::Guest(TRIPLE_FAULT), Cause::Crashed, ""),
         (Doing::Guest("reboot -f"), Cause::ShutDown, "it rebooted"),
         (Doing::Guest("poweroff -f"), Cause::ShutDown, "it shut down"),
         (Doing::Guest("halt -f"), Cause::ShutDown, "it shut down"),

@@ -62,9 +62,15 @@ async fn sixteen_sandboxes_with_no_internet_install_what_upstream_serves_once() 
     };
     assert_eq!(join_all((0..16).map(install)).await, ["from pip"; 16]);
     let asked = fs::read_to_string(dir.path().join("asked")).unwrap();
+    // The server's own probe of the index asks for this page.
+    let asked = asked.replace("/simple/pip/\n", "");
     assert_eq!(asked, "/simple/greeting/\n/packages/greeting-1.0-py3-none-any.whl\n");
 
     let sandbox = offline().await;
+    let isolated =
+        "pip --isolated install -q --disable-pip-version-check greeting && python -m greeting";
+    assert_eq!(sandbox.sh(isolated).await, "from pip");
+    assert_eq!(sandbox.sh("echo $UV_INDEX_URL").await, "http://169.254.0.24:3143/simple");
     let npm = "sudo npm install --silent --no-audit greeting && cat node_modules/greeting/said";
     assert_eq!(sandbox.sh(npm).await, "from npm");
     let source = |host| {

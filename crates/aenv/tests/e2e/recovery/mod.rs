@@ -3,7 +3,7 @@
 mod adoption;
 mod faults;
 mod fixture;
-mod model;
+pub mod model;
 mod power;
 
 use aenv_client::{Client, Command, Event, Method, Process, Sandbox};

@@ -11,7 +11,8 @@ use serde_json::json;
 
 use super::*;
 use crate::builds::{build, request};
-use crate::recovery::{assert_lost, started};
+use crate::recovery::started;
+use crate::rewards::disturbed;
 
 const RESERVE: u64 = 64 * MIB;
 const FILL: &str = "dd if=/dev/zero of=/all bs=1M oflag=direct";
@@ -46,7 +47,9 @@ async fn a_guest_that_fills_the_disk_is_held_and_then_ended_and_its_neighbour_no
         assert_eq!(greedy.info().await.unwrap()["state"], "running");
 
         assert_says(&filling.wait().await.unwrap_err().message(), "ran out of disk space");
-        assert_lost(&server, &greedy, "the host ran out of disk space").await;
+        let end = server.end_of(greedy.id()).await.unwrap();
+        assert_eq!((&end["cause"], &end["fault"]), (&json!("out_of_disk"), &json!("agent")));
+        assert_eq!(disturbed(&server, &greedy).await, []);
         files.check(&neighbour).await;
     })
     .await;

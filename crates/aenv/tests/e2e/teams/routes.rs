@@ -81,6 +81,7 @@ pub const ROUTES: &[(Access, &str, &str, &str)] = &[
     (Use, "GET /aenv/v1/checkpoints/{id}/diff/{other}", "/aenv/v1/checkpoints/CHECKPOINT/diff/CHECKPOINT", ""),
     (Use, "POST /aenv/v1/sandboxes/{id}/copies", "/aenv/v1/sandboxes/SANDBOX/copies", r#"{"from": {"checkpoint": "CHECKPOINT"}, "paths": [{"path": "/tmp"}]}"#),
     (Use, "GET /aenv/v1/sandboxes/{id}/history", "/aenv/v1/sandboxes/ENDED/history", ""),
+    (Read, "GET /aenv/v1/sandboxes/{id}/disturbances", "/aenv/v1/sandboxes/SANDBOX/disturbances", ""),
     (Use, "POST /aenv/v1/sandboxes/{id}/last-state", "/aenv/v1/sandboxes/ENDED/last-state", ""),
     (Use, "DELETE /aenv/v1/checkpoints/{id}", "/aenv/v1/checkpoints/CHECKPOINT", ""),
     (Make, "PUT /aenv/v1/runs/{run}/lease", "/aenv/v1/runs/one/lease", r#"{"seconds": 900}"#),

@@ -11,7 +11,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 use std::time::Duration;
 
-use aenv_types::commands::{COMMANDS_PATH, Exit, Job, SESSIONS_PATH, Shell};
+use aenv_types::commands::{
+    COMMANDS_PATH, Exit, Job, MOST_OUTPUT_LIMIT, SESSIONS_PATH, Shell, check_name,
+};
 use hyper::StatusCode;
 use tokio::time::timeout;
 
@@ -27,11 +29,9 @@ use crate::context::Context;
 use crate::wire::{self, Code, Fault, Request, Response};
 
 const USUAL_OUTPUT_LIMIT: usize = 4 << 20;
-const MOST_OUTPUT_LIMIT: usize = 16 << 20;
 /// Of all commands that have ended. The oldest lose their output first.
 const MOST_KEPT_BYTES: usize = 2 * MOST_OUTPUT_LIMIT;
 const MOST_KEYS: usize = 10_000;
-const MOST_KEY_BYTES: usize = 128;
 const MOST_WAIT_SECONDS: usize = 60;
 /// A short command's output and end come in one reply.
 const WAIT_FOR_END: Duration = Duration::from_millis(50);
@@ -47,13 +47,7 @@ pub struct Jobs {
 }
 
 fn checked(name: &str) -> Result<String, Fault> {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-:".contains(&byte);
-    if (1..=MOST_KEY_BYTES).contains(&name.len()) && name.bytes().all(is_plain) {
-        return Ok(name.to_owned());
-    }
-    Err(Fault::invalid(format!(
-        "a key or a name has 1 to {MOST_KEY_BYTES} letters, digits and `._-:`"
-    )))
+    check_name(name).map(|()| name.to_owned()).map_err(Fault::invalid)
 }
 
 /// The offsets to read at, and how long to wait for news.
@@ -79,7 +73,7 @@ fn reading(request: &Request) -> Result<([usize; 2], Duration), Fault> {
     Ok((offsets, Duration::from_secs(wait as u64)))
 }
 
-/// A login shell, as E2B's SDKs run commands in.
+/// Unless it says otherwise, it is a login shell, as E2B's SDKs run commands in.
 fn start_shell(
     table: &Rc<Table>,
     context: &Context,
@@ -88,7 +82,8 @@ fn start_shell(
     stdin: bool,
 ) -> Result<(Rc<Process>, User), Fault> {
     let caller = context.caller(shell.user.as_deref())?;
-    let args = ["-l"].iter().chain(arguments).map(|text| (*text).to_owned()).collect();
+    let login = (shell.login != Some(false)).then_some(&"-l");
+    let args = login.into_iter().chain(arguments).map(|text| (*text).to_owned()).collect();
     let process =
         Config { cmd: SDK_SHELL.into(), args, envs: shell.env.clone(), cwd: shell.cwd.clone() };
     let start = Start { process, stdin: Some(stdin), ..Start::default() };
@@ -228,13 +223,9 @@ impl Jobs {
             };
             return (known.digest == hasher.finish()).then_some(known).ok_or_else(other);
         }
+        job.check().map_err(Fault::invalid)?;
         let Job { command, shell, session, time_limit_ms, output_limit } = job;
         let output_limit = output_limit.unwrap_or(USUAL_OUTPUT_LIMIT);
-        if output_limit > MOST_OUTPUT_LIMIT {
-            return Err(Fault::invalid(format!(
-                "`outputLimit` may be {MOST_OUTPUT_LIMIT} at most"
-            )));
-        }
         if command.contains('\0') {
             return Err(Fault::invalid("the command contains a NUL"));
         }
@@ -242,10 +233,7 @@ impl Jobs {
         let (own, limit) =
             (record.clone(), time_limit_ms.map(|ms| Duration::from_millis(ms.into())));
         let work: std::pin::Pin<Box<dyn Future<Output = Exit>>> = match (shell, session) {
-            (Some(_), Some(_)) => {
-                return Err(Fault::invalid("a session has its own user, directory and variables"));
-            }
-            (None, Some(name)) => {
+            (_, Some(name)) => {
                 let (session, table) = (self.session(&name)?, table.clone());
                 Box::pin(async move { session.run(&table, &own, &command, limit).await })
             }

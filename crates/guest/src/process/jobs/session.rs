@@ -4,9 +4,8 @@
 //! text of a command can be mistaken for the next, and a background job writes to no later one.
 
 use std::fs;
-use std::io::{self, Write};
-use std::os::unix::fs::{OpenOptionsExt, fchown};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -20,6 +19,7 @@ use crate::accounts::User;
 use crate::context::Context;
 use crate::process::output::{Reader, Stream};
 use crate::process::running::Process;
+use crate::process::script::Script;
 use crate::process::{Table, stdio};
 use crate::wire::Fault;
 
@@ -35,18 +35,9 @@ pub struct Session {
     pub asked: Shell,
     pub shell: Rc<Process>,
     user: User,
-    scratch: PathBuf,
+    root: PathBuf,
     /// The shell's own output, where it reports exit codes. A command waits its turn for it.
     reports: Mutex<Reader>,
-}
-
-/// A command's files, which go with it.
-struct Files(PathBuf);
-
-impl Drop for Files {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
-    }
 }
 
 impl Session {
@@ -54,7 +45,7 @@ impl Session {
         let (shell, user) = super::start_shell(table, context, &asked, &["-s"], true)?;
         let reports = Mutex::new(shell.output.reader());
         shell.input.write_bytes(PREAMBLE.as_bytes()).await?;
-        Ok(Self { asked, shell, user, scratch: context.root.join("dev/.aenv/commands"), reports })
+        Ok(Self { asked, shell, user, root: context.root.clone(), reports })
     }
 
     pub async fn run(
@@ -88,10 +79,8 @@ impl Session {
         reports: &mut Reader,
     ) -> io::Result<Exit> {
         let mark = random_hex::<8>();
-        let files = Files(self.scratch.join(&mark));
-        fs::create_dir_all(&files.0)?;
-        let [script, out, err] = ["command", "out", "err"].map(|name| files.0.join(name));
-        self.write_script(&script, command)?;
+        let files = Script::write(&self.root, &self.user, command)?;
+        let (script, out, err) = (files.path(), files.beside("out"), files.beside("err"));
         let (mut sources, keepers) = stdio::fifos([&out, &err], &self.user)?;
         let older = last_pid();
         let (script, out, err) = (script.display(), out.display(), err.display());
@@ -132,12 +121,6 @@ impl Session {
             exit.outcome = Outcome::OutOfMemory;
         }
         Ok(exit)
-    }
-
-    fn write_script(&self, path: &Path, command: &str) -> io::Result<()> {
-        let mut file = fs::File::options().write(true).create_new(true).mode(0o400).open(path)?;
-        fchown(&file, Some(self.user.uid), None)?;
-        file.write_all(command.as_bytes())
     }
 
     /// Ends what the shell has started since the pid `older`, and has it leave the command.

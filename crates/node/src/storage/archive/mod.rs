@@ -9,7 +9,7 @@ use std::io::{self, Cursor};
 use std::os::fd::AsRawFd;
 
 use aenv_types::agent::{MOST_DRIVES, drive_bytes};
-use aenv_types::{BlobId, MIB, Manifest, SnapshotId, causes, random_hex};
+use aenv_types::{BlobId, Kind, MIB, Manifest, Refusable, SnapshotId, causes, random_hex};
 use tokio::fs::File;
 use tokio::io::{AsyncRead, DuplexStream};
 
@@ -34,6 +34,16 @@ pub enum ImportError {
     Capacity(#[from] CapacityError),
     #[error(transparent)]
     Failed(Failure),
+}
+
+impl Refusable for ImportError {
+    fn kind(&self) -> Kind {
+        if let Self::Failed(error) = self { error.kind() } else { Kind::Invalid }
+    }
+
+    fn hint(&self) -> Option<String> {
+        if let Self::Failed(error) = self { error.hint() } else { None }
+    }
 }
 
 impl ImportError {

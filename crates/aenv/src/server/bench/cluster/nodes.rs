@@ -141,6 +141,8 @@ impl Node {
             started_at: now(),
             end_at: now(),
             rollbacks: 0,
+            returned_at: None,
+            rolled_back_at: None,
             lineage: Default::default(),
             settings: Settings {
                 metadata,

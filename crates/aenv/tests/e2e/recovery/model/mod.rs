@@ -16,14 +16,14 @@ use aenv_client::{Client, Method};
 
 use self::operations::{Made, Operation};
 use self::state::{Believed, Files};
-use self::world::{Fault, World};
+pub use self::world::{Fault, World};
 
 /// A call that takes longer hangs.
 const CALL_LIMIT: Duration = Duration::from_secs(90);
 
 #[tokio::test]
 async fn nothing_acknowledged_is_lost_or_wrong_and_nothing_leaks() {
-    run(World::single().await, 48, 6).await;
+    run(World::single(&[]).await, 48, 6).await;
 }
 
 #[tokio::test]
@@ -34,7 +34,7 @@ async fn nothing_acknowledged_is_lost_or_wrong_on_a_cluster_that_loses_every_rep
 #[tokio::test]
 #[ignore = "long: it takes a quarter of an hour"]
 async fn two_thousand_operations_with_a_hundred_kills() {
-    run(World::single().await, 2000, 100).await;
+    run(World::single(&[]).await, 2000, 100).await;
 }
 
 #[tokio::test]
@@ -53,11 +53,15 @@ const KILLS: [Fault; 6] = [
 ];
 
 /// SplitMix64, whose sequence no update of a library can change.
-struct Dice(u64);
+pub struct Dice(u64);
 
 impl Dice {
+    pub fn seeded() -> Self {
+        Self(std::env::var("AENV_MODEL_SEED").map_or(1, |seed| seed.parse().unwrap()))
+    }
+
     /// Zero if `limit` is.
-    fn below(&mut self, limit: usize) -> usize {
+    pub fn below(&mut self, limit: usize) -> usize {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -82,8 +86,8 @@ async fn in_time<T>(call: impl Future<Output = T>) -> T {
 
 /// There are half as many faults of other kinds as `kills`.
 async fn run(mut world: World, operations: usize, kills: usize) {
-    let seed = std::env::var("AENV_MODEL_SEED").map_or(1, |seed| seed.parse().unwrap());
-    let (mut dice, began) = (Dice(seed), Instant::now());
+    let (mut dice, began) = (Dice::seeded(), Instant::now());
+    let seed = dice.0;
     let (mut faults, others) = (BTreeMap::new(), world.other_faults());
     for fault in KILLS.iter().cycle().take(kills).chain(others.iter().cycle().take(kills / 2)) {
         let mut places = std::iter::repeat_with(|| 4 + dice.below(operations - 4));

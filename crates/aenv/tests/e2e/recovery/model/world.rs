@@ -49,9 +49,9 @@ pub enum World {
 }
 
 impl World {
-    pub async fn single() -> Self {
+    pub async fn single(flags: &[&str]) -> Self {
         let (disk, store) = (SmallDisk::new(1024), SharedStore::directory());
-        let flags = [&["--store", store.location()], &STORE_FLAGS[..]].concat();
+        let flags = [&["--store", store.location()], &STORE_FLAGS[..], flags].concat();
         let server = Server::in_dir(&disk.path().join("data"), Seed::Tiny, &flags).await.into();
         Self::Single { server, store, disk }
     }

@@ -1,0 +1,54 @@
+//! The disturbances of sandboxes. They are kept for as long as a sandbox or its end is.
+
+use aenv_types::disturbance::Disturbance;
+use aenv_types::{SandboxId, Time};
+
+use crate::Catalog;
+use crate::database::{On, Result, Tx, decode, encode, set_aside, sql};
+
+/// Only the newest are read, and sleeps give way to all other kinds.
+const MOST_READ: u32 = 1000;
+
+/// One that began at the same time and is of the same kind is replaced, if this one is longer.
+pub(crate) async fn add(tx: &mut Tx, sandbox: &SandboxId, new: &Disturbance) -> Result<()> {
+    let insert = sql("INSERT INTO disturbances (sandbox, kind, began, ended, record)
+         VALUES ($1, $2, $3, $4, $5) ON CONFLICT (sandbox, kind, began)
+         DO UPDATE SET ended = excluded.ended, record = excluded.record
+         WHERE disturbances.ended < excluded.ended");
+    let insert = insert.bind(sandbox.as_str()).bind(new.kind.name());
+    let insert = insert.bind(new.from.timestamp_micros()).bind(new.until.timestamp_micros());
+    insert.bind(encode(new)).run(tx).await.map(drop)
+}
+
+pub(crate) async fn of(on: impl Into<On<'_>>, sandbox: &SandboxId) -> Result<Vec<Disturbance>> {
+    let query = sql("SELECT record FROM disturbances WHERE sandbox = $1
+         ORDER BY kind = 'sleep', ended DESC LIMIT $2");
+    let records: Vec<String> = query.bind(sandbox.as_str()).bind(MOST_READ).values(on).await?;
+    let read = |record: &String| set_aside(decode::<Disturbance>(sandbox.as_str(), record));
+    let mut all = Vec::from_iter(records.iter().filter_map(read));
+    all.sort_by_key(|disturbance| disturbance.from);
+    Ok(all)
+}
+
+impl Catalog {
+    pub async fn add_disturbances(&self, all: &[(&SandboxId, Disturbance)]) -> Result<()> {
+        let mut tx = self.begin().await?;
+        for (sandbox, disturbance) in all {
+            add(&mut tx, sandbox, disturbance).await?;
+        }
+        tx.commit().await
+    }
+
+    /// Oldest first. The caller must have found the sandbox or its end within the team.
+    pub async fn disturbances(&self, sandbox: &SandboxId) -> Result<Vec<Disturbance>> {
+        of(self.reader(), sandbox).await
+    }
+
+    /// Forgets those that ended before `before`, unless their sandbox or its end is still known.
+    pub async fn forget_disturbances(&self, before: Time) -> Result<()> {
+        let delete = sql("DELETE FROM disturbances WHERE ended < $1
+             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = disturbances.sandbox)
+             AND NOT EXISTS (SELECT 1 FROM ends WHERE ends.sandbox = disturbances.sandbox)");
+        delete.bind(before.timestamp_micros()).run(self.writer()).await.map(drop)
+    }
+}
