@@ -35,9 +35,8 @@ def quick(root):
     disk = SMALL + "storage_mb = 81920\n"
     solution = f"{has_room} && cp sorted answer; chmod u+s answer; touch /etc/elsewhere"
     task(root, "stages", disk, solution, IS_SOLVED, BUILT)
-    task(
-        root, "slow", f"{SMALL}[verifier]\ntimeout_sec = 75\n", "", "echo so far; sleep 999", BUILT
-    )
+    limited = f"{SMALL}[verifier]\ntimeout_sec = 75\n"
+    task(root, "slow", limited, "", "echo so far >&2; sleep 999", BUILT)
     apart = f'artifacts = ["/app/answer"]\n{SMALL}[verifier]\nenvironment_mode = "separate"\n'
     task(root, "apart", apart, "cp sorted answer; touch /x", f"{IS_SOLVED} && ! test -e /x", BUILT)
     for name in "lost-once", "lost-twice":

@@ -22,10 +22,11 @@ signs, rollouts, trials = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
 SEED = int(os.environ.get("AENV_MODEL_SEED", "1"))
 MOST_TRIES = 40
 # Neither script says by its exit code that a download has failed.
-SOLVE = f"wget -T 10 -qO answer {MIRROR}/answer; sleep 0.5; sync answer; true"
+GET = "timeout 10 wget -qO"
+SOLVE = f"{GET} answer {MIRROR}/answer; sleep 0.5; sync answer; true"
 SPOIL = "echo 7 > answer"
-INSTALL = f"wget -T 10 -qO /expected {MIRROR}/expected; wget -T 10 -qO /dev/null tools.test"
-CHECK = f"{INSTALL} && sync /expected && test -s /expected && cmp /expected /app/answer"
+INSTALL = f"{GET} /expected {MIRROR}/expected; {GET} /dev/null tools.test"
+CHECK = f"{INSTALL} && sync /expected && test -s /expected && cmp -s /expected /app/answer"
 retries = collections.Counter()
 
 

@@ -79,7 +79,7 @@ impl Machine {
         let mut command = self.command(binary());
         point_at_minio(&mut command).env("AWS_ENDPOINT_URL", format!("http://{HUB}:9000"));
         if self.flags.iter().any(|flag| flag == "--role=gateway") {
-            command.env_remove("AENV_RUNTIME");
+            command.env_remove("AENV_RUNTIME").env_remove("AENV_FIRECRACKER");
         }
         command.env("AENV_CONFIG", "/dev/null").arg("serve").arg("--data-dir").arg(self.dir());
         let mut process = command.args(&self.flags).stderr(output.unwrap()).spawn().unwrap();
