@@ -86,7 +86,8 @@ def refusal(status: int, body: Mapping[str, Any]) -> AenvError:
 
 def error_of(outcome: Outcome) -> AenvError:
     if isinstance(outcome, httpx.Response):
-        return refusal(outcome.status_code, body_of(outcome))
+        said = {"fault": fault} if (fault := outcome.headers.get("aenv-fault")) else {}
+        return refusal(outcome.status_code, body_of(outcome) | said)
     return PlatformError(f"no answer from the server: {outcome!r}")
 
 

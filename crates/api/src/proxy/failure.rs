@@ -18,6 +18,8 @@ pub(crate) struct Failure {
     sandbox_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     port: Option<u16>,
+    /// It goes in a header alone, because programs compare the body with that of E2B's agent.
+    #[serde(skip)]
     fault: Blame,
     #[serde(skip)]
     undone: Option<Undone>,
