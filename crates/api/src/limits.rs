@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
 use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
 
 /// Of a request's line and headers together.
 pub(crate) const MOST_HEAD_BYTES: u32 = 128 << 10;
@@ -45,12 +46,8 @@ pub(crate) struct Connections(Arc<Mutex<Counts>>);
 pub(crate) struct Seat(Connections, IpAddr);
 
 impl Connections {
-    fn counts(&self) -> MutexGuard<'_, Counts> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn admit(&self, address: IpAddr, most: u32) -> Option<Seat> {
-        let mut counts = self.counts();
+        let mut counts = self.0.lock();
         let own = counts.by_address.get(&address).copied().unwrap_or(0);
         if counts.all >= most || (own >= most.div_ceil(2) && !address.is_loopback()) {
             return None;
@@ -63,7 +60,7 @@ impl Connections {
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        let mut counts = self.0.counts();
+        let mut counts = self.0.0.lock();
         counts.all -= 1;
         if let Some(own @ 2..) = counts.by_address.remove(&self.1) {
             counts.by_address.insert(self.1, own - 1);

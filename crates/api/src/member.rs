@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use aenv_cluster::{CALL_PATH, Call, Identity, Lease};
 use aenv_control::{Kind, Plane, Refusal};
@@ -14,6 +14,7 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Router, middleware};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tower_service::Service;
@@ -71,7 +72,7 @@ impl Member {
     }
 
     fn site(&self, edge: HeaderValue) -> Site {
-        let mut sites = self.sites.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut sites = self.sites.lock();
         let site = sites.entry(edge).or_insert_with_key(|edge| {
             let (scheme, domain) =
                 edge.to_str().ok().and_then(|it| it.split_once("://")).unwrap_or_default();

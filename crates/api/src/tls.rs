@@ -2,12 +2,13 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_cluster::Identity;
 use aenv_net::Authority;
 use aenv_types::causes;
+use parking_lot::Mutex;
 use rustls::ServerConfig;
 use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::pem::PemObject;
@@ -73,7 +74,7 @@ struct Current {
 
 impl ResolvesServerCert for Current {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let (at, certified) = &mut *self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        let (at, certified) = &mut *self.loaded.lock();
         if at.elapsed() > self.origin.good_for() {
             *at = Instant::now();
             match self.origin.load() {

@@ -4,8 +4,8 @@ use aenv_types::access::AuditEntry;
 use aenv_types::{KeyId, Team, Time};
 use sha2::{Digest, Sha256};
 
-use crate::database::{Result, decode, encode, set_aside, sql};
-use crate::{Catalog, Cursor, Page, PageRequest};
+use crate::database::{Database, Result, decode, encode, set_aside, sql};
+use crate::page::{Cursor, Page, PageRequest};
 
 /// A delete holds SQLite's one writer, which a start needs too.
 const DELETED_AT_ONCE: u32 = 256;
@@ -17,13 +17,19 @@ pub struct AuditFilter {
     pub since: Option<Time>,
 }
 
-impl Catalog {
+/// The entries of the audit log.
+#[derive(Clone, Debug)]
+pub struct Audit {
+    pub(crate) db: Database,
+}
+
+impl Audit {
     /// An entry's id is its hash, so a batch whose fate is not known can be sent again.
-    pub async fn append_audit(&self, entries: &[AuditEntry]) -> Result<()> {
+    pub async fn append(&self, entries: &[AuditEntry]) -> Result<()> {
         if entries.is_empty() {
             return Ok(());
         }
-        let mut tx = self.begin().await?;
+        let mut tx = self.db.begin().await?;
         // Of few lengths, since each length is a statement to prepare and keep.
         for part in entries.chunks(16) {
             let mut insert = sql("INSERT INTO audit (at, id, team, api_key, record) VALUES ");
@@ -44,24 +50,20 @@ impl Catalog {
     }
 
     /// Keeps a team's newest entries, so that no team can push another's out.
-    pub async fn trim_audit(&self, team: Option<&Team>, kept: u32) -> Result<()> {
+    pub async fn trim(&self, team: Option<&Team>, kept: u32) -> Result<()> {
         let team = team.map_or("", Team::as_str);
         let last = sql("SELECT at FROM audit WHERE team = $1 ORDER BY at DESC LIMIT 1 OFFSET $2");
-        let Some(last) = last.bind(team).bind(kept).value::<i64>(self.reader()).await? else {
+        let Some(last) = last.bind(team).bind(kept).value::<i64>(self.db.reader()).await? else {
             return Ok(());
         };
         let delete = sql("DELETE FROM audit WHERE (at, id) IN
              (SELECT at, id FROM audit WHERE team = $1 AND at <= $2 ORDER BY at LIMIT $3)");
         let delete = delete.bind(team).bind(last).bind(DELETED_AT_ONCE);
-        while delete.clone().run(self.writer()).await? > 0 {}
+        while delete.clone().run(self.db.writer()).await? > 0 {}
         Ok(())
     }
 
-    pub async fn audit(
-        &self,
-        filter: &AuditFilter,
-        page: &PageRequest,
-    ) -> Result<Page<AuditEntry>> {
+    pub async fn list(&self, filter: &AuditFilter, page: &PageRequest) -> Result<Page<AuditEntry>> {
         let mut query = sql("SELECT at, id, record FROM audit WHERE TRUE");
         if let Some(team) = &filter.team {
             query.push(" AND team = ").push_bind(team.as_str());
@@ -73,7 +75,7 @@ impl Catalog {
             query.push(" AND at >= ").push_bind(since.timestamp_micros());
         }
         page.finish(&mut query, "at", "id");
-        let rows: Vec<(i64, String, String)> = query.rows(self.reader()).await?;
+        let rows: Vec<(i64, String, String)> = query.rows(self.db.reader()).await?;
         Ok(page.page(
             rows,
             |(micros, id, _)| Cursor { micros: *micros, id: id.clone() },

@@ -3,8 +3,7 @@
 use aenv_types::disturbance::Disturbance;
 use aenv_types::{SandboxId, Time};
 
-use crate::Catalog;
-use crate::database::{On, Result, Tx, decode, encode, set_aside, sql};
+use crate::database::{Database, On, Result, Tx, decode, encode, set_aside, sql};
 
 /// Only the newest are read, and sleeps give way to all other kinds.
 const MOST_READ: u32 = 1000;
@@ -30,9 +29,15 @@ pub(crate) async fn of(on: impl Into<On<'_>>, sandbox: &SandboxId) -> Result<Vec
     Ok(all)
 }
 
-impl Catalog {
-    pub async fn add_disturbances(&self, all: &[(&SandboxId, Disturbance)]) -> Result<()> {
-        let mut tx = self.begin().await?;
+/// What the platform did to sandboxes that their programs may have felt.
+#[derive(Clone, Debug)]
+pub struct Disturbances {
+    pub(crate) db: Database,
+}
+
+impl Disturbances {
+    pub async fn add(&self, all: &[(&SandboxId, Disturbance)]) -> Result<()> {
+        let mut tx = self.db.begin().await?;
         for (sandbox, disturbance) in all {
             add(&mut tx, sandbox, disturbance).await?;
         }
@@ -40,15 +45,15 @@ impl Catalog {
     }
 
     /// Oldest first. The caller must have found the sandbox or its end within the team.
-    pub async fn disturbances(&self, sandbox: &SandboxId) -> Result<Vec<Disturbance>> {
-        of(self.reader(), sandbox).await
+    pub async fn list(&self, sandbox: &SandboxId) -> Result<Vec<Disturbance>> {
+        of(self.db.reader(), sandbox).await
     }
 
     /// Forgets those that ended before `before`, unless their sandbox or its end is still known.
-    pub async fn forget_disturbances(&self, before: Time) -> Result<()> {
+    pub async fn forget(&self, before: Time) -> Result<()> {
         let delete = sql("DELETE FROM disturbances WHERE ended < $1
              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = disturbances.sandbox)
              AND NOT EXISTS (SELECT 1 FROM ends WHERE ends.sandbox = disturbances.sandbox)");
-        delete.bind(before.timestamp_micros()).run(self.writer()).await.map(drop)
+        delete.bind(before.timestamp_micros()).run(self.db.writer()).await.map(drop)
     }
 }

@@ -1,13 +1,14 @@
 //! How sandboxes have ended.
 
 use aenv_types::end::{Cause, Ended};
+use aenv_types::history::Report;
+use aenv_types::sandbox::Journal;
 use aenv_types::{SandboxId, Team, Time};
 
-use crate::database::{Result, Tx, decode, encode, indexable, set_aside, sql};
-use crate::{Catalog, Cursor, Page, PageRequest};
-
-/// Few enough that starts do not wait long for SQLite's one writer.
-pub(crate) const FORGOTTEN_AT_ONCE: u32 = 500;
+use crate::database::{
+    Database, FORGOTTEN_AT_ONCE, Result, Tx, decode, encode, indexable, set_aside, sql,
+};
+use crate::page::{Cursor, Page, PageRequest};
 
 #[derive(Debug, Default)]
 pub struct EndFilter {
@@ -30,14 +31,20 @@ pub(crate) async fn record(tx: &mut Tx, ended: &Ended) -> Result<()> {
     crate::metadata::insert(tx, "end_metadata", id, &ended.metadata).await
 }
 
-impl Catalog {
-    pub async fn end_of(&self, id: &SandboxId) -> Result<Option<Ended>> {
+/// The cause and the history of each sandbox that has ended.
+#[derive(Clone, Debug)]
+pub struct Ends {
+    pub(crate) db: Database,
+}
+
+impl Ends {
+    pub async fn get(&self, id: &SandboxId) -> Result<Option<Ended>> {
         let query = sql("SELECT record FROM ends WHERE sandbox = $1").bind(id.as_str());
-        let record: Option<String> = query.value(self.reader()).await?;
+        let record: Option<String> = query.value(self.db.reader()).await?;
         record.map(|record| decode(id.as_str(), &record)).transpose()
     }
 
-    pub async fn ends(
+    pub async fn list(
         &self,
         team: &Team,
         filter: &EndFilter,
@@ -59,7 +66,7 @@ impl Catalog {
             query.push_bind(indexable(value)).push(")");
         }
         page.finish(&mut query, "ended_at", "sandbox");
-        let rows: Vec<(i64, String, String)> = query.rows(self.reader()).await?;
+        let rows: Vec<(i64, String, String)> = query.rows(self.db.reader()).await?;
         Ok(page.page(
             rows,
             |(micros, id, _)| Cursor { micros: *micros, id: id.clone() },
@@ -67,11 +74,35 @@ impl Catalog {
         ))
     }
 
-    pub async fn forget_ends(&self, before: Time) -> Result<()> {
+    pub async fn forget(&self, before: Time) -> Result<()> {
         let delete = sql("DELETE FROM ends WHERE sandbox IN
              (SELECT sandbox FROM ends WHERE ended_at < $1 LIMIT $2 FOR UPDATE SKIP LOCKED)");
         let delete = delete.bind(before.timestamp_micros()).bind(FORGOTTEN_AT_ONCE);
-        while delete.clone().run(self.writer()).await? > 0 {}
+        while delete.clone().run(self.db.writer()).await? > 0 {}
         Ok(())
     }
+
+    /// The caller must have found its end within the team.
+    pub async fn history(&self, id: &SandboxId) -> Result<Option<Report>> {
+        let query = sql("SELECT record FROM histories WHERE sandbox = $1").bind(id.as_str());
+        let record: Option<String> = query.value(self.db.reader()).await?;
+        Ok(record.and_then(|record| set_aside(decode(id.as_str(), &record))))
+    }
+
+    pub async fn forget_histories(&self, before: Time) -> Result<()> {
+        let delete = sql("DELETE FROM histories WHERE sandbox IN
+             (SELECT sandbox FROM histories WHERE ended_at < $1 LIMIT $2 FOR UPDATE SKIP LOCKED)");
+        let delete = delete.bind(before.timestamp_micros()).bind(FORGOTTEN_AT_ONCE);
+        while delete.clone().run(self.db.writer()).await? > 0 {}
+        Ok(())
+    }
+}
+
+pub(crate) async fn record_history(tx: &mut Tx, ended: &Ended, journal: Journal) -> Result<()> {
+    if !journal.history.is_empty() {
+        let insert = sql("INSERT INTO histories (sandbox, ended_at, record) VALUES ($1, $2, $3)");
+        let insert = insert.bind(ended.sandbox.as_str()).bind(ended.ended_at.timestamp_micros());
+        insert.bind(encode(&journal.into_report())).run(tx).await?;
+    }
+    Ok(())
 }

@@ -1,11 +1,9 @@
 //! The events that wait for a team's webhook.
 
-use aenv_types::access::Webhook;
 use aenv_types::event::Event;
 use aenv_types::{Team, Time, now};
 
-use crate::Catalog;
-use crate::database::{On, Result, encode, sql};
+use crate::database::{Database, On, Result, encode, sql};
 
 #[derive(Debug)]
 pub struct Due {
@@ -24,42 +22,44 @@ pub(crate) async fn add(on: impl Into<On<'_>>, event: &Event) -> Result<()> {
     insert.bind(event.timestamp.timestamp_micros()).bind(encode(event)).run(on).await.map(drop)
 }
 
-impl Catalog {
-    pub fn webhook(&self, team: &Team) -> Option<Webhook> {
-        self.roster().settings(team)?.webhook.clone()
+/// The queue of events for all webhooks.
+#[derive(Clone, Debug)]
+pub struct Events {
+    pub(crate) db: Database,
+}
+
+impl Events {
+    pub async fn add(&self, event: &Event) -> Result<()> {
+        add(self.db.writer(), event).await
     }
 
-    pub async fn add_event(&self, event: &Event) -> Result<()> {
-        add(self.writer(), event).await
-    }
-
-    pub async fn due_events(&self, team: &Team, limit: u32) -> Result<Vec<Due>> {
+    pub async fn due(&self, team: &Team, limit: u32) -> Result<Vec<Due>> {
         let query = sql("SELECT id, tries, record FROM events WHERE team = $1 AND due_at <= $2
              ORDER BY due_at LIMIT $3");
         let query = query.bind(team.as_str()).bind(now().timestamp_micros()).bind(limit);
-        let rows: Vec<(String, i64, String)> = query.rows(self.reader()).await?;
+        let rows: Vec<(String, i64, String)> = query.rows(self.db.reader()).await?;
         let due = |(id, tries, body)| Due { id, tries: u32::try_from(tries).unwrap_or(0), body };
         Ok(rows.into_iter().map(due).collect())
     }
 
-    pub async fn postpone_event(&self, id: &str, until: Time) -> Result<()> {
+    pub async fn postpone(&self, id: &str, until: Time) -> Result<()> {
         let update = sql("UPDATE events SET due_at = $2, tries = tries + 1 WHERE id = $1").bind(id);
-        update.bind(until.timestamp_micros()).run(self.writer()).await.map(drop)
+        update.bind(until.timestamp_micros()).run(self.db.writer()).await.map(drop)
     }
 
-    pub async fn remove_events(&self, ids: &[&str]) -> Result<()> {
+    pub async fn remove(&self, ids: &[&str]) -> Result<()> {
         sql("DELETE FROM events WHERE id = ANY($1)")
             .bind_list(ids)
-            .run(self.writer())
+            .run(self.db.writer())
             .await
             .map(drop)
     }
 
     /// Gives up those from before `before`, and all but each team's newest `most`. Says how many.
-    pub async fn forget_events(&self, before: Time, most: u32) -> Result<u64> {
+    pub async fn forget(&self, before: Time, most: u32) -> Result<u64> {
         let delete = sql("DELETE FROM events WHERE id IN (SELECT id FROM (SELECT id, at,
                  ROW_NUMBER() OVER (PARTITION BY team ORDER BY at DESC) AS place FROM events) AS waiting
              WHERE at < $1 OR place > $2)");
-        delete.bind(before.timestamp_micros()).bind(most).run(self.writer()).await
+        delete.bind(before.timestamp_micros()).bind(most).run(self.db.writer()).await
     }
 }

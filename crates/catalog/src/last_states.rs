@@ -3,9 +3,9 @@
 use aenv_types::history::LastState;
 use aenv_types::{MIB, SandboxId, Team, now};
 
-use crate::database::{Result, Tx, decode, encode, parse, set_aside, sql};
-use crate::holds::{hold, release};
-use crate::{Catalog, Garbage, Holder};
+use crate::database::{Database, Result, Tx, decode, encode, parse, set_aside, sql};
+use crate::holds::{Garbage, Holder, hold, release};
+use crate::teams::Teams;
 
 /// Its sandbox must still be holding the snapshot.
 pub(crate) async fn record(tx: &mut Tx, last: &LastState) -> Result<()> {
@@ -22,29 +22,36 @@ pub(crate) async fn record(tx: &mut Tx, last: &LastState) -> Result<()> {
     hold(tx, &Holder::last_state(last.sandbox.as_str()), &[last.snapshot.as_str()]).await
 }
 
-impl Catalog {
-    pub async fn last_state(&self, team: &Team, id: &SandboxId) -> Result<Option<LastState>> {
+/// The snapshots that were taken of sandboxes as they ended.
+#[derive(Clone, Debug)]
+pub struct LastStates {
+    pub(crate) db: Database,
+    pub(crate) teams: Teams,
+}
+
+impl LastStates {
+    pub async fn get(&self, team: &Team, id: &SandboxId) -> Result<Option<LastState>> {
         let query =
             sql("SELECT record FROM last_states WHERE sandbox = $1 AND team = $2 AND until > $3");
         let query = query.bind(id.as_str()).bind(team.as_str()).bind(now().timestamp_micros());
-        let record: Option<String> = query.value(self.reader()).await?;
+        let record: Option<String> = query.value(self.db.reader()).await?;
         record.map(|record| decode(id.as_str(), &record)).transpose()
     }
 
     /// Removes those of the team that are too old, or that newer ones leave no room for.
-    pub async fn trim_last_states(&self, team: &Team) -> Result<Garbage> {
-        let limits = self.roster().settings(team).and_then(|settings| settings.last_states);
+    pub async fn trim(&self, team: &Team) -> Result<Garbage> {
+        let limits = self.teams.roster().settings(team).and_then(|settings| settings.last_states);
         let most = limits.map_or(-1, |limits| (u64::from(limits.mib) * MIB).cast_signed());
         let doomed = sql("SELECT sandbox FROM (SELECT sandbox, until,
                  SUM(bytes) OVER (ORDER BY ended_at DESC, sandbox) AS total
                  FROM last_states WHERE team = $1) AS kept
              WHERE total > $2 OR until <= $3");
         let doomed = doomed.bind(team.as_str()).bind(most).bind(now().timestamp_micros());
-        let doomed: Vec<String> = doomed.values(self.reader()).await?;
+        let doomed: Vec<String> = doomed.values(self.db.reader()).await?;
         if doomed.is_empty() {
             return Ok(Garbage::default());
         }
-        let mut tx = self.begin_serial().await?;
+        let mut tx = self.db.begin_serial().await?;
         sql("DELETE FROM last_states WHERE sandbox = ANY($1)")
             .bind_list(&doomed)
             .run(&mut tx)
@@ -55,8 +62,8 @@ impl Catalog {
         Ok(garbage)
     }
 
-    pub async fn teams_with_last_states(&self) -> Result<Vec<Team>> {
-        let teams = sql("SELECT DISTINCT team FROM last_states").values::<String>(self.reader());
+    pub async fn teams(&self) -> Result<Vec<Team>> {
+        let teams = sql("SELECT DISTINCT team FROM last_states").values::<String>(self.db.reader());
         Ok(teams.await?.iter().filter_map(|team| set_aside(parse(team))).collect())
     }
 }

@@ -1,59 +1,72 @@
-//! The SQL record of sandboxes, templates and snapshots. With the store, it is the only truth.
+//! The SQL record of everything that users have: sandboxes, templates, snapshots, teams and more.
+//!
+//! With the store, it is the only state that outlives a server. Each subject is a type of its own,
+//! in the module of the same name, and [`Catalog`] leads to them all.
+
 #![forbid(unsafe_code)]
 
-mod admission;
 mod agreements;
+mod attempts;
 mod audit;
-pub mod builds;
+mod backups;
+mod catalog;
 mod checkpoints;
+mod contexts;
 mod database;
 mod disturbances;
 mod ends;
+mod error;
 mod events;
-mod expiries;
-mod histories;
 mod holds;
 mod last_states;
-mod merges;
+mod locks;
+mod logins;
 mod metadata;
-mod needs;
 mod nodes;
+mod owners;
 mod page;
 mod quotas;
 mod replies;
-mod restores;
 mod results;
-mod roster;
 mod runs;
 mod sandboxes;
 mod secrets;
 mod snapshots;
-mod stored;
-pub mod templates;
+mod teams;
+mod templates;
 #[cfg(test)]
 mod tests;
-mod trees;
-mod turns;
 mod uploads;
 mod volumes;
-mod whereabouts;
 
-pub use admission::Admission;
 pub use aenv_types::storage::Level;
-pub use audit::AuditFilter;
-pub use checkpoints::CheckpointFilter;
-pub use database::{Catalog, CatalogError, DatabaseUrl, OpenError};
-pub use ends::EndFilter;
-pub use events::Due;
-pub use holds::{Garbage, Holder};
-pub use merges::Tier;
-pub use nodes::{Enrolment, Renewal};
+pub use agreements::Agreements;
+pub use attempts::{Attempt, Attempts};
+pub use audit::{Audit, AuditFilter};
+pub use backups::Backups;
+pub use catalog::{Catalog, Subjects};
+pub use checkpoints::{CheckpointFilter, Checkpoints};
+pub use contexts::Contexts;
+pub use database::DatabaseUrl;
+pub use disturbances::Disturbances;
+pub use ends::{EndFilter, Ends};
+pub use error::{CatalogError, OpenError, OverQuota};
+pub use events::{Due, Events};
+pub use holds::{Garbage, Holder, Holds};
+pub use last_states::LastStates;
+pub use locks::Locks;
+pub use logins::Logins;
+pub use nodes::{Enrolment, Nodes, Renewal};
+pub use owners::Owners;
 pub use page::{Cursor, Order, Page, PageRequest};
-pub use quotas::OverQuota;
-pub use roster::{Roster, TeamRecord};
-pub use runs::RunLease;
-pub use sandboxes::{Remains, SandboxFilter};
-pub use secrets::Secret;
-pub use snapshots::Snapshot;
-pub use templates::{Build, BuildFilter, NewBuild, Owner, Published, TemplateKind};
-pub use volumes::{Volume, VolumeRemoval};
+pub use quotas::Quotas;
+pub use replies::Replies;
+pub use results::{Results, Tier};
+pub use runs::{RunLease, Runs};
+pub use sandboxes::{Admission, FinalRecords, SandboxFilter, Sandboxes};
+pub use secrets::{Secret, Secrets};
+pub use snapshots::{Snapshot, Snapshots};
+pub use teams::{Roster, TeamRecord, Teams};
+pub use templates::{Build, BuildFilter, NewBuild, Owner, Published, TemplateKind, Templates};
+pub use uploads::Uploads;
+pub use volumes::{Volume, VolumeRemoval, Volumes};

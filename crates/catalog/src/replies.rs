@@ -2,27 +2,31 @@
 
 use aenv_types::{Time, now};
 
-use crate::Catalog;
-use crate::database::{Result, sql};
-use crate::ends::FORGOTTEN_AT_ONCE;
+use crate::database::{Database, FORGOTTEN_AT_ONCE, Result, sql};
 
-impl Catalog {
-    pub async fn reply(&self, name: &str) -> Result<Option<String>> {
-        sql("SELECT reply FROM replies WHERE name = $1").bind(name).value(self.reader()).await
+/// The stored replies, by the names that the caller gives them.
+#[derive(Clone, Debug)]
+pub struct Replies {
+    pub(crate) db: Database,
+}
+
+impl Replies {
+    pub async fn get(&self, name: &str) -> Result<Option<String>> {
+        sql("SELECT reply FROM replies WHERE name = $1").bind(name).value(self.db.reader()).await
     }
 
-    pub async fn keep_reply(&self, name: &str, reply: &str) -> Result<()> {
+    pub async fn keep(&self, name: &str, reply: &str) -> Result<()> {
         let insert = sql("INSERT INTO replies (name, at, reply) VALUES ($1, $2, $3)
              ON CONFLICT (name) DO NOTHING");
         let insert = insert.bind(name).bind(now().timestamp_micros()).bind(reply);
-        insert.run(self.writer()).await.map(drop)
+        insert.run(self.db.writer()).await.map(drop)
     }
 
-    pub async fn forget_replies(&self, before: Time) -> Result<()> {
+    pub async fn forget(&self, before: Time) -> Result<()> {
         let delete = sql("DELETE FROM replies WHERE name IN
              (SELECT name FROM replies WHERE at < $1 LIMIT $2 FOR UPDATE SKIP LOCKED)");
         let delete = delete.bind(before.timestamp_micros()).bind(FORGOTTEN_AT_ONCE);
-        while delete.clone().run(self.writer()).await? > 0 {}
+        while delete.clone().run(self.db.writer()).await? > 0 {}
         Ok(())
     }
 }

@@ -2,8 +2,7 @@
 
 use aenv_types::{Team, random_hex};
 
-use crate::Catalog;
-use crate::database::{Result, parse, sql};
+use crate::database::{Database, Result, parse, sql};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct RunLease {
@@ -13,35 +12,41 @@ pub struct RunLease {
     renewal: String,
 }
 
-impl Catalog {
-    pub async fn renew_run(&self, team: &Team, run: &str, seconds: u32) -> Result<()> {
+/// The lease of each run that has one.
+#[derive(Clone, Debug)]
+pub struct Runs {
+    pub(crate) db: Database,
+}
+
+impl Runs {
+    pub async fn renew(&self, team: &Team, run: &str, seconds: u32) -> Result<()> {
         let renew =
             sql("INSERT INTO run_leases (team, run, seconds, renewal) VALUES ($1, $2, $3, $4)
              ON CONFLICT (team, run) DO UPDATE SET seconds = $3, renewal = $4");
         let renew = renew.bind(team.as_str()).bind(run).bind(seconds).bind(random_hex::<8>());
-        renew.run(self.writer()).await.map(drop)
+        renew.run(self.db.writer()).await.map(drop)
     }
 
-    pub async fn run_lease_seconds(&self, team: &Team, run: &str) -> Result<Option<i64>> {
+    pub async fn lease_seconds(&self, team: &Team, run: &str) -> Result<Option<i64>> {
         let query = sql("SELECT seconds FROM run_leases WHERE team = $1 AND run = $2");
-        query.bind(team.as_str()).bind(run).value(self.reader()).await
+        query.bind(team.as_str()).bind(run).value(self.db.reader()).await
     }
 
-    pub async fn release_run(&self, team: &Team, run: &str) -> Result<()> {
+    pub async fn release(&self, team: &Team, run: &str) -> Result<()> {
         let delete = sql("DELETE FROM run_leases WHERE team = $1 AND run = $2");
-        delete.bind(team.as_str()).bind(run).run(self.writer()).await.map(drop)
+        delete.bind(team.as_str()).bind(run).run(self.db.writer()).await.map(drop)
     }
 
     /// It does nothing if the lease has been renewed since.
-    pub async fn forget_run_lease(&self, lease: &RunLease) -> Result<()> {
+    pub async fn forget(&self, lease: &RunLease) -> Result<()> {
         let delete = sql("DELETE FROM run_leases WHERE team = $1 AND run = $2 AND renewal = $3");
         let delete = delete.bind(lease.team.as_str()).bind(&lease.run).bind(&lease.renewal);
-        delete.run(self.writer()).await.map(drop)
+        delete.run(self.db.writer()).await.map(drop)
     }
 
-    pub async fn run_leases(&self) -> Result<Vec<RunLease>> {
+    pub async fn leases(&self) -> Result<Vec<RunLease>> {
         let query = sql("SELECT team, run, seconds, renewal FROM run_leases");
-        let rows: Vec<(String, String, i64, String)> = query.rows(self.reader()).await?;
+        let rows: Vec<(String, String, i64, String)> = query.rows(self.db.reader()).await?;
         let lease = |(team, run, seconds, renewal): (String, String, i64, String)| {
             Ok(RunLease { team: parse(&team)?, run, seconds: seconds.cast_unsigned(), renewal })
         };

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use aenv_types::storage::Level;
 use aenv_types::{BlobId, Manifest, NodeId, SandboxId, SnapshotId};
 
-use crate::database::{Result, Tx, damaged, decode, encode, parse, set_aside, sql};
-use crate::holds::{hold, release};
-use crate::{Catalog, Garbage, Holder, Level, merges};
+use crate::database::{Database, Result, Tx, damaged, decode, encode, parse, set_aside, sql};
+use crate::holds::{Garbage, Holder, hold, release};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Snapshot {
@@ -16,34 +16,35 @@ pub struct Snapshot {
     pub node: Option<NodeId>,
 }
 
-impl Catalog {
+/// The manifest and the level of every snapshot.
+#[derive(Clone, Debug)]
+pub struct Snapshots {
+    pub(crate) db: Database,
+}
+
+impl Snapshots {
     /// Records a snapshot that is no sandbox's capture, made during the host's boot `boot`.
-    pub async fn add_snapshot(
-        &self,
-        manifest: &Manifest,
-        boot: &str,
-        holder: &Holder,
-    ) -> Result<()> {
-        let mut tx = self.begin_serial().await?;
+    pub async fn add(&self, manifest: &Manifest, boot: &str, holder: &Holder) -> Result<()> {
+        let mut tx = self.db.begin_serial().await?;
         add(&mut tx, manifest, boot).await?;
         hold(&mut tx, holder, &[manifest.id.as_str()]).await?;
         // The disk of a paused sandbox, taken alone, is still that sandbox's own chain.
         if manifest.parent.is_none() || manifest.memory.is_some() {
-            merges::pin(&mut tx, manifest).await?;
+            pin(&mut tx, manifest).await?;
         }
         tx.commit().await
     }
 
-    pub async fn snapshot(&self, id: &SnapshotId) -> Result<Option<Snapshot>> {
+    pub async fn get(&self, id: &SnapshotId) -> Result<Option<Snapshot>> {
         let query = sql("SELECT record, level, node FROM snapshots WHERE id = $1");
         let row: Option<(String, String, String)> =
-            query.bind(id.as_str()).row(self.reader()).await?;
+            query.bind(id.as_str()).row(self.db.reader()).await?;
         row.map(|(record, level, node)| read(id.as_str(), &record, &level, &node)).transpose()
     }
 
     pub async fn level(&self, id: &SnapshotId) -> Result<Option<Level>> {
         let query = sql("SELECT level FROM snapshots WHERE id = $1");
-        let level: Option<String> = query.bind(id.as_str()).value(self.reader()).await?;
+        let level: Option<String> = query.bind(id.as_str()).value(self.db.reader()).await?;
         level.map(|level| read_level(id.as_str(), &level)).transpose()
     }
 
@@ -57,14 +58,14 @@ impl Catalog {
             sql("SELECT x.id, s.level FROM sandboxes x JOIN snapshots s ON s.id = x.snapshot
              WHERE x.id = ANY($1) AND x.team || '' = $2");
         let rows: Vec<(String, String)> =
-            query.bind_list(ids).bind(team.as_str()).rows(self.reader()).await?;
+            query.bind_list(ids).bind(team.as_str()).rows(self.db.reader()).await?;
         rows.iter().map(|(id, level)| Ok((parse(id)?, read_level(id, level)?))).collect()
     }
 
     /// Records that the snapshot's blobs are on the disk. That frees the generations before it,
     /// but for the latest that is stored, which is kept until this one is stored too.
     pub async fn mark_synced(&self, id: &SnapshotId) -> Result<Garbage> {
-        let mut tx = self.begin_serial().await?;
+        let mut tx = self.db.begin_serial().await?;
         let update = "UPDATE snapshots SET level = 'synced' WHERE id = $1 AND level = 'written'";
         if sql(update).bind(id.as_str()).run(&mut tx).await? == 0 {
             return Ok(Garbage::default());
@@ -85,12 +86,42 @@ impl Catalog {
     }
 
     /// Marks as torn what an earlier boot left unsynced, and returns what this boot has yet to sync.
-    pub async fn unsynced_snapshots(&self, boot: &str) -> Result<Vec<SnapshotId>> {
+    pub async fn unsynced(&self, boot: &str) -> Result<Vec<SnapshotId>> {
         let tear = "UPDATE snapshots SET level = 'torn' WHERE level = 'written' AND boot <> $1 AND node = $2";
-        sql(tear).bind(boot).bind(self.here()).run(self.writer()).await?;
+        sql(tear).bind(boot).bind(self.db.here()).run(self.db.writer()).await?;
         let query = sql("SELECT id FROM snapshots WHERE level = 'written' AND node = $1");
-        let ids: Vec<String> = query.bind(self.here()).values(self.reader()).await?;
+        let ids: Vec<String> = query.bind(self.db.here()).values(self.db.reader()).await?;
         Ok(ids.iter().filter_map(|id| set_aside(parse(id))).collect())
+    }
+
+    /// A snapshot's level, and the other node that has it if this one cannot read it yet.
+    pub async fn whereabouts(&self, id: &SnapshotId) -> Result<Option<(Level, Option<NodeId>)>> {
+        let query = sql("SELECT level, node FROM snapshots WHERE id = $1").bind(id.as_str());
+        let Some((level, node)) = query.row::<(String, String)>(self.db.reader()).await? else {
+            return Ok(None);
+        };
+        let level = read_level(id.as_str(), &level)?;
+        let elsewhere = level != Level::Stored && node != self.db.here();
+        Ok(Some((level, elsewhere.then(|| parse(&node)).transpose()?)))
+    }
+
+    /// The nodes that have snapshots which are not stored.
+    pub async fn unstored_nodes(&self) -> Result<Vec<NodeId>> {
+        let query = sql("SELECT DISTINCT node FROM snapshots WHERE level IN ('written', 'synced')");
+        query.values::<String>(self.db.reader()).await?.iter().map(|node| parse(node)).collect()
+    }
+
+    /// The snapshot itself if it is stored, or else the latest generation before it that is.
+    pub async fn last_stored(&self, id: &SnapshotId) -> Result<Option<SnapshotId>> {
+        let query = sql("WITH RECURSIVE earlier (id, level, position) AS (
+                 SELECT id, level, rowid FROM snapshots WHERE id = $1 UNION
+                 SELECT s.id, s.level, s.rowid FROM earlier e
+                 CROSS JOIN holds h CROSS JOIN snapshots s
+                 WHERE h.holder IN ('unsynced:' || e.id, 'unstored:' || e.id)
+                 AND s.id = h.item AND e.level <> 'stored')
+             SELECT id FROM earlier WHERE level = 'stored' ORDER BY position DESC LIMIT 1");
+        let id: Option<String> = query.bind(id.as_str()).value(self.db.reader()).await?;
+        id.as_deref().map(parse).transpose()
     }
 }
 
@@ -120,4 +151,15 @@ pub(crate) fn read_level(id: &str, level: &str) -> Result<Level> {
         return Ok(Level::Torn);
     }
     level.parse().map_err(|_| damaged(id, format!("`{level}` is not a level")))
+}
+
+/// Keeps the layers of `manifest` out of all later merges.
+async fn pin(tx: &mut Tx, manifest: &Manifest) -> Result<()> {
+    let layers: Vec<_> = manifest.clone().stacks_mut().flat_map(std::mem::take).collect();
+    let insert = sql(
+        "INSERT INTO tiers (blob) SELECT DISTINCT value FROM each($1) WHERE TRUE ORDER BY value
+         ON CONFLICT (blob) DO UPDATE SET tier = NULL WHERE tiers.tier IS NOT NULL",
+    );
+    insert.bind_list(layers).run(&mut *tx).await?;
+    Ok(())
 }

@@ -3,15 +3,20 @@
 use aenv_types::storage::Tally;
 use aenv_types::{BlobId, SnapshotId};
 
-use crate::database::{Result, parse, sql};
-use crate::holds::{is_held, release};
-use crate::{Catalog, Garbage, Holder};
+use crate::database::{Database, Result, parse, parse_all, sql};
+use crate::holds::{Garbage, Holder, is_held, release};
 
 /// Of the items that a snapshot holds, only blobs have a hyphen.
 const NOT_UPLOADED: &str = "SELECT item FROM holds WHERE holder = $1 AND item LIKE '%-%'
                             AND NOT EXISTS (SELECT 1 FROM uploads WHERE blob = item)";
 
-impl Catalog {
+/// The record of which blobs are in the shared store.
+#[derive(Clone, Debug)]
+pub struct Uploads {
+    pub(crate) db: Database,
+}
+
+impl Uploads {
     /// This node's snapshots that are synced and not stored, oldest first, each with the `after` that skips it.
     pub async fn unstored_snapshots(
         &self,
@@ -23,33 +28,33 @@ impl Catalog {
              ORDER BY rowid LIMIT $2",
         );
         let rows: Vec<(i64, String)> =
-            query.bind(after).bind(limit).bind(self.here()).rows(self.reader()).await?;
+            query.bind(after).bind(limit).bind(self.db.here()).rows(self.db.reader()).await?;
         rows.iter().map(|(position, id)| Ok((*position, parse(id)?))).collect()
     }
 
-    pub async fn blobs_to_upload(&self, snapshot: &SnapshotId) -> Result<Vec<BlobId>> {
+    pub async fn missing_of(&self, snapshot: &SnapshotId) -> Result<Vec<BlobId>> {
         let query = sql(NOT_UPLOADED).bind(Holder::snapshot(snapshot.as_str()).0);
-        parse_all(&query.values(self.reader()).await?)
+        parse_all(&query.values(self.db.reader()).await?)
     }
 
     /// The blobs that keep any of this node's snapshots from being stored.
-    pub async fn pending_uploads(&self) -> Result<Vec<BlobId>> {
+    pub async fn pending(&self) -> Result<Vec<BlobId>> {
         let query = sql(
             "SELECT DISTINCT item FROM snapshots s CROSS JOIN holds
              WHERE holder = 'snapshot:' || s.id AND s.node = $1 AND s.level IN ('written', 'synced') AND item LIKE '%-%'
              AND NOT EXISTS (SELECT 1 FROM uploads WHERE blob = item)",
         );
-        parse_all(&query.bind(self.here()).values(self.reader()).await?)
+        parse_all(&query.bind(self.db.here()).values(self.db.reader()).await?)
     }
 
-    pub async fn is_uploaded(&self, blob: &BlobId) -> Result<bool> {
+    pub async fn has(&self, blob: &BlobId) -> Result<bool> {
         let query = sql("SELECT 1 FROM uploads WHERE blob = $1").bind(blob.as_str());
-        query.exists(self.reader()).await
+        query.exists(self.db.reader()).await
     }
 
     /// False if the blob has lost its last holder meanwhile, and is to be deleted there.
-    pub async fn mark_uploaded(&self, blob: &BlobId, bytes: u64) -> Result<bool> {
-        let mut tx = self.begin().await?;
+    pub async fn add(&self, blob: &BlobId, bytes: u64) -> Result<bool> {
+        let mut tx = self.db.begin().await?;
         sql("INSERT INTO uploads (blob, bytes) VALUES ($1, $2) ON CONFLICT DO NOTHING")
             .bind(blob.as_str())
             .bind(bytes.cast_signed())
@@ -62,7 +67,7 @@ impl Catalog {
 
     /// Frees the stored generation before it. `None` if it has a blob that is not uploaded.
     pub async fn mark_stored(&self, id: &SnapshotId) -> Result<Option<Garbage>> {
-        let mut tx = self.begin_serial().await?;
+        let mut tx = self.db.begin_serial().await?;
         let missing = sql(NOT_UPLOADED).bind(Holder::snapshot(id.as_str()).0);
         if missing.exists(&mut tx).await? {
             return Ok(None);
@@ -75,30 +80,30 @@ impl Catalog {
     }
 
     /// The size that each of `blobs` had here, for those that are uploaded, in the same order.
-    pub async fn upload_sizes(&self, blobs: &[BlobId]) -> Result<Vec<(BlobId, u64)>> {
+    pub async fn sizes(&self, blobs: &[BlobId]) -> Result<Vec<(BlobId, u64)>> {
         let query = "SELECT blob, bytes FROM each($1) JOIN uploads ON blob = value ORDER BY key";
-        let rows: Vec<(String, i64)> = sql(query).bind_list(blobs).rows(self.reader()).await?;
+        let rows: Vec<(String, i64)> = sql(query).bind_list(blobs).rows(self.db.reader()).await?;
         rows.iter().map(|(blob, bytes)| Ok((parse(blob)?, bytes.cast_unsigned()))).collect()
     }
 
     /// Blobs in the shared store that nothing holds.
-    pub async fn abandoned_uploads(&self) -> Result<Vec<BlobId>> {
+    pub async fn abandoned(&self) -> Result<Vec<BlobId>> {
         let query = sql(
             "SELECT blob FROM uploads WHERE NOT EXISTS (SELECT 1 FROM holds WHERE item = blob)",
         );
-        parse_all(&query.values(self.reader()).await?)
+        parse_all(&query.values(self.db.reader()).await?)
     }
 
     /// Records that they have been deleted from the shared store.
-    pub async fn forget_uploads(&self, blobs: &[BlobId]) -> Result<()> {
+    pub async fn forget(&self, blobs: &[BlobId]) -> Result<()> {
         let delete = sql("DELETE FROM uploads WHERE blob = ANY($1)");
-        delete.bind_list(blobs).run(self.writer()).await?;
+        delete.bind_list(blobs).run(self.db.writer()).await?;
         Ok(())
     }
 
     /// Counts a blob as local alone, unless a snapshot has it. Says whether none has.
-    pub async fn withdraw_upload(&self, blob: &BlobId) -> Result<bool> {
-        let mut tx = self.begin_serial().await?;
+    pub async fn withdraw(&self, blob: &BlobId) -> Result<bool> {
+        let mut tx = self.db.begin_serial().await?;
         let needed = sql(
             "SELECT 1 FROM holds WHERE item = $1 AND (holder LIKE 'snapshot:%' OR holder = 'kept:') LIMIT 1",
         );
@@ -110,17 +115,13 @@ impl Catalog {
         Ok(true)
     }
 
-    pub async fn has_uploads(&self) -> Result<bool> {
-        sql("SELECT 1 FROM uploads LIMIT 1").exists(self.reader()).await
+    pub async fn has_any(&self) -> Result<bool> {
+        sql("SELECT 1 FROM uploads LIMIT 1").exists(self.db.reader()).await
     }
 
-    pub async fn upload_tally(&self) -> Result<Tally> {
+    pub async fn tally(&self) -> Result<Tally> {
         let query = sql("SELECT COUNT(*), CAST(COALESCE(SUM(bytes), 0) AS BIGINT) FROM uploads");
-        let (blobs, bytes): (i64, i64) = query.row(self.reader()).await?.unwrap_or_default();
+        let (blobs, bytes): (i64, i64) = query.row(self.db.reader()).await?.unwrap_or_default();
         Ok(Tally { blobs: blobs.cast_unsigned(), bytes: bytes.cast_unsigned() })
     }
-}
-
-pub(crate) fn parse_all(ids: &[String]) -> Result<Vec<BlobId>> {
-    ids.iter().map(|id| parse(id)).collect()
 }

@@ -2,9 +2,8 @@
 
 use aenv_types::{SandboxId, Team, VolumeId};
 
-use crate::Catalog;
-use crate::database::{Result, Tx, parse, set_aside, sql};
-use crate::quotas::Stock;
+use crate::database::{Database, Result, Tx, parse, set_aside, sql};
+use crate::quotas::{Quotas, Stock};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Volume {
@@ -15,7 +14,7 @@ pub struct Volume {
     pub token: String,
 }
 
-/// The answer to [`Catalog::remove_volume`].
+/// The answer to [`Volumes::remove`].
 #[derive(Debug, PartialEq, Eq)]
 pub enum VolumeRemoval {
     Removed,
@@ -27,11 +26,18 @@ fn read((id, team, name, token): (String, String, String, String)) -> Result<Vol
     Ok(Volume { id: parse(&id)?, team: parse(&team)?, name, token })
 }
 
-impl Catalog {
+/// Every team's volumes.
+#[derive(Clone, Debug)]
+pub struct Volumes {
+    pub(crate) db: Database,
+    pub(crate) quotas: Quotas,
+}
+
+impl Volumes {
     /// False if the name is taken.
-    pub async fn add_volume(&self, volume: &Volume) -> Result<bool> {
-        let mut tx = self.begin().await?;
-        self.admit(&mut tx, &volume.team, Stock::Volumes).await?;
+    pub async fn add(&self, volume: &Volume) -> Result<bool> {
+        let mut tx = self.db.begin().await?;
+        self.quotas.admit(&mut tx, &volume.team, Stock::Volumes).await?;
         let insert = sql(
             "INSERT INTO volumes (id, name, token, team) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING",
         );
@@ -41,24 +47,24 @@ impl Catalog {
         Ok(added)
     }
 
-    pub async fn volume(&self, id: &VolumeId) -> Result<Option<Volume>> {
+    pub async fn get(&self, id: &VolumeId) -> Result<Option<Volume>> {
         let query = sql("SELECT id, team, name, token FROM volumes WHERE id = $1");
-        query.bind(id.as_str()).row(self.reader()).await?.map(read).transpose()
+        query.bind(id.as_str()).row(self.db.reader()).await?.map(read).transpose()
     }
 
-    pub async fn volume_named(&self, team: &Team, name: &str) -> Result<Option<Volume>> {
+    pub async fn named(&self, team: &Team, name: &str) -> Result<Option<Volume>> {
         let query = sql("SELECT id, team, name, token FROM volumes WHERE name = $1 AND team = $2");
-        query.bind(name).bind(team.as_str()).row(self.reader()).await?.map(read).transpose()
+        query.bind(name).bind(team.as_str()).row(self.db.reader()).await?.map(read).transpose()
     }
 
-    pub async fn volumes(&self, team: &Team) -> Result<Vec<Volume>> {
+    pub async fn list(&self, team: &Team) -> Result<Vec<Volume>> {
         let query = sql("SELECT id, team, name, token FROM volumes WHERE team = $1 ORDER BY name");
-        let rows = query.bind(team.as_str()).rows(self.reader()).await?;
+        let rows = query.bind(team.as_str()).rows(self.db.reader()).await?;
         Ok(rows.into_iter().filter_map(|row| set_aside(read(row))).collect())
     }
 
-    pub async fn remove_volume(&self, id: &VolumeId) -> Result<VolumeRemoval> {
-        let mut tx = self.begin().await?;
+    pub async fn remove(&self, id: &VolumeId) -> Result<VolumeRemoval> {
+        let mut tx = self.db.begin().await?;
         let lock = sql("SELECT 1 FROM volumes WHERE id = $1 FOR UPDATE").bind(id.as_str());
         if !lock.exists(&mut tx).await? {
             return Ok(VolumeRemoval::NotFound);

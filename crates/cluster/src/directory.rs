@@ -1,20 +1,19 @@
 //! Which node has a sandbox. What is remembered may be out of date: a node refuses a sandbox that
 //! is not its own, and is then asked for again.
 
-use std::collections::HashMap;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use aenv_catalog::CatalogError;
 use aenv_types::sandbox::Sandbox;
 use aenv_types::{NodeId, SandboxId};
 use futures_util::{StreamExt, stream};
+use hashlink::LruCache;
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use crate::{Call, Fleet, Member, lock};
+use crate::{Call, Fleet, Member};
 
-/// In each of two generations.
-const MOST_REMEMBERED: usize = 500_000;
+const MOST_REMEMBERED: usize = 1_000_000;
 /// Anybody can start a search, and each calls every node.
 const SEARCHES_AT_ONCE: usize = 4;
 const NODES_AT_ONCE: usize = 64;
@@ -33,30 +32,26 @@ pub enum Place {
 #[derive(Debug)]
 pub struct Directory {
     fleet: Fleet,
-    /// The newer generation, and the one before.
-    owners: Mutex<[HashMap<SandboxId, NodeId>; 2]>,
+    owners: Mutex<LruCache<SandboxId, NodeId>>,
     searches: Semaphore,
 }
 
 impl Directory {
     pub fn new(fleet: Fleet) -> Self {
-        Self { fleet, owners: Mutex::default(), searches: Semaphore::new(SEARCHES_AT_ONCE) }
+        let owners = Mutex::new(LruCache::new(MOST_REMEMBERED));
+        Self { fleet, owners, searches: Semaphore::new(SEARCHES_AT_ONCE) }
     }
 
     pub fn forget(&self, id: &SandboxId) {
-        lock(&self.owners).iter_mut().for_each(|owners| drop(owners.remove(id)));
+        self.owners.lock().remove(id);
     }
 
     pub fn remember(&self, id: SandboxId, node: NodeId) {
-        let [newer, older] = &mut *lock(&self.owners);
-        if newer.len() >= MOST_REMEMBERED {
-            *older = std::mem::take(newer);
-        }
-        newer.insert(id, node);
+        self.owners.lock().insert(id, node);
     }
 
     fn remembered(&self, id: &SandboxId) -> Option<Member> {
-        let owner = lock(&self.owners).iter().find_map(|owners| owners.get(id).cloned())?;
+        let owner = self.owners.lock().get(id)?.clone();
         self.fleet.members().get(&owner).filter(|member| member.is_live()).cloned()
     }
 
@@ -75,7 +70,7 @@ impl Directory {
     }
 
     async fn look_up(&self, id: &SandboxId) -> Result<Place, CatalogError> {
-        let (sandbox, owner) = match self.fleet.catalog().owned_sandbox(id).await? {
+        let (sandbox, owner) = match self.fleet.catalog().owners.of(id).await? {
             Some((sandbox, Some(owner))) => (sandbox, owner),
             Some((_, None)) => return Ok(Place::Ending),
             None => return Ok(Place::Nowhere),

@@ -1,20 +1,20 @@
 //! The nodes as one member last read them.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use aenv_catalog::{Catalog, CatalogError};
 use aenv_store::PeerError;
-use aenv_types::NodeId;
 use aenv_types::fleet::{NodeEntry, NodeState};
 use aenv_types::peers::Peer;
-use aenv_types::{Kind, Refusal};
+use aenv_types::{Kind, NodeId, Refusal};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-use crate::{Call, Caller, lock};
+use crate::{Call, Caller};
 
 pub(crate) const READ_EVERY: Duration = Duration::from_secs(1);
 /// Reads that lie further apart than this may have an outage between them.
@@ -121,7 +121,7 @@ impl Fleet {
     }
 
     pub fn members(&self) -> Members {
-        lock(&self.0.members).clone()
+        self.0.members.lock().clone()
     }
 
     /// Reads the nodes again, unless that was done within `age`.
@@ -131,7 +131,7 @@ impl Fleet {
         if read_at.is_some_and(|at| at + age > asked) {
             return Ok(());
         }
-        let (began, entries) = (Instant::now(), catalog.nodes().await);
+        let (began, entries) = (Instant::now(), catalog.nodes.list().await);
         let entries = entries.inspect_err(|_| *read_at = None)?;
         let gap = read_at.replace(began).filter(|_| began.elapsed() < LONGEST_GAP);
         let (gap, earlier) = (gap.map_or(Duration::MAX, |at| began - at), self.members());
@@ -143,7 +143,7 @@ impl Fleet {
         let members: Members = Arc::new(entries.into_iter().map(seen).collect());
         let forgotten = earlier.iter().filter(|(id, _)| !members.contains_key(id));
         forgotten.for_each(|(_, member)| member.gone.cancel());
-        *lock(&self.0.members) = members;
+        *self.0.members.lock() = members;
         Ok(())
     }
 

@@ -34,7 +34,7 @@ fn unusable(error: impl Error + Send + Sync + 'static) -> IdentityError {
 pub async fn agreed_authority(catalog: &Catalog, name: &str) -> Result<Authority, IdentityError> {
     let (proposal, name) =
         (Authority::propose(name).map_err(unusable)?, format!("{name} authority"));
-    Authority::from_pem(&name, &catalog.agree(&name, &proposal).await?).map_err(unusable)
+    Authority::from_pem(&name, &catalog.agreements.agree(&name, &proposal).await?).map_err(unusable)
 }
 
 /// One process's proof that it is a member.

@@ -9,7 +9,7 @@
 //! as long as all of them say that they cannot renew either. A witness that has renewed without a
 //! break for both their leases together cannot have said so. The silent node is then *fenced*.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_catalog::{Catalog, CatalogError, Enrolment, Renewal};
@@ -17,11 +17,12 @@ use aenv_types::fleet::{NodeState, Report, Standing};
 use aenv_types::peers::Peer;
 use aenv_types::{NodeId, causes, random_hex};
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Call, Caller, lock};
+use crate::{Call, Caller};
 
 const WITNESSES: u32 = 2;
 /// How many renewals one choice of witnesses is good for.
@@ -80,7 +81,7 @@ impl Lease {
         enrolment: &Enrolment,
     ) -> Result<Self, LeaseError> {
         let (run, began) = (random_hex::<8>(), Instant::now());
-        if !catalog.enrol(enrolment, &run).await? {
+        if !catalog.nodes.enrol(enrolment, &run).await? {
             return Err(LeaseError::Taken);
         }
         let (state, witnesses) = (NodeState::Starting, Vec::new());
@@ -114,7 +115,7 @@ impl Lease {
 
     /// The answer to [`Call::Uphold`].
     pub fn upholds(&self, witness: &NodeId) -> bool {
-        *witness == self.0.node && lock(&self.0.known).is_cut_off
+        *witness == self.0.node && self.0.known.lock().is_cut_off
     }
 
     /// From now on gateways send it work.
@@ -122,13 +123,13 @@ impl Lease {
         &self,
         reporter: impl Fn() -> Report + Send + Sync + 'static,
     ) -> Result<(), LeaseError> {
-        lock(&self.0.known).reporter = Some(Arc::new(reporter));
+        self.0.known.lock().reporter = Some(Arc::new(reporter));
         self.enter(NodeState::Ready).await
     }
 
     /// If this fails, the next renewal says it.
     pub async fn enter(&self, state: NodeState) -> Result<(), LeaseError> {
-        lock(&self.0.known).state = state;
+        self.0.known.lock().state = state;
         self.renew().await
     }
 
@@ -138,9 +139,9 @@ impl Lease {
         let renewed = timeout(self.0.length / 4, self.send_renewal(*number)).await;
         let renewed = renewed.unwrap_or(Err(LeaseError::Late));
         match renewed {
-            Ok(()) => lock(&self.0.known).is_cut_off = false,
+            Ok(()) => self.0.known.lock().is_cut_off = false,
             Err(LeaseError::Lost) => self.0.lost.cancel(),
-            Err(_) => lock(&self.0.known).is_cut_off = true,
+            Err(_) => self.0.known.lock().is_cut_off = true,
         }
         renewed
     }
@@ -148,14 +149,14 @@ impl Lease {
     async fn send_renewal(&self, number: i64) -> Result<(), LeaseError> {
         let Inner { catalog, node, known, .. } = &*self.0;
         let (mut witnesses, after_break) = {
-            let known = lock(known);
+            let known = known.lock();
             (known.witnesses.clone(), known.is_cut_off)
         };
         if witnesses.len() != WITNESSES as usize || number % CHOOSE_EVERY == 0 {
-            witnesses = catalog.neighbours(node, WITNESSES).await?;
+            witnesses = catalog.nodes.neighbours(node, WITNESSES).await?;
         }
         let (state, reporter) = {
-            let mut known = lock(known);
+            let mut known = known.lock();
             known.witnesses.retain(|earlier| !witnesses.contains(earlier));
             known.witnesses.extend(witnesses.iter().cloned());
             (known.state, known.reporter.clone())
@@ -169,8 +170,8 @@ impl Lease {
             report: reporter.map(|report| report()),
         };
         let sent = Instant::now();
-        let is_drained = catalog.renew(node, renewal).await?.ok_or(LeaseError::Lost)?;
-        lock(known).witnesses = witnesses;
+        let is_drained = catalog.nodes.renew(node, renewal).await?.ok_or(LeaseError::Lost)?;
+        known.lock().witnesses = witnesses;
         let is_closed = is_drained || state == NodeState::Leaving;
         self.0.standing.send_replace(Standing { until: sent + self.0.length, is_closed });
         Ok(())
@@ -187,7 +188,7 @@ impl Lease {
                 }
                 _ => {}
             }
-            failures = if lock(&self.0.known).is_cut_off { failures + 1 } else { 0 };
+            failures = if self.0.known.lock().is_cut_off { failures + 1 } else { 0 };
         }
     }
 
@@ -196,7 +197,7 @@ impl Lease {
         loop {
             sleep(*length / 10).await;
             let witnesses = {
-                let known = lock(known);
+                let known = known.lock();
                 known.is_cut_off.then(|| known.witnesses.clone())
             };
             let (Some(witnesses), asked) = (witnesses, Instant::now()) else { continue };

@@ -12,8 +12,6 @@ mod lease;
 mod placement;
 mod remains;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use aenv_store::PeerError;
 pub use calls::{Act, CALL_PATH, Call, Caller, Child};
 pub use directory::{Directory, Place};
@@ -22,7 +20,3 @@ pub use identity::{Identity, IdentityError, agreed_authority};
 pub use lease::{Lease, LeaseError};
 pub use placement::Demand;
 pub use remains::Fate;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -54,37 +54,41 @@ impl Fleet {
         for member in members.values() {
             // After an outage every lease looks old, so the silence must have been watched.
             let lease = Duration::from_millis(member.entry.lease_ms.cast_unsigned());
-            if member.watched_silence > 2 * lease && catalog.declare_dead(&member.entry.id).await? {
+            if member.watched_silence > 2 * lease
+                && catalog.nodes.declare_dead(&member.entry.id).await?
+            {
                 tracing::warn!(node = %member.entry.name, "its lease has run out");
             }
         }
         if members.values().all(Member::is_live) {
             return Ok(());
         }
-        catalog.fence_nodes().await?;
-        for id in catalog.nodes_with_remains().await? {
+        catalog.nodes.fence().await?;
+        for id in catalog.nodes.dead_owners().await? {
             if let Some(member) = members.get(&id).filter(|member| !member.is_live()) {
                 self.settle_all(member).await?;
             }
         }
         // Another gateway may have died between taking these and ending them.
-        for sandbox in catalog.sandboxes_of(None, None, AT_A_TIME).await? {
+        for sandbox in catalog.owners.sandboxes_of(None, None, AT_A_TIME).await? {
             let end = End::PlatformFault("its node died".into());
-            let _ = catalog.remove_sandbox(&sandbox.id, &end).await?;
+            let _ = catalog.sandboxes.remove(&sandbox.id, &end).await?;
         }
-        catalog.forget_nodes().await
+        catalog.nodes.forget().await
     }
 
     async fn settle_all(&self, from: &Member) -> Result<()> {
         let (catalog, mut after) = (self.catalog(), None);
         loop {
-            let page =
-                catalog.sandboxes_of(Some(&from.entry.id), after.as_ref(), AT_A_TIME).await?;
+            let page = catalog
+                .owners
+                .sandboxes_of(Some(&from.entry.id), after.as_ref(), AT_A_TIME)
+                .await?;
             for sandbox in &page {
                 self.settle(from, sandbox, false).await?;
             }
             let Some(last) = page.last() else {
-                return catalog.release_work_of(&from.entry.id).await;
+                return catalog.owners.release_work_of(&from.entry.id).await;
             };
             after = Some(last.id.clone());
         }
@@ -93,8 +97,8 @@ impl Fleet {
     /// Moves or ends a sandbox whose node is not live. `is_wanted` says that its owner is waiting.
     pub async fn settle(&self, from: &Member, old: &Sandbox, is_wanted: bool) -> Result<Fate> {
         let (catalog, is_paused) = (self.catalog(), matches!(old.state, State::Paused(_)));
-        let stored = match catalog.last_stored(&old.snapshot).await? {
-            Some(id) => catalog.snapshot(&id).await?.filter(|it| it.level == Level::Stored),
+        let stored = match catalog.snapshots.last_stored(&old.snapshot).await? {
+            Some(id) => catalog.snapshots.get(&id).await?.filter(|it| it.level == Level::Stored),
             None => None,
         };
         let stored = stored.map(|snapshot| snapshot.manifest);
@@ -129,10 +133,10 @@ impl Fleet {
 
     /// False if the sandbox has changed or its node is back.
     pub async fn end(&self, from: &Member, sandbox: &Sandbox, end: &End) -> Result<bool> {
-        let taken = self.catalog().take_sandbox(&from.entry.id, sandbox, sandbox).await?;
+        let taken = self.catalog().owners.take(&from.entry.id, sandbox, sandbox).await?;
         if taken {
             // The nodes find the blobs that this leaves without a holder.
-            let _ = self.catalog().remove_sandbox(&sandbox.id, end).await?;
+            let _ = self.catalog().sandboxes.remove(&sandbox.id, end).await?;
         }
         Ok(taken)
     }
@@ -150,7 +154,7 @@ impl Fleet {
             return Ok(Fate::Waits("no other node can run it"));
         };
         let catalog = self.catalog().for_node(to.entry.id.clone());
-        if catalog.take_sandbox(&from.entry.id, old, new).await? && new.due_at().is_some() {
+        if catalog.owners.take(&from.entry.id, old, new).await? && new.due_at().is_some() {
             let call = Call::Attend { sandbox: new.id.clone(), wake: old.state == State::Running };
             let fleet = self.clone();
             // If this is lost, the sandbox's next request or its deadline does the same.

@@ -80,7 +80,7 @@ impl Actor {
         };
         fleet.read(FRESH).await?;
         let (sandbox, owner) =
-            fleet.catalog().owned_sandbox(id).await?.ok_or(CommandError::NotFound)?;
+            fleet.catalog().owners.of(id).await?.ok_or(CommandError::NotFound)?;
         let owner = owner.and_then(|owner| fleet.members().get(&owner).cloned());
         let down = || Refusal::new(Kind::Down, "its node is down");
         match (owner.ok_or_else(down)?, end_for(act)) {

@@ -1,9 +1,10 @@
 //! How much long work each team has under way on this node.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use aenv_types::Team;
+use parking_lot::Mutex;
 
 use crate::{Control, Kind, Refusal, Result};
 
@@ -32,12 +33,8 @@ pub(crate) struct Place {
 }
 
 impl Busy {
-    fn counts(&self) -> MutexGuard<'_, Counts> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn take(&self, job: Job, team: &Team, most: u32, most_of_all: u32) -> Option<Place> {
-        let (mut counts, key) = (self.counts(), (job, team.clone()));
+        let (mut counts, key) = (self.0.lock(), (job, team.clone()));
         let all: u32 = counts.iter().filter(|((of, _), _)| *of == job).map(|(_, n)| n).sum();
         if all >= most_of_all || counts.get(&key).copied().unwrap_or(0) >= most {
             return None;
@@ -49,7 +46,7 @@ impl Busy {
 
 impl Drop for Place {
     fn drop(&mut self) {
-        let mut counts = self.busy.counts();
+        let mut counts = self.busy.0.lock();
         counts.entry(self.key.clone()).and_modify(|count| *count -= 1);
         counts.retain(|_, count| *count > 0);
     }
@@ -60,7 +57,7 @@ impl Control {
         let team = self.team();
         let (what, most, most_of_all) = match job {
             Job::Build => {
-                let quota = self.catalog.roster().quota(team).builds;
+                let quota = self.catalog.teams.roster().quota(team).builds;
                 ("builds, pulls and pushes", quota.unwrap_or(MOST_BUILDS), u32::MAX)
             }
             Job::Transfer => {

@@ -63,13 +63,13 @@ impl Control {
     /// Deletes it and all that descend from it, and with `sandboxes` those that stand on one of them.
     pub async fn delete_subtree(&self, id: &str, sandboxes: bool) -> Result<Pruned> {
         let CheckpointInfo { id, tree, .. } = self.find_checkpoint(id).await?.info;
-        let (removed, garbage) = self.catalog.remove_subtree(&tree, &id).await?;
+        let (removed, garbage) = self.catalog.checkpoints.remove_subtree(&tree, &id).await?;
         self.node.delete(garbage);
         if !sandboxes {
             return Ok(Pruned { checkpoints: removed.len(), sandboxes: 0 });
         }
         let removed = HashSet::<_>::from_iter(removed);
-        let doomed = self.catalog.tree_sandboxes(self.team(), &tree, u32::MAX).await;
+        let doomed = self.catalog.sandboxes.in_tree(self.team(), &tree, u32::MAX).await;
         let mut doomed = doomed.map_err(Refusal::midway)?;
         doomed.retain(|it| it.lineage.checkpoint.as_ref().is_some_and(|id| removed.contains(id)));
         let ids = doomed.into_iter().map(|sandbox| sandbox.id).collect();

@@ -53,7 +53,7 @@ impl Plane {
     async fn capture(&self, id: &SandboxId) -> Result<SnapshotId> {
         let Some(fleet) = &self.fleet else { return self.capture_here(id).await };
         fleet.read(FRESH).await?;
-        let (_, owner) = self.catalog.owned_sandbox(id).await?.ok_or(CommandError::NotFound)?;
+        let (_, owner) = self.catalog.owners.of(id).await?.ok_or(CommandError::NotFound)?;
         let node = owner.and_then(|owner| fleet.members().get(&owner).cloned());
         let node = node.ok_or_else(|| Refusal::new(Kind::Down, "its node is down"))?;
         let answer = fleet.ask(&node, &Call::Capture(id.clone()), CAPTURE_LIMIT).await;

@@ -22,7 +22,10 @@ impl Control {
             }
             Err(Refusal { kind: Kind::Ended(..), .. }) => {
                 let ended = self.end_of(id).await?;
-                reported(self.catalog.disturbances(&ended.sandbox).await?, ended.rolled_back_at)
+                reported(
+                    self.catalog.disturbances.list(&ended.sandbox).await?,
+                    ended.rolled_back_at,
+                )
             }
             Err(refusal) => return Err(refusal),
         };

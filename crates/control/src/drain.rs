@@ -28,7 +28,8 @@ impl Plane {
         let Some(fleet) = &self.fleet else { return Ok(Drained::default()) };
         for patience in ROUNDS {
             stayed.clear();
-            let sandboxes = self.catalog.sandboxes_of(self.catalog.node(), None, u32::MAX).await?;
+            let sandboxes =
+                self.catalog.owners.sandboxes_of(self.catalog.node(), None, u32::MAX).await?;
             let leave = |sandbox: Sandbox| async move {
                 (self.move_away(fleet, &sandbox, patience).await, sandbox.id)
             };
@@ -47,8 +48,9 @@ impl Plane {
     async fn move_away(&self, fleet: &Fleet, sandbox: &Sandbox, patience: Patience) -> Result<()> {
         fleet.read(FRESH).await?;
         // It may have been captured since, by the same runtime and in the same size.
-        let current = self.catalog.sandbox(&sandbox.id).await?.ok_or(CommandError::NotFound)?;
-        let snapshot = self.catalog.snapshot(&current.snapshot).await?;
+        let current =
+            self.catalog.sandboxes.get(&sandbox.id).await?.ok_or(CommandError::NotFound)?;
+        let snapshot = self.catalog.snapshots.get(&current.snapshot).await?;
         let mut demand = snapshot.map(|it| Demand::of(&it.manifest, true)).unwrap_or_default();
         (demand.cpus, demand.memory_mib) = (current.machine.cpus, current.machine.memory_mib);
         if self.node.live(&sandbox.id).is_some() {

@@ -9,7 +9,7 @@ use crate::{Kind, Records, Refusal, Result, limits};
 /// Another team's is as good as none.
 async fn find(catalog: &Catalog, id: &str, team: Option<&Team>) -> Result<Option<Ended>> {
     let Ok(id) = id.parse() else { return Ok(None) };
-    Ok(catalog.end_of(&id).await?.filter(|ended| team.is_none_or(|team| *team == ended.team)))
+    Ok(catalog.ends.get(&id).await?.filter(|ended| team.is_none_or(|team| *team == ended.team)))
 }
 
 /// Says why the sandbox is gone, if that is the matter. Without a `team` the caller may know no
@@ -45,6 +45,6 @@ impl Records {
 
     pub async fn ends(&self, filter: &EndFilter, page: &PageRequest) -> Result<Page<Ended>> {
         limits::metadata(&filter.metadata.iter().cloned().collect())?;
-        Ok(self.catalog.ends(self.team(), filter, page).await?)
+        Ok(self.catalog.ends.list(self.team(), filter, page).await?)
     }
 }

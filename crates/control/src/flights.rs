@@ -1,11 +1,12 @@
 //! Work that all concurrent callers share, and that goes on when they have left.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use aenv_types::causes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
+use parking_lot::Mutex;
 
 use crate::{Kind, Refusal, Result};
 
@@ -25,7 +26,7 @@ impl<T: Clone + Send + Sync + 'static> Flights<T> {
             let (flights, key, task) = (self.clone(), key.clone(), tokio::spawn(work));
             let outcome = async move {
                 let ended = task.await;
-                flights.under_way().remove(&key);
+                flights.0.lock().remove(&key);
                 ended.map_err(|panic| Refusal::new(Kind::Fault, causes(&panic)))?
             };
             let outcome = outcome.boxed().shared();
@@ -33,10 +34,6 @@ impl<T: Clone + Send + Sync + 'static> Flights<T> {
             tokio::spawn(outcome.clone());
             outcome
         };
-        self.under_way().entry(key.clone()).or_insert_with(start).clone()
-    }
-
-    fn under_way(&self) -> MutexGuard<'_, HashMap<String, Outcome<T>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock().entry(key.clone()).or_insert_with(start).clone()
     }
 }

@@ -24,7 +24,7 @@ impl Control {
             journal => return Ok(journal?.into_report()),
         }
         let ended = self.end_of(id).await?;
-        let last_state = self.catalog.last_state(self.team(), &ended.sandbox).await?;
+        let last_state = self.catalog.last_states.get(self.team(), &ended.sandbox).await?;
         Ok(Report {
             end: Some(Ending {
                 at: ended.ended_at,
@@ -33,7 +33,7 @@ impl Control {
                 detail: ended.detail,
             }),
             last_state_until: last_state.map(|last| last.until),
-            ..self.catalog.history(&ended.sandbox).await?.unwrap_or_default()
+            ..self.catalog.ends.history(&ended.sandbox).await?.unwrap_or_default()
         })
     }
 
@@ -49,7 +49,8 @@ impl Control {
             Refusal::new(Kind::NotFound, format!("no last state of the sandbox {id:.40} is kept"))
                 .hint("an admin has a team keep them with `aenv team set --keep-last-states`")
         };
-        let last = self.catalog.last_state(self.team(), &id.parse().map_err(|_| none())?).await?;
+        let last =
+            self.catalog.last_states.get(self.team(), &id.parse().map_err(|_| none())?).await?;
         let LastState { team, template, alias, settings, snapshot, .. } = last.ok_or_else(none)?;
         let settings = Settings {
             metadata: [(ORIGIN_LABEL.to_owned(), id.to_owned())].into(),

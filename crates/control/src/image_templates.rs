@@ -42,7 +42,7 @@ impl Control {
         }
         // Other creates may join this one, and must not fail because of its size.
         self.check_size(machine)?;
-        self.catalog.check_size(self.team(), machine)?;
+        self.catalog.quotas.check_size(self.team(), machine)?;
         let key = format!("image {} {source}", self.team());
         let (control, source, turn_key) = (self.clone(), source.clone(), key.clone());
         let work = async move {
@@ -65,7 +65,7 @@ impl Control {
 
     /// Whether the build was made or checked so lately that it may be started without a check.
     async fn is_fresh(&self, build: &Build) -> Result<bool> {
-        Ok(self.catalog.is_turn_taken(&checked_key(build)).await?)
+        Ok(self.catalog.locks.is_taken(&checked_key(build)).await?)
     }
 
     async fn refresh(&self, source: &Source, machine: Machine) -> Result<Build> {
@@ -82,7 +82,7 @@ impl Control {
         };
         // A turn that nobody ends tells every node, until it lapses, that the tag has been checked.
         let remaining = self.plane.image_policy.recheck_after.saturating_sub(asked_at.elapsed());
-        self.catalog.take_turn(&checked_key(&build), "", remaining).await?;
+        self.catalog.locks.take(&checked_key(&build), "", remaining).await?;
         Ok(build)
     }
 
@@ -125,7 +125,7 @@ impl Control {
         let name = self.check_name(&template_name(source), TemplateKind::Image).await?;
         if self.find(&name).await?.is_none() {
             // Without this check, each create would pull and boot before it was refused.
-            self.catalog.check_room_for_template(self.team()).await?;
+            self.catalog.quotas.check_room_for_template(self.team()).await?;
         }
         let _place = self.begin(Job::Build)?;
         tracing::info!(team = %self.team(), "pulling {source} for a create");
@@ -148,7 +148,7 @@ impl Control {
     /// The team's login for the image's registry, which is kept as a secret.
     async fn stored_login(&self, source: &Source) -> Result<Option<Credentials>> {
         let Some(name) = source.registry().map(login_secret) else { return Ok(None) };
-        let Some(value) = self.catalog.secret_value(self.team(), &name).await? else {
+        let Some(value) = self.catalog.secrets.value(self.team(), &name).await? else {
             return Ok(None);
         };
         let (username, password) = value.split_once(':').ok_or_else(|| {

@@ -2,7 +2,7 @@
 //! own token end here, and all others go on to a [`Control`].
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use aenv_catalog::{Build, Catalog};
 use aenv_cluster::Fleet;
@@ -10,6 +10,7 @@ use aenv_node::{CommandError, Live, NewSandbox, Node};
 use aenv_types::access::{Caller, Need};
 use aenv_types::sandbox::{Sandbox, State};
 use aenv_types::{SandboxId, Team};
+use parking_lot::Mutex;
 
 use crate::busy::Busy;
 use crate::flights::Flights;
@@ -96,7 +97,7 @@ impl Plane {
         if let Some(live) = self.node.live(id) {
             return Ok(live.sandbox);
         }
-        let sandbox = self.catalog.sandbox(id).await?;
+        let sandbox = self.catalog.sandboxes.get(id).await?;
         let sandbox = sandbox.filter(|sandbox| sandbox.state != State::Starting);
         Ok(sandbox.map(Arc::new).ok_or(CommandError::NotFound)?)
     }
@@ -117,7 +118,7 @@ impl Plane {
     }
 
     pub(crate) async fn owner(&self, id: &SandboxId) -> Result<Team> {
-        if let Some(team) = self.owners().get(id) {
+        if let Some(team) = self.owners.lock().get(id) {
             return Ok(team.clone());
         }
         let sandbox = self.record(id).await?;
@@ -126,7 +127,7 @@ impl Plane {
     }
 
     pub(crate) fn note_owner(&self, sandbox: &Sandbox) {
-        let mut owners = self.owners();
+        let mut owners = self.owners.lock();
         if owners.len() >= MOST_OWNERS {
             owners.clear();
         }
@@ -134,10 +135,6 @@ impl Plane {
     }
 
     pub(crate) fn forget_owner(&self, id: &SandboxId) {
-        self.owners().remove(id);
-    }
-
-    fn owners(&self) -> MutexGuard<'_, HashMap<SandboxId, Team>> {
-        self.owners.lock().unwrap_or_else(PoisonError::into_inner)
+        self.owners.lock().remove(id);
     }
 }

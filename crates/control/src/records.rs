@@ -35,7 +35,8 @@ impl Records {
 
     pub(crate) async fn find(&self, wanted: &TemplateRef) -> Result<Option<Build>> {
         let filter = BuildFilter { tag: Some(wanted.tag()), uncounted: true, ..wanted.filter() };
-        let mut found = self.catalog.builds(self.team(), &filter, &PageRequest::ALL).await?.items;
+        let mut found =
+            self.catalog.templates.builds(self.team(), &filter, &PageRequest::ALL).await?.items;
         // A name may look like another template's id, and must not take its place.
         found.sort_by_key(|build| build.template.as_str() == wanted.template);
         Ok(found.pop())
@@ -45,7 +46,7 @@ impl Records {
     pub async fn template(&self, text: &str) -> Result<Option<Build>> {
         let wanted = TemplateRef::of(text);
         let page = PageRequest { limit: 1, ..PageRequest::ALL };
-        Ok(self.catalog.builds(self.team(), &wanted.filter(), &page).await?.items.pop())
+        Ok(self.catalog.templates.builds(self.team(), &wanted.filter(), &page).await?.items.pop())
     }
 
     /// What a sandbox of this template needs of its node.
@@ -69,6 +70,6 @@ impl Records {
         let Listing { running, started_from, metadata, .. } = listing;
         limits::metadata(&metadata.iter().cloned().collect())?;
         let filter = SandboxFilter { running, template, started_from, metadata };
-        Ok(self.catalog.sandboxes(self.team(), &filter, page).await?)
+        Ok(self.catalog.sandboxes.list(self.team(), &filter, page).await?)
     }
 }

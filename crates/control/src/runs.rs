@@ -29,8 +29,8 @@ impl Records {
     pub async fn run(&self, run: &str) -> Result<(Vec<Sandbox>, Option<i64>)> {
         limits::name(run)?;
         let page =
-            self.catalog.sandboxes(self.team(), &filter(run, None), &PageRequest::ALL).await?;
-        Ok((page.items, self.catalog.run_lease_seconds(self.team(), run).await?))
+            self.catalog.sandboxes.list(self.team(), &filter(run, None), &PageRequest::ALL).await?;
+        Ok((page.items, self.catalog.runs.lease_seconds(self.team(), run).await?))
     }
 }
 
@@ -44,7 +44,7 @@ impl Control {
         limits::name(run)?;
         let swept = self.plane.actor().sweep(self.team(), run, Act::Kill).await?;
         if swept.failed.is_empty() {
-            self.catalog.release_run(self.team(), run).await.map_err(Refusal::midway)?;
+            self.catalog.runs.release(self.team(), run).await.map_err(Refusal::midway)?;
         }
         Ok(swept)
     }
@@ -53,10 +53,10 @@ impl Control {
     pub async fn lease_run(&self, run: &str, seconds: Option<u32>) -> Result<()> {
         limits::name(run)?;
         let Some(seconds) = seconds else {
-            return Ok(self.catalog.release_run(self.team(), run).await?);
+            return Ok(self.catalog.runs.release(self.team(), run).await?);
         };
         limits::lease(seconds)?;
-        Ok(self.catalog.renew_run(self.team(), run, seconds).await?)
+        Ok(self.catalog.runs.renew(self.team(), run, seconds).await?)
     }
 }
 
@@ -65,7 +65,7 @@ impl Actor {
         let (filter, mut all) =
             (filter(run, (act == Act::Pause).then_some(true)), Swept::default());
         for _ in 0..MOST_ROUNDS {
-            let left = self.catalog().sandboxes(team, &filter, &PageRequest::ALL).await;
+            let left = self.catalog().sandboxes.list(team, &filter, &PageRequest::ALL).await;
             let left =
                 left.map_err(|it| Refusal { may_have_acted: all.done > 0, ..it.into() })?.items;
             let swept = self.act_on_all(left.into_iter().map(|it| it.id).collect(), act).await;
@@ -87,7 +87,7 @@ impl Actor {
             while let Some(ended) = ending.try_join_next() {
                 ended.iter().for_each(|lease| drop(under_way.take(lease)));
             }
-            let leases = self.catalog().run_leases().await.unwrap_or_default();
+            let leases = self.catalog().runs.leases().await.unwrap_or_default();
             let count = |lease| {
                 let looks = watched.get(&lease).map_or(0, |looks| looks + 1);
                 (lease, looks)
@@ -109,7 +109,7 @@ impl Actor {
             let swept = self.sweep(team, run, Act::Abandon).await?;
             if swept.failed.is_empty() {
                 tracing::info!(%team, run, sandboxes = swept.done, "a run's lease has run out");
-                self.catalog().forget_run_lease(&lease).await?;
+                self.catalog().runs.forget(&lease).await?;
             }
             Result::Ok(())
         };

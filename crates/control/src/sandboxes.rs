@@ -96,7 +96,7 @@ impl Control {
                 );
             }
             // The quota is taken later. This only spares a boot in a size that could never start.
-            self.catalog.check_size(self.team(), machine)?;
+            self.catalog.quotas.check_size(self.team(), machine)?;
             let fitted =
                 self.fit(&build.team, build.snapshot.manifest, build.kind, machine, drives);
             let (manifest, origin, _hold) =

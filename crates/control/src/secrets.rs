@@ -39,7 +39,8 @@ impl Control {
         let taken = || Refusal::new(Kind::Conflict, format!("the secret `{name}` already exists"));
         let secret = self
             .catalog
-            .add_secret(self.team(), &name, value, metadata)
+            .secrets
+            .add(self.team(), &name, value, metadata)
             .await?
             .ok_or_else(taken)?;
         self.node.enforce_outbound(self.team()).await.map_err(Refusal::midway)?;
@@ -49,7 +50,8 @@ impl Control {
     /// `which` is an id or a name, here and below.
     pub async fn secret(&self, which: &str) -> Result<Secret> {
         self.catalog
-            .secret(self.team(), &which.to_lowercase())
+            .secrets
+            .get(self.team(), &which.to_lowercase())
             .await?
             .ok_or_else(|| not_found(which))
     }
@@ -63,8 +65,11 @@ impl Control {
     ) -> Result<Secret> {
         check_value(value)?;
         metadata.map_or(Ok(()), limits::metadata)?;
-        let secret =
-            self.catalog.update_secret(self.team(), &which.to_lowercase(), value, metadata).await?;
+        let secret = self
+            .catalog
+            .secrets
+            .update(self.team(), &which.to_lowercase(), value, metadata)
+            .await?;
         let secret = secret.ok_or_else(|| not_found(which))?;
         self.node.enforce_outbound(self.team()).await?;
         Ok(secret)
@@ -72,13 +77,13 @@ impl Control {
 
     /// Headers that named it are no longer injected.
     pub async fn delete_secret(&self, which: &str) -> Result<()> {
-        if !self.catalog.remove_secret(self.team(), &which.to_lowercase()).await? {
+        if !self.catalog.secrets.remove(self.team(), &which.to_lowercase()).await? {
             return Err(not_found(which));
         }
         self.node.enforce_outbound(self.team()).await.map_err(Refusal::midway)
     }
 
     pub async fn secrets(&self, page: &PageRequest) -> Result<Page<Secret>> {
-        Ok(self.catalog.secrets(self.team(), page).await?)
+        Ok(self.catalog.secrets.list(self.team(), page).await?)
     }
 }

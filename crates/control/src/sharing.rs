@@ -47,7 +47,7 @@ impl Control {
         if shared && attempts.iter().any(|attempt| !self.state_of(attempt).is_final()) {
             return Err(conflict("a build of it is under way, and would change it for every team"));
         }
-        if !self.catalog.set_shared(&build.template, shared).await? {
+        if !self.catalog.templates.set_shared(&build.template, shared).await? {
             return Err(conflict("another team's template of that name is shared"));
         }
         Ok(Build { shared, ..build })

@@ -50,7 +50,7 @@ impl Control {
         loop {
             let snapshot = self.snapshot_of(subject).await?;
             let level = match wait {
-                None => self.catalog.level(&snapshot).await?,
+                None => self.catalog.snapshots.level(&snapshot).await?,
                 Some((wanted, limit)) => {
                     let reached = self
                         .node
@@ -77,7 +77,7 @@ impl Control {
             Subject::Sandbox(id) => {
                 let sandbox = self.sandbox(id).await?;
                 // The catalog has a capture a moment before a running sandbox shows it.
-                let recorded = self.catalog.sandbox(&sandbox.id).await?;
+                let recorded = self.catalog.sandboxes.get(&sandbox.id).await?;
                 Ok(recorded.map_or_else(|| sandbox.snapshot.clone(), |sandbox| sandbox.snapshot))
             }
         }
@@ -90,7 +90,7 @@ impl Control {
     }
 
     pub async fn sandbox_levels(&self, ids: &[SandboxId]) -> Result<BTreeMap<SandboxId, Level>> {
-        Ok(self.catalog.sandbox_levels(self.team(), ids).await?)
+        Ok(self.catalog.snapshots.sandbox_levels(self.team(), ids).await?)
     }
 
     pub async fn usage(&self) -> Result<Usage> {
@@ -127,7 +127,7 @@ impl Control {
             None => self.named(name, "set the expiry of").await?,
         };
         self.check_changeable(&build)?;
-        Ok(self.catalog.set_expiry(&build.template, expiry).await?)
+        Ok(self.catalog.templates.set_expiry(&build.template, expiry).await?)
     }
 
     pub async fn export(&self, name: &str) -> Result<Archive> {

@@ -32,7 +32,7 @@ impl Control {
 
     pub(crate) async fn no_such_template(&self, wanted: &TemplateRef) -> Result<Refusal> {
         const ALL: &str = "`aenv template list` shows them all";
-        let names = self.catalog.template_names(self.team(), MOST_CANDIDATES).await?;
+        let names = self.catalog.templates.names(self.team(), MOST_CANDIDATES).await?;
         let start: String = wanted.template.chars().take(200).collect();
         let distances = names.iter().map(|name| (strsim::damerau_levenshtein(name, &start), name));
         let hint = match distances.min() {
@@ -48,7 +48,8 @@ impl Control {
     /// Each template that was made from an image, with the builds of its tags, newest first.
     pub async fn templates(&self) -> Result<Vec<Vec<Build>>> {
         let filter = BuildFilter { kind: Some(TemplateKind::Image), ..BuildFilter::default() };
-        let mut builds = self.catalog.builds(self.team(), &filter, &PageRequest::ALL).await?.items;
+        let mut builds =
+            self.catalog.templates.builds(self.team(), &filter, &PageRequest::ALL).await?.items;
         builds.sort_by_key(|build| {
             std::cmp::Reverse((build.template_created_at, build.template.clone()))
         });
@@ -74,7 +75,7 @@ impl Control {
             source: sandbox,
             uncounted: false,
         };
-        Ok(self.catalog.builds(self.team(), &filter, page).await?)
+        Ok(self.catalog.templates.builds(self.team(), &filter, page).await?)
     }
 
     /// Deletes one tag if `text` has one, or else the whole template, whose builds under way are
@@ -84,9 +85,10 @@ impl Control {
         let removed = match self.changeable(text).await? {
             Some(id) => {
                 let attempts = self.attempts(id.as_str(), true).await?;
-                let garbage = self.catalog.remove_tags(&id, wanted.tag.as_deref()).await?;
+                let garbage =
+                    self.catalog.templates.remove_tags(&id, wanted.tag.as_deref()).await?;
                 if let Some(attempt) = attempts.first()
-                    && self.catalog.attempt(&attempt.id).await?.is_none()
+                    && self.catalog.attempts.get(&attempt.id).await?.is_none()
                 {
                     self.node.forget_builds(&id);
                 }
@@ -130,7 +132,7 @@ impl Control {
         let tag = name.map_or(DEFAULT_TAG, TemplateRef::tag);
         let name = name.map(|name| name.template.as_str());
         let new = NewBuild { owner: self.owner(), name, tag, kind, source, snapshot };
-        match self.catalog.publish_expiring(&new, unused_seconds).await? {
+        match self.catalog.templates.publish_expiring(&new, unused_seconds).await? {
             Published::As(build, garbage) => {
                 self.node.delete(garbage);
                 Ok(*build)

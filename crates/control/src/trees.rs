@@ -15,7 +15,11 @@ fn no_such_checkpoint(id: &str) -> Refusal {
 impl Records {
     pub async fn find_checkpoint(&self, id: &str) -> Result<Checkpoint> {
         let parsed = id.parse().map_err(|_| no_such_checkpoint(id))?;
-        self.catalog.checkpoint(self.team(), &parsed).await?.ok_or_else(|| no_such_checkpoint(id))
+        self.catalog
+            .checkpoints
+            .get(self.team(), &parsed)
+            .await?
+            .ok_or_else(|| no_such_checkpoint(id))
     }
 
     pub(crate) async fn manifest_of(&self, checkpoint: &Checkpoint) -> Result<Manifest> {
@@ -24,7 +28,7 @@ impl Records {
     }
 
     pub(crate) async fn whole_manifest(&self, id: &SnapshotId) -> Result<Option<Manifest>> {
-        let Some(snapshot) = self.catalog.snapshot(id).await? else { return Ok(None) };
+        let Some(snapshot) = self.catalog.snapshots.get(id).await? else { return Ok(None) };
         if snapshot.level == aenv_catalog::Level::Torn {
             return Err(aenv_node::CommandError::Torn(snapshot.manifest.id).into());
         }
@@ -41,7 +45,7 @@ impl Records {
         filter: &CheckpointFilter,
         page: &PageRequest,
     ) -> Result<Page<Checkpoint>> {
-        Ok(self.catalog.checkpoints(self.team(), filter, page).await?)
+        Ok(self.catalog.checkpoints.list(self.team(), filter, page).await?)
     }
 
     /// `id` is that of a tree, or of any sandbox or checkpoint in it.
@@ -49,20 +53,21 @@ impl Records {
         let none =
             || Refusal::new(Kind::NotFound, format!("{id:.40} is no sandbox, checkpoint or tree"));
         let named: SandboxId = id.parse().map_err(|_| none())?;
-        let tree = match self.catalog.sandbox(&named).await?.filter(|it| it.team == *self.team()) {
-            Some(sandbox) => sandbox.tree().clone(),
-            None => match self.find_checkpoint(id).await {
-                Err(Refusal { kind: Kind::NotFound, .. }) => named,
-                found => found?.info.tree,
-            },
-        };
+        let tree =
+            match self.catalog.sandboxes.get(&named).await?.filter(|it| it.team == *self.team()) {
+                Some(sandbox) => sandbox.tree().clone(),
+                None => match self.find_checkpoint(id).await {
+                    Err(Refusal { kind: Kind::NotFound, .. }) => named,
+                    found => found?.info.tree,
+                },
+            };
         let filter = CheckpointFilter { tree: Some(tree.clone()), name: None };
         let page = PageRequest { order: Order::OldestFirst, ..PageRequest::ALL };
         let checkpoints = Vec::from_iter(
             self.checkpoints(&filter, &page).await?.items.into_iter().map(|it| it.info),
         );
         let mut sandboxes =
-            self.catalog.tree_sandboxes(self.team(), &tree, Tree::MOST_LISTED + 1).await?;
+            self.catalog.sandboxes.in_tree(self.team(), &tree, Tree::MOST_LISTED + 1).await?;
         if checkpoints.is_empty() && sandboxes.is_empty() {
             return Err(none());
         }

@@ -66,7 +66,7 @@ impl Plane {
     /// Whoever it belongs to.
     pub async fn volume(&self, id: &str) -> Result<Volume> {
         let parsed = id.parse().map_err(|_| not_found(id))?;
-        self.catalog.volume(&parsed).await?.ok_or_else(|| not_found(id))
+        self.catalog.volumes.get(&parsed).await?.ok_or_else(|| not_found(id))
     }
 
     pub async fn content(&self, volume: Volume) -> Result<Content> {
@@ -107,7 +107,7 @@ impl Control {
             let id = control.plane.on_disk(Volumes::create).await?;
             let volume =
                 Volume { id, team: control.team().clone(), name, token: random_hex::<32>() };
-            let added = control.catalog.add_volume(&volume).await;
+            let added = control.catalog.volumes.add(&volume).await;
             if let Ok(true) = added {
                 control.catalog.sync().await?;
                 return Ok(volume);
@@ -128,13 +128,13 @@ impl Control {
     }
 
     pub async fn volumes(&self) -> Result<Vec<Volume>> {
-        Ok(self.catalog.volumes(self.team()).await?)
+        Ok(self.catalog.volumes.list(self.team()).await?)
     }
 
     pub async fn delete_volume(&self, id: &str) -> Result<()> {
         let (Volume { id, name, .. }, control) = (self.volume(id).await?, self.clone());
         let deleted = tokio::spawn(async move {
-            match control.catalog.remove_volume(&id).await? {
+            match control.catalog.volumes.remove(&id).await? {
                 VolumeRemoval::Removed => {
                     control.catalog.sync().await?;
                     control.plane.on_disk(move |volumes| volumes.delete(&id)).await
@@ -167,7 +167,7 @@ impl Control {
             self.plane.check_volumes()?;
             let unknown = || Refusal { kind: Kind::Invalid, ..not_found(&name) };
             let volume =
-                self.catalog.volume_named(self.team(), &name).await?.ok_or_else(unknown)?;
+                self.catalog.volumes.named(self.team(), &name).await?.ok_or_else(unknown)?;
             mounts.push(Mount { volume: volume.id, name, path });
         }
         Ok(mounts)

@@ -7,21 +7,13 @@ const MOST_BYTES: usize = 1 << 20;
 
 /// Takes UTF-8, and UTF-16 with a byte-order mark. Comments may be in any encoding.
 pub fn decode(bytes: &[u8]) -> Result<String> {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = rest.as_chunks();
-        let text = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>());
-        text.ok().filter(|_| odd.is_empty()).ok_or_else(|| Error::new("it is not valid UTF-16"))
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    let is_spoilt = |line: &str| {
+        line.contains(char::REPLACEMENT_CHARACTER) && !line.trim_start().starts_with('#')
     };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => return wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => return wide(rest, u16::from_be_bytes),
-        _ => {}
-    }
-    let mut lines = bytes.split(|&byte| byte == b'\n');
-    let is_comment = |line: &[u8]| line.trim_ascii_start().starts_with(b"#");
-    match lines.position(|line| str::from_utf8(line).is_err() && !is_comment(line)) {
+    match text.lines().position(is_spoilt).filter(|_| is_malformed) {
         Some(index) => Err(Error::new("it is not UTF-8").hint("save it as UTF-8").at(index + 1)),
-        None => Ok(String::from_utf8_lossy(bytes).into_owned()),
+        None => Ok(text.into_owned()),
     }
 }
 

@@ -1,8 +1,8 @@
 //! Bounds on the work that one guest can give the node.
 
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -23,7 +23,7 @@ impl Pace {
     pub async fn wait(&self) {
         let now = Instant::now();
         let paid_off = {
-            let mut paid_off = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut paid_off = self.0.lock();
             *paid_off = now.max(*paid_off) + INTERVAL;
             *paid_off
         };

@@ -2,22 +2,23 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use aenv_types::history::Refused;
 use aenv_types::network::Egress;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::DropGuard;
 
 use crate::dial::Dialer;
 use crate::firewall::Firewall;
-use crate::namespace::{self, Namespace};
+use crate::namespace::Namespace;
 use crate::netlink::{Socket, route, sockets};
 use crate::network::Shared;
 use crate::policy::{InvalidEgress, Policy};
 use crate::slot::Slot;
 use crate::veth::Veth;
-use crate::{blocking, tap};
+use crate::{blocking, namespace, tap};
 
 /// A new namespace copies its IPv4 settings from the machine's first, so none is taken on trust.
 const SETTINGS: [(&str, &str); 6] = [
@@ -166,7 +167,7 @@ impl Link {
     /// What the firewall has not let through, in no order.
     pub async fn refused(&self) -> Vec<Refused> {
         let firewall = self.firewall.clone();
-        let read = move || firewall.lock().unwrap_or_else(PoisonError::into_inner).refused();
+        let read = move || firewall.lock().refused();
         let noted = blocking(read).await;
         let noted = noted.inspect_err(|error| tracing::warn!(%error, "cannot list refusals"));
         noted.unwrap_or_default()
@@ -176,7 +177,7 @@ impl Link {
     pub(crate) async fn enforce(&self, policy: Policy, has_guest: bool) -> Result<(), EgressError> {
         let (namespace, firewall) = (self.namespace.clone(), self.firewall.clone());
         blocking(move || {
-            let mut firewall = firewall.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut firewall = firewall.lock();
             firewall.apply(&policy).map_err(EgressError::Firewall)?;
             if has_guest {
                 cut(&mut firewall, &namespace, &policy);

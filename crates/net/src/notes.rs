@@ -1,11 +1,12 @@
 //! What the resolver, the proxy and the relay have noted about one guest. The firewall keeps its
 //! own list of refusals.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use aenv_types::disturbance::{Disturbance, Kind, Log};
 use aenv_types::history::{History, Refused, RefusedKind};
 use aenv_types::{Time, now};
+use parking_lot::{Mutex, MutexGuard};
 
 #[derive(Clone, Debug, Default)]
 pub struct Notes(Arc<Mutex<(History, Log)>>);
@@ -28,6 +29,6 @@ impl Notes {
     }
 
     fn lock(&self) -> MutexGuard<'_, (History, Log)> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }

@@ -1,15 +1,15 @@
 //! Whether the host takes another guest, going by the memory that is really in use.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_types::server::Pressure;
 use aenv_types::{Kind, MIB, Machine, Refusable, Team};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 use tokio_util::sync::CancellationToken;
 
 use crate::line::Line;
-use crate::lock::lock;
 
 const LEAST_MEMORY_MIB: u32 = 128;
 /// Firecracker's limit.
@@ -74,7 +74,7 @@ pub(crate) struct Reservation(Arc<Mutex<Ledger>>);
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let mut ledger = lock(&self.0);
+        let mut ledger = self.0.lock();
         ledger.promised -= ALLOWANCE;
         ledger.free = ledger.free.saturating_sub(ALLOWANCE);
     }
@@ -88,7 +88,7 @@ pub(crate) struct Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        lock(&self.ledger).promised -= self.bytes;
+        self.ledger.lock().promised -= self.bytes;
     }
 }
 
@@ -96,7 +96,7 @@ struct Wanting<'a>(&'a Mutex<Ledger>);
 
 impl Drop for Wanting<'_> {
     fn drop(&mut self) {
-        lock(self.0).wanted -= ALLOWANCE;
+        self.0.lock().wanted -= ALLOWANCE;
     }
 }
 
@@ -158,13 +158,13 @@ impl Capacity {
     }
 
     pub(crate) fn measure(&self, free: u64) {
-        lock(&self.ledger).free = free;
+        self.ledger.lock().free = free;
         self.measured.notify_waiters();
     }
 
     /// What is left once everybody who waits for room has had it.
     pub(crate) fn free(&self) -> u64 {
-        let ledger = lock(&self.ledger);
+        let ledger = self.ledger.lock();
         ledger.free.saturating_sub(ledger.wanted)
     }
 
@@ -176,13 +176,13 @@ impl Capacity {
 
     /// How many more new sandboxes it would admit at once.
     pub(crate) fn room(&self) -> u64 {
-        let ledger = lock(&self.ledger);
+        let ledger = self.ledger.lock();
         ledger.free.saturating_sub(ledger.promised + self.floor(Pressure::Full)) / ALLOWANCE
     }
 
     /// Room for a start that would not bring about `pressure`.
     pub(crate) fn reserve(&self, pressure: Pressure) -> Result<Reservation, CapacityError> {
-        let mut ledger = lock(&self.ledger);
+        let mut ledger = self.ledger.lock();
         if ledger.free < ledger.promised + ALLOWANCE + self.floor(pressure) {
             return Err(CapacityError::Full);
         }
@@ -192,7 +192,7 @@ impl Capacity {
 
     /// Lends `bytes`, unless that would put the host under any pressure.
     pub(crate) fn lend(&self, bytes: u64) -> Option<Loan> {
-        let mut ledger = lock(&self.ledger);
+        let mut ledger = self.ledger.lock();
         (ledger.free >= ledger.promised + bytes + self.floor(Pressure::Tight)).then(|| {
             ledger.promised += bytes;
             Loan { ledger: Arc::clone(&self.ledger), bytes }
@@ -234,7 +234,7 @@ impl Capacity {
 
     /// For a sandbox that exists. While it waits, idler ones are put to sleep for it.
     pub(crate) async fn reserve_patiently(&self) -> Result<Reservation, CapacityError> {
-        lock(&self.ledger).wanted += ALLOWANCE;
+        self.ledger.lock().wanted += ALLOWANCE;
         let _wanting = Wanting(&self.ledger);
         self.within(PATIENCE, self.reserve_when_free(Pressure::Critical)).await
     }

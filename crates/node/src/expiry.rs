@@ -39,24 +39,24 @@ impl Node {
         let catalog = &self.parts.config.catalog;
         // One node's sweep does for the whole cluster.
         if let Some(node) = catalog.node()
-            && !catalog.take_turn("expire", node.as_str(), 2 * rest).await?
+            && !catalog.locks.take("expire", node.as_str(), 2 * rest).await?
         {
             return Ok(());
         }
-        catalog.forget_ends(now() - ends).await?;
-        catalog.forget_disturbances(now() - ends).await?;
-        catalog.forget_replies(now() - KEEP_REPLIES).await?;
+        catalog.ends.forget(now() - ends).await?;
+        catalog.disturbances.forget(now() - ends).await?;
+        catalog.replies.forget(now() - KEEP_REPLIES).await?;
         if let Some(kept) = self.parts.config.tuning.keep_history {
-            catalog.forget_histories(now() - kept).await?;
+            catalog.ends.forget_histories(now() - kept).await?;
         }
-        for team in catalog.teams_with_last_states().await? {
-            self.delete(catalog.trim_last_states(&team).await?);
+        for team in catalog.last_states.teams().await? {
+            self.delete(catalog.last_states.trim(&team).await?);
         }
-        let given_up = catalog.forget_events(now() - webhooks::TRIED_FOR, webhooks::MOST_WAITING);
+        let given_up = catalog.events.forget(now() - webhooks::TRIED_FOR, webhooks::MOST_WAITING);
         if let count @ 1.. = given_up.await? {
             tracing::warn!("{count} events are given up, as no webhook accepted them");
         }
-        self.delete(catalog.expire_checkpoints(now() - checkpoints).await?);
+        self.delete(catalog.checkpoints.expire(now() - checkpoints).await?);
         Ok(())
     }
 }

@@ -94,10 +94,10 @@ impl Parts {
         id: &SnapshotId,
     ) -> Result<(Manifest, Hold)> {
         let (catalog, hold) = (&self.config.catalog, self.keeper.hold());
-        if !catalog.hold_snapshot(&hold.holder, id).await? {
+        if !catalog.holds.hold_snapshot(&hold.holder, id).await? {
             return Err(InspectError::Gone);
         }
-        let whole = catalog.snapshot(id).await?.ok_or(InspectError::Gone)?.manifest;
+        let whole = catalog.snapshots.get(id).await?.ok_or(InspectError::Gone)?.manifest;
         if whole.memory.is_none() {
             self.obtain(&whole).await.map_err(PrepareError::from)?;
             return Ok((whole, hold));
@@ -116,9 +116,9 @@ impl Parts {
         frozen.map_err(CaptureError::Flush)?;
         let guest = helper.0.as_mut().ok_or(InspectError::Gone)?;
         let settled = guest.capture(false).await?;
-        catalog.add_snapshot(&settled, &self.boot_id, &hold.holder).await?;
+        catalog.snapshots.add(&settled, &self.boot_id, &hold.holder).await?;
         guest.recorded(&settled);
-        catalog.remember_variant(id, SETTLED, &settled.id).await?;
+        catalog.results.remember_variant(id, SETTLED, &settled.id).await?;
         Ok((settled, hold))
     }
 }

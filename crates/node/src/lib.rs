@@ -12,7 +12,7 @@ mod guest;
 mod inspect;
 mod keyed_lock;
 mod line;
-mod lock;
+
 mod memory;
 mod metrics;
 mod node;

@@ -108,7 +108,7 @@ impl Node {
     }
 
     async fn queue_due(&self) -> Result<(), CatalogError> {
-        for id in self.parts.config.catalog.due_sandboxes(now()).await? {
+        for id in self.parts.config.catalog.sandboxes.due(now()).await? {
             drop(self.act_when_due(&id));
         }
         Ok(())

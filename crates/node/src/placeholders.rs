@@ -46,7 +46,7 @@ pub(crate) async fn fill(
 }
 
 fn bounds(catalog: &Catalog, team: &Team) -> Option<Box<Egress>> {
-    catalog.roster().teams.get(team)?.egress.clone().map(Box::new)
+    catalog.teams.roster().teams.get(team)?.egress.clone().map(Box::new)
 }
 
 /// All that a guest of this team may reach. It is for guests that have no policy of their own.
@@ -75,7 +75,7 @@ async fn fill_value(
     while let Some((before, after)) = rest.split_once(OPENING)
         && let Some((name, after)) = after.split_once('}')
     {
-        let Some(secret) = catalog.secret_value(team, &name.to_lowercase()).await? else {
+        let Some(secret) = catalog.secrets.value(team, &name.to_lowercase()).await? else {
             return Ok(Err(name.to_owned()));
         };
         value.extend([before, &secret]);

@@ -12,7 +12,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(2);
 
 impl Node {
     pub(crate) fn follow_teams(&self) {
-        let (node, mut changes) = (self.clone(), self.parts.config.catalog.roster_changes());
+        let (node, mut changes) = (self.clone(), self.parts.config.catalog.teams.changes());
         tokio::spawn(self.stopping.clone().run_until_cancelled_owned(async move {
             let mut enforcing = BTreeMap::new();
             loop {

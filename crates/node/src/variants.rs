@@ -59,8 +59,8 @@ impl Parts {
         key: &str,
     ) -> Result<Option<Manifest>, PrepareError> {
         let catalog = &self.config.catalog;
-        if let Some(id) = catalog.variant(&template.id, key).await?
-            && let Some(variant) = catalog.snapshot(&id).await?
+        if let Some(id) = catalog.results.variant(&template.id, key).await?
+            && let Some(variant) = catalog.snapshots.get(&id).await?
             && variant.level != Level::Torn
             && self.obtain_result(&variant.manifest).await?
         {
@@ -93,7 +93,7 @@ impl Node {
     ) -> Result<(Manifest, Hold), PrepareError> {
         let (catalog, hold) = (&self.parts.config.catalog, self.parts.keeper.hold());
         for needed in drives.iter().map(|drive| &drive.0).chain([&template]) {
-            if !catalog.hold_snapshot(&hold.holder, &needed.id).await? {
+            if !catalog.holds.hold_snapshot(&hold.holder, &needed.id).await? {
                 return Err(PrepareError::Gone);
             }
             self.parts.obtain(needed).await?;
@@ -107,7 +107,7 @@ impl Node {
         let drives = drives.into_iter().map(fill).collect();
         let manifest =
             Manifest { id: SnapshotId::random(), parent: Some(empty.id.clone()), drives, ..empty };
-        catalog.add_snapshot(&manifest, &self.parts.boot_id, &hold.holder).await?;
+        catalog.snapshots.add(&manifest, &self.parts.boot_id, &hold.holder).await?;
         self.parts.keeper.sync(manifest.id.clone());
         Ok((manifest, hold))
     }
@@ -157,7 +157,7 @@ impl Node {
             return Ok(variant);
         }
         let hold = self.parts.keeper.hold();
-        if !catalog.hold_snapshot(&hold.holder, &template.id).await? {
+        if !catalog.holds.hold_snapshot(&hold.holder, &template.id).await? {
             return Err(PrepareError::Gone);
         }
         self.parts.obtain(template).await?;
@@ -171,7 +171,7 @@ impl Node {
                 &hold,
             )
             .await?;
-        catalog.remember_variant(&template.id, key, &variant.id).await?;
+        catalog.results.remember_variant(&template.id, key, &variant.id).await?;
         Ok(variant)
     }
 
@@ -228,7 +228,8 @@ impl Node {
             self.parts
                 .config
                 .catalog
-                .add_snapshot(&manifest, &self.parts.boot_id, &hold.holder)
+                .snapshots
+                .add(&manifest, &self.parts.boot_id, &hold.holder)
                 .await?;
             guest.recorded(&manifest);
             Ok(manifest)

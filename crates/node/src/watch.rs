@@ -1,7 +1,7 @@
 //! Watching whether guests are being run and served, and recording when they were not.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use aenv_catalog::{Catalog, CatalogError};
@@ -10,9 +10,9 @@ use aenv_services::{LinkId, Services};
 use aenv_types::disturbance::{Disturbance, Kind, Log};
 use aenv_types::sandbox::Sandbox;
 use aenv_types::{Blame, Refusable, SandboxId, Time, causes, now};
+use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use crate::lock::lock;
 use crate::memory::is_stopped;
 use crate::metrics::Metrics;
 use crate::{AgentError, End};
@@ -95,14 +95,14 @@ impl Watch {
     ) -> Arc<Watched> {
         let (watch, (log, sandbox)) = (Arc::clone(self), Default::default());
         let watched = Arc::new(Watched { watch, vmm, leases, link, since, log, sandbox });
-        let mut guests = lock(&self.guests);
+        let mut guests = self.guests.lock();
         guests.retain(|guest| guest.strong_count() > 0);
         guests.push(Arc::downgrade(&watched));
         watched
     }
 
     fn guests(&self) -> Vec<Arc<Watched>> {
-        lock(&self.guests).iter().filter_map(Weak::upgrade).collect()
+        self.guests.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
     /// Asks the daemons for all that they remember, for the sake of guests that were taken over.
@@ -140,7 +140,7 @@ impl Watch {
         let began = (Instant::now(), now());
         if last.elapsed() > LONGEST_GAP {
             let absence = Disturbance::at(began.1, Kind::ServerAway, "the server did not run");
-            lock(&self.absences).add(Disturbance { from: began.1 - last.elapsed(), ..absence });
+            self.absences.lock().add(Disturbance { from: began.1 - last.elapsed(), ..absence });
         }
         let guests = self.guests();
         let (of_disks, of_services) = tokio::join!(
@@ -178,25 +178,25 @@ impl Watch {
     /// Records a disturbance that the sandbox's own task has caused.
     pub fn note(&self, sandbox: &SandboxId, kind: Kind, detail: &str) {
         self.metrics.count_disturbance(kind);
-        lock(&self.unsaved).entry(sandbox.clone()).or_default().note(kind, detail);
+        self.unsaved.lock().entry(sandbox.clone()).or_default().note(kind, detail);
     }
 
     pub async fn save(&self) {
-        let unsaved = lock(&self.unsaved).clone();
+        let unsaved = self.unsaved.lock().clone();
         if unsaved.is_empty() {
             return;
         }
         let rows = unsaved.iter().flat_map(|(id, log)| log.all().map(move |it| (id, it)));
-        match self.catalog.add_disturbances(&Vec::from_iter(rows)).await {
-            Ok(()) => lock(&self.unsaved).retain(|id, log| unsaved.get(id) != Some(log)),
+        match self.catalog.disturbances.add(&Vec::from_iter(rows)).await {
+            Ok(()) => self.unsaved.lock().retain(|id, log| unsaved.get(id) != Some(log)),
             Err(error) => tracing::warn!("cannot record disturbances: {}", causes(&error)),
         }
     }
 
     /// Those of `sandbox` that the catalog may not have.
     pub fn unsaved(&self, sandbox: &Sandbox) -> Vec<Disturbance> {
-        let mut all = Vec::from_iter(lock(&self.absences).since(sandbox.started_at));
-        all.extend(lock(&self.unsaved).get(&sandbox.id).into_iter().flat_map(Log::all));
+        let mut all = Vec::from_iter(self.absences.lock().since(sandbox.started_at));
+        all.extend(self.unsaved.lock().get(&sandbox.id).into_iter().flat_map(Log::all));
         all.extend(sandbox.last_return());
         all
     }
@@ -210,14 +210,14 @@ impl Watch {
         if let Some(guest) = guest {
             guest.look().await;
             // The probe can take long, and tells nothing new if the daemon has stalled.
-            if lock(&guest.log).since(now() - LOOK_EVERY).next().is_none() {
+            if guest.log.lock().since(now() - LOOK_EVERY).next().is_none() {
                 let _ = self.services.probe(guest.link).await;
             }
         }
         self.look().await;
         // In this order, nothing is missed that is saved in between.
         let mut all = self.unsaved(sandbox);
-        all.extend(self.catalog.disturbances(&sandbox.id).await?);
+        all.extend(self.catalog.disturbances.list(&sandbox.id).await?);
         all.sort_by_key(|it| (it.from, it.kind.name(), std::cmp::Reverse(it.until)));
         all.dedup_by_key(|it| (it.from, it.kind));
         Ok(all)
@@ -227,23 +227,23 @@ impl Watch {
 impl Watched {
     /// From now on its disturbances are recorded against `sandbox`, or against none.
     pub fn belongs_to(&self, sandbox: Option<&SandboxId>) {
-        *lock(&self.sandbox) = sandbox.cloned();
+        *self.sandbox.lock() = sandbox.cloned();
     }
 
     fn add(&self, disturbance: Disturbance) {
         if disturbance.until < self.since {
             return;
         }
-        let (mut log, kind, until) = (lock(&self.log), disturbance.kind, disturbance.until);
+        let (mut log, kind, until) = (self.log.lock(), disturbance.kind, disturbance.until);
         let is_new = log.add(disturbance);
-        let Some(sandbox) = lock(&self.sandbox).clone() else { return };
+        let Some(sandbox) = self.sandbox.lock().clone() else { return };
         // The joined entry is what is saved, so that a long disturbance stays one row.
         let Some(joined) = log.since(until).filter(|it| it.kind == kind).last() else { return };
         if is_new {
             tracing::warn!(%sandbox, kind = kind.name(), "{}", joined.detail);
             self.watch.metrics.count_disturbance(kind);
         }
-        lock(&self.watch.unsaved).entry(sandbox).or_default().add(joined);
+        self.watch.unsaved.lock().entry(sandbox).or_default().add(joined);
     }
 
     fn look_at_vmm(&self) {
@@ -275,8 +275,8 @@ impl Watched {
             return AgentError::Ended(end);
         }
         self.look().await;
-        let mut seen = Vec::from_iter(lock(&self.log).all());
-        seen.extend(lock(&self.watch.absences).all());
+        let mut seen = Vec::from_iter(self.log.lock().all());
+        seen.extend(self.watch.absences.lock().all());
         let hindrance = seen.into_iter().find(|it| it.until >= began || it.is_lasting(None));
         hindrance.map_or(error, |it| AgentError::Disturbed(it.detail))
     }

@@ -48,7 +48,7 @@ async fn send(client: &Client, url: &str, secret: &str, event: &Due) -> Result<(
 impl Node {
     /// A task for each team, so that a slow receiver holds up no other.
     pub(crate) fn call_webhooks(&self) {
-        let (node, mut changes) = (self.clone(), self.parts.config.catalog.roster_changes());
+        let (node, mut changes) = (self.clone(), self.parts.config.catalog.teams.changes());
         tokio::spawn(self.stopping.clone().run_until_cancelled_owned(async move {
             let mut senders = HashMap::new();
             loop {
@@ -86,8 +86,8 @@ impl Node {
         let client = Client::builder().redirect(redirect::Policy::none()).timeout(ANSWER_LIMIT);
         let client = client.user_agent(concat!("aenv/", env!("CARGO_PKG_VERSION"))).build()?;
         let catalog = &self.parts.config.catalog;
-        while let Some(webhook) = catalog.webhook(team) {
-            match &catalog.due_events(team, AT_ONCE).await?[..] {
+        while let Some(webhook) = catalog.teams.webhook(team) {
+            match &catalog.events.due(team, AT_ONCE).await?[..] {
                 [] => tokio::time::sleep(LOOK_EVERY).await,
                 due => self.send_all(&client, team, &webhook, due).await?,
             }
@@ -103,7 +103,7 @@ impl Node {
         due: &[Due],
     ) -> Result<(), CatalogError> {
         let catalog = &self.parts.config.catalog;
-        let outcomes = match catalog.secret_value(team, &webhook.secret).await? {
+        let outcomes = match catalog.secrets.value(team, &webhook.secret).await? {
             Some(key) => join_all(due.iter().map(|it| send(client, &webhook.url, &key, it))).await,
             None => vec![Err(format!("the secret `{}` does not exist", webhook.secret)); due.len()],
         };
@@ -115,10 +115,10 @@ impl Node {
             let rest = Duration::from_secs(2_u64.saturating_pow(event.tries)).min(LONGEST_REST);
             match outcome {
                 Ok(()) => accepted.push(event.id.as_str()),
-                Err(_) => catalog.postpone_event(&event.id, now() + rest).await?,
+                Err(_) => catalog.events.postpone(&event.id, now() + rest).await?,
             }
         }
-        catalog.remove_events(&accepted).await
+        catalog.events.remove(&accepted).await
     }
 }
 

@@ -2,8 +2,10 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use crate::endpoint::{Endpoint, Site};
 use crate::transport::Pools;
@@ -42,7 +44,7 @@ impl Client {
     }
 
     pub(crate) fn endpoint(&self, site: Site) -> Result<Arc<Endpoint>, RegistryError> {
-        let mut known = self.endpoints.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.endpoints.lock();
         if let Some(endpoint) = known.get(&site) {
             return Ok(Arc::clone(endpoint));
         }

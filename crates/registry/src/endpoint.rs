@@ -1,10 +1,11 @@
 //! One repository on one host, as one user sees it.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_types::pull::Credentials;
+use parking_lot::{Mutex, MutexGuard};
 use reqwest::header::HeaderValue;
 use reqwest::{Response, StatusCode, Url};
 use serde::Deserialize;
@@ -199,7 +200,7 @@ impl Endpoint {
     }
 
     fn notes(&self) -> MutexGuard<'_, Notes> {
-        let mut notes = self.notes.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut notes = self.notes.lock();
         if notes.refused.len() + notes.locations.len() > MOST_NOTES {
             *notes = Notes::default();
         }

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_types::disturbance::Disturbance;
 use aenv_types::{Team, Time, causes};
 use aenv_volumes::Starved;
+use parking_lot::{Mutex, MutexGuard};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -124,7 +125,7 @@ impl Services {
     }
 
     pub(crate) fn links(&self) -> MutexGuard<'_, HashMap<LinkId, Arc<Known>>> {
-        self.0.links.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.links.lock()
     }
 
     /// Fails if there is no daemon, and waits for one that hangs.

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_net::{ServiceError, Services, Serving};
@@ -13,10 +13,12 @@ use aenv_types::disturbance::{Disturbance, Kind};
 use aenv_types::network::VOLUME_PORT;
 use aenv_types::{Time, causes, now};
 use aenv_volumes::{VolumeError, Volumes};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::net::{UnixListener, UnixStream};
 
-use crate::protocol::{self, LinkId, Request, Settings, VolumeAccess, Wanted};
+use crate::protocol;
+use crate::protocol::{LinkId, Request, Settings, VolumeAccess, Wanted};
 
 /// How long to leave a client queued when there is no descriptor for it.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
@@ -78,32 +80,28 @@ impl Daemon {
         protocol::send(&mut stream, &protocol::encode(&reply)).await
     }
 
-    fn guests(&self) -> MutexGuard<'_, HashMap<LinkId, Guest>> {
-        self.guests.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     async fn answer(&self, request: Request) -> Result<Value, DaemonError> {
         match request {
             Request::Digest => return Ok(json!(self.digest)),
             Request::Serve(wanted) => self.serve(*wanted)?,
-            Request::Release(link) => drop(self.guests().remove(&link)),
+            Request::Release(link) => drop(self.guests.lock().remove(&link)),
             Request::Refused(link) => {
-                let refused = self.guests().get(&link).map(|guest| guest.network.refused());
+                let refused = self.guests.lock().get(&link).map(|guest| guest.network.refused());
                 return Ok(json!(refused.unwrap_or_default()));
             }
             Request::Probe(link) => {
-                let probe = self.guests().get(&link).map(|guest| guest.network.probe());
+                let probe = self.guests.lock().get(&link).map(|guest| guest.network.probe());
                 futures_util::future::OptionFuture::from(probe).await;
             }
             Request::Disturbances(since) => {
                 let of = |(link, guest): (&LinkId, &Guest)| {
                     Vec::from_iter(guest.disturbances(since).into_iter().map(|it| (*link, it)))
                 };
-                return Ok(json!(Vec::from_iter(self.guests().iter().flat_map(of))));
+                return Ok(json!(Vec::from_iter(self.guests.lock().iter().flat_map(of))));
             }
             Request::Allow(team, bytes) => self.volumes.allow(&team, bytes),
             Request::Keep(links) => {
-                let (links, mut guests) = (HashSet::<_>::from_iter(links), self.guests());
+                let (links, mut guests) = (HashSet::<_>::from_iter(links), self.guests.lock());
                 guests.retain(|link, guest| {
                     let was_unclaimed = guest.is_unclaimed;
                     guest.is_unclaimed = !links.contains(link);
@@ -119,7 +117,7 @@ impl Daemon {
     }
 
     fn serve(&self, wanted: Wanted) -> Result<(), DaemonError> {
-        let mut guests = self.guests();
+        let mut guests = self.guests.lock();
         let guest = match guests.entry(wanted.link) {
             Entry::Occupied(known) => {
                 known.get().network.set_egress(&wanted.egress).map_err(ServiceError::from)?;

@@ -4,14 +4,14 @@
 //! and execution. A tmpfs of our own makes the first free and allows the rest wherever it lies.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{fs, io};
 
 use aenv_types::random_hex;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::mount::{MountFlags, UnmountFlags};
 use serde::{Deserialize, Serialize};
 
@@ -44,7 +44,7 @@ pub(crate) struct Site {
 
 impl Site {
     pub fn inherited(&self) -> MutexGuard<'_, BTreeSet<JailId>> {
-        self.inherited.lock().unwrap_or_else(PoisonError::into_inner)
+        self.inherited.lock()
     }
 
     /// Whether a VMM runs on when its handle is dropped.

@@ -13,10 +13,11 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use aenv_store::Reserve;
 use aenv_types::{Kind, NodeId, Refusable, SandboxId, Team, VolumeId, random_bytes};
+use parking_lot::Mutex;
 use rustix::fs::CWD;
 use serde::{Deserialize, Serialize};
 
@@ -114,7 +115,7 @@ impl Volumes {
 
     /// The same volumes. What is added to those that it opens counts against `team`.
     pub fn for_team(&self, team: &Team) -> Self {
-        let mut allowances = self.allowances.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut allowances = self.allowances.lock();
         Self { allowance: Arc::clone(allowances.entry(team.clone()).or_default()), ..self.clone() }
     }
 

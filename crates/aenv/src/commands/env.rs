@@ -39,7 +39,7 @@ pub async fn run(global: &Global) -> Result<()> {
         return print::json(&Value::from_iter(variables));
     }
     for (name, value) in &variables {
-        print::line(format_args!("export {name}={}", quoted(value)))?;
+        print::line(format_args!("export {name}={}", shlex::try_quote(value)?))?;
     }
     let mut stale = OVERRIDES.into_iter().filter(|name| {
         std::env::var_os(name).is_some() && variables.iter().all(|(set, _)| set != name)
@@ -51,26 +51,4 @@ pub async fn run(global: &Global) -> Result<()> {
 fn own_data_dir(global: &Global, key: &str) -> Option<DataDir> {
     let local = LocalServer::find(global.data_dir.as_deref()).ok()?;
     (local.key().ok()? == key).then_some(local.data_dir)
-}
-
-fn quoted(text: &str) -> String {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-.:/".contains(c);
-    if !text.is_empty() && text.chars().all(is_plain) {
-        return text.to_owned();
-    }
-    format!("'{}'", text.replace('\'', r"'\''"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_shell_reads_a_quoted_value_back_as_it_was() {
-        for text in ["", "http://a:1", "a b", "it's", "$HOME `echo x` \\ \"\n*", "~", "[::1]"] {
-            let script = format!("export V={}; printf %s \"$V\"", quoted(text));
-            let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
-            assert_eq!(output.stdout, text.as_bytes());
-        }
-    }
 }

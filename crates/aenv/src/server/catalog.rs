@@ -62,16 +62,18 @@ pub async fn open(data_dir: &DataDir) -> Result<Catalog> {
     }
 
     let catalog = Catalog::open(&path).await?;
-    let own = catalog.agreed(OWNER).await?;
+    let own = catalog.agreements.get(OWNER).await?;
     // The catalogs of release 0.1.0 have no mark, and take the one of their directory.
-    let is_blank = own.is_none() && !catalog.has_been_used().await?;
+    let is_blank = own.is_none() && !catalog.backups.has_been_used().await?;
     let marks = Vec::from_iter([own, marked, remembered.map(|it| it.owner)].into_iter().flatten());
     if (is_blank && is_in_use) || marks.iter().any(|other| *other != marks[0]) {
         catalog.close().await;
         return Err(refusal(if is_blank { "is empty" } else { "is another server's" }));
     }
-    let owner =
-        catalog.agree(OWNER, &marks.into_iter().next().unwrap_or_else(random_hex::<16>)).await?;
+    let owner = catalog
+        .agreements
+        .agree(OWNER, &marks.into_iter().next().unwrap_or_else(random_hex::<16>))
+        .await?;
     catalog.sync().await?;
     storage::save(&mark, &owner)?;
     Ok(catalog)

@@ -28,13 +28,13 @@ pub async fn egress_authority(data_dir: &DataDir, catalog: &Catalog) -> Result<A
 pub async fn check_volumes(dir: Option<&Path>, catalog: &Catalog) -> Result<()> {
     let hint = "give every node --volumes with one directory on a filesystem that they all mount";
     let Some(dir) = dir else {
-        return match catalog.agreed(VOLUMES).await? {
+        return match catalog.agreements.get(VOLUMES).await? {
             Some(_) => Err(hinted("the cluster has volumes, and this node has no --volumes", hint)),
             None => Ok(()),
         };
     };
     let mark = mark_of(dir).with_context(|| format!("cannot use {} for volumes", dir.display()))?;
-    if catalog.agree(VOLUMES, &mark).await? != mark {
+    if catalog.agreements.agree(VOLUMES, &mark).await? != mark {
         let problem = format!("{} is not where the other nodes keep volumes", dir.display());
         return Err(hinted(problem, hint));
     }

@@ -78,7 +78,7 @@ impl Args {
         catalog: &Catalog,
         membership: Option<Membership>,
     ) -> Result<(Config, Volumes)> {
-        let owner = catalog.agree(super::catalog::OWNER, &random_hex::<16>()).await?;
+        let owner = catalog.agreements.agree(super::catalog::OWNER, &random_hex::<16>()).await?;
         let Some(membership) = membership else {
             let volumes = self.volumes.clone().unwrap_or_else(|| data_dir.volumes());
             return Ok((self.settle(data_dir, owner)?, Volumes::open(&volumes)?));
@@ -99,7 +99,7 @@ impl Args {
             .filter(|earlier| earlier.owner == shared.owner && earlier.location == shared.location)
         {
             Some(earlier) => earlier.in_use,
-            None => catalog.has_uploads().await?,
+            None => catalog.uploads.has_any().await?,
         };
         let cache_size = self.cache_size.unwrap_or(DEFAULT_CACHE_SIZE);
         let config = Config {

@@ -152,10 +152,11 @@ async fn a_paused_sandbox_is_deleted_when_its_retention_ends() {
     let catalog =
         aenv_catalog::Catalog::open(&server.dir().join("private/catalog.db")).await.unwrap();
     for sandbox in [&expiring, &kept] {
-        let mut record = catalog.sandbox(&sandbox.id().parse().unwrap()).await.unwrap().unwrap();
+        let mut record =
+            catalog.sandboxes.get(&sandbox.id().parse().unwrap()).await.unwrap().unwrap();
         let aenv_types::sandbox::State::Paused(pause) = &mut record.state else { panic!() };
         pause.at -= std::time::Duration::from_secs(7200);
-        catalog.update_sandbox(&record).await.unwrap();
+        catalog.sandboxes.update(&record).await.unwrap();
     }
     catalog.close().await;
     server.restart().await;

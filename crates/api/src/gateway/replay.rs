@@ -1,12 +1,13 @@
 //! A request's body that streams, and can still be sent again while little of it has gone.
 
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use axum::body::{Body, HttpBody};
 use bytes::Bytes;
 use hyper::body::Frame;
+use parking_lot::Mutex;
 
 use crate::limits::MOST_JSON_BYTES as MOST_KEPT;
 
@@ -32,10 +33,6 @@ pub(super) struct Take {
     position: usize,
 }
 
-fn lock(tape: &Mutex<Tape>) -> MutexGuard<'_, Tape> {
-    tape.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Replay {
     pub fn new(source: Body, length: Option<u64>) -> Self {
         let has_ended = source.is_end_stream();
@@ -49,12 +46,12 @@ impl Replay {
     }
 
     pub fn is_whole(&self) -> bool {
-        lock(&self.tape).kept.is_some()
+        self.tape.lock().kept.is_some()
     }
 
     /// Earlier takes fail from now on, and so does this one if the start has been forgotten.
     pub fn take(&self) -> Take {
-        let mut tape = lock(&self.tape);
+        let mut tape = self.tape.lock();
         tape.take += 1;
         let number = if tape.kept.is_some() { tape.take } else { 0 };
         Take { tape: Arc::clone(&self.tape), number, position: 0 }
@@ -70,7 +67,7 @@ impl HttpBody for Take {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         let Self { tape, number, position } = self.get_mut();
-        let tape = &mut *lock(tape);
+        let tape = &mut *tape.lock();
         if tape.take != *number {
             return Poll::Ready(Some(Err(axum::Error::new("the body was sent elsewhere"))));
         }
@@ -94,7 +91,7 @@ impl HttpBody for Take {
     }
 
     fn is_end_stream(&self) -> bool {
-        let tape = lock(&self.tape);
+        let tape = self.tape.lock();
         tape.has_ended && tape.kept.as_ref().is_some_and(|kept| self.position == kept.len())
     }
 }

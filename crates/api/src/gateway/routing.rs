@@ -1,7 +1,6 @@
 //! Choosing a request's node, and choosing again for as long as nothing has been done.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use aenv_cluster::{Call, Demand, Fate, Member, Place};
@@ -15,6 +14,7 @@ use axum::extract::Request;
 use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
+use parking_lot::{Mutex, MutexGuard};
 use serde::Deserialize;
 
 use super::Front;
@@ -55,7 +55,7 @@ type Known = (Option<Instant>, HashMap<(Team, String), Demand>);
 
 impl Demands {
     fn known(&self) -> MutexGuard<'_, Known> {
-        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.0.lock();
         if known.0.is_none_or(|since| since.elapsed() > DEMANDS_LAST) {
             *known = (Some(Instant::now()), HashMap::new());
         }
@@ -277,10 +277,12 @@ impl Front {
     async fn move_paused(&self, way: &Way, head: &Parts, may_move: &mut bool) -> Result<bool> {
         let (Way::Sandbox(id), catalog) = (way, self.fleet.catalog()) else { return Ok(false) };
         *may_move = false;
-        let Some((sandbox, Some(owner))) = catalog.owned_sandbox(id).await? else {
+        let Some((sandbox, Some(owner))) = catalog.owners.of(id).await? else {
             return Ok(false);
         };
-        let Some(snapshot) = catalog.snapshot(&sandbox.snapshot).await? else { return Ok(false) };
+        let Some(snapshot) = catalog.snapshots.get(&sandbox.snapshot).await? else {
+            return Ok(false);
+        };
         let demand = Demand::of(&snapshot.manifest, true);
         let from = self.fleet.members().get(&owner).cloned().filter(|from| {
             is_owners(head, &sandbox) && sandbox.pause().is_some() && !from.has_room_for(&demand)

@@ -79,7 +79,7 @@ async fn undrain_node(Nodes(fleet): Nodes, Path(name): Path<String>) -> Result<S
 }
 
 async fn set_drained(fleet: &Fleet, node: &Member, drained: bool) -> aenv_control::Result<()> {
-    fleet.catalog().set_drained(&node.entry.id, drained).await?;
+    fleet.catalog().nodes.set_drained(&node.entry.id, drained).await?;
     Ok(fleet.read(Duration::ZERO).await?)
 }
 
@@ -89,7 +89,7 @@ async fn set_drained(fleet: &Fleet, node: &Member, drained: bool) -> aenv_contro
 #[utoipa::path(delete, path = "/aenv/v1/nodes/{node}", params(("node" = String, Path)), responses((status = 204)))]
 async fn give_up_node(Nodes(fleet): Nodes, Path(name): Path<String>) -> Result<StatusCode> {
     let node = named(&fleet, &name)?;
-    if !fleet.catalog().give_up_node(&node.entry.id).await.map_err(Refusal::from)? {
+    if !fleet.catalog().nodes.give_up(&node.entry.id).await.map_err(Refusal::from)? {
         let message = format!("node {} is live", node.entry.name);
         return Err(ApiError::new(StatusCode::CONFLICT, message).hint("stop it first"));
     }

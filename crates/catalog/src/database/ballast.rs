@@ -3,9 +3,10 @@
 use std::fs::File;
 use std::io;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use aenv_types::MIB;
+use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
 
 const SIZE: u64 = 16 * MIB;
@@ -32,17 +33,13 @@ pub(super) struct Loan(Arc<Ballast>);
 impl Ballast {
     pub fn in_dir(dir: &Path) -> io::Result<Arc<Self>> {
         let ballast = Self { file: tempfile::tempfile_in(dir)?, state: Mutex::default() };
-        ballast.fill(&mut ballast.state());
+        ballast.fill(&mut ballast.state.lock());
         Ok(ballast.into())
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Frees the space for one transaction, if the disk is short of it.
     pub fn lend(self: &Arc<Self>) -> Loan {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         state.loans += 1;
         let is_short = fstatvfs(&self.file).is_ok_and(|it| it.f_bavail * it.f_frsize < SHORT);
         if is_short && self.file.set_len(0).is_ok() {
@@ -64,7 +61,7 @@ impl Ballast {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        let mut state = self.0.state();
+        let mut state = self.0.state.lock();
         state.loans -= 1;
         if state.loans == 0 {
             self.0.fill(&mut state);

@@ -10,90 +10,23 @@ mod tx;
 use std::path::Path;
 use std::sync::Arc;
 
-use aenv_types::storage::NO_ROOM_HINT;
-use aenv_types::{Kind, NodeId, Refusable, SandboxId, Time};
+use aenv_types::{NodeId, Refusable, Time};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
 pub use self::postgres::DatabaseUrl;
 pub(crate) use self::query::{On, Query, sql};
+pub(crate) use self::sqlite::copy;
 pub(crate) use self::tx::Tx;
-use crate::OverQuota;
-use crate::roster::Known;
+pub(crate) use crate::error::Result;
+use crate::error::{CatalogError, OpenError};
 
-#[derive(Debug, thiserror::Error)]
-pub enum OpenError {
-    #[error("cannot open the catalog {place}")]
-    Database { place: String, source: sqlx::Error },
-    #[error("the catalog {place} has format {found}, from a newer aenv; this one reads up to {}",
-        schema::MIGRATIONS.len())]
-    TooNew { place: String, found: u32 },
-    #[error("cannot read the teams and keys")]
-    Roster(#[source] CatalogError),
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum CatalogError {
-    #[error("the catalog failed")]
-    Database(#[source] sqlx::Error),
-    /// A change that met this was not made.
-    #[error("the database cannot be reached")]
-    Unreachable(#[source] sqlx::Error),
-    #[error("the catalog's record of {id} is damaged: {reason}")]
-    Damaged { id: String, reason: String },
-    #[error("sandbox {0} is another node's")]
-    Fenced(SandboxId),
-    #[error(transparent)]
-    OverQuota(#[from] OverQuota),
-}
-
-impl Refusable for CatalogError {
-    fn kind(&self) -> Kind {
-        match self {
-            Self::OverQuota(over) => over.kind(),
-            Self::Fenced(_) => Kind::Elsewhere,
-            Self::Unreachable(_) => Kind::Down,
-            _ if self.is_full() => Kind::Full,
-            Self::Database(_) | Self::Damaged { .. } => Kind::Fault,
-        }
-    }
-
-    fn hint(&self) -> Option<String> {
-        match self {
-            Self::OverQuota(over) => over.hint(),
-            _ => self.is_full().then(|| NO_ROOM_HINT.to_owned()),
-        }
-    }
-}
-
-impl From<sqlx::Error> for CatalogError {
-    fn from(error: sqlx::Error) -> Self {
-        Self::Database(error)
-    }
-}
-
-impl CatalogError {
-    /// Its disk has no room for the change.
-    pub fn is_full(&self) -> bool {
-        const SQLITE_FULL: &str = "13";
-        const POSTGRES_FULL: &str = "53100";
-        let Self::Database(sqlx::Error::Database(error)) = self else { return false };
-        error.code().is_some_and(|code| code == SQLITE_FULL || code == POSTGRES_FULL)
-    }
-
-    pub fn is_unreachable(&self) -> bool {
-        matches!(self, Self::Unreachable(_))
-    }
-}
-
-pub(crate) type Result<T> = std::result::Result<T, CatalogError>;
-
+/// The connections to SQLite or PostgreSQL, and the node on whose behalf they are used.
 #[derive(Clone, Debug)]
-pub struct Catalog {
+pub(crate) struct Database {
     engine: Engine,
     node: Option<Arc<NodeId>>,
-    pub(crate) known: Arc<Known>,
 }
 
 #[derive(Clone, Debug)]
@@ -102,40 +35,25 @@ enum Engine {
     Postgres(Arc<postgres::Pool>),
 }
 
-impl Catalog {
-    /// Opens the SQLite file at `path`, making or migrating it as needed.
+impl Database {
     pub async fn open(path: &Path) -> std::result::Result<Self, OpenError> {
-        let file = sqlite::File::open(path).await?;
-        Self::on(Engine::Sqlite(file.into())).await
+        Ok(Self { engine: Engine::Sqlite(sqlite::File::open(path).await?.into()), node: None })
     }
 
-    /// Writes a consistent copy of the SQLite file `from`, which may be in use, to the empty file `to`.
-    pub async fn copy(from: &Path, to: &Path) -> std::result::Result<(), OpenError> {
-        let failed = |source| OpenError::Database { place: from.display().to_string(), source };
-        sqlite::copy(from, to).await.map_err(failed)
+    pub async fn connect(url: &DatabaseUrl, size: usize) -> std::result::Result<Self, OpenError> {
+        Ok(Self {
+            engine: Engine::Postgres(postgres::Pool::open(url, size).await?.into()),
+            node: None,
+        })
     }
 
-    /// Opens a cluster's database, with at most so many connections to it.
-    pub async fn connect(
-        url: &DatabaseUrl,
-        connections: usize,
-    ) -> std::result::Result<Self, OpenError> {
-        let pool = postgres::Pool::open(url, connections).await?;
-        let catalog = Self::on(Engine::Postgres(pool.into())).await?;
-        catalog.follow_roster();
-        Ok(catalog)
-    }
-
-    async fn on(engine: Engine) -> std::result::Result<Self, OpenError> {
-        let catalog = Self { engine, node: None, known: Arc::default() };
-        catalog.read_roster().await.map_err(OpenError::Roster)?;
-        Ok(catalog)
-    }
-
-    /// The same catalog and connections as `node` uses them. It owns the sandboxes, snapshots and
-    /// work that it adds, and cannot change another's sandbox.
     pub fn for_node(&self, node: NodeId) -> Self {
         Self { node: Some(node.into()), ..self.clone() }
+    }
+
+    pub fn with_own_connection(&self) -> Self {
+        let Engine::Postgres(pool) = &self.engine else { return self.clone() };
+        Self { engine: Engine::Postgres(pool.apart().into()), ..self.clone() }
     }
 
     /// `None` on a single machine and on a gateway.
@@ -226,3 +144,10 @@ pub(crate) fn set_aside<T>(record: Result<T>) -> Option<T> {
 pub(crate) fn time(micros: i64) -> Time {
     Time::from_timestamp_micros(micros).unwrap_or_default()
 }
+
+pub(crate) fn parse_all<T: std::str::FromStr<Err: ToString>>(ids: &[String]) -> Result<Vec<T>> {
+    ids.iter().map(|id| parse(id)).collect()
+}
+
+/// How many old rows one statement deletes. They are few, so that starts do not wait long for SQLite's one writer.
+pub(crate) const FORGOTTEN_AT_ONCE: u32 = 500;

@@ -10,16 +10,18 @@
 //! because a server that has crashed can give the same id to another transaction.
 
 use std::str::FromStr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use aenv_types::{now, random_hex};
+use parking_lot::Mutex;
 use sqlx::postgres::{PgArguments, PgConnectOptions, PgDatabaseError, PgRow, PgSeverity};
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, PgConnection, Row};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::{Catalog, CatalogError, Engine, OpenError, Result, schema, sql};
+use super::{Engine, Result, schema};
+use crate::error::{CatalogError, OpenError};
 
 const TO_CONNECT: Duration = Duration::from_secs(5);
 const TO_ANSWER: Duration = Duration::from_secs(10);
@@ -89,27 +91,25 @@ impl Pool {
         let place = url.to_string();
         let failed = |source| OpenError::Database { place: place.clone(), source };
         let mut connection = within(TO_CONNECT, url.0.connect()).await.map_err(failed)?;
-        let found = lock_version(&mut connection).await.map_err(failed)?;
-        let mut script = String::new();
-        for (version, step) in schema::steps_after(found.cast_unsigned(), &place)? {
-            script += &schema::for_postgres(step);
-            script += &format!("INSERT INTO versions VALUES ({version});");
-        }
-        if !script.is_empty() {
-            let migrate = sqlx::raw_sql(AssertSqlSafe(script + "COMMIT"));
+        let (found, recorded) = lock_version(&mut connection).await.map_err(failed)?;
+        if let Some(statements) = schema::upgrade(found, &recorded, &place)? {
+            let (statements, version) = (schema::for_postgres(&statements), schema::VERSION);
+            let script = format!("{statements}INSERT INTO versions VALUES ({version}); COMMIT");
+            let migrate = sqlx::raw_sql(AssertSqlSafe(script));
             sqlx::Executor::execute(&mut connection, migrate).await.map_err(failed)?;
         }
         connection.close().await.map_err(failed)?;
         Ok(Self::new(url, size))
     }
 
+    /// Another pool of one connection to the same database.
+    pub(super) fn apart(&self) -> Self {
+        Self::new(&self.url, 1)
+    }
+
     fn new(url: &DatabaseUrl, size: usize) -> Self {
         let (idle, permits) = (Mutex::default(), Semaphore::new(size).into());
         Self { url: url.clone(), idle, permits }
-    }
-
-    fn idle(&self) -> MutexGuard<'_, Vec<(PgConnection, Receipt, Instant)>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) async fn lend(self: &Arc<Self>) -> Result<Lent> {
@@ -124,12 +124,12 @@ impl Pool {
     }
 
     async fn connection(&self) -> sqlx::Result<(PgConnection, Receipt)> {
-        let idle = self.idle().pop();
+        let idle = self.idle.lock().pop();
         if let Some((mut connection, receipt, since)) = idle {
             if since.elapsed() < FRESH || within(TO_CONNECT / 2, connection.ping()).await.is_ok() {
                 return Ok((connection, receipt));
             }
-            self.idle().clear();
+            self.idle.lock().clear();
         }
         let mut connection = self.url.0.connect().await?;
         sqlx::Executor::execute(&mut connection, SESSION).await?;
@@ -162,35 +162,26 @@ impl Pool {
 
     pub(super) async fn close(&self) {
         self.permits.close();
-        let idle = std::mem::take(&mut *self.idle());
+        let idle = std::mem::take(&mut *self.idle.lock());
         for (connection, ..) in idle {
             let _ = within(FRESH, connection.close()).await;
         }
     }
 }
 
-impl Catalog {
-    /// Each connection leaves a receipt, and nobody waits for thirty days to read one.
-    pub async fn forget_old_receipts(&self) -> Result<()> {
-        let before = now() - Duration::from_hours(30 * 24);
-        let forget = sql("DELETE FROM receipts WHERE at < $1").bind(before.timestamp_micros());
-        forget.run(self.writer()).await.map(drop)
-    }
-
-    /// The same catalog over one further connection, for what must not wait behind a burst.
-    pub fn with_own_connection(&self) -> Self {
-        let Engine::Postgres(pool) = &self.engine else { return self.clone() };
-        Self { engine: Engine::Postgres(Pool::new(&pool.url, 1).into()), ..self.clone() }
-    }
-}
-
-/// Begins a transaction in which no other server migrates.
-async fn lock_version(connection: &mut PgConnection) -> sqlx::Result<i32> {
+/// Begins a transaction in which no other server migrates. Returns the schema's version, and the
+/// checksums of its migrations.
+async fn lock_version(connection: &mut PgConnection) -> sqlx::Result<(u32, Vec<String>)> {
     let begin = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL client_min_messages = warning;
         SELECT pg_advisory_xact_lock(hashtextextended('migrations', 0));
         CREATE TABLE IF NOT EXISTS versions (version INTEGER PRIMARY KEY)";
     sqlx::Executor::execute(&mut *connection, begin).await?;
-    sqlx::query_scalar("SELECT COALESCE(MAX(version), 0) FROM versions").fetch_one(connection).await
+    let found = sqlx::query_scalar("SELECT COALESCE(MAX(version), 0) FROM versions");
+    let found = i32::cast_unsigned(found.fetch_one(&mut *connection).await?);
+    if found < schema::HAS_CHECKSUMS {
+        return Ok((found, Vec::new()));
+    }
+    Ok((found, sqlx::query_scalar(schema::READ_CHECKSUMS).fetch_all(connection).await?))
 }
 
 async fn within<T>(
@@ -260,7 +251,7 @@ impl Lent {
     fn settle<T>(&mut self, connection: PgConnection, result: sqlx::Result<T>) -> Result<T> {
         match result {
             Err(error) if is_loss(&error) => {
-                self.pool.idle().clear();
+                self.pool.idle.lock().clear();
                 Err(CatalogError::Unreachable(error))
             }
             result => {
@@ -283,7 +274,7 @@ impl Drop for Lent {
         let Some(connection) = self.connection.take() else { return };
         let receipt = self.receipt.clone();
         if !self.in_transaction {
-            return self.pool.idle().push((connection, receipt, Instant::now()));
+            return self.pool.idle.lock().push((connection, receipt, Instant::now()));
         }
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             let (pool, permit) = (Arc::clone(&self.pool), self.permit.take());

@@ -18,7 +18,7 @@ use sqlx::{Arguments, AssertSqlSafe, FromRow, SqlitePool};
 
 use super::postgres::Pool;
 use super::tx::{Open, Tx};
-use super::{Catalog, Result, encode};
+use super::{Database, Result, encode};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Value {
@@ -51,12 +51,12 @@ values! {
     bool => |it| Self::Truth(it),
 }
 
-/// Where a query runs: [`super::Catalog::reader`], [`super::Catalog::writer`] or `&mut` a [`Tx`].
+/// Where a query runs: [`super::Database::reader`], [`super::Database::writer`] or `&mut` a [`Tx`].
 pub(crate) enum On<'a> {
     Sqlite(&'a SqlitePool),
     Postgres(&'a Arc<Pool>),
     Tx(&'a mut Tx),
-    NewTx(&'a Catalog),
+    NewTx(&'a Database),
 }
 
 impl<'a> From<&'a mut Tx> for On<'a> {
@@ -158,8 +158,8 @@ impl Query {
                 pool.lend().await?.run(text, values).await
             }
             On::Tx(tx) => self.change_in(tx).await,
-            On::NewTx(catalog) => {
-                let mut tx = catalog.begin().await?;
+            On::NewTx(database) => {
+                let mut tx = database.begin().await?;
                 let changed = self.change_in(&mut tx).await?;
                 tx.commit().await.map(|()| changed)
             }
@@ -184,8 +184,8 @@ impl Query {
                 Ok(Rows::Postgres(pool.lend().await?.rows(text, values).await?))
             }
             On::Tx(tx) => self.fetch_in(tx).await,
-            On::NewTx(catalog) => {
-                let mut tx = catalog.begin().await?;
+            On::NewTx(database) => {
+                let mut tx = database.begin().await?;
                 let rows = self.fetch_in(&mut tx).await?;
                 tx.commit().await.map(|()| rows)
             }

@@ -9,7 +9,8 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, S
 use sqlx::{ConnectOptions, Connection, SqlitePool};
 
 use super::ballast::Ballast;
-use super::{OpenError, schema};
+use super::schema;
+use crate::error::OpenError;
 
 #[derive(Debug)]
 pub(super) struct File {
@@ -25,9 +26,9 @@ impl File {
         let place = path.display().to_string();
         let failed = |source| OpenError::Database { place: place.clone(), source };
         let file = Self::connect(path).await.map_err(failed)?;
-        let found = sqlx::query_scalar("PRAGMA user_version").fetch_one(&file.writer).await;
-        for (version, step) in schema::steps_after(found.map_err(failed)?, &place)? {
-            file.migrate(version, step).await.map_err(failed)?;
+        let (found, recorded) = file.version().await.map_err(failed)?;
+        if let Some(statements) = schema::upgrade(found, &recorded, &place)? {
+            file.migrate(statements).await.map_err(failed)?;
         }
         Ok(file)
     }
@@ -53,11 +54,19 @@ impl File {
         Ok(Self { writer, readers, ballast, log: log.into() })
     }
 
-    async fn migrate(&self, version: u32, step: &'static str) -> sqlx::Result<()> {
+    /// The schema's version, and the checksums of its migrations.
+    async fn version(&self) -> sqlx::Result<(u32, Vec<String>)> {
+        let found = sqlx::query_scalar("PRAGMA user_version").fetch_one(&self.writer).await?;
+        if found < schema::HAS_CHECKSUMS {
+            return Ok((found, Vec::new()));
+        }
+        Ok((found, sqlx::query_scalar(schema::READ_CHECKSUMS).fetch_all(&self.writer).await?))
+    }
+
+    async fn migrate(&self, statements: String) -> sqlx::Result<()> {
+        let statements = format!("{statements}PRAGMA user_version = {}", schema::VERSION);
         let mut tx = self.writer.begin().await?;
-        sqlx::raw_sql(step).execute(&mut *tx).await?;
-        let mark = sqlx::AssertSqlSafe(format!("PRAGMA user_version = {version}"));
-        sqlx::raw_sql(mark).execute(&mut *tx).await?;
+        sqlx::raw_sql(sqlx::AssertSqlSafe(statements)).execute(&mut *tx).await?;
         tx.commit().await
     }
 
@@ -71,7 +80,7 @@ impl File {
     }
 }
 
-pub(super) async fn copy(from: &Path, to: &Path) -> sqlx::Result<()> {
+pub(crate) async fn copy(from: &Path, to: &Path) -> sqlx::Result<()> {
     let mut source = SqliteConnectOptions::new().filename(from).read_only(true).connect().await?;
     // This refuses a database that is no catalog.
     sqlx::query("SELECT 1 FROM holds LIMIT 1").execute(&mut source).await?;

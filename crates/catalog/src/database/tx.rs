@@ -10,7 +10,7 @@ use sqlx::{Sqlite, Transaction};
 
 use super::ballast::Loan;
 use super::postgres::Lent;
-use super::{Catalog, Engine, Result, sql};
+use super::{Database, Engine, Result, sql};
 
 /// It is rolled back unless it is committed.
 #[derive(Debug)]
@@ -27,7 +27,7 @@ pub(super) enum Open {
     Postgres(Box<Lent>),
 }
 
-impl Catalog {
+impl Database {
     pub(crate) async fn begin(&self) -> Result<Tx> {
         let (open, _room) = match &self.engine {
             Engine::Sqlite(file) => {

@@ -6,7 +6,7 @@ use aenv_types::NodeId;
 use aenv_types::fleet::{NodeState, Report};
 use aenv_types::peers::Peer;
 
-use crate::Catalog;
+use super::Nodes;
 use crate::database::{Result, encode, sql};
 
 #[derive(Clone, Debug)]
@@ -19,7 +19,7 @@ pub struct Enrolment {
 
 #[derive(Debug)]
 pub struct Renewal<'a> {
-    /// As given to [`Catalog::enrol`].
+    /// As given to [`Nodes::enrol`].
     pub run: &'a str,
     /// Higher than any before, so that one which was delayed on its way does nothing.
     pub number: i64,
@@ -30,7 +30,7 @@ pub struct Renewal<'a> {
     pub report: Option<Report>,
 }
 
-impl Catalog {
+impl Nodes {
     /// Takes the lease from any earlier run. False if a node of another name is renewing it.
     pub async fn enrol(&self, node: &Enrolment, run: &str) -> Result<bool> {
         let insert = sql(
@@ -44,7 +44,7 @@ impl Catalog {
         );
         let lease = i64::try_from(node.lease.as_micros()).unwrap_or(i64::MAX);
         let insert = insert.bind(node.id.as_str()).bind(&node.name).bind(&node.address);
-        Ok(insert.bind(run).bind(lease).run(self.writer()).await? == 1)
+        Ok(insert.bind(run).bind(lease).run(self.db.writer()).await? == 1)
     }
 
     /// Says whether the node is drained, or `None` if this run has lost the lease.
@@ -63,7 +63,7 @@ impl Catalog {
         .bind(renewal.witnesses.join(" "))
         .bind(renewal.after_break)
         .bind(renewal.report.as_ref().map(encode))
-        .value(self.unsure_writer())
+        .value(self.db.unsure_writer())
         .await
     }
 
@@ -84,15 +84,15 @@ impl Catalog {
             "UPDATE nodes SET state = 'dead' WHERE id = $1 AND state NOT IN ('dead', 'stopped')
              AND renewed_at < clock_micros() - 2 * lease",
         );
-        Ok(update.bind(node.as_str()).run(self.writer()).await? == 1)
+        Ok(update.bind(node.as_str()).run(self.db.writer()).await? == 1)
     }
 
     /// Marks the dead nodes that a witness has left without its word for longer than their lease.
-    pub async fn fence_nodes(&self) -> Result<()> {
+    pub async fn fence(&self) -> Result<()> {
         let update =
             sql("UPDATE nodes n SET fenced = TRUE WHERE state = 'dead' AND NOT fenced AND EXISTS (
                  SELECT 1 FROM nodes w WHERE w.id = ANY(string_to_array(n.witnesses, ' '))
                  AND w.renewed_at - GREATEST(w.steady_since, n.renewed_at) > n.lease + w.lease)");
-        update.run(self.writer()).await.map(drop)
+        update.run(self.db.writer()).await.map(drop)
     }
 }

@@ -1,15 +1,13 @@
 //! The nodes of a cluster. Its leases are for PostgreSQL alone.
 
 mod leases;
-mod owners;
 
 use aenv_types::NodeId;
 use aenv_types::fleet::{NodeEntry, NodeState};
 use aenv_types::peers::Peer;
 
 pub use self::leases::{Enrolment, Renewal};
-use crate::Catalog;
-use crate::database::{Query, Result, damaged, decode, parse, set_aside, sql};
+use crate::database::{Database, Query, Result, damaged, decode, parse, set_aside, sql};
 
 const SELECT: &str = "SELECT id, name, address, state, drained, fenced, given_up, lease / 1000,
     (clock_micros() - renewed_at) / 1000, renewals, report FROM nodes";
@@ -35,9 +33,15 @@ fn read(row: Row) -> Result<NodeEntry> {
     })
 }
 
-impl Catalog {
-    pub async fn nodes(&self) -> Result<Vec<NodeEntry>> {
-        let rows = sql(SELECT).rows(self.reader()).await?;
+/// The nodes of a cluster, and their leases.
+#[derive(Clone, Debug)]
+pub struct Nodes {
+    pub(crate) db: Database,
+}
+
+impl Nodes {
+    pub async fn list(&self) -> Result<Vec<NodeEntry>> {
+        let rows = sql(SELECT).rows(self.db.reader()).await?;
         Ok(rows.into_iter().filter_map(|row| set_aside(read(row))).collect())
     }
 
@@ -47,36 +51,36 @@ impl Catalog {
     }
 
     async fn peers(&self, query: Query) -> Result<Vec<Peer>> {
-        let rows: Vec<(String, String)> = query.rows(self.reader()).await?;
+        let rows: Vec<(String, String)> = query.rows(self.db.reader()).await?;
         rows.into_iter().map(|(id, address)| Ok(Peer { id: parse(&id)?, address })).collect()
     }
 
     pub async fn set_drained(&self, id: &NodeId, drained: bool) -> Result<()> {
         let update = sql("UPDATE nodes SET drained = $2 WHERE id = $1").bind(id.as_str());
-        update.bind(drained).run(self.writer()).await.map(drop)
+        update.bind(drained).run(self.db.writer()).await.map(drop)
     }
 
     /// Takes an operator's word that a node which is not live will never serve again.
-    pub async fn give_up_node(&self, id: &NodeId) -> Result<bool> {
+    pub async fn give_up(&self, id: &NodeId) -> Result<bool> {
         let update = sql("UPDATE nodes SET state = 'dead', fenced = TRUE, given_up = TRUE
              WHERE id = $1 AND state IN ('dead', 'stopped')");
-        Ok(update.bind(id.as_str()).run(self.writer()).await? == 1)
+        Ok(update.bind(id.as_str()).run(self.db.writer()).await? == 1)
     }
 
     /// Those that are not live, and still own a sandbox or an operation.
-    pub async fn nodes_with_remains(&self) -> Result<Vec<NodeId>> {
+    pub async fn dead_owners(&self) -> Result<Vec<NodeId>> {
         let query = sql("SELECT id FROM nodes WHERE state IN ('dead', 'stopped')
              AND (EXISTS (SELECT 1 FROM sandboxes WHERE node = nodes.id)
                  OR EXISTS (SELECT 1 FROM holds WHERE node = nodes.id))");
-        query.values::<String>(self.reader()).await?.iter().map(|id| parse(id)).collect()
+        query.values::<String>(self.db.reader()).await?.iter().map(|id| parse(id)).collect()
     }
 
     /// Forgets the nodes that have been gone for a day, or given up, and own nothing.
-    pub async fn forget_nodes(&self) -> Result<()> {
+    pub async fn forget(&self) -> Result<()> {
         let delete = sql("DELETE FROM nodes WHERE state IN ('dead', 'stopped')
              AND (given_up OR renewed_at < clock_micros() - 86400000000)
              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE node = nodes.id)
              AND NOT EXISTS (SELECT 1 FROM holds WHERE node = nodes.id)");
-        delete.run(self.writer()).await.map(drop)
+        delete.run(self.db.writer()).await.map(drop)
     }
 }

@@ -10,7 +10,7 @@ async fn take(
 ) -> (Checkpoint, BlobId) {
     let layer = BlobId::random();
     let (capture, work) = (manifest(&[&layer]), Holder::work());
-    catalog.add_snapshot(&capture, "boot", &work).await.unwrap();
+    catalog.snapshots.add(&capture, "boot", &work).await.unwrap();
     let id = CheckpointId::random();
     let mut new = Checkpoint {
         info: CheckpointInfo {
@@ -28,8 +28,8 @@ async fn take(
         alias: None,
         settings: Settings::default(),
     };
-    catalog.add_checkpoint(&mut new, sandbox).await.unwrap();
-    assert_eq!(catalog.release(&work).await.unwrap(), Garbage::default());
+    catalog.checkpoints.add(&mut new, sandbox).await.unwrap();
+    assert_eq!(catalog.holds.release(&work).await.unwrap(), Garbage::default());
     (new, layer)
 }
 
@@ -42,14 +42,15 @@ pub(super) async fn checkpoints_keep_their_layers_until_they_expire(catalog: Cat
     let (tip, tip_layer) = take(&catalog, &mut sandbox, Some("tip")).await;
 
     let (earlier, later) = (now(), now() + chrono::TimeDelta::hours(1));
-    assert_eq!(catalog.expire_checkpoints(later).await.unwrap(), Garbage::default());
-    let _ = catalog.remove_sandbox(&sandbox.id, &end::End::Killed).await.unwrap();
-    assert_eq!(catalog.expire_checkpoints(earlier).await.unwrap(), Garbage::default());
-    assert_eq!(catalog.expire_checkpoints(later).await.unwrap(), Garbage(vec![unnamed_layer]));
-    let tip = catalog.checkpoint(&tip.team, &tip.info.id).await.unwrap().unwrap();
+    assert_eq!(catalog.checkpoints.expire(later).await.unwrap(), Garbage::default());
+    let _ = catalog.sandboxes.remove(&sandbox.id, &end::End::Killed).await.unwrap();
+    assert_eq!(catalog.checkpoints.expire(earlier).await.unwrap(), Garbage::default());
+    assert_eq!(catalog.checkpoints.expire(later).await.unwrap(), Garbage(vec![unnamed_layer]));
+    let tip = catalog.checkpoints.get(&tip.team, &tip.info.id).await.unwrap().unwrap();
     assert_eq!(tip.info.parent.as_ref(), Some(&root.info.id));
 
-    let (_, garbage) = catalog.remove_subtree(&sandbox.id, &root.info.id).await.unwrap();
+    let (_, garbage) =
+        catalog.checkpoints.remove_subtree(&sandbox.id, &root.info.id).await.unwrap();
     assert!(
         garbage.0.len() == 2 && garbage.0.contains(&root_layer) && garbage.0.contains(&tip_layer)
     );

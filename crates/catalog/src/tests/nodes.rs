@@ -7,7 +7,7 @@ use super::*;
 async fn enrol(catalog: &Catalog, name: &str) -> Catalog {
     let (id, lease) = (NodeId::random(), Duration::from_secs(10));
     let node = Enrolment { id: id.clone(), name: name.into(), address: String::new(), lease };
-    assert!(catalog.enrol(&node, "run").await.unwrap());
+    assert!(catalog.nodes.enrol(&node, "run").await.unwrap());
     catalog.for_node(id)
 }
 
@@ -17,15 +17,15 @@ fn id(node: &Catalog) -> &NodeId {
 
 /// False if it has lost its lease.
 async fn renew(node: &Catalog, number: i64, witnesses: &[&Catalog], after_break: bool) -> bool {
-    let (state, witnesses) = (NodeState::Ready, witnesses.iter().map(|it| it.here()).collect());
+    let (state, witnesses) = (NodeState::Ready, witnesses.iter().map(|it| it.db.here()).collect());
     let renewal = Renewal { run: "run", number, state, witnesses, after_break, report: None };
-    node.renew(id(node), renewal).await.unwrap().is_some()
+    node.nodes.renew(id(node), renewal).await.unwrap().is_some()
 }
 
 async fn pass_seconds(catalog: &Catalog, seconds: i64) {
     let age =
         sql("UPDATE nodes SET renewed_at = renewed_at - $1, steady_since = steady_since - $1");
-    age.bind(seconds * 1_000_000).run(catalog.writer()).await.unwrap();
+    age.bind(seconds * 1_000_000).run(catalog.db.writer()).await.unwrap();
 }
 
 #[tokio::test]
@@ -37,22 +37,24 @@ async fn only_its_owner_changes_a_sandbox_until_that_is_dead() {
     let sandbox = running(&owner, &template).await;
     let assert_fenced = async |node: &Catalog| {
         let is_fenced = |error| matches!(error, CatalogError::Fenced(_));
-        assert!(is_fenced(node.own_sandbox(&sandbox.id).await.unwrap_err()));
-        assert!(is_fenced(node.update_sandbox(&sandbox).await.unwrap_err()));
+        assert!(is_fenced(node.sandboxes.get_own(&sandbox.id).await.unwrap_err()));
+        assert!(is_fenced(node.sandboxes.update(&sandbox).await.unwrap_err()));
         assert!(is_fenced(
-            node.record_capture(&sandbox, &manifest(&[]), "", None).await.unwrap_err()
+            node.sandboxes.record_capture(&sandbox, &manifest(&[]), "", None).await.unwrap_err()
         ));
-        assert!(is_fenced(node.remove_sandbox(&sandbox.id, &end::End::Killed).await.unwrap_err()));
+        assert!(is_fenced(
+            node.sandboxes.remove(&sandbox.id, &end::End::Killed).await.unwrap_err()
+        ));
     };
     assert_fenced(&other).await;
-    assert!(!owner.give_sandbox(&sandbox.id, id(&other)).await.unwrap(), "it has a guest");
+    assert!(!owner.owners.give(&sandbox.id, id(&other)).await.unwrap(), "it has a guest");
 
     pass_seconds(&catalog, 19).await;
-    assert!(!catalog.declare_dead(id(&owner)).await.unwrap());
-    assert!(!other.take_sandbox(id(&owner), &sandbox, &sandbox).await.unwrap());
+    assert!(!catalog.nodes.declare_dead(id(&owner)).await.unwrap());
+    assert!(!other.owners.take(id(&owner), &sandbox, &sandbox).await.unwrap());
     pass_seconds(&catalog, 2).await;
-    assert!(catalog.declare_dead(id(&owner)).await.unwrap());
-    assert!(other.take_sandbox(id(&owner), &sandbox, &sandbox).await.unwrap());
+    assert!(catalog.nodes.declare_dead(id(&owner)).await.unwrap());
+    assert!(other.owners.take(id(&owner), &sandbox, &sandbox).await.unwrap());
 
     assert_fenced(&owner).await;
     assert!(!renew(&owner, 1, &[], false).await);
@@ -68,9 +70,9 @@ async fn a_dead_node_is_fenced_only_once_a_witness_has_been_steady_for_both_leas
     for number in 1..=8 {
         pass_seconds(&catalog, 6).await;
         assert!(renew(&witness, number, &[], number == 3).await);
-        catalog.declare_dead(id(&silent)).await.unwrap();
-        catalog.fence_nodes().await.unwrap();
-        fenced.push(catalog.nodes().await.unwrap().iter().any(|node| node.fenced));
+        catalog.nodes.declare_dead(id(&silent)).await.unwrap();
+        catalog.nodes.fence().await.unwrap();
+        fenced.push(catalog.nodes.list().await.unwrap().iter().any(|node| node.fenced));
     }
     assert_eq!(fenced, [false, false, false, false, false, false, true, true]);
 }
@@ -87,7 +89,7 @@ async fn starts_and_ends_on_many_nodes_free_a_deleted_template_exactly_once() {
             let node = catalog.for_node(NodeId::random());
             let sandbox = running(&node, &template).await;
             work.spawn(async move {
-                node.remove_sandbox(&sandbox.id, &end::End::Killed).await.unwrap()
+                node.sandboxes.remove(&sandbox.id, &end::End::Killed).await.unwrap()
             });
         }
         let gateway = catalog.clone();

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use aenv_catalog::{AuditFilter, Catalog, Page, PageRequest};
 use aenv_types::access::{AuditEntry, Caller, Need};
 use aenv_types::causes;
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 use super::rate::Bucket;
@@ -46,7 +46,7 @@ impl Audit {
 
     fn record(&self, entry: AuditEntry) {
         let may_pass = entry.status != Some(401) || {
-            let mut strangers = self.strangers.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut strangers = self.strangers.lock();
             strangers.take(STRANGERS_PER_SECOND, Instant::now())
         };
         match self.queue.try_reserve().ok().filter(|_| may_pass) {
@@ -68,14 +68,14 @@ impl Audit {
 async fn write(catalog: Catalog, mut messages: mpsc::Receiver<Message>, kept: u32) {
     let (mut grown, mut trimmed) = (BTreeSet::new(), None::<Instant>);
     while let Some((batch, waiter)) = gather(&mut messages).await {
-        while let Err(error) = catalog.append_audit(&batch).await {
+        while let Err(error) = catalog.audit.append(&batch).await {
             tracing::warn!("cannot write the audit log, and will try again: {}", causes(&error));
             tokio::time::sleep(RETRY_AFTER).await;
         }
         grown.extend(batch.into_iter().map(|entry| entry.team));
         if !grown.is_empty() && trimmed.is_none_or(|at| at.elapsed() > TRIM_EVERY) {
             for team in std::mem::take(&mut grown) {
-                if let Err(error) = catalog.trim_audit(team.as_ref(), kept).await {
+                if let Err(error) = catalog.audit.trim(team.as_ref(), kept).await {
                     tracing::warn!("cannot trim the audit log: {}", causes(&error));
                 }
             }
@@ -120,6 +120,6 @@ impl Gate {
     ) -> Result<Page<AuditEntry>> {
         require(caller, Need::Admin)?;
         self.flush().await;
-        Ok(self.0.catalog.audit(filter, page).await?)
+        Ok(self.0.catalog.audit.list(filter, page).await?)
     }
 }

@@ -32,7 +32,7 @@ pub(super) fn first(key: &str) -> (KeyHash, Key) {
 impl Gate {
     fn known(&self, id: &KeyId) -> Option<(KeyHash, Key)> {
         let first = || self.0.first.clone().filter(|(_, key)| key.id == *id);
-        self.0.catalog.roster().keys.get(id).cloned().or_else(first)
+        self.0.catalog.teams.roster().keys.get(id).cloned().or_else(first)
     }
 
     /// Revoked ones too.
@@ -40,7 +40,7 @@ impl Gate {
         if let Some(known) = self.known(id) {
             return Ok(Some(known));
         }
-        match tokio::time::timeout(PATIENCE, self.0.catalog.catch_up()).await {
+        match tokio::time::timeout(PATIENCE, self.0.catalog.teams.catch_up()).await {
             Ok(Ok(())) => Ok(self.known(id)),
             _ => Err(Refusal::new(
                 Kind::Unavailable,
@@ -67,7 +67,7 @@ impl Gate {
                 "a key's name has {MOST_NAME_BYTES} bytes at most, and no control character"
             )));
         }
-        let roster = self.0.catalog.roster();
+        let roster = self.0.catalog.teams.roster();
         if roster.keys.values().filter(|(_, key)| key.revoked_at.is_none()).count() >= MOST_KEYS {
             let message = format!("a server has {MOST_KEYS} keys at most");
             return Err(Refusal::new(Kind::OverQuota, message).hint("revoke some"));
@@ -77,15 +77,15 @@ impl Gate {
         let hash = hash_of(key.as_bytes());
         let about =
             Key { id: id_of(&hash), team, role, name, created_at: Some(now()), revoked_at: None };
-        self.0.catalog.put_key(&hash, &about).await?;
+        self.0.catalog.teams.put_key(&hash, &about).await?;
         Ok(IssuedKey { key, about })
     }
 
     /// By team, and then oldest first.
     pub async fn keys(&self, caller: &Caller, team: Option<&Team>) -> Result<Vec<Key>> {
         require(caller, Need::Admin)?;
-        self.0.catalog.catch_up().await?;
-        let roster = self.0.catalog.roster();
+        self.0.catalog.teams.catch_up().await?;
+        let roster = self.0.catalog.teams.roster();
         let first = self.0.first.iter().filter(|(_, key)| !roster.keys.contains_key(&key.id));
         let mut keys =
             Vec::from_iter(first.chain(roster.keys.values()).map(|(_, key)| key.clone()));
@@ -107,6 +107,6 @@ impl Gate {
                 .hint("make another admin's key, and use that"));
         }
         let revoked = Key { revoked_at: key.revoked_at.or(Some(now())), ..key };
-        Ok(self.0.catalog.put_key(&hash, &revoked).await?)
+        Ok(self.0.catalog.teams.put_key(&hash, &revoked).await?)
     }
 }

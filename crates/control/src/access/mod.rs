@@ -68,7 +68,8 @@ impl Gate {
     /// the server can still be stopped.
     pub fn pace(&self, caller: &Caller) -> Result<()> {
         let Inner { catalog, limits, rates, .. } = &*self.0;
-        let own = catalog.roster().settings(&caller.team).and_then(|own| own.requests_per_second);
+        let own =
+            catalog.teams.roster().settings(&caller.team).and_then(|own| own.requests_per_second);
         let rate = own.unwrap_or(limits.requests_per_second);
         if caller.may(Need::Admin) || rates.take(&caller.team, rate) {
             return Ok(());

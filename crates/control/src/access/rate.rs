@@ -1,10 +1,10 @@
 //! Token buckets.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
 use aenv_types::Team;
+use parking_lot::Mutex;
 
 /// A bucket holds this many seconds of its rate.
 const BURST_SECONDS: f64 = 5.0;
@@ -32,7 +32,7 @@ pub(super) struct Rates(Mutex<HashMap<Team, Bucket>>);
 
 impl Rates {
     pub fn take(&self, team: &Team, per_second: u32) -> bool {
-        let mut buckets = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut buckets = self.0.lock();
         buckets.entry(team.clone()).or_default().take(per_second, Instant::now())
     }
 }

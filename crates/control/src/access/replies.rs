@@ -22,10 +22,10 @@ impl Replies {
     }
 
     pub async fn find(&self, name: &str) -> Result<Option<String>> {
-        Ok(self.catalog.reply(name).await?)
+        Ok(self.catalog.replies.get(name).await?)
     }
 
     pub async fn keep(&self, name: &str, reply: &str) -> Result<()> {
-        Ok(self.catalog.keep_reply(name, reply).await?)
+        Ok(self.catalog.replies.keep(name, reply).await?)
     }
 }

@@ -20,9 +20,9 @@ impl Gate {
     pub async fn act_within(&self, caller: &mut Caller, team: Team) -> Result<()> {
         if team != caller.team {
             require(caller, Need::Admin)?;
-            let exists = || self.0.catalog.roster().teams.contains_key(&team);
+            let exists = || self.0.catalog.teams.roster().teams.contains_key(&team);
             if !exists() {
-                self.0.catalog.catch_up().await?;
+                self.0.catalog.teams.catch_up().await?;
             }
             exists().then_some(()).ok_or_else(|| no_such_team(&team))?;
             caller.team = team;
@@ -32,9 +32,9 @@ impl Gate {
 
     /// All for an admin, and else the caller's own.
     pub async fn teams(&self, caller: &Caller) -> Result<Vec<TeamStatus>> {
-        self.0.catalog.catch_up().await?;
+        self.0.catalog.teams.catch_up().await?;
         let mut teams = Vec::new();
-        for (name, record) in &self.0.catalog.roster().teams {
+        for (name, record) in &self.0.catalog.teams.roster().teams {
             if *name == caller.team || caller.may(Need::Admin) {
                 teams.push(self.status(name, &record.settings).await?);
             }
@@ -43,15 +43,15 @@ impl Gate {
     }
 
     pub async fn team(&self, caller: &Caller, name: &Team) -> Result<TeamStatus> {
-        self.0.catalog.catch_up().await?;
-        let roster = self.0.catalog.roster();
+        self.0.catalog.teams.catch_up().await?;
+        let roster = self.0.catalog.teams.roster();
         let may_see = *name == caller.team || caller.may(Need::Admin);
         let settings = roster.settings(name).filter(|_| may_see);
         self.status(name, settings.ok_or_else(|| no_such_team(name))?).await
     }
 
     async fn status(&self, name: &Team, settings: &TeamSettings) -> Result<TeamStatus> {
-        let usage = self.0.catalog.team_usage(name).await?;
+        let usage = self.0.catalog.quotas.usage(name).await?;
         Ok(TeamStatus { name: name.clone(), settings: settings.clone(), usage })
     }
 
@@ -63,7 +63,7 @@ impl Gate {
         if !is_sound {
             return Err(Refusal::invalid("a webhook is an http or https URL with no login in it"));
         }
-        if self.0.catalog.secret_value(team, secret).await?.is_none() {
+        if self.0.catalog.secrets.value(team, secret).await?.is_none() {
             return Err(Refusal::invalid(format!("team `{team}` has no secret {secret:.200?}"))
                 .hint("store the key that signs its events as a secret first; names are in lower case"));
         }
@@ -92,7 +92,7 @@ impl Gate {
         }
         // One whose secret has been deleted must not stand in the way of other changes.
         if let Some(webhook) = &settings.webhook
-            && self.0.catalog.webhook(name).as_ref() != Some(webhook)
+            && self.0.catalog.teams.webhook(name).as_ref() != Some(webhook)
         {
             self.check_webhook(name, webhook).await?;
         }
@@ -101,7 +101,7 @@ impl Gate {
         };
         let egress = settings.network.clone().map(check).transpose()?.map(|policy| policy.egress);
         let record = TeamRecord { egress: egress.filter(|e| *e != Egress::default()), settings };
-        self.0.catalog.put_team(name, &record).await?;
+        self.0.catalog.teams.put(name, &record).await?;
         match &self.0.node {
             Some(node) => node.enforce_outbound(name).await.map_err(Refusal::midway),
             None => Ok(()),

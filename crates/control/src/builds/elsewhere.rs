@@ -26,12 +26,12 @@ impl Control {
     /// The record, after failing it if its builder has gone. `None` if it has been deleted.
     pub(super) async fn settled(&self, attempt: Attempt) -> Result<Option<Attempt>> {
         if !self.is_elsewhere(&attempt)
-            || self.catalog.is_turn_taken(&turn_key(&attempt.id)).await?
+            || self.catalog.locks.is_taken(&turn_key(&attempt.id)).await?
         {
             return Ok(Some(attempt));
         }
         self.fail(&attempt, "its node stopped during the build").await?;
-        Ok(self.catalog.attempt(&attempt.id).await?)
+        Ok(self.catalog.attempts.get(&attempt.id).await?)
     }
 
     pub(super) async fn all_settled(&self, attempts: Vec<Attempt>) -> Result<Vec<Attempt>> {
@@ -46,16 +46,16 @@ impl Control {
     pub(super) async fn fail(&self, attempt: &Attempt, why: &str) -> Result<()> {
         let failed =
             Attempt { state: State::Failed(failure(why)), updated_at: now(), ..attempt.clone() };
-        self.catalog.update_attempt(attempt, &failed).await?;
+        self.catalog.attempts.update(attempt, &failed).await?;
         Ok(())
     }
 
     /// Waits a while for the build to end, or for its log to have the line `awaited`.
     pub(super) async fn look_for_news(&self, build: &BuildId, awaited: Option<u32>) {
         let looking = async {
-            while self.catalog.is_turn_taken(&turn_key(build)).await? {
+            while self.catalog.locks.is_taken(&turn_key(build)).await? {
                 if let Some(line) = awaited
-                    && !self.catalog.log(build, line, 1).await?.is_empty()
+                    && !self.catalog.attempts.log(build, line, 1).await?.is_empty()
                 {
                     break;
                 }
@@ -71,7 +71,7 @@ impl Control {
     pub(super) async fn obey_record(&self, attempt: &Attempt) -> std::convert::Infallible {
         while self.catalog.node().is_some() {
             tokio::time::sleep(BUILDER_LOOKS_EVERY).await;
-            let recorded = self.catalog.attempt(&attempt.id).await;
+            let recorded = self.catalog.attempts.get(&attempt.id).await;
             if recorded.is_ok_and(|recorded| recorded.as_ref() != Some(attempt)) {
                 self.node.cancel_build(&attempt.id);
             }

@@ -66,7 +66,7 @@ impl Control {
             let turn = control.node.turn_if_free(&turn_key(&attempt.id)).await?;
             if turn.is_none()
                 || control.state_of(&waiting) != State::Waiting
-                || !control.catalog.update_attempt(&waiting, &attempt).await?
+                || !control.catalog.attempts.update(&waiting, &attempt).await?
             {
                 let message =
                     format!("the build {} has already had its steps, or has ended", waiting.id);
@@ -118,7 +118,7 @@ impl Control {
         while lines.recv_many(&mut batch, LINES_PER_WRITE).await > 0 {
             let is_last = batch.contains(&None);
             let batch: Vec<_> = batch.drain(..).flatten().collect();
-            match self.catalog.append_log(build, written, &batch).await {
+            match self.catalog.attempts.append_log(build, written, &batch).await {
                 Ok(()) => written += u32::try_from(batch.len()).unwrap_or(0),
                 Err(error) => tracing::error!(%build, "cannot write its log: {}", causes(&error)),
             }
@@ -141,19 +141,19 @@ impl Control {
         let recorded = match built {
             Ok(snapshot) => {
                 let ready = ended(State::Ready(shop.tally()), Some(snapshot.clone()));
-                match self.catalog.publish_attempt(attempt, &ready, source, &snapshot).await {
+                match self.catalog.attempts.publish(attempt, &ready, source, &snapshot).await {
                     Err(CatalogError::OverQuota(over)) => {
                         let failed = ended(State::Failed(Refusal::from(over).into()), None);
-                        self.catalog.update_attempt(attempt, &failed).await?
+                        self.catalog.attempts.update(attempt, &failed).await?
                     }
                     published => published?.map(|garbage| self.node.delete(garbage)).is_some(),
                 }
             }
             Err(failure) => {
-                self.catalog.update_attempt(attempt, &ended(State::Failed(failure), None)).await?
+                self.catalog.attempts.update(attempt, &ended(State::Failed(failure), None)).await?
             }
         };
-        if !recorded && self.catalog.attempt(&attempt.id).await?.is_none() {
+        if !recorded && self.catalog.attempts.get(&attempt.id).await?.is_none() {
             // Its template was deleted meanwhile.
             self.node.forget_builds(&attempt.template);
         }

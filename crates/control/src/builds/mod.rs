@@ -16,7 +16,7 @@ use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use aenv_catalog::builds::Attempt;
+pub use aenv_catalog::Attempt;
 use aenv_catalog::{Build, BuildFilter, PageRequest, TemplateKind};
 use aenv_node::build::Archive;
 use aenv_types::build::{Failure, Progress, State, Tally};
@@ -59,7 +59,7 @@ impl Control {
             tags.push(DEFAULT_TAG.to_owned());
         }
         self.check_size(machine)?;
-        let attempt = self.catalog.add_attempt(self.owner(), &template, tags, machine).await?;
+        let attempt = self.catalog.attempts.add(self.owner(), &template, tags, machine).await?;
         attempt.ok_or_else(|| name_taken(name))
     }
 
@@ -90,7 +90,7 @@ impl Control {
 
     async fn attempt(&self, id: &str) -> Result<Option<Attempt>> {
         let Ok(id) = id.to_lowercase().parse() else { return Ok(None) };
-        match self.catalog.attempt(&id).await? {
+        match self.catalog.attempts.get(&id).await? {
             Some(attempt) if attempt.team == *self.team() => self.settled(attempt).await,
             _ => Ok(None),
         }
@@ -102,8 +102,10 @@ impl Control {
         if !wanted.may_be_of(self.team()) {
             return Ok(Vec::new());
         }
-        self.all_settled(self.catalog.attempts(self.team(), &wanted.template, ended_too).await?)
-            .await
+        self.all_settled(
+            self.catalog.attempts.list(self.team(), &wanted.template, ended_too).await?,
+        )
+        .await
     }
 
     /// Its state, allowing for those that nobody will ever finish.
@@ -152,13 +154,14 @@ impl Control {
         let Some(attempt) = self.attempt(id).await? else {
             // A pull has no record but its result, and neither has an old build.
             let filter = BuildFilter { tag: Some(id), ..BuildFilter::default() };
-            let builds = self.catalog.builds(self.team(), &filter, &PageRequest::ALL).await?.items;
+            let builds =
+                self.catalog.templates.builds(self.team(), &filter, &PageRequest::ALL).await?.items;
             let build = builds.into_iter().find(|build| build.id.as_str() == id);
             let progress = Progress { state: State::Ready(Tally::default()), lines: Vec::new() };
             return Ok((build.ok_or_else(|| no_such_build(id))?.template, progress));
         };
         // The state is read first, so a final one comes with the whole log.
-        let lines = self.catalog.log(&attempt.id, first, limit).await?;
+        let lines = self.catalog.attempts.log(&attempt.id, first, limit).await?;
         Ok((attempt.template.clone(), Progress { state: self.state_of(&attempt), lines }))
     }
 
@@ -204,7 +207,7 @@ impl Control {
             && let Some(other) = self.template(&wanted.template).await?
             && other.template == template
         {
-            let snapshot = self.catalog.snapshot(&snapshot).await?;
+            let snapshot = self.catalog.snapshots.get(&snapshot).await?;
             return Ok(snapshot.map(|snapshot| Build { id, snapshot, ..other }));
         }
         // Inspect starts from a name as soon as it exists, which is from its first build's request.

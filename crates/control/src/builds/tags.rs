@@ -36,7 +36,12 @@ impl Control {
     /// One entry for each tag of the template, newest first.
     pub async fn tagged_builds(&self, text: &str) -> Result<Vec<Build>> {
         let wanted = TemplateRef::of(text);
-        Ok(self.catalog.builds(self.team(), &wanted.filter(), &PageRequest::ALL).await?.items)
+        Ok(self
+            .catalog
+            .templates
+            .builds(self.team(), &wanted.filter(), &PageRequest::ALL)
+            .await?
+            .items)
     }
 
     pub async fn unknown_template(&self, text: &str) -> Refusal {
@@ -72,6 +77,7 @@ impl Control {
         self.check_changeable(&build)?;
         match self
             .catalog
+            .templates
             .add_tags(&build.id, &Vec::from_iter(tags.iter().map(String::as_str)))
             .await?
         {
@@ -89,7 +95,9 @@ impl Control {
         };
         self.check_changeable(&build)?;
         for tag in &tags {
-            if let Some(garbage) = self.catalog.remove_tags(&build.template, Some(tag)).await? {
+            if let Some(garbage) =
+                self.catalog.templates.remove_tags(&build.template, Some(tag)).await?
+            {
                 self.node.delete(garbage);
             }
         }

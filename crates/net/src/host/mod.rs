@@ -6,8 +6,8 @@ mod table;
 
 use std::collections::BTreeSet;
 use std::io;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use crate::bans::Bans;
@@ -75,7 +75,7 @@ impl Host {
 
     /// Installs the rules, at first and again after a reload of the host's firewall took them.
     pub fn repair(&self) -> io::Result<()> {
-        let mut installed = lock(&self.installed);
+        let mut installed = self.installed.lock();
         let Some(Installed { netfilter, generation, guarded, warnings }) = &mut *installed else {
             return Ok(());
         };
@@ -100,9 +100,9 @@ impl Host {
     }
 
     pub fn restore(&self) {
-        let Some(Installed { mut netfilter, .. }) = lock(&self.installed).take() else { return };
+        let Some(Installed { mut netfilter, .. }) = self.installed.lock().take() else { return };
         // Their guests are still running, and only these rules keep them from the host.
-        if !lock(&self.leftovers).is_empty() {
+        if !self.leftovers.lock().is_empty() {
             return;
         }
         let restored = self.namespace.enter(|| {
@@ -123,20 +123,20 @@ impl Host {
 
     /// False if this server holds the slot already.
     pub fn reserve(&self, slot: Slot) -> bool {
-        lock(&self.slots).insert(slot)
+        self.slots.lock().insert(slot)
     }
 
     pub fn release(&self, slot: Slot) {
-        lock(&self.slots).remove(&slot);
+        self.slots.lock().remove(&slot);
     }
 
     /// False unless an earlier server left the slot. It stays reserved.
     pub fn take_leftover(&self, slot: Slot) -> bool {
-        lock(&self.leftovers).remove(&slot)
+        self.leftovers.lock().remove(&slot)
     }
 
     pub fn remove_leftovers(&self) -> io::Result<()> {
-        let leftovers = lock(&self.leftovers).clone();
+        let leftovers = self.leftovers.lock().clone();
         for slot in leftovers {
             self.namespace.enter(|| veth::remove(slot, self.group))?;
             self.take_leftover(slot);
@@ -150,8 +150,4 @@ impl Drop for Host {
     fn drop(&mut self) {
         self.restore();
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

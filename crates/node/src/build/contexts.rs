@@ -23,7 +23,7 @@ impl Node {
         if catalog.node().is_none() {
             return Ok(self.upload(key).await?.is_some());
         }
-        Ok(catalog.use_context(key).await.map_err(share)?.is_some())
+        Ok(catalog.contexts.touch(key).await.map_err(share)?.is_some())
     }
 
     pub async fn upload(&self, key: &str) -> Result<Option<Arc<Archive>>, ArchiveError> {
@@ -31,7 +31,7 @@ impl Node {
         if catalog.node().is_none() {
             return Ok(uploads.touch(&key.to_owned()));
         }
-        let Some(blob) = catalog.use_context(key).await.map_err(share)? else { return Ok(None) };
+        let Some(blob) = catalog.contexts.touch(key).await.map_err(share)? else { return Ok(None) };
         let _only_reader = self.parts.making.lock(blob.as_str()).await;
         if let Some(archive) = uploads.touch(&blob.to_string()) {
             return Ok(Some(archive));
@@ -68,7 +68,7 @@ impl Node {
     ) -> Result<(String, Archive), ArchiveError> {
         let crate::Config { catalog, disks, store, scratch, .. } = &self.parts.config;
         let (hold, blob) = (self.parts.keeper.hold(), BlobId::random());
-        catalog.hold_blob(&hold.holder, &blob).await.map_err(share)?;
+        catalog.holds.hold_blob(&hold.holder, &blob).await.map_err(share)?;
         let (store, scratch, id) = (store.clone(), scratch.clone(), blob.clone());
         let (archive, bytes) = blocking(move || {
             let staged = store.stage().map_err(share)?;
@@ -80,8 +80,8 @@ impl Node {
         })
         .await?;
         disks.upload(slice::from_ref(&blob)).await.map_err(share)?;
-        catalog.mark_uploaded(&blob, bytes).await.map_err(share)?;
-        catalog.add_context(key, &blob).await.map_err(share)?;
+        catalog.uploads.add(&blob, bytes).await.map_err(share)?;
+        catalog.contexts.add(key, &blob).await.map_err(share)?;
         Ok((blob.into(), archive))
     }
 

@@ -2,12 +2,11 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
-
-use crate::lock::lock;
 
 pub(crate) const KEPT_FOR: Duration = Duration::from_secs(3600);
 
@@ -25,12 +24,12 @@ impl<K, V> Default for Kept<K, V> {
 impl<K: Eq + Hash + Clone + Send + 'static, V: Clone + Send + 'static> Kept<K, V> {
     pub fn insert(&self, key: K, value: V) {
         let until = Instant::now() + KEPT_FOR;
-        lock(&self.0).insert(key.clone(), (until, value));
+        self.0.lock().insert(key.clone(), (until, value));
         let entries = Arc::downgrade(&self.0);
         tokio::spawn(async move {
             tokio::time::sleep_until(until).await;
             let Some(entries) = entries.upgrade() else { return };
-            let mut entries = lock(&entries);
+            let mut entries = entries.lock();
             if entries.get(&key).is_some_and(|(latest, _)| *latest == until) {
                 entries.remove(&key);
             }
@@ -38,12 +37,12 @@ impl<K: Eq + Hash + Clone + Send + 'static, V: Clone + Send + 'static> Kept<K, V
     }
 
     pub fn touch(&self, key: &K) -> Option<V> {
-        let value = lock(&self.0).get(key)?.1.clone();
+        let value = self.0.lock().get(key)?.1.clone();
         self.insert(key.clone(), value.clone());
         Some(value)
     }
 
     pub fn remove(&self, unwanted: impl Fn(&K) -> bool) {
-        lock(&self.0).retain(|key, _| !unwanted(key));
+        self.0.lock().retain(|key, _| !unwanted(key));
     }
 }

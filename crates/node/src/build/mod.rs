@@ -18,10 +18,11 @@ mod selection;
 mod workshop;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use aenv_catalog::CatalogError;
 use aenv_types::{BuildId, Machine, TemplateId, random_hex};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{RwLock, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -32,7 +33,6 @@ use self::kept::Kept;
 pub use self::operation::{Disk, Files, Mount, Operation, Run};
 pub use self::selection::Selection;
 pub use self::workshop::{Log, Workshop};
-use crate::lock::lock;
 use crate::storage::Turn;
 use crate::{CapacityError, Hold, Node};
 
@@ -80,7 +80,7 @@ impl Builds {
     }
 
     fn under_way(&self) -> MutexGuard<'_, HashMap<BuildId, UnderWay>> {
-        lock(&self.under_way)
+        self.under_way.lock()
     }
 }
 

@@ -141,7 +141,15 @@ impl Workshop {
 
     /// The snapshot's disk must be whole without its memory.
     pub async fn template(&mut self, snapshot: &Manifest) -> Result<Disk> {
-        if !self.node.parts.config.catalog.hold_snapshot(&self.hold.holder, &snapshot.id).await? {
+        if !self
+            .node
+            .parts
+            .config
+            .catalog
+            .holds
+            .hold_snapshot(&self.hold.holder, &snapshot.id)
+            .await?
+        {
             return Err(StepError::Gone);
         }
         self.cancel.unless(self.node.parts.obtain(snapshot)).await?;
@@ -163,7 +171,7 @@ impl Workshop {
         let (parts, guest) = (&self.node.parts, self.guests.at(disk, disk).await?);
         let stopped = Instant::now();
         let result = Manifest { parent: None, ..Box::pin(guest.capture(false)).await? };
-        parts.config.catalog.add_snapshot(&result, &parts.boot_id, &self.hold.holder).await?;
+        parts.config.catalog.snapshots.add(&result, &parts.boot_id, &self.hold.holder).await?;
         guest.recorded(&result);
         guest.proceed(stopped).await.map_err(CaptureError::Stop)?;
         if guest.is_behind() {
@@ -196,7 +204,12 @@ impl Workshop {
         }
         let (parts, mut template) = (&self.node.parts, manifest(disk, self.machine, defaults));
         if lazy {
-            parts.config.catalog.add_snapshot(&template, &parts.boot_id, &self.hold.holder).await?;
+            parts
+                .config
+                .catalog
+                .snapshots
+                .add(&template, &parts.boot_id, &self.hold.holder)
+                .await?;
             parts.keeper.sync(template.id.clone());
         } else {
             template = self.cancel.unless(self.boot_and_capture(&template)).await?;
@@ -231,7 +244,7 @@ impl Workshop {
             return Ok(None);
         }
         let find = || async {
-            match parts.config.catalog.reuse_step(key, &self.hold.holder).await? {
+            match parts.config.catalog.results.reuse_step(key, &self.hold.holder).await? {
                 Some(step) if parts.obtain_result(&step.manifest).await? => Result::Ok(Some(step)),
                 _ => Ok(None),
             }
@@ -262,7 +275,7 @@ impl Workshop {
         let inputs: Vec<_> =
             inputs.iter().flat_map(|disk| &disk.items).map(String::as_str).collect();
         let catalog = &self.node.parts.config.catalog;
-        Ok(catalog.remember_step(key, result, &inputs, &self.hold.holder).await?)
+        Ok(catalog.results.remember_step(key, result, &inputs, &self.hold.holder).await?)
     }
 
     /// Ends its guests. Its steps stay in the cache for a while, even if no template keeps them.

@@ -1,7 +1,9 @@
 //! Whether anybody is using a run of a sandbox.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::Instant;
+
+use parking_lot::{Mutex, MutexGuard};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Activity(Arc<Mutex<Use>>);
@@ -25,7 +27,7 @@ impl Activity {
     }
 
     fn lock(&self) -> MutexGuard<'_, Use> {
-        crate::lock::lock(&self.0)
+        self.0.lock()
     }
 
     pub fn read(&self) -> Use {

@@ -131,7 +131,7 @@ impl Node {
             pool.making > 0 || pool.pinned.is_some() || !pool.demand.is_over()
         });
         for (key, snapshot) in wanted {
-            if let Ok(None) = self.parts.config.catalog.snapshot(&snapshot).await
+            if let Ok(None) = self.parts.config.catalog.snapshots.get(&snapshot).await
                 && let Some(pool) = pools.lock().pools.get_mut(&key)
             {
                 (pool.pinned, pool.demand) = Default::default();

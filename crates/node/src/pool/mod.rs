@@ -8,12 +8,13 @@ mod fill;
 mod load;
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 
 use aenv_types::server::PoolStatus;
 use aenv_types::{BlobId, Machine, Manifest, SnapshotId};
 use aenv_vmm::Process;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
 use self::demand::Demand;
@@ -143,7 +144,7 @@ pub(crate) struct Pools {
 
 impl Pools {
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 
     fn take(&self, recipe: Recipe) -> Option<Item> {

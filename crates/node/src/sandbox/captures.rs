@@ -124,7 +124,7 @@ impl Task {
             manifest
         } else {
             let manifest = self.manifest(&sandbox.snapshot).await?;
-            self.parts.config.catalog.hold_snapshot(&hold.holder, &manifest.id).await?;
+            self.parts.config.catalog.holds.hold_snapshot(&hold.holder, &manifest.id).await?;
             manifest
         };
         Ok(Captured { sandbox, manifest: Arc::new(manifest), _hold: hold })
@@ -143,8 +143,10 @@ impl Task {
         let sandbox =
             Sandbox { state, snapshot: manifest.id.clone(), ..Sandbox::clone(&run.sandbox) };
         let (catalog, holder) = (&self.parts.config.catalog, hold.map(|hold| &hold.holder));
-        let recorded =
-            catalog.record_capture(&sandbox, &manifest, &self.parts.boot_id, holder).await;
+        let recorded = catalog
+            .sandboxes
+            .record_capture(&sandbox, &manifest, &self.parts.boot_id, holder)
+            .await;
         recorded.map_err(CaptureError::Record)?;
         run.guest.recorded(&manifest);
         run.sandbox = Arc::new(sandbox);

@@ -35,7 +35,7 @@ impl Task {
     ) -> Result<Checkpoint> {
         if let Some(id) = &wanted
             && let Some(made) =
-                self.parts.config.catalog.checkpoint(&self.sandbox().await?.team, id).await?
+                self.parts.config.catalog.checkpoints.get(&self.sandbox().await?.team, id).await?
         {
             return Ok(made);
         }
@@ -59,7 +59,7 @@ impl Task {
             settings: sandbox.settings.clone(),
         };
         sandbox.lineage.checkpoint = Some(id.clone());
-        self.parts.config.catalog.add_checkpoint(&mut checkpoint, &sandbox).await?;
+        self.parts.config.catalog.checkpoints.add(&mut checkpoint, &sandbox).await?;
         self.changed_to(Arc::new(sandbox));
         self.notes.log(LogLevel::Info, &format!("checkpoint {id}"));
         self.expect_restore();
@@ -94,7 +94,7 @@ impl Task {
         self.parts.watch.look().await;
         sandbox.rolled_back_at = Some(now());
         let leftovers = self.parts.keeper.hold();
-        if !self.parts.config.catalog.roll_back(&sandbox, &leftovers.holder).await? {
+        if !self.parts.config.catalog.sandboxes.roll_back(&sandbox, &leftovers.holder).await? {
             return Err(CommandError::CheckpointGone);
         }
         self.retire_run(End::RolledBack).await;

@@ -38,7 +38,7 @@ impl Node {
             match self.tasks.call(&earlier, |task| task.sandbox().boxed()).await {
                 Err(CommandError::NotFound) => {}
                 Err(CommandError::Catalog(CatalogError::Fenced(_))) => {
-                    match self.parts.config.catalog.sandbox(&earlier).await? {
+                    match self.parts.config.catalog.sandboxes.get(&earlier).await? {
                         Some(it) if it.state != State::Starting => return Ok(Arc::new(it)),
                         _ => tokio::time::sleep(LOOK_ELSEWHERE_EVERY).await,
                     }

@@ -72,11 +72,12 @@ impl Task {
         };
         let (catalog, mut next) = (&self.parts.config.catalog, Some(sandbox.snapshot.clone()));
         while let Some(id) = next
-            && let Some(snapshot) = catalog.snapshot(&id).await?
+            && let Some(snapshot) = catalog.snapshots.get(&id).await?
         {
             let manifest = snapshot.manifest;
             if snapshot.level != Level::Torn {
                 catalog
+                    .holds
                     .hold_for_sandbox(&self.id, &Vec::from_iter(manifest.blobs().cloned()))
                     .await?;
                 self.notes.log(LogLevel::Error, &format!("{torn}; it returns to snapshot {id}"));
@@ -107,7 +108,7 @@ impl Task {
         let Some(sandbox) = self.sandbox().await?.rolled_back() else {
             return self.remove(why.clone()).await;
         };
-        self.parts.config.catalog.update_sandbox(&sandbox).await?;
+        self.parts.config.catalog.sandboxes.update(&sandbox).await?;
         self.parts.metrics.count_disturbance(Kind::Returned);
         let message = format!("{fault}; it returns to snapshot {}", sandbox.snapshot);
         self.notes.log(LogLevel::Error, &message);

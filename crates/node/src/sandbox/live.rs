@@ -1,12 +1,13 @@
 //! What can be known of a running sandbox, and done with it, without waiting in its queue.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use aenv_types::history::Command;
 use aenv_types::now;
 use aenv_types::sandbox::{Journal, LogEntry, LogLevel, Sample, Sandbox};
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::Route;
 use crate::watch::Watched;
@@ -95,7 +96,7 @@ pub(super) struct Notes(Mutex<Journal>);
 
 impl Notes {
     pub fn journal(&self) -> MutexGuard<'_, Journal> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     pub fn log(&self, level: LogLevel, message: &str) {

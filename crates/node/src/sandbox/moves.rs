@@ -48,7 +48,7 @@ impl Task {
             }
             self.save_notes().await;
             self.parts.watch.save().await;
-            let given = self.parts.config.catalog.give_sandbox(&self.id, &to).await?;
+            let given = self.parts.config.catalog.owners.give(&self.id, &to).await?;
             given.then_some(()).ok_or(CatalogError::Fenced(self.id.clone()).into())
         };
         if let Err(error) = given.await {

@@ -1,12 +1,13 @@
 //! The table of a node's tasks, and the queue of each.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use aenv_types::sandbox::Sandbox;
 use aenv_types::{SandboxId, Team};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 use tracing::Instrument;
 
@@ -43,17 +44,18 @@ impl Tasks {
         Self { parts, table: Arc::default() }
     }
 
-    fn table(&self) -> MutexGuard<'_, Table> {
-        self.table.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// `None` unless it is running and not about to pause.
     pub fn live(&self, id: &SandboxId) -> Option<Live> {
-        self.table().handles.get(id)?.live.borrow().clone()
+        self.table.lock().handles.get(id)?.live.borrow().clone()
     }
 
     pub fn all_live(&self) -> Vec<Live> {
-        self.table().handles.values().filter_map(|handle| handle.live.borrow().clone()).collect()
+        self.table
+            .lock()
+            .handles
+            .values()
+            .filter_map(|handle| handle.live.borrow().clone())
+            .collect()
     }
 
     /// The sandboxes that are running or asleep.
@@ -62,12 +64,12 @@ impl Tasks {
             let live = handle.live.borrow().as_ref().map(|live| Arc::clone(&live.sandbox));
             live.or_else(|| handle.asleep.borrow().clone())
         };
-        self.table().handles.values().filter_map(either).collect()
+        self.table.lock().handles.values().filter_map(either).collect()
     }
 
     /// The team's sandboxes that have a guest or may be starting one.
     pub fn ids_of(&self, team: &Team) -> Vec<SandboxId> {
-        let table = self.table();
+        let table = self.table.lock();
         let own = table.handles.iter().filter(|(_, handle)| handle.team.get() == Some(team));
         own.map(|(id, _)| id.clone()).collect()
     }
@@ -81,7 +83,7 @@ impl Tasks {
     where
         W: for<'a> FnOnce(&'a mut Task) -> BoxFuture<'a, Result<T>> + Send + 'static,
     {
-        let mut table = self.table();
+        let mut table = self.table.lock();
         let reply = (!table.stopping).then(|| {
             let handle = table.handles.entry(id.clone()).or_insert_with(|| self.spawn(id));
             // What it logs has the id of the request too.
@@ -109,7 +111,7 @@ impl Tasks {
         last: for<'a> fn(&'a mut Task) -> BoxFuture<'a, Result<T>>,
     ) -> Vec<Option<T>> {
         let replies: Vec<_> = {
-            let mut table = self.table();
+            let mut table = self.table.lock();
             table.stopping = true;
             table.handles.values().map(|handle| send(handle, last)).collect()
         };
@@ -118,7 +120,7 @@ impl Tasks {
     }
 
     pub(super) fn is_stopping(&self) -> bool {
-        self.table().stopping
+        self.table.lock().stopping
     }
 
     /// A task's next command. If it has none, it is taken off the table.
@@ -127,7 +129,7 @@ impl Tasks {
         id: &SandboxId,
         commands: &mut mpsc::UnboundedReceiver<Command>,
     ) -> Option<Command> {
-        let mut table = self.table();
+        let mut table = self.table.lock();
         let command = commands.try_recv().ok();
         if command.is_none() {
             table.handles.remove(id);

@@ -41,8 +41,8 @@ impl Inheritance {
         let leased = config.disks.leases().await?.into_iter();
         let leased = leased.map(|leased| (leased.lease.clone(), leased)).collect();
         let (mut found, mut notes) = (Self { leased, ..Self::default() }, notes(&config.jails)?);
-        for id in config.catalog.unpaused_sandboxes().await? {
-            match config.catalog.sandbox(&id).await {
+        for id in config.catalog.sandboxes.unpaused().await? {
+            match config.catalog.sandboxes.get(&id).await {
                 Err(error @ CatalogError::Damaged { .. }) => {
                     tracing::error!(sandbox = %id, "it is set aside, without its guest: {error}");
                 }
@@ -83,7 +83,7 @@ impl Inheritance {
             return Ok(Err("the disk daemon died".into()));
         };
         let layers: Vec<_> = files.all().flat_map(|file| file.layers.clone()).collect();
-        catalog.hold_for_sandbox(&sandbox.id, &layers).await?;
+        catalog.holds.hold_for_sandbox(&sandbox.id, &layers).await?;
         Ok(Ok(Survivor { jail, note, files, egress }))
     }
 

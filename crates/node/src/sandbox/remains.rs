@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use aenv_catalog::{BuildFilter, PageRequest, Remains};
+use aenv_catalog::{BuildFilter, FinalRecords, PageRequest};
 use aenv_types::event::{Event, EventKind};
 use aenv_types::history::LastState;
 use aenv_types::sandbox::{Journal, LogLevel, Sandbox, State};
@@ -36,15 +36,15 @@ impl Task {
 
     pub(super) async fn announce(&self, kind: EventKind, sandbox: &Sandbox) {
         let catalog = &self.parts.config.catalog;
-        if catalog.webhook(&sandbox.team).is_some()
-            && let Err(error) = catalog.add_event(&Event::new(kind, sandbox)).await
+        if catalog.teams.webhook(&sandbox.team).is_some()
+            && let Err(error) = catalog.events.add(&Event::new(kind, sandbox)).await
         {
             self.report("cannot queue an event for its webhook", &error.into());
         }
     }
 
     /// The guest may be left stopped.
-    pub(super) async fn remains(&mut self, why: &End) -> Remains {
+    pub(super) async fn remains(&mut self, why: &End) -> FinalRecords {
         let mut last_state = None;
         if matches!(why, End::Killed | End::TimedOut | End::Abandoned) {
             // A failure here must not keep the sandbox from ending.
@@ -55,11 +55,11 @@ impl Task {
         }
         let (journal, ()) = tokio::join!(self.unsaved_journal(), self.parts.watch.look());
         let disturbances = self.sandbox().await.map(|it| self.parts.watch.unsaved(&it));
-        Remains { journal, last_state, disturbances: disturbances.unwrap_or_default() }
+        FinalRecords { journal, last_state, disturbances: disturbances.unwrap_or_default() }
     }
 
     async fn last_state(&mut self) -> Result<Option<LastState>> {
-        let roster = self.parts.config.catalog.roster();
+        let roster = self.parts.config.catalog.teams.roster();
         if roster.teams.values().all(|team| team.settings.last_states.is_none()) {
             return Ok(None);
         }
@@ -105,7 +105,8 @@ impl Task {
             uncounted: true,
             ..BuildFilter::default()
         };
-        let builds = catalog.builds(&sandbox.team, &filter, &PageRequest::ALL).await?.items;
+        let builds =
+            catalog.templates.builds(&sandbox.team, &filter, &PageRequest::ALL).await?.items;
         let mut common = HashSet::from([&system.modules]);
         common.extend(builds.iter().flat_map(|build| build.snapshot.manifest.blobs()));
         let own = Vec::from_iter(manifest.blobs().filter(|blob| !common.contains(blob)).cloned());
@@ -114,7 +115,7 @@ impl Task {
 
     /// Makes room for the last state that was just recorded.
     pub(super) async fn trim_last_states(&self, team: &Team) {
-        match self.parts.config.catalog.trim_last_states(team).await {
+        match self.parts.config.catalog.last_states.trim(team).await {
             Ok(garbage) => self.parts.keeper.delete(garbage),
             Err(error) => tracing::warn!(%team, "cannot drop old last states: {}", causes(&error)),
         }

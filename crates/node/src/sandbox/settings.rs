@@ -14,7 +14,7 @@ impl Task {
     pub(super) async fn change(&mut self, edit: impl FnOnce(&mut Sandbox)) -> Result<Arc<Sandbox>> {
         let mut sandbox = self.sandbox().await?;
         edit(Arc::make_mut(&mut sandbox));
-        self.parts.config.catalog.update_sandbox(&sandbox).await?;
+        self.parts.config.catalog.sandboxes.update(&sandbox).await?;
         Ok(self.changed_to(sandbox))
     }
 

@@ -94,7 +94,7 @@ impl Task {
             settings: new.settings,
         };
         let catalog = &self.parts.config.catalog;
-        match catalog.add_sandbox(&sandbox, new.idempotency_key.as_deref()).await? {
+        match catalog.sandboxes.add(&sandbox, new.idempotency_key.as_deref()).await? {
             Admission::Added => {}
             Admission::SnapshotGone => return Err(CommandError::SnapshotGone),
             Admission::VolumeGone(name) => return Err(CommandError::VolumeGone(name)),
@@ -204,7 +204,7 @@ impl Task {
         );
         if is_hopeless || sandbox.expires_at().is_some_and(|at| at <= now()) {
             sandbox.state = State::Paused(Pause { by_shutdown: false, asleep: false, ..pause });
-            self.parts.config.catalog.update_sandbox(&sandbox).await?;
+            self.parts.config.catalog.sandboxes.update(&sandbox).await?;
         }
         Err(error)
     }
@@ -216,7 +216,7 @@ impl Task {
         length: Option<TimeDelta>,
     ) -> Result<Arc<Sandbox>> {
         let (how, phases) = (if reboot { How::Reboot } else { How::Resume }, Phases::begin());
-        let reserved = self.parts.config.catalog.reserve(&sandbox).await?;
+        let reserved = self.parts.config.catalog.quotas.reserve(&sandbox).await?;
         let resumed = async {
             let mut manifest = self.whole_manifest(&mut sandbox).await?;
             if reboot && manifest.memory.is_some() {
@@ -227,7 +227,7 @@ impl Task {
         let resumed = resumed.await.inspect_err(|error| self.report("cannot resume", error));
         if reserved && resumed.is_err() {
             // If this fails too, the place lapses by itself.
-            let _ = self.parts.config.catalog.unreserve(&self.id).await;
+            let _ = self.parts.config.catalog.quotas.unreserve(&self.id).await;
         }
         resumed
     }
@@ -248,7 +248,7 @@ impl Task {
     }
 
     pub(super) async fn manifest(&self, id: &SnapshotId) -> Result<Manifest> {
-        let snapshot = self.parts.config.catalog.snapshot(id).await?;
+        let snapshot = self.parts.config.catalog.snapshots.get(id).await?;
         let snapshot = snapshot.ok_or(CommandError::SnapshotGone)?;
         if snapshot.level == Level::Torn {
             return Err(CommandError::Torn(id.clone()));
@@ -321,7 +321,7 @@ impl Task {
         let recorded = async {
             let noted = guest.leave_note(&self.id).map_err(aenv_vmm::StartError::Jail);
             noted.map_err(RestoreError::Vmm)?;
-            Ok::<_, CommandError>(catalog.update_sandbox(&sandbox).await?)
+            Ok::<_, CommandError>(catalog.sandboxes.update(&sandbox).await?)
         };
         let vmm = Some((&sandbox, guest.process().killer()));
         if let Err(error) = self.parts.killing_at_lapse(vmm, recorded).await {

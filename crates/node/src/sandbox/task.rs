@@ -116,7 +116,7 @@ impl Task {
                 Err(CommandError::Unhealthy(AgentError::Ended(why.clone())))
             }
             (None, _) => {
-                let sandbox = self.parts.config.catalog.own_sandbox(&self.id).await?;
+                let sandbox = self.parts.config.catalog.sandboxes.get_own(&self.id).await?;
                 sandbox.map(Arc::new).ok_or(CommandError::NotFound)
             }
         }
@@ -155,7 +155,7 @@ impl Task {
     pub async fn remove(&mut self, why: End) -> Result<()> {
         let (since, remains) = (Instant::now(), self.remains(&why).await);
         let keeper = remains.last_state.as_ref().map(|last| last.team.clone());
-        let garbage = match self.parts.config.catalog.end_sandbox(&self.id, &why, remains).await {
+        let garbage = match self.parts.config.catalog.sandboxes.end(&self.id, &why, remains).await {
             Ok(garbage) => garbage,
             Err(error) => {
                 if self.run.as_ref().is_some_and(|run| run.guest.is_stopped()) {
@@ -206,7 +206,7 @@ impl Task {
     }
 
     pub async fn journal(&self) -> Result<Journal> {
-        let mut journal = self.parts.config.catalog.journal(&self.id).await?;
+        let mut journal = self.parts.config.catalog.sandboxes.journal(&self.id).await?;
         journal.append(self.unsaved_journal().await);
         Ok(journal)
     }
@@ -216,7 +216,13 @@ impl Task {
             return;
         }
         let save = async {
-            Ok(self.parts.config.catalog.set_journal(&self.id, &self.journal().await?).await?)
+            Ok(self
+                .parts
+                .config
+                .catalog
+                .sandboxes
+                .set_journal(&self.id, &self.journal().await?)
+                .await?)
         };
         if let Err::<(), CommandError>(error) = save.await {
             tracing::warn!(sandbox = %self.id, "cannot save its log: {}", causes(&error));

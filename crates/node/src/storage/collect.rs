@@ -32,22 +32,22 @@ impl Node {
     async fn expire_in_turn(&self) -> Result<()> {
         let (depot, catalog) = (&self.parts.keeper.depot, &self.parts.config.catalog);
         if depot.is_clustered() {
-            if !catalog.take_turn("expiry", &random_hex::<12>(), LOOK_FOR_UNUSED_EVERY).await? {
+            if !catalog.locks.take("expiry", &random_hex::<12>(), LOOK_FOR_UNUSED_EVERY).await? {
                 return Ok(());
             }
-            self.delete(catalog.forget_contexts(now() - KEPT_FOR).await?);
-            depot.removals.add(catalog.abandoned_uploads().await?);
+            self.delete(catalog.contexts.forget(now() - KEPT_FOR).await?);
+            depot.removals.add(catalog.uploads.abandoned().await?);
             catalog.forget_old_receipts().await?;
         }
-        catalog.forget_lapsed_turns().await?;
+        catalog.locks.forget_lapsed().await?;
         self.expire().await.map(drop)
     }
 
     async fn expire(&self) -> Result<Vec<String>> {
         let crate::Config { catalog, storage, .. } = &self.parts.config;
         let mut expired = Vec::new();
-        for (id, name) in catalog.expired_templates(storage.expire_unused_seconds, now()).await? {
-            let Some(garbage) = catalog.remove_tags(&id, None).await? else { continue };
+        for (id, name) in catalog.templates.expired(storage.expire_unused_seconds, now()).await? {
+            let Some(garbage) = catalog.templates.remove_tags(&id, None).await? else { continue };
             self.delete(garbage);
             let name = name.unwrap_or_else(|| id.into());
             tracing::info!("the template `{name}` went unused, and has expired");
@@ -61,7 +61,7 @@ impl Node {
     pub async fn collect(&self, unknown: bool) -> Result<Collected> {
         let (depot, expired) = (&self.parts.keeper.depot, self.expire().await?);
         if unknown {
-            self.delete(depot.catalog.release_kept().await?);
+            self.delete(depot.catalog.backups.release_kept().await?);
         }
         let mut local = Tally::default();
         // What one node lets go of in the first round, another may have the files of.
@@ -72,9 +72,9 @@ impl Node {
             }
         }
         depot.withdraw_modules().await?;
-        depot.remove_everywhere(&depot.catalog.abandoned_uploads().await?).await?;
+        depot.remove_everywhere(&depot.catalog.uploads.abandoned().await?).await?;
         let mut collected = depot.sweep(depot.disks.list().await?, unknown).await?;
-        collected.unknown += depot.catalog.count_kept().await?;
+        collected.unknown += depot.catalog.backups.count_kept().await?;
         collected.local += local;
         Ok(Collected { expired, ..collected })
     }
@@ -88,7 +88,9 @@ impl Node {
         // A merge holds its run.
         drop(depot.merges.busy.lock().await);
         // This ends the uploads of garbage, which could otherwise arrive after the sweep.
-        depot.remove_everywhere(&depot.catalog.unheld(depot.uploads.under_way()).await?.0).await?;
+        depot
+            .remove_everywhere(&depot.catalog.holds.unheld(depot.uploads.under_way()).await?.0)
+            .await?;
         if !depot.is_clustered() {
             return Ok(Tally::default());
         }
@@ -105,10 +107,10 @@ impl Depot {
             |blob: &Listed| blob.stored_bytes.is_some() || (blob.age > GRACE && !blob.open);
         let listed = listed.into_iter().filter(is_settled);
         let listed: HashMap<_, _> = listed.map(|blob| (blob.id.clone(), blob)).collect();
-        let mut garbage = self.catalog.unheld(listed.keys().cloned()).await?.0;
+        let mut garbage = self.catalog.holds.unheld(listed.keys().cloned()).await?.0;
         // A shared store outlives the disks that could tell that the catalog has been restored.
         let recorded: HashMap<_, _> =
-            self.catalog.upload_sizes(&garbage).await?.into_iter().collect();
+            self.catalog.uploads.sizes(&garbage).await?.into_iter().collect();
         let may_be_newer = |blob: &mut BlobId| {
             !unknown && listed[blob].stored_bytes.is_some() && !recorded.contains_key(blob)
         };
@@ -131,7 +133,7 @@ impl Depot {
             return Ok(());
         }
         let _turn = self.uploads.turns.lock(self.modules.as_str()).await;
-        if self.config.shared.is_some() && self.catalog.withdraw_upload(&self.modules).await? {
+        if self.config.shared.is_some() && self.catalog.uploads.withdraw(&self.modules).await? {
             self.catalog.sync().await?;
             self.disks.remove_stored(std::slice::from_ref(&self.modules)).await?;
         }

@@ -121,13 +121,13 @@ impl Depot {
     }
 
     pub async fn sync(&self, id: &SnapshotId) -> Result<()> {
-        let snapshot = self.catalog.snapshot(id).await?;
+        let snapshot = self.catalog.snapshots.get(id).await?;
         let Some(snapshot) = snapshot.filter(|snapshot| snapshot.level == Level::Written) else {
             return Ok(());
         };
         let mut blobs: HashSet<_> = snapshot.manifest.blobs().cloned().collect();
         if let Some(parent) = &snapshot.manifest.parent
-            && let Some(parent) = self.catalog.snapshot(parent).await?
+            && let Some(parent) = self.catalog.snapshots.get(parent).await?
             && parent.level >= Level::Synced
         {
             for synced in parent.manifest.blobs() {
@@ -136,14 +136,14 @@ impl Depot {
         }
         // The daemon would look for these in the shared store, which may be slow.
         if self.config.shared.is_some() {
-            for (uploaded, _) in self.catalog.upload_sizes(&Vec::from_iter(blobs.clone())).await? {
+            for (uploaded, _) in self.catalog.uploads.sizes(&Vec::from_iter(blobs.clone())).await? {
                 blobs.remove(&uploaded);
             }
         }
         self.note_recorded(blobs.iter().cloned());
         self.disks.sync(&Vec::from_iter(blobs)).await?;
-        let generation = self.catalog.next_generation(0).await?;
-        let garbage = self.catalog.mark_synced(id).await?;
+        let generation = self.catalog.backups.next_generation(0).await?;
+        let garbage = self.catalog.snapshots.mark_synced(id).await?;
         self.sync_catalog(generation).await?;
         self.uploads.wake();
         self.merges.consider(snapshot.manifest);

@@ -53,7 +53,7 @@ impl Depot {
             return Ok(Arc::clone(live));
         }
         let read = Instant::now();
-        let live = self.catalog.live_peers().await?.into_iter();
+        let live = self.catalog.nodes.live_peers().await?.into_iter();
         let live: Arc<[_]> = live.filter(|peer| peer.id != fleet.membership.node).collect();
         self.disks.set_peers(&fleet.membership, &live).await?;
         *known = Some((read, Arc::clone(&live)));
@@ -141,7 +141,8 @@ impl Node {
             PeerCall::Collect => json(self.collect_here().await?),
             PeerCall::Verify(blobs) => json(depot.verify(blobs).await?),
             PeerCall::Prefetch { snapshot, whole } => {
-                let snapshot = depot.catalog.snapshot(&snapshot).await?.ok_or(Failure::Gone)?;
+                let snapshot =
+                    depot.catalog.snapshots.get(&snapshot).await?.ok_or(Failure::Gone)?;
                 json(depot.prefetch(&snapshot.manifest, whole).await?)
             }
         }

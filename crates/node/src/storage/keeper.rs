@@ -125,9 +125,9 @@ async fn run(depot: &Depot, job: Job) -> Result<()> {
             tokio::time::sleep_until(due).await;
             return depot.sync(&snapshot).await;
         }
-        Job::Release(holder) => depot.catalog.release(&holder).await?,
+        Job::Release(holder) => depot.catalog.holds.release(&holder).await?,
         Job::Delete(garbage) => garbage,
-        Job::DeleteIfUnheld(blobs) => depot.catalog.unheld(blobs).await?,
+        Job::DeleteIfUnheld(blobs) => depot.catalog.holds.unheld(blobs).await?,
         Job::Report(sender) => {
             let _ = sender.send(());
             return Ok(());

@@ -70,7 +70,7 @@ impl Node {
         if let Ok(raised) = tokio::time::timeout(limit, raising).await {
             raised.ok().flatten().ok_or(WaitError::Stopping)??;
         }
-        let level = depot.catalog.level(id).await.map_err(Failure::from)?;
+        let level = depot.catalog.snapshots.level(id).await.map_err(Failure::from)?;
         if level == Some(Level::Torn) {
             return Err(WaitError::Torn);
         }
@@ -83,14 +83,16 @@ impl Node {
 impl Depot {
     /// Only the node that wrote a snapshot can raise it.
     pub async fn raise(&self, id: &SnapshotId, wanted: Level) -> Result<(), Failure> {
-        let writer = match self.catalog.whereabouts(id).await? {
+        let writer = match self.catalog.snapshots.whereabouts(id).await? {
             Some((level, Some(writer))) if level != Level::Torn && level < wanted => writer,
             Some((_, None)) => return self.raise_own(id, wanted).await,
             _ => return Ok(()),
         };
         let raised = self.ask(&writer, &PeerCall::Raise(id.clone(), wanted), LONG).await;
         // A node that is stopping uploads what it has, and answers nobody.
-        if raised.is_err() && self.catalog.level(id).await?.is_none_or(|level| level >= wanted) {
+        if raised.is_err()
+            && self.catalog.snapshots.level(id).await?.is_none_or(|level| level >= wanted)
+        {
             return Ok(());
         }
         raised
@@ -99,11 +101,12 @@ impl Depot {
     pub async fn raise_own(&self, id: &SnapshotId, wanted: Level) -> Result<(), Failure> {
         if wanted >= Level::Synced
             && let Err(error) = self.sync(id).await
-            && self.catalog.level(id).await? == Some(Level::Written)
+            && self.catalog.snapshots.level(id).await? == Some(Level::Written)
         {
             return Err(error);
         }
-        if wanted == Level::Stored && self.catalog.level(id).await? == Some(Level::Synced) {
+        if wanted == Level::Stored && self.catalog.snapshots.level(id).await? == Some(Level::Synced)
+        {
             self.store_snapshot(id, Urgency::Awaited).await?;
         }
         Ok(())

@@ -1,20 +1,20 @@
 //! Fetching ahead what a start will read.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_disks::Fault;
 use aenv_store::StoreError;
 use aenv_types::peers::PeerCall;
 use aenv_types::{BlobId, Kind, MIB, Manifest, Refusable, causes};
+use hashlink::LruCache;
+use parking_lot::Mutex;
 
 use super::depot::{Depot, Failure, Result};
 use super::fleet::LONG;
-use super::recent::Recent;
 use super::{Hold, NoRoom};
 use crate::Node;
 use crate::guest::Guest;
-use crate::lock::lock;
 use crate::parts::Parts;
 
 /// What was fetched is taken to be in the cache for this long. Being wrong costs only time.
@@ -52,15 +52,21 @@ struct DeviceState {
     local: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Loaded {
-    fetched: Mutex<Recent<BlobId, Instant, 4096>>,
-    devices: Mutex<Recent<BlobId, DeviceState, 64>>,
+    fetched: Mutex<LruCache<BlobId, Instant>>,
+    devices: Mutex<LruCache<BlobId, DeviceState>>,
+}
+
+impl Default for Loaded {
+    fn default() -> Self {
+        Self { fetched: LruCache::new(8192).into(), devices: LruCache::new(128).into() }
+    }
 }
 
 impl Loaded {
     fn is_due(&self, blob: &BlobId) -> bool {
-        lock(&self.fetched).get(blob).is_none_or(|at| at.elapsed() > TRUSTED_FOR)
+        self.fetched.lock().get(blob).is_none_or(|at| at.elapsed() > TRUSTED_FOR)
     }
 }
 
@@ -127,11 +133,11 @@ impl Depot {
         let (traced, small, _) = tokio::join!(traced, self.fetch_small(&layers), devices);
         let outcome = traced.and(small);
         if !outcome.as_ref().is_err_and(Failure::is_unavailable) {
-            let mut fetched = lock(&self.loaded.fetched);
+            let mut fetched = self.loaded.fetched.lock();
             layers
                 .into_iter()
                 .chain(trace.cloned())
-                .for_each(|blob| fetched.insert(blob, Instant::now()));
+                .for_each(|blob| _ = fetched.insert(blob, Instant::now()));
         }
         outcome
     }
@@ -141,7 +147,7 @@ impl Depot {
             return Ok(());
         }
         let (mut small, mut total) = (Vec::new(), 0);
-        for (layer, bytes) in self.catalog.upload_sizes(layers).await? {
+        for (layer, bytes) in self.catalog.uploads.sizes(layers).await? {
             if bytes <= SMALL_LAYER && total + bytes <= MOST_OF_SMALL_LAYERS {
                 total += bytes;
                 small.push(layer);
@@ -154,7 +160,7 @@ impl Depot {
     }
 
     pub async fn device_state(&self, blob: &BlobId) -> Result<Arc<[u8]>> {
-        let known = lock(&self.loaded.devices).get(blob).cloned();
+        let known = self.loaded.devices.lock().get(blob).cloned();
         // Memory must not hide that a blob has been lost.
         if let Some(known) = known.filter(|known| !known.local || self.store.contains(blob)) {
             return Ok(known.bytes);
@@ -168,7 +174,7 @@ impl Depot {
         };
         let state = DeviceState { bytes: bytes.into(), local };
         if state.bytes.len() <= MOST_DEVICE_BYTES {
-            lock(&self.loaded.devices).insert(blob.clone(), state.clone());
+            self.loaded.devices.lock().insert(blob.clone(), state.clone());
         }
         Ok(state.bytes)
     }
@@ -224,7 +230,7 @@ impl Node {
         let trace = config.disks.start_trace(layers).await?;
         let rehearsed = self.stopping.run_until_cancelled(Guest::rehearse(&self.parts, manifest));
         rehearsed.await.ok_or("the server is stopping")??;
-        config.catalog.hold_blob(&hold.holder, &blob).await?;
+        config.catalog.holds.hold_blob(&hold.holder, &blob).await?;
         trace.finish(&blob).await?;
         Ok(blob)
     }

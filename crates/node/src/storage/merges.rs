@@ -7,16 +7,16 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use aenv_catalog::{Garbage, Holder, Tier};
 use aenv_store::Writer;
 use aenv_types::{BlobId, Manifest, Memory, SnapshotId, causes};
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::Hold;
 use super::depot::{Depot, Result};
-use crate::lock::lock;
 use crate::parts::Parts;
 
 /// This many layers of one tier make one of the next.
@@ -38,13 +38,13 @@ pub(super) struct Merges {
 impl Merges {
     pub fn consider(&self, mut manifest: Manifest) {
         if manifest.stacks_mut().any(|stack| stack.len() > RUN) {
-            lock(&self.queue).push(manifest.id);
+            self.queue.lock().push(manifest.id);
             self.wanted.notify_one();
         }
     }
 
     pub fn forget(&self, garbage: &[BlobId]) {
-        let mut known = lock(&self.known);
+        let mut known = self.known.lock();
         for top in garbage {
             known.remove(top);
         }
@@ -59,7 +59,7 @@ impl Parts {
         }
         let (mut short, mut replaced) = (manifest.clone(), Vec::new());
         {
-            let known = lock(&self.keeper.depot.merges.known);
+            let known = self.keeper.depot.merges.known.lock();
             short.stacks_mut().for_each(|stack| substitute(&known, stack, &mut replaced));
         }
         if let Some(Memory { layers, shared, .. }) = &mut short.memory {
@@ -72,7 +72,7 @@ impl Parts {
         }
         // The guest goes on reading these, and each run's top layer keeps what it was merged into.
         let run = run.get_or_insert_with(|| self.keeper.hold());
-        if !self.config.catalog.hold_living(&run.holder, &replaced).await.unwrap_or(false) {
+        if !self.config.catalog.holds.hold_living(&run.holder, &replaced).await.unwrap_or(false) {
             return manifest;
         }
         run.replaced.extend(replaced);
@@ -103,7 +103,7 @@ impl Depot {
     pub async fn merge_forever(self: Arc<Self>) {
         loop {
             self.merges.wanted.notified().await;
-            let snapshots = std::mem::take(&mut *lock(&self.merges.queue));
+            let snapshots = std::mem::take(&mut *self.merges.queue.lock());
             for id in snapshots {
                 // The next capture of the same sandbox tries again.
                 if let Err(error) = self.merge_snapshot(&id).await {
@@ -114,10 +114,10 @@ impl Depot {
     }
 
     async fn merge_snapshot(&self, id: &SnapshotId) -> Result<()> {
-        let Some(mut snapshot) = self.catalog.snapshot(id).await? else { return Ok(()) };
+        let Some(mut snapshot) = self.catalog.snapshots.get(id).await? else { return Ok(()) };
         let stacks: Vec<_> = snapshot.manifest.stacks_mut().map(std::mem::take).collect();
         for mut stack in stacks.into_iter().filter(|stack| stack.len() >= RUN) {
-            let mut tiers = self.catalog.tiers(&stack).await?;
+            let mut tiers = self.catalog.results.tiers(&stack).await?;
             while let Some((range, tier)) = next_run(&tiers)
                 && let Some(merged) =
                     self.merge_run(&stack[range.clone()], tier, range.start == 0).await?
@@ -133,23 +133,23 @@ impl Depot {
     async fn merge_run(&self, run: &[BlobId], tier: u32, bottom: bool) -> Result<Option<BlobId>> {
         let _busy = self.merges.busy.lock().await;
         let holder = Holder::work();
-        if !self.catalog.hold_living(&holder, run).await? {
+        if !self.catalog.holds.hold_living(&holder, run).await? {
             return Ok(None);
         }
         let merged = self.find_or_merge(run, tier, bottom).await;
         if let Ok(merged) = &merged {
-            lock(&self.merges.known).insert(run[RUN - 1].clone(), (run.to_vec(), merged.clone()));
+            self.merges.known.lock().insert(run[RUN - 1].clone(), (run.to_vec(), merged.clone()));
         }
-        self.delete(self.catalog.release(&holder).await?).await?;
+        self.delete(self.catalog.holds.release(&holder).await?).await?;
         merged.map(Some)
     }
 
     async fn find_or_merge(&self, run: &[BlobId], tier: u32, bottom: bool) -> Result<BlobId> {
         // Merging again is quicker than having another node upload what it merged.
-        if let Some(merged) = self.catalog.merged(run).await?
+        if let Some(merged) = self.catalog.results.merged(run).await?
             && (!self.is_clustered()
                 || self.store.contains(&merged)
-                || self.catalog.is_uploaded(&merged).await?)
+                || self.catalog.uploads.has(&merged).await?)
         {
             return Ok(merged);
         }
@@ -159,7 +159,7 @@ impl Depot {
             self.disks.merge(run, &merged, bottom).await?;
             // Captures list it without looking, so it must be whole after a loss of power.
             self.disks.sync(std::slice::from_ref(&merged)).await?;
-            self.catalog.remember_merged(run, &merged, tier).await?;
+            self.catalog.results.remember_merged(run, &merged, tier).await?;
             self.note_recorded([merged.clone()]);
             Ok(())
         };

@@ -20,7 +20,7 @@ mod merges;
 mod modules;
 mod quotas;
 mod reach;
-mod recent;
+
 mod recover;
 mod removals;
 mod reports;

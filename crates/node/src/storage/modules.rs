@@ -20,10 +20,11 @@ pub(crate) async fn agree_on_modules(
     }
     let kernel = hex::encode(Sha256::digest(tokio::fs::read(&config.boot.kernel).await?));
     let name = format!("modules {kernel} {}", config.system.modules_bytes);
-    config.system.modules = match config.catalog.agreed(&name).await? {
+    config.system.modules = match config.catalog.agreements.get(&name).await? {
         Some(layer) => layer.parse()?,
         None => {
-            let layer = config.catalog.agree_on_blob(&name, &upload_own(config).await?).await?;
+            let layer =
+                config.catalog.agreements.agree_on_blob(&name, &upload_own(config).await?).await?;
             // Nodes that start a new cluster together may have been given different stores.
             config.disks.stack_size(slice::from_ref(&layer)).await?;
             layer
@@ -35,11 +36,11 @@ pub(crate) async fn agree_on_modules(
 /// Its hold is released with those of the previous server.
 async fn upload_own(config: &Config) -> Result<BlobId, Box<dyn Error + Send + Sync>> {
     let layer = BlobId::random();
-    config.catalog.hold_blob(&Holder::work(), &layer).await?;
+    config.catalog.holds.hold_blob(&Holder::work(), &layer).await?;
     let (store, id, image) = (config.store.clone(), layer.clone(), config.modules_image.clone());
     tokio::task::spawn_blocking(move || aenv_disks::import_file(&store, &id, &image)).await??;
     let bytes = config.store.size(&layer)?;
     config.disks.upload(slice::from_ref(&layer)).await?;
-    config.catalog.mark_uploaded(&layer, bytes).await?;
+    config.catalog.uploads.add(&layer, bytes).await?;
     Ok(layer)
 }

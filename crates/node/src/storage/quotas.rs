@@ -22,7 +22,7 @@ impl Node {
             volumes.allow(team, bytes);
             services.allow(team, bytes).await.is_ok()
         };
-        let mut changes = catalog.roster_changes();
+        let mut changes = catalog.teams.changes();
         // An earlier server may have left a limit in the daemon for any of them.
         let mut limited = BTreeSet::from_iter(changes.borrow().teams.keys().cloned());
         let token = random_hex::<12>();
@@ -51,22 +51,22 @@ impl Node {
     /// In a cluster one node at a time measures a team, and the others read its figure.
     async fn stored_bytes(&self, team: &Team, token: &str) -> Result<u64> {
         let (depot, catalog) = (&self.parts.keeper.depot, &self.parts.config.catalog);
-        let recorded = catalog.stored_bytes(team).await?;
+        let recorded = catalog.quotas.stored_bytes(team).await?;
         if depot.is_clustered()
-            && !catalog.take_turn(&format!("measure {team}"), token, REST * LOOK_EVERY).await?
+            && !catalog.locks.take(&format!("measure {team}"), token, REST * LOOK_EVERY).await?
         {
             return Ok(recorded);
         }
-        let (volumes, owned) = (self.volumes().clone(), catalog.volumes(team).await?);
+        let (volumes, owned) = (self.volumes().clone(), catalog.volumes.list(team).await?);
         let in_volumes = tokio::task::spawn_blocking(move || {
             // One that cannot be opened is being deleted.
             let opened = owned.iter().filter_map(|volume| volumes.volume(&volume.id).ok());
             opened.map(|volume| volume.size()).sum::<io::Result<u64>>()
         });
         let bytes = in_volumes.await.map_err(io::Error::from)??
-            + depot.size_of(catalog.blobs_of_team(team).await?).await?;
+            + depot.size_of(catalog.quotas.blobs_of_team(team).await?).await?;
         if bytes != recorded {
-            catalog.set_stored_bytes(team, bytes).await?;
+            catalog.quotas.set_stored_bytes(team, bytes).await?;
         }
         Ok(bytes)
     }
@@ -83,7 +83,7 @@ impl Depot {
         }
         for blobs in elsewhere.chunks(10_000) {
             bytes +=
-                self.catalog.upload_sizes(blobs).await?.iter().map(|(_, size)| size).sum::<u64>();
+                self.catalog.uploads.sizes(blobs).await?.iter().map(|(_, size)| size).sum::<u64>();
         }
         Ok(bytes)
     }

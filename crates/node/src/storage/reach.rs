@@ -4,56 +4,64 @@
 //! layer that is not stored, it has the writer upload that. Every blob of a node's own snapshots is
 //! then either its own or stored, and it can always upload them without anybody's help.
 
-use std::sync::Mutex;
 use std::time::Duration;
 
 use aenv_catalog::Level;
 use aenv_disks::RemoteBlob;
 use aenv_types::peers::PeerCall;
 use aenv_types::{BlobId, Cached, Manifest, SnapshotId};
+use hashlink::LruCache;
+use parking_lot::Mutex;
 
 use super::depot::{Depot, Failure, Result};
 use super::fleet::LONG;
-use super::recent::Recent;
 use crate::Node;
-use crate::lock::lock;
 use crate::parts::Parts;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Reached {
     /// Those that can be read here. It spares their starts a query.
-    snapshots: Mutex<Recent<SnapshotId, (), 8192>>,
+    snapshots: Mutex<LruCache<SnapshotId, ()>>,
     /// Those of the latest starts.
-    blobs: Mutex<Recent<BlobId, (), { Cached::MOST_BLOBS / 2 }>>,
+    blobs: Mutex<LruCache<BlobId, ()>>,
+}
+
+impl Default for Reached {
+    fn default() -> Self {
+        Self {
+            snapshots: LruCache::new(16_384).into(),
+            blobs: LruCache::new(Cached::MOST_BLOBS).into(),
+        }
+    }
 }
 
 impl Depot {
     pub fn note_own(&self, snapshot: &SnapshotId) {
         if self.is_clustered() {
-            lock(&self.reached.snapshots).insert(snapshot.clone(), ());
+            self.reached.snapshots.lock().insert(snapshot.clone(), ());
         }
     }
 
     pub fn note_start(&self, manifest: &Manifest) {
         if self.is_clustered() {
-            let mut blobs = lock(&self.reached.blobs);
-            manifest.blobs().for_each(|blob| blobs.insert(blob.clone(), ()));
+            let mut blobs = self.reached.blobs.lock();
+            manifest.blobs().for_each(|blob| _ = blobs.insert(blob.clone(), ()));
         }
     }
 
     pub async fn obtain(&self, manifest: &Manifest) -> Result<()> {
         let id = &manifest.id;
-        if !self.is_clustered() || lock(&self.reached.snapshots).get(id).is_some() {
+        if !self.is_clustered() || self.reached.snapshots.lock().get(id).is_some() {
             return Ok(());
         }
-        match self.catalog.whereabouts(id).await? {
+        match self.catalog.snapshots.whereabouts(id).await? {
             // A guest that is to boot has a manifest of its own, of a disk that has been obtained.
             None => return Ok(()),
             Some((Level::Torn, _)) => return Err(Failure::Torn),
             Some((_, None)) => {}
             Some((_, Some(_))) => {
                 self.raise(id, Level::Stored).await?;
-                match self.catalog.level(id).await? {
+                match self.catalog.snapshots.level(id).await? {
                     Some(Level::Stored) => {}
                     None => return Err(Failure::Gone),
                     Some(_) => return Err(Failure::Torn),
@@ -71,7 +79,7 @@ impl Depot {
     /// Logins are not in the shared store.
     pub async fn learn_logins(&self, blobs: &[BlobId]) -> Result<()> {
         if self.is_clustered() {
-            for (link, target) in self.catalog.logins::<RemoteBlob>(blobs).await? {
+            for (link, target) in self.catalog.logins.of::<RemoteBlob>(blobs).await? {
                 self.disks.link(&link, target).await?;
             }
         }
@@ -104,7 +112,9 @@ impl Parts {
         if !depot.is_clustered() {
             return Ok(true);
         }
-        let Some(maker) = depot.catalog.layer_whereabouts(layer).await? else { return Ok(true) };
+        let Some(maker) = depot.catalog.results.layer_whereabouts(layer).await? else {
+            return Ok(true);
+        };
         unless_lost(Box::pin(depot.ask(&maker, &PeerCall::Upload(layer.clone()), LONG)).await)
     }
 
@@ -114,7 +124,7 @@ impl Parts {
         if depot.is_clustered()
             && let Some(target) = depot.disks.linked(link).await?
         {
-            depot.catalog.set_login(link, &target).await?;
+            depot.catalog.logins.set(link, &target).await?;
         }
         Ok(())
     }
@@ -128,6 +138,6 @@ impl Node {
 
     /// The blobs that its latest starts read, and that its cache so most likely has.
     pub fn cached(&self) -> Cached {
-        Cached::of(lock(&self.parts.keeper.depot.reached.blobs).keys())
+        Cached::of(self.parts.keeper.depot.reached.blobs.lock().iter().map(|(blob, ())| blob))
     }
 }

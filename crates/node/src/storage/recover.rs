@@ -9,9 +9,9 @@ pub(crate) async fn recover(parts: &Parts) -> Result<(), OpenError> {
     let Config { catalog, store, system, modules_image, .. } = &parts.config;
     keep_what_a_newer_catalog_may_need(parts).await?;
     // What these leave behind is found below, with every other blob that nothing holds.
-    let _ = catalog.release_all_work().await?;
+    let _ = catalog.holds.release_all_work().await?;
     // This server's own hold, which the next one releases above.
-    catalog.hold_blob(&Holder::work(), &system.modules).await?;
+    catalog.holds.hold_blob(&Holder::work(), &system.modules).await?;
 
     let keeps_modules = !parts.keeper.depot.is_clustered();
     let (store, modules, image) = (store.clone(), system.modules.clone(), modules_image.clone());
@@ -25,12 +25,12 @@ pub(crate) async fn recover(parts: &Parts) -> Result<(), OpenError> {
         Ok(blobs)
     });
     let blobs = blobs.await.map_err(Into::into).flatten().map_err(OpenError::Store)?;
-    parts.keeper.delete(catalog.unheld(blobs).await?);
+    parts.keeper.delete(catalog.holds.unheld(blobs).await?);
     // A cluster looks for these each minute, and must not once more for each node that starts.
     if !parts.keeper.depot.is_clustered() {
-        parts.keeper.depot.removals.add(catalog.abandoned_uploads().await?);
+        parts.keeper.depot.removals.add(catalog.uploads.abandoned().await?);
     }
-    for snapshot in catalog.unsynced_snapshots(&parts.boot_id).await? {
+    for snapshot in catalog.snapshots.unsynced(&parts.boot_id).await? {
         parts.keeper.sync(snapshot);
     }
     Ok(())
@@ -43,16 +43,16 @@ async fn keep_what_a_newer_catalog_may_need(parts: &Parts) -> Result<(), OpenErr
     let local = async || depot.locally(|store| store.list()).await.map_err(failed);
     let generation = depot.locally(|store| store.generation()).await.map_err(failed)?;
     match generation {
-        Some(number) if number <= catalog.generation().await? => return Ok(()),
+        Some(number) if number <= catalog.backups.generation().await? => return Ok(()),
         Some(_) => {
             tracing::warn!(
                 "the catalog is older than the store, so every blob is kept until `aenv gc --unknown`"
             );
-            catalog.keep_all_known().await?;
-            catalog.keep(&local().await?).await?;
+            catalog.backups.keep_all_known().await?;
+            catalog.backups.keep(&local().await?).await?;
         }
         // A store without a generation cannot say whether this is the catalog that it last had.
-        None => catalog.keep(&catalog.unheld(local().await?).await?.0).await?,
+        None => catalog.backups.keep(&catalog.holds.unheld(local().await?).await?.0).await?,
     }
-    Ok(depot.sync_catalog(catalog.next_generation(generation.unwrap_or(0)).await?).await?)
+    Ok(depot.sync_catalog(catalog.backups.next_generation(generation.unwrap_or(0)).await?).await?)
 }

@@ -1,13 +1,13 @@
 //! Deleting garbage from the shared store.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use aenv_types::{BlobId, causes};
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::depot::{Depot, Result, backoff};
-use crate::lock::lock;
 
 const BATCH: usize = 1000;
 
@@ -19,7 +19,7 @@ pub(super) struct Removals {
 
 impl Removals {
     pub fn add(&self, blobs: Vec<BlobId>) {
-        lock(&self.queue).extend(blobs);
+        self.queue.lock().extend(blobs);
         self.wanted.notify_one();
     }
 }
@@ -29,7 +29,7 @@ impl Depot {
         let mut failures = 0;
         loop {
             self.removals.wanted.notified().await;
-            let blobs = std::mem::take(&mut *lock(&self.removals.queue));
+            let blobs = std::mem::take(&mut *self.removals.queue.lock());
             let Err(error) = self.remove_everywhere(&blobs).await else {
                 failures = 0;
                 continue;
@@ -48,7 +48,7 @@ impl Depot {
         for blobs in blobs.chunks(BATCH) {
             self.catalog.sync().await?;
             self.disks.remove(blobs).await?;
-            self.catalog.forget_uploads(blobs).await?;
+            self.catalog.uploads.forget(blobs).await?;
         }
         Ok(())
     }

@@ -21,7 +21,7 @@ impl Node {
     /// It asks nothing of the shared store, so it also answers when that does not.
     pub async fn usage(&self) -> Result<Usage> {
         let depot = &self.parts.keeper.depot;
-        let (own, stored) = (depot.own_usage().await?, depot.catalog.upload_tally().await?);
+        let (own, stored) = (depot.own_usage().await?, depot.catalog.uploads.tally().await?);
         let Some(node) = depot.catalog.node() else { return Ok(Usage { stored, ..own }) };
         let mut usage =
             Usage { shared_store: own.shared_store.clone(), stored, ..Usage::default() };
@@ -40,7 +40,7 @@ impl Node {
         loop {
             let mut page = match &only {
                 Some(blobs) => blobs.clone(),
-                None => depot.catalog.held_blobs(after.as_ref(), PAGE).await?,
+                None => depot.catalog.holds.held_blobs(after.as_ref(), PAGE).await?,
             };
             after = page.last().cloned().filter(|_| only.is_none());
             page.retain(|blob| !elsewhere.contains(blob));
@@ -62,7 +62,7 @@ impl Depot {
     pub async fn own_usage(&self) -> Result<Usage> {
         let used = self.disks.usage().await?;
         let pending = match self.config.shared {
-            Some(_) => self.catalog.pending_uploads().await?,
+            Some(_) => self.catalog.uploads.pending().await?,
             None => Vec::new(),
         };
         let sizes = self.locally(move |store| {
@@ -101,8 +101,10 @@ impl Depot {
         let (Some(own), mut all) = (self.catalog.node(), HashSet::new()) else {
             return Ok(HashSet::new());
         };
-        for node in self.catalog.unstored_nodes().await?.into_iter().filter(|node| node != own) {
-            let mut blobs = self.catalog.for_node(node.clone()).pending_uploads().await?;
+        for node in
+            self.catalog.snapshots.unstored_nodes().await?.into_iter().filter(|node| node != own)
+        {
+            let mut blobs = self.catalog.for_node(node.clone()).uploads.pending().await?;
             blobs.retain(|blob| only.is_none_or(|only| only.contains(blob)));
             for blobs in blobs.chunks(PAGE as usize) {
                 match self.ask(&node, &PeerCall::Verify(blobs.to_vec()), LONG).await {
@@ -123,9 +125,10 @@ impl Depot {
     /// Leaves out what other nodes have made since they were asked, or have put in no snapshot.
     async fn readable_here(&self, mut blobs: Vec<BlobId>) -> Result<Vec<BlobId>> {
         if self.is_clustered() {
-            let mut readable = HashSet::<BlobId>::from_iter(self.catalog.pending_uploads().await?);
-            readable
-                .extend(self.catalog.upload_sizes(&blobs).await?.into_iter().map(|(blob, _)| blob));
+            let mut readable = HashSet::<BlobId>::from_iter(self.catalog.uploads.pending().await?);
+            readable.extend(
+                self.catalog.uploads.sizes(&blobs).await?.into_iter().map(|(blob, _)| blob),
+            );
             blobs.retain(|blob| readable.contains(blob) || self.store.contains(blob));
         }
         Ok(blobs)
@@ -151,7 +154,7 @@ impl Depot {
 
     /// `None` if it has just been deleted, or is still being made.
     async fn bad(&self, blob: BlobId, problem: String) -> Result<Option<BadBlob>> {
-        let mut needed_by = self.catalog.needed_by(&blob).await?;
+        let mut needed_by = self.catalog.holds.needed_by(&blob).await?;
         needed_by.extend((blob == self.modules).then(|| "this server's kernel".to_owned()));
         Ok((!needed_by.is_empty()).then_some(BadBlob { blob, problem, needed_by }))
     }

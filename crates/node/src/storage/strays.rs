@@ -2,14 +2,14 @@
 //! and may die before it has deleted it.
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_catalog::Garbage;
 use aenv_types::{BlobId, causes};
+use parking_lot::Mutex;
 
 use super::depot::{Depot, Result};
-use crate::lock::lock;
 
 const LOOK_EVERY: Duration = Duration::from_secs(10);
 /// Of every so many looks, one takes in the cache and the list of peers.
@@ -22,7 +22,7 @@ pub(super) struct Recorded(Mutex<HashSet<BlobId>>);
 impl Depot {
     pub fn note_recorded(&self, blobs: impl IntoIterator<Item = BlobId>) {
         if self.is_clustered() {
-            lock(&self.recorded.0).extend(blobs);
+            self.recorded.0.lock().extend(blobs);
         }
     }
 
@@ -44,12 +44,12 @@ impl Depot {
 
     /// Deletes the local files whose last holder another node has released.
     pub async fn delete_released(&self) -> Result<()> {
-        let recorded = lock(&self.recorded.0).clone();
+        let recorded = self.recorded.0.lock().clone();
         let mut held = HashSet::from_iter(self.locally(|store| store.list()).await?);
-        let Garbage(mut released) = self.catalog.unheld(held.iter().cloned()).await?;
+        let Garbage(mut released) = self.catalog.holds.unheld(held.iter().cloned()).await?;
         released.retain(|blob| held.remove(blob) && recorded.contains(blob));
         self.delete(Garbage(released)).await?;
-        let mut known = lock(&self.recorded.0);
+        let mut known = self.recorded.0.lock();
         known.retain(|blob| !recorded.contains(blob));
         known.extend::<HashSet<_>>(held);
         Ok(())
@@ -61,7 +61,7 @@ impl Depot {
         if cached.is_empty() {
             return Ok(());
         }
-        let Garbage(mut deleted) = self.catalog.unheld(cached.iter().cloned()).await?;
+        let Garbage(mut deleted) = self.catalog.holds.unheld(cached.iter().cloned()).await?;
         deleted.retain(|blob| !self.store.contains(blob));
         if !deleted.is_empty() {
             self.merges.forget(&deleted);

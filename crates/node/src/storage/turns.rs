@@ -60,7 +60,7 @@ impl Parts {
             return Ok(Ok(Turn { _here: here, _everywhere: None }));
         }
         let (catalog, token) = (self.config.catalog.clone(), random_hex::<12>());
-        if !catalog.take_turn(key, &token, LASTS).await? {
+        if !catalog.locks.take(key, &token, LASTS).await? {
             return Ok(Err(here));
         }
         let ended = CancellationToken::new();
@@ -72,7 +72,7 @@ impl Parts {
 /// A turn that cannot be renewed or ended lapses by itself.
 async fn keep(catalog: Catalog, key: String, token: String, ended: CancellationToken) {
     while ended.run_until_cancelled(tokio::time::sleep(RENEWED_EVERY)).await.is_some() {
-        let _ = catalog.take_turn(&key, &token, LASTS).await;
+        let _ = catalog.locks.take(&key, &token, LASTS).await;
     }
-    let _ = catalog.end_turn(&key, &token).await;
+    let _ = catalog.locks.release(&key, &token).await;
 }

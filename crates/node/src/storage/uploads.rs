@@ -4,18 +4,18 @@
 //! none, and one that is superseded before its turn is never sent.
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_types::{BlobId, SnapshotId, causes};
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
 use super::depot::{Depot, Failure, Result, backoff};
 use crate::Node;
 use crate::keyed_lock::KeyedLock;
-use crate::lock::lock;
 
 /// A capture is often followed at once by a resume, which should not share the host with its upload.
 const SETTLE: Duration = Duration::from_secs(2);
@@ -60,11 +60,11 @@ impl Uploads {
 
     /// Why the last round left something out, if it did.
     pub fn problem(&self) -> Option<String> {
-        lock(&self.problem).clone()
+        self.problem.lock().clone()
     }
 
     pub fn under_way(&self) -> Vec<BlobId> {
-        lock(&self.sending).iter().cloned().collect()
+        self.sending.lock().iter().cloned().collect()
     }
 }
 
@@ -85,7 +85,7 @@ impl Depot {
         let mut failures = 0;
         loop {
             let failure = self.upload_round().await.err();
-            *lock(&self.uploads.problem) = failure.as_ref().map(|error| causes(error));
+            *self.uploads.problem.lock() = failure.as_ref().map(|error| causes(error));
             let Some(error) = failure else {
                 failures = 0;
                 self.uploads.wanted.notified().await;
@@ -108,7 +108,7 @@ impl Depot {
     async fn upload_round(&self) -> Result<()> {
         let (mut after, mut outcome) = (0, Ok(()));
         loop {
-            let page = self.catalog.unstored_snapshots(after, PAGE).await?;
+            let page = self.catalog.uploads.unstored_snapshots(after, PAGE).await?;
             let is_last = page.len() < PAGE as usize;
             after = page.last().map_or(after, |(position, _)| *position);
             let store =
@@ -129,10 +129,10 @@ impl Depot {
     /// Makes a synced snapshot stored. Nothing holds it meanwhile, so deleting it waits for nothing.
     pub async fn store_snapshot(&self, id: &SnapshotId, urgency: Urgency) -> Result<()> {
         loop {
-            let blobs = self.catalog.blobs_to_upload(id).await?;
+            let blobs = self.catalog.uploads.missing_of(id).await?;
             let sent = join_all(blobs.iter().map(|blob| self.upload(blob, urgency))).await;
             sent.into_iter().collect::<Result<()>>()?;
-            if let Some(garbage) = self.catalog.mark_stored(id).await? {
+            if let Some(garbage) = self.catalog.uploads.mark_stored(id).await? {
                 return self.delete(garbage).await;
             }
         }
@@ -145,7 +145,7 @@ impl Depot {
         };
         let _turn = self.uploads.turns.lock(blob.as_str()).await;
         let _sending = Sending::note(&self.uploads, blob);
-        if self.catalog.is_uploaded(blob).await? || self.is_garbage(blob).await? {
+        if self.catalog.uploads.has(blob).await? || self.is_garbage(blob).await? {
             return Ok(());
         }
         let bytes = self.store.size(blob).unwrap_or(0);
@@ -156,7 +156,7 @@ impl Depot {
             self.disks.upload(blobs).await
         };
         match sent {
-            Ok(()) if self.catalog.mark_uploaded(blob, bytes).await? => {}
+            Ok(()) if self.catalog.uploads.add(blob, bytes).await? => {}
             Err(error) if !self.is_garbage(blob).await? => return Err(error.into()),
             _ => self.removals.add(vec![blob.clone()]),
         }
@@ -164,7 +164,7 @@ impl Depot {
     }
 
     async fn is_garbage(&self, blob: &BlobId) -> Result<bool> {
-        Ok(!self.catalog.unheld([blob.clone()]).await?.0.is_empty())
+        Ok(!self.catalog.holds.unheld([blob.clone()]).await?.0.is_empty())
     }
 }
 
@@ -173,13 +173,13 @@ struct Sending<'a>(&'a Uploads, &'a BlobId);
 
 impl<'a> Sending<'a> {
     fn note(uploads: &'a Uploads, blob: &'a BlobId) -> Self {
-        lock(&uploads.sending).insert(blob.clone());
+        uploads.sending.lock().insert(blob.clone());
         Self(uploads, blob)
     }
 }
 
 impl Drop for Sending<'_> {
     fn drop(&mut self) {
-        lock(&self.0.sending).remove(self.1);
+        self.0.sending.lock().remove(self.1);
     }
 }

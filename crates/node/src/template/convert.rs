@@ -100,7 +100,7 @@ impl Node {
             // Without the proof, the download either succeeds or tells the caller why it cannot.
             _ => self.make_layer(&shared, hold, convert).await?,
         };
-        self.parts.config.catalog.alias_layer(&own, &blob, &hold.holder).await?;
+        self.parts.config.catalog.results.alias_layer(&own, &blob, &hold.holder).await?;
         Ok(blob)
     }
 
@@ -119,7 +119,7 @@ impl Node {
     }
 
     async fn find_layer(&self, key: &str, hold: &Hold) -> Result<Option<BlobId>, PrepareError> {
-        match self.parts.config.catalog.reuse_layer(key, &hold.holder).await? {
+        match self.parts.config.catalog.results.reuse_layer(key, &hold.holder).await? {
             Some(layer) if self.parts.obtain_layer(&layer).await? => Ok(Some(layer)),
             _ => Ok(None),
         }
@@ -138,7 +138,7 @@ impl Node {
         let remembered = async {
             // Later pulls build on it without looking, so it must be whole after a loss of power.
             self.parts.config.disks.sync(slice::from_ref(&layer)).await.map_err(PullError::Sync)?;
-            Ok(catalog.remember_layer(key, &layer, &hold.holder).await?)
+            Ok(catalog.results.remember_layer(key, &layer, &hold.holder).await?)
         };
         let remembered: Result<(), PullError> = remembered.await;
         remembered.inspect_err(|_| self.parts.keeper.delete_if_unheld(vec![layer.clone()]))?;

@@ -81,7 +81,7 @@ impl Node {
     async fn run_push(&self, push: Push, report: &PushReport) -> Result<Reference, PushError> {
         let Push { team, mut snapshot, is_flushed, reference, credentials, referrer } = push;
         let (config, hold) = (&self.parts.config, self.parts.keeper.hold());
-        if !config.catalog.hold_snapshot(&hold.holder, &snapshot.id).await? {
+        if !config.catalog.holds.hold_snapshot(&hold.holder, &snapshot.id).await? {
             return Err(PrepareError::Gone.into());
         }
         self.parts.obtain(&snapshot).await.map_err(PrepareError::from)?;
@@ -107,7 +107,7 @@ impl Node {
             let layers = &snapshot.disk;
             let replay = aenv_image::replay_journal(disks, layers, disk_bytes).await?;
             if let Some(replay) = &replay {
-                config.catalog.hold_blob(&hold.holder, replay).await?;
+                config.catalog.holds.hold_blob(&hold.holder, replay).await?;
             }
             let config =
                 &ImageConfig { defaults: snapshot.defaults.clone(), ..ImageConfig::default() };
@@ -136,14 +136,15 @@ impl Node {
             (&self.parts.config.catalog, aenv_image::base_key(snapshot.machine.disk_bytes()));
         // Release 0.1.0 gave each team its own empty filesystem, and put no team in the other keys.
         let old_base = own_key(team, &base);
-        let is_old = catalog.reuse_layer(&old_base, &hold.holder).await?.as_ref() == part.first();
+        let is_old =
+            catalog.results.reuse_layer(&old_base, &hold.holder).await?.as_ref() == part.first();
         let keys: Vec<_> = if is_old {
             [old_base].into_iter().chain(keys).collect()
         } else {
             [shared_key(&base)].into_iter().chain(keys.map(|key| own_key(team, &key))).collect()
         };
         for (key, layer) in keys.iter().zip(part) {
-            if catalog.reuse_layer(key, &hold.holder).await?.as_ref() != Some(layer) {
+            if catalog.results.reuse_layer(key, &hold.holder).await?.as_ref() != Some(layer) {
                 return Err(PushError::NotItsImage);
             }
         }

@@ -18,11 +18,12 @@ mod xdr;
 
 use std::io;
 use std::net::{Shutdown, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_types::disturbance::Disturbance;
 use aenv_types::{SandboxId, Time, VolumeId};
+use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;

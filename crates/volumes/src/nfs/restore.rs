@@ -6,9 +6,9 @@
 
 use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use aenv_types::Time;
+use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::Result;
@@ -31,22 +31,18 @@ impl Restore {
         Self(Mutex::new(as_of.map(|as_of| Cached { as_of, own: HashSet::new() })))
     }
 
-    fn cached(&self) -> MutexGuard<'_, Option<Cached>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn finish(&self) {
-        *self.cached() = None;
+        *self.0.lock() = None;
     }
 
     /// The calls that a guest had sent before a pause may be carried out a little after its capture.
     pub fn was_served_until(&self, time: Time) {
-        self.cached().iter_mut().for_each(|cached| cached.as_of = cached.as_of.max(time));
+        self.0.lock().iter_mut().for_each(|cached| cached.as_of = cached.as_of.max(time));
     }
 
     /// Comes before a change to a file, and fails if the guest may know only an older state of it.
     pub fn check(&self, object: &Object) -> Result<()> {
-        let mut cached = self.cached();
+        let mut cached = self.0.lock();
         let Some(Cached { as_of, own }) = &mut *cached else { return Ok(()) };
         // A rename moves only the second of these times, and any user can set the first.
         let file = &object.metadata;
@@ -61,6 +57,6 @@ impl Restore {
 
     /// For a file that the guest has just made or emptied, of which it can have nothing cached.
     pub fn trust(&self, object: &Object) {
-        self.cached().iter_mut().for_each(|cached| _ = cached.own.insert(object.metadata.ino()));
+        self.0.lock().iter_mut().for_each(|cached| _ = cached.own.insert(object.metadata.ino()));
     }
 }

@@ -1,7 +1,6 @@
 //! ONC RPC over TCP (RFC 5531): from a record to the procedure that answers it.
 
 use std::io::{self, Read, Write};
-use std::sync::PoisonError;
 
 use rustix::io::Errno;
 
@@ -123,7 +122,7 @@ pub fn answer(service: &Service, record: &[u8], reply: &mut Writer) -> Result<()
         (MOUNT, VERSION, 1) => run(&mut call, mount, 0),
         (NFS, VERSION, at) if at <= PROCEDURES.len() => {
             // Held for every call, so that one from a broken connection cannot overtake a later one.
-            let mut replies = service.replies.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut replies = service.replies.lock();
             if let Some(time) = replies.take_over()? {
                 service.exports.restore.was_served_until(time);
             }

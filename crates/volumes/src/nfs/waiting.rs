@@ -3,12 +3,12 @@
 //! A program often does not notice a failed write to NFS, so the guest is told to try again later.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use aenv_store::Writer;
 use aenv_types::Time;
 use aenv_types::disturbance::{Disturbance, Kind, Log};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Result;
@@ -42,10 +42,6 @@ struct Refusals {
 }
 
 impl Waiting {
-    fn refusals(&self) -> MutexGuard<'_, Refusals> {
-        self.refusals.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn check_room(&self, volume: &Volume) -> Result<()> {
         volume.check_room(Writer::Guest { taken: self.taken.load(Ordering::Relaxed) })
     }
@@ -53,7 +49,7 @@ impl Waiting {
     pub fn added(&self, volume: &Volume, bytes: u64) {
         volume.allowance.take(bytes);
         self.taken.fetch_add(bytes, Ordering::Relaxed);
-        self.refusals().spell = None;
+        self.refusals.lock().spell = None;
     }
 
     /// `volume` is any of the guest's, since all are on one filesystem.
@@ -61,7 +57,7 @@ impl Waiting {
         let (space, taken) =
             (rustix::fs::fstatvfs(&volume.root), self.taken.load(Ordering::Relaxed));
         let is_greedy = space.is_ok_and(|space| aenv_store::is_greedy(&space, taken));
-        let mut refusals = self.refusals();
+        let mut refusals = self.refusals.lock();
         let spell = refusals.spell.filter(|(_, latest)| latest.elapsed() < GAVE_UP_AFTER);
         let first = spell.map_or_else(Instant::now, |(first, _)| first);
         refusals.spell = Some((first, Instant::now()));
@@ -76,10 +72,10 @@ impl Waiting {
     }
 
     pub fn starved(&self) -> Option<Starved> {
-        self.refusals().starved
+        self.refusals.lock().starved
     }
 
     pub fn disturbances(&self, since: Time) -> Vec<Disturbance> {
-        self.refusals().log.since(since).collect()
+        self.refusals.lock().log.since(since).collect()
     }
 }

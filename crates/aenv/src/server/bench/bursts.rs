@@ -57,8 +57,13 @@ pub async fn fork(
 
 async fn new_templates(args: &Args, rig: &Rig, samples: &mut Samples) -> Result<()> {
     let filter = BuildFilter { template: Some(&rig.template), ..BuildFilter::default() };
-    let build =
-        rig.catalog.builds(&Default::default(), &filter, &PageRequest::ALL).await?.items.pop();
+    let build = rig
+        .catalog
+        .templates
+        .builds(&Default::default(), &filter, &PageRequest::ALL)
+        .await?
+        .items
+        .pop();
     let (image, machine) =
         (build.context("give the template without a tag")?.source, rig.manifest.machine);
     for index in 0..args.templates {

@@ -50,9 +50,12 @@ pub async fn run(sandbox: &Sandbox, script: &str) -> Result<()> {
 }
 
 pub async fn latest_snapshot(catalog: &Catalog, sandbox: &str) -> Result<Manifest> {
-    let sandbox =
-        catalog.sandbox(&sandbox.parse::<SandboxId>()?).await?.context("the sandbox has gone")?;
-    Ok(catalog.snapshot(&sandbox.snapshot).await?.context("its snapshot has gone")?.manifest)
+    let sandbox = catalog
+        .sandboxes
+        .get(&sandbox.parse::<SandboxId>()?)
+        .await?
+        .context("the sandbox has gone")?;
+    Ok(catalog.snapshots.get(&sandbox.snapshot).await?.context("its snapshot has gone")?.manifest)
 }
 
 impl Rig {
@@ -178,7 +181,7 @@ impl Rig {
     pub async fn finish(self) -> Result<()> {
         let tidied = async {
             self.delete_sandboxes().await?;
-            let names = self.catalog.template_names(&Default::default(), u32::MAX).await?;
+            let names = self.catalog.templates.names(&Default::default(), u32::MAX).await?;
             for name in names.iter().filter(|name| name.starts_with(&self.mark)) {
                 self.client.delete_template(name).await?;
             }

@@ -38,7 +38,7 @@ async fn a_chain_restores(checked: impl IntoIterator<Item = usize>) {
     let catalog = Catalog::open(&server.dir().join("private/catalog.db")).await.unwrap();
     let manifest = async |name| {
         let id = server.level(name).await.unwrap().snapshot;
-        catalog.snapshot(&id).await.unwrap().unwrap().manifest
+        catalog.snapshots.get(&id).await.unwrap().unwrap().manifest
     };
     eventually("a capture lists few layers", async || {
         sandbox.snapshot(Some("short")).await.unwrap();

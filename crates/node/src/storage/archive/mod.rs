@@ -117,7 +117,7 @@ impl Node {
 
     async fn pack(&self, mut manifest: Manifest) -> Result<Vec<Section>, Failure> {
         let (config, hold) = (&self.parts.config, self.parts.keeper.hold());
-        if !config.catalog.hold_snapshot(&hold.holder, &manifest.id).await? {
+        if !config.catalog.holds.hold_snapshot(&hold.holder, &manifest.id).await? {
             return Err(Failure::Gone);
         }
         self.parts.obtain(&manifest).await?;
@@ -170,7 +170,7 @@ impl Node {
             config.store.put(&memory.devices, &state).map_err(ImportError::failed)?;
         }
         reader.finish().await?;
-        let added = config.catalog.add_snapshot(&manifest, &self.parts.boot_id, &hold.holder);
+        let added = config.catalog.snapshots.add(&manifest, &self.parts.boot_id, &hold.holder);
         added.await.map_err(ImportError::failed)?;
         self.parts.keeper.sync(manifest.id.clone());
         Ok((manifest, hold))
@@ -182,6 +182,7 @@ impl Node {
         self.parts
             .config
             .catalog
+            .holds
             .hold_blob(&hold.holder, &blob)
             .await
             .map_err(ImportError::failed)?;

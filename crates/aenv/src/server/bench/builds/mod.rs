@@ -123,8 +123,12 @@ impl Bench {
         let disk = async |tag: &str| {
             let filter =
                 BuildFilter { template: Some(&self.name), tag: Some(tag), ..Default::default() };
-            let build =
-                catalog.builds(&Default::default(), &filter, &PageRequest::ALL).await?.items.pop();
+            let build = catalog
+                .templates
+                .builds(&Default::default(), &filter, &PageRequest::ALL)
+                .await?
+                .items
+                .pop();
             Ok::<_, anyhow::Error>(build.context("a template has gone")?.snapshot.manifest.disk)
         };
         let one = async |number| {

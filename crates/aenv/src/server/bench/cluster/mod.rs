@@ -120,7 +120,7 @@ impl Gateways {
 pub async fn run(args: &Args, global: &Global) -> Result<()> {
     claim::allow_many_files()?;
     let catalog = Catalog::connect(&args.database.parse()?, CREATES_AT_ONCE / 2).await?;
-    let is_empty = catalog.agreed("cluster authority").await?.is_none();
+    let is_empty = catalog.agreements.get("cluster authority").await?.is_none();
     ensure!(is_empty, "a cluster has used that database; give an empty one");
     nodes::simulate(&catalog, &args.database.parse()?, args.nodes).await?;
     let gateways = Gateways::start(args).await?;

@@ -73,7 +73,7 @@ async fn add_template(catalog: &Catalog) -> Result<Cached> {
         drives: Vec::new(),
         prefetch: None,
     };
-    catalog.add_snapshot(&manifest, "", &Holder::work()).await?;
+    catalog.snapshots.add(&manifest, "", &Holder::work()).await?;
     let new = NewBuild {
         owner: Owner { team: &Team::default(), may_change_shared: false },
         name: Some(TEMPLATE),
@@ -82,7 +82,7 @@ async fn add_template(catalog: &Catalog) -> Result<Cached> {
         source: "",
         snapshot: &manifest.id,
     };
-    catalog.publish(&new).await?;
+    catalog.templates.publish(&new).await?;
     Ok(Cached::of(&manifest.disk))
 }
 
@@ -127,7 +127,8 @@ impl Node {
             uncounted: true,
             ..Default::default()
         };
-        let mut builds = self.catalog.builds(&Team::default(), &filter, &PageRequest::ALL).await?;
+        let mut builds =
+            self.catalog.templates.builds(&Team::default(), &filter, &PageRequest::ALL).await?;
         let build = builds.items.pop().context("the template has gone")?;
         let agent_token = Some(random_hex::<32>());
         let mut sandbox = Sandbox {
@@ -151,10 +152,10 @@ impl Node {
                 ..Settings::default()
             },
         };
-        self.catalog.add_sandbox(&sandbox, None).await?;
+        self.catalog.sandboxes.add(&sandbox, None).await?;
         (sandbox.state, sandbox.started_at) = (State::Running, now());
         sandbox.end_at = sandbox.started_at + Duration::from_secs(timeout.into());
-        self.catalog.update_sandbox(&sandbox).await?;
+        self.catalog.sandboxes.update(&sandbox).await?;
         self.running.fetch_add(1, Ordering::Relaxed);
         Ok(
             json!({"sandboxID": sandbox.id, "templateID": sandbox.template, "envdAccessToken": sandbox.settings.agent_token}),

@@ -1,53 +1,19 @@
 //! Quotas. Each is checked under a lock, in the transaction that takes the place, and a team
 //! without any pays nothing.
 
+mod stored;
+
 use aenv_types::access::{Quota, TeamUsage};
 use aenv_types::sandbox::{Sandbox, State};
-use aenv_types::{Kind, MIB, Machine, Refusable, SandboxId, Team, now};
+use aenv_types::{MIB, Machine, Refusable, SandboxId, Team, now};
 
-use crate::Catalog;
-use crate::database::{On, Result, Tx, sql};
+use crate::database::{Database, On, Result, Tx, sql};
+use crate::error::OverQuota;
+use crate::teams::Teams;
 
 const FOR_GOOD: i64 = i64::MAX;
 /// So that a server that dies while it resumes a sandbox does not keep the place for ever.
 const RESERVED_MICROS: i64 = 15 * 60 * 1_000_000;
-
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{}", self.words())]
-pub struct OverQuota {
-    team: Team,
-    what: &'static str,
-    most: u32,
-    /// The same request passes once some sandboxes have ended.
-    pub may_pass: bool,
-}
-
-impl Refusable for OverQuota {
-    fn kind(&self) -> Kind {
-        if self.may_pass { Kind::Full } else { Kind::OverQuota }
-    }
-
-    fn hint(&self) -> Option<String> {
-        Some("`aenv team show` has the quotas; an admin sets them".into())
-    }
-}
-
-impl OverQuota {
-    pub(crate) fn for_good(team: &Team, what: &'static str, most: u32) -> Self {
-        Self { team: team.clone(), what, most, may_pass: false }
-    }
-
-    fn words(&self) -> String {
-        let Self { team, what, most, may_pass } = self;
-        match may_pass {
-            // Harbor waits for room only on these words.
-            true => {
-                format!("team `{team}` has reached its maximum number of concurrent {what}, {most}")
-            }
-            false => format!("team `{team}` may have {most} {what} at most"),
-        }
-    }
-}
 
 /// What a team keeps until it deletes it.
 #[derive(Clone, Copy)]
@@ -132,20 +98,27 @@ async fn lock(tx: &mut Tx, team: &Team) -> Result<()> {
     tx.lock(&format!("quota {team}")).await
 }
 
-impl Catalog {
+/// What each team uses, checked against what it may have.
+#[derive(Clone, Debug)]
+pub struct Quotas {
+    pub(crate) db: Database,
+    pub(crate) teams: Teams,
+}
+
+impl Quotas {
     /// Whether a sandbox of this size would fit if the team had no other.
     pub fn check_size(&self, team: &Team, machine: Machine) -> Result<()> {
-        fits(&self.roster().quota(team), team, machine, (0, 0, 0))
+        fits(&self.teams.roster().quota(team), team, machine, (0, 0, 0))
     }
 
     pub(crate) fn limits_sandboxes(&self, team: &Team) -> bool {
-        let quota = self.roster().quota(team);
+        let quota = self.teams.roster().quota(team);
         limits_running(&quota) || quota.total_sandboxes.or(quota.stored_mib).is_some()
     }
 
     /// Comes before the insert of a new sandbox.
     pub(crate) async fn admit_sandbox(&self, tx: &mut Tx, sandbox: &Sandbox) -> Result<()> {
-        let quota = self.roster().quota(&sandbox.team);
+        let quota = self.teams.roster().quota(&sandbox.team);
         if limits_running(&quota) {
             lock(tx, &sandbox.team).await?;
             check_running(tx, &quota, sandbox, "").await?;
@@ -158,7 +131,9 @@ impl Catalog {
         if !matches!(stock, Stock::Secrets) {
             self.check_stored(&mut *tx, team).await?;
         }
-        let (what, Some(most)) = stock.limit(&self.roster().quota(team)) else { return Ok(()) };
+        let (what, Some(most)) = stock.limit(&self.teams.roster().quota(team)) else {
+            return Ok(());
+        };
         lock(tx, team).await?;
         if stock.count(tx, team).await? < most.into() {
             return Ok(());
@@ -169,11 +144,11 @@ impl Catalog {
 
     /// Refuses if the team's quota has no room for one more template. It reserves nothing.
     pub async fn check_room_for_template(&self, team: &Team) -> Result<()> {
-        self.check_stored(self.reader(), team).await?;
-        let (what, Some(most)) = Stock::Templates.limit(&self.roster().quota(team)) else {
+        self.check_stored(self.db.reader(), team).await?;
+        let (what, Some(most)) = Stock::Templates.limit(&self.teams.roster().quota(team)) else {
             return Ok(());
         };
-        if Stock::Templates.count(self.reader(), team).await? >= most.into() {
+        if Stock::Templates.count(self.db.reader(), team).await? >= most.into() {
             return Err(OverQuota::for_good(team, what, most).into());
         }
         Ok(())
@@ -181,7 +156,7 @@ impl Catalog {
 
     /// How many templates the team has, if it has a quota of them. `tx` must be a serial one.
     pub(crate) async fn templates_counted(&self, tx: &mut Tx, team: &Team) -> Result<Option<i64>> {
-        match self.roster().quota(team).templates {
+        match self.teams.roster().quota(team).templates {
             Some(_) => Stock::Templates.count(tx, team).await.map(Some),
             None => Ok(None),
         }
@@ -195,7 +170,7 @@ impl Catalog {
         before: Option<i64>,
     ) -> Result<()> {
         self.check_stored(&mut *tx, team).await?;
-        let (what, most) = Stock::Templates.limit(&self.roster().quota(team));
+        let (what, most) = Stock::Templates.limit(&self.teams.roster().quota(team));
         let Some((most, before)) = most.zip(before) else { return Ok(()) };
         if Stock::Templates.count(tx, team).await? > before.max(most.into()) {
             return Err(OverQuota::for_good(team, what, most).into());
@@ -206,11 +181,11 @@ impl Catalog {
     /// Takes a place for a paused sandbox that is about to resume, in the size that `sandbox` has.
     /// If this gives true and the resume fails, [`Self::unreserve`] must follow.
     pub async fn reserve(&self, sandbox: &Sandbox) -> Result<bool> {
-        let quota = self.roster().quota(&sandbox.team);
+        let quota = self.teams.roster().quota(&sandbox.team);
         if !limits_running(&quota) || sandbox.is_asleep() {
             return Ok(false);
         }
-        let mut tx = self.begin().await?;
+        let mut tx = self.db.begin().await?;
         lock(&mut tx, &sandbox.team).await?;
         let reserve = sql("UPDATE sandboxes SET counts_until = $2, cpus = $3, memory_mib = $4
              WHERE id = $1 AND (counts_until < $5 OR cpus <> $3 OR memory_mib <> $4)");
@@ -228,20 +203,20 @@ impl Catalog {
     pub async fn unreserve(&self, id: &SandboxId) -> Result<()> {
         let release =
             sql("UPDATE sandboxes SET counts_until = 0 WHERE id = $1 AND counts_until < $2");
-        release.bind(id.as_str()).bind(FOR_GOOD).run(self.writer()).await.map(drop)
+        release.bind(id.as_str()).bind(FOR_GOOD).run(self.db.writer()).await.map(drop)
     }
 
-    pub async fn team_usage(&self, team: &Team) -> Result<TeamUsage> {
-        let (sandboxes, cpus, memory_mib) = running(self.reader(), team, "").await?;
+    pub async fn usage(&self, team: &Team) -> Result<TeamUsage> {
+        let (sandboxes, cpus, memory_mib) = running(self.db.reader(), team, "").await?;
         Ok(TeamUsage {
             sandboxes,
             cpus,
             memory_mib,
-            total_sandboxes: Stock::Sandboxes.count(self.reader(), team).await?,
-            templates: Stock::Templates.count(self.reader(), team).await?,
-            volumes: Stock::Volumes.count(self.reader(), team).await?,
-            secrets: Stock::Secrets.count(self.reader(), team).await?,
-            stored_mib: match self.roster().quota(team).stored_mib {
+            total_sandboxes: Stock::Sandboxes.count(self.db.reader(), team).await?,
+            templates: Stock::Templates.count(self.db.reader(), team).await?,
+            volumes: Stock::Volumes.count(self.db.reader(), team).await?,
+            secrets: Stock::Secrets.count(self.db.reader(), team).await?,
+            stored_mib: match self.teams.roster().quota(team).stored_mib {
                 Some(_) => Some(self.stored_bytes(team).await? / MIB),
                 None => None,
             },

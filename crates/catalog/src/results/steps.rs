@@ -1,24 +1,30 @@
 //! What a step of a build gave. Each result holds its inputs, so a template keeps all its steps.
 
 use aenv_types::SnapshotId;
+use aenv_types::storage::Level;
 
+use super::Results;
 use crate::database::{Result, indexable, sql};
-use crate::holds::hold;
+use crate::holds::{Holder, hold, hold_snapshot};
 use crate::results::remember;
-use crate::{Catalog, Holder, Level, Snapshot, snapshots};
+use crate::snapshots;
+use crate::snapshots::Snapshot;
 
-impl Catalog {
+impl Results {
     /// The snapshot remembered under `key`, which `holder` then holds.
     pub async fn reuse_step(&self, key: &str, holder: &Holder) -> Result<Option<Snapshot>> {
         let query =
             sql("SELECT s.id, s.record, s.level, s.node FROM results r JOIN snapshots s ON s.id = r.item
              WHERE r.key = $1");
         let row: Option<(String, String, String, String)> =
-            query.bind(indexable(key)).row(self.reader()).await?;
+            query.bind(indexable(key)).row(self.db.reader()).await?;
         let Some((id, record, level, node)) = row else { return Ok(None) };
         let snapshot = snapshots::read(&id, &record, &level, &node)?;
         let whole = snapshot.level != Level::Torn;
-        Ok((whole && self.hold_snapshot(holder, &snapshot.manifest.id).await?).then_some(snapshot))
+        let mut tx = self.db.begin().await?;
+        let is_held = whole && hold_snapshot(&mut tx, holder, &snapshot.manifest.id).await?;
+        tx.commit().await?;
+        Ok(is_held.then_some(snapshot))
     }
 
     /// `inputs` are the ids of snapshots and blobs. `holder` must be holding them and `result`.
@@ -29,7 +35,7 @@ impl Catalog {
         inputs: &[&str],
         holder: &Holder,
     ) -> Result<()> {
-        let mut tx = self.begin().await?;
+        let mut tx = self.db.begin().await?;
         remember(&mut tx, key, result.as_str(), holder).await?;
         hold(&mut tx, &Holder::snapshot(result.as_str()), inputs).await?;
         tx.commit().await

@@ -1,10 +1,11 @@
 //! Runs of layers that have been merged into one.
 
-use aenv_types::{BlobId, Manifest};
+use aenv_types::BlobId;
 
-use crate::database::{Result, Tx, encode, parse, sql};
+use super::Results;
+use crate::database::{Result, encode, parse, sql};
+use crate::holds::Holder;
 use crate::results::{lookup, remember};
-use crate::{Catalog, Holder};
 
 /// How many rounds of merging made a layer. `None` for a template's, which many chains share.
 pub type Tier = Option<u32>;
@@ -13,36 +14,25 @@ fn key(run: &[BlobId]) -> String {
     format!("merged {}", encode(&run))
 }
 
-impl Catalog {
+impl Results {
     pub async fn tiers(&self, layers: &[BlobId]) -> Result<Vec<Tier>> {
         let query = sql("SELECT CASE WHEN blob IS NULL THEN 0 ELSE tier END
              FROM each($1) LEFT JOIN tiers ON blob = value ORDER BY key");
-        let tiers = query.bind_list(layers).values::<Option<i64>>(self.reader()).await?;
+        let tiers = query.bind_list(layers).values::<Option<i64>>(self.db.reader()).await?;
         Ok(tiers.into_iter().map(|tier| tier?.try_into().ok()).collect())
     }
 
     pub async fn merged(&self, run: &[BlobId]) -> Result<Option<BlobId>> {
-        lookup(self.reader(), &key(run)).await?.as_deref().map(parse).transpose()
+        lookup(self.db.reader(), &key(run)).await?.as_deref().map(parse).transpose()
     }
 
     /// `merged` then lives at least as long as the top of `run`, which the caller must be holding.
     pub async fn remember_merged(&self, run: &[BlobId], merged: &BlobId, tier: u32) -> Result<()> {
         let Some(top) = run.last() else { return Ok(()) };
-        let mut tx = self.begin().await?;
+        let mut tx = self.db.begin().await?;
         remember(&mut tx, &key(run), merged.as_str(), &Holder::blob(top.as_str())).await?;
         let insert = sql("INSERT INTO tiers (blob, tier) VALUES ($1, $2)");
         insert.bind(merged.as_str()).bind(tier).run(&mut tx).await?;
         tx.commit().await
     }
-}
-
-/// Keeps the layers of `manifest` out of all later merges.
-pub(crate) async fn pin(tx: &mut Tx, manifest: &Manifest) -> Result<()> {
-    let layers: Vec<_> = manifest.clone().stacks_mut().flat_map(std::mem::take).collect();
-    let insert = sql(
-        "INSERT INTO tiers (blob) SELECT DISTINCT value FROM each($1) WHERE TRUE ORDER BY value
-         ON CONFLICT (blob) DO UPDATE SET tier = NULL WHERE tiers.tier IS NOT NULL",
-    );
-    insert.bind_list(layers).run(&mut *tx).await?;
-    Ok(())
 }

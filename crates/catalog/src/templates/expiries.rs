@@ -3,10 +3,10 @@
 use aenv_types::storage::Expiry;
 use aenv_types::{TemplateId, Time, now};
 
-use crate::Catalog;
+use super::Templates;
 use crate::database::{Result, parse, sql};
 
-impl Catalog {
+impl Templates {
     /// Setting it counts as a use.
     pub async fn set_expiry(&self, template: &TemplateId, expiry: Expiry) -> Result<()> {
         let set = sql(
@@ -21,13 +21,13 @@ impl Catalog {
             Expiry::Never => set.bind(None::<u32>).bind(now().timestamp_micros()),
             Expiry::AfterSeconds(seconds) => set.bind(seconds).bind(now().timestamp_micros()),
         };
-        query.run(self.writer()).await?;
+        query.run(self.db.writer()).await?;
         Ok(())
     }
 
     /// Templates, with their names, that have no running sandbox and have been neither started nor
     /// built for as long as they may be. `usual` is for those of images that have no setting.
-    pub async fn expired_templates(
+    pub async fn expired(
         &self,
         usual: Option<u32>,
         now: Time,
@@ -44,7 +44,7 @@ impl Catalog {
              AND t.id NOT IN (SELECT template FROM sandboxes WHERE state IN ('starting', 'running', 'asleep'))",
         );
         let rows: Vec<(String, Option<String>)> =
-            query.bind(usual).bind(now.timestamp_micros()).rows(self.reader()).await?;
+            query.bind(usual).bind(now.timestamp_micros()).rows(self.db.reader()).await?;
         rows.into_iter().map(|(id, name)| Ok((parse(&id)?, name))).collect()
     }
 }

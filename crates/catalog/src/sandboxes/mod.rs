@@ -1,5 +1,9 @@
 //! Sandboxes.
 
+mod admission;
+
+pub use self::admission::Admission;
+
 use aenv_types::disturbance::Disturbance;
 use aenv_types::end::{End, Ended};
 use aenv_types::event::Event;
@@ -7,13 +11,13 @@ use aenv_types::history::LastState;
 use aenv_types::sandbox::{Journal, Sandbox, State};
 use aenv_types::{Blame, Manifest, SandboxId, Team, TemplateId, Time};
 
-use crate::database::{CatalogError, On, Result, decode, encode, indexable, parse, set_aside, sql};
-use crate::holds::{hand_over, hold, release};
-use crate::quotas::counts_until;
-use crate::{
-    Catalog, Cursor, Garbage, Holder, Page, PageRequest, disturbances, ends, events, histories,
-    last_states, snapshots,
-};
+use crate::database::{Database, On, Result, Tx, decode, encode, indexable, parse, set_aside, sql};
+use crate::error::CatalogError;
+use crate::holds::{Garbage, Holder, hand_over, hold, hold_snapshot, release};
+use crate::page::{Cursor, Page, PageRequest};
+use crate::quotas::{Quotas, counts_until};
+use crate::teams::Teams;
+use crate::{disturbances, ends, events, last_states, snapshots};
 
 /// A sandbox that is still starting matches no filter.
 #[derive(Debug, Default)]
@@ -25,13 +29,13 @@ pub struct SandboxFilter {
     pub metadata: Vec<(String, String)>,
 }
 
-/// What is kept of a sandbox, beside its end.
+/// What a sandbox's task hands over to be recorded together with the sandbox's end.
 #[derive(Debug, Default)]
-pub struct Remains {
-    /// The part that is not yet saved.
+pub struct FinalRecords {
+    /// The part of its journal that is not yet saved.
     pub journal: Journal,
     pub last_state: Option<LastState>,
-    /// Those that are not yet saved.
+    /// The disturbances that are not yet saved.
     pub disturbances: Vec<Disturbance>,
 }
 
@@ -50,25 +54,34 @@ pub(crate) fn state_name(state: &State) -> &'static str {
     }
 }
 
-impl Catalog {
-    pub async fn sandbox(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
+/// The sandboxes that exist, running or paused.
+#[derive(Clone, Debug)]
+pub struct Sandboxes {
+    pub(crate) db: Database,
+    pub(crate) teams: Teams,
+    pub(crate) quotas: Quotas,
+}
+
+impl Sandboxes {
+    pub async fn get(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
         let query = sql("SELECT record FROM sandboxes WHERE id = $1");
-        let record: Option<String> = query.bind(id.as_str()).value(self.reader()).await?;
+        let record: Option<String> = query.bind(id.as_str()).value(self.db.reader()).await?;
         record.map(|record| decode(id.as_str(), &record)).transpose()
     }
 
-    /// The same for the one node that may act on it.
-    pub async fn own_sandbox(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
-        match self.owned_sandbox(id).await? {
-            Some((_, owner)) if owner.as_ref() != self.node() => {
-                Err(CatalogError::Fenced(id.clone()))
-            }
-            found => Ok(found.map(|(sandbox, _)| sandbox)),
+    /// Like [`Self::get`], but fails if another node owns the sandbox.
+    pub async fn get_own(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
+        let query = sql("SELECT record, node FROM sandboxes WHERE id = $1").bind(id.as_str());
+        match query.row::<(String, String)>(self.db.reader()).await? {
+            Some((_, owner)) if owner != self.db.here() => Err(CatalogError::Fenced(id.clone())),
+            found => found.map(|(record, _)| decode(id.as_str(), &record)).transpose(),
         }
     }
 
-    pub async fn update_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
-        self.update(self.writer(), sandbox).await
+    pub async fn update(&self, sandbox: &Sandbox) -> Result<()> {
+        let mut tx = self.db.begin().await?;
+        update(&mut tx, sandbox).await?;
+        tx.commit().await
     }
 
     /// Records a capture and the sandbox that it leaves, as one step. `also` holds it too.
@@ -79,8 +92,8 @@ impl Catalog {
         boot: &str,
         also: Option<&Holder>,
     ) -> Result<()> {
-        let mut tx = self.begin().await?;
-        self.update(&mut tx, sandbox).await?;
+        let mut tx = self.db.begin().await?;
+        update(&mut tx, sandbox).await?;
         snapshots::add(&mut tx, manifest, boot).await?;
         let (holder, id) = (Holder::sandbox(&sandbox.id), manifest.id.as_str());
         // A guest that goes on after a capture of its disk alone still reads its older memory.
@@ -94,22 +107,22 @@ impl Catalog {
     }
 
     /// Records its end, if it had started. `None` if there is no such sandbox.
-    pub async fn remove_sandbox(&self, id: &SandboxId, end: &End) -> Result<Option<Garbage>> {
-        Ok(self.end_sandbox(id, end, Remains::default()).await?.map(|(garbage, _)| garbage))
+    pub async fn remove(&self, id: &SandboxId, end: &End) -> Result<Option<Garbage>> {
+        Ok(self.end(id, end, FinalRecords::default()).await?.map(|(garbage, _)| garbage))
     }
 
-    /// The same, by the task that has had it. It also gives the end that it has recorded.
-    pub async fn end_sandbox(
+    /// Like [`Self::remove`], for the sandbox's own task. It also returns the end that it has recorded.
+    pub async fn end(
         &self,
         id: &SandboxId,
         end: &End,
-        remains: Remains,
+        last_records: FinalRecords,
     ) -> Result<Option<(Garbage, Option<Ended>)>> {
-        let mut tx = self.begin().await?;
+        let mut tx = self.db.begin().await?;
         let mut whole = journal(&mut tx, id).await?;
-        whole.append(remains.journal);
+        whole.append(last_records.journal);
         let delete = sql("DELETE FROM sandboxes WHERE id = $1 AND node = $2 RETURNING record");
-        let delete = delete.bind(id.as_str()).bind(self.here());
+        let delete = delete.bind(id.as_str()).bind(self.db.here());
         let Some(record) = delete.value::<String>(&mut tx).await? else {
             let elsewhere = sql("SELECT 1 FROM sandboxes WHERE id = $1").bind(id.as_str());
             let is_elsewhere = elsewhere.exists(&mut tx).await?;
@@ -117,7 +130,7 @@ impl Catalog {
         };
         let sandbox = set_aside(decode::<Sandbox>(id.as_str(), &record));
         let started = sandbox.filter(|sandbox| sandbox.state != State::Starting);
-        for disturbance in &remains.disturbances {
+        for disturbance in &last_records.disturbances {
             disturbances::add(&mut tx, id, disturbance).await?;
         }
         let mut disturbed = Vec::new();
@@ -127,11 +140,11 @@ impl Catalog {
         let ended = started.clone().and_then(|sandbox| Ended::new(sandbox, end, &disturbed));
         if let Some((sandbox, ended)) = started.zip(ended.as_ref()) {
             ends::record(&mut tx, ended).await?;
-            histories::record(&mut tx, ended, whole).await?;
-            if let Some(last) = &remains.last_state {
+            ends::record_history(&mut tx, ended, whole).await?;
+            if let Some(last) = &last_records.last_state {
                 last_states::record(&mut tx, last).await?;
             }
-            if self.webhook(&sandbox.team).is_some() {
+            if self.teams.webhook(&sandbox.team).is_some() {
                 events::add(&mut tx, &Event::end(&sandbox, ended)).await?;
             }
         }
@@ -140,7 +153,7 @@ impl Catalog {
         Ok(Some((garbage, ended)))
     }
 
-    pub async fn sandboxes(
+    pub async fn list(
         &self,
         team: &Team,
         filter: &SandboxFilter,
@@ -153,7 +166,7 @@ impl Catalog {
             Some(false) => "state = 'paused'",
         });
         // SQLite would walk the whole team's index in place of the metadata's.
-        let by_metadata = !self.is_shared() && !filter.metadata.is_empty();
+        let by_metadata = !self.db.is_shared() && !filter.metadata.is_empty();
         query.push(if by_metadata { " AND team || '' = " } else { " AND team = " });
         query.push_bind(team.as_str());
         if let Some(template) = &filter.template {
@@ -168,7 +181,7 @@ impl Catalog {
             query.push_bind(indexable(value)).push(")");
         }
         page.finish(&mut query, "started_at", "id");
-        let rows: Vec<(i64, String, String)> = query.rows(self.reader()).await?;
+        let rows: Vec<(i64, String, String)> = query.rows(self.db.reader()).await?;
         Ok(page.page(
             rows,
             |(micros, id, _)| Cursor { micros: *micros, id: id.clone() },
@@ -177,24 +190,27 @@ impl Catalog {
     }
 
     /// This node's sandboxes that are recorded as having a guest, or as about to have one.
-    pub async fn unpaused_sandboxes(&self) -> Result<Vec<SandboxId>> {
+    pub async fn unpaused(&self) -> Result<Vec<SandboxId>> {
         let query = sql(
             "SELECT id FROM sandboxes WHERE state IN ('starting', 'running', 'asleep') AND node = $1",
         );
-        let ids: Vec<String> = query.bind(self.here()).values(self.reader()).await?;
+        let ids: Vec<String> = query.bind(self.db.here()).values(self.db.reader()).await?;
         Ok(ids.iter().filter_map(|id| set_aside(parse(id))).collect())
     }
 
     /// This node's paused sandboxes whose [`Sandbox::due_at`] has come.
-    pub async fn due_sandboxes(&self, now: Time) -> Result<Vec<SandboxId>> {
+    pub async fn due(&self, now: Time) -> Result<Vec<SandboxId>> {
         let query = sql("SELECT id FROM sandboxes WHERE due_at <= $1 AND node = $2");
-        let ids: Vec<String> =
-            query.bind(now.timestamp_micros()).bind(self.here()).values(self.reader()).await?;
+        let ids: Vec<String> = query
+            .bind(now.timestamp_micros())
+            .bind(self.db.here())
+            .values(self.db.reader())
+            .await?;
         Ok(ids.iter().filter_map(|id| set_aside(parse(id))).collect())
     }
 
     pub async fn journal(&self, id: &SandboxId) -> Result<Journal> {
-        journal(self.reader(), id).await
+        journal(self.db.reader(), id).await
     }
 
     pub async fn set_journal(&self, id: &SandboxId, journal: &Journal) -> Result<()> {
@@ -202,29 +218,57 @@ impl Catalog {
             "INSERT INTO sandbox_journals (sandbox, record) SELECT id, $2 FROM sandboxes WHERE id = $1 AND node = $3 FOR KEY SHARE
              ON CONFLICT (sandbox) DO UPDATE SET record = excluded.record",
         );
-        insert.bind(id.as_str()).bind(encode(journal)).bind(self.here()).run(self.writer()).await?;
+        insert
+            .bind(id.as_str())
+            .bind(encode(journal))
+            .bind(self.db.here())
+            .run(self.db.writer())
+            .await?;
         Ok(())
     }
 
-    pub(crate) async fn update(&self, on: impl Into<On<'_>>, sandbox: &Sandbox) -> Result<()> {
-        let update = sql(
-            "UPDATE sandboxes SET state = $1, started_at = $2, due_at = $3, record = $4, snapshot = $5,
+    /// Records a sandbox as having another snapshot, and gives what it held to `leftovers`. False
+    /// if that snapshot has gone.
+    pub async fn roll_back(&self, sandbox: &Sandbox, leftovers: &Holder) -> Result<bool> {
+        let (mut tx, holder) = (self.db.begin().await?, Holder::sandbox(&sandbox.id));
+        update(&mut tx, sandbox).await?;
+        hand_over(&mut tx, &holder, leftovers).await?;
+        if !hold_snapshot(&mut tx, &holder, &sandbox.snapshot).await? {
+            return Ok(false);
+        }
+        tx.commit().await?;
+        Ok(true)
+    }
+
+    /// Oldest first.
+    pub async fn in_tree(&self, team: &Team, tree: &SandboxId, limit: u32) -> Result<Vec<Sandbox>> {
+        let query = sql("SELECT id, record FROM sandboxes WHERE tree = $1 AND team || '' = $2
+             AND state <> 'starting' ORDER BY started_at, id LIMIT $3");
+        let query = query.bind(tree.as_str()).bind(team.as_str()).bind(limit);
+        let rows: Vec<(String, String)> = query.rows(self.db.reader()).await?;
+        Ok(rows.iter().filter_map(|(id, record)| set_aside(decode(id, record))).collect())
+    }
+}
+
+/// Writes the record of a sandbox that this node owns.
+pub(crate) async fn update(tx: &mut Tx, sandbox: &Sandbox) -> Result<()> {
+    let update = sql(
+        "UPDATE sandboxes SET state = $1, started_at = $2, due_at = $3, record = $4, snapshot = $5,
              counts_until = $8, cpus = $9, memory_mib = $10
              WHERE id = $6 AND node = $7",
-        )
-        .bind(state_name(&sandbox.state))
-        .bind(sandbox.started_at.timestamp_micros())
-        .bind(sandbox.due_at().map(|at| at.timestamp_micros()))
-        .bind(encode(sandbox))
-        .bind(sandbox.snapshot.as_str())
-        .bind(sandbox.id.as_str())
-        .bind(self.here())
-        .bind(counts_until(sandbox))
-        .bind(sandbox.machine.cpus)
-        .bind(sandbox.machine.memory_mib);
-        if update.run(on).await? == 0 && self.is_shared() {
-            return Err(CatalogError::Fenced(sandbox.id.clone()));
-        }
-        Ok(())
+    )
+    .bind(state_name(&sandbox.state))
+    .bind(sandbox.started_at.timestamp_micros())
+    .bind(sandbox.due_at().map(|at| at.timestamp_micros()))
+    .bind(encode(sandbox))
+    .bind(sandbox.snapshot.as_str())
+    .bind(sandbox.id.as_str())
+    .bind(tx.here())
+    .bind(counts_until(sandbox))
+    .bind(sandbox.machine.cpus)
+    .bind(sandbox.machine.memory_mib);
+    if update.run(&mut *tx).await? == 0 && tx.is_shared() {
+        return Err(CatalogError::Fenced(sandbox.id.clone()));
     }
+    Ok(())
 }

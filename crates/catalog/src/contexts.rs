@@ -2,14 +2,19 @@
 
 use aenv_types::{BlobId, Time, now};
 
-use crate::database::{Result, indexable, parse, sql};
-use crate::holds::{hold, release};
-use crate::{Catalog, Garbage, Holder};
+use crate::database::{Database, Result, indexable, parse, sql};
+use crate::holds::{Garbage, Holder, hold, release};
 
-impl Catalog {
+/// The build contexts of a cluster.
+#[derive(Clone, Debug)]
+pub struct Contexts {
+    pub(crate) db: Database,
+}
+
+impl Contexts {
     /// The caller must be holding `blob`.
-    pub async fn add_context(&self, key: &str, blob: &BlobId) -> Result<()> {
-        let mut tx = self.begin().await?;
+    pub async fn add(&self, key: &str, blob: &BlobId) -> Result<()> {
+        let mut tx = self.db.begin().await?;
         let insert = sql("INSERT INTO contexts (blob, key, used_at) VALUES ($1, $2, $3)");
         let insert = insert.bind(blob.as_str()).bind(indexable(key));
         insert.bind(now().timestamp_micros()).run(&mut tx).await?;
@@ -18,15 +23,15 @@ impl Catalog {
     }
 
     /// Finding it counts as a use.
-    pub async fn use_context(&self, key: &str) -> Result<Option<BlobId>> {
+    pub async fn touch(&self, key: &str) -> Result<Option<BlobId>> {
         let touch = sql("UPDATE contexts SET used_at = $2 WHERE blob =
              (SELECT blob FROM contexts WHERE key = $1 ORDER BY used_at DESC LIMIT 1) RETURNING blob");
         let touch = touch.bind(indexable(key)).bind(now().timestamp_micros());
-        touch.value::<String>(self.writer()).await?.as_deref().map(parse).transpose()
+        touch.value::<String>(self.db.writer()).await?.as_deref().map(parse).transpose()
     }
 
-    pub async fn forget_contexts(&self, unused_since: Time) -> Result<Garbage> {
-        let mut tx = self.begin_serial().await?;
+    pub async fn forget(&self, unused_since: Time) -> Result<Garbage> {
+        let mut tx = self.db.begin_serial().await?;
         let delete = sql("DELETE FROM contexts WHERE used_at < $1 RETURNING blob");
         let blobs: Vec<String> =
             delete.bind(unused_since.timestamp_micros()).values(&mut tx).await?;

@@ -3,11 +3,12 @@
 use aenv_types::sandbox::Sandbox;
 use aenv_types::{SandboxId, random_bytes};
 
+use super::Sandboxes;
 use crate::database::{Query, Result, encode, indexable, parse, sql};
-use crate::holds::hold_snapshot;
+use crate::holds::{Holder, hold_snapshot};
 use crate::quotas::counts_until;
 use crate::sandboxes::state_name;
-use crate::{Catalog, Holder, metadata, volumes};
+use crate::{metadata, volumes};
 
 /// So that a cluster's starts of one template do not queue for one row.
 const STRIPES: u8 = 64;
@@ -16,7 +17,7 @@ const INSERT: &str = "INSERT INTO sandboxes (id, state, node, snapshot, template
     idempotency_key, record, team, counts_until, cpus, memory_mib, tree)
     SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13";
 
-/// The answer to [`Catalog::add_sandbox`].
+/// The answer to [`Sandboxes::add`].
 #[derive(Debug, PartialEq, Eq)]
 pub enum Admission {
     Added,
@@ -43,7 +44,7 @@ macro_rules! count_spawn {
     };
 }
 
-/// All the steps of [`Catalog::add_sandbox`] but the last, in the same order.
+/// All the steps of [`Sandboxes::add`] but the last, in the same order.
 const BEFORE_INSERT: &str = concat!(
     "WITH counted AS (",
     count_spawn!(5, 14, 6),
@@ -54,13 +55,13 @@ const BEFORE_INSERT: &str = concat!(
         SELECT $1, key, value FROM held, unnest($16, $17) AS pairs (key, value)) "
 );
 
-impl Catalog {
-    pub async fn add_sandbox(&self, sandbox: &Sandbox, key: Option<&str>) -> Result<Admission> {
-        let needs_locks = key.is_some() || self.limits_sandboxes(&sandbox.team);
-        if self.is_shared() && !needs_locks && sandbox.settings.mounts.is_empty() {
+impl Sandboxes {
+    pub async fn add(&self, sandbox: &Sandbox, key: Option<&str>) -> Result<Admission> {
+        let needs_locks = key.is_some() || self.quotas.limits_sandboxes(&sandbox.team);
+        if self.db.is_shared() && !needs_locks && sandbox.settings.mounts.is_empty() {
             return self.add_in_one_statement(sandbox).await;
         }
-        let mut tx = self.begin().await?;
+        let mut tx = self.db.begin().await?;
         let key = key.map(|key| indexable(&format!("{} {key}", sandbox.team)));
         if let Some(key) = &key {
             tx.lock(&format!("key {key}")).await?;
@@ -69,7 +70,7 @@ impl Catalog {
                 return Ok(Admission::Repeats(parse(&id)?));
             }
         }
-        self.admit_sandbox(&mut tx, sandbox).await?;
+        self.quotas.admit_sandbox(&mut tx, sandbox).await?;
         // The template before its snapshot: the order in which deleting them locks them.
         let count = sql(count_spawn!(1, 2, 3)).bind(sandbox.template.as_str()).bind(self.stripe());
         count.bind(sandbox.started_at.timestamp_micros()).run(&mut tx).await?;
@@ -97,7 +98,7 @@ impl Catalog {
             labels.map(|(key, value)| (indexable(key), indexable(value))).unzip();
         let query = self.bind_row(query, sandbox, None).bind(self.stripe());
         let query = query.bind(Holder::sandbox(&sandbox.id).0).bind_list(&keys).bind_list(&values);
-        Ok(if query.run(self.writer()).await? == 1 {
+        Ok(if query.run(self.db.writer()).await? == 1 {
             Admission::Added
         } else {
             Admission::SnapshotGone
@@ -105,14 +106,14 @@ impl Catalog {
     }
 
     fn stripe(&self) -> i64 {
-        if self.is_shared() { (random_bytes::<1>()[0] % STRIPES).into() } else { 0 }
+        if self.db.is_shared() { (random_bytes::<1>()[0] % STRIPES).into() } else { 0 }
     }
 
     fn bind_row(&self, query: Query, sandbox: &Sandbox, key: Option<String>) -> Query {
         query
             .bind(sandbox.id.as_str())
             .bind(state_name(&sandbox.state))
-            .bind(self.here())
+            .bind(self.db.here())
             .bind(sandbox.snapshot.as_str())
             .bind(sandbox.template.as_str())
             .bind(sandbox.started_at.timestamp_micros())

@@ -1,15 +1,25 @@
 //! Work that need not be done twice. A result is remembered for as long as something holds it.
 
-use aenv_types::{BlobId, SnapshotId};
+mod merges;
+mod steps;
 
-use crate::database::{On, Result, Tx, indexable, parse, sql};
-use crate::holds::hold;
-use crate::{Catalog, Holder};
+pub use self::merges::Tier;
 
-impl Catalog {
+use aenv_types::{BlobId, NodeId, SnapshotId};
+
+use crate::database::{Database, On, Result, Tx, indexable, parse, sql};
+use crate::holds::{Holder, hold};
+
+/// The layers and snapshots that are remembered under a key for the work that made them.
+#[derive(Clone, Debug)]
+pub struct Results {
+    pub(crate) db: Database,
+}
+
+impl Results {
     /// The layer remembered under `key`, which `holder` then holds.
     pub async fn reuse_layer(&self, key: &str, holder: &Holder) -> Result<Option<BlobId>> {
-        let mut tx = self.begin_serial().await?;
+        let mut tx = self.db.begin_serial().await?;
         let Some(item) = lookup(&mut tx, key).await? else { return Ok(None) };
         hold(&mut tx, holder, &[&item]).await?;
         tx.commit().await?;
@@ -17,9 +27,9 @@ impl Catalog {
     }
 
     pub async fn remember_layer(&self, key: &str, layer: &BlobId, holder: &Holder) -> Result<()> {
-        let mut tx = self.begin().await?;
+        let mut tx = self.db.begin().await?;
         remember(&mut tx, key, layer.as_str(), holder).await?;
-        if let Some(node) = self.node() {
+        if let Some(node) = self.db.node() {
             let insert = sql("INSERT INTO makers (blob, node) VALUES ($1, $2)");
             insert.bind(layer.as_str()).bind(node.as_str()).run(&mut tx).await?;
         }
@@ -28,14 +38,14 @@ impl Catalog {
 
     /// Remembers a layer under one more key. `holder` must be holding it already.
     pub async fn alias_layer(&self, key: &str, layer: &BlobId, holder: &Holder) -> Result<()> {
-        let mut tx = self.begin().await?;
+        let mut tx = self.db.begin().await?;
         remember(&mut tx, key, layer.as_str(), holder).await?;
         tx.commit().await
     }
 
     /// The snapshot that stands in for `original` on the machine that `key` describes.
     pub async fn variant(&self, original: &SnapshotId, key: &str) -> Result<Option<SnapshotId>> {
-        let item = lookup(self.reader(), &format!("{original} {key}")).await?;
+        let item = lookup(self.db.reader(), &format!("{original} {key}")).await?;
         item.as_deref().map(parse).transpose()
     }
 
@@ -46,10 +56,18 @@ impl Catalog {
         key: &str,
         variant: &SnapshotId,
     ) -> Result<()> {
-        let mut tx = self.begin().await?;
+        let mut tx = self.db.begin().await?;
         let holder = Holder::snapshot(original.as_str());
         remember(&mut tx, &format!("{original} {key}"), variant.as_str(), &holder).await?;
         tx.commit().await
+    }
+
+    /// The other node that made a remembered layer, if it is not uploaded.
+    pub async fn layer_whereabouts(&self, layer: &BlobId) -> Result<Option<NodeId>> {
+        let query = sql("SELECT node FROM makers WHERE blob = $1 AND node <> $2
+             AND NOT EXISTS (SELECT 1 FROM uploads WHERE uploads.blob = $1)");
+        let query = query.bind(layer.as_str()).bind(self.db.here());
+        query.value::<String>(self.db.reader()).await?.as_deref().map(parse).transpose()
     }
 }
 

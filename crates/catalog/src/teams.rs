@@ -5,14 +5,13 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_types::access::{Key, KeyHash, Quota, TeamSettings};
+use aenv_types::access::{Key, KeyHash, Quota, TeamSettings, Webhook};
 use aenv_types::network::Egress;
 use aenv_types::{KeyId, Team};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
 
-use crate::Catalog;
-use crate::database::{Result, Tx, decode, encode, parse, set_aside, sql};
+use crate::database::{Database, Result, Tx, decode, encode, parse, set_aside, sql};
 
 /// How soon a server learns of a change that was made through another.
 const READ_EVERY: Duration = Duration::from_secs(2);
@@ -25,13 +24,14 @@ pub struct TeamRecord {
     pub egress: Option<Egress>,
 }
 
+/// All teams and keys as of one moment.
 #[derive(Clone, Debug, Default)]
 pub struct Roster {
     revision: i64,
-    /// Revoked ones too.
+    /// Every key, including those that are revoked.
     pub keys: HashMap<KeyId, (KeyHash, Key)>,
     pub teams: BTreeMap<Team, TeamRecord>,
-    /// A team's changes with its record, and in a cluster with its secrets.
+    /// A team's revision changes with its record, and in a cluster also with its secrets.
     pub team_revisions: BTreeMap<Team, i64>,
 }
 
@@ -46,32 +46,49 @@ impl Roster {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Known {
+struct Known {
     roster: watch::Sender<Arc<Roster>>,
     /// When the last read that succeeded began.
     read_at: Mutex<Option<Instant>>,
 }
 
-impl Catalog {
+/// The teams and their keys.
+#[derive(Clone, Debug)]
+pub struct Teams {
+    db: Database,
+    known: Arc<Known>,
+}
+
+impl Teams {
+    /// Reads them all. In a cluster, it goes on reading the changes that other servers make.
+    pub(crate) async fn read(db: Database) -> Result<Self> {
+        let teams = Self { db, known: Arc::default() };
+        teams.read_roster().await?;
+        if teams.db.is_shared() {
+            teams.follow_roster();
+        }
+        Ok(teams)
+    }
+
     pub fn roster(&self) -> Arc<Roster> {
         self.known.roster.borrow().clone()
     }
 
-    pub fn roster_changes(&self) -> watch::Receiver<Arc<Roster>> {
+    pub fn changes(&self) -> watch::Receiver<Arc<Roster>> {
         self.known.roster.subscribe()
     }
 
     /// Has the roster show all that other servers have done so far.
     pub async fn catch_up(&self) -> Result<()> {
-        if self.is_shared() { self.read_roster().await } else { Ok(()) }
+        if self.db.is_shared() { self.read_roster().await } else { Ok(()) }
     }
 
-    pub(crate) fn follow_roster(&self) {
-        let catalog = self.clone();
+    fn follow_roster(&self) {
+        let teams = self.clone();
         tokio::spawn(async move {
             // It ends with the last of the other handles.
-            while Arc::strong_count(&catalog.known) > 1 {
-                if let Err(error) = catalog.read_roster().await {
+            while Arc::strong_count(&teams.known) > 1 {
+                if let Err(error) = teams.read_roster().await {
                     tracing::debug!("cannot read the teams and keys: {error}");
                 }
                 tokio::time::sleep(READ_EVERY).await;
@@ -80,14 +97,15 @@ impl Catalog {
     }
 
     /// Callers that come together share one read, so a flood of wrong keys takes one connection.
-    pub(crate) async fn read_roster(&self) -> Result<()> {
+    async fn read_roster(&self) -> Result<()> {
         let asked = Instant::now();
         let mut read_at = self.known.read_at.lock().await;
         if read_at.is_some_and(|at| at > asked) {
             return Ok(());
         }
         let (began, old) = (Instant::now(), self.roster());
-        let revision = sql("SELECT revision FROM roster").value(self.reader()).await?.unwrap_or(0);
+        let revision =
+            sql("SELECT revision FROM roster").value(self.db.reader()).await?.unwrap_or(0);
         if revision != old.revision {
             // A database that was put back from a backup has gone back.
             let known =
@@ -102,7 +120,7 @@ impl Catalog {
     async fn with_changes(&self, mut roster: Roster) -> Result<Roster> {
         let teams = sql("SELECT name, revision, record FROM teams WHERE revision > $1");
         let teams: Vec<(String, i64, String)> =
-            teams.bind(roster.revision).rows(self.reader()).await?;
+            teams.bind(roster.revision).rows(self.db.reader()).await?;
         for (name, revision, record) in teams {
             let Some(team) = set_aside(parse::<Team>(&name)) else { continue };
             // What it was forbidden is not known, so it is forbidden everything.
@@ -114,7 +132,7 @@ impl Catalog {
         }
         let keys = sql("SELECT id, hash, record FROM api_keys WHERE revision > $1");
         let keys: Vec<(String, String, String)> =
-            keys.bind(roster.revision).rows(self.reader()).await?;
+            keys.bind(roster.revision).rows(self.db.reader()).await?;
         for (id, hash, record) in keys {
             if let Some(key) = set_aside(decode::<Key>(&id, &record)) {
                 roster.keys.insert(key.id.clone(), (KeyHash(hash), key));
@@ -125,7 +143,7 @@ impl Catalog {
 
     /// Adds or replaces it, and makes its team if that is new.
     pub async fn put_key(&self, hash: &KeyHash, key: &Key) -> Result<()> {
-        let mut tx = self.begin().await?;
+        let mut tx = self.db.begin().await?;
         let revision = next_revision(&mut tx).await?;
         let team = sql(
             "INSERT INTO teams (name, revision, record) VALUES ($1, $2, '{}') ON CONFLICT DO NOTHING",
@@ -142,8 +160,8 @@ impl Catalog {
         self.commit_roster(tx).await
     }
 
-    pub async fn put_team(&self, team: &Team, record: &TeamRecord) -> Result<()> {
-        let mut tx = self.begin().await?;
+    pub async fn put(&self, team: &Team, record: &TeamRecord) -> Result<()> {
+        let mut tx = self.db.begin().await?;
         let revision = next_revision(&mut tx).await?;
         let put = sql("INSERT INTO teams (name, revision, record) VALUES ($1, $2, $3)
              ON CONFLICT (name) DO UPDATE SET revision = $2, record = $3");
@@ -153,13 +171,17 @@ impl Catalog {
 
     /// A task of its own, so that a dropped request cannot leave a revoked key in force.
     async fn commit_roster(&self, tx: Tx) -> Result<()> {
-        let catalog = self.clone();
+        let teams = self.clone();
         let committed = tokio::spawn(async move {
             tx.commit().await?;
-            catalog.read_roster().await?;
-            catalog.sync().await
+            teams.read_roster().await?;
+            teams.db.sync().await
         });
         committed.await.map_err(|error| sqlx::Error::Io(error.into()))?
+    }
+
+    pub fn webhook(&self, team: &Team) -> Option<Webhook> {
+        self.roster().settings(team)?.webhook.clone()
     }
 }
 

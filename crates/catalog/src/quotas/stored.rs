@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use aenv_types::{BlobId, MIB, Team};
 
-use crate::database::{On, Result, sql};
-use crate::uploads::parse_all;
-use crate::{Catalog, OverQuota};
+use super::Quotas;
+use crate::database::{On, Result, parse_all, sql};
+use crate::error::OverQuota;
 
 /// The blobs under the holders that `$holders` selects.
 macro_rules! blobs_under {
@@ -36,10 +36,10 @@ async fn measured(on: impl Into<On<'_>>, team: &Team) -> Result<u64> {
     Ok(query.value::<i64>(on).await?.unwrap_or(0).cast_unsigned())
 }
 
-impl Catalog {
+impl Quotas {
     /// The blobs that count against a team: all that it needs, less other teams' shared templates.
     pub async fn blobs_of_team(&self, team: &Team) -> Result<Vec<BlobId>> {
-        let list = |query| sql(query).bind(team.as_str()).values::<String>(self.reader());
+        let list = |query| sql(query).bind(team.as_str()).values::<String>(self.db.reader());
         let (mut own, free) =
             (list(OWN).await?, HashSet::<_>::from_iter(list(SHARED_BY_OTHERS).await?));
         own.retain(|blob| !free.contains(blob));
@@ -47,18 +47,18 @@ impl Catalog {
     }
 
     pub async fn stored_bytes(&self, team: &Team) -> Result<u64> {
-        measured(self.reader(), team).await
+        measured(self.db.reader(), team).await
     }
 
     pub async fn set_stored_bytes(&self, team: &Team, bytes: u64) -> Result<()> {
         let set = sql("INSERT INTO stored_bytes (team, bytes) VALUES ($1, $2)
              ON CONFLICT (team) DO UPDATE SET bytes = excluded.bytes");
-        set.bind(team.as_str()).bind(bytes.cast_signed()).run(self.writer()).await.map(drop)
+        set.bind(team.as_str()).bind(bytes.cast_signed()).run(self.db.writer()).await.map(drop)
     }
 
     /// Refuses if the team has used up its quota of stored bytes.
     pub(crate) async fn check_stored(&self, on: impl Into<On<'_>>, team: &Team) -> Result<()> {
-        let Some(most) = self.roster().quota(team).stored_mib else { return Ok(()) };
+        let Some(most) = self.teams.roster().quota(team).stored_mib else { return Ok(()) };
         if measured(on, team).await? >= u64::from(most) * MIB {
             return Err(OverQuota::for_good(team, "MiB stored", most).into());
         }

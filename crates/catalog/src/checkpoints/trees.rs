@@ -1,13 +1,12 @@
-//! Whole trees: their sandboxes, and removing checkpoints from them.
+//! Removing checkpoints from their trees.
 
 use std::collections::{HashMap, HashSet};
 
-use aenv_types::sandbox::Sandbox;
-use aenv_types::{CheckpointId, SandboxId, Team, Time, now};
+use aenv_types::{CheckpointId, SandboxId, Time, now};
 
-use crate::database::{Result, Tx, decode, parse, set_aside, sql};
-use crate::holds::release;
-use crate::{Catalog, Garbage, Holder};
+use super::Checkpoints;
+use crate::database::{Result, Tx, parse, sql};
+use crate::holds::{Garbage, Holder, release};
 
 /// Keeps its checkpoints from changing. A serial transaction is one before it takes this.
 pub(crate) async fn lock(tx: &mut Tx, tree: &str) -> Result<()> {
@@ -40,28 +39,14 @@ async fn remove(tx: &mut Tx, links: &[Link], doomed: &HashSet<&str>) -> Result<G
     release(tx, ids.into_iter().map(Holder::checkpoint).collect()).await
 }
 
-impl Catalog {
-    /// Oldest first.
-    pub async fn tree_sandboxes(
-        &self,
-        team: &Team,
-        tree: &SandboxId,
-        limit: u32,
-    ) -> Result<Vec<Sandbox>> {
-        let query = sql("SELECT id, record FROM sandboxes WHERE tree = $1 AND team || '' = $2
-             AND state <> 'starting' ORDER BY started_at, id LIMIT $3");
-        let query = query.bind(tree.as_str()).bind(team.as_str()).bind(limit);
-        let rows: Vec<(String, String)> = query.rows(self.reader()).await?;
-        Ok(rows.iter().filter_map(|(id, record)| set_aside(decode(id, record))).collect())
-    }
-
+impl Checkpoints {
     /// Removes a checkpoint and all that descend from it. Gives those that it removed.
     pub async fn remove_subtree(
         &self,
         tree: &SandboxId,
         id: &CheckpointId,
     ) -> Result<(Vec<CheckpointId>, Garbage)> {
-        let mut tx = self.begin_serial().await?;
+        let mut tx = self.db.begin_serial().await?;
         let links = links(&mut tx, tree.as_str()).await?;
         let mut children = HashMap::<_, Vec<_>>::new();
         for (id, parent, _) in &links {
@@ -80,7 +65,7 @@ impl Catalog {
     }
 
     /// Removes those with no name, of each tree that has had no sandbox since `empty_before`.
-    pub async fn expire_checkpoints(&self, empty_before: Time) -> Result<Garbage> {
+    pub async fn expire(&self, empty_before: Time) -> Result<Garbage> {
         const HAS_SANDBOX: &str = "EXISTS (SELECT 1 FROM sandboxes WHERE tree = trees.id)";
         let time = now().timestamp_micros();
         let mut mark =
@@ -89,14 +74,14 @@ impl Catalog {
             sql("UPDATE trees SET empty_since = NULL WHERE empty_since IS NOT NULL AND ");
         mark.push(HAS_SANDBOX);
         unmark.push(HAS_SANDBOX);
-        mark.run(self.writer()).await?;
-        unmark.run(self.writer()).await?;
+        mark.run(self.db.writer()).await?;
+        unmark.run(self.db.writer()).await?;
 
         let mut garbage = Garbage::default();
         let before = empty_before.timestamp_micros();
         let empty = sql("SELECT id FROM trees WHERE empty_since <= $1").bind(before);
-        for tree in empty.values::<String>(self.reader()).await? {
-            let mut tx = self.begin_serial().await?;
+        for tree in empty.values::<String>(self.db.reader()).await? {
+            let mut tx = self.db.begin_serial().await?;
             let links = links(&mut tx, &tree).await?;
             let mut forget = sql("DELETE FROM trees WHERE id = $1 AND empty_since <= $2 AND NOT ")
                 .bind(&tree)

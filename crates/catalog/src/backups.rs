@@ -2,20 +2,25 @@
 
 use aenv_types::BlobId;
 
-use crate::database::{Result, sql};
-use crate::holds::{hold, release};
-use crate::{Catalog, Garbage, Holder};
+use crate::database::{Database, Result, sql};
+use crate::holds::{Garbage, Holder, hold, release};
 
-impl Catalog {
+/// What lets a server run safely on a catalog that was restored from a backup.
+#[derive(Clone, Debug)]
+pub struct Backups {
+    pub(crate) db: Database,
+}
+
+impl Backups {
     /// False until a server has started with it.
     pub async fn has_been_used(&self) -> Result<bool> {
-        sql("SELECT 1 FROM holds LIMIT 1").exists(self.reader()).await
+        sql("SELECT 1 FROM holds LIMIT 1").exists(self.db.reader()).await
     }
 
     /// This node's generation, which only ever grows in a catalog that is never restored.
     pub async fn generation(&self) -> Result<i64> {
-        let query = sql("SELECT number FROM generations WHERE node = $1").bind(self.here());
-        Ok(query.value(self.reader()).await?.unwrap_or(0))
+        let query = sql("SELECT number FROM generations WHERE node = $1").bind(self.db.here());
+        Ok(query.value(self.db.reader()).await?.unwrap_or(0))
     }
 
     /// Begins a generation that is later than both the current one and `other`, and returns it.
@@ -23,14 +28,14 @@ impl Catalog {
         let next =
             sql("INSERT INTO generations (node, number) VALUES ($1, $2 + 1) ON CONFLICT (node)
              DO UPDATE SET number = GREATEST(generations.number, $2) + 1 RETURNING number");
-        let number = next.bind(self.here()).bind(other).value(self.writer()).await?;
+        let number = next.bind(self.db.here()).bind(other).value(self.db.writer()).await?;
         Ok(number.ok_or(sqlx::Error::RowNotFound)?)
     }
 
     /// Holds `blobs` until [`Self::release_kept`].
     pub async fn keep(&self, blobs: &[BlobId]) -> Result<()> {
         for blobs in blobs.chunks(10_000) {
-            let mut tx = self.begin_serial().await?;
+            let mut tx = self.db.begin_serial().await?;
             let blobs: Vec<_> = blobs.iter().map(BlobId::as_str).collect();
             hold(&mut tx, &Holder::kept(), &blobs).await?;
             tx.commit().await?;
@@ -40,7 +45,7 @@ impl Catalog {
 
     /// Does the same for every blob that this catalog knows, as a newer one may need any of them.
     pub async fn keep_all_known(&self) -> Result<()> {
-        let mut tx = self.begin_serial().await?;
+        let mut tx = self.db.begin_serial().await?;
         let keep = sql("INSERT INTO holds (holder, item) SELECT $1, item
              FROM (SELECT item FROM holds UNION SELECT blob FROM uploads) AS known
              WHERE item LIKE '%-%' ON CONFLICT DO NOTHING");
@@ -52,12 +57,12 @@ impl Catalog {
     pub async fn count_kept(&self) -> Result<u64> {
         let count = sql("SELECT COUNT(*) FROM holds k WHERE holder = $1
              AND NOT EXISTS (SELECT 1 FROM holds h WHERE h.item = k.item AND h.holder <> $1)");
-        let count = count.bind(Holder::kept().0).value::<i64>(self.reader()).await?;
+        let count = count.bind(Holder::kept().0).value::<i64>(self.db.reader()).await?;
         Ok(count.unwrap_or(0).cast_unsigned())
     }
 
     pub async fn release_kept(&self) -> Result<Garbage> {
-        let mut tx = self.begin_serial().await?;
+        let mut tx = self.db.begin_serial().await?;
         let garbage = release(&mut tx, vec![Holder::kept()]).await?;
         tx.commit().await?;
         Ok(garbage)

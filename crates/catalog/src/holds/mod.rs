@@ -11,11 +11,11 @@
 //! On PostgreSQL only serial transactions collect. Any transaction may hold a snapshot, which it
 //! locks against them, or what its caller is holding already.
 
+mod needs;
+
 use aenv_types::{BlobId, BuildId, SandboxId, SnapshotId, random_hex};
 
-use crate::Catalog;
-use crate::database::{On, Result, Tx, sql};
-use crate::uploads::parse_all;
+use crate::database::{Database, On, Result, Tx, parse_all, sql};
 
 const WORK: &str = "work:";
 const ORPHANS: &str =
@@ -87,16 +87,22 @@ impl Holder {
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Garbage(pub Vec<BlobId>);
 
-impl Catalog {
+/// The references that keep snapshots and blobs from being deleted.
+#[derive(Clone, Debug)]
+pub struct Holds {
+    pub(crate) db: Database,
+}
+
+impl Holds {
     pub async fn hold_blob(&self, holder: &Holder, blob: &BlobId) -> Result<()> {
-        let mut tx = self.begin().await?;
+        let mut tx = self.db.begin().await?;
         hold(&mut tx, holder, &[blob.as_str()]).await?;
         tx.commit().await
     }
 
     /// Keeps blobs that something holds already until the sandbox's next capture or its end.
     pub async fn hold_for_sandbox(&self, id: &SandboxId, blobs: &[BlobId]) -> Result<()> {
-        let mut tx = self.begin_serial().await?;
+        let mut tx = self.db.begin_serial().await?;
         let blobs: Vec<_> = blobs.iter().map(BlobId::as_str).collect();
         hold(&mut tx, &Holder::sandbox(id), &blobs).await?;
         tx.commit().await
@@ -104,7 +110,7 @@ impl Catalog {
 
     /// Holds all of `blobs`, or none if one of them has lost its last holder.
     pub async fn hold_living(&self, holder: &Holder, blobs: &[BlobId]) -> Result<bool> {
-        let mut tx = self.begin_serial().await?;
+        let mut tx = self.db.begin_serial().await?;
         let blobs: Vec<_> = blobs.iter().map(BlobId::as_str).collect();
         if sql(ORPHANS).bind_list(&blobs).exists(&mut tx).await? {
             return Ok(false);
@@ -116,14 +122,14 @@ impl Catalog {
 
     /// False if the snapshot has gone.
     pub async fn hold_snapshot(&self, holder: &Holder, snapshot: &SnapshotId) -> Result<bool> {
-        let mut tx = self.begin().await?;
+        let mut tx = self.db.begin().await?;
         let held = hold_snapshot(&mut tx, holder, snapshot).await?;
         tx.commit().await?;
         Ok(held)
     }
 
     pub async fn release(&self, holder: &Holder) -> Result<Garbage> {
-        let mut tx = self.begin().await?;
+        let mut tx = self.db.begin().await?;
         let garbage = release(&mut tx, vec![holder.clone()]).await?;
         tx.commit().await?;
         Ok(garbage)
@@ -131,8 +137,8 @@ impl Catalog {
 
     /// Releases the operations of this node, whose server is no longer running.
     pub async fn release_all_work(&self) -> Result<Garbage> {
-        let mut tx = self.begin_serial().await?;
-        let holders = sql("SELECT DISTINCT holder FROM holds WHERE node = $1").bind(self.here());
+        let mut tx = self.db.begin_serial().await?;
+        let holders = sql("SELECT DISTINCT holder FROM holds WHERE node = $1").bind(self.db.here());
         let holders = holders.values(&mut tx).await?;
         let garbage = release(&mut tx, holders.into_iter().map(Holder).collect()).await?;
         tx.commit().await?;
@@ -143,7 +149,8 @@ impl Catalog {
     pub async fn unheld(&self, blobs: impl IntoIterator<Item = BlobId>) -> Result<Garbage> {
         let (blobs, mut garbage) = (Vec::from_iter(blobs), Vec::new());
         for blobs in blobs.chunks(1000) {
-            garbage.extend(parse_all(&sql(ORPHANS).bind_list(blobs).values(self.reader()).await?)?);
+            garbage
+                .extend(parse_all(&sql(ORPHANS).bind_list(blobs).values(self.db.reader()).await?)?);
         }
         Ok(Garbage(garbage))
     }

@@ -1,13 +1,17 @@
 //! Taking checkpoints, finding them, and returning to them.
 
+mod trees;
+
 use aenv_types::checkpoint::{Checkpoint, Tree};
 use aenv_types::sandbox::Sandbox;
 use aenv_types::{CheckpointId, SandboxId, Team};
 
-use crate::database::{Result, decode, encode, indexable, parse, set_aside, sql};
-use crate::holds::{hand_over, hold};
-use crate::quotas::Stock;
-use crate::{Catalog, Cursor, Holder, OverQuota, Page, PageRequest, holds, trees};
+use crate::database::{Database, Result, decode, encode, indexable, parse, set_aside, sql};
+use crate::error::OverQuota;
+use crate::holds::{Holder, hold};
+use crate::page::{Cursor, Page, PageRequest};
+use crate::quotas::{Quotas, Stock};
+use crate::sandboxes;
 
 #[derive(Debug, Default)]
 pub struct CheckpointFilter {
@@ -25,14 +29,21 @@ fn read((_, id, parent, record): Row) -> Result<Checkpoint> {
     Ok(checkpoint)
 }
 
-impl Catalog {
+/// The checkpoints of every tree.
+#[derive(Clone, Debug)]
+pub struct Checkpoints {
+    pub(crate) db: Database,
+    pub(crate) quotas: Quotas,
+}
+
+impl Checkpoints {
     /// Records it and its sandbox as one step. The caller must be holding its snapshot. It loses
     /// its parent if that has been deleted.
-    pub async fn add_checkpoint(&self, new: &mut Checkpoint, sandbox: &Sandbox) -> Result<()> {
-        let mut tx = self.begin().await?;
+    pub async fn add(&self, new: &mut Checkpoint, sandbox: &Sandbox) -> Result<()> {
+        let mut tx = self.db.begin().await?;
         let tree = new.info.tree.clone();
         trees::lock(&mut tx, tree.as_str()).await?;
-        self.admit(&mut tx, &new.team, Stock::Templates).await?;
+        self.quotas.admit(&mut tx, &new.team, Stock::Templates).await?;
         let count = sql("SELECT COUNT(*) FROM checkpoints WHERE tree = $1").bind(tree.as_str());
         let most = Tree::MOST_CHECKPOINTS;
         if count.value::<i64>(&mut tx).await?.unwrap_or(0) >= most.into() {
@@ -62,18 +73,18 @@ impl Catalog {
         .run(&mut tx)
         .await?;
         hold(&mut tx, &Holder::checkpoint(info.id.as_str()), &[new.snapshot.as_str()]).await?;
-        self.update(&mut tx, sandbox).await?;
+        sandboxes::update(&mut tx, sandbox).await?;
         tx.commit().await
     }
 
-    pub async fn checkpoint(&self, team: &Team, id: &CheckpointId) -> Result<Option<Checkpoint>> {
+    pub async fn get(&self, team: &Team, id: &CheckpointId) -> Result<Option<Checkpoint>> {
         let mut query = sql(SELECT);
         query.push("id = ").push_bind(id.as_str());
-        let found = query.row(self.reader()).await?.map(read).transpose()?;
+        let found = query.row(self.db.reader()).await?.map(read).transpose()?;
         Ok(found.filter(|found| found.team == *team))
     }
 
-    pub async fn checkpoints(
+    pub async fn list(
         &self,
         team: &Team,
         filter: &CheckpointFilter,
@@ -90,21 +101,8 @@ impl Catalog {
             query.push(" AND name = ").push_bind(indexable(name));
         }
         page.finish(&mut query, "created_at", "id");
-        let rows: Vec<Row> = query.rows(self.reader()).await?;
+        let rows: Vec<Row> = query.rows(self.db.reader()).await?;
         let cursor = |(micros, id, ..): &Row| Cursor { micros: *micros, id: id.clone() };
         Ok(page.page(rows, cursor, |row| set_aside(read(row))))
-    }
-
-    /// Records a sandbox as having another snapshot, and gives what it held to `leftovers`. False
-    /// if that snapshot has gone.
-    pub async fn roll_back(&self, sandbox: &Sandbox, leftovers: &Holder) -> Result<bool> {
-        let (mut tx, holder) = (self.begin().await?, Holder::sandbox(&sandbox.id));
-        self.update(&mut tx, sandbox).await?;
-        hand_over(&mut tx, &holder, leftovers).await?;
-        if !holds::hold_snapshot(&mut tx, &holder, &sandbox.snapshot).await? {
-            return Ok(false);
-        }
-        tx.commit().await?;
-        Ok(true)
     }
 }

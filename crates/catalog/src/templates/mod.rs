@@ -1,10 +1,14 @@
 //! Templates. Each has tags, a tag points at a build, and a build holds a snapshot.
 
+mod expiries;
+
 use aenv_types::{BuildId, SnapshotId, Team, TemplateId, Time, now};
 
-use crate::database::{Query, Result, Tx, parse, set_aside, sql, time};
-use crate::holds::{hold, release};
-use crate::{Catalog, Cursor, Garbage, Holder, Page, PageRequest, Snapshot, snapshots};
+use crate::database::{Database, Query, Result, Tx, parse, set_aside, sql, time};
+use crate::holds::{Garbage, Holder, hold, release};
+use crate::page::{Cursor, Page, PageRequest};
+use crate::quotas::Quotas;
+use crate::{Snapshot, snapshots};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TemplateKind {
@@ -111,7 +115,14 @@ type Row = (
     String, String, bool, Option<String>, String, i64, Option<i64>, Option<i64>,
 );
 
-impl Catalog {
+/// The templates and named snapshots, with their tags and builds.
+#[derive(Clone, Debug)]
+pub struct Templates {
+    pub(crate) db: Database,
+    pub(crate) quotas: Quotas,
+}
+
+impl Templates {
     /// Points a tag at a new build, making the template if the name is new.
     pub async fn publish(&self, new: &NewBuild<'_>) -> Result<Published> {
         self.publish_expiring(new, None).await
@@ -124,8 +135,8 @@ impl Catalog {
         new: &NewBuild<'_>,
         unused_seconds: Option<u32>,
     ) -> Result<Published> {
-        let mut tx = self.begin_serial().await?;
-        let before = self.templates_counted(&mut tx, new.owner.team).await?;
+        let mut tx = self.db.begin_serial().await?;
+        let before = self.quotas.templates_counted(&mut tx, new.owner.team).await?;
         let Some(template) = claim_name(&mut tx, new.owner, new.name, new.kind).await? else {
             return Ok(Published::NameTaken);
         };
@@ -137,7 +148,7 @@ impl Catalog {
             expire.bind(&template).bind(seconds).run(&mut tx).await?;
         }
         let garbage = prune(&mut tx, &template).await?;
-        self.check_templates(&mut tx, new.owner.team, before).await?;
+        self.quotas.check_templates(&mut tx, new.owner.team, before).await?;
         let mut query = select(false);
         query.push(" AND b.id = ").push_bind(build.as_str());
         let build = read(query.row(&mut tx).await?.ok_or(sqlx::Error::RowNotFound)?)?;
@@ -178,23 +189,23 @@ impl Catalog {
         }
         page.finish(&mut query, "b.created_at", "b.id || g.tag");
         Ok(page.page(
-            query.rows(self.reader()).await?,
+            query.rows(self.db.reader()).await?,
             |(id, tag, _, micros, ..): &Row| Cursor { micros: *micros, id: format!("{id}{tag}") },
             |row| set_aside(read(row)),
         ))
     }
 
     /// Names, in no order, for suggesting one.
-    pub async fn template_names(&self, team: &Team, limit: u32) -> Result<Vec<String>> {
+    pub async fn names(&self, team: &Team, limit: u32) -> Result<Vec<String>> {
         let query = sql(
             "SELECT name FROM templates WHERE name IS NOT NULL AND (team = $1 OR shared) LIMIT $2",
         );
-        query.bind(team.as_str()).bind(limit).values(self.reader()).await
+        query.bind(team.as_str()).bind(limit).values(self.db.reader()).await
     }
 
     /// False if another template of the same name is shared.
     pub async fn set_shared(&self, template: &TemplateId, shared: bool) -> Result<bool> {
-        let mut tx = self.begin_serial().await?;
+        let mut tx = self.db.begin_serial().await?;
         let taken = sql("SELECT 1 FROM templates t JOIN templates other ON other.name = t.name
              WHERE t.id = $1 AND other.id <> $1 AND other.shared");
         if shared && taken.bind(template.as_str()).exists(&mut tx).await? {
@@ -208,7 +219,7 @@ impl Catalog {
 
     /// Points more tags at a build. `None` if it has gone.
     pub async fn add_tags(&self, build: &BuildId, tags: &[&str]) -> Result<Option<Garbage>> {
-        let mut tx = self.begin_serial().await?;
+        let mut tx = self.db.begin_serial().await?;
         let query = sql("SELECT template FROM builds WHERE id = $1");
         let template: Option<String> = query.bind(build.as_str()).value(&mut tx).await?;
         let Some(template) = template else { return Ok(None) };
@@ -225,7 +236,7 @@ impl Catalog {
         template: &TemplateId,
         tag: Option<&str>,
     ) -> Result<Option<Garbage>> {
-        let mut tx = self.begin_serial().await?;
+        let mut tx = self.db.begin_serial().await?;
         let tags = sql("DELETE FROM tags WHERE template = $1
              AND ($2 IS NULL OR tag = $2 OR build = $2) RETURNING template");
         let mut removed: Vec<String> =

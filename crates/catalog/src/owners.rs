@@ -3,9 +3,9 @@
 use aenv_types::sandbox::Sandbox;
 use aenv_types::{NodeId, SandboxId};
 
-use crate::database::{Result, Tx, decode, parse, set_aside, sql};
-use crate::holds::{hand_over, hold_snapshot, release};
-use crate::{Catalog, Holder};
+use crate::database::{Database, Result, Tx, decode, parse, set_aside, sql};
+use crate::holds::{Holder, hand_over, hold_snapshot, release};
+use crate::sandboxes;
 
 /// A sandbox, and its owner unless that is a gateway which is ending it.
 type Owned = (Sandbox, Option<NodeId>);
@@ -14,10 +14,16 @@ fn read((id, record, node): (String, String, String)) -> Result<Owned> {
     Ok((decode(&id, &record)?, (!node.is_empty()).then(|| parse(&node)).transpose()?))
 }
 
-impl Catalog {
-    pub async fn owned_sandbox(&self, id: &SandboxId) -> Result<Option<Owned>> {
+/// Which node owns each sandbox.
+#[derive(Clone, Debug)]
+pub struct Owners {
+    pub(crate) db: Database,
+}
+
+impl Owners {
+    pub async fn of(&self, id: &SandboxId) -> Result<Option<Owned>> {
         let query = sql("SELECT id, record, node FROM sandboxes WHERE id = $1").bind(id.as_str());
-        query.row(self.reader()).await?.map(read).transpose()
+        query.row(self.db.reader()).await?.map(read).transpose()
     }
 
     /// In the order of their ids.
@@ -32,24 +38,25 @@ impl Catalog {
         );
         let query = query.bind(node.map_or("", NodeId::as_str));
         let query = query.bind(after.map_or("", SandboxId::as_str)).bind(limit);
-        let rows: Vec<(String, String)> = query.rows(self.reader()).await?;
+        let rows: Vec<(String, String)> = query.rows(self.db.reader()).await?;
         Ok(rows.iter().filter_map(|(id, record)| set_aside(decode(id, record))).collect())
     }
 
     /// False unless it is this node's, and has no guest.
-    pub async fn give_sandbox(&self, id: &SandboxId, to: &NodeId) -> Result<bool> {
+    pub async fn give(&self, id: &SandboxId, to: &NodeId) -> Result<bool> {
         let update = sql(
             "UPDATE sandboxes SET node = $3 WHERE id = $1 AND node = $2 AND state IN ('paused', 'asleep')",
         );
-        let update = update.bind(id.as_str()).bind(self.here()).bind(to.as_str());
-        Ok(update.run(self.writer()).await? == 1)
+        let update = update.bind(id.as_str()).bind(self.db.here()).bind(to.as_str());
+        Ok(update.run(self.db.writer()).await? == 1)
     }
 
     /// Makes a sandbox of the node `from` this one's, as `new`. False if that node is live, or the
     /// sandbox is no longer `old`.
-    pub async fn take_sandbox(&self, from: &NodeId, old: &Sandbox, new: &Sandbox) -> Result<bool> {
+    pub async fn take(&self, from: &NodeId, old: &Sandbox, new: &Sandbox) -> Result<bool> {
         let goes_back = new.snapshot != old.snapshot;
-        let mut tx = if goes_back { self.begin_serial().await? } else { self.begin().await? };
+        let mut tx =
+            if goes_back { self.db.begin_serial().await? } else { self.db.begin().await? };
         if is_live(&mut tx, from).await? {
             return Ok(false);
         }
@@ -57,12 +64,12 @@ impl Catalog {
         let take = sql("UPDATE sandboxes SET node = $3 WHERE id = (
                  SELECT id FROM sandboxes WHERE id = $1 AND node = $2 FOR UPDATE SKIP LOCKED)
              RETURNING record");
-        let take = take.bind(old.id.as_str()).bind(from.as_str()).bind(self.here());
+        let take = take.bind(old.id.as_str()).bind(from.as_str()).bind(self.db.here());
         let Some(record) = take.value::<String>(&mut tx).await? else { return Ok(false) };
         if decode::<Sandbox>(old.id.as_str(), &record)? != *old {
             return Ok(false);
         }
-        self.update(&mut tx, new).await?;
+        sandboxes::update(&mut tx, new).await?;
         if goes_back {
             let (holder, lost) = (Holder::sandbox(&old.id), Holder::work());
             hand_over(&mut tx, &holder, &lost).await?;
@@ -79,10 +86,10 @@ impl Catalog {
     /// Releases the operations of a node, unless it is live.
     pub async fn release_work_of(&self, node: &NodeId) -> Result<()> {
         let work = || sql("SELECT DISTINCT holder FROM holds WHERE node = $1").bind(node.as_str());
-        if !work().exists(self.reader()).await? {
+        if !work().exists(self.db.reader()).await? {
             return Ok(());
         }
-        let mut tx = self.begin_serial().await?;
+        let mut tx = self.db.begin_serial().await?;
         if !is_live(&mut tx, node).await? {
             let holders = work().values(&mut tx).await?;
             let _ = release(&mut tx, holders.into_iter().map(Holder).collect()).await?;

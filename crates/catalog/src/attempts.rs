@@ -4,9 +4,11 @@ use aenv_types::build::{LogLine, State};
 use aenv_types::{BuildId, Machine, SnapshotId, Team, TemplateId, Time, now};
 use serde::{Deserialize, Serialize};
 
-use crate::database::{Result, Tx, decode, encode, parse, set_aside, sql};
+use crate::database::{Database, On, Result, Tx, decode, encode, parse, set_aside, sql};
+use crate::holds::Garbage;
+use crate::quotas::Quotas;
 use crate::templates::{add_build, claim_name, prune};
-use crate::{Catalog, Garbage, Owner, TemplateKind};
+use crate::{Owner, TemplateKind};
 
 const KEPT_MICROS: i64 = 7 * 24 * 3600 * 1_000_000;
 
@@ -16,29 +18,36 @@ pub struct Attempt {
     pub team: Team,
     pub template: TemplateId,
     pub name: String,
-    /// Those that it takes if it succeeds.
+    /// The tags that it takes if it succeeds.
     pub tags: Vec<String>,
     pub machine: Machine,
     pub state: State,
-    /// The run of the server that is building it.
+    /// The server process that is building it.
     pub server: Option<String>,
     pub snapshot: Option<SnapshotId>,
     pub created_at: Time,
     pub updated_at: Time,
 }
 
-impl Catalog {
+/// The builds that have been requested, whether or not they succeed.
+#[derive(Clone, Debug)]
+pub struct Attempts {
+    pub(crate) db: Database,
+    pub(crate) quotas: Quotas,
+}
+
+impl Attempts {
     /// Makes the template if the name is new. `None` if a snapshot has the name.
-    pub async fn add_attempt(
+    pub async fn add(
         &self,
         owner: Owner<'_>,
         name: &str,
         tags: Vec<String>,
         machine: Machine,
     ) -> Result<Option<Attempt>> {
-        let (mut tx, time) = (self.begin_serial().await?, now());
+        let (mut tx, time) = (self.db.begin_serial().await?, now());
         forget_old(&mut tx, time).await?;
-        let before = self.templates_counted(&mut tx, owner.team).await?;
+        let before = self.quotas.templates_counted(&mut tx, owner.team).await?;
         let Some(template) = claim_name(&mut tx, owner, Some(name), TemplateKind::Image).await?
         else {
             return Ok(None);
@@ -60,58 +69,51 @@ impl Catalog {
              VALUES ($1, $2, FALSE, $3, $4)");
         let insert = insert.bind(attempt.id.as_str()).bind(&template);
         insert.bind(time.timestamp_micros()).bind(encode(&attempt)).run(&mut tx).await?;
-        self.check_templates(&mut tx, owner.team, before).await?;
+        self.quotas.check_templates(&mut tx, owner.team, before).await?;
         tx.commit().await?;
         Ok(Some(attempt))
     }
 
-    pub async fn attempt(&self, id: &BuildId) -> Result<Option<Attempt>> {
-        let query = sql("SELECT record FROM attempts WHERE id = $1").bind(id.as_str());
-        let record: Option<String> = query.value(self.reader()).await?;
-        record.map(|record| decode(id.as_str(), &record)).transpose()
+    pub async fn get(&self, id: &BuildId) -> Result<Option<Attempt>> {
+        find(self.db.reader(), id).await
     }
 
-    /// Those of the team's template with this id or name, newest first.
-    pub async fn attempts(
-        &self,
-        team: &Team,
-        template: &str,
-        ended_too: bool,
-    ) -> Result<Vec<Attempt>> {
+    /// The builds of the team's template with this id or name, newest first.
+    pub async fn list(&self, team: &Team, template: &str, ended_too: bool) -> Result<Vec<Attempt>> {
         let query =
             sql("SELECT a.id, a.record FROM templates t JOIN attempts a ON a.template = t.id
              WHERE (t.id = $1 OR t.name = $1) AND ($2 OR NOT a.ended) AND t.team = $3
              ORDER BY a.updated_at DESC");
         let rows: Vec<(String, String)> =
-            query.bind(template).bind(ended_too).bind(team.as_str()).rows(self.reader()).await?;
+            query.bind(template).bind(ended_too).bind(team.as_str()).rows(self.db.reader()).await?;
         Ok(rows.iter().filter_map(|(id, record)| set_aside(decode(id, record))).collect())
     }
 
     /// False if the record is no longer `old`: another call came first, or it was deleted.
-    pub async fn update_attempt(&self, old: &Attempt, new: &Attempt) -> Result<bool> {
-        let mut tx = self.begin_serial().await?;
+    pub async fn update(&self, old: &Attempt, new: &Attempt) -> Result<bool> {
+        let mut tx = self.db.begin_serial().await?;
         let updated = update(&mut tx, old, new).await?;
         tx.commit().await?;
         Ok(updated)
     }
 
-    /// The same, and points the attempt's tags at `snapshot`, which the caller must be holding.
-    pub async fn publish_attempt(
+    /// Like [`Self::update`], and points the attempt's tags at `snapshot`, which the caller must hold.
+    pub async fn publish(
         &self,
         old: &Attempt,
         new: &Attempt,
         source: &str,
         snapshot: &SnapshotId,
     ) -> Result<Option<Garbage>> {
-        let mut tx = self.begin_serial().await?;
-        let before = self.templates_counted(&mut tx, &new.team).await?;
+        let mut tx = self.db.begin_serial().await?;
+        let before = self.quotas.templates_counted(&mut tx, &new.team).await?;
         if !update(&mut tx, old, new).await? {
             return Ok(None);
         }
         let tags: Vec<_> = new.tags.iter().map(String::as_str).collect();
         add_build(&mut tx, new.template.as_str(), &new.id, &tags, source, snapshot).await?;
         let garbage = prune(&mut tx, new.template.as_str()).await?;
-        self.check_templates(&mut tx, &new.team, before).await?;
+        self.quotas.check_templates(&mut tx, &new.team, before).await?;
         tx.commit().await?;
         Ok(Some(garbage))
     }
@@ -124,7 +126,7 @@ impl Catalog {
             .bind(id.as_str())
             .bind(first)
             .bind_list(lines.iter().map(encode))
-            .run(self.writer())
+            .run(self.db.writer())
             .await?;
         Ok(())
     }
@@ -133,18 +135,24 @@ impl Catalog {
         let query = sql("SELECT record FROM attempt_logs WHERE attempt = $1 AND position >= $2
              ORDER BY position LIMIT $3");
         let records: Vec<String> =
-            query.bind(id.as_str()).bind(first).bind(limit).values(self.reader()).await?;
+            query.bind(id.as_str()).bind(first).bind(limit).values(self.db.reader()).await?;
         records.iter().map(|record| decode(id.as_str(), record)).collect()
     }
 }
 
+/// The transaction must be a serial one, so that the record cannot change after it has been compared.
 async fn update(tx: &mut Tx, old: &Attempt, new: &Attempt) -> Result<bool> {
-    let update = sql(
-        "UPDATE attempts SET ended = $1, updated_at = $2, record = $3 WHERE id = $4 AND record = $5",
-    );
+    if find(&mut *tx, &old.id).await?.as_ref() != Some(old) {
+        return Ok(false);
+    }
+    let update = sql("UPDATE attempts SET ended = $1, updated_at = $2, record = $3 WHERE id = $4");
     let update = update.bind(new.state.is_final()).bind(new.updated_at.timestamp_micros());
-    let update = update.bind(encode(new)).bind(old.id.as_str()).bind(encode(old));
-    Ok(update.run(&mut *tx).await? == 1)
+    Ok(update.bind(encode(new)).bind(old.id.as_str()).run(tx).await? == 1)
+}
+
+async fn find(on: impl Into<On<'_>>, id: &BuildId) -> Result<Option<Attempt>> {
+    let query = sql("SELECT record FROM attempts WHERE id = $1").bind(id.as_str());
+    query.value::<String>(on).await?.map(|record| decode(id.as_str(), &record)).transpose()
 }
 
 async fn forget_old(tx: &mut Tx, time: Time) -> Result<()> {
