@@ -11,8 +11,8 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use subtle::ConstantTimeEq;
 
-use crate::Api;
 use crate::error::{ApiError, Result};
+use crate::state::Api;
 
 pub(crate) const KEY_HEADER: &str = "x-api-key";
 
@@ -30,10 +30,11 @@ macro_rules! extractor {
         $(#[$doc])*
         pub(crate) struct $name(pub Control);
 
-        impl FromRequestParts<Arc<Api>> for $name {
+        impl<S: Send + Sync> FromRequestParts<S> for $name {
             type Rejection = ApiError;
 
-            async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self> {
+            async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+                let api: Arc<Api> = parts.extensions.get().cloned().ok_or_else(nobody)?;
                 Ok(Self(api.control.bind(caller(parts)?, $need)?))
             }
         }
@@ -82,7 +83,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Browser {
     }
 }
 
-fn nobody() -> ApiError {
+pub(crate) fn nobody() -> ApiError {
     ApiError::new(StatusCode::UNAUTHORIZED, "the request has no proved caller")
 }
 

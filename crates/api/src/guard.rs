@@ -8,16 +8,17 @@ use aenv_types::access::{AuditEntry, Caller, Key, KeyHash, TEAM_HEADER};
 use aenv_types::{InvalidTeam, Team, now};
 use axum::extract::{Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderValue, Method, StatusCode};
-use axum::middleware::Next;
+use axum::http::{HeaderValue, StatusCode};
+use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, IntoResponseParts, Response, ResponseParts};
+use axum::routing::MethodRouter;
 
 use crate::auth::KEY_HEADER;
-use crate::e2b::uploads;
 use crate::error::{ApiError, Result};
-use crate::once;
+use crate::route::{Audit, Proof, Route};
+use crate::{once, signed_uploads};
 
-/// A [`Caller`] in JSON, from a gateway to a node. Only [`trust`] reads it.
+/// A [`Caller`] in JSON, from a gateway to a node. Only a node's port for members reads it.
 pub const CALLER_HEADER: &str = "aenv-caller";
 /// A header, so that it passes from a node to the gateway that keeps the log.
 const OBJECT_HEADER: &str = "aenv-object";
@@ -47,16 +48,21 @@ impl IntoResponseParts for Audited {
 }
 
 /// Puts the [`Caller`] among the request's extensions.
-pub async fn guard(State(gate): State<Gate>, request: Request, next: Next) -> Response {
+async fn guard(
+    State((gate, route)): State<(Gate, Route)>,
+    request: Request,
+    next: Next,
+) -> Response {
     let (mut head, body) = request.into_parts();
     let mut record = Record::of(&gate, &head);
-    let mut response = match admit(&gate, &head, &mut record).await {
+    let mut response = match admit(&gate, route.proof, &head, &mut record).await {
         Ok(caller) => {
             head.extensions.insert(caller);
             head.extensions.insert(gate.clone());
             // From here on it may be done, even if the client does not wait for the reply.
-            record.is_wanted = changes_or_gives_access(&head);
-            once::run(&gate, head, body, next).await.into_response()
+            record.is_wanted = route.audit == Audit::Always
+                || route.audit == Audit::Changes && !head.method.is_safe();
+            once::run(&gate, route, head, body, next).await.into_response()
         }
         Err(refusal) => refusal.into_response(),
     };
@@ -68,28 +74,19 @@ pub async fn guard(State(gate): State<Gate>, request: Request, next: Next) -> Re
     response
 }
 
-/// Takes a gateway's word for who is calling. It must stand only behind a listener that lets none
-/// but gateways in.
-pub async fn trust(mut request: Request, next: Next) -> Response {
-    let said = request.headers_mut().remove(CALLER_HEADER);
-    if let Some(caller) =
-        said.and_then(|said| serde_json::from_slice::<Caller>(said.as_bytes()).ok())
-    {
-        request.extensions_mut().insert(caller);
-    }
-    next.run(request).await
-}
-
-async fn admit(gate: &Gate, head: &Parts, record: &mut Record<'_>) -> Result<Caller> {
+async fn admit(gate: &Gate, proof: Proof, head: &Parts, record: &mut Record<'_>) -> Result<Caller> {
     let refusal = |problem: &str| {
         ApiError::new(StatusCode::UNAUTHORIZED, format!("the API key is {problem}"))
             .hint("`aenv env` on the server prints the first, and `aenv key create` makes more")
     };
-    let (hash, key, named): (KeyHash, Key, _) = if uploads::is_signed_route(head.uri.path()) {
-        let (hash, key, team) = uploads::signer(gate, head).await?;
+    let (hash, key, named): (KeyHash, Key, _) = if proof == Proof::SignedUrl {
+        let (hash, key, team) = signed_uploads::signer(gate, head).await?;
         (hash, key, Ok(Some(team)))
     } else {
-        let given = presented_key(head).ok_or_else(|| refusal("missing"))?;
+        let header = |name| head.headers.get(name).map(HeaderValue::as_bytes);
+        let token = header("authorization").filter(|_| proof == Proof::HeaderOrBearer);
+        let given = header(KEY_HEADER).or_else(|| token?.strip_prefix(b"Bearer "));
+        let given = given.ok_or_else(|| refusal("missing"))?;
         let (hash, key) = gate.key(given).await?.ok_or_else(|| refusal("wrong"))?;
         (hash, key, named_team(head))
     };
@@ -106,28 +103,10 @@ async fn admit(gate: &Gate, head: &Parts, record: &mut Record<'_>) -> Result<Cal
     Ok(caller)
 }
 
-/// Prometheus can take a token from a secret, and no header of another name.
-fn presented_key(head: &Parts) -> Option<&[u8]> {
-    let header = |name| head.headers.get(name).map(HeaderValue::as_bytes);
-    let token = header("authorization").filter(|_| head.uri.path() == "/metrics");
-    header(KEY_HEADER).or_else(|| token?.strip_prefix(b"Bearer "))
-}
-
 fn named_team(head: &Parts) -> Result<Option<Team>> {
     let named = head.headers.get(TEAM_HEADER);
     let named = named.map(|name| String::from_utf8_lossy(name.as_bytes()).parse());
     named.transpose().map_err(|error: InvalidTeam| ApiError::invalid(error.to_string()))
-}
-
-/// A trainer reads lists and states without end, and those reads would bury the rest.
-fn changes_or_gives_access(head: &Parts) -> bool {
-    let segments: Vec<_> = head.uri.path().split('/').skip(1).take(6).collect();
-    match segments[..] {
-        ["aenv", "v1", "levels"] => false,
-        ["volumes", _] | ["templates", _, "files", _] => true,
-        ["aenv", "v1", _, _, "export" | "ports", ..] => true,
-        _ => ![Method::GET, Method::HEAD].contains(&head.method),
-    }
 }
 
 /// An entry that is written when the request ends, however it does.
@@ -175,4 +154,12 @@ pub(crate) fn loggable(path: &str) -> String {
     let is_key = |segment: &str| segment.starts_with("e2b") && segment.len() >= 44;
     let segments = path.split('/').map(|segment| if is_key(segment) { "KEY" } else { segment });
     Vec::from_iter(segments).join("/").chars().take(MOST_PATH_CHARS).collect()
+}
+
+/// Puts `handler` behind the check of keys, if its route has any.
+pub(crate) fn guarded(gate: &Gate, route: Route, handler: MethodRouter) -> MethodRouter {
+    match route.proof {
+        Proof::None => handler,
+        _ => handler.route_layer(middleware::from_fn_with_state((gate.clone(), route), guard)),
+    }
 }

@@ -21,6 +21,7 @@ use tracing::Instrument;
 
 use crate::auth::KEY_HEADER;
 use crate::error::{ApiError, Result};
+use crate::route::{Place, Route};
 
 const HEADER: &str = "idempotency-key";
 
@@ -43,14 +44,14 @@ struct Slot {
 }
 
 impl Slot {
-    fn of(head: &Parts) -> Result<Option<Self>> {
+    fn of(route: Route, head: &Parts) -> Result<Option<Self>> {
         let Some(key) = head.headers.get(HEADER) else { return Ok(None) };
         let key = key.to_str().ok().filter(|key| (1..=255).contains(&key.len()));
         let key = key.ok_or_else(|| {
             ApiError::invalid("Idempotency-Key must have 1 to 255 ASCII characters")
         })?;
         // A create's key is kept with its sandbox, and is free again once that has ended.
-        if head.method.is_safe() || ["/sandboxes", "/v2/sandboxes"].contains(&head.uri.path()) {
+        if head.method.is_safe() || route.place == Place::Create {
             return Ok(None);
         }
         let header = |name| head.headers.get(name).map(HeaderValue::as_bytes);
@@ -87,8 +88,14 @@ impl Slot {
 
 /// Runs the request, unless it has succeeded before. One with a key goes on when its client has
 /// left, and a repeat waits for it.
-pub(crate) async fn run(gate: &Gate, head: Parts, body: Body, next: Next) -> Result<Response> {
-    let slot = Slot::of(&head)?;
+pub(crate) async fn run(
+    gate: &Gate,
+    route: Route,
+    head: Parts,
+    body: Body,
+    next: Next,
+) -> Result<Response> {
+    let slot = Slot::of(route, &head)?;
     let request = Request::from_parts(head, body);
     let Some(slot) = slot else { return Ok(next.run(request).await) };
     let (gate, (reply, replied)) = (gate.clone(), tokio::sync::oneshot::channel());

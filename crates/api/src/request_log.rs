@@ -2,8 +2,7 @@
 
 use std::time::Instant;
 
-use aenv_cluster::CALL_PATH;
-use aenv_types::peers::PEER_PATH;
+use aenv_types::peers::CALL_PATH;
 use aenv_types::random_hex;
 use axum::extract::Request;
 use axum::http::{HeaderName, HeaderValue};
@@ -36,7 +35,7 @@ pub async fn logged<F: Future<Output = Response>>(
     // At this level it is there whatever is logged.
     let span = tracing::error_span!("request", request = %id);
     let (method, target) = (request.method().clone(), Target::of(&request));
-    let is_members_call = [CALL_PATH, PEER_PATH].contains(&request.uri().path());
+    let is_members_call = request.uri().path() == CALL_PATH;
     // The query may hold a signature.
     let path = loggable(request.uri().path());
 

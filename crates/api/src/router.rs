@@ -1,20 +1,19 @@
 //! The table of routes, from which the OpenAPI document is made too.
 
-use std::sync::Arc;
-
 use axum::http::{Method, StatusCode, Uri};
-use axum::routing::{MethodFilter, get};
+use axum::routing::{MethodFilter, MethodRouter, get};
 use axum::{Json, Router, middleware};
-use utoipa::openapi::security::{ApiKey, ApiKeyValue, SecurityRequirement, SecurityScheme};
-use utoipa::openapi::security::{Http, HttpAuthScheme};
+use utoipa::openapi::path::Operation;
+use utoipa::openapi::security::{
+    ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityRequirement, SecurityScheme,
+};
 use utoipa::openapi::{Content, OpenApi, PathItem, Ref, ResponseBuilder};
-use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
+use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouter};
 
 use crate::error::ApiError;
-use crate::{Api, Limits, auth, dashboard, e2b, limits, own};
-
-pub(crate) type Routes = OpenApiRouter<Arc<Api>>;
+use crate::limits::Limits;
+use crate::route::Route;
+use crate::{auth, dashboard, e2b, limits, own};
 
 #[derive(utoipa::OpenApi)]
 #[openapi(
@@ -26,42 +25,27 @@ pub(crate) type Routes = OpenApiRouter<Arc<Api>>;
 )]
 struct Document;
 
-fn keyed() -> Routes {
-    e2b::routes().merge(own::routes()).merge(nodeless())
+fn table() -> impl Iterator<Item = (Route, UtoipaMethodRouter)> {
+    e2b::routes().into_iter().chain(own::routes())
 }
 
-/// Those that need only the catalog, and that a gateway so answers itself.
-pub(crate) fn nodeless<S: Clone + Send + Sync + 'static>() -> OpenApiRouter<S> {
-    let own = own::access::routes().merge(own::ends::routes()).merge(own::nodes::routes());
-    own.merge(own::trees::routes()).merge(e2b::list::routes())
+fn operations(item: &mut PathItem) -> impl Iterator<Item = (&mut Operation, MethodFilter)> {
+    let all = [
+        (&mut item.get, MethodFilter::GET),
+        (&mut item.put, MethodFilter::PUT),
+        (&mut item.post, MethodFilter::POST),
+        (&mut item.patch, MethodFilter::PATCH),
+        (&mut item.delete, MethodFilter::DELETE),
+    ];
+    all.into_iter().filter_map(|(operation, method)| Some((operation.as_mut()?, method)))
 }
 
-/// The paths and methods of all others that need a key, and of those that need none.
-pub(crate) fn of_nodes() -> [Vec<(String, MethodFilter)>; 2] {
-    [e2b::routes().merge(own::routes()), e2b::volume_content::routes()].map(|routes| {
-        let paths = routes.into_openapi().paths.paths.into_iter();
-        let methods = |item: PathItem| {
-            let all = [
-                (item.get, MethodFilter::GET),
-                (item.put, MethodFilter::PUT),
-                (item.post, MethodFilter::POST),
-                (item.patch, MethodFilter::PATCH),
-                (item.delete, MethodFilter::DELETE),
-            ];
-            all.into_iter().filter_map(|(it, method)| it.and(Some(method))).reduce(MethodFilter::or)
-        };
-        paths.filter_map(|(path, item)| Some((path, methods(item)?))).collect()
-    })
-}
-
-/// Those that need no API key.
-fn open() -> Routes {
-    Routes::new().routes(routes!(own::health)).merge(e2b::volume_content::routes())
-}
-
+/// The document that `/openapi.json` serves.
 pub fn openapi() -> OpenApi {
     let mut document = <Document as utoipa::OpenApi>::openapi();
-    document.merge(keyed().merge(open()).into_openapi());
+    document.merge(
+        table().fold(OpenApiRouter::new(), |all, (_, route)| all.routes(route)).into_openapi(),
+    );
     let key = SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new(auth::KEY_HEADER)));
     document.components.get_or_insert_default().add_security_scheme("key", key);
     let token = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
@@ -71,26 +55,25 @@ pub fn openapi() -> OpenApi {
     let body = Content::new(Some(Ref::from_schema_name("Error")));
     let refusal =
         ResponseBuilder::new().description("A refusal").content("application/json", body).build();
-    for path in document.paths.paths.values_mut() {
-        let operations =
-            [&mut path.get, &mut path.put, &mut path.post, &mut path.patch, &mut path.delete];
-        for operation in operations.into_iter().flatten() {
-            operation.responses.responses.insert("default".into(), refusal.clone().into());
-        }
+    for (operation, _) in document.paths.paths.values_mut().flat_map(operations) {
+        operation.responses.responses.insert("default".into(), refusal.clone().into());
     }
     document
 }
 
-/// `guard` gives the routes that need a key their caller.
+/// Mounts every route, with what `mount` makes of its declaration, its method and its handler.
 pub(crate) fn build(
-    api: &Arc<Api>,
-    guard: impl FnOnce(Router<Arc<Api>>) -> Router<Arc<Api>>,
+    limits: Limits,
+    mount: impl Fn(Route, MethodFilter, MethodRouter) -> MethodRouter,
 ) -> Router {
-    let routes = guard(keyed().into()).merge(Router::from(open()));
-    finish(routes.with_state(Arc::clone(api)), api.limits)
-}
-
-pub(crate) fn finish(routes: Router, limits: Limits) -> Router {
+    let mut routes = Router::new();
+    for (route, (_, paths, handler)) in table() {
+        for (path, mut item) in paths.paths {
+            for (_, method) in operations(&mut item) {
+                routes = routes.route(&path, mount(route, method, handler.clone()));
+            }
+        }
+    }
     routes
         .merge(dashboard::routes())
         .route("/openapi.json", get(async || Json(openapi())))

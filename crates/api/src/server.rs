@@ -19,8 +19,9 @@ use tokio_util::io::InspectReader;
 
 use crate::error::ApiError;
 use crate::guard::Peer;
-use crate::limits::{Connections, MOST_HEAD_BYTES, Seat};
-use crate::{Limits, Tls, request_log, unread};
+use crate::limits::{Connections, Limits, MOST_HEAD_BYTES, Seat};
+use crate::tls::Tls;
+use crate::{request_log, unread};
 
 /// Longer than the 300 s for which the SDKs keep an idle connection, so they never meet a closed one.
 const IDLE_LIMIT: Duration = Duration::from_secs(620);

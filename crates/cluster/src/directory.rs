@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use aenv_catalog::CatalogError;
+use aenv_types::peers::Call;
 use aenv_types::sandbox::Sandbox;
 use aenv_types::{NodeId, SandboxId};
 use futures_util::{StreamExt, stream};
@@ -11,7 +12,7 @@ use hashlink::LruCache;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use crate::{Call, Fleet, Member};
+use crate::{Fleet, Member};
 
 const MOST_REMEMBERED: usize = 1_000_000;
 /// Anybody can start a search, and each calls every node.
@@ -20,7 +21,7 @@ const NODES_AT_ONCE: usize = 64;
 const ANSWER_LIMIT: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
-pub enum Place {
+pub enum Location {
     On(Member),
     /// Its node is dead or stopped.
     Stranded(Member, Box<Sandbox>),
@@ -56,24 +57,24 @@ impl Directory {
     }
 
     /// While the database is down, the nodes themselves are asked.
-    pub async fn find(&self, id: &SandboxId) -> Result<Place, CatalogError> {
+    pub async fn find(&self, id: &SandboxId) -> Result<Location, CatalogError> {
         if let Some(member) = self.remembered(id) {
-            return Ok(Place::On(member));
+            return Ok(Location::On(member));
         }
         match self.look_up(id).await {
             Err(error) if error.is_unreachable() => {
                 let found = self.search(&Call::Find(id.clone())).await;
-                found.map(|(_, member)| Place::On(member)).ok_or(error)
+                found.map(|(_, member)| Location::On(member)).ok_or(error)
             }
             place => place,
         }
     }
 
-    async fn look_up(&self, id: &SandboxId) -> Result<Place, CatalogError> {
+    async fn look_up(&self, id: &SandboxId) -> Result<Location, CatalogError> {
         let (sandbox, owner) = match self.fleet.catalog().owners.of(id).await? {
             Some((sandbox, Some(owner))) => (sandbox, owner),
-            Some((_, None)) => return Ok(Place::Ending),
-            None => return Ok(Place::Nowhere),
+            Some((_, None)) => return Ok(Location::Ending),
+            None => return Ok(Location::Nowhere),
         };
         if !self.fleet.members().get(&owner).is_some_and(Member::is_live) {
             self.fleet.read(Duration::from_millis(200)).await?;
@@ -81,10 +82,10 @@ impl Directory {
         Ok(match self.fleet.members().get(&owner).cloned() {
             Some(member) if member.is_live() => {
                 self.remember(sandbox.id, owner);
-                Place::On(member)
+                Location::On(member)
             }
-            Some(member) => Place::Stranded(member, sandbox.into()),
-            None => Place::Ending,
+            Some(member) => Location::Stranded(member, sandbox.into()),
+            None => Location::Ending,
         })
     }
 

@@ -6,15 +6,13 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use aenv_catalog::{Catalog, CatalogError};
-use aenv_store::PeerError;
+use aenv_store::{Dialer, PeerError};
 use aenv_types::fleet::{NodeEntry, NodeState};
-use aenv_types::peers::Peer;
+use aenv_types::peers::{Call, Peer};
 use aenv_types::{Kind, NodeId, Refusal};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
-
-use crate::{Call, Caller};
 
 pub(crate) const READ_EVERY: Duration = Duration::from_secs(1);
 /// Reads that lie further apart than this may have an outage between them.
@@ -103,7 +101,7 @@ pub struct Fleet(Arc<Inner>);
 #[derive(Debug)]
 struct Inner {
     catalog: Catalog,
-    caller: Caller,
+    dialer: Dialer,
     members: Mutex<Members>,
     /// When the last read that succeeded began, and the connection for the next.
     reading: tokio::sync::Mutex<(Option<Instant>, Catalog)>,
@@ -111,9 +109,9 @@ struct Inner {
 
 impl Fleet {
     /// It knows no node until it is first read.
-    pub fn new(catalog: Catalog, caller: Caller) -> Self {
+    pub fn new(catalog: Catalog, dialer: Dialer) -> Self {
         let reading = (None, catalog.with_own_connection()).into();
-        Self(Arc::new(Inner { catalog, caller, members: Mutex::default(), reading }))
+        Self(Arc::new(Inner { catalog, dialer, members: Mutex::default(), reading }))
     }
 
     pub fn catalog(&self) -> &Catalog {
@@ -164,7 +162,7 @@ impl Fleet {
         let peer = Peer { id: member.entry.id.clone(), address: member.entry.address.clone() };
         tokio::select! {
             biased;
-            answer = self.0.caller.ask(&peer, call, limit) => answer,
+            answer = self.0.dialer.ask(&peer, call, limit) => answer,
             () = member.gone() => Err(PeerError::Silent("it is down".into())),
         }
     }

@@ -14,8 +14,6 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
-use crate::Caller;
-
 const NAME: &str = "member.aenv.invalid";
 
 #[derive(Debug, thiserror::Error)]
@@ -41,7 +39,7 @@ pub async fn agreed_authority(catalog: &Catalog, name: &str) -> Result<Authority
 #[derive(Clone, Debug)]
 pub struct Identity {
     pub membership: Membership,
-    pub caller: Caller,
+    pub dialer: Dialer,
     pub dialling: Arc<ClientConfig>,
     /// It lets none but members in.
     pub listening: Arc<ServerConfig>,
@@ -59,7 +57,7 @@ impl Identity {
             server_name: NAME.to_owned(),
         };
         Ok(Self {
-            caller: Caller(Dialer::new(&membership).map_err(unusable)?),
+            dialer: Dialer::new(&membership).map_err(unusable)?,
             dialling: Dialer::tls(&membership).map_err(unusable)?.into(),
             listening: listening(&membership).map_err(IdentityError::Certificate)?.into(),
             membership,

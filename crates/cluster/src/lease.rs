@@ -13,16 +13,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_catalog::{Catalog, CatalogError, Enrolment, Renewal};
+use aenv_store::Dialer;
 use aenv_types::fleet::{NodeState, Report, Standing};
-use aenv_types::peers::Peer;
+use aenv_types::peers::{Call, Peer};
 use aenv_types::{NodeId, causes, random_hex};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-
-use crate::{Call, Caller};
 
 const WITNESSES: u32 = 2;
 /// How many renewals one choice of witnesses is good for.
@@ -47,7 +46,7 @@ pub struct Lease(Arc<Inner>);
 
 struct Inner {
     catalog: Catalog,
-    caller: Caller,
+    dialer: Dialer,
     node: NodeId,
     length: Duration,
     run: String,
@@ -77,7 +76,7 @@ impl Lease {
     /// It is renewed from now on. `catalog` should have a connection that nothing else waits for.
     pub async fn take(
         catalog: Catalog,
-        caller: Caller,
+        dialer: Dialer,
         enrolment: &Enrolment,
     ) -> Result<Self, LeaseError> {
         let (run, began) = (random_hex::<8>(), Instant::now());
@@ -88,7 +87,7 @@ impl Lease {
         let standing = Standing { until: began + enrolment.lease, is_closed: false };
         let lease = Self(Arc::new(Inner {
             catalog,
-            caller,
+            dialer,
             node: enrolment.id.clone(),
             length: enrolment.lease,
             run,
@@ -193,7 +192,7 @@ impl Lease {
     }
 
     async fn be_upheld_forever(&self) {
-        let Inner { caller, known, length, standing, .. } = &*self.0;
+        let Inner { dialer, known, length, standing, .. } = &*self.0;
         loop {
             sleep(*length / 10).await;
             let witnesses = {
@@ -203,7 +202,7 @@ impl Lease {
             let (Some(witnesses), asked) = (witnesses, Instant::now()) else { continue };
             let ask = async |witness: Peer| {
                 let call = Call::Uphold(witness.id.clone());
-                caller.ask(&witness, &call, *length / 4).await.unwrap_or(false)
+                dialer.ask(&witness, &call, *length / 4).await.unwrap_or(false)
             };
             if join_all(witnesses.into_iter().map(ask)).await.into_iter().all(|upholds| upholds) {
                 // Once it has lapsed the node may be fenced, and only the database can say.

@@ -4,19 +4,19 @@
 //! the others through a [`Directory`], and settles what dead nodes leave.
 #![forbid(unsafe_code)]
 
-mod calls;
 mod directory;
+mod failover;
 mod fleet;
 mod identity;
 mod lease;
+mod locks;
 mod placement;
-mod remains;
 
 pub use aenv_store::PeerError;
-pub use calls::{Act, CALL_PATH, Call, Caller, Child};
-pub use directory::{Directory, Place};
+pub use directory::{Directory, Location};
+pub use failover::Fate;
 pub use fleet::{Fleet, Member};
 pub use identity::{Identity, IdentityError, agreed_authority};
 pub use lease::{Lease, LeaseError};
+pub use locks::{KeyedLock, Locks, WorkLock};
 pub use placement::Demand;
-pub use remains::Fate;

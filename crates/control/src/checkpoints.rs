@@ -3,16 +3,32 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use aenv_cluster::{Act, Child};
-use aenv_types::CheckpointId;
+use aenv_node::Inspector;
+use aenv_snapshots::SyncQueue;
 use aenv_types::checkpoint::{Checkpoint, CheckpointInfo, Diff, Lineage, NewCheckpoint, Pruned};
+use aenv_types::peers::{Act, Child};
 use aenv_types::sandbox::{Sandbox, Settings};
+use aenv_types::{CheckpointId, Kind, Refusal};
 use sha2::{Digest, Sha256};
 
-use crate::busy::Job;
-use crate::{Control, Kind, Refusal, Result, limits};
+use crate::cluster::Cluster;
+use crate::jobs::{Job, Jobs};
+use crate::sandboxes::Sandboxes;
+use crate::{Result, limits};
 
-impl Control {
+subject! {
+    /// The checkpoints of the caller's team.
+    pub struct Checkpoints {
+        jobs: Jobs,
+        sandboxes: Sandboxes,
+        node: aenv_node::Sandboxes,
+        queue: SyncQueue,
+        inspector: Inspector,
+        cluster: Cluster,
+    }
+}
+
+impl Checkpoints {
     pub async fn checkpoint(
         &self,
         id: &str,
@@ -23,15 +39,16 @@ impl Control {
         limits::metadata(&new.labels)?;
         let named = |key| CheckpointId::of_digest(&Sha256::digest(format!("{id} {key}")).into());
         let take = async |id| self.node.checkpoint(&id, key.map(named), new).await;
-        Ok(self.on(id, "checkpoint", take).await?.info)
+        Ok(self.sandboxes.on(id, "checkpoint", take).await?.info)
     }
 
     pub async fn roll_back(&self, id: &str, checkpoint: &str) -> Result<Arc<Sandbox>> {
-        self.on(id, "roll back", async |id| {
-            let checkpoint = self.find_checkpoint(checkpoint).await?;
-            Result::Ok(self.node.roll_back(&id, checkpoint).await?)
-        })
-        .await
+        self.sandboxes
+            .on(id, "roll back", async |id| {
+                let checkpoint = self.find_checkpoint(checkpoint).await?;
+                Result::Ok(self.node.roll_back(&id, checkpoint).await?)
+            })
+            .await
     }
 
     /// Gives the outcome of each child. `metadata` is laid over what they inherit.
@@ -55,7 +72,7 @@ impl Control {
             Lineage { tree: Some(info.tree), checkpoint: Some(info.id), forked_from: None };
         let key = key.map(|key| format!("fork {id} {key}"));
         let child = Child { team, template, alias, manifest, settings, lineage, key };
-        let children = self.plane.start_children(&child, count).await.into_iter();
+        let children = self.cluster.start_children(&child, count).await.into_iter();
         let action = format!("fork checkpoint {id}");
         Ok(children.map(|child| child.map_err(|refusal| refusal.cannot(&action))).collect())
     }
@@ -64,7 +81,7 @@ impl Control {
     pub async fn delete_subtree(&self, id: &str, sandboxes: bool) -> Result<Pruned> {
         let CheckpointInfo { id, tree, .. } = self.find_checkpoint(id).await?.info;
         let (removed, garbage) = self.catalog.checkpoints.remove_subtree(&tree, &id).await?;
-        self.node.delete(garbage);
+        self.queue.delete(garbage);
         if !sandboxes {
             return Ok(Pruned { checkpoints: removed.len(), sandboxes: 0 });
         }
@@ -73,7 +90,7 @@ impl Control {
         let mut doomed = doomed.map_err(Refusal::midway)?;
         doomed.retain(|it| it.lineage.checkpoint.as_ref().is_some_and(|id| removed.contains(id)));
         let ids = doomed.into_iter().map(|sandbox| sandbox.id).collect();
-        let swept = self.plane.actor().act_on_all(ids, Act::Kill).await;
+        let swept = self.cluster.actor().act_on_all(ids, Act::Kill).await;
         if let Some((id, why)) = swept.failed.first_key_value() {
             let left = swept.failed.len();
             let message = format!(
@@ -92,9 +109,10 @@ impl Control {
             return Err(Refusal::invalid("the path must be absolute, with no `..` in it"));
         }
         let (a, b) = (self.find_checkpoint(before).await?, self.find_checkpoint(after).await?);
-        let (earlier, _place) =
-            (a.info.created_at.min(b.info.created_at), self.begin(Job::Transfer)?);
-        let diff = self.node.diff(self.team(), [&a.snapshot, &b.snapshot], below, earlier).await;
+        let (earlier, _slot) =
+            (a.info.created_at.min(b.info.created_at), self.jobs.begin(Job::Transfer)?);
+        let diff =
+            self.inspector.diff(self.team(), [&a.snapshot, &b.snapshot], below, earlier).await;
         diff.map_err(|error| {
             Refusal::from(error).cannot(format_args!("compare {before} with {after}"))
         })

@@ -1,18 +1,18 @@
 //! Copying files from a sandbox or a checkpoint into another sandbox.
 
 use std::path::{Component, Path};
-use std::time::Duration;
+use std::sync::Arc;
 
-use aenv_cluster::Call;
-use aenv_node::{CommandError, CopyError, InspectError, Keep};
+use aenv_builder::{Builder, CopyError};
+use aenv_node::InspectError;
+use aenv_types::Refusal;
 use aenv_types::copy::{Copied, CopyPath, CopyRequest, CopySource, MOST_PATHS};
-use aenv_types::{SandboxId, SnapshotId};
 
-use crate::busy::Job;
-use crate::{Control, Kind, Plane, Refusal, Result};
+use crate::Result;
+use crate::cluster::Cluster;
+use crate::jobs::{Job, Jobs};
+use crate::sandboxes::Sandboxes;
 
-const FRESH: Duration = Duration::from_secs(1);
-const CAPTURE_LIMIT: Duration = Duration::from_secs(600);
 /// A sandbox that is captured again at once may let go of the snapshot before it is read.
 const TRIES: u32 = 3;
 const MOST_PATH_BYTES: usize = 4096;
@@ -44,27 +44,15 @@ fn check(paths: &[CopyPath]) -> Result<()> {
     Ok(())
 }
 
-impl Plane {
-    /// For this node or another member of the cluster.
-    pub async fn capture_here(&self, id: &SandboxId) -> Result<SnapshotId> {
-        Ok(self.node.snapshot(id, Keep::Everything).await?.manifest.id.clone())
-    }
-
-    async fn capture(&self, id: &SandboxId) -> Result<SnapshotId> {
-        let Some(fleet) = &self.fleet else { return self.capture_here(id).await };
-        fleet.read(FRESH).await?;
-        let (_, owner) = self.catalog.owners.of(id).await?.ok_or(CommandError::NotFound)?;
-        let node = owner.and_then(|owner| fleet.members().get(&owner).cloned());
-        let node = node.ok_or_else(|| Refusal::new(Kind::Down, "its node is down"))?;
-        let answer = fleet.ask(&node, &Call::Capture(id.clone()), CAPTURE_LIMIT).await;
-        answer.unwrap_or_else(|error| Err(Refusal { may_have_acted: false, ..node.silent(&error) }))
-    }
+subject! {
+    /// Copies files into the caller's sandboxes.
+    pub struct Copies { jobs: Jobs, sandboxes: Sandboxes, builder: Arc<Builder>, cluster: Cluster }
 }
 
-impl Control {
+impl Copies {
     pub async fn copy(&self, id: &str, CopyRequest { from, paths }: CopyRequest) -> Result<Copied> {
         check(&paths)?;
-        let (to, _place) = (self.wake(id).await?, self.begin(Job::Transfer)?);
+        let (to, _slot) = (self.sandboxes.wake(id).await?, self.jobs.begin(Job::Transfer)?);
         let (CopySource::Sandbox(name) | CopySource::Checkpoint(name)) = &from;
         let mut tries = 0;
         loop {
@@ -72,10 +60,12 @@ impl Control {
             let snapshot = match &from {
                 CopySource::Checkpoint(id) => self.find_checkpoint(id).await?.snapshot,
                 CopySource::Sandbox(id) => {
-                    self.on(id, "copy from", async |id| self.plane.capture(&id).await).await?
+                    self.sandboxes
+                        .on(id, "copy from", async |id| self.cluster.capture(&id).await)
+                        .await?
                 }
             };
-            match self.node.copy_paths(self.team(), &snapshot, &to, &paths).await {
+            match self.builder.copier.copy(self.team(), &snapshot, &to, &paths).await {
                 Err(CopyError::Source(InspectError::Gone)) if tries < TRIES => {}
                 copied => {
                     let action = format_args!("copy from {name} into sandbox {id}");

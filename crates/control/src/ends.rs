@@ -1,10 +1,11 @@
 //! How sandboxes have ended.
 
 use aenv_catalog::{Catalog, EndFilter, Page, PageRequest};
-use aenv_types::Team;
 use aenv_types::end::Ended;
+use aenv_types::{Kind, Refusal, Team};
 
-use crate::{Kind, Records, Refusal, Result, limits};
+use crate::records::Records;
+use crate::{Result, limits};
 
 /// Another team's is as good as none.
 async fn find(catalog: &Catalog, id: &str, team: Option<&Team>) -> Result<Option<Ended>> {

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use aenv_types::causes;
+use aenv_types::{Kind, Refusal, causes};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 
-use crate::{Kind, Refusal, Result};
+use crate::Result;
 
 type Outcome<T> = Shared<BoxFuture<'static, Result<T>>>;
 

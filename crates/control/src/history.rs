@@ -2,24 +2,33 @@
 
 use std::sync::Arc;
 
-use aenv_cluster::Child;
 use aenv_types::checkpoint::Lineage;
+use aenv_types::disturbance::{Disturbance, Reported};
 use aenv_types::history::{Ending, LastState, Report};
+use aenv_types::peers::Child;
 use aenv_types::sandbox::{OnTimeout, Sandbox, Settings};
+use aenv_types::{Kind, Refusal, Time};
 
-use crate::{Control, Kind, Refusal, Result, limits};
+use crate::cluster::Cluster;
+use crate::sandboxes::Sandboxes;
+use crate::{Result, limits};
 
 /// In the metadata of a sandbox that was started from a last state.
 const ORIGIN_LABEL: &str = "last-state-of";
 
-impl Control {
+subject! {
+    /// The histories of the caller's sandboxes, running or ended.
+    pub struct History { sandboxes: Sandboxes, node: aenv_node::Sandboxes, cluster: Cluster }
+}
+
+impl History {
     pub async fn sandbox_history(&self, id: &str) -> Result<Report> {
         Ok(Report { disturbances: self.disturbances(id, None).await?, ..self.report(id).await? })
     }
 
     /// Its history without its disturbances.
     pub(crate) async fn report(&self, id: &str) -> Result<Report> {
-        match self.journal(id, false).await {
+        match self.sandboxes.journal(id, false).await {
             Err(Refusal { kind: Kind::Ended(..), .. }) => {}
             journal => return Ok(journal?.into_report()),
         }
@@ -62,7 +71,37 @@ impl Control {
         let manifest = self.whole_manifest(&snapshot).await?.ok_or_else(none)?;
         let (lineage, key) = (Lineage::default(), key.map(|key| format!("last state {id} {key}")));
         let child = Child { team, template, alias, manifest, settings, lineage, key };
-        let started = self.plane.start_children(&child, 1).await.remove(0);
+        let started = self.cluster.start_children(&child, 1).await.remove(0);
         started.map_err(|refusal| refusal.cannot(format_args!("start the last state of {id}")))
     }
+
+    /// Oldest first, also for a sandbox that has ended. With the key of a `command`, it gives only
+    /// those that the command may have felt, which is all of them if its start is not on record.
+    pub async fn disturbances(&self, id: &str, command: Option<&str>) -> Result<Vec<Reported>> {
+        let mut all = match self.sandboxes.sandbox(id).await {
+            Ok(sandbox) => {
+                reported(self.node.disturbances(&sandbox).await?, sandbox.rolled_back_at)
+            }
+            Err(Refusal { kind: Kind::Ended(..), .. }) => {
+                let ended = self.end_of(id).await?;
+                reported(
+                    self.catalog.disturbances.list(&ended.sandbox).await?,
+                    ended.rolled_back_at,
+                )
+            }
+            Err(refusal) => return Err(refusal),
+        };
+        if let Some(key) = command.filter(|_| !all.is_empty())
+            && let Some(start) = self.report(id).await?.history.starts_of(key).pop()
+        {
+            all.retain(|it| it.lasting || it.disturbance.until >= start);
+        }
+        Ok(all)
+    }
+}
+
+fn reported(all: Vec<Disturbance>, rolled_back_at: Option<Time>) -> Vec<Reported> {
+    let report =
+        |it: Disturbance| Reported { lasting: it.is_lasting(rolled_back_at), disturbance: it };
+    all.into_iter().map(report).collect()
 }

@@ -6,17 +6,22 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aenv_builder::Builder;
+use aenv_builder::images::{Pull, PullError};
 use aenv_catalog::{Build, Level, TemplateKind};
 use aenv_image::{RegistryError, Source};
-use aenv_node::template::{Pull, PullError};
-use aenv_types::Machine;
+use aenv_node::Host;
 use aenv_types::pull::Credentials;
+use aenv_types::{Kind, Machine, Refusal};
 use futures_util::FutureExt;
 
-use crate::busy::Job;
+use crate::Result;
+use crate::flights::Flights;
+use crate::jobs::{Job, Jobs};
 use crate::names::{TemplateRef, team_name};
+use crate::sources::Sources;
 use crate::start_from::template_name;
-use crate::{Control, Kind, Refusal, Result};
+use crate::templates::Templates;
 
 /// How long creates wait for a registry to say whether a tag has moved.
 const CHECK_LIMIT: Duration = Duration::from_secs(10);
@@ -30,27 +35,41 @@ pub struct ImagePolicy {
     pub keep_seconds: u32,
 }
 
-impl Control {
+subject! {
+    /// Finds or makes the template for a create that names an image.
+    pub(crate) struct ImageTemplates {
+        jobs: Jobs,
+        sources: Sources,
+        templates: Templates,
+        host: Arc<Host>,
+        builder: Arc<Builder>,
+        builds: Arc<aenv_builder::build::Builds>,
+        image_policy: ImagePolicy,
+        image_flights: Flights<Build>,
+    }
+}
+
+impl ImageTemplates {
     /// Finds the team's template of an image, and pulls the image first if it is new or its tag has
     /// moved. A pull boots the template in the size `machine`.
     pub(crate) async fn image_template(&self, source: &Source, machine: Machine) -> Result<Build> {
-        self.check_source(source)?;
+        self.sources.check_source(source)?;
         if let Some(build) = self.usable_build(source).await?
             && self.is_fresh(&build).await?
         {
             return Ok(build);
         }
         // Other creates may join this one, and must not fail because of its size.
-        self.check_size(machine)?;
+        self.builds.check_size(machine)?;
         self.catalog.quotas.check_size(self.team(), machine)?;
         let key = format!("image {} {source}", self.team());
-        let (control, source, turn_key) = (self.clone(), source.clone(), key.clone());
+        let (control, source, lock_key) = (self.clone(), source.clone(), key.clone());
         let work = async move {
-            // The flight joins the creates of this node, and the turn makes other nodes wait.
-            let _turn = control.node.turn(&turn_key).await?;
+            // The flight joins the creates of this node, and the lock makes other nodes wait.
+            let _lock = control.host.lock(&lock_key).await?;
             control.refresh(&source, machine).await
         };
-        self.plane.image_flights.join(key, work.boxed()).await
+        self.image_flights.join(key, work.boxed()).await
     }
 
     /// Gives `None` also for a build whose snapshot is lost, because a pull can make it again.
@@ -59,7 +78,7 @@ impl Control {
         let Some(build) = self.find(&name).await? else { return Ok(None) };
         let is_usable = build.source.starts_with(&source.to_string())
             && build.snapshot.level != Level::Torn
-            && self.node.obtain_unless_lost(&build.snapshot.manifest).await?;
+            && self.host.snapshots.loader.obtain_unless_lost(&build.snapshot.manifest).await?;
         Ok(is_usable.then_some(build))
     }
 
@@ -80,8 +99,8 @@ impl Control {
             Some(build) if !self.is_outdated(source, &build, login.clone()).await? => build,
             _ => self.pull_template(source, login, machine).await?,
         };
-        // A turn that nobody ends tells every node, until it lapses, that the tag has been checked.
-        let remaining = self.plane.image_policy.recheck_after.saturating_sub(asked_at.elapsed());
+        // A lock that nobody ends tells every node, until it lapses, that the tag has been checked.
+        let remaining = self.image_policy.recheck_after.saturating_sub(asked_at.elapsed());
         self.catalog.locks.take(&checked_key(&build), "", remaining).await?;
         Ok(build)
     }
@@ -95,13 +114,18 @@ impl Control {
         login: Option<Credentials>,
     ) -> Result<bool> {
         // Layers that are loaded on demand keep the login of their pull, which may soon lapse.
-        if self.node.links_with_other_login(&build.snapshot.manifest.disk, login.as_ref()).await? {
+        if self
+            .builder
+            .puller
+            .links_with_other_login(&build.snapshot.manifest.disk, login.as_ref())
+            .await?
+        {
             return Ok(true);
         }
         if source.has_digest() {
             return Ok(false);
         }
-        let digest = self.node.image_digest(source, login);
+        let digest = self.builder.puller.image_digest(source, login);
         let answer = match source {
             Source::Registry(_) => tokio::time::timeout(CHECK_LIMIT, digest).await.ok(),
             Source::Layout { .. } | Source::Archive { .. } => Some(digest.await),
@@ -122,12 +146,12 @@ impl Control {
         credentials: Option<Credentials>,
         Machine { cpus, memory_mib, .. }: Machine,
     ) -> Result<Build> {
-        let name = self.check_name(&template_name(source), TemplateKind::Image).await?;
+        let name = self.templates.check_name(&template_name(source), TemplateKind::Image).await?;
         if self.find(&name).await?.is_none() {
             // Without this check, each create would pull and boot before it was refused.
             self.catalog.quotas.check_room_for_template(self.team()).await?;
         }
-        let _place = self.begin(Job::Build)?;
+        let _slot = self.jobs.begin(Job::Build)?;
         tracing::info!(team = %self.team(), "pulling {source} for a create");
         let pull = Pull {
             team: self.team().clone(),
@@ -139,10 +163,12 @@ impl Control {
             startup: None,
             plain: false,
         };
-        let pulled = self.node.pull(pull, Arc::new(drop)).await;
+        let pulled = self.builder.puller.pull(pull, Arc::new(drop)).await;
         let pulled = pulled.map_err(|error| refusal(source, error))?;
-        let (image, keep) = (pinned(source, &pulled.digest), self.plane.image_policy.keep_seconds);
-        self.publish(Some(&name), TemplateKind::Image, &image, &pulled.snapshot, Some(keep)).await
+        let (image, keep) = (pinned(source, &pulled.digest), self.image_policy.keep_seconds);
+        self.templates
+            .publish(Some(&name), TemplateKind::Image, &image, &pulled.snapshot, Some(keep))
+            .await
     }
 
     /// The team's login for the image's registry, which is kept as a secret.

@@ -2,24 +2,32 @@
 
 use std::sync::Arc;
 
+use aenv_builder::Builder;
+use aenv_builder::images::{Pull, Push};
 use aenv_catalog::{Build, Level, TemplateKind};
 use aenv_image::Source;
-use aenv_node::template::{Pull, Push};
-use aenv_types::Machine;
 use aenv_types::pull::{PullEvent, PullRequest, PushEvent, PushRequest};
+use aenv_types::{Machine, Refusal};
 use tokio::sync::mpsc;
 
-use crate::busy::Job;
-use crate::{Control, Refusal, Result};
+use crate::Result;
+use crate::jobs::{Job, Jobs};
+use crate::sources::Sources;
+use crate::templates::Templates;
 
 /// Progress is dropped, not queued, for a reader that is this far behind.
 const PROGRESS_BACKLOG: usize = 1024;
 
-impl Control {
+subject! {
+    /// Pulls and pushes for the caller.
+    pub struct Images { jobs: Jobs, sources: Sources, templates: Templates, builder: Arc<Builder> }
+}
+
+impl Images {
     /// Makes a template from an image. Once accepted, it goes on whether or not anybody listens.
     pub async fn pull(&self, request: PullRequest) -> Result<mpsc::Receiver<PullEvent>> {
-        let name = self.check_name(&request.name, TemplateKind::Image).await?;
-        let (source, place) = (self.source(&request.image)?, self.begin(Job::Build)?);
+        let name = self.templates.check_name(&request.name, TemplateKind::Image).await?;
+        let (source, slot) = (self.sources.source(&request.image)?, self.jobs.begin(Job::Build)?);
         let (usual, image) = (Machine::default(), source.to_string());
         let pull = Pull {
             team: self.team().clone(),
@@ -43,8 +51,9 @@ impl Control {
                     report(PullEvent::Kept);
                     return Ok(build);
                 }
-                let pulled = control.node.pull(pull, report).await?;
+                let pulled = control.builder.puller.pull(pull, report).await?;
                 control
+                    .templates
                     .publish(Some(&name), TemplateKind::Image, &image, &pulled.snapshot, None)
                     .await
             };
@@ -57,7 +66,7 @@ impl Control {
                 },
                 Err(Refusal { message, hint, .. }) => PullEvent::Failed { message, hint },
             };
-            drop(place);
+            drop(slot);
             let _ = events.send(last).await;
         });
         Ok(receiver)
@@ -67,19 +76,19 @@ impl Control {
     pub async fn push(&self, request: PushRequest) -> Result<mpsc::Receiver<PushEvent>> {
         let action = format!("push `{}`", request.template);
         let push = self.check_push(request).await.map_err(|refusal| refusal.cannot(&action))?;
-        let place = self.begin(Job::Build)?;
+        let slot = self.jobs.begin(Job::Build)?;
         let (events, receiver) = mpsc::channel(PROGRESS_BACKLOG);
-        let (node, progress) = (self.node.clone(), events.clone());
+        let (builder, progress) = (self.builder.clone(), events.clone());
         let report = Arc::new(move |event| drop(progress.try_send(event)));
         tokio::spawn(async move {
-            let last = match node.push(push, report).await {
+            let last = match builder.pusher.push(push, report).await {
                 Ok(image) => PushEvent::Done { image: image.to_string() },
                 Err(error) => {
                     let Refusal { message, hint, .. } = Refusal::from(error).cannot(action);
                     PushEvent::Failed { message, hint }
                 }
             };
-            drop(place);
+            drop(slot);
             let _ = events.send(last).await;
         });
         Ok(receiver)
@@ -87,14 +96,14 @@ impl Control {
 
     async fn check_push(&self, request: PushRequest) -> Result<Push> {
         let PushRequest { template, image, credentials, referrer } = request;
-        let reference = match self.source(&image)? {
+        let reference = match self.sources.source(&image)? {
             Source::Registry(reference) if referrer || !reference.has_digest() => reference,
             _ => {
                 let refusal = Refusal::invalid("an image is pushed to a registry, under a tag");
                 return Err(refusal.hint("write [HOST/]NAME[:TAG]"));
             }
         };
-        let Build { snapshot, kind, .. } = self.resolve(&template).await?;
+        let Build { snapshot, kind, .. } = self.templates.resolve(&template).await?;
         let is_flushed = kind != TemplateKind::Snapshot;
         let team = self.team().clone();
         Ok(Push { team, snapshot: snapshot.manifest, is_flushed, reference, credentials, referrer })

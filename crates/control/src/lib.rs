@@ -1,72 +1,65 @@
 //! Templates, sandboxes, secrets and volumes as users see them: names, limits and refusals.
-//! It knows no VMM and no HTTP.
+//! It knows no VMM and no HTTP. Each subject is a type of its own, and [`Control`] has them all.
+
 #![forbid(unsafe_code)]
 
+#[macro_use]
+mod subject;
+
 pub mod access;
-mod acts;
+mod all_sandboxes;
+mod attempts;
 pub mod builds;
-mod busy;
+mod captures;
 mod checkpoints;
+mod cluster;
+mod contexts;
 mod copies;
-mod disturbances;
-mod drain;
-mod drives;
 mod ends;
 mod flights;
-mod forks;
 mod history;
 mod image_templates;
-pub mod images;
+mod images;
+mod jobs;
 mod limits;
 mod names;
 mod outbound;
 mod plane;
+mod pools;
 mod records;
 mod runs;
 mod sandboxes;
 mod secrets;
-mod sharing;
+mod signed_urls;
 mod sources;
 mod start_from;
+mod starts;
 pub mod storage;
+mod tags;
 mod templates;
 mod trees;
-mod tuning;
+mod upkeep;
 mod volumes;
 
 pub use aenv_catalog::{
     Build, CheckpointFilter, Cursor, EndFilter, Order, Page, PageRequest, Secret, Volume,
 };
-use aenv_node::Node;
-pub use aenv_node::{Connected, End, Keep, Live, RequestBody, Resume, Route, RouteError, Witness};
+pub use aenv_node::{
+    CommandLog, Connected, End, Keep, Live, Node, RequestBody, Resume, Route, RouteError,
+};
 pub use aenv_types::{Kind, Refusal};
 
-pub use acts::Actor;
-pub use disturbances::Denial;
-pub use drives::{DriveRequest, DriveSource};
+pub use all_sandboxes::Denial;
+pub use cluster::Actor;
 pub use image_templates::ImagePolicy;
-pub use names::{full_name, qualified_name};
+pub use names::{full_name, qualified_name, team_name};
 pub use outbound::OutboundRequest;
-pub use plane::Plane;
+pub use plane::{Control, ControlPlane};
 pub use records::{Listing, Records};
-pub use sandboxes::Create;
+pub use signed_urls::SignedUrl;
 pub use start_from::StartFrom;
+pub use starts::{Create, DriveRequest, DriveSource};
+pub use tags::{Summary, Tag};
 pub use volumes::{Content, MountRequest};
 
 pub type Result<T> = std::result::Result<T, Refusal>;
-
-/// The server as one caller sees it: what another team has does not exist. [`Plane::bind`] makes one.
-#[derive(Clone, Debug)]
-pub struct Control {
-    records: Records,
-    node: Node,
-    plane: Plane,
-}
-
-impl std::ops::Deref for Control {
-    type Target = Records;
-
-    fn deref(&self) -> &Records {
-        &self.records
-    }
-}

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use aenv_types::agent;
 use aenv_types::sandbox::{OnTimeout, Settings};
+use aenv_types::{Refusal, agent};
 
-use crate::{Refusal, Result};
+use crate::Result;
 
 const HOUR: u32 = 3600;
 const YEAR: u32 = 365 * 24 * HOUR;

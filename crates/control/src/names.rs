@@ -1,9 +1,9 @@
 //! How templates are named: `[TEAM/]NAME[:TAG]`.
 
 use aenv_catalog::{Build, BuildFilter};
-use aenv_types::{BuildId, Team};
+use aenv_types::{BuildId, Refusal, Team};
 
-use crate::{Refusal, Result};
+use crate::Result;
 
 pub(crate) const DEFAULT_TAG: &str = "default";
 const MOST_CHARS: usize = 128;

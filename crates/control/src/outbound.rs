@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 
+use aenv_types::Refusal;
 use aenv_types::network::{Egress, PLAIN_HTTP};
 use aenv_types::sandbox::Outbound;
 use http::{HeaderName, HeaderValue};
 use ipnet::IpNet;
 
-use crate::{Refusal, Result};
+use crate::Result;
 
 const MOST_ENTRIES: usize = 1000;
 /// These frame a request or say where it goes, and are the proxy's to set.

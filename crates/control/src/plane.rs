@@ -1,140 +1,190 @@
-//! The server before anybody is known to be calling. Requests that bring a sandbox's or a volume's
-//! own token end here, and all others go on to a [`Control`].
+//! Builds the parts of this crate, and joins them for each caller.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use aenv_catalog::{Build, Catalog};
+use aenv_builder::Builder;
+use aenv_catalog::{Build, CatalogError};
 use aenv_cluster::Fleet;
-use aenv_node::{CommandError, Live, NewSandbox, Node};
+use aenv_node::Node;
 use aenv_types::access::{Caller, Need};
-use aenv_types::sandbox::{Sandbox, State};
-use aenv_types::{SandboxId, Team};
-use parking_lot::Mutex;
 
-use crate::busy::Busy;
+use crate::access::require;
+use crate::all_sandboxes::AllSandboxes;
+use crate::attempts::Attempts;
+use crate::builds::Builds;
+use crate::captures::Captures;
+use crate::checkpoints::Checkpoints;
+use crate::cluster::Cluster;
+use crate::contexts::Contexts;
+use crate::copies::Copies;
 use crate::flights::Flights;
-use crate::{Control, ImagePolicy, Records, Refusal, Result, access};
+use crate::history::History;
+use crate::image_templates::{ImagePolicy, ImageTemplates};
+use crate::images::Images;
+use crate::jobs::{Busy, Jobs};
+use crate::pools::Pools;
+use crate::records::Records;
+use crate::runs::Runs;
+use crate::sandboxes::Sandboxes;
+use crate::secrets::Secrets;
+use crate::sources::Sources;
+use crate::starts::Starts;
+use crate::storage::Storage;
+use crate::tags::Tags;
+use crate::templates::Templates;
+use crate::volumes::{AllVolumes, Volumes};
+use crate::{Result, upkeep};
 
-/// Beyond this they are forgotten, and read again as they are needed.
-const MOST_OWNERS: usize = 200_000;
-
+/// A node's control plane, before anybody is known to be calling. Requests that bring a sandbox's
+/// or a volume's own token use its fields, and all others go on to a [`Control`].
 #[derive(Clone, Debug)]
-pub struct Plane {
-    pub(crate) catalog: Catalog,
-    pub(crate) node: Node,
-    /// Absent on a single machine.
-    pub(crate) fleet: Option<Fleet>,
-    pub(crate) busy: Busy,
-    pub(crate) image_policy: ImagePolicy,
+pub struct ControlPlane {
+    pub node: Node,
+    pub sandboxes: AllSandboxes,
+    pub volumes: AllVolumes,
+    pub cluster: Cluster,
+    builder: Arc<Builder>,
+    busy: Busy,
+    image_policy: ImagePolicy,
     /// The pulls and checks of tags that creates on this node are waiting for.
-    pub(crate) image_flights: Flights<Build>,
-    /// A sandbox never changes its team, so a resume need not wait for the catalog to say.
-    owners: Arc<Mutex<HashMap<SandboxId, Team>>>,
+    image_flights: Flights<Build>,
 }
 
-impl Plane {
-    pub fn new(
-        catalog: Catalog,
-        node: Node,
-        fleet: Option<Fleet>,
-        image_policy: ImagePolicy,
-    ) -> Self {
-        Self {
-            catalog,
-            node,
-            fleet,
-            busy: Busy::default(),
-            image_policy,
-            image_flights: Flights::new(),
+/// The server as one caller sees it, in which what another team has does not exist.
+#[derive(Debug)]
+pub struct Control {
+    pub records: Records,
+    pub attempts: Attempts,
+    pub templates: Templates,
+    pub tags: Tags,
+    pub contexts: Contexts,
+    pub builds: Builds,
+    pub images: Images,
+    pub volumes: Volumes,
+    pub sandboxes: Sandboxes,
+    pub starts: Starts,
+    pub captures: Captures,
+    pub checkpoints: Checkpoints,
+    pub copies: Copies,
+    pub history: History,
+    pub runs: Runs,
+    pub secrets: Secrets,
+    pub storage: Storage,
+    pub pools: Pools,
+}
+
+impl ControlPlane {
+    /// `fleet` is absent on a single machine.
+    pub fn new(node: Node, fleet: Option<Fleet>, image_policy: ImagePolicy) -> Self {
+        let (host, builder) = (node.host.clone(), Arc::new(Builder::new(&node)));
+        let (catalog, builds) = (host.config.catalog.clone(), builder.builds.clone());
+        let sandboxes = AllSandboxes {
+            catalog: catalog.clone(),
+            node: node.sandboxes.clone(),
             owners: Arc::default(),
-        }
+        };
+        let (volumes, all) = (AllVolumes { host: host.clone() }, sandboxes.clone());
+        let cluster = Cluster { catalog, host, node: node.sandboxes.clone(), all, builds, fleet };
+        let (busy, image_flights) = (Busy::default(), Flights::new());
+        Self { node, sandboxes, volumes, cluster, builder, busy, image_policy, image_flights }
     }
 
-    pub fn node(&self) -> &Node {
-        &self.node
+    /// Resumes what the last stop paused, and begins the work that nobody asks for.
+    pub async fn attend(&self) -> std::result::Result<(), CatalogError> {
+        upkeep::begin(&self.node.host);
+        self.node.attend().await
     }
 
+    /// Gives the caller's view of the server, if its key has what the route needs.
     pub fn bind(&self, caller: Caller, need: Need) -> Result<Control> {
-        access::require(&caller, need)?;
-        let records = Records { caller, catalog: self.catalog.clone() };
-        Ok(Control { records, node: self.node.clone(), plane: self.clone() })
-    }
-
-    pub(crate) async fn start(&self, new: NewSandbox) -> Result<Arc<Sandbox>> {
-        let sandbox = self.node.create(new).await?;
-        self.note_owner(&sandbox);
-        Ok(sandbox)
-    }
-
-    /// Runs `work` on the sandbox that `id` names, and says in a refusal what could not be done to
-    /// it. `team` is the caller's, if that is known.
-    pub(crate) async fn on<T, E: Into<Refusal>, F: Future<Output = std::result::Result<T, E>>>(
-        &self,
-        id: &str,
-        team: Option<&Team>,
-        action: &str,
-        work: impl FnOnce(SandboxId) -> F,
-    ) -> Result<T> {
-        let result = match id.parse() {
-            Ok(id) => work(id).await.map_err(Into::into),
-            Err(_) => Err(CommandError::NotFound.into()),
-        };
-        let refusal: Refusal = match result {
-            Ok(done) => return Ok(done),
-            Err(refusal) => refusal,
-        };
-        let refusal = Box::pin(crate::ends::explain(refusal, &self.catalog, id, team)).await;
-        Err(refusal.cannot(format_args!("{action} sandbox {id}")))
-    }
-
-    /// Whoever it belongs to.
-    pub async fn sandbox(&self, id: &str) -> Result<Arc<Sandbox>> {
-        self.on(id, None, "find", async |id| self.record(&id).await).await
-    }
-
-    pub(crate) async fn record(&self, id: &SandboxId) -> Result<Arc<Sandbox>> {
-        if let Some(live) = self.node.live(id) {
-            return Ok(live.sandbox);
-        }
-        let sandbox = self.catalog.sandboxes.get(id).await?;
-        let sandbox = sandbox.filter(|sandbox| sandbox.state != State::Starting);
-        Ok(sandbox.map(Arc::new).ok_or(CommandError::NotFound)?)
-    }
-
-    /// The way into a sandbox that is running, or that traffic may resume.
-    pub async fn wake(&self, id: &str) -> Result<Live> {
-        self.on(id, None, "reach", async |id| self.node.wake(&id).await).await
-    }
-
-    /// The way into a sandbox only if it is running.
-    pub fn live(&self, id: &SandboxId) -> Option<Live> {
-        self.node.live(id)
-    }
-
-    /// The sandboxes that their owners see as running.
-    pub fn unpaused(&self) -> Vec<Arc<Sandbox>> {
-        self.node.unpaused()
-    }
-
-    pub(crate) async fn owner(&self, id: &SandboxId) -> Result<Team> {
-        if let Some(team) = self.owners.lock().get(id) {
-            return Ok(team.clone());
-        }
-        let sandbox = self.record(id).await?;
-        self.note_owner(&sandbox);
-        Ok(sandbox.team.clone())
-    }
-
-    pub(crate) fn note_owner(&self, sandbox: &Sandbox) {
-        let mut owners = self.owners.lock();
-        if owners.len() >= MOST_OWNERS {
-            owners.clear();
-        }
-        owners.insert(sandbox.id.clone(), sandbox.team.clone());
-    }
-
-    pub(crate) fn forget_owner(&self, id: &SandboxId) {
-        self.owners.lock().remove(id);
+        require(&caller, need)?;
+        let node = &self.node;
+        let records = Records { caller: caller.into(), catalog: node.host.config.catalog.clone() };
+        let jobs = Jobs::new(&records, &self.busy);
+        let sources = Sources::new(&records, &node.host);
+        let attempts = Attempts::new(&records, &self.builder.builds);
+        let templates =
+            Templates::new(&records, &attempts, &node.host.snapshots.queue, &self.builder.builds);
+        let tags = Tags::new(&records, &attempts, &templates, &node.host.snapshots.queue);
+        let contexts = Contexts::new(&records, &jobs, &self.builder);
+        let builds = Builds::new(
+            &records,
+            &jobs,
+            &sources,
+            &attempts,
+            &templates,
+            &contexts,
+            &node.host,
+            &node.host.snapshots.queue,
+            &self.builder,
+        );
+        let images = Images::new(&records, &jobs, &sources, &templates, &self.builder);
+        let image_templates = ImageTemplates::new(
+            &records,
+            &jobs,
+            &sources,
+            &templates,
+            &node.host,
+            &self.builder,
+            &self.builder.builds,
+            &self.image_policy,
+            &self.image_flights,
+        );
+        let volumes = Volumes::new(&records, &self.volumes);
+        let sandboxes = Sandboxes::new(&records, &node.sandboxes, &self.sandboxes);
+        let starts = Starts::new(
+            &records,
+            &templates,
+            &image_templates,
+            &volumes,
+            &sandboxes,
+            &node.variants,
+            &node.inspector,
+            &self.sandboxes,
+        );
+        let captures = Captures::new(
+            &records,
+            &templates,
+            &sandboxes,
+            &node.sandboxes,
+            &node.inspector,
+            &self.cluster,
+        );
+        let checkpoints = Checkpoints::new(
+            &records,
+            &jobs,
+            &sandboxes,
+            &node.sandboxes,
+            &node.host.snapshots.queue,
+            &node.inspector,
+            &self.cluster,
+        );
+        let copies = Copies::new(&records, &jobs, &sandboxes, &self.builder, &self.cluster);
+        let history = History::new(&records, &sandboxes, &node.sandboxes, &self.cluster);
+        let runs = Runs::new(&records, &self.cluster);
+        let secrets = Secrets::new(&records, &node.sandboxes);
+        let storage =
+            Storage::new(&records, &jobs, &templates, &sandboxes, &node.host, &self.cluster);
+        let pools = Pools::new(&records, &templates, &node.variants, &node.pools);
+        Ok(Control {
+            records,
+            attempts,
+            templates,
+            tags,
+            contexts,
+            builds,
+            images,
+            volumes,
+            sandboxes,
+            starts,
+            captures,
+            checkpoints,
+            copies,
+            history,
+            runs,
+            secrets,
+            storage,
+            pools,
+        })
     }
 }

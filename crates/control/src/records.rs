@@ -1,17 +1,23 @@
 //! What a caller can learn from the catalog alone, and so from a gateway.
 
-use aenv_catalog::{Build, BuildFilter, Catalog, Page, PageRequest, SandboxFilter, TemplateKind};
+use std::sync::Arc;
+
+use aenv_catalog::{
+    Build, BuildFilter, Catalog, Owner, Page, PageRequest, SandboxFilter, TemplateKind,
+};
 use aenv_cluster::Demand;
-use aenv_types::access::Caller;
+use aenv_types::access::{Caller, Need};
 use aenv_types::sandbox::Sandbox;
-use aenv_types::{Team, Time};
+use aenv_types::{Kind, Refusal, Team, Time};
 
 use crate::names::TemplateRef;
-use crate::{Result, StartFrom, limits};
+use crate::start_from::StartFrom;
+use crate::{Result, limits};
 
+/// A caller, and what it can read in the catalog.
 #[derive(Clone, Debug)]
 pub struct Records {
-    pub(crate) caller: Caller,
+    pub(crate) caller: Arc<Caller>,
     pub(crate) catalog: Catalog,
 }
 
@@ -71,5 +77,19 @@ impl Records {
         limits::metadata(&metadata.iter().cloned().collect())?;
         let filter = SandboxFilter { running, template, started_from, metadata };
         Ok(self.catalog.sandboxes.list(self.team(), &filter, page).await?)
+    }
+
+    pub(crate) fn owner(&self) -> Owner<'_> {
+        Owner { team: self.team(), may_change_shared: self.caller.may(Need::Admin) }
+    }
+
+    pub(crate) fn check_changeable(&self, build: &Build) -> Result<()> {
+        if build.shared && !self.caller.may(Need::Admin) {
+            let name = build.name.as_deref().unwrap_or(build.template.as_str());
+            let message =
+                format!("`{name}` is shared with every team, so only an admin changes it");
+            return Err(Refusal::new(Kind::Forbidden, message));
+        }
+        Ok(())
     }
 }

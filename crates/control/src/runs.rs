@@ -4,13 +4,15 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use aenv_catalog::{PageRequest, RunLease, SandboxFilter};
-use aenv_cluster::Act;
+use aenv_types::peers::Act;
 use aenv_types::runs::{RUN_KEY, Swept};
 use aenv_types::sandbox::Sandbox;
-use aenv_types::{Team, causes};
+use aenv_types::{Refusal, Team, causes};
 use tokio::task::JoinSet;
 
-use crate::{Actor, Control, Records, Refusal, Result, limits};
+use crate::cluster::{Actor, Cluster};
+use crate::records::Records;
+use crate::{Result, limits};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// A sandbox that was starting or moving during one round is found by the next.
@@ -34,15 +36,20 @@ impl Records {
     }
 }
 
-impl Control {
+subject! {
+    /// The runs of the caller's team. A run is all sandboxes that have one value as `run` in their metadata.
+    pub struct Runs { cluster: Cluster }
+}
+
+impl Runs {
     pub async fn pause_run(&self, run: &str) -> Result<Swept> {
         limits::name(run)?;
-        self.plane.actor().sweep(self.team(), run, Act::Pause).await
+        self.cluster.actor().sweep(self.team(), run, Act::Pause).await
     }
 
     pub async fn delete_run(&self, run: &str) -> Result<Swept> {
         limits::name(run)?;
-        let swept = self.plane.actor().sweep(self.team(), run, Act::Kill).await?;
+        let swept = self.cluster.actor().sweep(self.team(), run, Act::Kill).await?;
         if swept.failed.is_empty() {
             self.catalog.runs.release(self.team(), run).await.map_err(Refusal::midway)?;
         }

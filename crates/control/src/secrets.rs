@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use aenv_catalog::{Page, PageRequest, Secret};
+use aenv_types::{Kind, Refusal};
 
 use crate::names::is_word;
-use crate::{Control, Kind, Refusal, Result, limits};
+use crate::{Result, limits};
 
 const MOST_VALUE_BYTES: usize = 16 * 1024;
 
@@ -23,7 +24,12 @@ fn not_found(which: &str) -> Refusal {
     Refusal::new(Kind::NotFound, format!("the secret `{which}` does not exist"))
 }
 
-impl Control {
+subject! {
+    /// The secrets of the caller's team.
+    pub struct Secrets { node: aenv_node::Sandboxes }
+}
+
+impl Secrets {
     pub async fn add_secret(
         &self,
         name: &str,

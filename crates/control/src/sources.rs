@@ -1,9 +1,13 @@
 //! Where a caller may have the server fetch images from, and send them to.
 
-use aenv_image::Source;
-use aenv_types::access::Need;
+use std::sync::Arc;
 
-use crate::{Control, Kind, Refusal, Result};
+use aenv_image::Source;
+use aenv_node::Host;
+use aenv_types::access::Need;
+use aenv_types::{Kind, Refusal};
+
+use crate::Result;
 
 /// The result must pass [`Control::check_source`] before anything is read from it.
 pub(crate) fn parse_source(text: &str) -> Result<Source> {
@@ -11,7 +15,12 @@ pub(crate) fn parse_source(text: &str) -> Result<Source> {
         .map_err(|error| Refusal { hint: error.hint(), ..Refusal::invalid(error.to_string()) })
 }
 
-impl Control {
+subject! {
+    /// Checks which registries and files the caller may name.
+    pub(crate) struct Sources { host: Arc<Host> }
+}
+
+impl Sources {
     /// Parses a user's text, and checks that the caller may use that source.
     pub(crate) fn source(&self, text: &str) -> Result<Source> {
         let source = parse_source(text)?;
@@ -19,7 +28,7 @@ impl Control {
     }
 
     pub(crate) fn check_source(&self, source: &Source) -> Result<()> {
-        let (registries, is_admin) = (self.node.registries(), self.caller.may(Need::Admin));
+        let (registries, is_admin) = (&self.host.config.registries, self.caller.may(Need::Admin));
         let (problem, hint) = match source {
             Source::Registry(reference) if !reference.is_allowed(registries) => (
                 "is not among the registries that this server may use",

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use aenv_image::{Reference, Source};
+use aenv_types::Refusal;
 use sha2::{Digest, Sha256};
 
+use crate::Result;
 use crate::sources::parse_source;
-use crate::{Refusal, Result};
 
 /// The metadata key that names an image, for frameworks that can set nothing but metadata.
 const IMAGE_KEY: &str = "aenv.image";

@@ -1,17 +1,22 @@
 //! Levels, and the upkeep of the store.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_catalog::{Build, TemplateKind};
-pub use aenv_node::storage::Archive;
-use aenv_node::storage::Failure;
-use aenv_types::storage::{Collected, Expiry, Level, Safety, Usage, Verified};
-use aenv_types::{SandboxId, SnapshotId};
+use aenv_node::Host;
+use aenv_snapshots::Failure;
+use aenv_types::storage::{Collected, Level, Safety, Usage, Verified};
+use aenv_types::{Refusal, SandboxId, SnapshotId};
 use tokio::io::AsyncRead;
 
-use crate::busy::Job;
-use crate::{Control, Refusal, Result};
+use crate::Result;
+use crate::cluster::Cluster;
+use crate::jobs::{Job, Jobs};
+use crate::sandboxes::Sandboxes;
+use crate::templates::Templates;
+pub use aenv_snapshots::Archive;
 
 const MOST_WAIT: Duration = Duration::from_secs(600);
 
@@ -23,12 +28,23 @@ pub enum Subject<'a> {
     Template(&'a str),
 }
 
-impl Control {
+subject! {
+    /// How safe snapshots are, their export and import, and the upkeep of the store.
+    pub struct Storage {
+        jobs: Jobs,
+        templates: Templates,
+        sandboxes: Sandboxes,
+        host: Arc<Host>,
+        cluster: Cluster,
+    }
+}
+
+impl Storage {
     pub fn check_level(&self, wanted: Level) -> Result<()> {
         if wanted == Level::Torn {
             return Err(Refusal::invalid("the levels to wait for are written, synced and stored"));
         }
-        Ok(self.node.check_level(wanted)?)
+        Ok(self.host.snapshots.levels.check_level(wanted)?)
     }
 
     /// With `wait`, it returns once that level is reached or that long has passed.
@@ -53,7 +69,9 @@ impl Control {
                 None => self.catalog.snapshots.level(&snapshot).await?,
                 Some((wanted, limit)) => {
                     let reached = self
-                        .node
+                        .host
+                        .snapshots
+                        .levels
                         .reach(&snapshot, wanted, limit.saturating_sub(start.elapsed()))
                         .await;
                     reached.map_err(|error| {
@@ -73,9 +91,11 @@ impl Control {
 
     async fn snapshot_of(&self, subject: Subject<'_>) -> Result<SnapshotId> {
         match subject {
-            Subject::Template(name) => Ok(self.named(name, "find").await?.snapshot.manifest.id),
+            Subject::Template(name) => {
+                Ok(self.templates.named(name, "find").await?.snapshot.manifest.id)
+            }
             Subject::Sandbox(id) => {
-                let sandbox = self.sandbox(id).await?;
+                let sandbox = self.sandboxes.sandbox(id).await?;
                 // The catalog has a capture a moment before a running sandbox shows it.
                 let recorded = self.catalog.sandboxes.get(&sandbox.id).await?;
                 Ok(recorded.map_or_else(|| sandbox.snapshot.clone(), |sandbox| sandbox.snapshot))
@@ -83,68 +103,67 @@ impl Control {
         }
     }
 
-    async fn named(&self, name: &str, action: &str) -> Result<Build> {
-        self.resolve(name)
-            .await
-            .map_err(|refusal| refusal.cannot(format_args!("{action} `{name}`")))
-    }
-
     pub async fn sandbox_levels(&self, ids: &[SandboxId]) -> Result<BTreeMap<SandboxId, Level>> {
         Ok(self.catalog.snapshots.sandbox_levels(self.team(), ids).await?)
     }
 
     pub async fn usage(&self) -> Result<Usage> {
-        self.node.usage().await.map_err(cannot("measure the store"))
+        self.host.snapshots.reports.usage().await.map_err(cannot("measure the store"))
     }
 
     pub async fn collect(&self, unknown: bool) -> Result<Collected> {
-        self.node.collect(unknown).await.map_err(cannot("collect"))
+        self.cluster.release_blobs().await;
+        self.host.snapshots.collector.collect(unknown).await.map_err(cannot("collect"))
     }
 
     /// With no names it checks every blob.
     pub async fn verify(&self, names: &[String]) -> Result<Verified> {
         let mut blobs = BTreeSet::new();
         for name in names {
-            blobs.extend(self.named(name, "verify").await?.snapshot.manifest.blobs().cloned());
+            blobs.extend(
+                self.templates.named(name, "verify").await?.snapshot.manifest.blobs().cloned(),
+            );
         }
         let only = (!names.is_empty()).then(|| Vec::from_iter(blobs));
-        self.node.verify(only).await.map_err(cannot("verify the store"))
+        self.host.snapshots.reports.verify(only).await.map_err(cannot("verify the store"))
     }
 
     pub async fn prefetch(&self, name: &str, whole: bool) -> Result<()> {
-        let manifest = self.named(name, "prefetch").await?.snapshot.manifest;
-        self.node.prefetch(&manifest, whole).await.map_err(cannot(format!("prefetch `{name}`")))
-    }
-
-    pub async fn set_expiry(&self, name: &str, expiry: Expiry) -> Result<()> {
-        if name.contains(':') {
-            return Err(
-                Refusal::invalid("a template expires with all its tags").hint("leave out the tag")
-            );
-        }
-        let build = match self.template(name).await? {
-            Some(build) => build,
-            None => self.named(name, "set the expiry of").await?,
-        };
-        self.check_changeable(&build)?;
-        Ok(self.catalog.templates.set_expiry(&build.template, expiry).await?)
+        let manifest = self.templates.named(name, "prefetch").await?.snapshot.manifest;
+        self.host
+            .snapshots
+            .loader
+            .prefetch(&manifest, whole)
+            .await
+            .map_err(cannot(format!("prefetch `{name}`")))
     }
 
     pub async fn export(&self, name: &str) -> Result<Archive> {
-        let manifest = self.named(name, "export").await?.snapshot.manifest;
-        let _place = self.begin(Job::Transfer)?;
-        self.node.export(manifest).await.map_err(cannot(format!("export `{name}`")))
+        let manifest = self.templates.named(name, "export").await?.snapshot.manifest;
+        let _slot = self.jobs.begin(Job::Transfer)?;
+        self.host
+            .snapshots
+            .archives
+            .export(manifest)
+            .await
+            .map_err(cannot(format!("export `{name}`")))
     }
 
     pub async fn import(&self, name: Option<&str>, file: impl AsyncRead + Unpin) -> Result<Build> {
         let imported = async {
             let name = match name {
-                Some(name) => Some(self.check_name(name, TemplateKind::Snapshot).await?),
+                Some(name) => Some(self.templates.check_name(name, TemplateKind::Snapshot).await?),
                 None => None,
             };
-            let _place = self.begin(Job::Transfer)?;
-            let (manifest, _hold) = self.node.import(file).await?;
-            self.publish(name.as_ref(), TemplateKind::Snapshot, "imported", &manifest.id, None)
+            let _slot = self.jobs.begin(Job::Transfer)?;
+            let (manifest, _hold) = self
+                .host
+                .snapshots
+                .archives
+                .import(file, |machine| self.host.config.capacity.check(machine))
+                .await?;
+            self.templates
+                .publish(name.as_ref(), TemplateKind::Snapshot, "imported", &manifest.id, None)
                 .await
         };
         imported.await.map_err(|refusal| refusal.cannot("import a snapshot"))

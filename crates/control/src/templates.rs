@@ -1,22 +1,37 @@
 //! Finding, making and deleting templates. A user's snapshot is one too.
 
+use std::sync::Arc;
+
 use aenv_catalog::{
     Build, BuildFilter, Level, NewBuild, Page, PageRequest, Published, TemplateKind,
 };
-use aenv_types::SnapshotId;
+use aenv_snapshots::SyncQueue;
+use aenv_types::access::Need;
+use aenv_types::storage::Expiry;
+use aenv_types::{Kind, Refusal, SnapshotId, TemplateId};
 
+use crate::attempts::Attempts;
 use crate::names::{DEFAULT_TAG, TemplateRef, team_name};
-use crate::{Control, Kind, Refusal, Result};
+use crate::{Result, access};
 
 /// How many names are compared with a mistyped one.
 const MOST_CANDIDATES: u32 = 10_000;
 
-impl Control {
+subject! {
+    /// The templates and snapshots that the caller can see.
+    pub struct Templates {
+        attempts: Attempts,
+        queue: SyncQueue,
+        builds: Arc<aenv_builder::build::Builds>,
+    }
+}
+
+impl Templates {
     /// The build to start from.
     pub(crate) async fn resolve(&self, text: &str) -> Result<Build> {
         let wanted = TemplateRef::of(text);
         let found = match self.find(&wanted).await? {
-            None => self.find_recent(&wanted).await?,
+            None => self.attempts.find_recent(&wanted).await?,
             found => found,
         };
         match found {
@@ -84,13 +99,13 @@ impl Control {
         let wanted = TemplateRef::of(text);
         let removed = match self.changeable(text).await? {
             Some(id) => {
-                let attempts = self.attempts(id.as_str(), true).await?;
+                let attempts = self.attempts.attempts(id.as_str(), true).await?;
                 let garbage =
                     self.catalog.templates.remove_tags(&id, wanted.tag.as_deref()).await?;
                 if let Some(attempt) = attempts.first()
                     && self.catalog.attempts.get(&attempt.id).await?.is_none()
                 {
-                    self.node.forget_builds(&id);
+                    self.builds.forget(&id);
                 }
                 garbage
             }
@@ -99,7 +114,7 @@ impl Control {
         let Some(garbage) = removed else {
             return Err(self.no_such_template(&wanted).await?.cannot(format!("delete `{text}`")));
         };
-        self.node.delete(garbage);
+        self.queue.delete(garbage);
         Ok(())
     }
 
@@ -134,11 +149,87 @@ impl Control {
         let new = NewBuild { owner: self.owner(), name, tag, kind, source, snapshot };
         match self.catalog.templates.publish_expiring(&new, unused_seconds).await? {
             Published::As(build, garbage) => {
-                self.node.delete(garbage);
+                self.queue.delete(garbage);
                 Ok(*build)
             }
             Published::NameTaken => Err(name_taken(name.unwrap_or_default())),
         }
+    }
+
+    /// A template exists from the request of its first build, unless that fails.
+    pub async fn template_id(&self, text: &str) -> Result<Option<TemplateId>> {
+        // In this order, a build that ends between the two is not missed.
+        let first = self.attempts.under_way(text).await?.pop();
+        Ok(self.template(text).await?.map(|build| build.template).or(first.map(|a| a.template)))
+    }
+
+    /// One entry for each tag of the template, newest first.
+    pub async fn tagged_builds(&self, text: &str) -> Result<Vec<Build>> {
+        let wanted = TemplateRef::of(text);
+        Ok(self
+            .catalog
+            .templates
+            .builds(self.team(), &wanted.filter(), &PageRequest::ALL)
+            .await?
+            .items)
+    }
+
+    pub async fn unknown_template(&self, text: &str) -> Refusal {
+        let refusal = self.no_such_template(&TemplateRef::of(text)).await;
+        refusal.unwrap_or_else(|refusal| refusal).cannot(format!("find `{text:.200}`"))
+    }
+
+    /// The template that `text` names, which may have no build yet, if the caller may change it.
+    pub(crate) async fn changeable(&self, text: &str) -> Result<Option<TemplateId>> {
+        let own = self.attempts.attempts(text, true).await?.pop().map(|attempt| attempt.template);
+        match self.template(text).await? {
+            Some(build) if own.is_none() || build.team == *self.team() => {
+                self.check_changeable(&build).map(|()| Some(build.template))
+            }
+            _ => Ok(own),
+        }
+    }
+
+    /// Gives any build of the template.
+    pub async fn share(&self, text: &str, shared: Option<bool>) -> Result<Build> {
+        let Some(build) = self.template(text).await? else {
+            return Err(self.unknown_template(text).await);
+        };
+        let Some(shared) = shared.filter(|&shared| shared != build.shared) else {
+            return Ok(build);
+        };
+        access::require(&self.caller, Need::Admin)?;
+        let conflict =
+            |why: &str| Refusal::new(Kind::Conflict, why).cannot(format!("share `{text}`"));
+        let attempts = self.attempts.attempts(build.template.as_str(), false).await?;
+        if shared && attempts.iter().any(|attempt| !self.attempts.state_of(attempt).is_final()) {
+            return Err(conflict("a build of it is under way, and would change it for every team"));
+        }
+        if !self.catalog.templates.set_shared(&build.template, shared).await? {
+            return Err(conflict("another team's template of that name is shared"));
+        }
+        Ok(Build { shared, ..build })
+    }
+
+    pub async fn set_expiry(&self, name: &str, expiry: Expiry) -> Result<()> {
+        if name.contains(':') {
+            return Err(
+                Refusal::invalid("a template expires with all its tags").hint("leave out the tag")
+            );
+        }
+        let build = match self.template(name).await? {
+            Some(build) => build,
+            None => self.named(name, "set the expiry of").await?,
+        };
+        self.check_changeable(&build)?;
+        Ok(self.catalog.templates.set_expiry(&build.template, expiry).await?)
+    }
+
+    /// As [`Self::resolve`], with the `action` that failed in the refusal.
+    pub(crate) async fn named(&self, name: &str, action: &str) -> Result<Build> {
+        self.resolve(name)
+            .await
+            .map_err(|refusal| refusal.cannot(format_args!("{action} `{name}`")))
     }
 }
 

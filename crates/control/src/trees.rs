@@ -3,9 +3,10 @@
 use aenv_catalog::{CheckpointFilter, Order, Page, PageRequest};
 use aenv_cluster::Demand;
 use aenv_types::checkpoint::{Checkpoint, Leaf, Tree};
-use aenv_types::{Manifest, SandboxId, SnapshotId};
+use aenv_types::{Kind, Manifest, Refusal, SandboxId, SnapshotId};
 
-use crate::{Kind, Records, Refusal, Result};
+use crate::Result;
+use crate::records::Records;
 
 fn no_such_checkpoint(id: &str) -> Refusal {
     Refusal::new(Kind::NotFound, format!("there is no checkpoint {id:.40}"))

@@ -4,11 +4,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use aenv_catalog::{Volume, VolumeRemoval};
-use aenv_types::random_hex;
+use aenv_node::Host;
 use aenv_types::sandbox::Mount;
-use aenv_volumes::{ContentError, VolumeError, VolumePath, Volumes};
+use aenv_types::{Kind, Refusal, random_hex};
+use aenv_volumes::{ContentError, VolumeError, VolumePath};
 
-use crate::{Control, Kind, Plane, Refusal, Result};
+use crate::Result;
 
 const MOST_NAME_CHARS: usize = 128;
 const MOST_MOUNTS: usize = 16;
@@ -62,11 +63,16 @@ fn not_found(id: &str) -> Refusal {
     Refusal::new(Kind::NotFound, format!("the volume {id:?} does not exist"))
 }
 
-impl Plane {
-    /// Whoever it belongs to.
+/// The volumes of every team. Callers must check access themselves, as by a volume's own token.
+#[derive(Clone, Debug)]
+pub struct AllVolumes {
+    pub(crate) host: Arc<Host>,
+}
+
+impl AllVolumes {
     pub async fn volume(&self, id: &str) -> Result<Volume> {
         let parsed = id.parse().map_err(|_| not_found(id))?;
-        self.catalog.volumes.get(&parsed).await?.ok_or_else(|| not_found(id))
+        self.host.config.catalog.volumes.get(&parsed).await?.ok_or_else(|| not_found(id))
     }
 
     pub async fn content(&self, volume: Volume) -> Result<Content> {
@@ -77,15 +83,17 @@ impl Plane {
 
     async fn on_disk<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Volumes) -> std::result::Result<T, VolumeError> + Send + 'static,
+        work: impl FnOnce(&aenv_volumes::Volumes) -> std::result::Result<T, VolumeError>
+        + Send
+        + 'static,
     ) -> Result<T> {
         self.check_volumes()?;
-        let volumes = self.node.volumes().clone();
+        let volumes = self.host.config.volumes.clone();
         blocking(move || work(&volumes)).await
     }
 
     fn check_volumes(&self) -> Result<()> {
-        self.node.has_volumes().then_some(()).ok_or_else(|| {
+        (!self.host.config.storage.lacks_volumes).then_some(()).ok_or_else(|| {
             Refusal::invalid(
                 "this cluster has no volumes, as its nodes share no directory for them",
             )
@@ -94,7 +102,12 @@ impl Plane {
     }
 }
 
-impl Control {
+subject! {
+    /// The volumes of the caller's team.
+    pub struct Volumes { all_volumes: AllVolumes }
+}
+
+impl Volumes {
     pub async fn add_volume(&self, name: String) -> Result<Volume> {
         let allowed = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
         if !(1..=MOST_NAME_CHARS).contains(&name.len()) || !name.chars().all(allowed) {
@@ -104,7 +117,7 @@ impl Control {
         // A task of its own, here and below: a dropped request must not leave files unrecorded.
         let control = self.clone();
         let added = tokio::spawn(async move {
-            let id = control.plane.on_disk(Volumes::create).await?;
+            let id = control.all_volumes.on_disk(aenv_volumes::Volumes::create).await?;
             let volume =
                 Volume { id, team: control.team().clone(), name, token: random_hex::<32>() };
             let added = control.catalog.volumes.add(&volume).await;
@@ -112,7 +125,7 @@ impl Control {
                 control.catalog.sync().await?;
                 return Ok(volume);
             }
-            control.plane.on_disk(move |volumes| volumes.delete(&volume.id)).await?;
+            control.all_volumes.on_disk(move |volumes| volumes.delete(&volume.id)).await?;
             added?;
             Err(Refusal::new(
                 Kind::Conflict,
@@ -123,7 +136,7 @@ impl Control {
     }
 
     pub async fn volume(&self, id: &str) -> Result<Volume> {
-        let volume = self.plane.volume(id).await?;
+        let volume = self.all_volumes.volume(id).await?;
         if volume.team == *self.team() { Ok(volume) } else { Err(not_found(id)) }
     }
 
@@ -137,7 +150,7 @@ impl Control {
             match control.catalog.volumes.remove(&id).await? {
                 VolumeRemoval::Removed => {
                     control.catalog.sync().await?;
-                    control.plane.on_disk(move |volumes| volumes.delete(&id)).await
+                    control.all_volumes.on_disk(move |volumes| volumes.delete(&id)).await
                 }
                 VolumeRemoval::NotFound => Err(not_found(id.as_str())),
                 VolumeRemoval::MountedBy(all) => {
@@ -164,7 +177,7 @@ impl Control {
             check_path(&path, mounts.iter().map(|mount| mount.path.as_str())).map_err(|why| {
                 Refusal::invalid(format!("a volume cannot be mounted at {path:?}: {why}"))
             })?;
-            self.plane.check_volumes()?;
+            self.all_volumes.check_volumes()?;
             let unknown = || Refusal { kind: Kind::Invalid, ..not_found(&name) };
             let volume =
                 self.catalog.volumes.named(self.team(), &name).await?.ok_or_else(unknown)?;

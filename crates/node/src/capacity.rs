@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 use tokio_util::sync::CancellationToken;
 
-use crate::line::Line;
+use crate::fair_queue::FairQueue;
 
 const LEAST_MEMORY_MIB: u32 = 128;
 /// Firecracker's limit.
@@ -52,9 +52,9 @@ pub struct Capacity {
     measured: Notify,
     starting: Semaphore,
     /// Starts of new sandboxes that wait for memory.
-    for_room: Line,
+    for_room: FairQueue,
     /// Starts that have their memory, and wait for a processor.
-    for_turn: Line,
+    for_turn: FairQueue,
     closed: CancellationToken,
 }
 
@@ -119,8 +119,8 @@ impl Capacity {
             measured: Notify::new(),
             // Enough to keep every core busy, and few enough that none of them times out.
             starting: Semaphore::new(4 * cpus as usize),
-            for_room: Line::default(),
-            for_turn: Line::default(),
+            for_room: FairQueue::default(),
+            for_turn: FairQueue::default(),
             closed: CancellationToken::new(),
         }
     }

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use aenv_catalog::CatalogError;
+use aenv_snapshots::Hold;
 use aenv_types::agent::{Compare, Identity};
 use aenv_types::checkpoint::Diff;
 use aenv_types::{
@@ -12,8 +13,9 @@ use aenv_types::{
 };
 
 use crate::guest::{Guest, Start};
-use crate::parts::Parts;
-use crate::{AgentError, CaptureError, End, Hold, Node, PrepareError, RestoreError};
+use crate::host::Host;
+use crate::variants::find_variant;
+use crate::{AgentError, CaptureError, End, PrepareError, RestoreError};
 
 /// The name under which a snapshot's settled disk is remembered as its variant.
 const SETTLED: &str = "settled with its drives";
@@ -65,11 +67,12 @@ impl From<CatalogError> for InspectError {
 type Result<T> = std::result::Result<T, InspectError>;
 
 /// Ends its guest however the work ends.
-pub(crate) struct Helper(Option<Guest>);
+#[derive(Debug)]
+pub struct Helper(Option<Guest>);
 
 impl Helper {
-    async fn start(parts: &Arc<Parts>, start: Start<'_>) -> Result<Self> {
-        Ok(Self(Some(Guest::start(parts, start).await.map_err(RestoreError::of_used_guest)?)))
+    async fn start(host: &Arc<Host>, start: Start<'_>) -> Result<Self> {
+        Ok(Self(Some(Guest::start(host, start).await.map_err(RestoreError::of_used_guest)?)))
     }
 }
 
@@ -87,56 +90,47 @@ impl Drop for Helper {
     }
 }
 
-impl Parts {
-    pub(crate) async fn settled_disk(
-        self: &Arc<Self>,
-        team: &Team,
-        id: &SnapshotId,
-    ) -> Result<(Manifest, Hold)> {
-        let (catalog, hold) = (&self.config.catalog, self.keeper.hold());
+/// Reads the files of snapshots through helper guests.
+#[derive(Clone, Debug)]
+pub struct Inspector {
+    pub(crate) host: Arc<Host>,
+}
+
+impl Inspector {
+    /// A snapshot without memory whose disk has every file of `id`, those that were still in its
+    /// page cache too. It is made once, and lasts at least as long as the hold.
+    pub async fn settled_disk(&self, team: &Team, id: &SnapshotId) -> Result<(Manifest, Hold)> {
+        let (catalog, hold) = (&self.host.config.catalog, self.host.snapshots.queue.hold());
         if !catalog.holds.hold_snapshot(&hold.holder, id).await? {
             return Err(InspectError::Gone);
         }
         let whole = catalog.snapshots.get(id).await?.ok_or(InspectError::Gone)?.manifest;
         if whole.memory.is_none() {
-            self.obtain(&whole).await.map_err(PrepareError::from)?;
+            self.host.snapshots.loader.obtain(&whole).await.map_err(PrepareError::from)?;
             return Ok((whole, hold));
         }
-        let _only_maker = self.turn(&format!("{id} {SETTLED}")).await?;
-        if let Some(settled) = self.find_variant(&whole, SETTLED).await? {
+        let _only_maker = self.host.locks.lock(&format!("{id} {SETTLED}")).await?;
+        if let Some(settled) = find_variant(&self.host, &whole, SETTLED).await? {
             return Ok((settled, hold));
         }
         // It may have had volumes, which only a sandbox is told are gone.
         let sandbox = SandboxId::random();
         let identity = Some(Identity { sandbox: sandbox.clone(), template: TemplateId::random() });
         let start = Start { identity, team: Some(team), ..Start::anonymous(&whole) };
-        let mut helper = Helper::start(self, start).await?;
+        let mut helper = Helper::start(&self.host, start).await?;
         let frozen = helper.settle().await;
-        self.config.volumes.forget(&sandbox);
+        self.host.config.volumes.forget(&sandbox);
         frozen.map_err(CaptureError::Flush)?;
         let guest = helper.0.as_mut().ok_or(InspectError::Gone)?;
         let settled = guest.capture(false).await?;
-        catalog.snapshots.add(&settled, &self.boot_id, &hold.holder).await?;
+        catalog.snapshots.add(&settled, &self.host.snapshots.stores.boot_id, &hold.holder).await?;
         guest.recorded(&settled);
         catalog.results.remember_variant(id, SETTLED, &settled.id).await?;
         Ok((settled, hold))
     }
-}
-
-impl Node {
-    /// A snapshot without memory whose disk has every file of `id`, those that were still in its
-    /// page cache too. It is made once, and lasts at least as long as the hold.
-    pub async fn settled_disk(&self, team: &Team, id: &SnapshotId) -> Result<(Manifest, Hold)> {
-        self.parts.settled_disk(team, id).await
-    }
 
     /// Boots a copy of `root`, which must be settled and held.
-    pub(crate) async fn helper(
-        &self,
-        team: &Team,
-        root: &Manifest,
-        drives: Vec<Drive>,
-    ) -> Result<Helper> {
+    pub async fn helper(&self, team: &Team, root: &Manifest, drives: Vec<Drive>) -> Result<Helper> {
         let manifest = Manifest {
             id: SnapshotId::random(),
             machine: Machine { cpus: 1, memory_mib: HELPER_MEMORY_MIB, ..root.machine },
@@ -146,7 +140,7 @@ impl Node {
             ..root.clone()
         };
         let start = Start { team: Some(team), ..Start::anonymous(&manifest) };
-        Helper::start(&self.parts, start).await
+        Helper::start(&self.host, start).await
     }
 
     /// How the root disks of two snapshots differ. Neither was taken before `earlier`.

@@ -1,42 +1,35 @@
-//! One machine's sandboxes and builds.
+//! One machine's running sandboxes: their tasks, their pools and their memory.
 //!
-//! Everything that users do is a restore ([`guest`]) or a capture of one. A task for each sandbox
-//! ([`sandbox`]) puts those in order and records them; [`template`] makes what they start from.
+//! Everything that users do is a restore of a [`Guest`] or a capture of one. A task for each
+//! sandbox puts those in order and records them, and [`Sandboxes`] sends it commands.
+
 #![forbid(unsafe_code)]
 
-pub mod build;
 mod capacity;
-mod copies;
-mod expiry;
+mod fair_queue;
 mod guest;
+mod host;
 mod inspect;
-mod keyed_lock;
-mod line;
-
 mod memory;
 mod metrics;
 mod node;
-mod parts;
 mod placeholders;
 mod pool;
 mod sandbox;
-pub mod storage;
-mod teams;
-pub mod template;
 mod variants;
 mod watch;
-mod webhooks;
 
 pub use capacity::{Capacity, CapacityError};
-pub use copies::CopyError;
-pub use guest::{AgentError, CaptureError, End, RequestBody, RestoreError, Route, RouteError};
-pub use inspect::InspectError;
-pub use keyed_lock::KeyedLock;
-pub use node::{Node, OpenError, Stopped};
-pub use parts::{Config, Tuning};
-pub use placeholders::{PlaceholderError, resolve_secrets};
-pub use sandbox::{
-    Captured, CommandError, Connected, Keep, Live, NewSandbox, Origin, Patience, Resume, Witness,
+pub use guest::{
+    AgentError, CaptureError, End, Guest, RequestBody, RestoreError, Route, RouteError, Start,
 };
-pub use storage::Hold;
-pub use variants::PrepareError;
+pub use host::{Config, Host, Tuning};
+pub use inspect::{Helper, InspectError, Inspector};
+pub use node::{Node, OpenError, Stopped};
+pub use placeholders::{PlaceholderError, resolve_secrets, widest_egress};
+pub use pool::PoolFiller;
+pub use sandbox::{
+    Captured, CommandError, CommandLog, Connected, Keep, Live, NewSandbox, Origin, Patience,
+    Resume, Sandboxes,
+};
+pub use variants::{PrepareError, Variants};

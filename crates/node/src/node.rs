@@ -3,24 +3,28 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{CatalogError, Garbage};
+use aenv_catalog::CatalogError;
+use aenv_cluster::Locks;
+use aenv_snapshots::{Snapshots, Stores};
+use aenv_types::fleet::Report;
+use aenv_types::server::{GuestStatus, NodeStatus};
 use aenv_types::{Blame, causes, now};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::guest::Starvation;
-use crate::keyed_lock::KeyedLock;
+use crate::host::{Config, Host};
+use crate::inspect::Inspector;
+use crate::memory::{private_bytes, watch_memory};
 use crate::metrics::Metrics;
-use crate::parts::{Config, Parts};
-use crate::pool::Pools;
-use crate::sandbox::{Inheritance, Tasks};
-use crate::storage::{self, Keeper};
+use crate::pool::{PoolFiller, Pools};
+use crate::sandbox::{Live, Recovery, Sandboxes, Tasks};
+use crate::variants::Variants;
 use crate::watch::Watch;
 
 /// Retention is counted in hours, so this is prompt enough.
 const LOOK_FOR_DUE_EVERY: Duration = Duration::from_secs(30);
-const SETTLE_LIMIT: Duration = Duration::from_secs(10);
 /// What takes longer than this when the server leaves, the next one finishes or undoes.
 const LEAVE_LIMIT: Duration = Duration::from_secs(5);
 
@@ -46,57 +50,75 @@ pub struct Stopped {
     pub left_running: usize,
 }
 
+/// One machine that runs sandboxes.
 #[derive(Clone, Debug)]
 pub struct Node {
-    pub(crate) parts: Arc<Parts>,
-    pub(crate) tasks: Tasks,
-    pub(crate) stopping: CancellationToken,
+    pub host: Arc<Host>,
+    pub sandboxes: Sandboxes,
+    pub variants: Variants,
+    pub inspector: Inspector,
+    pub pools: PoolFiller,
 }
 
 impl Node {
     /// Takes over what the previous server left running, and finishes or undoes what it left half
     /// done. If this fails, all that was running still is.
     pub async fn open(mut config: Config) -> Result<Self, OpenError> {
-        storage::agree_on_modules(&mut config).await.map_err(OpenError::Store)?;
         let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
-        let metrics = Metrics::default();
-        let parts = Arc::new(Parts {
-            keeper: Keeper::start(&config),
+        let mut stores = Stores {
+            config: config.storage.clone(),
+            catalog: config.catalog.clone(),
+            store: config.store.clone(),
+            disks: config.disks.clone(),
+            modules: config.system.modules.clone(),
             boot_id: boot_id.map_err(OpenError::BootId)?.trim().to_owned(),
-            builds: crate::build::Builds::default(),
+        };
+        stores
+            .agree_on_modules(&config.boot.kernel, &config.modules_image)
+            .await
+            .map_err(OpenError::Store)?;
+        config.system.modules = stores.modules.clone();
+        let (metrics, stopping, tasks) =
+            (Metrics::default(), CancellationToken::new(), TaskTracker::new());
+        let snapshots = Snapshots::new(stores, config.scratch.dir.clone(), stopping.clone());
+        let host = Arc::new(Host {
+            snapshots: snapshots.map_err(|error| OpenError::Store(error.into()))?,
             pools: Pools::default(),
             starvation: Starvation::watch(config.disks.clone()),
             watch: Watch::new(&config, metrics.clone()),
             metrics,
             ending: watch::Sender::new(0),
-            making: KeyedLock::default(),
-            stopping: CancellationToken::new(),
-            tasks: TaskTracker::new(),
+            locks: Locks::new(config.catalog.clone(), tasks.clone()).into(),
+            stopping,
+            tasks,
             config,
         });
-        let inheritance = Inheritance::survey(&parts).await?;
-        storage::recover(&parts).await?;
-        let tasks = Tasks::new(Arc::clone(&parts));
-        let node = Self { tasks, stopping: parts.stopping.clone(), parts };
-        inheritance.take_up(&node).await;
-        let watch = Arc::clone(&node.parts.watch);
+        let recovery = Recovery::survey(&host).await?;
+        host.snapshots.queue.recover(&host.config.modules_image).await.map_err(OpenError::Store)?;
+        let node = Self {
+            sandboxes: Sandboxes { host: host.clone(), tasks: Tasks::new(host.clone()) },
+            variants: Variants { host: host.clone() },
+            inspector: Inspector { host: host.clone() },
+            pools: PoolFiller { host: host.clone() },
+            host,
+        };
+        recovery.take_up(&node.sandboxes).await;
+        let watch = Arc::clone(&node.host.watch);
         tokio::spawn(
-            node.stopping.clone().run_until_cancelled_owned(async move { watch.run().await }),
+            node.host.stopping.clone().run_until_cancelled_owned(async move { watch.run().await }),
         );
         Ok(node)
     }
 
     /// Resumes what the last stop paused, and begins the work that nobody asks for.
     pub async fn attend(&self) -> Result<(), CatalogError> {
-        self.attend_to_store();
-        self.fill_pools();
-        self.watch_memory();
-        self.forget_what_expires();
-        self.follow_teams();
-        self.call_webhooks();
+        self.host.snapshots.attend();
+        self.pools.begin();
+        watch_memory(&self.sandboxes);
+        self.sandboxes.follow_teams();
         self.queue_due().await?;
         let node = self.clone();
-        tokio::spawn(self.stopping.clone().run_until_cancelled_owned(async move {
+        tokio::spawn(self.host.stopping.clone().run_until_cancelled_owned(async move {
             loop {
                 tokio::time::sleep(LOOK_FOR_DUE_EVERY).await;
                 if let Err(error) = node.queue_due().await {
@@ -108,41 +130,21 @@ impl Node {
     }
 
     async fn queue_due(&self) -> Result<(), CatalogError> {
-        for id in self.parts.config.catalog.sandboxes.due(now()).await? {
-            drop(self.act_when_due(&id));
+        for id in self.host.config.catalog.sandboxes.due(now()).await? {
+            drop(self.sandboxes.act_when_due(&id));
         }
         Ok(())
     }
 
-    pub fn volumes(&self) -> &aenv_volumes::Volumes {
-        &self.parts.config.volumes
-    }
-
     /// Counts a failed reply.
     pub fn count_failure(&self, blame: Blame) {
-        self.parts.metrics.count_failure(blame);
-    }
-
-    /// False in a cluster whose nodes share no directory for them.
-    pub fn has_volumes(&self) -> bool {
-        !self.parts.config.storage.lacks_volumes
-    }
-
-    /// Deletes what a change to the catalog has left behind.
-    pub fn delete(&self, garbage: Garbage) {
-        self.parts.keeper.delete(garbage);
-    }
-
-    /// Waits a while for guests that have been ended to give back what they held.
-    pub async fn settled(&self) {
-        let mut ending = self.parts.ending.subscribe();
-        let _ = tokio::time::timeout(SETTLE_LIMIT, ending.wait_for(|count| *count == 0)).await;
+        self.host.metrics.count_failure(blame);
     }
 
     fn take_no_more(&self) {
-        self.stopping.cancel();
-        self.parts.config.capacity.close();
-        self.parts.pools.close();
+        self.host.stopping.cancel();
+        self.host.config.capacity.close();
+        self.host.pools.close();
     }
 
     /// Lets the commands under way finish. The process must then exit without dropping anything,
@@ -150,9 +152,9 @@ impl Node {
     pub async fn leave(&self) {
         self.take_no_more();
         let finished = async {
-            self.tasks.leave().await;
-            self.parts.watch.save().await;
-            self.settled().await;
+            self.sandboxes.tasks.leave().await;
+            self.host.watch.save().await;
+            self.host.settled().await;
         };
         let _ = tokio::time::timeout(LEAVE_LIMIT, finished).await;
     }
@@ -160,20 +162,59 @@ impl Node {
     /// Pauses every sandbox that it can, and syncs it.
     pub async fn stop(&self) -> Stopped {
         self.take_no_more();
-        let stopped = self.tasks.stop().await;
-        let _ = tokio::time::timeout(LEAVE_LIMIT, self.parts.watch.save()).await;
-        self.parts.tasks.close();
+        let stopped = self.sandboxes.tasks.stop().await;
+        let _ = tokio::time::timeout(LEAVE_LIMIT, self.host.watch.save()).await;
+        self.host.tasks.close();
         if stopped.left_running == 0 {
-            self.parts.tasks.wait().await;
+            self.host.tasks.wait().await;
         } else {
-            self.settled().await;
+            self.host.settled().await;
         }
-        self.parts.builds.release_leftovers();
-        self.parts.keeper.finished().await;
-        self.upload_the_rest().await;
+
+        self.host.snapshots.queue.finished().await;
+        self.host.snapshots.uploader.upload_the_rest().await;
         if stopped.left_running == 0 {
-            self.parts.config.jails.unmount();
+            self.host.config.jails.unmount();
         }
         stopped
+    }
+
+    /// What the node's memory is spent on.
+    pub fn status(&self) -> NodeStatus {
+        let capacity = &self.host.config.capacity;
+        let describe = |live: Live| GuestStatus {
+            sandbox: live.sandbox.id.clone(),
+            pid: live.pid,
+            private_memory: private_bytes(live.pid),
+        };
+        NodeStatus {
+            memory_total: capacity.total,
+            memory_free: capacity.free(),
+            pressure: capacity.pressure(),
+            waiting: capacity.waiting(),
+            guests: self.sandboxes.all_live().into_iter().map(describe).collect(),
+            pools: self.host.pools.status(),
+        }
+    }
+
+    /// For Prometheus.
+    pub fn metrics(&self) -> String {
+        self.host.metrics.text(&self.status())
+    }
+
+    /// What the node says of itself to its cluster.
+    pub fn report(&self) -> Report {
+        let (capacity, count) =
+            (&self.host.config.capacity, |n| u32::try_from(n).unwrap_or(u32::MAX));
+        Report {
+            version: env!("CARGO_PKG_VERSION").into(),
+            platform: self.host.config.runtime.platform().clone(),
+            cpus: count(capacity.cpus() as u64),
+            memory_total: capacity.total,
+            memory_free: capacity.free(),
+            room: count(capacity.room()),
+            running: count(self.sandboxes.all_live().len() as u64),
+            cached: self.host.snapshots.loader.cached(),
+        }
     }
 }

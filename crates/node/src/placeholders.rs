@@ -50,7 +50,7 @@ fn bounds(catalog: &Catalog, team: &Team) -> Option<Box<Egress>> {
 }
 
 /// All that a guest of this team may reach. It is for guests that have no policy of their own.
-pub(crate) fn widest(catalog: &Catalog, team: &Team) -> Egress {
+pub fn widest_egress(catalog: &Catalog, team: &Team) -> Egress {
     Egress { within: bounds(catalog, team), ..Egress::default() }
 }
 

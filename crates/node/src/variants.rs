@@ -1,6 +1,10 @@
 //! Giving a disk its memory: one cold boot, a warm-up and a capture.
 
+use std::sync::Arc;
+
 use aenv_catalog::{CatalogError, Level};
+use aenv_cluster::WorkLock;
+use aenv_snapshots::{Failure, Hold};
 use aenv_types::agent::DriveMount;
 use aenv_types::network::Egress;
 use aenv_types::{
@@ -8,9 +12,9 @@ use aenv_types::{
 };
 
 use crate::guest::{Guest, Start};
-use crate::parts::Parts;
-use crate::storage::Failure;
-use crate::{CapacityError, CaptureError, End, Hold, Node, RestoreError, placeholders};
+use crate::host::{Config, Host};
+use crate::placeholders::widest_egress;
+use crate::{CapacityError, CaptureError, End, RestoreError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PrepareError {
@@ -52,28 +56,16 @@ impl Refusable for PrepareError {
     }
 }
 
-impl Parts {
-    pub(crate) async fn find_variant(
-        &self,
-        template: &Manifest,
-        key: &str,
-    ) -> Result<Option<Manifest>, PrepareError> {
-        let catalog = &self.config.catalog;
-        if let Some(id) = catalog.results.variant(&template.id, key).await?
-            && let Some(variant) = catalog.snapshots.get(&id).await?
-            && variant.level != Level::Torn
-            && self.obtain_result(&variant.manifest).await?
-        {
-            return Ok(Some(variant.manifest));
-        }
-        Ok(None)
-    }
+/// Makes the snapshots with memory that sandboxes start from, by booting a disk once.
+#[derive(Clone, Debug)]
+pub struct Variants {
+    pub(crate) host: Arc<Host>,
 }
 
-impl Node {
+impl Variants {
     /// A snapshot of `template` that this node can restore in the size `machine`: the template
     /// itself, or a variant that is booted once and kept. `team` is the template's.
-    pub async fn variant(
+    pub async fn fitting(
         &self,
         team: &Team,
         template: Manifest,
@@ -91,12 +83,12 @@ impl Node {
         machine: Machine,
         drives: Vec<(Manifest, DriveMount)>,
     ) -> Result<(Manifest, Hold), PrepareError> {
-        let (catalog, hold) = (&self.parts.config.catalog, self.parts.keeper.hold());
+        let (catalog, hold) = (&self.host.config.catalog, self.host.snapshots.queue.hold());
         for needed in drives.iter().map(|drive| &drive.0).chain([&template]) {
             if !catalog.holds.hold_snapshot(&hold.holder, &needed.id).await? {
                 return Err(PrepareError::Gone);
             }
-            self.parts.obtain(needed).await?;
+            self.host.snapshots.loader.obtain(needed).await?;
         }
         let empty = self.variant_with_slots(team, template, machine, drives.len()).await?;
         let fill = |(from, DriveMount { path, writable }): (Manifest, _)| Drive {
@@ -107,8 +99,7 @@ impl Node {
         let drives = drives.into_iter().map(fill).collect();
         let manifest =
             Manifest { id: SnapshotId::random(), parent: Some(empty.id.clone()), drives, ..empty };
-        catalog.snapshots.add(&manifest, &self.parts.boot_id, &hold.holder).await?;
-        self.parts.keeper.sync(manifest.id.clone());
+        self.host.snapshots.queue.record(&manifest, &hold).await?;
         Ok((manifest, hold))
     }
 
@@ -119,7 +110,7 @@ impl Node {
         machine: Machine,
         slots: usize,
     ) -> Result<Manifest, PrepareError> {
-        let config = &self.parts.config;
+        let config = &self.host.config;
         config.capacity.check(machine)?;
         let (platform, system) = (config.runtime.platform(), &config.system);
         let fits =
@@ -131,11 +122,10 @@ impl Node {
         let (modules, agent) = (&system.modules, &system.agent);
         let key = format!("{cpus} {memory_mib} {disk_mib} {slots} {platform} {modules} {agent}");
         // Others may be waiting for it, so it is made even if this caller goes away.
-        let (node, team) = (self.clone(), team.clone());
-        let made = self
-            .parts
-            .tasks
-            .spawn(async move { node.find_or_make(&team, &template, machine, slots, &key).await });
+        let (variants, team) = (self.clone(), team.clone());
+        let made = self.host.tasks.spawn(async move {
+            variants.find_or_make(&team, &template, machine, slots, &key).await
+        });
         made.await.unwrap_or(Err(PrepareError::Stopping))
     }
 
@@ -147,20 +137,20 @@ impl Node {
         slots: usize,
         key: &str,
     ) -> Result<Manifest, PrepareError> {
-        let catalog = &self.parts.config.catalog;
-        if let Some(variant) = self.parts.find_variant(template, key).await? {
+        let catalog = &self.host.config.catalog;
+        if let Some(variant) = find_variant(&self.host, template, key).await? {
             return Ok(variant);
         }
         let name = format!("{} {key}", template.id);
-        let _only_maker = self.turn(&name).await?;
-        if let Some(variant) = self.parts.find_variant(template, key).await? {
+        let _only_maker = self.host.lock(&name).await?;
+        if let Some(variant) = find_variant(&self.host, template, key).await? {
             return Ok(variant);
         }
-        let hold = self.parts.keeper.hold();
+        let hold = self.host.snapshots.queue.hold();
         if !catalog.holds.hold_snapshot(&hold.holder, &template.id).await? {
             return Err(PrepareError::Gone);
         }
-        self.parts.obtain(template).await?;
+        self.host.snapshots.loader.obtain(template).await?;
         let variant = self
             .boot_and_capture(
                 team,
@@ -175,7 +165,8 @@ impl Node {
         Ok(variant)
     }
 
-    pub(crate) async fn prepare(
+    /// Boots `disk` and captures it as a template, which lasts as long as the hold.
+    pub async fn prepare(
         &self,
         team: &Team,
         disk: &[BlobId],
@@ -208,14 +199,14 @@ impl Node {
         };
         // A start command may fetch things, as a build's steps do.
         let egress = match image.defaults.startup {
-            Some(_) => placeholders::widest(&self.parts.config.catalog, team),
+            Some(_) => widest_egress(&self.host.config.catalog, team),
             None => Egress::sealed(),
         };
         let start = Start { egress: &egress, ..Start::anonymous(&image) };
-        let starting = self.stopping.run_until_cancelled(Guest::start(&self.parts, start));
+        let starting = self.host.stopping.run_until_cancelled(Guest::start(&self.host, start));
         let mut guest = starting.await.ok_or(PrepareError::Stopping)??;
         let captured = async {
-            let ready = self.stopping.run_until_cancelled(guest.wait_for_services()).await;
+            let ready = self.host.stopping.run_until_cancelled(guest.wait_for_services()).await;
             ready.ok_or(PrepareError::Stopping)?.map_err(RestoreError::Agent)?;
             guest.forget_mirrors().await.map_err(RestoreError::Agent)?;
             if let Err(error) = guest.warm_up().await {
@@ -225,11 +216,11 @@ impl Node {
             guest.flush().await.map_err(CaptureError::Flush)?;
             let manifest = guest.capture(true).await?;
             let manifest = self.record_prefetch(manifest, hold).await;
-            self.parts
+            self.host
                 .config
                 .catalog
                 .snapshots
-                .add(&manifest, &self.parts.boot_id, &hold.holder)
+                .add(&manifest, &self.host.snapshots.stores.boot_id, &hold.holder)
                 .await?;
             guest.recorded(&manifest);
             Ok(manifest)
@@ -237,5 +228,83 @@ impl Node {
         let captured = captured.await;
         guest.end(End::Paused);
         captured
+    }
+
+    /// Runs on a template's snapshot before it is recorded.
+    async fn record_prefetch(&self, mut manifest: Manifest, hold: &Hold) -> Manifest {
+        if !self.can_be_remote(&manifest).await {
+            return manifest;
+        }
+        let layers: Vec<_> = manifest.clone().stacks_mut().flat_map(std::mem::take).collect();
+        // What an older trace names is not what the rehearsal needs.
+        let inherited = manifest.prefetch.take();
+        manifest.prefetch = match self.trace(&manifest, &layers, hold).await {
+            Ok(trace) => Some(trace),
+            Err(error) => {
+                tracing::warn!("cannot record what a template's start reads: {}", causes(&*error));
+                inherited
+            }
+        };
+        manifest
+    }
+
+    async fn can_be_remote(&self, manifest: &Manifest) -> bool {
+        let Config { storage, disks, .. } = &self.host.config;
+        if storage.shared.is_some() {
+            return true;
+        }
+        for layer in &manifest.disk {
+            if let Ok(Some(_)) = disks.linked(layer).await {
+                return true;
+            }
+        }
+        false
+    }
+
+    async fn trace(
+        &self,
+        manifest: &Manifest,
+        layers: &[BlobId],
+        hold: &Hold,
+    ) -> std::result::Result<BlobId, Box<dyn std::error::Error + Send + Sync>> {
+        let (config, blob) = (&self.host.config, BlobId::random());
+        let trace = config.disks.start_trace(layers).await?;
+        let rehearsed =
+            self.host.stopping.run_until_cancelled(Guest::rehearse(&self.host, manifest));
+        rehearsed.await.ok_or("the server is stopping")??;
+        config.catalog.holds.hold_blob(&hold.holder, &blob).await?;
+        trace.finish(&blob).await?;
+        Ok(blob)
+    }
+}
+
+pub(crate) async fn find_variant(
+    host: &Host,
+    template: &Manifest,
+    key: &str,
+) -> Result<Option<Manifest>, PrepareError> {
+    let catalog = &host.config.catalog;
+    if let Some(id) = catalog.results.variant(&template.id, key).await?
+        && let Some(variant) = catalog.snapshots.get(&id).await?
+        && variant.level != Level::Torn
+        && host.snapshots.loader.obtain_unless_lost(&variant.manifest).await?
+    {
+        return Ok(Some(variant.manifest));
+    }
+    Ok(None)
+}
+
+impl Host {
+    /// Runs `work` until it ends or the server begins to stop.
+    pub async fn unless_stopping<T>(
+        &self,
+        work: impl Future<Output = T>,
+    ) -> Result<T, PrepareError> {
+        self.stopping.run_until_cancelled(work).await.ok_or(PrepareError::Stopping)
+    }
+
+    /// Waits until nobody in the cluster has the lock for `key`, and takes it.
+    pub async fn lock(&self, key: &str) -> Result<WorkLock, PrepareError> {
+        Ok(self.unless_stopping(self.locks.lock(key)).await??)
     }
 }

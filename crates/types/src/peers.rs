@@ -1,15 +1,17 @@
-//! What the nodes of a cluster ask of each other's storage, and how they reach each other.
+//! The one protocol between the members of a cluster. Users' own requests are passed on as they are.
 
 use std::fmt;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::checkpoint::Lineage;
+use crate::sandbox::Settings;
 use crate::storage::Level;
-use crate::{BlobId, NodeId, SnapshotId};
+use crate::{BlobId, Manifest, NodeId, SandboxId, SnapshotId, Team, TemplateId};
 
-/// Takes a [`PeerCall`] by POST. A later form of the calls gets another path.
-pub const PEER_PATH: &str = "/aenv/peer/v1";
+/// Takes a [`Call`] by POST.
+pub const CALL_PATH: &str = "/aenv/cluster/v1";
 
 /// A live node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,10 +38,38 @@ impl fmt::Debug for Membership {
     }
 }
 
+/// What one member asks of a node. A node that does not know a call says so, so calls can be added.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum PeerCall {
-    /// Gives bytes. The others give JSON.
+pub enum Call {
+    /// Whether it is this node, and is cut off from the database too.
+    Uphold(NodeId),
+    /// Gives the id back if that sandbox is running there.
+    Find(SandboxId),
+    /// Gives the id of the running sandbox whose token signed this query.
+    FindSigner {
+        query: String,
+        writes: bool,
+    },
+    /// The sandbox has become this node's.
+    Attend {
+        sandbox: SandboxId,
+        wake: bool,
+    },
+    /// Hand a paused sandbox to another node.
+    Give {
+        sandbox: SandboxId,
+        to: NodeId,
+    },
+    /// Move every sandbox away.
+    Drain,
+    /// Start one child of a fork.
+    Start(Box<Child>),
+    Act(SandboxId, Act),
+    /// Gives the id of a snapshot of it, which lasts until its next capture.
+    Capture(SandboxId),
+
+    /// Gives the bytes of a part of a blob. All other calls give JSON.
     Read(BlobId, Portion),
     /// Bring a snapshot that this node wrote to a level, ahead of others.
     Raise(SnapshotId, Level),
@@ -53,6 +83,29 @@ pub enum PeerCall {
         snapshot: SnapshotId,
         whole: bool,
     },
+}
+
+/// What is done to a sandbox on behalf of a request that is not about it alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Act {
+    Pause,
+    Kill,
+    /// End it, as the lease of its run has run out.
+    Abandon,
+}
+
+/// A sandbox to start from a capture that the caller is holding.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Child {
+    pub team: Team,
+    pub template: TemplateId,
+    pub alias: Option<String>,
+    pub manifest: Manifest,
+    pub settings: Settings,
+    pub lineage: Lineage,
+    /// Its idempotency key.
+    pub key: Option<String>,
 }
 
 /// A part of a blob that is in the shared store.

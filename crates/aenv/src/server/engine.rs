@@ -8,7 +8,7 @@ use std::time::Duration;
 use aenv_api::Api;
 use aenv_catalog::Catalog;
 use aenv_cluster::Fleet;
-use aenv_control::Plane;
+use aenv_control::ControlPlane;
 use aenv_control::access::{self, Gate};
 use aenv_host::Kernel;
 use aenv_net::{Authority, Network, Resolvers, ServiceConfig};
@@ -104,7 +104,7 @@ fn resolver(text: &str) -> Result<SocketAddr> {
 
 #[derive(Debug)]
 pub struct Engine {
-    pub control: Plane,
+    pub control: ControlPlane,
     /// Absent on a single machine.
     pub enrolled: Option<Enrolled>,
     pub node: Node,
@@ -225,9 +225,8 @@ impl Engine {
         };
         services.tend(services::shelter(&jails));
         let fleet =
-            enrolled.as_ref().map(|it| Fleet::new(catalog.clone(), it.identity.caller.clone()));
-        let control =
-            Plane::new(catalog.clone(), node.clone(), fleet, options.registries.image_policy());
+            enrolled.as_ref().map(|it| Fleet::new(catalog.clone(), it.identity.dialer.clone()));
+        let control = ControlPlane::new(node.clone(), fleet, options.registries.image_policy());
         Ok(Self {
             control,
             enrolled,
@@ -243,7 +242,7 @@ impl Engine {
     }
 
     pub fn gate(&self, first_key: Option<&str>, limits: access::Limits) -> Gate {
-        Gate::new(self.catalog.clone(), first_key, Some(self.node.clone()), limits)
+        Gate::new(self.catalog.clone(), first_key, Some(self.node.sandboxes.clone()), limits)
     }
 
     pub fn api(&self, gate: Gate, limits: aenv_api::Limits, domain: String, tls: bool) -> Api {

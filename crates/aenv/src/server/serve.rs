@@ -82,7 +82,7 @@ async fn alone(args: &Args, data_dir: &DataDir) -> Result<()> {
         let access = &args.edge.access;
         let gate = engine.gate(Some(&access.first_key(data_dir)?), access.gate_limits());
         let api = engine.api(gate.clone(), access.edge_limits(), domain, tls.is_some());
-        engine.node.attend().await?;
+        engine.control.attend().await?;
         let announcement = Announcement::make(data_dir, &url)?;
         tracing::info!("serving {public} with {}", engine.platform);
         let leaves = tokio::select! {

@@ -3,14 +3,13 @@
 use std::fs;
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_catalog::Catalog;
 use aenv_disks::{
     DEFAULT_CACHE_SIZE, DaemonConfig, Location, MIN_CACHE_SIZE, Reserve, SharedStore,
 };
-use aenv_node::storage::{Config, Fleet};
+use aenv_snapshots::Config;
 use aenv_types::peers::Membership;
 use aenv_types::random_hex;
 use aenv_volumes::Volumes;
@@ -103,7 +102,7 @@ impl Args {
         };
         let cache_size = self.cache_size.unwrap_or(DEFAULT_CACHE_SIZE);
         let config = Config {
-            fleet: Some(Arc::new(Fleet::new(membership)?)),
+            membership: Some(membership),
             lacks_volumes: self.volumes.is_none(),
             ..self.configure(data_dir, home.join("store"), Some(shared), cache_size)?
         };

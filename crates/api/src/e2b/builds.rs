@@ -1,20 +1,19 @@
 //! Requesting a build, starting it, and following it.
 
-use aenv_control::builds::team_name;
+use aenv_control::team_name;
 use aenv_types::build::{Failure, LogKind, LogLine, State as BuildState};
 use aenv_types::{Machine, Time};
 use axum::Json;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::routes;
 
 use super::build_requests::BuildSteps;
 use crate::auth::{Reader, User};
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Path, Query};
 use crate::guard::Audited;
-use crate::router::Routes;
+use crate::route::{Place, Routes};
 
 /// E2B's defaults.
 const CPUS: u32 = 2;
@@ -22,10 +21,11 @@ const MEMORY_MIB: u32 = 1024;
 const MOST_LINES: u32 = 100;
 
 pub(super) fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(request_build))
-        .routes(routes!(start_build))
-        .routes(routes!(build_status))
+    routes! {
+        request_build: Place::AnyNode,
+        start_build: Place::AnyNode,
+        build_status: Place::AnyNode,
+    }
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -65,18 +65,23 @@ async fn request_build(
     Body(new): Body<NewBuild>,
 ) -> Result<(StatusCode, Audited, Json<RequestedBuild>)> {
     let usual = Machine::default();
-    let host_has = |cpus| control.check_size(Machine { cpus, ..usual }).is_ok();
+    let host_has = |cpus| control.builds.check_size(Machine { cpus, ..usual }).is_ok();
     let cpus = new.cpu_count.unwrap_or_else(|| if host_has(CPUS) { CPUS } else { 1 });
     let machine = Machine { cpus, memory_mib: new.memory_mb.unwrap_or(MEMORY_MIB), ..usual };
     let memory_mib = new.max_memory_mb.unwrap_or(machine.memory_mib);
-    control.check_size(Machine { cpus: new.max_cpu_count.unwrap_or(cpus), memory_mib, ..usual })?;
+    control.builds.check_size(Machine {
+        cpus: new.max_cpu_count.unwrap_or(cpus),
+        memory_mib,
+        ..usual
+    })?;
     if new.min_free_disk_mb.is_some_and(|wanted| wanted > usual.disk_mib) {
         return Err(ApiError::invalid(format!(
             "`minFreeDiskMb` is over the disk's {} MiB",
             usual.disk_mib
         )));
     }
-    let attempt = control.request_build(&new.name, &new.tags.unwrap_or_default(), machine).await?;
+    let attempt =
+        control.builds.request_build(&new.name, &new.tags.unwrap_or_default(), machine).await?;
     let audited = Audited(attempt.name.clone());
     let requested = RequestedBuild {
         template_id: attempt.template.into(),
@@ -97,7 +102,7 @@ async fn start_build(
     Path((template, build)): Path<(String, String)>,
     Body(steps): Body<BuildSteps>,
 ) -> Result<StatusCode> {
-    control.start_build(&template, &build, steps.checked()?).await?;
+    control.builds.start_build(&template, &build, steps.checked()?).await?;
     Ok(StatusCode::ACCEPTED)
 }
 
@@ -167,7 +172,7 @@ async fn build_status(
 ) -> Result<Json<BuildStatus>> {
     let window =
         (window.logs_offset.unwrap_or(0), window.limit.unwrap_or(MOST_LINES).min(MOST_LINES));
-    let (template, progress) = control.build_progress(&build_id, window, false).await?;
+    let (template, progress) = control.attempts.build_progress(&build_id, window, false).await?;
     let entry = |LogLine { time, kind, text }| BuildLogEntry {
         timestamp: time,
         level: if kind == LogKind::Warning { "warn" } else { "info" },

@@ -1,16 +1,15 @@
 //! Starting a sandbox from a template or an image.
 
+use std::collections::BTreeMap;
+
 use aenv_control::{Control, Create, DriveRequest, DriveSource, StartFrom};
 use aenv_types::sandbox::{OnFault, OnTimeout, Settings};
-use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
+use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
-use utoipa_axum::routes;
 
-use super::Strings;
 use super::lifecycle::{V1_TIMEOUT, V2_TIMEOUT};
 use super::network::Network;
 use super::sandbox::Started;
@@ -20,11 +19,11 @@ use crate::error::{ApiError, Result};
 use crate::extract::Body;
 use crate::guard::Audited;
 use crate::once::Once;
-use crate::router::Routes;
-use crate::{Api, Shared};
+use crate::route::{Place, Routes};
+use crate::state::{Api, Shared};
 
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(create_v1)).routes(routes!(create))
+    routes! { create_v1: Place::Create, create: Place::Create }
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -52,10 +51,8 @@ struct NewSandbox {
     /// returns it to its last capture, or to what it started from.
     #[schema(value_type = Option<String>, pattern = "^(end|restore)$")]
     on_fault: Option<OnFault>,
-    #[schema(value_type = Option<HashMap<String, String>>)]
-    metadata: Option<Strings>,
-    #[schema(value_type = Option<HashMap<String, String>>)]
-    env_vars: Option<Strings>,
+    metadata: Option<BTreeMap<String, String>>,
+    env_vars: Option<BTreeMap<String, String>>,
     auto_pause: Option<bool>,
     auto_pause_memory: Option<bool>,
     auto_resume: Option<AutoResume>,
@@ -96,7 +93,7 @@ type Reply = Result<(StatusCode, Audited, Json<Started>)>;
 #[utoipa::path(post, path = "/sandboxes", request_body = NewSandbox,
     params(("Idempotency-Key" = Option<String>, Header)), responses((status = 201, body = Started)))]
 async fn create_v1(
-    State(api): Shared,
+    Extension(api): Shared,
     User(control): User,
     Once(key): Once,
     Body(new): Body<NewSandbox>,
@@ -108,7 +105,7 @@ async fn create_v1(
 #[utoipa::path(post, path = "/v2/sandboxes", request_body = NewSandbox,
     params(("Idempotency-Key" = Option<String>, Header)), responses((status = 201, body = Started)))]
 async fn create(
-    State(api): Shared,
+    Extension(api): Shared,
     User(control): User,
     Once(key): Once,
     Body(new): Body<NewSandbox>,
@@ -175,6 +172,6 @@ async fn start(
         mounts: new.volume_mounts.into_iter().flatten().map(Into::into).collect(),
         idempotency_key,
     };
-    let sandbox = control.create(create).await?;
+    let sandbox = control.starts.create(create).await?;
     Ok((StatusCode::CREATED, Audited(sandbox.id.to_string()), Json(Started::of(api, &sandbox))))
 }

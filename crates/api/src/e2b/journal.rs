@@ -1,20 +1,21 @@
 //! A sandbox's log and its usage.
 
+use std::collections::BTreeMap;
+
 use aenv_types::Time;
 use aenv_types::sandbox::{LogEntry, LogLevel};
 use axum::Json;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::routes;
 
 use crate::auth::Reader;
 use crate::error::Result;
 use crate::extract::{Path, Query};
-use crate::router::Routes;
+use crate::route::{Routes, SANDBOX};
 
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(metrics)).routes(routes!(logs))
+    routes! { metrics: SANDBOX, logs: SANDBOX }
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -49,9 +50,9 @@ async fn metrics(
     Path(id): Path<String>,
     Query(period): Query<Period>,
 ) -> Result<Json<Vec<Metric>>> {
-    let cpu_count = control.sandbox(&id).await?.machine.cpus;
+    let cpu_count = control.sandboxes.sandbox(&id).await?.machine.cpus;
     let period = period.start.unwrap_or(0)..=period.end.unwrap_or(u64::MAX);
-    let samples = control.journal(&id, true).await?.samples.into_iter();
+    let samples = control.sandboxes.journal(&id, true).await?.samples.into_iter();
     let metrics = samples
         .filter(|sample| period.contains(&sample.at.timestamp().cast_unsigned()))
         .map(|sample| Metric {
@@ -99,8 +100,7 @@ struct Entry {
     #[schema(value_type = String)]
     level: LogLevel,
     message: String,
-    #[schema(value_type = HashMap<String, String>)]
-    fields: super::Strings,
+    fields: BTreeMap<String, String>,
 }
 
 /// The sandbox's starts, captures, commands and failures, oldest first.
@@ -111,7 +111,7 @@ async fn logs(
     Path(id): Path<String>,
     Query(query): Query<LogQuery>,
 ) -> Result<Json<Logs>> {
-    let log = control.journal(&id, false).await?.log.into_iter();
+    let log = control.sandboxes.journal(&id, false).await?.log.into_iter();
     let log =
         log.filter(|entry| entry.at.timestamp_millis().cast_unsigned() >= query.start.unwrap_or(0));
     let shapes =
@@ -119,7 +119,7 @@ async fn logs(
             let line = json!({"level": level, "logger": "aenv", "message": message}).to_string();
             (
                 Line { timestamp: at, line },
-                Entry { timestamp: at, level, message, fields: super::Strings::new() },
+                Entry { timestamp: at, level, message, fields: BTreeMap::new() },
             )
         });
     let (logs, log_entries) = shapes.unzip();

@@ -6,12 +6,10 @@ use aenv_control::{Control, Keep, Kind, Resume};
 use aenv_types::Blame;
 use aenv_types::access::Need;
 use aenv_types::sandbox::Sandbox;
-use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
+use axum::{Extension, Json};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use utoipa_axum::routes;
 
 use super::sandbox::{Detail, Started};
 use crate::auth::{Reader, User};
@@ -19,21 +17,23 @@ use crate::error::{ApiError, Result};
 use crate::extract::{Body, Path};
 use crate::guard::Audited;
 use crate::once::Once;
-use crate::router::Routes;
-use crate::{Api, Shared};
+use crate::route::{IfDown, Place, Routes, SANDBOX};
+use crate::state::{Api, Shared};
 
 pub(super) const V1_TIMEOUT: u32 = 15;
 pub(crate) const V2_TIMEOUT: u32 = 300;
 
 pub(super) fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(get_sandbox, kill))
-        .routes(routes!(connect_v1))
-        .routes(routes!(connect))
-        .routes(routes!(pause))
-        .routes(routes!(fork))
-        .routes(routes!(set_timeout))
-        .routes(routes!(set_retention))
+    routes! {
+        get_sandbox: Place::Sandbox(IfDown::Describe),
+        kill: Place::Sandbox(IfDown::End),
+        connect_v1: Place::Resume,
+        connect: Place::Resume,
+        pause: SANDBOX,
+        fork: SANDBOX,
+        set_timeout: SANDBOX,
+        set_retention: SANDBOX,
+    }
 }
 
 pub(super) fn keep(memory: Option<bool>) -> Keep {
@@ -43,19 +43,23 @@ pub(super) fn keep(memory: Option<bool>) -> Keep {
 /// Describe a sandbox. A read-only key gets neither its tokens nor the values of injected headers.
 #[utoipa::path(get, path = "/sandboxes/{id}", params(("id" = String, Path)), responses((status = 200, body = Detail)))]
 async fn get_sandbox(
-    State(api): Shared,
+    Extension(api): Shared,
     Reader(control): Reader,
     Path(id): Path<String>,
 ) -> Result<Json<Detail>> {
-    let sandbox = control.sandbox(&id).await?;
+    let sandbox = control.sandboxes.sandbox(&id).await?;
     let detail = Detail::of(&api, &sandbox);
-    Ok(Json(if control.caller().may(Need::Use) { detail } else { detail.without_secrets() }))
+    Ok(Json(if control.records.caller().may(Need::Use) {
+        detail
+    } else {
+        detail.without_secrets()
+    }))
 }
 
 /// Delete a sandbox, running or paused.
 #[utoipa::path(delete, path = "/sandboxes/{id}", params(("id" = String, Path)), responses((status = 204)))]
 async fn kill(User(control): User, Path(id): Path<String>) -> Result<StatusCode> {
-    control.kill(&id).await?;
+    control.sandboxes.kill(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -77,7 +81,7 @@ type Connected = Result<(StatusCode, Json<Started>)>;
 #[utoipa::path(post, path = "/sandboxes/{id}/connect", params(("id" = String, Path)), request_body = Connect,
     responses((status = 200, description = "It was running", body = Started), (status = 201, description = "It was resumed", body = Started)))]
 async fn connect_v1(
-    State(api): Shared,
+    Extension(api): Shared,
     User(control): User,
     Path(id): Path<String>,
     Body(request): Body<Connect>,
@@ -89,7 +93,7 @@ async fn connect_v1(
 #[utoipa::path(post, path = "/v2/sandboxes/{id}/connect", params(("id" = String, Path)), request_body = Connect,
     responses((status = 200, description = "It was running", body = Started), (status = 201, description = "It was resumed", body = Started)))]
 async fn connect(
-    State(api): Shared,
+    Extension(api): Shared,
     User(control): User,
     Path(id): Path<String>,
     Body(request): Body<Connect>,
@@ -110,7 +114,7 @@ async fn resume(
         cpus: request.cpu_count,
         memory_mib: request.memory_mb,
     };
-    let connected = control.connect(id, resume).await?;
+    let connected = control.sandboxes.connect(id, resume).await?;
     let status = if connected.resumed { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, Json(Started::of(api, &connected.sandbox))))
 }
@@ -132,7 +136,7 @@ async fn pause(
     Body(request): Body<Pause>,
 ) -> Result<StatusCode> {
     let healthy = request.require_healthy_guest.unwrap_or(false);
-    match control.pause(&id, keep(request.memory), healthy).await {
+    match control.sandboxes.pause(&id, keep(request.memory), healthy).await {
         Ok(()) => Ok(StatusCode::NO_CONTENT),
         // The SDKs take any 409 here to mean that it is paused.
         Err(refusal) if refusal.kind == Kind::Unresponsive => {
@@ -172,14 +176,18 @@ pub(crate) fn forks(api: &Api, children: Vec<aenv_control::Result<Arc<Sandbox>>>
 #[utoipa::path(post, path = "/sandboxes/{id}/fork", params(("id" = String, Path)), request_body = Fork,
     responses((status = 201, body = Vec<Forked>)))]
 async fn fork(
-    State(api): Shared,
+    Extension(api): Shared,
     User(control): User,
     Path(id): Path<String>,
     Once(key): Once,
     Body(request): Body<Fork>,
 ) -> Result<Forks> {
-    let children =
-        control.fork(&id, request.count.unwrap_or(1), request.timeout.unwrap_or(V2_TIMEOUT), key);
+    let children = control.captures.fork(
+        &id,
+        request.count.unwrap_or(1),
+        request.timeout.unwrap_or(V2_TIMEOUT),
+        key,
+    );
     Ok(forks(&api, children.await?))
 }
 
@@ -197,7 +205,7 @@ async fn set_timeout(
     Path(id): Path<String>,
     Body(request): Body<Timeout>,
 ) -> Result<StatusCode> {
-    control.set_timeout(&id, request.timeout).await?;
+    control.sandboxes.set_timeout(&id, request.timeout).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -217,6 +225,6 @@ async fn set_retention(
     Path(id): Path<String>,
     Body(request): Body<Retention>,
 ) -> Result<StatusCode> {
-    control.set_retention(&id, request.paused_retention_seconds).await?;
+    control.sandboxes.set_retention(&id, request.paused_retention_seconds).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -5,17 +5,16 @@ use aenv_types::Time;
 use axum::response::Response;
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use super::paging;
 use super::sandbox::Listed;
 use crate::auth::Browser;
 use crate::error::{ApiError, Result};
 use crate::extract::Query;
+use crate::route::{Place, Routes};
 
-pub(crate) fn routes<S: Clone + Send + Sync + 'static>() -> OpenApiRouter<S> {
-    OpenApiRouter::new().routes(routes!(list_v1)).routes(routes!(list))
+pub(super) fn routes() -> Routes {
+    routes! { list: Place::Catalog, list_v1: Place::Catalog }
 }
 
 #[derive(Deserialize, IntoParams)]

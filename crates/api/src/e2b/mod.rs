@@ -1,4 +1,4 @@
-//! E2B's control plane. Its JSON shapes live here and nowhere else.
+//! E2B's control plane.
 //!
 //! Requests refuse fields that they do not know, so that no option is ignored.
 
@@ -17,19 +17,18 @@ mod tags;
 mod template_details;
 mod templates;
 pub(crate) mod uploads;
-pub(crate) mod volume_content;
+mod volume_content;
 mod volumes;
 
-use crate::router::Routes;
-
-type Strings = std::collections::BTreeMap<String, String>;
+use crate::route::Routes;
 
 pub(crate) fn routes() -> Routes {
-    [
+    let subjects = [
         builds::routes,
         create::routes,
         journal::routes,
         lifecycle::routes,
+        list::routes,
         network::routes,
         secrets::routes,
         snapshots::routes,
@@ -37,8 +36,8 @@ pub(crate) fn routes() -> Routes {
         template_details::routes,
         templates::routes,
         uploads::routes,
+        volume_content::routes,
         volumes::routes,
-    ]
-    .iter()
-    .fold(Routes::new(), |all, more| all.merge(more()))
+    ];
+    subjects.iter().flat_map(|routes| routes()).collect()
 }

@@ -8,15 +8,14 @@ use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
-use utoipa_axum::routes;
 
 use crate::auth::User;
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Path};
-use crate::router::Routes;
+use crate::route::{Routes, SANDBOX};
 
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(update_network))
+    routes! { update_network: SANDBOX }
 }
 
 #[derive(Default, Deserialize, Serialize, ToSchema)]
@@ -164,6 +163,6 @@ async fn update_network(
     Path(id): Path<String>,
     Body(update): Body<NetworkUpdate>,
 ) -> Result<StatusCode> {
-    control.set_outbound(&id, update.into_request()?).await?;
+    control.sandboxes.set_outbound(&id, update.into_request()?).await?;
     Ok(StatusCode::NO_CONTENT)
 }

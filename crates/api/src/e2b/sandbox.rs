@@ -1,15 +1,16 @@
 //! A sandbox as replies show it.
 
+use std::collections::BTreeMap;
+
 use aenv_types::Time;
 use aenv_types::agent::ENVD_VERSION;
 use aenv_types::sandbox::{OnFault, OnTimeout, Sandbox};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::Strings;
 use super::network::Network;
 use super::volumes::VolumeMount;
-use crate::Api;
+use crate::state::Api;
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -91,8 +92,7 @@ pub(crate) struct Listed {
     memory_mb: u32,
     #[serde(rename = "diskSizeMB")]
     disk_size_mb: u32,
-    #[schema(value_type = HashMap<String, String>)]
-    metadata: Strings,
+    metadata: BTreeMap<String, String>,
     volume_mounts: Vec<VolumeMount>,
     /// It is running, but holds no memory until its next request.
     asleep: bool,

@@ -1,5 +1,7 @@
 //! Secrets. No reply holds a value.
 
+use std::collections::BTreeMap;
+
 use aenv_control::Order;
 use aenv_types::Time;
 use axum::Json;
@@ -7,21 +9,22 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::routes;
 
-use super::{Strings, paging};
+use super::paging;
 use crate::auth::{Reader, User};
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Path, Query};
 use crate::guard::Audited;
-use crate::router::Routes;
+use crate::route::{Place, Routes};
 
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(create_secret, list_secrets)).routes(routes!(
-        get_secret,
-        update_secret,
-        delete_secret
-    ))
+    routes! {
+        create_secret: Place::AnyNode,
+        list_secrets: Place::AnyNode,
+        get_secret: Place::AnyNode,
+        update_secret: Place::AnyNode,
+        delete_secret: Place::AnyNode,
+    }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -31,8 +34,7 @@ struct Secret {
     secret_id: String,
     name: String,
     current_version: i64,
-    #[schema(value_type = HashMap<String, String>)]
-    metadata: Strings,
+    metadata: BTreeMap<String, String>,
     #[schema(value_type = String, format = DateTime)]
     created_at: Time,
     #[schema(value_type = String, format = DateTime)]
@@ -64,8 +66,7 @@ impl Secret {
 struct NewSecret {
     name: String,
     value: String,
-    #[schema(value_type = Option<HashMap<String, String>>)]
-    metadata: Option<Strings>,
+    metadata: Option<BTreeMap<String, String>>,
     /// Refused if true.
     randomized_placeholder: Option<bool>,
 }
@@ -82,8 +83,10 @@ async fn create_secret(
             "refer to the secret by its name",
         ));
     }
-    let secret =
-        control.add_secret(&new.name, &new.value, &new.metadata.unwrap_or_default()).await?;
+    let secret = control
+        .secrets
+        .add_secret(&new.name, &new.value, &new.metadata.unwrap_or_default())
+        .await?;
     Ok((StatusCode::CREATED, Audited(secret.name.clone()), Json(Secret::of(&secret))))
 }
 
@@ -99,7 +102,7 @@ struct Paging {
 #[utoipa::path(get, path = "/secrets", params(Paging), responses((status = 200, body = Vec<Secret>)))]
 async fn list_secrets(Reader(control): Reader, Query(query): Query<Paging>) -> Result<Response> {
     let page = paging::request(query.limit, query.next_token.as_deref(), Order::NewestFirst)?;
-    Ok(paging::reply(&control.secrets(&page).await?, Secret::of))
+    Ok(paging::reply(&control.secrets.secrets(&page).await?, Secret::of))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -116,7 +119,7 @@ async fn get_secret(
     Path(id): Path<String>,
     Query(shown): Query<Shown>,
 ) -> Result<Json<Secret>> {
-    let mut secret = Secret::of(&control.secret(&id).await?);
+    let mut secret = Secret::of(&control.secrets.secret(&id).await?);
     if shown.include_placeholder == Some(false) {
         secret.placeholder = None;
     }
@@ -127,8 +130,7 @@ async fn get_secret(
 #[serde(deny_unknown_fields)]
 struct SecretUpdate {
     value: String,
-    #[schema(value_type = Option<HashMap<String, String>>)]
-    metadata: Option<Strings>,
+    metadata: Option<BTreeMap<String, String>>,
 }
 
 /// Give a secret a new value, which running sandboxes use from then on.
@@ -140,13 +142,13 @@ async fn update_secret(
     Body(update): Body<SecretUpdate>,
 ) -> Result<Json<Secret>> {
     Ok(Json(Secret::of(
-        &control.update_secret(&id, &update.value, update.metadata.as_ref()).await?,
+        &control.secrets.update_secret(&id, &update.value, update.metadata.as_ref()).await?,
     )))
 }
 
 /// Delete a secret.
 #[utoipa::path(delete, path = "/secrets/{id}", params(("id" = String, Path)), responses((status = 204)))]
 async fn delete_secret(User(control): User, Path(id): Path<String>) -> Result<StatusCode> {
-    control.delete_secret(&id).await?;
+    control.secrets.delete_secret(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }

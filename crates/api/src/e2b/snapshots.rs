@@ -7,17 +7,16 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::routes;
 
 use super::{lifecycle, paging};
 use crate::auth::{Reader, User};
 use crate::error::Result;
 use crate::extract::{Body, Path, Query};
 use crate::guard::Audited;
-use crate::router::Routes;
+use crate::route::{Place, Routes, SANDBOX};
 
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(create_snapshot)).routes(routes!(list_snapshots))
+    routes! { create_snapshot: SANDBOX, list_snapshots: Place::AnyNode }
 }
 
 /// The fields after `names` are aenv's own.
@@ -67,7 +66,8 @@ async fn create_snapshot(
     Path(id): Path<String>,
     Body(new): Body<NewSnapshot>,
 ) -> Result<(StatusCode, Audited, Json<Snapshot>)> {
-    let build = control.snapshot(&id, new.name.as_deref(), lifecycle::keep(new.memory)).await?;
+    let build =
+        control.captures.snapshot(&id, new.name.as_deref(), lifecycle::keep(new.memory)).await?;
     Ok((StatusCode::CREATED, Audited(full_name(&build)), Json(Snapshot::of(&build))))
 }
 
@@ -86,6 +86,7 @@ struct Filter {
 #[utoipa::path(get, path = "/snapshots", params(Filter), responses((status = 200, body = Vec<Snapshot>)))]
 async fn list_snapshots(Reader(control): Reader, Query(filter): Query<Filter>) -> Result<Response> {
     let page = paging::request(filter.limit, filter.next_token.as_deref(), Order::NewestFirst)?;
-    let snapshots = control.snapshots(filter.sandbox_id.as_deref(), filter.name.as_deref(), &page);
+    let snapshots =
+        control.templates.snapshots(filter.sandbox_id.as_deref(), filter.name.as_deref(), &page);
     Ok(paging::reply(&snapshots.await?, Snapshot::of))
 }

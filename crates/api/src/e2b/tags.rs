@@ -1,21 +1,19 @@
 //! The tags of templates.
 
-use aenv_control::builds;
 use aenv_types::Time;
 use axum::Json;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use utoipa_axum::routes;
 
 use crate::auth::{Reader, User};
 use crate::error::Result;
 use crate::extract::{Body, Path};
 use crate::guard::Audited;
-use crate::router::Routes;
+use crate::route::{Place, Routes};
 
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(assign_tags, remove_tags)).routes(routes!(list_tags))
+    routes! { assign_tags: Place::AnyNode, remove_tags: Place::AnyNode, list_tags: Place::AnyNode }
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -39,7 +37,7 @@ async fn assign_tags(
     User(control): User,
     Body(new): Body<NewTags>,
 ) -> Result<(StatusCode, Audited, Json<AssignedTags>)> {
-    let (build, tags) = control.add_tags(&new.target, &new.tags).await?;
+    let (build, tags) = control.tags.add_tags(&new.target, &new.tags).await?;
     Ok((
         StatusCode::CREATED,
         Audited(new.target),
@@ -60,7 +58,7 @@ async fn remove_tags(
     User(control): User,
     Body(old): Body<OldTags>,
 ) -> Result<(StatusCode, Audited, ())> {
-    control.remove_tags(&old.name, &old.tags).await?;
+    control.tags.remove_tags(&old.name, &old.tags).await?;
     Ok((StatusCode::NO_CONTENT, Audited(old.name), ()))
 }
 
@@ -77,10 +75,10 @@ struct Tag {
 /// List a template's tags, with the new ones of builds under way.
 #[utoipa::path(get, path = "/templates/{id}/tags", params(("id" = String, Path)), responses((status = 200, body = Vec<Tag>)))]
 async fn list_tags(Reader(control): Reader, Path(id): Path<String>) -> Result<Json<Vec<Tag>>> {
-    let tag = |builds::Tag { name, build, created_at }| Tag {
+    let tag = |aenv_control::Tag { name, build, created_at }| Tag {
         tag: name,
         build_id: build.into(),
         created_at,
     };
-    Ok(Json(control.tags(&id).await?.into_iter().map(tag).collect()))
+    Ok(Json(control.tags.tags(&id).await?.into_iter().map(tag).collect()))
 }

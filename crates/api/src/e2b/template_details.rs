@@ -2,14 +2,12 @@
 
 use std::cmp::Reverse;
 
-use aenv_control::builds::Summary;
-use aenv_control::{Order, qualified_name};
+use aenv_control::{Order, Summary, qualified_name};
 use aenv_types::Time;
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::routes;
 
 use super::builds::status_of;
 use super::paging;
@@ -17,13 +15,15 @@ use super::templates::Template;
 use crate::auth::{Reader, User};
 use crate::error::Result;
 use crate::extract::{Body, Path, Query};
-use crate::router::Routes;
+use crate::route::{Place, Routes};
 
 pub(super) fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(page_of_templates))
-        .routes(routes!(describe_template, update_template))
-        .routes(routes!(list_builds))
+    routes! {
+        page_of_templates: Place::AnyNode,
+        describe_template: Place::AnyNode,
+        update_template: Place::AnyNode,
+        list_builds: Place::AnyNode,
+    }
 }
 
 /// One page of a list that is whole in memory. Each item comes with its time and its id.
@@ -59,7 +59,7 @@ async fn page_of_templates(
     Reader(control): Reader,
     Query(paged): Query<Paged>,
 ) -> Result<Response> {
-    let templates = control.templates().await?;
+    let templates = control.templates.templates().await?;
     let items = templates.iter().filter_map(|builds| {
         let newest = builds.first()?;
         Some((newest.template_created_at, newest.template.to_string(), Template::of(builds)?))
@@ -117,10 +117,10 @@ async fn describe_template(
     Reader(control): Reader,
     Path(id): Path<String>,
 ) -> Result<Json<TemplateDetail>> {
-    let Some(template) = Template::of(&control.tagged_builds(&id).await?) else {
-        return Err(control.unknown_template(&id).await.into());
+    let Some(template) = Template::of(&control.templates.tagged_builds(&id).await?) else {
+        return Err(control.templates.unknown_template(&id).await.into());
     };
-    let mut history = control.history(&id).await?.into_iter();
+    let mut history = control.tags.history(&id).await?.into_iter();
     let default_build = history.find(|build| build.tags.iter().any(|tag| tag == "default"));
     Ok(Json(TemplateDetail {
         template,
@@ -149,7 +149,7 @@ async fn update_template(
     Path(id): Path<String>,
     Body(update): Body<TemplateUpdate>,
 ) -> Result<Json<TemplateNames>> {
-    let build = control.share(&id, update.public).await?;
+    let build = control.templates.share(&id, update.public).await?;
     Ok(Json(TemplateNames { names: qualified_name(&build).into_iter().collect() }))
 }
 
@@ -175,10 +175,11 @@ async fn list_builds(
     let allows = |list: &Option<String>, has: &dyn Fn(&str) -> bool| {
         list.as_ref().is_none_or(|list| list.is_empty() || list.to_lowercase().split(',').any(has))
     };
-    let builds = control.history(&id).await?.into_iter().map(TemplateBuild::of).filter(|build| {
-        allows(&filter.statuses, &|status| build.status == status)
-            && allows(&filter.tags, &|tag| build.tags.iter().any(|own| own == tag))
-    });
+    let builds =
+        control.tags.history(&id).await?.into_iter().map(TemplateBuild::of).filter(|build| {
+            allows(&filter.statuses, &|status| build.status == status)
+                && allows(&filter.tags, &|tag| build.tags.iter().any(|own| own == tag))
+        });
     let items = builds.map(|build| (build.created_at, build.build_id.clone(), build));
     page(items.collect(), filter.limit, filter.next_token.as_deref())
 }

@@ -7,18 +7,18 @@ use axum::Json;
 use axum::http::StatusCode;
 use serde::Serialize;
 use utoipa::ToSchema;
-use utoipa_axum::routes;
 
 use crate::auth::{Reader, User};
 use crate::error::{ApiError, Result};
 use crate::extract::Path;
-use crate::router::Routes;
+use crate::route::{Place, Routes};
 
 pub(super) fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(list_templates))
-        .routes(routes!(delete_template))
-        .routes(routes!(find_alias))
+    routes! {
+        list_templates: Place::AnyNode,
+        delete_template: Place::AnyNode,
+        find_alias: Place::AnyNode,
+    }
 }
 
 /// A template, and its newest build. `image`, `tags` and `level` are aenv's own.
@@ -85,13 +85,21 @@ impl Template {
 /// List the team's templates that were made from images, and the shared ones, newest first.
 #[utoipa::path(get, path = "/templates", responses((status = 200, body = Vec<Template>)))]
 async fn list_templates(Reader(control): Reader) -> Result<Json<Vec<Template>>> {
-    Ok(Json(control.templates().await?.iter().filter_map(|builds| Template::of(builds)).collect()))
+    Ok(Json(
+        control
+            .templates
+            .templates()
+            .await?
+            .iter()
+            .filter_map(|builds| Template::of(builds))
+            .collect(),
+    ))
 }
 
 /// Delete a template or a snapshot, or with `:tag` one tag of it. Its sandboxes run on.
 #[utoipa::path(delete, path = "/templates/{id}", params(("id" = String, Path)), responses((status = 204)))]
 async fn delete_template(User(control): User, Path(id): Path<String>) -> Result<StatusCode> {
-    control.delete_template(&id).await?;
+    control.templates.delete_template(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -107,7 +115,7 @@ struct Alias {
 async fn find_alias(Reader(control): Reader, Path(name): Path<String>) -> Result<Json<Alias>> {
     let missing =
         || ApiError::new(StatusCode::NOT_FOUND, format!("the template `{name}` does not exist"));
-    let template = control.template_id(&name).await?.ok_or_else(missing)?;
-    let public = control.template(&name).await?.is_some_and(|build| build.shared);
+    let template = control.templates.template_id(&name).await?.ok_or_else(missing)?;
+    let public = control.records.template(&name).await?.is_some_and(|build| build.shared);
     Ok(Json(Alias { template_id: template.into(), public }))
 }

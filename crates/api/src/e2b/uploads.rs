@@ -1,62 +1,31 @@
-//! The files of a `COPY` step. The SDKs send them without the API key, so the URL is signed.
+//! The files of a `COPY` step.
 
 use std::io;
 
 use aenv_control::Control;
-use aenv_control::access::Gate;
-use aenv_types::access::{Caller, Key, KeyHash};
 use aenv_types::build::MOST_CONTEXT_BYTES;
-use aenv_types::{Team, now};
-use axum::Json;
-use axum::extract::{Request, State};
-use axum::http::request::Parts;
+use axum::extract::Request;
 use axum::http::{StatusCode, header};
+use axum::{Extension, Json};
 use futures_util::TryStreamExt;
-use hmac::{Hmac, KeyInit, Mac};
-use serde::{Deserialize, Serialize};
-use sha2::Sha256;
+use hmac::KeyInit;
+use serde::Serialize;
 use tokio_util::io::{StreamReader, SyncIoBridge};
-use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::routes;
+use utoipa::ToSchema;
 
 use crate::auth::User;
 use crate::error::{ApiError, Result};
 use crate::extract::{Path, declared_length};
-use crate::router::Routes;
-use crate::{Api, Shared, auth};
-
-const VALID_SECONDS: i64 = 3600;
-const SIGNED_PATH: &str = "/aenv/v1/uploads/";
+use crate::route::{Audit, Place, Proof, Routes};
+use crate::signed_uploads;
+use crate::signed_uploads::Signed;
+use crate::state::{Api, Shared};
 
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(find_files)).routes(routes!(upload_files))
-}
-
-pub(crate) fn is_signed_route(path: &str) -> bool {
-    path.starts_with(SIGNED_PATH)
-}
-
-/// It is made with the hash of the key that asked, so any gateway can check it, and it is revoked
-/// with that key.
-fn signature(key: &KeyHash, team: &str, hash: &str, expires: i64) -> String {
-    let mac = Hmac::<Sha256>::new_from_slice(key.0.as_bytes()).expect("any length will do");
-    hex::encode(mac.chain_update(format!("upload {team} {hash} {expires}")).finalize().into_bytes())
-}
-
-/// The key that got this URL, and the team that it got it for.
-pub(crate) async fn signer(gate: &Gate, head: &Parts) -> Result<(KeyHash, Key, Team)> {
-    let wrong = || {
-        ApiError::new(StatusCode::UNAUTHORIZED, "the upload's signature is wrong or has expired")
-    };
-    let signed = axum::extract::Query::<Signed>::try_from_uri(&head.uri).map_err(|_| wrong())?;
-    let (id, team) = signed.key.parse().ok().zip(signed.team.parse().ok()).ok_or_else(wrong)?;
-    let (secret, key) = gate.key_with_id(&id).await?.ok_or_else(wrong)?;
-    let hash = head.uri.path().strip_prefix(SIGNED_PATH).unwrap_or_default();
-    let genuine = signature(&secret, &signed.team, hash, signed.expires);
-    if !auth::same(signed.signature.as_bytes(), &genuine) || signed.expires < now().timestamp() {
-        return Err(wrong());
+    routes! {
+        find_files: Place::AnyNode.audit(Audit::Always),
+        upload_files: Place::AnyNode.key(Proof::SignedUrl),
     }
-    Ok((secret, key, team))
 }
 
 /// The server as this client reaches it.
@@ -84,31 +53,14 @@ struct UploadLink {
 #[utoipa::path(get, path = "/templates/{id}/files/{hash}", params(("id" = String, Path), ("hash" = String, Path)),
     responses((status = 201, body = UploadLink)))]
 async fn find_files(
-    State(api): Shared,
+    Extension(api): Shared,
     User(control): User,
     Path((_template, hash)): Path<(String, String)>,
     request: Request,
 ) -> Result<(StatusCode, Json<UploadLink>)> {
-    let present = control.has_upload(&hash).await?;
-    let expires = now().timestamp() + VALID_SECONDS;
-    let (Caller { team, key, hash: secret, .. }, origin) =
-        (control.caller(), origin(&api, &request)?);
-    let signature = signature(secret, team.as_str(), &hash, expires);
-    let url = format!(
-        "{origin}{SIGNED_PATH}{hash}?team={team}&key={key}&expires={expires}&signature={signature}"
-    );
+    let present = control.contexts.has_upload(&hash).await?;
+    let url = origin(&api, &request)? + &signed_uploads::path(control.records.caller(), &hash);
     Ok((StatusCode::CREATED, Json(UploadLink { present, url })))
-}
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-#[serde(deny_unknown_fields)]
-struct Signed {
-    team: String,
-    /// The id of the key that got the URL.
-    key: String,
-    expires: i64,
-    signature: String,
 }
 
 /// Send a step's files to the URL that the server gave.
@@ -129,5 +81,5 @@ pub(crate) async fn receive(control: &Control, digest: &str, request: Request) -
         return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
     }
     let body = request.into_body().into_data_stream().map_err(io::Error::other);
-    Ok(control.upload(digest, SyncIoBridge::new(StreamReader::new(body))).await?)
+    Ok(control.contexts.upload(digest, SyncIoBridge::new(StreamReader::new(body))).await?)
 }

@@ -17,31 +17,37 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter};
 use tokio_util::io::ReaderStream;
 use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::routes;
 
+use crate::auth;
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Path, Query};
-use crate::router::Routes;
-use crate::{Api, auth};
+use crate::route::{Place, Proof, Routes};
+use crate::state::Api;
 
 /// How much of a file or a listing moves in one step.
 const CHUNK_BYTES: usize = 256 << 10;
 
-pub(crate) fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(describe_path, change_path, delete_path))
-        .routes(routes!(list_dir, make_dir))
-        .routes(routes!(download_file, upload_file))
+pub(super) fn routes() -> Routes {
+    routes! {
+        describe_path: Place::AnyNode.key(Proof::None),
+        change_path: Place::AnyNode.key(Proof::None),
+        delete_path: Place::AnyNode.key(Proof::None),
+        list_dir: Place::AnyNode.key(Proof::None),
+        make_dir: Place::AnyNode.key(Proof::None),
+        download_file: Place::AnyNode.key(Proof::None),
+        upload_file: Place::AnyNode.key(Proof::None),
+    }
 }
 
 /// The volume that a request names and has the token of.
 struct Unlocked(Content);
 
-impl FromRequestParts<Arc<Api>> for Unlocked {
+impl<S: Send + Sync> FromRequestParts<S> for Unlocked {
     type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self> {
-        let Path::<String>(id) = Path::from_request_parts(parts, api).await?;
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let api: Arc<Api> = parts.extensions.get().cloned().ok_or_else(auth::nobody)?;
+        let Path::<String>(id) = Path::from_request_parts(parts, &()).await?;
         let refusal = |problem| {
             ApiError::new(StatusCode::UNAUTHORIZED, format!("the volume's token is {problem}"))
                 .hint("GET /volumes/{id} gives it, for `Authorization: Bearer`")
@@ -50,11 +56,11 @@ impl FromRequestParts<Arc<Api>> for Unlocked {
         let given = given.and_then(|value| value.to_str().ok()?.split_once(' '));
         let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
         let (_, token) = given.ok_or_else(|| refusal("missing"))?;
-        let volume = api.control.volume(&id).await?;
+        let volume = api.control.volumes.volume(&id).await?;
         if !auth::same(token.as_bytes(), &volume.token) {
             return Err(refusal("wrong"));
         }
-        Ok(Self(api.control.content(volume).await?))
+        Ok(Self(api.control.volumes.content(volume).await?))
     }
 }
 

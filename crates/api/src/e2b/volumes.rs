@@ -2,24 +2,25 @@
 
 use aenv_control::MountRequest;
 use aenv_types::sandbox::Mount;
-use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
+use axum::{Extension, Json};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use utoipa_axum::routes;
 
 use crate::auth::{Reader, User};
 use crate::error::Result;
 use crate::extract::{Body, Path};
 use crate::guard::Audited;
-use crate::router::Routes;
-use crate::{Api, Shared};
+use crate::route::{Audit, Place, Routes};
+use crate::state::{Api, Shared};
 
 pub(super) fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(create_volume, list_volumes))
-        .routes(routes!(get_volume, delete_volume))
+    routes! {
+        create_volume: Place::AnyNode,
+        list_volumes: Place::AnyNode,
+        get_volume: Place::AnyNode.audit(Audit::Always),
+        delete_volume: Place::AnyNode,
+    }
 }
 
 #[derive(Deserialize, Serialize, ToSchema)]
@@ -77,11 +78,11 @@ struct NewVolume {
 #[utoipa::path(post, path = "/volumes", request_body = NewVolume,
     responses((status = 201, body = VolumeAndToken)))]
 async fn create_volume(
-    State(api): Shared,
+    Extension(api): Shared,
     User(control): User,
     Body(new): Body<NewVolume>,
 ) -> Result<(StatusCode, Audited, Json<VolumeAndToken>)> {
-    let volume = control.add_volume(new.name).await?;
+    let volume = control.volumes.add_volume(new.name).await?;
     Ok((
         StatusCode::CREATED,
         Audited(volume.id.to_string()),
@@ -92,7 +93,7 @@ async fn create_volume(
 /// List volumes, by name.
 #[utoipa::path(get, path = "/volumes", responses((status = 200, body = Vec<Volume>)))]
 async fn list_volumes(Reader(control): Reader) -> Result<Json<Vec<Volume>>> {
-    let volumes = control.volumes().await?.into_iter();
+    let volumes = control.volumes.volumes().await?.into_iter();
     Ok(Json(volumes.map(|v| Volume { volume_id: v.id.into(), name: v.name }).collect()))
 }
 
@@ -100,16 +101,16 @@ async fn list_volumes(Reader(control): Reader) -> Result<Json<Vec<Volume>>> {
 #[utoipa::path(get, path = "/volumes/{id}", params(("id" = String, Path)),
     responses((status = 200, body = VolumeAndToken)))]
 async fn get_volume(
-    State(api): Shared,
+    Extension(api): Shared,
     User(control): User,
     Path(id): Path<String>,
 ) -> Result<Json<VolumeAndToken>> {
-    Ok(Json(VolumeAndToken::of(&api, control.volume(&id).await?)))
+    Ok(Json(VolumeAndToken::of(&api, control.volumes.volume(&id).await?)))
 }
 
 /// Delete a volume and its files, unless a running or paused sandbox mounts it.
 #[utoipa::path(delete, path = "/volumes/{id}", params(("id" = String, Path)), responses((status = 204)))]
 async fn delete_volume(User(control): User, Path(id): Path<String>) -> Result<StatusCode> {
-    control.delete_volume(&id).await?;
+    control.volumes.delete_volume(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -1,6 +1,7 @@
 //! A cluster's front. It checks keys, answers what needs only the catalog, and passes each other
 //! request on to a node as it is. All that it remembers can be read again, so any one will do.
 
+mod demands;
 mod metrics;
 mod relay;
 mod replay;
@@ -9,25 +10,31 @@ mod routing;
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use aenv_cluster::{Call, Directory, Fleet, Identity};
+use aenv_cluster::{Directory, Fleet, Identity};
 use aenv_control::Actor;
 use aenv_control::access::Gate;
 use aenv_types::agent;
-use axum::extract::{Request, State};
+use aenv_types::peers::Call;
+use axum::extract::{FromRequestParts, RawPathParams, Request};
 use axum::http::HeaderValue;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, on};
-use axum::{Extension, Router, middleware};
+use axum::routing::on;
+use axum::{Extension, Router};
 use tokio::net::TcpListener;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tower_service::Service;
 
+use self::demands::Demands;
 use self::relay::Relay;
-use self::routing::{Demands, Way};
+use self::routing::{Front, Way};
 use crate::error::Result;
-use crate::proxy::signature::{Signed, no_signer};
-use crate::proxy::{Failure, Target};
-use crate::{Limits, Tls, auth, guard, own, router, server};
+use crate::guard::guarded;
+use crate::limits::Limits;
+use crate::proxy::signature::no_signer;
+use crate::proxy::{Failure, Target, signature};
+use crate::route::{IfDown, Place, Route};
+use crate::tls::Tls;
+use crate::{auth, router, server};
 
 #[derive(Debug)]
 pub struct Gateway {
@@ -39,15 +46,6 @@ pub struct Gateway {
     pub domain: String,
     /// Has a token for each request that is not yet answered.
     pub requests: TaskTracker,
-}
-
-struct Front {
-    gate: Gate,
-    fleet: Fleet,
-    directory: Directory,
-    demands: Demands,
-    relay: Relay,
-    metrics: metrics::Metrics,
 }
 
 /// It serves until it is dropped.
@@ -69,7 +67,7 @@ pub async fn serve_gateway(
         gate,
         fleet,
     });
-    let router = router::finish(routes(&front), limits);
+    let router = routes(&front, limits);
     let answer = move |request: Request| {
         let (front, mut router, token) = (Arc::clone(&front), router.clone(), requests.token());
         async move {
@@ -83,50 +81,41 @@ pub async fn serve_gateway(
     server::listen(listener, limits, tls, answer).await
 }
 
-fn routes(front: &Arc<Front>) -> Router {
-    let [keyed, open] = router::of_nodes().map(|routes| {
-        let add = |all: Router<_>, (path, methods): (String, _)| {
-            let route = Arc::<str>::from(path.as_str());
-            let pass = async move |State(front), request| pass_on(front, &route, request).await;
-            all.route(&path, on(methods, pass))
-        };
-        routes.into_iter().fold(Router::new(), add)
-    });
-    keyed
-        .merge(Router::from(router::nodeless()))
-        .route_layer(middleware::from_fn_with_state(front.gate.clone(), guard::guard))
-        .merge(open)
-        .route("/health", get(own::health))
-        .layer(Extension(front.fleet.clone()))
-        .with_state(Arc::clone(front))
+fn routes(front: &Arc<Front>, limits: Limits) -> Router {
+    let mount = |route: Route, method, handler| {
+        let shared = Arc::clone(front);
+        let pass = async move |request| pass_on(&shared, route.place, request).await;
+        let handler = if route.place == Place::Catalog { handler } else { on(method, pass) };
+        guarded(&front.gate, route, handler)
+    };
+    router::build(limits, mount).layer(Extension(front.fleet.clone()))
 }
 
-async fn pass_on(front: Arc<Front>, route: &str, mut request: Request) -> Result<Response> {
+async fn pass_on(front: &Front, place: Place, request: Request) -> Result<Response> {
     let pinned = front.pinned(&request)?;
-    let way = match route.split('/').position(|part| part == "{id}") {
-        Some(at) if route.contains("/sandboxes/") => {
-            let id = request.uri().path().split('/').nth(at).and_then(|id| id.parse().ok());
-            match id {
-                _ if pinned.is_some() => return Err(routing::not_for_one_node()),
-                Some(id) => Way::Sandbox(id),
-                None => Way::Any,
-            }
+    let (mut head, body) = request.into_parts();
+    let params = RawPathParams::from_request_parts(&mut head, &()).await;
+    let id = params.iter().flatten().find(|(name, _)| *name == "id").unwrap_or_default().1;
+    let mut request = Request::from_parts(head, body);
+    let sandbox = |if_down, may_move| {
+        id.parse().map_or(Way::Any, |id| Way::Sandbox { id, if_down, may_move })
+    };
+    let way = match (place, pinned) {
+        (Place::Sandbox(_) | Place::Resume, Some(_)) => return Err(routing::not_for_one_node()),
+        (_, Some(node)) => Way::Node(node),
+        (Place::Sandbox(if_down), _) => sandbox(if_down, false),
+        (Place::Resume, _) => sandbox(IfDown::Wait, true),
+        (Place::Gateway, _) => return front.metrics.reply(&front.fleet, &request),
+        (Place::NamedNode, _) => return Err(routing::needs_a_node(&request)),
+        (Place::Create, _) => Way::New(front.demands.of_create(&front.gate, &mut request).await?),
+        // If the caller has no such checkpoint, any node will say so.
+        (Place::Checkpoint, _) => {
+            let records =
+                front.gate.records(request.extensions().get().cloned().ok_or_else(auth::nobody)?);
+            Way::New(records.checkpoint_demand(id).await.unwrap_or_default())
         }
-        _ => match (pinned, route) {
-            (Some(node), _) => Way::Node(node),
-            (None, "/metrics") => return front.metrics(&request),
-            (None, "/aenv/v1/node" | "/aenv/v1/pools/{template}") => {
-                return Err(routing::needs_a_node(&request));
-            }
-            (None, "/sandboxes" | "/v2/sandboxes") => Way::New(front.demand(&mut request).await?),
-            (None, _) if route.starts_with("/aenv/v1/checkpoints/{id}/") => Way::New(
-                front
-                    .checkpoint_demand(request.extensions().get().cloned(), request.uri().clone())
-                    .await,
-            ),
-            (None, _) if request.method().is_safe() => Way::Any,
-            (None, _) => Way::Work,
-        },
+        (Place::AnyNode | Place::Catalog, _) if request.method().is_safe() => Way::Any,
+        (Place::AnyNode | Place::Catalog, _) => Way::Work,
     };
     Ok(front.send(way, request).await?)
 }
@@ -142,7 +131,7 @@ impl Front {
             Target::Port { sandbox, port } => (sandbox, port),
             Target::SignedFile => {
                 let query = request.uri().query().unwrap_or_default().to_owned();
-                let call = Call::FindSigner { query, writes: Signed::of(&request)?.writes };
+                let call = Call::FindSigner { query, writes: signature::of(&request)?.1 };
                 (self.directory.search(&call).await.ok_or_else(no_signer)?.0.into(), agent::PORT)
             }
         };
@@ -152,7 +141,8 @@ impl Front {
             headers.remove(auth::KEY_HEADER);
         }
         request.extensions_mut().insert(relay::GuestPort(port));
-        let sent = self.send(id.parse().map_or(Way::Any, Way::Sandbox), request).await;
+        let way = |id| Way::Sandbox { id, if_down: IfDown::Wait, may_move: false };
+        let sent = self.send(id.parse().map_or(Way::Any, way), request).await;
         sent.map_err(|refusal| Failure::from(refusal).at(id, port))
     }
 }

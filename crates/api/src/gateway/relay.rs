@@ -31,7 +31,8 @@ use tokio_rustls::client::TlsStream;
 use super::replay::{Replay, Take};
 use crate::guard::CALLER_HEADER;
 use crate::member::{EDGE_HEADER, UNDONE_HEADER};
-use crate::proxy::{self, frames};
+use crate::proxy;
+use crate::proxy::{frames, streams};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 /// Under the time for which a node keeps a connection that has sent nothing.
@@ -55,7 +56,7 @@ impl Outgoing {
         let (upgrade, length) =
             (request.extensions_mut().remove(), crate::extract::declared_length(&request));
         let (mut head, body) = request.into_parts();
-        proxy::keep_upgrade(&mut head.headers);
+        streams::keep_upgrade(&mut head.headers);
         head.headers.extend(host.map(|host| (header::HOST, host)));
         head.headers.remove(CALLER_HEADER);
         if let Some(caller) = head.extensions.get::<Caller>() {
@@ -123,7 +124,7 @@ impl Relay {
             node.gone().map(move |()| End::PlatformFault(format!("its node, {name}, died")));
         if let Some(client) = upgrade.take_if(|_| reply.status() == StatusCode::SWITCHING_PROTOCOLS)
         {
-            proxy::splice(client, hyper::upgrade::on(&mut reply).map_ok(TokioIo::new), ended);
+            streams::splice(client, hyper::upgrade::on(&mut reply).map_ok(TokioIo::new), ended);
             return Ok(reply.map(|_| Body::empty()));
         }
         let is_undone = reply.headers_mut().remove(UNDONE_HEADER).is_some();
@@ -138,14 +139,14 @@ fn back(
     is_agent: bool,
     ended: impl Future<Output = End> + Send + 'static,
 ) -> Response {
-    proxy::remove_hop_headers(reply.headers_mut());
+    streams::remove_hop_headers(reply.headers_mut());
     *reply.version_mut() = Version::HTTP_11;
     if is_agent && frames::is_stream(reply.headers()) {
         let whole =
             |body: Incoming| frames::until_end(body.into_data_stream(), ended, frames::node_failed);
         return reply.map(|body| Body::from_stream(whole(body)));
     }
-    reply.map(|body| proxy::from_guest(body, ended))
+    reply.map(|body| streams::from_guest(body, ended))
 }
 
 #[derive(Clone)]

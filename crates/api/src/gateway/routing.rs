@@ -1,37 +1,40 @@
 //! Choosing a request's node, and choosing again for as long as nothing has been done.
 
-use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use aenv_cluster::{Call, Demand, Fate, Member, Place};
-use aenv_control::access::require;
-use aenv_control::{End, Kind, Refusal, Result, StartFrom};
+use aenv_cluster::{Demand, Directory, Fate, Fleet, Location, Member};
+use aenv_control::access::{Gate, require};
+use aenv_control::{End, Kind, Refusal, Result};
+use aenv_types::SandboxId;
 use aenv_types::access::{Caller, Need};
 use aenv_types::fleet::NODE_HEADER;
+use aenv_types::peers::Call;
 use aenv_types::sandbox::Sandbox;
-use aenv_types::{Machine, SandboxId, Team};
 use axum::extract::Request;
+use axum::http::StatusCode;
 use axum::http::request::Parts;
-use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
-use parking_lot::{Mutex, MutexGuard};
-use serde::Deserialize;
 
-use super::Front;
-use super::relay::{Outgoing, Unsent};
+use super::demands::Demands;
+use super::metrics::Metrics;
+use super::relay::{Outgoing, Relay, Unsent};
 use crate::error::ApiError;
-use crate::{extract, own};
+use crate::own;
+use crate::route::IfDown;
 
 /// Long enough for a node to restart or be taken for dead, and under the SDKs' 60 s.
 const PATIENCE: Duration = Duration::from_secs(45);
 const LONGEST_REST: Duration = Duration::from_millis(500);
 const FRESH: Duration = Duration::from_millis(200);
 const GIVE_LIMIT: Duration = Duration::from_secs(600);
-/// A name may have moved meanwhile, which only makes for a worse choice of node.
-const DEMANDS_LAST: Duration = Duration::from_secs(2);
 
 pub(super) enum Way {
-    Sandbox(SandboxId),
+    /// With `may_move`, a paused sandbox that its node cannot resume is moved to one that can.
+    Sandbox {
+        id: SandboxId,
+        if_down: IfDown,
+        may_move: bool,
+    },
     /// A start.
     New(Demand),
     /// It may keep its node busy, as a build does.
@@ -44,23 +47,6 @@ enum Step {
     Send(Member),
     Wait(Refusal),
     Reply(Response),
-}
-
-/// What the templates that were lately started need.
-#[derive(Default)]
-pub(super) struct Demands(Mutex<Known>);
-
-/// Since when, and by team and name.
-type Known = (Option<Instant>, HashMap<(Team, String), Demand>);
-
-impl Demands {
-    fn known(&self) -> MutexGuard<'_, Known> {
-        let mut known = self.0.lock();
-        if known.0.is_none_or(|since| since.elapsed() > DEMANDS_LAST) {
-            *known = (Some(Instant::now()), HashMap::new());
-        }
-        known
-    }
 }
 
 pub(super) fn not_for_one_node() -> ApiError {
@@ -82,6 +68,16 @@ fn is_owners(head: &Parts, sandbox: &Sandbox) -> bool {
     head.extensions.get::<Caller>().is_some_and(|it| it.team == sandbox.team && it.may(Need::Use))
 }
 
+/// Sends requests to nodes.
+pub(super) struct Front {
+    pub gate: Gate,
+    pub fleet: Fleet,
+    pub directory: Directory,
+    pub demands: Demands,
+    pub relay: Relay,
+    pub metrics: Metrics,
+}
+
 impl Front {
     /// The node that an admin has asked for.
     pub(super) fn pinned(&self, request: &Request) -> crate::error::Result<Option<Member>> {
@@ -94,65 +90,13 @@ impl Front {
         own::nodes::named(&self.fleet, &String::from_utf8_lossy(name.as_bytes())).map(Some)
     }
 
-    /// What a create asks for. If it is not sound, its node will say so.
-    pub(super) async fn demand(&self, request: &mut Request) -> crate::error::Result<Demand> {
-        #[derive(Default, Deserialize)]
-        struct Asked {
-            #[serde(rename = "templateID")]
-            template: Option<String>,
-            image: Option<String>,
-            metadata: Option<BTreeMap<String, String>>,
-            #[serde(rename = "cpuCount")]
-            cpus: Option<u32>,
-            #[serde(rename = "memoryMB")]
-            memory_mib: Option<u32>,
-        }
-        let (head, body) = std::mem::take(request).into_parts();
-        let caller = crate::auth::caller(&head)?;
-        require(&caller, Need::Use)?;
-        let body = extract::read(Request::from_parts(head.clone(), body)).await?;
-        let Asked { template, image, metadata, cpus, memory_mib } =
-            serde_json::from_slice(&body).unwrap_or_default();
-        *request = Request::from_parts(head, body.into());
-
-        let metadata = metadata.unwrap_or_default();
-        let Ok(from) = StartFrom::of_request(template.as_deref(), image.as_deref(), &metadata)
-        else {
-            return Ok(Demand::default());
-        };
-        let key = (caller.team.clone(), from.template());
-        let known = self.demands.known().1.get(&key).cloned();
-        let mut demand = match known {
-            Some(demand) => demand,
-            None => {
-                let found = self.gate.records(caller).demand(&key.1).await?;
-                self.demands.known().1.extend(found.clone().map(|demand| (key, demand)));
-                found.unwrap_or_default()
-            }
-        };
-        if let StartFrom::Image(_) = from {
-            Machine { cpus: demand.cpus, memory_mib: demand.memory_mib, .. } = Machine::default();
-        }
-        demand.cpus = cpus.unwrap_or(demand.cpus);
-        demand.memory_mib = memory_mib.unwrap_or(demand.memory_mib);
-        Ok(demand)
-    }
-
-    /// If the caller has no such checkpoint, any node will say so.
-    pub(super) async fn checkpoint_demand(&self, caller: Option<Caller>, uri: Uri) -> Demand {
-        let Some((caller, id)) = caller.zip(uri.path().split('/').nth(4)) else {
-            return Demand::default();
-        };
-        self.gate.records(caller).checkpoint_demand(id).await.unwrap_or_default()
-    }
-
     pub(super) async fn send(&self, way: Way, request: Request) -> Result<Response> {
         let (mut outgoing, began) = (Outgoing::new(request), Instant::now());
-        if let (Way::Sandbox(id), false) = (&way, outgoing.body.will_fit()) {
+        if let (Way::Sandbox { id, .. }, false) = (&way, outgoing.body.will_fit()) {
             // It cannot be sent twice, so it must not go where the sandbox once was.
             self.directory.forget(id);
         }
-        let mut may_move = outgoing.head.uri.path().ends_with("/connect");
+        let mut may_move = matches!(way, Way::Sandbox { may_move: true, .. });
         loop {
             let why = match self.step(&way, &outgoing.head).await? {
                 Step::Reply(response) => return Ok(response),
@@ -201,7 +145,7 @@ impl Front {
                 return Err(why);
             }
             self.metrics.retries.inc();
-            if let Way::Sandbox(id) = &way {
+            if let Way::Sandbox { id, .. } = &way {
                 self.directory.forget(id);
             }
             tokio::time::sleep((began.elapsed() / 8).min(LONGEST_REST)).await;
@@ -217,20 +161,20 @@ impl Front {
                 fleet.place(demand, 1, None).or_else(|| fleet.place(&nothing, 1, None))
             }
             Way::Work => fleet.place(&nothing, 1, None).or_else(|| fleet.any()),
-            Way::Any | Way::Sandbox(_) => fleet.any(),
+            Way::Any | Way::Sandbox { .. } => fleet.any(),
         };
-        if let Way::Sandbox(id) = way {
+        if let Way::Sandbox { id, if_down, .. } = way {
             match self.directory.find(id).await? {
-                Place::On(node) => return Ok(Step::Send(node)),
-                Place::Ending => {
+                Location::On(node) => return Ok(Step::Send(node)),
+                Location::Ending => {
                     return Ok(Step::Wait(Refusal::new(Kind::Down, "its node has died")));
                 }
-                Place::Stranded(node, sandbox) => {
-                    if let Some(step) = self.stranded(&node, &sandbox, head).await? {
+                Location::Stranded(node, sandbox) => {
+                    if let Some(step) = self.stranded(&node, &sandbox, *if_down, head).await? {
                         return Ok(step);
                     }
                 }
-                Place::Nowhere => {}
+                Location::Nowhere => {}
             }
         }
         self.metrics.placements.inc_by(matches!(way, Way::New(_)).into());
@@ -253,16 +197,18 @@ impl Front {
         &self,
         node: &Member,
         sandbox: &Sandbox,
+        if_down: IfDown,
         head: &Parts,
     ) -> Result<Option<Step>> {
         let (is_keyed, is_owners) =
             (head.extensions.get::<Caller>().is_some(), is_owners(head, sandbox));
-        let is_bare = head.uri.path().ends_with(sandbox.id.as_str());
-        if is_keyed && (!is_owners || is_bare && head.method.is_safe()) {
+        if is_keyed && (!is_owners || if_down == IfDown::Describe) {
             return Ok(None);
         }
-        let deletes = is_keyed && is_bare && head.method == Method::DELETE;
-        if deletes && self.fleet.end(node, sandbox, &End::Killed).await? {
+        if if_down == IfDown::End
+            && is_owners
+            && self.fleet.end(node, sandbox, &End::Killed).await?
+        {
             return Ok(Some(Step::Reply(StatusCode::NO_CONTENT.into_response())));
         }
         match self.fleet.settle(node, sandbox, is_owners && !head.method.is_safe()).await? {
@@ -275,7 +221,9 @@ impl Front {
 
     /// Has a paused sandbox that its node cannot resume moved to one that can. It tries once.
     async fn move_paused(&self, way: &Way, head: &Parts, may_move: &mut bool) -> Result<bool> {
-        let (Way::Sandbox(id), catalog) = (way, self.fleet.catalog()) else { return Ok(false) };
+        let (Way::Sandbox { id, .. }, catalog) = (way, self.fleet.catalog()) else {
+            return Ok(false);
+        };
         *may_move = false;
         let Some((sandbox, Some(owner))) = catalog.owners.of(id).await? else {
             return Ok(false);

@@ -10,23 +10,25 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::IntoParams;
-use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::auth::AsAdmin;
 use crate::e2b::paging;
 use crate::error::Result;
 use crate::extract::{Body, Path, Query};
 use crate::guard::Audited;
+use crate::route::{Place, Routes};
 
-pub(crate) fn routes<S: Clone + Send + Sync + 'static>() -> OpenApiRouter<S> {
-    OpenApiRouter::new()
-        .routes(routes!(describe_caller))
-        .routes(routes!(create_key, list_keys))
-        .routes(routes!(revoke_key))
-        .routes(routes!(list_teams))
-        .routes(routes!(describe_team, set_team))
-        .routes(routes!(read_audit))
+pub(super) fn routes() -> Routes {
+    routes! {
+        describe_caller: Place::Catalog,
+        create_key: Place::Catalog,
+        list_keys: Place::Catalog,
+        revoke_key: Place::Catalog,
+        list_teams: Place::Catalog,
+        describe_team: Place::Catalog,
+        set_team: Place::Catalog,
+        read_audit: Place::Catalog,
+    }
 }
 
 /// The `team`, the `role` and the id of the `key` that is calling.

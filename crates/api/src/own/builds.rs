@@ -6,29 +6,36 @@ use axum::extract::Request;
 use axum::http::StatusCode;
 use serde::Deserialize;
 use utoipa::IntoParams;
-use utoipa_axum::routes;
 
 use crate::auth::{Reader, User};
 use crate::e2b::uploads;
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Path, Query};
 use crate::guard::Audited;
-use crate::router::Routes;
+use crate::route::{Place, Routes};
 
 const MOST_LINES: u32 = 1000;
 
 pub(super) fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(find_context, send_context))
-        .routes(routes!(build))
-        .routes(routes!(follow_build, cancel_build))
+    routes! {
+        find_context: Place::AnyNode,
+        send_context: Place::AnyNode,
+        build: Place::AnyNode,
+        follow_build: Place::AnyNode,
+        cancel_build: Place::AnyNode,
+    }
 }
 
 /// Whether the server has a build context. Asking keeps it for another hour.
 #[utoipa::path(get, path = "/aenv/v1/contexts/{digest}", params(("digest" = String, Path)), responses((status = 204)))]
 async fn find_context(Reader(control): Reader, Path(digest): Path<String>) -> Result<StatusCode> {
     let missing = || ApiError::new(StatusCode::NOT_FOUND, "the server does not have that context");
-    control.has_upload(&digest).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(missing)
+    control
+        .contexts
+        .has_upload(&digest)
+        .await?
+        .then_some(StatusCode::NO_CONTENT)
+        .ok_or_else(missing)
 }
 
 /// Send a build context as a tar, compressed or not, under a digest of its files.
@@ -52,7 +59,11 @@ async fn build(
     User(control): User,
     Body(request): Body<BuildRequest>,
 ) -> Result<(StatusCode, Audited, Json<Started>)> {
-    Ok((StatusCode::ACCEPTED, Audited(request.name.clone()), Json(control.build(request).await?)))
+    Ok((
+        StatusCode::ACCEPTED,
+        Audited(request.name.clone()),
+        Json(control.builds.build(request).await?),
+    ))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -70,12 +81,18 @@ async fn follow_build(
     Path(id): Path<String>,
     Query(following): Query<Following>,
 ) -> Result<Json<Progress>> {
-    Ok(Json(control.build_progress(&id, (following.from.unwrap_or(0), MOST_LINES), true).await?.1))
+    Ok(Json(
+        control
+            .attempts
+            .build_progress(&id, (following.from.unwrap_or(0), MOST_LINES), true)
+            .await?
+            .1,
+    ))
 }
 
 /// Cancel a build of either kind, unless it has ended.
 #[utoipa::path(delete, path = "/aenv/v1/builds/{id}", params(("id" = String, Path)), responses((status = 204)))]
 async fn cancel_build(User(control): User, Path(id): Path<String>) -> Result<StatusCode> {
-    control.cancel_build(&id).await?;
+    control.attempts.cancel_build(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -3,14 +3,11 @@
 use std::collections::BTreeMap;
 
 use aenv_types::checkpoint::{CheckpointInfo, Diff, NewCheckpoint, Pruned};
-use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
+use axum::{Extension, Json};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::routes;
 
-use crate::Shared;
 use crate::auth::User;
 use crate::e2b::lifecycle::{Forked, Forks, V2_TIMEOUT, forks};
 use crate::e2b::sandbox::Started;
@@ -18,15 +15,17 @@ use crate::error::Result;
 use crate::extract::{Body, Path, Query};
 use crate::guard::Audited;
 use crate::once::Once;
-use crate::router::Routes;
+use crate::route::{Place, Routes, SANDBOX};
+use crate::state::Shared;
 
 pub(super) fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(take_checkpoint))
-        .routes(routes!(roll_back))
-        .routes(routes!(fork_checkpoint))
-        .routes(routes!(delete_subtree))
-        .routes(routes!(diff_checkpoints))
+    routes! {
+        take_checkpoint: SANDBOX,
+        roll_back: SANDBOX,
+        fork_checkpoint: Place::Checkpoint,
+        delete_subtree: Place::AnyNode,
+        diff_checkpoints: Place::Checkpoint,
+    }
 }
 
 /// Keep a sandbox's state, memory included, in its tree.
@@ -40,7 +39,7 @@ async fn take_checkpoint(
     Once(key): Once,
     Body(new): Body<NewCheckpoint>,
 ) -> Result<(StatusCode, Audited, Json<CheckpointInfo>)> {
-    let checkpoint = control.checkpoint(&id, new, key).await?;
+    let checkpoint = control.checkpoints.checkpoint(&id, new, key).await?;
     Ok((StatusCode::CREATED, Audited(checkpoint.id.to_string()), Json(checkpoint)))
 }
 
@@ -55,12 +54,12 @@ struct Rollback {
 #[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/rollback", params(("id" = String, Path)),
     request_body = Rollback, responses((status = 200, body = Started)))]
 async fn roll_back(
-    State(api): Shared,
+    Extension(api): Shared,
     User(control): User,
     Path(id): Path<String>,
     Body(to): Body<Rollback>,
 ) -> Result<Json<Started>> {
-    Ok(Json(Started::of(&api, &*control.roll_back(&id, &to.checkpoint).await?)))
+    Ok(Json(Started::of(&api, &*control.checkpoints.roll_back(&id, &to.checkpoint).await?)))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -78,7 +77,7 @@ struct CheckpointFork {
 #[utoipa::path(post, path = "/aenv/v1/checkpoints/{id}/fork", params(("id" = String, Path)),
     request_body = CheckpointFork, responses((status = 201, body = Vec<Forked>)))]
 async fn fork_checkpoint(
-    State(api): Shared,
+    Extension(api): Shared,
     User(control): User,
     Path(id): Path<String>,
     Once(key): Once,
@@ -87,7 +86,10 @@ async fn fork_checkpoint(
     let (count, timeout) = (count.unwrap_or(1), timeout.unwrap_or(V2_TIMEOUT));
     Ok(forks(
         &api,
-        control.fork_checkpoint(&id, count, timeout, metadata.unwrap_or_default(), key).await?,
+        control
+            .checkpoints
+            .fork_checkpoint(&id, count, timeout, metadata.unwrap_or_default(), key)
+            .await?,
     ))
 }
 
@@ -107,7 +109,7 @@ async fn delete_subtree(
     Path(id): Path<String>,
     Query(pruning): Query<Pruning>,
 ) -> Result<Json<Pruned>> {
-    Ok(Json(control.delete_subtree(&id, pruning.sandboxes.unwrap_or(false)).await?))
+    Ok(Json(control.checkpoints.delete_subtree(&id, pruning.sandboxes.unwrap_or(false)).await?))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -126,5 +128,5 @@ async fn diff_checkpoints(
     Path((id, other)): Path<(String, String)>,
     Query(below): Query<Below>,
 ) -> Result<Json<Diff>> {
-    Ok(Json(control.diff(&id, &other, below.path.as_deref().unwrap_or("/")).await?))
+    Ok(Json(control.checkpoints.diff(&id, &other, below.path.as_deref().unwrap_or("/")).await?))
 }

@@ -2,15 +2,14 @@
 
 use aenv_types::copy::{Copied, CopyRequest};
 use axum::Json;
-use utoipa_axum::routes;
 
 use crate::auth::User;
 use crate::error::Result;
 use crate::extract::{Body, Path};
-use crate::router::Routes;
+use crate::route::{Routes, SANDBOX};
 
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(copy_into))
+    routes! { copy_into: SANDBOX }
 }
 
 /// Replace files or directories of a sandbox with those of another, or of a checkpoint.
@@ -25,5 +24,5 @@ async fn copy_into(
     Path(id): Path<String>,
     Body(request): Body<CopyRequest>,
 ) -> Result<Json<Copied>> {
-    Ok(Json(control.copy(&id, request).await?))
+    Ok(Json(control.copies.copy(&id, request).await?))
 }

@@ -9,16 +9,15 @@ use axum::Json;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::auth::Browser;
 use crate::e2b::{list, paging};
 use crate::error::{ApiError, Result};
 use crate::extract::{Path, Query};
+use crate::route::{Place, Routes};
 
-pub(crate) fn routes<S: Clone + Send + Sync + 'static>() -> OpenApiRouter<S> {
-    OpenApiRouter::new().routes(routes!(ends)).routes(routes!(end))
+pub(super) fn routes() -> Routes {
+    routes! { ends: Place::Catalog, end: Place::Catalog }
 }
 
 #[derive(Serialize, ToSchema)]

@@ -2,14 +2,11 @@
 
 use aenv_types::disturbance::Reported;
 use aenv_types::history::Report;
-use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
+use axum::{Extension, Json};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::routes;
 
-use crate::Shared;
 use crate::auth::{Reader, User};
 use crate::e2b::lifecycle::V2_TIMEOUT;
 use crate::e2b::sandbox::Started;
@@ -17,20 +14,18 @@ use crate::error::Result;
 use crate::extract::{Body, Path, Query};
 use crate::guard::Audited;
 use crate::once::Once;
-use crate::router::Routes;
+use crate::route::{Routes, SANDBOX};
+use crate::state::Shared;
 
 pub(super) fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(read_history))
-        .routes(routes!(read_disturbances))
-        .routes(routes!(start_last_state))
+    routes! { read_history: SANDBOX, read_disturbances: SANDBOX, start_last_state: SANDBOX }
 }
 
 /// A sandbox's `commands`, `console`, `refused` connections and `events`, also after its `end`.
 #[utoipa::path(get, path = "/aenv/v1/sandboxes/{id}/history", params(("id" = String, Path)),
     responses((status = 200, body = Object)))]
 async fn read_history(User(control): User, Path(id): Path<String>) -> Result<Json<Report>> {
-    Ok(Json(control.sandbox_history(&id).await?))
+    Ok(Json(control.history.sandbox_history(&id).await?))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -51,7 +46,7 @@ async fn read_disturbances(
     Path(id): Path<String>,
     Query(Felt { command }): Query<Felt>,
 ) -> Result<Json<Vec<Reported>>> {
-    Ok(Json(control.disturbances(&id, command.as_deref()).await?))
+    Ok(Json(control.history.disturbances(&id, command.as_deref()).await?))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -65,12 +60,12 @@ struct LastStateStart {
 #[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/last-state", params(("id" = String, Path)),
     request_body = LastStateStart, responses((status = 201, body = Started)))]
 async fn start_last_state(
-    State(api): Shared,
+    Extension(api): Shared,
     User(control): User,
     Path(id): Path<String>,
     Once(key): Once,
     Body(LastStateStart { timeout }): Body<LastStateStart>,
 ) -> Result<(StatusCode, Audited, Json<Started>)> {
-    let sandbox = control.start_last_state(&id, timeout.unwrap_or(V2_TIMEOUT), key).await?;
+    let sandbox = control.history.start_last_state(&id, timeout.unwrap_or(V2_TIMEOUT), key).await?;
     Ok((StatusCode::CREATED, Audited(sandbox.id.to_string()), Json(Started::of(&api, &sandbox))))
 }

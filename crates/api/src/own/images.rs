@@ -8,16 +8,15 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use serde_json::json;
 use tokio::sync::mpsc;
-use utoipa_axum::routes;
 
 use crate::auth::User;
 use crate::error::Result;
 use crate::extract::Body;
 use crate::guard::Audited;
-use crate::router::Routes;
+use crate::route::{Place, Routes};
 
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(pull)).routes(routes!(push))
+    routes! { pull: Place::AnyNode, push: Place::AnyNode }
 }
 
 /// Make a template from an image.
@@ -29,7 +28,7 @@ pub(super) fn routes() -> Routes {
     responses((status = 200, body = String, content_type = "application/x-ndjson")))]
 async fn pull(User(control): User, Body(request): Body<PullRequest>) -> Result<Response> {
     let audited = Audited(format!("{} from {}", request.name, request.image));
-    Ok((audited, lines(control.pull(request).await?)).into_response())
+    Ok((audited, lines(control.images.pull(request).await?)).into_response())
 }
 
 /// Write a template or a snapshot to a registry, as an overlaybd image.
@@ -40,7 +39,7 @@ async fn pull(User(control): User, Body(request): Body<PullRequest>) -> Result<R
     responses((status = 200, body = String, content_type = "application/x-ndjson")))]
 async fn push(User(control): User, Body(request): Body<PushRequest>) -> Result<Response> {
     let audited = Audited(format!("{} to {}", request.template, request.image));
-    Ok((audited, lines(control.push(request).await?)).into_response())
+    Ok((audited, lines(control.images.push(request).await?)).into_response())
 }
 
 fn lines(mut events: mpsc::Receiver<impl Serialize + Send + 'static>) -> Response {

@@ -2,27 +2,29 @@
 
 use std::time::Duration;
 
-use aenv_cluster::{Call, Fleet, Member};
+use aenv_cluster::{Fleet, Member};
 use aenv_control::Refusal;
 use aenv_types::fleet::{Drained, NodeEntry};
+use aenv_types::peers::Call;
 use axum::Json;
 use axum::extract::FromRequestParts;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
-use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::auth::AsAdmin;
 use crate::error::{ApiError, Result};
 use crate::extract::Path;
+use crate::route::{Place, Routes};
 
 const DRAIN_LIMIT: Duration = Duration::from_hours(6);
 
-pub(crate) fn routes<S: Clone + Send + Sync + 'static>() -> OpenApiRouter<S> {
-    OpenApiRouter::new()
-        .routes(routes!(list_nodes))
-        .routes(routes!(give_up_node))
-        .routes(routes!(drain_node, undrain_node))
+pub(super) fn routes() -> Routes {
+    routes! {
+        list_nodes: Place::Catalog,
+        drain_node: Place::Catalog,
+        undrain_node: Place::Catalog,
+        give_up_node: Place::Catalog,
+    }
 }
 
 /// The fleet as it is now, for an admin. A gateway puts it among each request's extensions.

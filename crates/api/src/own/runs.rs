@@ -5,30 +5,31 @@ use axum::Json;
 use axum::http::StatusCode;
 use serde::Deserialize;
 use utoipa::ToSchema;
-use utoipa_axum::routes;
 
 use crate::auth::User;
 use crate::error::Result;
 use crate::extract::{Body, Path};
-use crate::router::Routes;
+use crate::route::{Place, Routes};
 
 pub(super) fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(delete_run))
-        .routes(routes!(pause_run))
-        .routes(routes!(lease_run, release_run))
+    routes! {
+        delete_run: Place::AnyNode,
+        pause_run: Place::AnyNode,
+        lease_run: Place::AnyNode,
+        release_run: Place::AnyNode,
+    }
 }
 
 /// Delete a run's sandboxes and its lease. The reply has `done`, a count, and `failed`.
 #[utoipa::path(delete, path = "/aenv/v1/runs/{run}", params(("run" = String, Path)), responses((status = 200, body = Object)))]
 async fn delete_run(User(control): User, Path(run): Path<String>) -> Result<Json<Swept>> {
-    Ok(Json(control.delete_run(&run).await?))
+    Ok(Json(control.runs.delete_run(&run).await?))
 }
 
 /// Pause a run's sandboxes. The reply has `done`, a count, and `failed`.
 #[utoipa::path(post, path = "/aenv/v1/runs/{run}/pause", params(("run" = String, Path)), responses((status = 200, body = Object)))]
 async fn pause_run(User(control): User, Path(run): Path<String>) -> Result<Json<Swept>> {
-    Ok(Json(control.pause_run(&run).await?))
+    Ok(Json(control.runs.pause_run(&run).await?))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -44,13 +45,13 @@ async fn lease_run(
     Path(run): Path<String>,
     Body(lease): Body<RunLease>,
 ) -> Result<StatusCode> {
-    control.lease_run(&run, Some(lease.seconds)).await?;
+    control.runs.lease_run(&run, Some(lease.seconds)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Let a run go on without a lease.
 #[utoipa::path(delete, path = "/aenv/v1/runs/{run}/lease", params(("run" = String, Path)), responses((status = 204)))]
 async fn release_run(User(control): User, Path(run): Path<String>) -> Result<StatusCode> {
-    control.lease_run(&run, None).await?;
+    control.runs.lease_run(&run, None).await?;
     Ok(StatusCode::NO_CONTENT)
 }

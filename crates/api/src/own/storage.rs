@@ -16,30 +16,30 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_util::io::{ReaderStream, StreamReader};
 use utoipa::IntoParams;
-use utoipa_axum::routes;
 
 use crate::auth::{Admin, Reader, User, Watcher};
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Path, Query};
 use crate::guard::Audited;
-use crate::router::Routes;
+use crate::route::{Audit, Place, Routes, SANDBOX};
 
 const USUAL_WAIT_SECONDS: u32 = 60;
 const CHUNK_BYTES: usize = 256 << 10;
 
 pub(super) fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(sandbox_level))
-        .routes(routes!(template_level))
-        .routes(routes!(sandbox_levels))
-        .routes(routes!(check_level))
-        .routes(routes!(store_usage))
-        .routes(routes!(collect))
-        .routes(routes!(verify))
-        .routes(routes!(prefetch))
-        .routes(routes!(set_expiry))
-        .routes(routes!(export_snapshot))
-        .routes(routes!(import_snapshot))
+    routes! {
+        sandbox_level: SANDBOX,
+        template_level: Place::AnyNode,
+        sandbox_levels: Place::AnyNode.audit(Audit::Never),
+        check_level: Place::AnyNode,
+        store_usage: Place::AnyNode,
+        collect: Place::AnyNode,
+        verify: Place::AnyNode,
+        prefetch: Place::AnyNode,
+        set_expiry: Place::AnyNode,
+        export_snapshot: Place::AnyNode.audit(Audit::Always),
+        import_snapshot: Place::AnyNode,
+    }
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -62,7 +62,7 @@ async fn level(
         return Err(ApiError::invalid("`timeout` needs `wait`"));
     }
     let limit = Duration::from_secs(timeout.unwrap_or(USUAL_WAIT_SECONDS).into());
-    let safety = control.safety(subject, wait.map(|wanted| (wanted, limit))).await?;
+    let safety = control.storage.safety(subject, wait.map(|wanted| (wanted, limit))).await?;
     let is_short = wait.is_some_and(|wanted| safety.level < wanted);
     Ok((if is_short { StatusCode::ACCEPTED } else { StatusCode::OK }, Json(safety)).into_response())
 }
@@ -101,20 +101,20 @@ async fn sandbox_levels(
     Reader(control): Reader,
     Body(asked): Body<Sandboxes>,
 ) -> Result<Json<BTreeMap<SandboxId, Level>>> {
-    Ok(Json(control.sandbox_levels(&asked.sandboxes).await?))
+    Ok(Json(control.storage.sandbox_levels(&asked.sandboxes).await?))
 }
 
 /// Whether this server can reach a level.
 #[utoipa::path(get, path = "/aenv/v1/levels/{level}", params(("level" = String, Path)), responses((status = 204)))]
 async fn check_level(Reader(control): Reader, Path(level): Path<Level>) -> Result<StatusCode> {
-    control.check_level(level)?;
+    control.storage.check_level(level)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// What is here, what is in the shared store, and how the cache is doing.
 #[utoipa::path(get, path = "/aenv/v1/store", responses((status = 200, body = Object)))]
 async fn store_usage(Watcher(control): Watcher) -> Result<Json<Usage>> {
-    Ok(Json(control.usage().await?))
+    Ok(Json(control.storage.usage().await?))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -128,7 +128,7 @@ struct Collect {
 /// Expire unused templates, and delete every blob that nothing needs.
 #[utoipa::path(post, path = "/aenv/v1/store/collect", params(Collect), responses((status = 200, body = Object)))]
 async fn collect(Admin(control): Admin, Query(query): Query<Collect>) -> Result<Json<Collected>> {
-    Ok(Json(control.collect(query.unknown).await?))
+    Ok(Json(control.storage.collect(query.unknown).await?))
 }
 
 #[derive(Deserialize)]
@@ -141,7 +141,7 @@ struct Templates {
 /// Read every blob, or those of the `templates` in the body, and list the bad ones.
 #[utoipa::path(post, path = "/aenv/v1/store/verify", request_body = Object, responses((status = 200, body = Object)))]
 async fn verify(Admin(control): Admin, Body(asked): Body<Templates>) -> Result<Json<Verified>> {
-    Ok(Json(control.verify(&asked.templates).await?))
+    Ok(Json(control.storage.verify(&asked.templates).await?))
 }
 
 #[derive(Deserialize)]
@@ -159,7 +159,7 @@ async fn prefetch(
     Path(name): Path<String>,
     Body(asked): Body<Prefetch>,
 ) -> Result<StatusCode> {
-    control.prefetch(&name, asked.whole).await?;
+    control.storage.prefetch(&name, asked.whole).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -179,7 +179,7 @@ async fn set_expiry(
     Path(name): Path<String>,
     Body(new): Body<NewExpiry>,
 ) -> Result<StatusCode> {
-    control.set_expiry(&name, new.expiry).await?;
+    control.templates.set_expiry(&name, new.expiry).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -187,7 +187,7 @@ async fn set_expiry(
 #[utoipa::path(get, path = "/aenv/v1/templates/{name}/export", params(("name" = String, Path)),
     responses((status = 200, content_type = "application/octet-stream")))]
 async fn export_snapshot(User(control): User, Path(name): Path<String>) -> Result<Response> {
-    let archive = control.export(&name).await?;
+    let archive = control.storage.export(&name).await?;
     let body =
         axum::body::Body::from_stream(ReaderStream::with_capacity(archive.content, CHUNK_BYTES));
     let kind = [(header::CONTENT_TYPE, "application/octet-stream")];
@@ -211,7 +211,7 @@ async fn import_snapshot(
     body: axum::body::Body,
 ) -> Result<(StatusCode, Audited, Json<Value>)> {
     let mut file = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
-    let imported = control.import(import.name.as_deref(), &mut file).await;
+    let imported = control.storage.import(import.name.as_deref(), &mut file).await;
     // A client that is still sending would see a broken connection in place of the refusal.
     let _ = tokio::io::copy(&mut file, &mut tokio::io::sink()).await;
     let name = full_name(&imported?);

@@ -7,21 +7,21 @@ use axum::Json;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::auth::Browser;
 use crate::e2b::paging;
 use crate::e2b::sandbox::Listed;
 use crate::error::Result;
 use crate::extract::{Path, Query};
+use crate::route::{Place, Routes};
 
-pub(crate) fn routes<S: Clone + Send + Sync + 'static>() -> OpenApiRouter<S> {
-    OpenApiRouter::new()
-        .routes(routes!(list_checkpoints))
-        .routes(routes!(describe_checkpoint))
-        .routes(routes!(describe_tree))
-        .routes(routes!(describe_run))
+pub(super) fn routes() -> Routes {
+    routes! {
+        list_checkpoints: Place::Catalog,
+        describe_checkpoint: Place::Catalog,
+        describe_tree: Place::Catalog,
+        describe_run: Place::Catalog,
+    }
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -12,10 +12,11 @@ use futures_util::TryStreamExt;
 
 use super::failure::{Failure, not_running};
 use super::record::Recorder;
-use super::signature::Signed;
-use super::{commands, frames, from_guest, remove_hop_headers, to_guest};
+use super::streams::{from_guest, remove_hop_headers, to_guest};
+use super::{commands, frames, signature};
+use crate::auth;
 use crate::error::Blamed;
-use crate::{Api, auth};
+use crate::state::Api;
 
 pub(super) const TOKEN_HEADER: &str = "x-access-token";
 static REPLY_HEADERS: [HeaderName; 7] = [
@@ -99,7 +100,7 @@ fn declared_length(headers: &HeaderMap) -> Option<usize> {
 /// Checks the request's token or signature, and only then lets it wake the sandbox.
 /// `None` is for asking after the health of one that is asleep, which is no reason to wake it.
 async fn admit(api: &Api, id: &str, request: &Request<()>) -> Result<Option<Live>, Failure> {
-    let sandbox = match api.control.sandbox(id).await {
+    let sandbox = match api.control.sandboxes.sandbox(id).await {
         // Only this status tells an SDK that it is not running, whatever the cause.
         Err(gone @ Refusal { kind: Kind::Ended(..), .. }) if request.uri().path() == "/health" => {
             return Err(Failure::bad_gateway(not_running(&gone)).blame(gone.kind.blame()));
@@ -116,16 +117,16 @@ async fn admit(api: &Api, id: &str, request: &Request<()>) -> Result<Option<Live
                     Some(_) => {
                         Err(Failure::bad_gateway(not_running("it is paused")).blame(Blame::Caller))
                     }
-                    None => Ok(api.control.live(&sandbox.id)),
+                    None => Ok(api.control.sandboxes.live(&sandbox.id)),
                 };
             }
             ("/files", Some(token)) if !request.headers().contains_key(TOKEN_HEADER) => {
-                Signed::of(request)?.check(token)?;
+                signature::check(request, token)?;
             }
             _ => return Err(refusal),
         }
     }
-    Ok(Some(api.control.wake(id).await?))
+    Ok(Some(api.control.sandboxes.wake(id).await?))
 }
 
 pub(super) fn require_token(sandbox: &Sandbox, headers: &HeaderMap) -> Result<(), Failure> {

@@ -13,9 +13,9 @@ use axum::http::{HeaderMap, Method, StatusCode, header};
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
-use super::Failure;
+use super::failure::Failure;
 use super::record::{MOST_REPLY_BYTES, starts_command};
-use crate::Api;
+use crate::state::Api;
 
 const MOST_BODY_BYTES: usize = 8 << 20;
 
@@ -86,6 +86,6 @@ impl Asked {
             (StatusCode::NOT_FOUND, false) => Denial::KeyUnknown,
             _ => Denial::Other,
         };
-        Ok(api.control.blame_for(sandbox, &self.key, denial).await?)
+        Ok(api.control.sandboxes.blame_for(sandbox, &self.key, denial).await?)
     }
 }

@@ -13,11 +13,11 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::failure::Failure;
+use super::streams::{from_guest, keep_upgrade, remove_hop_headers, spawn_until, splice, to_guest};
 use super::target::{self, PORT_HEADER, SANDBOX_HEADER};
-use super::{
-    agent, from_guest, keep_upgrade, remove_hop_headers, spawn_until, splice, to_guest, unverified,
-};
-use crate::{Api, auth};
+use super::{agent, unverified};
+use crate::auth;
+use crate::state::Api;
 
 const INTERPRETER_PORT: u16 = 49999;
 const TOKEN_HEADER: &str = "e2b-traffic-access-token";
@@ -28,7 +28,7 @@ pub(super) async fn forward(
     port: u16,
     mut request: Request,
 ) -> Result<Response, Failure> {
-    let sandbox = api.control.sandbox(id).await?;
+    let sandbox = api.control.sandboxes.sandbox(id).await?;
     let ingress = &sandbox.settings.ingress;
     if ingress
         .token
@@ -50,7 +50,7 @@ pub(super) async fn forward(
     if headers.get(auth::KEY_HEADER).is_some_and(|given| api.gate.is_key(given.as_bytes())) {
         headers.remove(auth::KEY_HEADER);
     }
-    let route = api.control.wake(id).await?.route;
+    let route = api.control.sandboxes.wake(id).await?.route;
     let stream = route.dial(port, !ingress.hide_loopback).await?;
     let exchange = async {
         if ingress.https_ports.contains(&port) {

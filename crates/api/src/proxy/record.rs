@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use aenv_control::{Live, Witness};
+use aenv_control::{CommandLog, Live};
 use aenv_types::commands::{COMMANDS_PATH, Job, Outcome, Progress};
 use aenv_types::history::{Command, Handle, MOST_OUTPUT_BYTES};
 use aenv_types::now;
@@ -30,7 +30,7 @@ pub(super) fn starts_command(head: &Parts) -> bool {
 
 /// Follows one request and its reply.
 pub(super) struct Recorder {
-    witness: Witness,
+    command_log: CommandLog,
     handle: Option<Handle>,
     /// Present if this request starts a process.
     request: Option<u64>,
@@ -119,7 +119,8 @@ impl Recorder {
             None => return None,
         };
         let starts = starts_command(head);
-        let recorder = Self { witness: live.witness(), handle, request, starts, reply: Vec::new() };
+        let recorder =
+            Self { command_log: live.command_log(), handle, request, starts, reply: Vec::new() };
         if starts {
             recorder.note_start(live, head, body)?;
         }
@@ -143,7 +144,7 @@ impl Recorder {
             (command, shell.and_then(|shell| shell.user), session)
         };
         let user = user.or_else(|| session.is_none().then(|| live.default_user.to_string()));
-        self.witness.note(Command { command: Some(command), user, session, ..self.news() });
+        self.command_log.note(Command { command: Some(command), user, session, ..self.news() });
         Some(())
     }
 
@@ -183,7 +184,7 @@ impl Recorder {
             (_, Some(failure)) if self.handle.is_none() => self.failed(failure),
             _ => return,
         };
-        self.witness.note(news);
+        self.command_log.note(news);
     }
 
     fn failed(&self, Failure { message }: Failure) -> Command {
@@ -201,9 +202,9 @@ impl Recorder {
         }
         let reply = std::mem::take(&mut self.reply);
         if let Ok(progress) = serde_json::from_slice(&reply) {
-            self.witness.note(self.progressed(progress));
+            self.command_log.note(self.progressed(progress));
         } else if let (true, Ok(failure)) = (self.starts, serde_json::from_slice(&reply)) {
-            self.witness.note(self.failed(failure));
+            self.command_log.note(self.failed(failure));
         }
     }
 

@@ -10,7 +10,7 @@ mod tx;
 use std::path::Path;
 use std::sync::Arc;
 
-use aenv_types::{NodeId, Refusable, Time};
+use aenv_types::{NodeId, Time};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};

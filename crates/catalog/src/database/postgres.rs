@@ -14,13 +14,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use aenv_types::{now, random_hex};
+use aenv_types::random_hex;
 use parking_lot::Mutex;
 use sqlx::postgres::{PgArguments, PgConnectOptions, PgDatabaseError, PgRow, PgSeverity};
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, PgConnection, Row};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::{Engine, Result, schema};
+use super::{Result, schema};
 use crate::error::{CatalogError, OpenError};
 
 const TO_CONNECT: Duration = Duration::from_secs(5);

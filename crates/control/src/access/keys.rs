@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use aenv_types::access::{Caller, IssuedKey, Key, KeyHash, Need, NewKey, Role};
-use aenv_types::{KeyId, Team, now, random_hex};
+use aenv_types::{KeyId, Kind, Refusal, Team, now, random_hex};
 use sha2::{Digest, Sha256};
 
 use super::{Gate, require};
-use crate::{Kind, Refusal, Result};
+use crate::Result;
 
 const MOST_KEYS: usize = 10_000;
 const MOST_NAME_BYTES: usize = 200;

@@ -10,15 +10,18 @@ mod teams;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use aenv_catalog::AuditFilter;
 use aenv_catalog::Catalog;
-use aenv_node::Node;
+use aenv_node::Sandboxes;
 use aenv_types::access::{Caller, Key, KeyHash, Need};
+use aenv_types::{Kind, Refusal};
 
 use self::audit::Audit;
 use self::rate::Rates;
+use crate::Result;
+use crate::records::Records;
+pub use aenv_catalog::AuditFilter;
+
 pub use self::replies::Replies;
-use crate::{Kind, Records, Refusal, Result};
 
 /// The operator's choices.
 #[derive(Clone, Copy, Debug)]
@@ -43,7 +46,7 @@ struct Inner {
     catalog: Catalog,
     /// It comes from the settings, and is in the catalog only once it is revoked.
     first: Option<(KeyHash, Key)>,
-    node: Option<Node>,
+    node: Option<Sandboxes>,
     limits: Limits,
     rates: Rates,
     audit: Audit,
@@ -55,7 +58,7 @@ impl Gate {
     pub fn new(
         catalog: Catalog,
         first_key: Option<&str>,
-        node: Option<Node>,
+        node: Option<Sandboxes>,
         limits: Limits,
     ) -> Self {
         let audit = Audit::start(catalog.clone(), limits.audit_entries);
@@ -84,7 +87,7 @@ impl Gate {
     }
 
     pub fn records(&self, caller: Caller) -> Records {
-        Records { caller, catalog: self.0.catalog.clone() }
+        Records { caller: caller.into(), catalog: self.0.catalog.clone() }
     }
 
     /// Writes out the audit log, unless the catalog does not answer.

@@ -1,7 +1,7 @@
 //! The stored replies to requests that had an idempotency key.
 
 use aenv_catalog::Catalog;
-use aenv_node::KeyedLock;
+use aenv_cluster::KeyedLock;
 
 use crate::Result;
 

@@ -1,12 +1,13 @@
 //! A team's quotas, its rate, its network policy, and what it is told and keeps of its sandboxes.
 
 use aenv_catalog::TeamRecord;
-use aenv_types::Team;
 use aenv_types::access::{Caller, Need, TeamNetwork, TeamSettings, TeamStatus, Webhook};
 use aenv_types::network::Egress;
+use aenv_types::{Kind, Refusal, Team};
 
 use super::{Gate, require};
-use crate::{Kind, OutboundRequest, Refusal, Result};
+use crate::Result;
+use crate::outbound::OutboundRequest;
 
 const MOST_KEPT_SECONDS: u32 = 30 * 24 * 3600;
 

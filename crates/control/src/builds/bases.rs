@@ -1,29 +1,29 @@
 //! What a build starts from, and how it ends.
 
+use aenv_builder::build::{BuildSession, Disk};
 use aenv_catalog::{Build, TemplateKind};
 use aenv_dockerfile::Settings;
 use aenv_image::Source;
-use aenv_node::build::{Disk, Workshop};
 use aenv_types::build::{Failure, LogKind};
 use aenv_types::pull::Credentials;
-use aenv_types::{Defaults, SnapshotId};
+use aenv_types::{Defaults, Refusal, SnapshotId};
 
-use super::failure;
-use crate::{Refusal, limits};
+use crate::attempts::failure;
+use crate::limits;
 
 pub(super) type Outcome<T> = Result<T, Failure>;
 
 pub(super) async fn from_image(
-    shop: &mut Workshop,
+    session: &mut BuildSession,
     source: &Source,
     login: impl FnOnce(&str) -> Option<Credentials>,
 ) -> Outcome<(Disk, Settings)> {
-    let pulled = shop.image(source, source.registry().and_then(login)).await;
+    let pulled = session.image(source, source.registry().and_then(login)).await;
     let (disk, config) = pulled.map_err(|error| {
         let cause = Failure::from(error);
         Failure { message: format!("cannot pull {source}: {}", cause.message), ..cause }
     })?;
-    shop.log(LogKind::Note, format!("the image {source}, at {}", config.digest));
+    session.log(LogKind::Note, format!("the image {source}, at {}", config.digest));
     if !config.on_build.is_empty() {
         return Err(failure(format!("{source} has ONBUILD instructions, which are not supported")));
     }
@@ -37,20 +37,23 @@ pub(super) async fn from_image(
     Ok((disk, settings))
 }
 
-pub(super) async fn from_template(shop: &mut Workshop, build: &Build) -> Outcome<(Disk, Settings)> {
+pub(super) async fn from_template(
+    session: &mut BuildSession,
+    build: &Build,
+) -> Outcome<(Disk, Settings)> {
     let manifest = &build.snapshot.manifest;
     if build.kind == TemplateKind::Snapshot && manifest.memory.is_some() {
         let message =
             "a snapshot with memory cannot be built on, as its disk is not whole without it";
         return Err(Refusal::invalid(message).hint("take one with `memory: false`").into());
     }
-    shop.log(LogKind::Note, format!("the template {}", crate::full_name(build)));
+    session.log(LogKind::Note, format!("the template {}", crate::full_name(build)));
     let settings = Settings { defaults: manifest.defaults.clone(), ..Settings::default() };
-    Ok((shop.template(manifest).await?, settings))
+    Ok((session.template(manifest).await?, settings))
 }
 
 pub(super) async fn finish(
-    shop: &mut Workshop,
+    session: &mut BuildSession,
     disk: &Disk,
     mut defaults: Defaults,
     lazy: bool,
@@ -59,13 +62,13 @@ pub(super) async fn finish(
     limits::env(&defaults.env)?;
     defaults.startup.take_if(|startup| startup.command.is_empty() && startup.ready.is_empty());
     let what = if lazy { "leaving the boot for the first sandbox" } else { "booting the template" };
-    shop.log(LogKind::Step, what);
+    session.log(LogKind::Step, what);
     if let Some(startup) = &defaults.startup {
         for (name, command) in [("start", &startup.command), ("ready", &startup.ready)] {
             if !command.is_empty() {
-                shop.log(LogKind::Note, format!("{name} command: {command}"));
+                session.log(LogKind::Note, format!("{name} command: {command}"));
             }
         }
     }
-    Ok(shop.finish(disk, defaults, lazy, force).await?)
+    Ok(session.finish(disk, defaults, lazy, force).await?)
 }

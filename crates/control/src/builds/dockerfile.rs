@@ -3,20 +3,21 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use aenv_builder::build::{Archive, BuildSession, Disk, Files, Mount, Operation, Run, StepError};
 use aenv_dockerfile::{
     Action, Dockerfile, Ignore, MountKind, Origin, Plan, Scope, Settings, Source, Stage, Step,
 };
-use aenv_node::build::{Archive, Disk, Files, Mount, Operation, Run, StepError, Workshop};
 use aenv_types::build::guest::Placement;
 use aenv_types::build::{BuildRequest, Failure, LogKind, Started};
-use aenv_types::{Defaults, Machine, SnapshotId, Startup, causes};
+use aenv_types::{Defaults, Kind, Machine, Refusal, SnapshotId, Startup, causes};
 
+use super::Builds;
 use super::bases::{self, Outcome};
-use super::failure;
 use super::job::Work;
-use crate::busy::Job;
+use crate::Result;
+use crate::attempts::failure;
+use crate::jobs::Job;
 use crate::names::TemplateRef;
-use crate::{Control, Kind, Refusal, Result};
 
 const MOST_SOURCE_BYTES: usize = 1024;
 const MOST_IGNORE_BYTES: usize = 64 << 10;
@@ -37,7 +38,7 @@ async fn without_ignored(context: Arc<Archive>, text: &str) -> Result<Archive> {
     left.await.map_err(|error| fault(&error))?.map_err(|error| fault(&error))
 }
 
-impl Control {
+impl Builds {
     /// A Dockerfile with a syntax error is refused, and starts no build.
     pub async fn build(&self, request: BuildRequest) -> Result<Started> {
         let plan = Dockerfile::parse(&request.dockerfile)
@@ -48,7 +49,7 @@ impl Control {
             })
             .map_err(|refusal| refusal.cannot("read the Dockerfile"))?;
         let mut context = match &request.context {
-            Some(digest) => self.uploaded(digest).await?,
+            Some(digest) => self.contexts.uploaded(digest).await?,
             None => None,
         };
         if let Some((whole, text)) = context.clone().zip(request.ignore.as_deref()) {
@@ -70,12 +71,12 @@ impl Control {
             memory_mib: request.memory_mib.unwrap_or(usual.memory_mib),
             ..usual
         };
-        let place = self.begin(Job::Build)?;
+        let slot = self.jobs.begin(Job::Build)?;
         let attempt = self.request_build(&request.name, &[], machine).await?;
         let started = Started { template: attempt.template.clone(), build: attempt.id.clone() };
         self.launch(
             attempt,
-            place,
+            slot,
             source,
             Work::Dockerfile(Recipe { request, plan, context }.into()),
         )
@@ -86,24 +87,24 @@ impl Control {
     pub(super) async fn follow_recipe(
         &self,
         recipe: &Recipe,
-        shop: &mut Workshop,
+        session: &mut BuildSession,
     ) -> Outcome<SnapshotId> {
         for name in &recipe.plan.unused_args {
-            shop.log(LogKind::Warning, format!("no ARG declares the build argument {name}"));
+            session.log(LogKind::Warning, format!("no ARG declares the build argument {name}"));
         }
         if recipe.plan.has_cache_mounts() {
-            shop.expect_cache_mounts();
+            session.expect_cache_mounts();
         }
-        let mut builder = Builder { control: self, recipe, shop, known: BTreeMap::new() };
+        let mut stages = Stages { control: self, recipe, session, known: BTreeMap::new() };
         let mut last = Origin::Scratch;
         for stage in &recipe.plan.stages {
             last = Origin::Stage(stage.position);
-            let built = builder.stage(stage).await?;
-            builder.known.insert(last.clone(), built);
+            let built = stages.stage(stage).await?;
+            stages.known.insert(last.clone(), built);
         }
-        let (disk, settings) = builder.origin(&last).await?;
+        let (disk, settings) = stages.origin(&last).await?;
         let BuildRequest { lazy, no_cache, .. } = recipe.request;
-        bases::finish(shop, &disk, recipe.defaults(settings), lazy, no_cache).await
+        bases::finish(session, &disk, recipe.defaults(settings), lazy, no_cache).await
     }
 }
 
@@ -121,10 +122,10 @@ impl Recipe {
     }
 }
 
-struct Builder<'a> {
-    control: &'a Control,
+struct Stages<'a> {
+    control: &'a Builds,
     recipe: &'a Recipe,
-    shop: &'a mut Workshop,
+    session: &'a mut BuildSession,
     known: BTreeMap<Origin, (Disk, Settings)>,
 }
 
@@ -136,9 +137,9 @@ fn at(step: &Step) -> impl Fn(Failure) -> Failure {
     }
 }
 
-impl Builder<'_> {
+impl Stages<'_> {
     fn announce(&self, step: &Step) {
-        self.shop.log(LogKind::Step, format!("line {}: {:.500}", step.line, step.text));
+        self.session.log(LogKind::Step, format!("line {}: {:.500}", step.line, step.text));
     }
 
     async fn stage(&mut self, stage: &Stage) -> Outcome<(Disk, Settings)> {
@@ -154,7 +155,7 @@ impl Builder<'_> {
                     .map_err(|e| Failure { hint: e.hint, ..failure(e.problem) })?;
                 Ok(match self.operation(action, &scope.settings.defaults).await? {
                     Some(work) => {
-                        self.shop.apply(&disk, &work, self.recipe.request.no_cache).await?
+                        self.session.apply(&disk, &work, self.recipe.request.no_cache).await?
                     }
                     None => disk.clone(),
                 })
@@ -172,15 +173,16 @@ impl Builder<'_> {
         }
         let found = match origin {
             Origin::Named(name) if self.control.find(&TemplateRef::of(name)).await?.is_some() => {
-                bases::from_template(self.shop, &self.control.resolve(name).await?).await?
+                bases::from_template(self.session, &self.control.templates.resolve(name).await?)
+                    .await?
             }
             Origin::Named(name) => {
                 let login = |host: &str| self.recipe.request.logins.get(host).cloned();
-                bases::from_image(self.shop, &self.control.source(name)?, login).await?
+                bases::from_image(self.session, &self.control.sources.source(name)?, login).await?
             }
             Origin::Scratch | Origin::Stage(_) => {
                 let defaults = Defaults { workdir: Some("/".into()), ..Defaults::default() };
-                (self.shop.scratch().await?, Settings { defaults, ..Settings::default() })
+                (self.session.scratch().await?, Settings { defaults, ..Settings::default() })
             }
         };
         self.known.insert(origin.clone(), found.clone());
@@ -195,7 +197,7 @@ impl Builder<'_> {
         Ok(Some(match action {
             Action::Nothing => return Ok(None),
             Action::Inert => {
-                self.shop.log(LogKind::Note, "it has no effect on a sandbox");
+                self.session.log(LogKind::Note, "it has no effect on a sandbox");
                 return Ok(None);
             }
             Action::MakeDirectory(destination) => {
@@ -231,7 +233,7 @@ impl Builder<'_> {
                     Failure { hint: Some(hint.into()), ..StepError::from(error).into() }
                 })?;
                 if selection.is_empty() {
-                    self.shop.log(LogKind::Warning, "nothing in the context matches");
+                    self.session.log(LogKind::Warning, "nothing in the context matches");
                 }
                 Files::Uploaded { selection, unpacks }
             }

@@ -3,18 +3,18 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use aenv_catalog::CatalogError;
-use aenv_node::build::{Log, Workshop};
+use aenv_builder::build::{BuildSession, Log};
+use aenv_catalog::{Attempt, CatalogError};
 use aenv_types::build::{Failure, LogKind, LogLine, State};
-use aenv_types::{BuildId, SnapshotId, causes, now};
+use aenv_types::{BuildId, Kind, Refusal, SnapshotId, causes, now};
 use tokio::sync::{mpsc, watch};
 
-use super::Attempt;
+use super::Builds;
 use super::dockerfile::Recipe;
-use super::elsewhere::turn_key;
 use super::steps::Prepared;
-use crate::busy::Place;
-use crate::{Control, Kind, Refusal, Result};
+use crate::Result;
+use crate::attempts::elsewhere::lock_key;
+use crate::jobs::JobSlot;
 
 /// Of commands' output. The rest is dropped, though a failure still has its last lines.
 const MOST_OUTPUT_BYTES: usize = 8 << 20;
@@ -48,24 +48,24 @@ fn bounded_log(lines: Lines) -> Log {
     })
 }
 
-impl Control {
+impl Builds {
     /// From here the build goes on whether or not anybody follows it.
     pub(super) async fn launch(
         &self,
         waiting: Attempt,
-        place: Place,
+        slot: JobSlot,
         source: String,
         work: Work,
     ) -> Result<()> {
         let control = self.clone();
         // A task, so that a dropped request cannot leave it recorded and not running.
         let launched = tokio::spawn(async move {
-            let server = Some(control.node.builder_id().to_owned());
+            let server = Some(control.builder.builds.server_id().to_owned());
             let attempt =
                 Attempt { state: State::Building, server, updated_at: now(), ..waiting.clone() };
-            let turn = control.node.turn_if_free(&turn_key(&attempt.id)).await?;
-            if turn.is_none()
-                || control.state_of(&waiting) != State::Waiting
+            let lock = control.host.locks.try_lock(&lock_key(&attempt.id)).await?;
+            if lock.is_none()
+                || control.attempts.state_of(&waiting) != State::Waiting
                 || !control.catalog.attempts.update(&waiting, &attempt).await?
             {
                 let message =
@@ -75,7 +75,7 @@ impl Control {
             let ((sender, lines), (news, listener)) =
                 (mpsc::unbounded_channel(), watch::channel(()));
             let id = (attempt.template.clone(), attempt.id.clone());
-            let mut shop = control.node.workshop(
+            let mut session = control.builder.builds.begin(
                 attempt.team.clone(),
                 id,
                 attempt.machine,
@@ -85,23 +85,25 @@ impl Control {
             tokio::spawn(async move {
                 let built = async {
                     let built = match &work {
-                        Work::Dockerfile(recipe) => control.follow_recipe(recipe, &mut shop).await,
-                        Work::Steps(steps) => control.follow_steps(steps, &mut shop).await,
+                        Work::Dockerfile(recipe) => {
+                            control.follow_recipe(recipe, &mut session).await
+                        }
+                        Work::Steps(steps) => control.follow_steps(steps, &mut session).await,
                     };
-                    shop.close();
+                    session.close();
                     let _ = sender.send(None);
                     built
                 };
                 let log = control.write_log(&attempt.id, lines, &news);
                 let (built, ()) = tokio::select! {
                     ended = async { tokio::join!(built, log) } => ended,
-                    never = control.obey_record(&attempt) => match never {},
+                    never = control.attempts.obey_record(&attempt) => match never {},
                 };
-                drop(place);
-                if let Err(error) = control.record_end(&attempt, &source, built, &shop).await {
+                drop(slot);
+                if let Err(error) = control.record_end(&attempt, &source, built, &session).await {
                     tracing::error!(build = %attempt.id, "cannot record how it ended: {error}");
                 }
-                drop(turn);
+                drop(lock);
             });
             Ok(())
         });
@@ -134,19 +136,19 @@ impl Control {
         attempt: &Attempt,
         source: &str,
         built: std::result::Result<SnapshotId, Failure>,
-        shop: &Workshop,
+        session: &BuildSession,
     ) -> Result<()> {
         let ended =
             |state, snapshot| Attempt { state, snapshot, updated_at: now(), ..attempt.clone() };
         let recorded = match built {
             Ok(snapshot) => {
-                let ready = ended(State::Ready(shop.tally()), Some(snapshot.clone()));
+                let ready = ended(State::Ready(session.tally()), Some(snapshot.clone()));
                 match self.catalog.attempts.publish(attempt, &ready, source, &snapshot).await {
                     Err(CatalogError::OverQuota(over)) => {
                         let failed = ended(State::Failed(Refusal::from(over).into()), None);
                         self.catalog.attempts.update(attempt, &failed).await?
                     }
-                    published => published?.map(|garbage| self.node.delete(garbage)).is_some(),
+                    published => published?.map(|garbage| self.queue.delete(garbage)).is_some(),
                 }
             }
             Err(failure) => {
@@ -155,7 +157,7 @@ impl Control {
         };
         if !recorded && self.catalog.attempts.get(&attempt.id).await?.is_none() {
             // Its template was deleted meanwhile.
-            self.node.forget_builds(&attempt.template);
+            self.builder.builds.forget(&attempt.template);
         }
         Ok(())
     }

@@ -7,45 +7,42 @@
 
 mod bases;
 mod dockerfile;
-mod elsewhere;
 mod job;
 mod steps;
-mod tags;
 
 use std::io::Read;
 use std::sync::Arc;
-use std::time::Duration;
 
-pub use aenv_catalog::Attempt;
-use aenv_catalog::{Build, BuildFilter, PageRequest, TemplateKind};
-use aenv_node::build::Archive;
-use aenv_types::build::{Failure, Progress, State, Tally};
-use aenv_types::{Machine, TemplateId, causes, now};
-use sha2::{Digest, Sha256};
+use aenv_builder::Builder;
+use aenv_catalog::{Attempt, TemplateKind};
+use aenv_node::Host;
+use aenv_snapshots::SyncQueue;
+use aenv_types::{Machine, Refusal, causes};
 
 pub use self::steps::{Base, Step, StepList};
-pub use self::tags::{Summary, Tag};
-use crate::busy::Job;
-pub use crate::names::team_name;
+use crate::Result;
+use crate::attempts::Attempts;
+use crate::contexts::Contexts;
+use crate::jobs::Jobs;
 use crate::names::{DEFAULT_TAG, TemplateRef, checked_tags};
-use crate::templates::name_taken;
-use crate::{Control, Kind, Refusal, Result};
+use crate::sources::Sources;
+use crate::templates::{Templates, name_taken};
 
-/// How long a build waits for its steps, which come once its files are uploaded.
-const MOST_WAITING_SECONDS: i64 = 3600;
-/// Under the 60 s after which E2B's SDKs give up.
-const PATIENCE: Duration = Duration::from_secs(50);
-
-fn failure(message: impl Into<String>) -> Failure {
-    Failure { message: message.into(), hint: None, step: None, output: Vec::new() }
+subject! {
+    /// Starts builds for the caller.
+    pub struct Builds {
+        jobs: Jobs,
+        sources: Sources,
+        attempts: Attempts,
+        templates: Templates,
+        contexts: Contexts,
+        host: Arc<Host>,
+        queue: SyncQueue,
+        builder: Arc<Builder>,
+    }
 }
 
-fn no_such_build(id: &str) -> Refusal {
-    // Harbor looks for "not found".
-    Refusal::new(Kind::NotFound, format!("the build {id:.40} was not found"))
-}
-
-impl Control {
+impl Builds {
     /// Gives a build its id, and the template if the name is new. No name moves until it succeeds.
     pub async fn request_build(
         &self,
@@ -53,7 +50,8 @@ impl Control {
         tags: &[String],
         machine: Machine,
     ) -> Result<Attempt> {
-        let TemplateRef { template, tag, .. } = self.check_name(name, TemplateKind::Image).await?;
+        let TemplateRef { template, tag, .. } =
+            self.templates.check_name(name, TemplateKind::Image).await?;
         let mut tags = checked_tags(tag.iter().chain(tags))?;
         if tags.is_empty() {
             tags.push(DEFAULT_TAG.to_owned());
@@ -64,170 +62,6 @@ impl Control {
     }
 
     pub fn check_size(&self, machine: Machine) -> Result<()> {
-        self.node.check_build_size(machine).map_err(|error| Refusal::invalid(causes(&error)))
+        self.builder.builds.check_size(machine).map_err(|error| Refusal::invalid(causes(&error)))
     }
-
-    pub async fn has_upload(&self, digest: &str) -> Result<bool> {
-        Ok(self.node.has_upload(&self.upload_name(checked_digest(digest)?)).await?)
-    }
-
-    async fn uploaded(&self, digest: &str) -> Result<Option<Arc<Archive>>> {
-        Ok(self.node.upload(&self.upload_name(digest)).await?)
-    }
-
-    /// Nothing proves that an upload has its digest, so no team may use another's.
-    fn upload_name(&self, digest: &str) -> String {
-        hex::encode(Sha256::digest(format!("{} {digest}", self.team())))
-    }
-
-    /// The digest is only a name: E2B's is not that of the tar.
-    pub async fn upload(&self, digest: &str, tar: impl Read + Send + 'static) -> Result<()> {
-        let (name, _place) =
-            (self.upload_name(checked_digest(digest)?), self.begin(Job::Transfer)?);
-        let added = self.node.add_upload(&name, tar).await;
-        added.map_err(|error| Refusal::from(error).cannot("take the context"))
-    }
-
-    async fn attempt(&self, id: &str) -> Result<Option<Attempt>> {
-        let Ok(id) = id.to_lowercase().parse() else { return Ok(None) };
-        match self.catalog.attempts.get(&id).await? {
-            Some(attempt) if attempt.team == *self.team() => self.settled(attempt).await,
-            _ => Ok(None),
-        }
-    }
-
-    /// Those of the team's own template that `text` names, newest first.
-    pub(crate) async fn attempts(&self, text: &str, ended_too: bool) -> Result<Vec<Attempt>> {
-        let wanted = TemplateRef::of(text);
-        if !wanted.may_be_of(self.team()) {
-            return Ok(Vec::new());
-        }
-        self.all_settled(
-            self.catalog.attempts.list(self.team(), &wanted.template, ended_too).await?,
-        )
-        .await
-    }
-
-    /// Its state, allowing for those that nobody will ever finish.
-    pub(crate) fn state_of(&self, attempt: &Attempt) -> State {
-        let age = (now() - attempt.created_at).num_seconds();
-        match &attempt.state {
-            State::Waiting if age > MOST_WAITING_SECONDS => {
-                State::Failed(failure("the build's steps never came"))
-            }
-            State::Building if self.is_elsewhere(attempt) => State::Building,
-            State::Building if attempt.server.as_deref() != Some(self.node.builder_id()) => {
-                State::Failed(failure("the server stopped during the build"))
-            }
-            state => state.clone(),
-        }
-    }
-
-    /// The log from line `first` on. With `wait`, it waits a while for there to be news.
-    pub async fn build_progress(
-        &self,
-        id: &str,
-        (first, limit): (u32, u32),
-        wait: bool,
-    ) -> Result<(TemplateId, Progress)> {
-        let news = id.parse().ok().and_then(|id| self.node.build_news(&id));
-        let known = self.read_progress(id, first, limit).await?;
-        if !wait || !known.1.lines.is_empty() || known.1.state.is_final() {
-            return Ok(known);
-        }
-        match (news, id.parse()) {
-            (Some(mut news), _) => drop(tokio::time::timeout(PATIENCE, news.changed()).await),
-            (None, Ok(id)) if self.catalog.node().is_some() => {
-                self.look_for_news(&id, Some(first)).await
-            }
-            _ => return Ok(known),
-        }
-        self.read_progress(id, first, limit).await
-    }
-
-    async fn read_progress(
-        &self,
-        id: &str,
-        first: u32,
-        limit: u32,
-    ) -> Result<(TemplateId, Progress)> {
-        let Some(attempt) = self.attempt(id).await? else {
-            // A pull has no record but its result, and neither has an old build.
-            let filter = BuildFilter { tag: Some(id), ..BuildFilter::default() };
-            let builds =
-                self.catalog.templates.builds(self.team(), &filter, &PageRequest::ALL).await?.items;
-            let build = builds.into_iter().find(|build| build.id.as_str() == id);
-            let progress = Progress { state: State::Ready(Tally::default()), lines: Vec::new() };
-            return Ok((build.ok_or_else(|| no_such_build(id))?.template, progress));
-        };
-        // The state is read first, so a final one comes with the whole log.
-        let lines = self.catalog.attempts.log(&attempt.id, first, limit).await?;
-        Ok((attempt.template.clone(), Progress { state: self.state_of(&attempt), lines }))
-    }
-
-    /// Returns once it has ended.
-    pub async fn cancel_build(&self, id: &str) -> Result<()> {
-        let attempt = self.attempt(id).await?.ok_or_else(|| no_such_build(id))?;
-        if attempt.state == State::Waiting || self.is_elsewhere(&attempt) {
-            self.fail(&attempt, "the build was cancelled").await?;
-        }
-        self.node.cancel_build(&attempt.id);
-        self.until_ended(&attempt).await;
-        Ok(())
-    }
-
-    async fn until_ended(&self, attempt: &Attempt) {
-        if let Some(mut news) = self.node.build_news(&attempt.id) {
-            let ended = async { while news.changed().await.is_ok() {} };
-            let _ = tokio::time::timeout(PATIENCE, ended).await;
-        } else if self.is_elsewhere(attempt) {
-            self.look_for_news(&attempt.id, None).await;
-        }
-    }
-
-    /// A template's builds that are under way, newest first. One whose client went away before it
-    /// sent the steps soon stops counting, or others would wait for it.
-    async fn under_way(&self, text: &str) -> Result<Vec<Attempt>> {
-        let mut attempts = self.attempts(text, false).await?;
-        attempts.retain(|attempt| match self.state_of(attempt) {
-            State::Waiting => (now() - attempt.created_at).to_std().is_ok_and(|age| age < PATIENCE),
-            state => state == State::Building,
-        });
-        Ok(attempts)
-    }
-
-    /// What a name that has no build stands for, if anything.
-    pub(crate) async fn find_recent(&self, wanted: &TemplateRef) -> Result<Option<Build>> {
-        if !wanted.may_be_of(self.team()) {
-            return Ok(None);
-        }
-        // A client may start from its own build just after another has taken the tag.
-        if let Some(Attempt { id, template, snapshot: Some(snapshot), .. }) =
-            self.attempt(wanted.tag()).await?
-            && let Some(other) = self.template(&wanted.template).await?
-            && other.template == template
-        {
-            let snapshot = self.catalog.snapshots.get(&snapshot).await?;
-            return Ok(snapshot.map(|snapshot| Build { id, snapshot, ..other }));
-        }
-        // Inspect starts from a name as soon as it exists, which is from its first build's request.
-        let attempts = self.under_way(&wanted.template).await?;
-        let Some(first) = attempts.iter().rfind(|a| a.tags.iter().any(|tag| tag == wanted.tag()))
-        else {
-            return Ok(None);
-        };
-        self.until_ended(first).await;
-        let unfinished = || {
-            Refusal::new(Kind::NotFound, "the template does not exist yet")
-                .hint(format!("its build {} has not succeeded", first.id))
-        };
-        self.find(wanted).await?.ok_or_else(unfinished).map(Some)
-    }
-}
-
-fn checked_digest(digest: &str) -> Result<&str> {
-    let fits =
-        (1..=128).contains(&digest.len()) && digest.bytes().all(|c| c.is_ascii_alphanumeric());
-    let wrong = || Refusal::invalid(format!("{digest:.130?} is not the hash of any files"));
-    fits.then_some(digest).ok_or_else(wrong)
 }

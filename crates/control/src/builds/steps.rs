@@ -3,18 +3,19 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use aenv_builder::build::{Archive, BuildSession, Disk, Files, Operation, Run, StepError};
 use aenv_dockerfile::{DEFAULT_PATH, expand_variables, join};
-use aenv_node::build::{Archive, Disk, Files, Operation, Run, StepError, Workshop};
 use aenv_types::build::guest::{NewUser, Placement};
 use aenv_types::build::{Failure, LogKind, ModeChange};
 use aenv_types::pull::Credentials;
-use aenv_types::{Defaults, SnapshotId, Startup};
+use aenv_types::{Defaults, Refusal, SnapshotId, Startup};
 
+use super::Builds;
 use super::bases::{self, Outcome};
 use super::job::Work;
-use super::{failure, no_such_build};
-use crate::busy::Job;
-use crate::{Control, Refusal, Result, limits};
+use crate::attempts::{failure, no_such_build};
+use crate::jobs::Job;
+use crate::{Result, limits};
 
 const USER: &str = "user";
 const HOME: &str = "/home/user";
@@ -79,9 +80,9 @@ fn at(step: impl ToString) -> impl FnOnce(Failure) -> Failure {
     move |cause| Failure { step: Some(step.to_string()), ..cause }
 }
 
-impl Control {
+impl Builds {
     pub async fn start_build(&self, template: &str, build: &str, list: StepList) -> Result<()> {
-        let attempt = self.attempt(build).await?;
+        let attempt = self.attempts.attempt(build).await?;
         let attempt = attempt.filter(|a| [a.template.as_str(), &a.name].contains(&template));
         let attempt = attempt.ok_or_else(|| no_such_build(build))?;
         let mut uploads = BTreeMap::new();
@@ -89,28 +90,31 @@ impl Control {
             if let Step::Copy { upload, source, .. } = step {
                 let missing =
                     || Refusal::invalid(format!("the files of `{source}` were not uploaded"));
-                uploads.insert(upload.clone(), self.uploaded(upload).await?.ok_or_else(missing)?);
+                uploads.insert(
+                    upload.clone(),
+                    self.contexts.uploaded(upload).await?.ok_or_else(missing)?,
+                );
             }
         }
         let (Base::Image(base, _) | Base::Template(base)) = &list.base;
         let source = format!("steps on {base:.500}");
-        let place = self.begin(Job::Build)?;
-        self.launch(attempt, place, source, Work::Steps(Prepared { list, uploads }.into())).await
+        let slot = self.jobs.begin(Job::Build)?;
+        self.launch(attempt, slot, source, Work::Steps(Prepared { list, uploads }.into())).await
     }
 
     pub(super) async fn follow_steps(
         &self,
         work: &Prepared,
-        shop: &mut Workshop,
+        session: &mut BuildSession,
     ) -> Outcome<SnapshotId> {
         let StepList { base, steps, start_command, ready_command, .. } = &work.list;
-        let (mut disk, mut defaults) = self.provide(base, shop).await.map_err(at("base"))?;
+        let (mut disk, mut defaults) = self.provide(base, session).await.map_err(at("base"))?;
         let (mut force, base_env) = (work.list.force, defaults.env.clone());
         for (number, (step, forced)) in (1..).zip(steps) {
             force |= forced;
-            shop.log(LogKind::Step, format!("[{number}/{}] {:.500}", steps.len(), step.text()));
+            session.log(LogKind::Step, format!("[{number}/{}] {:.500}", steps.len(), step.text()));
             if let Some(operation) = work.operation(step, &mut defaults).map_err(at(number))? {
-                let applied = shop.apply(&disk, &operation, force).await;
+                let applied = session.apply(&disk, &operation, force).await;
                 disk = applied.map_err(|error| explain(step, error)).map_err(at(number))?;
             }
         }
@@ -123,21 +127,24 @@ impl Control {
             defaults.startup =
                 Some(Startup { command: start_command.clone().unwrap_or_default(), ready, env });
         }
-        bases::finish(shop, &disk, defaults, false, force).await.map_err(at("finalize"))
+        bases::finish(session, &disk, defaults, false, force).await.map_err(at("finalize"))
     }
 
     /// The base with E2B's user, who is the default unless the base names another.
-    async fn provide(&self, base: &Base, shop: &mut Workshop) -> Outcome<(Disk, Defaults)> {
+    async fn provide(&self, base: &Base, session: &mut BuildSession) -> Outcome<(Disk, Defaults)> {
         let (Base::Image(name, _) | Base::Template(name)) = base;
-        shop.log(LogKind::Step, format!("FROM {name:.500}"));
+        session.log(LogKind::Step, format!("FROM {name:.500}"));
         let (disk, settings) = match base {
             Base::Image(_, login) => {
-                bases::from_image(shop, &self.source(name)?, |_| login.clone()).await?
+                bases::from_image(session, &self.sources.source(name)?, |_| login.clone()).await?
             }
             Base::Template(_) => {
-                let build =
-                    self.resolve(name).await.map_err(|e| e.cannot(format!("build on `{name}`")))?;
-                bases::from_template(shop, &build).await?
+                let build = self
+                    .templates
+                    .resolve(name)
+                    .await
+                    .map_err(|e| e.cannot(format!("build on `{name}`")))?;
+                bases::from_template(session, &build).await?
             }
         };
         let mut defaults = settings.defaults;
@@ -146,9 +153,9 @@ impl Control {
             defaults.user = Some(USER.into());
             defaults.workdir.take_if(|workdir| workdir == "/");
         }
-        shop.log(LogKind::Step, format!("adding the user `{USER}`, with sudo"));
+        session.log(LogKind::Step, format!("adding the user `{USER}`, with sudo"));
         let user = Operation::AddUser(NewUser { name: USER.into(), privileged: true });
-        Ok((shop.apply(&disk, &user, false).await?, defaults))
+        Ok((session.apply(&disk, &user, false).await?, defaults))
     }
 }
 

@@ -70,7 +70,7 @@ impl Guest {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let mount =
             |drive: &Drive| DriveMount { path: drive.path.clone(), writable: drive.writable };
-        let config = &self.parts.config;
+        let config = &self.host.config;
         let roots = [
             Some(&config.egress_certificate).filter(|_| self.trusts_egress),
             config.mirror_roots.as_ref().filter(|_| self.uses_mirrors),
@@ -132,7 +132,7 @@ impl Guest {
     ) -> Result<Bytes, AgentError> {
         // A stop waits for every sandbox, so one that does not answer would keep the server down.
         let holds_up_stop = async {
-            self.parts.stopping.cancelled().await;
+            self.host.stopping.cancelled().await;
             tokio::time::sleep(ANSWER_LIMIT).await;
         };
         let ask = async {
@@ -150,8 +150,8 @@ impl Guest {
         }
     }
 
-    /// See [`Watched::judge`](crate::watch::Watched::judge).
-    pub(crate) async fn judge(&self, error: AgentError, began: Time) -> AgentError {
+    /// Decides whose fault it is that a request to the agent, which began at `began`, has failed.
+    pub async fn judge(&self, error: AgentError, began: Time) -> AgentError {
         self.watched.judge(error, began, self.stopped()).await
     }
 }

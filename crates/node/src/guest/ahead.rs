@@ -8,21 +8,21 @@ use aenv_types::{Manifest, SandboxId, TemplateId};
 
 use super::restore::serve_volumes;
 use super::{End, Guest, RestoreError, SpareKind, Start};
+use crate::host::Host;
 use crate::metrics::Phases;
-use crate::parts::Parts;
 
 impl Guest {
     /// Restores a template, and takes it through a start and commands: that faults its pages in,
     /// and has an emulator translate the code. Unless it is `restricted` it has the default policy.
     pub async fn start_ahead(
-        parts: &Arc<Parts>,
+        host: &Arc<Host>,
         template: &Manifest,
         restricted: bool,
     ) -> Result<Self, RestoreError> {
         let egress = if restricted { Egress::closed() } else { Egress::default() };
         let start = Start { egress: &egress, ..Start::anonymous(template) };
-        parts.before_restore(template).await?;
-        let mut guest = Self::start_admitted(parts, start, None, &mut Phases::begin()).await?;
+        host.snapshots.loader.before_restore(template).await?;
+        let mut guest = Self::start_admitted(host, start, None, &mut Phases::begin()).await?;
         // A template's own services could take a stand-in for the real thing.
         guest.identity = (template.defaults.startup.is_none())
             .then(|| Identity { sandbox: SandboxId::random(), template: TemplateId::random() });
@@ -41,7 +41,7 @@ impl Guest {
     }
 
     /// Gives a guest from [`Self::start_ahead`] its policy, identity, time and entropy.
-    pub async fn adopt(
+    pub(crate) async fn adopt(
         &mut self,
         start: &Start<'_>,
         phases: &mut Phases,
@@ -65,10 +65,10 @@ impl Guest {
     }
 
     /// The kind of spare VMM that a restore of its next capture is likely to want.
-    pub fn spare_kind(&self) -> Option<SpareKind> {
+    pub(crate) fn spare_kind(&self) -> Option<SpareKind> {
         let fits = self.drives.is_empty() && !self.files.mapped.is_empty();
-        (fits || !self.parts.config.runtime.maps_ahead())
-            .then(|| SpareKind::new(&self.parts, self.machine, &self.system, &self.files.mapped))
+        (fits || !self.host.config.runtime.maps_ahead())
+            .then(|| SpareKind::new(&self.host, self.machine, &self.system, &self.files.mapped))
     }
 
     pub async fn page_out(&self) -> Result<(), aenv_disks::DisksError> {

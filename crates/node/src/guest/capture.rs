@@ -54,7 +54,7 @@ impl Guest {
         self.capture_timed(with_memory, &mut Phases::begin()).await
     }
 
-    pub async fn capture_timed(
+    pub(crate) async fn capture_timed(
         &mut self,
         with_memory: bool,
         phases: &mut Phases,
@@ -104,18 +104,18 @@ impl Guest {
             drives,
             prefetch: self.prefetch.clone(),
         };
-        Ok(self.parts.shorten(manifest, &mut self.hold).await)
+        Ok(self.host.snapshots.queue.shorten(manifest, &mut self.hold).await)
     }
 
     async fn save_memory(&mut self, phases: &mut Phases) -> Result<Memory, CaptureError> {
         let volumes_as_of = self.serves_volumes.then(now);
         // Each changed page is private to the VMM, so this covers all that are not swapped out.
-        let loan = self.parts.config.capacity.lend(private_bytes(self.process().pid()));
+        let loan = self.host.config.capacity.lend(private_bytes(self.process().pid()));
         let Saved { devices: state, pages } = self.vm.save(loan.is_some()).await?;
         phases.ended("devices");
         let devices = BlobId::random();
         self.unrecorded.push(devices.clone());
-        let (store, blob) = (self.parts.config.store.clone(), devices.clone());
+        let (store, blob) = (self.host.config.store.clone(), devices.clone());
         let stored = tokio::task::spawn_blocking(move || store.put(&blob, &state));
 
         let (recorder, mapped) = (&self.files.recorder, &self.files.mapped);
@@ -143,7 +143,7 @@ impl Guest {
     pub fn recorded(&mut self, manifest: &Manifest) {
         self.unrecorded.retain(|blob| !manifest.blobs().any(|held| held == blob));
         self.parent = Some(manifest.id.clone());
-        self.parts.keeper.sync(manifest.id.clone());
+        self.host.snapshots.queue.sync(manifest.id.clone());
     }
 
     /// Lets the guest run on after a capture that began at `since`.

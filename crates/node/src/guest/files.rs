@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use futures_util::future::{select_all, try_join_all};
 
 use super::{End, Guest, Start};
-use crate::parts::Parts;
+use crate::host::Host;
 
 /// Up to this much of a snapshot's own memory is written over the file that its siblings map.
 /// More would take longer than loading it on demand.
@@ -29,16 +29,16 @@ pub(crate) struct Files<E = Export> {
 }
 
 impl Files {
-    pub async fn attach(parts: &Parts, start: &Start<'_>) -> Result<Self, DisksError> {
-        let (disks, export) = (&parts.config.disks, parts.config.disk_export);
-        let system = start.system(parts);
+    pub async fn attach(host: &Host, start: &Start<'_>) -> Result<Self, DisksError> {
+        let (disks, export) = (&host.config.disks, host.config.disk_export);
+        let system = start.system(host);
         let bytes = start.machine.memory_bytes();
         let memory = async {
             let Some(memory) = start.memory else {
                 return Ok((disks.recorder(&[], bytes).await?, None, Vec::new()));
             };
             let recorder = disks.recorder(&memory.layers, bytes).await?;
-            let mapped = to_map(parts, start, memory, &recorder).await;
+            let mapped = to_map(host, start, memory, &recorder).await;
             Ok((recorder, Some(disks.shared(mapped, bytes).await?), mapped.to_vec()))
         };
         let drives = start.snapshot.drives.iter().enumerate();
@@ -131,14 +131,14 @@ impl Guest {
 
 /// The page cache is per file, so mapping the template's own keeps its pages shared and warm.
 async fn to_map<'a>(
-    parts: &Parts,
+    host: &Host,
     start: &Start<'_>,
     Memory { layers, shared, .. }: &'a Memory,
     recorder: &Export,
 ) -> &'a [BlobId] {
     let most = if start.resumes { MOST_WRITTEN_ON_RESUME } else { MOST_WRITTEN_ON_START };
     let possible =
-        parts.config.runtime.takes_pages() && !shared.is_empty() && layers.starts_with(shared);
+        host.config.runtime.takes_pages() && !shared.is_empty() && layers.starts_with(shared);
     // A daemon that cannot answer cannot write the pages either, and mapping them all always works.
     let is_small = async || recorder.bytes_above(shared.len()).await.is_ok_and(|own| own <= most);
     if possible && is_small().await { shared } else { layers }

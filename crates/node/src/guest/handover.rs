@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{End, Files, Guest, Route, end_of};
-use crate::parts::Parts;
+use crate::host::Host;
 
 /// What a guest holds that its sandbox's record does not say. It is kept in the VMM's jail.
 #[derive(Debug, Serialize, Deserialize)]
@@ -113,12 +113,12 @@ impl Guest {
 
     /// Serves the guest again, and lets it run on if it was stopped for a capture. What that
     /// capture recorded or sealed is still in the daemon's stacks, and joins the next one.
-    pub async fn take_over(
-        parts: &Arc<Parts>,
+    pub(crate) async fn take_over(
+        host: &Arc<Host>,
         sandbox: &Sandbox,
         Survivor { jail, note, files, egress }: Survivor,
     ) -> Result<Self, End> {
-        let config = &parts.config;
+        let config = &host.config;
         let files = files.adopt(&config.disks);
         let Adopted { mut vm, stopped, platform } = match config.jails.adopt(&jail).await {
             Err(AdoptError::Ended(ending)) => return Err(end_of(ending)),
@@ -139,9 +139,9 @@ impl Guest {
         }
         let (end, ended) = watch::channel(None);
         Ok(Self {
-            parts: Arc::clone(parts),
+            host: Arc::clone(host),
             route: Route::new(link.link().dialer(), ended),
-            watched: parts.watch.add(vm.process().pid(), files.leases(), link.id(), note.written),
+            watched: host.watch.add(vm.process().pid(), files.leases(), link.id(), note.written),
             vm,
             files,
             link,

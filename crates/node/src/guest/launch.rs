@@ -10,8 +10,8 @@ use aenv_types::{BlobId, Machine, Memory, System};
 use aenv_vmm::{Ending, Known, Process, Restore, Spec, Vm, Waiting};
 
 use super::{Files, RestoreError, Start};
+use crate::host::Host;
 use crate::metrics::Phases;
-use crate::parts::Parts;
 
 /// An emulated boot takes seconds, and far longer on a busy host.
 const BOOT_LIMIT: Duration = Duration::from_secs(300);
@@ -21,7 +21,7 @@ const BOOT_LIMIT: Duration = Duration::from_secs(300);
 pub(crate) struct Spare {
     waiting: Box<dyn Waiting>,
     link: ServedLink,
-    /// Those that it has opened.
+    /// The exports that the VMM has opened.
     files: [Export; 2],
 }
 
@@ -34,14 +34,14 @@ pub(crate) struct SpareKind {
 }
 
 impl Spare {
-    pub async fn spawn(parts: &Parts, kind: &SpareKind) -> Result<Self, RestoreError> {
-        let (disks, system) = (&parts.config.disks, &kind.system);
-        let link = take_link(parts, &Egress::default()).await?;
+    pub async fn spawn(host: &Host, kind: &SpareKind) -> Result<Self, RestoreError> {
+        let (disks, system) = (&host.config.disks, &kind.system);
+        let link = take_link(host, &Egress::default()).await?;
         let modules =
             disks.shared(std::slice::from_ref(&system.modules), system.modules_bytes).await?;
         let memory = disks.shared(&kind.mapped, kind.machine.memory_bytes()).await?;
         let known = Known::Shared { modules: modules.path(), memory: memory.path() };
-        let waiting = parts.config.runtime.spawn(&spec(parts, kind.machine, &link), known).await?;
+        let waiting = host.config.runtime.spawn(&spec(host, kind.machine, &link), known).await?;
         Ok(Self { waiting, link, files: [modules, memory] })
     }
 
@@ -56,40 +56,36 @@ impl Spare {
 
 impl SpareKind {
     /// A runtime that does not map ahead has the one kind.
-    pub fn new(parts: &Parts, machine: Machine, system: &System, mapped: &[BlobId]) -> Self {
-        if parts.config.runtime.maps_ahead() {
+    pub fn new(host: &Host, machine: Machine, system: &System, mapped: &[BlobId]) -> Self {
+        if host.config.runtime.maps_ahead() {
             return Self { machine, system: system.clone(), mapped: mapped.to_vec() };
         }
-        Self {
-            machine: Machine::default(),
-            system: parts.config.system.clone(),
-            mapped: Vec::new(),
-        }
+        Self { machine: Machine::default(), system: host.config.system.clone(), mapped: Vec::new() }
     }
 }
 
-fn spec<'a>(parts: &'a Parts, machine: Machine, link: &'a ServedLink) -> Spec<'a> {
+fn spec<'a>(host: &'a Host, machine: Machine, link: &'a ServedLink) -> Spec<'a> {
     let link = link.link();
-    Spec { machine, jails: &parts.config.jails, uid: Some(link.uid()), namespace: link.namespace() }
+    Spec { machine, jails: &host.config.jails, uid: Some(link.uid()), namespace: link.namespace() }
 }
 
-async fn take_link(parts: &Parts, egress: &Egress) -> Result<ServedLink, RestoreError> {
-    let link = parts.config.network.take(egress).await?;
-    Ok(parts.config.services.serve(link, egress).await?)
+async fn take_link(host: &Host, egress: &Egress) -> Result<ServedLink, RestoreError> {
+    let link = host.config.network.take(egress).await?;
+    Ok(host.config.services.serve(link, egress).await?)
 }
 
 /// The guest's network with its policy in force, and a VMM in it if one was ready.
 pub(super) async fn place(
-    parts: &Parts,
+    host: &Host,
     start: &Start<'_>,
     files: &Files,
 ) -> Result<(ServedLink, Option<Box<dyn Waiting>>), RestoreError> {
-    let fits = files.drives.is_empty() || !parts.config.runtime.maps_ahead();
-    let kind = SpareKind::new(parts, start.machine, start.system(parts), &files.mapped);
+    let fits = files.drives.is_empty() || !host.config.runtime.maps_ahead();
+    let kind = SpareKind::new(host, start.machine, start.system(host), &files.mapped);
     let spare =
-        (start.pooled && start.memory.is_some() && fits).then(|| parts.pools.take_spare(kind));
+        (start.pooled && start.memory.is_some() && fits).then(|| host.pools.take_spare(kind));
     let Some(Spare { waiting, link, .. }) = spare.flatten() else {
-        return Ok((take_link(parts, start.egress).await?, None));
+        return Ok((take_link(host, start.egress).await?, None));
     };
     if *start.egress != Egress::default() {
         link.set_first_egress(start.egress).await?;
@@ -97,9 +93,9 @@ pub(super) async fn place(
     Ok((link, Some(waiting)))
 }
 
-/// All that a VMM needs but itself.
+/// The files and the network link that a guest needs before its VMM starts.
 pub(super) struct Launch<'a> {
-    pub parts: &'a Parts,
+    pub host: &'a Host,
     pub machine: Machine,
     pub link: &'a ServedLink,
     pub files: &'a Files,
@@ -115,13 +111,13 @@ impl Launch<'_> {
         memory: &Export,
         devices: &[u8],
     ) -> Result<Box<dyn Vm>, RestoreError> {
-        let Self { parts, machine, link, files, phases } = self;
+        let Self { host, machine, link, files, phases } = self;
         let (paths, memory) = (files.paths(), memory.path());
         let mut waiting = match spare {
             Some(waiting) => waiting,
             None => {
                 let known = Known::Everything { files: &paths, memory };
-                parts.config.runtime.spawn(&spec(parts, machine, link), known).await?
+                host.config.runtime.spawn(&spec(host, machine, link), known).await?
             }
         };
         phases.ended("spawn");
@@ -139,10 +135,10 @@ impl Launch<'_> {
 
     /// Returns once the agent listens.
     pub async fn boot(self) -> Result<Box<dyn Vm>, RestoreError> {
-        let Self { parts, machine, link, files, phases } = self;
-        let config = &parts.config;
+        let Self { host, machine, link, files, phases } = self;
+        let config = &host.config;
         let vm =
-            config.runtime.boot(&spec(parts, machine, link), &files.paths(), &config.boot).await?;
+            config.runtime.boot(&spec(host, machine, link), &files.paths(), &config.boot).await?;
         phases.ended("spawn");
         let console = vm.process().console();
         match tokio::time::timeout(BOOT_LIMIT, console.shows(READY_LINE)).await {

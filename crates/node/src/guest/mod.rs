@@ -17,34 +17,36 @@ use std::time::Duration;
 
 use aenv_disks::Export;
 use aenv_services::ServedLink;
+use aenv_snapshots::Hold;
 use aenv_types::agent::Identity;
-pub use aenv_types::end::End;
 use aenv_types::history::{History, MOST_CONSOLE_LINES};
 use aenv_types::sandbox::Mount;
 use aenv_types::{BlobId, Defaults, Drive, Machine, Platform, SnapshotId, System};
 use aenv_vmm::{Cause, Ending, Process, Vm};
 use tokio::sync::watch;
 
+use self::files::Files;
+use crate::host::Host;
+use crate::watch::Watched;
+pub use aenv_types::end::End;
+
 pub(crate) use self::activity::Use;
 pub use self::agent::AgentError;
 pub use self::capture::CaptureError;
-use self::files::Files;
 pub(crate) use self::handover::{Note, Survivor};
 pub(crate) use self::launch::{Spare, SpareKind};
 pub use self::restore::RestoreError;
-pub(crate) use self::restore::Start;
+pub use self::restore::Start;
 pub use self::route::{RequestBody, Route, RouteError};
 pub(crate) use self::starvation::Starvation;
-use crate::Hold;
-use crate::parts::Parts;
-use crate::watch::Watched;
 
 /// A VMM that takes longer may be stuck in a write that waits for room.
 const USUAL_TIME_TO_DIE: Duration = Duration::from_millis(200);
 
+/// A guest that is running. It must be given to [`Self::end`] when it is no longer needed.
 #[derive(Debug)]
-pub(crate) struct Guest {
-    parts: Arc<Parts>,
+pub struct Guest {
+    host: Arc<Host>,
     vm: Box<dyn Vm>,
     files: Files,
     link: ServedLink,
@@ -87,7 +89,7 @@ impl Guest {
         self.vm.process()
     }
 
-    pub fn watched(&self) -> &Arc<Watched> {
+    pub(crate) fn watched(&self) -> &Arc<Watched> {
         &self.watched
     }
 
@@ -123,7 +125,7 @@ impl Guest {
 
     /// Resolves if it is to be ended because the host's disk has no room for its writes.
     fn starved(&self) -> impl Future<Output = End> + use<> {
-        self.parts.starvation.of(self.files.written().map(Export::lease).cloned().collect())
+        self.host.starvation.of(self.files.written().map(Export::lease).cloned().collect())
     }
 
     /// Kills the VMM, and gives everything back in the background once it has gone.
@@ -131,9 +133,9 @@ impl Guest {
         self.watched.belongs_to(None);
         self.vm.process().kill();
         self.end.send_replace(Some(why));
-        let Self { parts, vm, files, link, unrecorded, hold, .. } = self;
-        parts.ending.send_modify(|count| *count += 1);
-        parts.tasks.clone().spawn(async move {
+        let Self { host, vm, files, link, unrecorded, hold, .. } = self;
+        host.ending.send_modify(|count| *count += 1);
+        host.tasks.clone().spawn(async move {
             if tokio::time::timeout(USUAL_TIME_TO_DIE, vm.process().ended()).await.is_err() {
                 files.abandon().await;
                 vm.process().ended().await;
@@ -141,8 +143,8 @@ impl Guest {
             drop((vm, link));
             files.release().await;
             drop(hold);
-            parts.keeper.delete_if_unheld(unrecorded);
-            parts.ending.send_modify(|count| *count -= 1);
+            host.snapshots.queue.delete_if_unheld(unrecorded);
+            host.ending.send_modify(|count| *count -= 1);
         });
     }
 }

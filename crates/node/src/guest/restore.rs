@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use aenv_disks::DisksError;
 use aenv_services::{ServedLink, ServicesError, VolumeAccess};
+use aenv_snapshots::LoadError;
 use aenv_types::agent::Identity;
 use aenv_types::network::Egress;
 use aenv_types::sandbox::Mount;
@@ -17,8 +18,8 @@ use tokio::sync::{SemaphorePermit, watch};
 use super::launch::{self, Launch};
 use super::{AgentError, End, Files, Guest, Route};
 use crate::CapacityError;
+use crate::host::Host;
 use crate::metrics::Phases;
-use crate::parts::Parts;
 
 /// A guest can delay its first answer, so it keeps other starts waiting for only this long.
 const TURN_TO_GREET: Duration = Duration::from_secs(2);
@@ -36,7 +37,7 @@ pub enum RestoreError {
     #[error("cannot attach the guest's disk and memory")]
     Files(#[from] DisksError),
     #[error(transparent)]
-    Storage(#[from] crate::storage::RestoreError),
+    Storage(#[from] LoadError),
     #[error("cannot start the VMM")]
     Vmm(#[from] aenv_vmm::StartError),
     #[error("the guest did not boot ({0})")]
@@ -88,8 +89,9 @@ impl RestoreError {
     }
 }
 
+/// How to start one guest.
 #[derive(Debug)]
-pub(crate) struct Start<'a> {
+pub struct Start<'a> {
     pub snapshot: &'a Manifest,
     pub machine: Machine,
     /// `None` boots the disk.
@@ -124,15 +126,15 @@ impl<'a> Start<'a> {
         }
     }
 
-    pub(super) fn system<'b>(&self, parts: &'b Parts) -> &'b System
+    pub(super) fn system<'b>(&self, host: &'b Host) -> &'b System
     where
         'a: 'b,
     {
-        self.memory.map_or(&parts.config.system, |memory| &memory.system)
+        self.memory.map_or(&host.config.system, |memory| &memory.system)
     }
 }
 
-impl Parts {
+impl Host {
     pub(crate) fn check_platform(&self, memory: Option<&Memory>) -> Result<(), RestoreError> {
         let host = self.config.runtime.platform();
         memory.filter(|memory| memory.platform != *host).map_or(Ok(()), |memory| {
@@ -144,17 +146,17 @@ impl Parts {
 
 impl Guest {
     /// Returns once the agent has its identity, the time and fresh entropy.
-    pub async fn start(parts: &Arc<Parts>, start: Start<'_>) -> Result<Self, RestoreError> {
-        Self::start_timed(parts, start, &mut Phases::begin()).await
+    pub async fn start(host: &Arc<Host>, start: Start<'_>) -> Result<Self, RestoreError> {
+        Self::start_timed(host, start, &mut Phases::begin()).await
     }
 
-    pub async fn start_timed(
-        parts: &Arc<Parts>,
+    pub(crate) async fn start_timed(
+        host: &Arc<Host>,
         start: Start<'_>,
         phases: &mut Phases,
     ) -> Result<Self, RestoreError> {
-        let config = &parts.config;
-        parts.check_platform(start.memory)?;
+        let config = &host.config;
+        host.check_platform(start.memory)?;
         config.capacity.check(start.machine)?;
         let _room = match start.resumes {
             true => config.capacity.reserve_patiently().await,
@@ -162,31 +164,32 @@ impl Guest {
                 config.capacity.reserve_in_turn(start.team, config.tuning.admission_wait).await
             }
         }
-        .inspect_err(|_| parts.metrics.count("refused"))?;
-        parts.before_restore(start.snapshot).await?;
+        .inspect_err(|_| host.metrics.count("refused"))?;
+        host.snapshots.loader.before_restore(start.snapshot).await?;
         let turn = config.capacity.turn_to_start(start.team).await;
         phases.ended("admit");
-        Self::start_admitted(parts, start, Some(turn), phases).await
+        Self::start_admitted(host, start, Some(turn), phases).await
     }
 
     pub(super) async fn start_admitted(
-        parts: &Arc<Parts>,
+        host: &Arc<Host>,
         start: Start<'_>,
         turn: Option<SemaphorePermit<'_>>,
         phases: &mut Phases,
     ) -> Result<Self, RestoreError> {
         let began = now();
-        let files = async { Ok::<_, RestoreError>(Files::attach(parts, &start).await?) };
+        let files = async { Ok::<_, RestoreError>(Files::attach(host, &start).await?) };
         let devices = async {
             let Some(memory) = start.memory else { return Ok(Vec::new()) };
-            Ok(parts.device_state(&memory.devices).await?)
+            let state = host.snapshots.loader.device_state(&memory.devices).await;
+            Ok(state.map_err(LoadError::Devices)?.to_vec())
         };
         let (files, devices) = tokio::try_join!(files, devices)?;
         phases.ended("files");
-        let (link, spare) = launch::place(parts, &start, &files).await?;
+        let (link, spare) = launch::place(host, &start, &files).await?;
         let serves_volumes = serve_volumes(&start, &link).await?;
         phases.ended("network");
-        let launch = Launch { parts, machine: start.machine, link: &link, files: &files, phases };
+        let launch = Launch { host, machine: start.machine, link: &link, files: &files, phases };
         let vm = async {
             match start.memory.zip(files.memory.as_ref()) {
                 Some((saved, memory)) => launch.restore(spare, saved, memory, &devices).await,
@@ -203,17 +206,17 @@ impl Guest {
         let is_sandbox = start.identity.is_some();
         let (end, ended) = watch::channel(None);
         let mut guest = Self {
-            parts: Arc::clone(parts),
+            host: Arc::clone(host),
             route: Route::new(link.link().dialer(), ended),
-            watched: parts.watch.add(vm.process().pid(), files.leases(), link.id(), began),
+            watched: host.watch.add(vm.process().pid(), files.leases(), link.id(), began),
             vm,
             files,
             link,
             serves_volumes,
             end,
             machine: start.machine,
-            platform: parts.config.runtime.platform().clone(),
-            system: start.system(parts).clone(),
+            platform: host.config.runtime.platform().clone(),
+            system: start.system(host).clone(),
             identity: start.identity,
             defaults: start.defaults,
             trusts_egress: !start.egress.headers.is_empty(),
@@ -262,8 +265,8 @@ impl Guest {
     }
 
     /// Restores `snapshot` with no identity and no network, runs an empty command, and ends it.
-    pub async fn rehearse(parts: &Arc<Parts>, snapshot: &Manifest) -> Result<(), RestoreError> {
-        let guest = Self::start(parts, Start::anonymous(snapshot)).await?;
+    pub async fn rehearse(host: &Arc<Host>, snapshot: &Manifest) -> Result<(), RestoreError> {
+        let guest = Self::start(host, Start::anonymous(snapshot)).await?;
         let warmed = guest.warm_up().await;
         guest.end(End::Killed);
         Ok(warmed?)
@@ -286,7 +289,7 @@ impl Guest {
     }
 
     async fn tell(&mut self, trusts_egress: bool, uses_mirrors: bool) -> Result<(), AgentError> {
-        let config = &self.parts.config;
+        let config = &self.host.config;
         let has_mirrors = !config.mirrors.is_empty() || config.mirror_roots.is_some();
         let is_news = trusts_egress != self.trusts_egress
             || (has_mirrors && uses_mirrors != self.uses_mirrors);

@@ -6,19 +6,19 @@
 //! | tight | empties the pools, and has guests free all of their cache, sooner |
 //! | critical | puts the idlest to sleep, whatever they chose |
 
+mod observed;
 mod proc;
-mod watched;
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use aenv_types::server::{GuestStatus, NodeStatus, Pressure};
+use aenv_types::server::Pressure;
 use futures_util::future::join_all;
 
+use self::observed::Observed;
 pub(crate) use self::proc::{is_stopped, private_bytes, runnable_threads};
-use self::watched::Watched;
-use crate::{Live, Node};
+use crate::sandbox::Sandboxes;
 
 const MEASURE_EVERY: Duration = Duration::from_millis(200);
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -33,70 +33,52 @@ const WAIT_FOR_TASK: Duration = Duration::from_secs(1);
 const PASS_OVER_FOR: Duration = Duration::from_secs(10);
 
 struct Controller {
-    node: Node,
+    sandboxes: Sandboxes,
     /// By the VMM's process id.
-    guests: HashMap<u32, Watched>,
+    guests: HashMap<u32, Observed>,
     looked_at: Instant,
     /// Since when each guest that would not go to sleep has been left alone.
     passed_over: HashMap<u32, Instant>,
 }
 
-impl Node {
-    pub(crate) fn watch_memory(&self) {
-        let mut controller = Controller {
-            node: self.clone(),
-            guests: HashMap::new(),
-            looked_at: Instant::now(),
-            passed_over: HashMap::new(),
-        };
-        self.parts.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(async move {
-            loop {
-                controller.step().await;
-                tokio::time::sleep(MEASURE_EVERY).await;
-            }
-        }));
-    }
+/// Runs the controller until the server stops.
+pub(crate) fn watch_memory(sandboxes: &Sandboxes) {
+    let host = &sandboxes.host;
+    let mut controller = Controller {
+        sandboxes: sandboxes.clone(),
+        guests: HashMap::new(),
+        looked_at: Instant::now(),
+        passed_over: HashMap::new(),
+    };
+    host.tasks.spawn(host.stopping.clone().run_until_cancelled_owned(async move {
+        loop {
+            controller.step().await;
+            tokio::time::sleep(MEASURE_EVERY).await;
+        }
+    }));
+}
 
+impl Controller {
     fn measure(&self) {
-        let capacity = &self.parts.config.capacity;
+        let capacity = &self.sandboxes.host.config.capacity;
         let mut free = proc::available_bytes().unwrap_or(capacity.total);
         if capacity.limited {
-            let pids =
-                self.all_live().into_iter().map(|live| live.pid).chain(self.parts.pools.pids());
+            let pids = self
+                .sandboxes
+                .all_live()
+                .into_iter()
+                .map(|live| live.pid)
+                .chain(self.sandboxes.host.pools.pids());
             free = free.min(capacity.total.saturating_sub(pids.map(private_bytes).sum()));
         }
         capacity.measure(free);
     }
 
-    pub fn status(&self) -> NodeStatus {
-        let capacity = &self.parts.config.capacity;
-        let describe = |live: Live| GuestStatus {
-            sandbox: live.sandbox.id.clone(),
-            pid: live.pid,
-            private_memory: private_bytes(live.pid),
-        };
-        NodeStatus {
-            memory_total: capacity.total,
-            memory_free: capacity.free(),
-            pressure: capacity.pressure(),
-            waiting: capacity.waiting(),
-            guests: self.all_live().into_iter().map(describe).collect(),
-            pools: self.parts.pools.status(),
-        }
-    }
-
-    /// For Prometheus.
-    pub fn metrics(&self) -> String {
-        self.parts.metrics.text(&self.status())
-    }
-}
-
-impl Controller {
     async fn step(&mut self) {
-        self.node.measure();
-        let pressure = self.node.parts.config.capacity.pressure();
-        if pressure > Pressure::None && self.node.parts.pools.give_way() {
-            return self.node.parts.metrics.count("pools_emptied");
+        self.measure();
+        let pressure = self.sandboxes.host.config.capacity.pressure();
+        if pressure > Pressure::None && self.sandboxes.host.pools.give_way() {
+            return self.sandboxes.host.metrics.count("pools_emptied");
         }
         if pressure == Pressure::Critical {
             self.make_room().await;
@@ -108,46 +90,47 @@ impl Controller {
     }
 
     fn look(&mut self, tight: bool) {
-        let (node, mut earlier) = (&self.node, std::mem::take(&mut self.guests));
-        let config = &node.parts.config;
+        let (sandboxes, mut earlier) = (&self.sandboxes, std::mem::take(&mut self.guests));
+        let config = &sandboxes.host.config;
         let mut bursts = config.capacity.cpus();
-        for live in node.all_live() {
-            let mut watched = earlier.remove(&live.pid).unwrap_or_else(|| Watched::new(&live));
-            watched.look(&live);
+        for live in sandboxes.all_live() {
+            let mut observed = earlier.remove(&live.pid).unwrap_or_else(|| Observed::new(&live));
+            observed.look(&live);
             let used = live.route.activity.read();
-            let quiet = watched.quiet_for(&live);
+            let quiet = observed.quiet_for(&live);
             let idle = live.sandbox.settings.idle_seconds.unwrap_or(config.tuning.idle_seconds);
             let sleeps_after =
                 (idle > 0 && used.open == 0).then(|| Duration::from_secs(idle.into()));
             if sleeps_after.is_some_and(|idle| quiet >= idle) && !proc::is_working(live.pid) {
-                drop(node.put_to_sleep(&live.sandbox.id, used));
+                drop(sandboxes.put_to_sleep(&live.sandbox.id, used));
             } else if bursts > 0
                 && quiet >= if tight { QUIET_WHEN_TIGHT } else { QUIET_BEFORE_RECLAIM }
                 && sleeps_after.is_none_or(|idle| idle > SLEEPS_SOON)
-                && watched.has_grown(&live)
+                && observed.has_grown(&live)
             {
                 bursts -= 1;
-                watched.reclaim(node, &live, tight);
+                observed.reclaim(sandboxes, &live, tight);
             }
-            self.guests.insert(live.pid, watched);
+            self.guests.insert(live.pid, observed);
         }
     }
 
     /// Puts the idlest to sleep until new sandboxes would be taken again.
     async fn make_room(&mut self) {
-        let capacity = &self.node.parts.config.capacity;
+        let capacity = &self.sandboxes.host.config.capacity;
         let free = capacity.free();
         // A request that is open breaks when its sandbox sleeps. That is better only than a kill.
         let desperate = proc::available_bytes()
             .is_some_and(|left| left < capacity.floor(Pressure::Critical) / 2);
         self.passed_over.retain(|_, since| since.elapsed() < PASS_OVER_FOR);
-        let mut candidates: Vec<_> = (self.node.all_live().into_iter())
+        let mut candidates: Vec<_> = (self.sandboxes.all_live().into_iter())
             .filter(|live| !self.passed_over.contains_key(&live.pid))
             .map(|live| (live.route.activity.read(), live))
             .filter(|(used, _)| desperate || used.open == 0 && used.last.elapsed() > GRACE)
             .collect();
         candidates.sort_by_cached_key(|(used, live)| {
-            let quiet = self.guests.get(&live.pid).map(|watched| watched.quiet_for(live).as_secs());
+            let quiet =
+                self.guests.get(&live.pid).map(|observed| observed.quiet_for(live).as_secs());
             (used.open > 0, Reverse(quiet), used.last)
         });
         let mut needed = capacity.floor(Pressure::Full).saturating_sub(free);
@@ -155,15 +138,16 @@ impl Controller {
         for (used, live) in candidates.into_iter().take(capacity.cpus()) {
             if needed > 0 {
                 needed = needed.saturating_sub(private_bytes(live.pid));
-                self.node.parts.metrics.count("pressure_sleep");
-                let (node, why) = (&self.node, "the host is short of memory");
+                self.sandboxes.host.metrics.count("pressure_sleep");
+                let (sandboxes, why) = (&self.sandboxes, "the host is short of memory");
                 sleeping.push(async move {
-                    let slept = node.put_to_sleep_soon(&live.sandbox.id, used, why, WAIT_FOR_TASK);
+                    let slept =
+                        sandboxes.put_to_sleep_soon(&live.sandbox.id, used, why, WAIT_FOR_TASK);
                     (!slept.await).then(|| (live.pid, Instant::now()))
                 });
             }
         }
         self.passed_over.extend(join_all(sleeping).await.into_iter().flatten());
-        self.node.settled().await;
+        self.sandboxes.host.settled().await;
     }
 }

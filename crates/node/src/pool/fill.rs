@@ -8,10 +8,11 @@ use aenv_types::{Manifest, causes};
 
 use super::load::Load;
 use super::{Item, Key, Pool, Recipe};
+use crate::RestoreError;
 use crate::capacity::{ALLOWANCE, Reservation};
 use crate::guest::{Guest, Spare};
+use crate::host::Host;
 use crate::memory::{private_bytes, runnable_threads};
-use crate::{Node, RestoreError};
 
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(10);
 const TRIM_EVERY: Duration = Duration::from_secs(1);
@@ -21,34 +22,42 @@ enum Next {
     Wait(Duration),
 }
 
-impl Node {
+/// Keeps the pools as full as their demand asks.
+#[derive(Clone, Debug)]
+pub struct PoolFiller {
+    pub(crate) host: Arc<Host>,
+}
+
+impl PoolFiller {
     /// Keeps `size` guests of `template` ready whatever the demand, or follows demand again.
-    pub fn pin_pool(&self, template: Manifest, restricted: bool, size: Option<usize>) {
-        self.parts.pools.pin(Arc::new(template), restricted, size);
+    pub fn pin(&self, template: Manifest, restricted: bool, size: Option<usize>) {
+        self.host.pools.pin(Arc::new(template), restricted, size);
     }
 
     /// The most that pools may hold.
-    pub fn pool_bytes(&self) -> u64 {
-        let config = &self.parts.config;
+    pub fn budget(&self) -> u64 {
+        let config = &self.host.config;
         config.tuning.pool_bytes.unwrap_or(config.capacity.total / 10)
     }
 
-    pub(crate) fn fill_pools(&self) {
-        for _ in 0..self.parts.config.capacity.cpus().div_ceil(2) {
-            let node = self.clone();
-            self.parts.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(node.fill()));
+    pub(crate) fn begin(&self) {
+        for _ in 0..self.host.config.capacity.cpus().div_ceil(2) {
+            let filler = self.clone();
+            self.host
+                .tasks
+                .spawn(self.host.stopping.clone().run_until_cancelled_owned(filler.fill()));
         }
-        let node = self.clone();
-        self.parts.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(async move {
+        let filler = self.clone();
+        self.host.tasks.spawn(self.host.stopping.clone().run_until_cancelled_owned(async move {
             loop {
                 tokio::time::sleep(TRIM_EVERY).await;
-                node.trim().await;
+                filler.trim().await;
             }
         }));
     }
 
     async fn fill(self) {
-        let pools = &self.parts.pools;
+        let pools = &self.host.pools;
         loop {
             let changed = pools.changed.notified();
             let (recipe, _room) = match self.next() {
@@ -77,14 +86,14 @@ impl Node {
     async fn make(&self, recipe: &Recipe) -> Result<Item, RestoreError> {
         Ok(match recipe {
             Recipe::Guest { template, restricted } => Item::Guest(
-                Box::pin(Guest::start_ahead(&self.parts, template, *restricted)).await?.into(),
+                Box::pin(Guest::start_ahead(&self.host, template, *restricted)).await?.into(),
             ),
-            Recipe::Vmm(kind) => Item::Vmm(Spare::spawn(&self.parts, kind).await?.into()),
+            Recipe::Vmm(kind) => Item::Vmm(Spare::spawn(&self.host, kind).await?.into()),
         })
     }
 
     fn next(&self) -> Next {
-        let (pools, capacity) = (&self.parts.pools, &self.parts.config.capacity);
+        let (pools, capacity) = (&self.host.pools, &self.host.config.capacity);
         let now = Instant::now();
         let is_short =
             |pool: &Pool| pool.ready.len() + pool.making < pool.wanted() && pool.rests_until <= now;
@@ -102,7 +111,7 @@ impl Node {
         };
         let neediest = state.pools.values_mut().filter(|pool| is_short(pool)).min_by_key(order);
         let Some(pool) =
-            neediest.filter(|_| held + (making as u64 + 1) * ALLOWANCE <= self.pool_bytes())
+            neediest.filter(|_| held + (making as u64 + 1) * ALLOWANCE <= self.budget())
         else {
             return Next::Wait(TRIM_EVERY);
         };
@@ -118,7 +127,7 @@ impl Node {
 
     /// Ends what is no longer in demand, or is of a snapshot that has been deleted.
     async fn trim(&self) {
-        let (pools, now) = (&self.parts.pools, Instant::now());
+        let (pools, now) = (&self.host.pools, Instant::now());
         let mut wanted = Vec::new();
         pools.lock().pools.retain(|key, pool| {
             pool.demand.forget_old(now);
@@ -131,7 +140,7 @@ impl Node {
             pool.making > 0 || pool.pinned.is_some() || !pool.demand.is_over()
         });
         for (key, snapshot) in wanted {
-            if let Ok(None) = self.parts.config.catalog.snapshots.get(&snapshot).await
+            if let Ok(None) = self.host.config.catalog.snapshots.get(&snapshot).await
                 && let Some(pool) = pools.lock().pools.get_mut(&key)
             {
                 (pool.pinned, pool.demand) = Default::default();

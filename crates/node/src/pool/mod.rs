@@ -18,6 +18,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
 use self::demand::Demand;
+pub use self::fill::PoolFiller;
 use crate::guest::{End, Guest, Spare, SpareKind};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -173,7 +174,7 @@ impl Pools {
         }
     }
 
-    /// A pause foretells a resume.
+    /// Has a spare VMM spawned now, because a paused sandbox is usually resumed soon.
     pub fn expect(&self, kind: SpareKind) {
         let mut state = self.lock();
         let pool = state.pool(Recipe::Vmm(kind));

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aenv_snapshots::Hold;
 use aenv_types::disturbance::Kind;
 use aenv_types::event::EventKind;
 use aenv_types::sandbox::{LogLevel, Pause, Sandbox, State};
@@ -11,7 +12,7 @@ use aenv_types::{Manifest, causes, now};
 use super::CommandError;
 use super::task::{Result, Task};
 use crate::metrics::Phases;
-use crate::{CaptureError, End, Hold};
+use crate::{CaptureError, End};
 
 /// A stop that cannot pause a sandbox leaves it running, so that is tried more than once.
 const TRIES_AT_STOP: u32 = 3;
@@ -48,7 +49,7 @@ impl Task {
     }
 
     pub(super) async fn pause_as(&mut self, keep: Keep, pause: Pause) -> Result<Arc<Sandbox>> {
-        self.parts.check_room_to_pause()?;
+        self.host.snapshots.stores.check_room_for(aenv_store::Writer::Pause)?;
         // From here traffic waits in the queue, to find the sandbox paused or running again.
         self.view.send_replace(None);
         let (since, mut phases) = (Instant::now(), Phases::begin());
@@ -63,9 +64,9 @@ impl Task {
                 if let Some(sandbox) = sandbox.as_ref().ok().filter(|it| !it.is_asleep()) {
                     self.announce(EventKind::Paused, sandbox).await;
                 }
-                spare.into_iter().for_each(|kind| self.parts.pools.expect(kind));
+                spare.into_iter().for_each(|kind| self.host.pools.expect(kind));
                 phases.ended("end");
-                self.parts.metrics.observe(operation, &phases);
+                self.host.metrics.observe(operation, &phases);
                 sandbox
             }
             Err(error) => {
@@ -84,7 +85,7 @@ impl Task {
                 let pause = Pause { at: now(), memory: true, by_shutdown: true, asleep: false };
                 paused = self.pause_as(Keep::Everything, pause).await.map(drop);
                 if paused.is_ok() {
-                    self.parts.watch.note(
+                    self.host.watch.note(
                         &self.id,
                         Kind::Sleep,
                         "it was paused, as the server stopped",
@@ -106,25 +107,25 @@ impl Task {
     /// Captures the sandbox and lets it go on. A paused one gives the capture that it has, with
     /// its memory if that was kept, whatever `keep` says.
     pub(super) async fn snapshot(&mut self, keep: Keep) -> Result<Captured> {
-        let hold = self.parts.keeper.hold();
+        let hold = self.host.snapshots.queue.hold();
         let sandbox = self.sandbox().await?;
         if keep == Keep::Disk && sandbox.is_asleep() {
             // Only the guest can write out its disk.
             self.rouse().await?;
         }
         let manifest = if self.run.is_some() {
-            self.parts.check_room()?;
+            self.host.snapshots.stores.check_room()?;
             let (since, mut phases) = (Instant::now(), Phases::begin());
             let captured = self.capture(keep, State::Running, Some(&hold), &mut phases).await;
             self.proceed(since).await;
             let manifest = captured.inspect_err(|error| self.report("cannot capture", error))?;
             phases.ended("proceed");
-            self.parts.metrics.observe("snapshot", &phases);
+            self.host.metrics.observe("snapshot", &phases);
             self.notes.log(LogLevel::Info, &format!("captured into snapshot {}", manifest.id));
             manifest
         } else {
             let manifest = self.manifest(&sandbox.snapshot).await?;
-            self.parts.config.catalog.holds.hold_snapshot(&hold.holder, &manifest.id).await?;
+            self.host.config.catalog.holds.hold_snapshot(&hold.holder, &manifest.id).await?;
             manifest
         };
         Ok(Captured { sandbox, manifest: Arc::new(manifest), _hold: hold })
@@ -142,10 +143,10 @@ impl Task {
         let manifest = run.guest.capture_timed(keep == Keep::Everything, phases).await?;
         let sandbox =
             Sandbox { state, snapshot: manifest.id.clone(), ..Sandbox::clone(&run.sandbox) };
-        let (catalog, holder) = (&self.parts.config.catalog, hold.map(|hold| &hold.holder));
+        let (catalog, holder) = (&self.host.config.catalog, hold.map(|hold| &hold.holder));
         let recorded = catalog
             .sandboxes
-            .record_capture(&sandbox, &manifest, &self.parts.boot_id, holder)
+            .record_capture(&sandbox, &manifest, &self.host.snapshots.stores.boot_id, holder)
             .await;
         recorded.map_err(CaptureError::Record)?;
         run.guest.recorded(&manifest);

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use aenv_snapshots::LoadError;
 use aenv_types::checkpoint::{Checkpoint, CheckpointInfo, NewCheckpoint};
 use aenv_types::sandbox::{LogLevel, Pause, Sandbox, State};
 use aenv_types::{CheckpointId, SandboxId, now};
@@ -9,9 +10,10 @@ use futures_util::FutureExt;
 
 use super::task::{Result, Task};
 use super::{CommandError, Keep};
-use crate::{End, Node, RestoreError, storage};
+use crate::sandbox::Sandboxes;
+use crate::{End, RestoreError};
 
-impl Node {
+impl Sandboxes {
     /// If the sandbox's team has a checkpoint with the id `wanted` already, it gives that one.
     pub async fn checkpoint(
         &self,
@@ -35,7 +37,7 @@ impl Task {
     ) -> Result<Checkpoint> {
         if let Some(id) = &wanted
             && let Some(made) =
-                self.parts.config.catalog.checkpoints.get(&self.sandbox().await?.team, id).await?
+                self.host.config.catalog.checkpoints.get(&self.sandbox().await?.team, id).await?
         {
             return Ok(made);
         }
@@ -59,7 +61,7 @@ impl Task {
             settings: sandbox.settings.clone(),
         };
         sandbox.lineage.checkpoint = Some(id.clone());
-        self.parts.config.catalog.checkpoints.add(&mut checkpoint, &sandbox).await?;
+        self.host.config.catalog.checkpoints.add(&mut checkpoint, &sandbox).await?;
         self.changed_to(Arc::new(sandbox));
         self.notes.log(LogLevel::Info, &format!("checkpoint {id}"));
         self.expect_restore();
@@ -81,9 +83,9 @@ impl Task {
         if manifest.machine != sandbox.machine {
             return Err(CommandError::OtherSize);
         }
-        self.parts.check_platform(manifest.memory.as_ref())?;
-        let obtained = self.parts.obtain(&manifest).await;
-        obtained.map_err(|it| RestoreError::Storage(storage::RestoreError::Prefetch(it)))?;
+        self.host.check_platform(manifest.memory.as_ref())?;
+        let obtained = self.host.snapshots.loader.obtain(&manifest).await;
+        obtained.map_err(|it| RestoreError::Storage(LoadError::Prefetch(it)))?;
 
         let memory = manifest.memory.is_some();
         let awake = Pause { at: now(), memory, by_shutdown: false, asleep: true };
@@ -91,14 +93,14 @@ impl Task {
         (sandbox.state, sandbox.snapshot) = (State::Paused(pause), manifest.id);
         sandbox.lineage.checkpoint = Some(to.info.id.clone());
         // Whatever the old guest has suffered must be dated before the rollback.
-        self.parts.watch.look().await;
+        self.host.watch.look().await;
         sandbox.rolled_back_at = Some(now());
-        let leftovers = self.parts.keeper.hold();
-        if !self.parts.config.catalog.sandboxes.roll_back(&sandbox, &leftovers.holder).await? {
+        let leftovers = self.host.snapshots.queue.hold();
+        if !self.host.config.catalog.sandboxes.roll_back(&sandbox, &leftovers.holder).await? {
             return Err(CommandError::CheckpointGone);
         }
         self.retire_run(End::RolledBack).await;
-        self.parts.config.volumes.forget(&self.id);
+        self.host.config.volumes.forget(&self.id);
         self.notes.log(LogLevel::Info, &format!("rolled back to checkpoint {}", to.info.id));
         let sandbox = self.changed_to(Arc::new(sandbox));
         if !sandbox.is_asleep() {
@@ -112,6 +114,6 @@ impl Task {
     /// Has a VMM spawned ahead for the next rollback or fork.
     fn expect_restore(&self) {
         let kind = self.run.as_ref().and_then(|run| run.guest.spare_kind());
-        kind.into_iter().for_each(|kind| self.parts.pools.expect(kind));
+        kind.into_iter().for_each(|kind| self.host.pools.expect(kind));
     }
 }

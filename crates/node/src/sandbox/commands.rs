@@ -11,16 +11,25 @@ use futures_util::FutureExt;
 use futures_util::future::join_all;
 use tokio::sync::oneshot;
 
+use super::queue::Tasks;
 use super::starts::Created;
 use super::task::Result;
 use super::{Captured, CommandError, Connected, Keep, Live, NewSandbox, Resume};
 use crate::guest::Use;
-use crate::{End, Node, RestoreError};
+use crate::host::Host;
+use crate::{End, RestoreError};
 
 /// For a start under the same idempotency key that another node is making.
 const LOOK_ELSEWHERE_EVERY: Duration = Duration::from_millis(50);
 
-impl Node {
+/// The sandboxes of one node.
+#[derive(Clone, Debug)]
+pub struct Sandboxes {
+    pub(crate) host: Arc<Host>,
+    pub(crate) tasks: Tasks,
+}
+
+impl Sandboxes {
     /// Starts a sandbox, or gives the one that was started under the same idempotency key.
     pub async fn create(&self, new: NewSandbox) -> Result<Arc<Sandbox>> {
         if self.is_closed() {
@@ -38,7 +47,7 @@ impl Node {
             match self.tasks.call(&earlier, |task| task.sandbox().boxed()).await {
                 Err(CommandError::NotFound) => {}
                 Err(CommandError::Catalog(CatalogError::Fenced(_))) => {
-                    match self.parts.config.catalog.sandboxes.get(&earlier).await? {
+                    match self.host.config.catalog.sandboxes.get(&earlier).await? {
                         Some(it) if it.state != State::Starting => return Ok(Arc::new(it)),
                         _ => tokio::time::sleep(LOOK_ELSEWHERE_EVERY).await,
                     }
@@ -113,7 +122,7 @@ impl Node {
     /// Oldest first. It does not wait in the sandbox's queue, which a stall may hold up.
     pub async fn disturbances(&self, sandbox: &Sandbox) -> Result<Vec<Disturbance>> {
         let guest = self.live(&sandbox.id).map(|live| live.watched);
-        Ok(self.parts.watch.disturbances(sandbox, guest.as_deref()).await?)
+        Ok(self.host.watch.disturbances(sandbox, guest.as_deref()).await?)
     }
 
     /// The way into a sandbox that is running now.
@@ -136,7 +145,7 @@ impl Node {
             Some(live) => live,
             None => self.tasks.call(id, |task| task.wake().boxed()).await?,
         };
-        if self.parts.may_serve(&live.sandbox) { Ok(live) } else { Err(CommandError::Lapsed) }
+        if self.host.may_serve(&live.sandbox) { Ok(live) } else { Err(CommandError::Lapsed) }
     }
 
     /// Puts a sandbox to sleep and returns true, unless it is still busy with earlier commands
@@ -179,5 +188,10 @@ impl Node {
     /// The command is queued even if the future is dropped.
     pub(crate) fn act_when_due(&self, id: &SandboxId) -> impl Future<Output = Result<()>> + use<> {
         self.tasks.call(id, |task| task.act_when_due().boxed()).boxed()
+    }
+
+    /// Whether this is a node of a cluster that takes no new sandbox.
+    pub fn is_closed(&self) -> bool {
+        self.host.standing().is_some_and(|standing| standing.is_closed)
     }
 }

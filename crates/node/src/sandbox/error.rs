@@ -1,10 +1,9 @@
 //! How a command to a sandbox fails.
 
 use aenv_catalog::CatalogError;
-use aenv_types::SnapshotId;
-use aenv_types::{Kind, Refusable};
+use aenv_snapshots::{NoRoom, WaitError};
+use aenv_types::{Kind, Refusable, SnapshotId};
 
-use crate::storage::{NoRoom, WaitError};
 use crate::{AgentError, CaptureError, InspectError, RestoreError};
 
 #[derive(Debug, thiserror::Error)]

@@ -19,7 +19,7 @@ const RECORD_AGAIN_AFTER: Duration = Duration::from_secs(2);
 
 /// What a task has yet to do about a run that was lost.
 #[derive(Debug)]
-pub(super) enum Owed {
+pub(super) enum Pending {
     /// To record it, which failed: the disk was full, or the database away.
     Loss(End),
     /// To restore the last capture. If that fails, the next request tries again.
@@ -41,20 +41,22 @@ impl Task {
         self.record_loss(why).await;
     }
 
-    pub(super) async fn record_owed_loss(&mut self) {
-        if self.parts.has_lapsed() {
+    pub(super) async fn record_pending_loss(&mut self) {
+        if self.host.has_lapsed() {
             return;
         }
-        if let Some(Owed::Loss(why)) = self.owed.take_if(|owed| matches!(owed, Owed::Loss(_))) {
+        if let Some(Pending::Loss(why)) =
+            self.pending.take_if(|pending| matches!(pending, Pending::Loss(_)))
+        {
             self.record_loss(why).await;
         }
     }
 
-    pub(super) async fn next_when_owing(
+    pub(super) async fn next_while_pending(
         &mut self,
         commands: &mut mpsc::UnboundedReceiver<Command>,
     ) -> Option<Command> {
-        if self.owed.take_if(|owed| matches!(owed, Owed::Return)).is_some() {
+        if self.pending.take_if(|pending| matches!(pending, Pending::Return)).is_some() {
             return Some(Box::new(|task| task.wake().map(drop).boxed()));
         }
         let nothing: Command = Box::new(|_| async {}.boxed());
@@ -70,7 +72,7 @@ impl Task {
             }
             manifest => return manifest,
         };
-        let (catalog, mut next) = (&self.parts.config.catalog, Some(sandbox.snapshot.clone()));
+        let (catalog, mut next) = (&self.host.config.catalog, Some(sandbox.snapshot.clone()));
         while let Some(id) = next
             && let Some(snapshot) = catalog.snapshots.get(&id).await?
         {
@@ -97,7 +99,7 @@ impl Task {
             Err(CommandError::Catalog(CatalogError::Fenced { .. })) => {}
             Err(error) => {
                 tracing::error!(sandbox = %self.id, "cannot record its end: {}", causes(&error));
-                self.owed = Some(Owed::Loss(why.clone()));
+                self.pending = Some(Pending::Loss(why.clone()));
             }
         }
         self.retire_run(why).await;
@@ -108,13 +110,13 @@ impl Task {
         let Some(sandbox) = self.sandbox().await?.rolled_back() else {
             return self.remove(why.clone()).await;
         };
-        self.parts.config.catalog.sandboxes.update(&sandbox).await?;
-        self.parts.metrics.count_disturbance(Kind::Returned);
+        self.host.config.catalog.sandboxes.update(&sandbox).await?;
+        self.host.metrics.count_disturbance(Kind::Returned);
         let message = format!("{fault}; it returns to snapshot {}", sandbox.snapshot);
         self.notes.log(LogLevel::Error, &message);
-        self.parts.config.volumes.forget(&self.id);
+        self.host.config.volumes.forget(&self.id);
         self.sleeper.send_replace(Some(Arc::new(sandbox)));
-        self.owed = Some(Owed::Return);
+        self.pending = Some(Pending::Return);
         self.retire_run(End::PlatformFault(message)).await;
         Ok(())
     }

@@ -2,17 +2,17 @@
 
 use std::time::Instant;
 
-use aenv_types::fleet::{Report, Standing};
+use aenv_types::fleet::Standing;
 use aenv_types::sandbox::{OnFault, Sandbox};
 
 use super::CommandError;
-use super::faults::Owed;
+use super::faults::Pending;
 use super::task::Task;
-use crate::parts::Parts;
-use crate::{End, Node};
+use crate::End;
+use crate::host::Host;
 
-impl Parts {
-    fn standing(&self) -> Option<Standing> {
+impl Host {
+    pub(super) fn standing(&self) -> Option<Standing> {
         self.config.standing.as_ref().map(|standing| *standing.borrow())
     }
 
@@ -54,34 +54,12 @@ impl Parts {
     }
 }
 
-impl Node {
-    /// Whether it is a node of a cluster that takes no new sandbox.
-    pub fn is_closed(&self) -> bool {
-        self.parts.standing().is_some_and(|standing| standing.is_closed)
-    }
-
-    pub fn report(&self) -> Report {
-        let (capacity, count) =
-            (&self.parts.config.capacity, |n| u32::try_from(n).unwrap_or(u32::MAX));
-        Report {
-            version: env!("CARGO_PKG_VERSION").into(),
-            platform: self.parts.config.runtime.platform().clone(),
-            cpus: count(capacity.cpus() as u64),
-            memory_total: capacity.total,
-            memory_free: capacity.free(),
-            room: count(capacity.room()),
-            running: count(self.all_live().len() as u64),
-            cached: self.cached(),
-        }
-    }
-}
-
 impl Task {
     /// The guest goes first, as the database cannot be told.
     pub(super) async fn lapse(&mut self) {
         let why = End::PlatformFault(CommandError::Lapsed.to_string());
         tracing::warn!(sandbox = %self.id, "{why}");
-        self.owed = Some(Owed::Loss(why.clone()));
+        self.pending = Some(Pending::Loss(why.clone()));
         self.end_run(why);
     }
 }

@@ -5,17 +5,19 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use aenv_types::history::Command;
-use aenv_types::now;
 use aenv_types::sandbox::{Journal, LogEntry, LogLevel, Sample, Sandbox};
+use aenv_types::{Time, now};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::Route;
+use crate::guest::AgentError;
 use crate::watch::Watched;
 
 const MOST_MESSAGE_CHARS: usize = 1000;
 const SAMPLE_EVERY: Duration = Duration::from_secs(5);
 const SAMPLE_FOR_SECONDS: i64 = 3600;
 
+/// A sandbox that is running, and the way into it.
 #[derive(Clone, Debug)]
 pub struct Live {
     pub sandbox: Arc<Sandbox>,
@@ -36,13 +38,18 @@ impl Live {
         Some(Self { route: self.route.visiting()?, ..self })
     }
 
+    /// Decides whose fault it is that a request to the agent, which began at `began`, has failed.
+    pub async fn judge(&self, error: AgentError, began: Time) -> AgentError {
+        self.watched.judge(error, began, self.route.ended()).await
+    }
+
     /// Adds a line to the sandbox's own log.
     pub fn log(&self, message: &str) {
         self.notes.log(LogLevel::Info, message);
     }
 
-    pub fn witness(&self) -> Witness {
-        Witness(Arc::clone(&self.notes))
+    pub fn command_log(&self) -> CommandLog {
+        CommandLog(Arc::clone(&self.notes))
     }
 
     /// Samples usage now and for a while. A guest that nobody asks about is never woken for it.
@@ -82,9 +89,9 @@ impl Live {
 
 /// Writes in a sandbox's history.
 #[derive(Clone, Debug)]
-pub struct Witness(Arc<Notes>);
+pub struct CommandLog(Arc<Notes>);
 
-impl Witness {
+impl CommandLog {
     pub fn note(&self, command: Command) {
         self.0.journal().history.note(command);
     }

@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 
 use super::CommandError;
 use super::task::{Result, Task};
-use crate::Node;
+use crate::sandbox::Sandboxes;
 
 const LOOK_EVERY: Duration = Duration::from_millis(10);
 const UPLOAD_LIMIT: Duration = Duration::from_secs(3600);
@@ -21,11 +21,10 @@ pub struct Patience {
     pub insists: bool,
 }
 
-impl Node {
+impl Sandboxes {
     /// Says whether the sandbox had a guest. If this fails, it stays as it was.
     pub async fn give(&self, id: &SandboxId, to: NodeId, patience: Patience) -> Result<bool> {
-        let node = self.clone();
-        self.tasks.call(id, move |task| task.give(node, to, patience).boxed()).await
+        self.tasks.call(id, move |task| task.give(to, patience).boxed()).await
     }
 
     /// For a sandbox that has become this node's: keeps its deadline, and with `wake` restores it.
@@ -38,17 +37,19 @@ impl Node {
 }
 
 impl Task {
-    async fn give(&mut self, node: Node, to: NodeId, patience: Patience) -> Result<bool> {
+    async fn give(&mut self, to: NodeId, patience: Patience) -> Result<bool> {
         let had_guest = self.run.is_some();
         self.sleep_to_move(patience).await?;
         let given = async {
             let snapshot = self.sandbox().await?.snapshot.clone();
-            if node.reach(&snapshot, Level::Stored, UPLOAD_LIMIT).await? != Some(Level::Stored) {
+            if self.host.snapshots.levels.reach(&snapshot, Level::Stored, UPLOAD_LIMIT).await?
+                != Some(Level::Stored)
+            {
                 return Err(CommandError::SnapshotGone);
             }
             self.save_notes().await;
-            self.parts.watch.save().await;
-            let given = self.parts.config.catalog.owners.give(&self.id, &to).await?;
+            self.host.watch.save().await;
+            let given = self.host.config.catalog.owners.give(&self.id, &to).await?;
             given.then_some(()).ok_or(CatalogError::Fenced(self.id.clone()).into())
         };
         if let Err(error) = given.await {

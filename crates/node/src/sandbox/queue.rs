@@ -14,7 +14,7 @@ use tracing::Instrument;
 use super::task::{Result, Task};
 use super::{CommandError, Live};
 use crate::Stopped;
-use crate::parts::Parts;
+use crate::host::Host;
 
 pub(super) type Command = Box<dyn for<'a> FnOnce(&'a mut Task) -> BoxFuture<'a, ()> + Send>;
 
@@ -35,13 +35,13 @@ struct Table {
 /// The tasks of a node's sandboxes.
 #[derive(Clone, Debug)]
 pub(crate) struct Tasks {
-    parts: Arc<Parts>,
+    host: Arc<Host>,
     table: Arc<Mutex<Table>>,
 }
 
 impl Tasks {
-    pub fn new(parts: Arc<Parts>) -> Self {
-        Self { parts, table: Arc::default() }
+    pub fn new(host: Arc<Host>) -> Self {
+        Self { host, table: Arc::default() }
     }
 
     /// `None` unless it is running and not about to pause.
@@ -141,19 +141,19 @@ impl Tasks {
         let (queue, commands) = mpsc::unbounded_channel();
         let (view, live) = watch::channel(None);
         let (sleeper, asleep) = watch::channel(None);
-        let parts = Arc::clone(&self.parts);
+        let host = Arc::clone(&self.host);
         let (id, notes, team) = (id.clone(), Arc::default(), Arc::default());
         let task = Task {
             id,
-            parts,
+            host,
             run: None,
-            owed: None,
+            pending: None,
             view,
             sleeper,
             notes,
             team: Arc::clone(&team),
         };
-        self.parts.tasks.spawn(task.work(commands, self.clone()));
+        self.host.tasks.spawn(task.work(commands, self.clone()));
         Handle { queue, live, asleep, team }
     }
 }

@@ -17,8 +17,9 @@ use futures_util::{FutureExt, StreamExt, stream};
 use super::CommandError;
 use super::task::Task;
 use crate::guest::{Guest, Note, Survivor};
-use crate::parts::Parts;
-use crate::{End, Node, OpenError, placeholders};
+use crate::host::Host;
+use crate::sandbox::Sandboxes;
+use crate::{End, OpenError, placeholders};
 
 const AT_ONCE: usize = 32;
 /// Guests that are slower than this to answer do not hold up the server's start.
@@ -26,7 +27,7 @@ const GREETING_LIMIT: Duration = Duration::from_secs(2);
 
 /// What the last server left. Dropping it harms nothing, so a start that fails loses nothing.
 #[derive(Debug, Default)]
-pub(crate) struct Inheritance {
+pub(crate) struct Recovery {
     running: Vec<(Sandbox, Survivor)>,
     asleep: Vec<SandboxId>,
     lost: Vec<(SandboxId, End)>,
@@ -34,10 +35,10 @@ pub(crate) struct Inheritance {
     leased: HashMap<Lease, Leased>,
 }
 
-impl Inheritance {
+impl Recovery {
     /// Holds all that the survivors read, so it comes before the last server's holds are released.
-    pub async fn survey(parts: &Parts) -> Result<Self, OpenError> {
-        let config = &parts.config;
+    pub async fn survey(host: &Host) -> Result<Self, OpenError> {
+        let config = &host.config;
         let leased = config.disks.leases().await?.into_iter();
         let leased = leased.map(|leased| (leased.lease.clone(), leased)).collect();
         let (mut found, mut notes) = (Self { leased, ..Self::default() }, notes(&config.jails)?);
@@ -50,7 +51,7 @@ impl Inheritance {
                 Ok(None) => {}
                 Ok(Some(sandbox)) if sandbox.is_asleep() => found.asleep.push(id),
                 Ok(Some(sandbox)) => {
-                    match found.survivor(parts, &sandbox, notes.remove(&id)).await? {
+                    match found.survivor(host, &sandbox, notes.remove(&id)).await? {
                         Ok(survivor) => found.running.push((sandbox, survivor)),
                         Err(fault) => found.lost.push((id, End::PlatformFault(fault))),
                     }
@@ -63,11 +64,11 @@ impl Inheritance {
     /// The inner error says why the sandbox has none.
     async fn survivor(
         &mut self,
-        parts: &Parts,
+        host: &Host,
         sandbox: &Sandbox,
         noted: Option<(JailId, Note)>,
     ) -> Result<Result<Survivor, String>, CatalogError> {
-        let catalog = &parts.config.catalog;
+        let catalog = &host.config.catalog;
         if sandbox.state == State::Starting {
             return Ok(Err("the server ended while it was starting".into()));
         }
@@ -88,11 +89,11 @@ impl Inheritance {
     }
 
     /// Gives each sandbox its task, and ends whatever else the last server left.
-    pub async fn take_up(self, node: &Node) {
+    pub async fn take_up(self, sandboxes: &Sandboxes) {
         let Self { running, asleep, mut lost, leased } = self;
-        let config = &node.parts.config;
+        let config = &sandboxes.host.config;
         let take_over = |(sandbox, survivor)| async move {
-            (Box::pin(Guest::take_over(&node.parts, &sandbox, survivor)).await, sandbox)
+            (Box::pin(Guest::take_over(&sandboxes.host, &sandbox, survivor)).await, sandbox)
         };
         let mut taken = stream::iter(running).map(take_over).buffer_unordered(AT_ONCE);
         let (mut kept, mut greetings) = (Vec::new(), Vec::new());
@@ -102,12 +103,13 @@ impl Inheritance {
                 Ok(guest) => {
                     guest.watched().belongs_to(Some(&id));
                     kept.push(guest.process().jail_id().clone());
-                    greetings.push(node.tasks.call(&id, |task| task.go_on(sandbox, guest).boxed()));
+                    greetings
+                        .push(sandboxes.tasks.call(&id, |task| task.go_on(sandbox, guest).boxed()));
                 }
                 Err(why) => lost.push((id, why)),
             }
         }
-        node.parts.watch.look_back().await;
+        sandboxes.host.watch.look_back().await;
         // VMMs go first: their files are in use, and their users come with their links.
         config.jails.end_leftovers(&kept).await;
         leased.into_values().for_each(|leased| drop(config.disks.adopt(leased)));
@@ -118,11 +120,11 @@ impl Inheritance {
             tracing::info!("took over {} running sandboxes", kept.len());
         }
         let write_off = |(id, why): (SandboxId, End)| {
-            node.tasks.call(&id, |task| task.write_off(why).map(Ok).boxed())
+            sandboxes.tasks.call(&id, |task| task.write_off(why).map(Ok).boxed())
         };
         let written_off: Vec<_> = lost.into_iter().map(write_off).collect();
         // This gives them the tasks that keep their deadlines.
-        asleep.iter().for_each(|id| drop(node.act_when_due(id)));
+        asleep.iter().for_each(|id| drop(sandboxes.act_when_due(id)));
         join_all(written_off).await;
         let _ = tokio::time::timeout(GREETING_LIMIT, join_all(greetings)).await;
     }

@@ -14,7 +14,7 @@ impl Task {
     pub(super) async fn change(&mut self, edit: impl FnOnce(&mut Sandbox)) -> Result<Arc<Sandbox>> {
         let mut sandbox = self.sandbox().await?;
         edit(Arc::make_mut(&mut sandbox));
-        self.parts.config.catalog.sandboxes.update(&sandbox).await?;
+        self.host.config.catalog.sandboxes.update(&sandbox).await?;
         Ok(self.changed_to(sandbox))
     }
 
@@ -54,7 +54,7 @@ impl Task {
     pub(super) async fn enforce_outbound(&mut self) -> Result<()> {
         let Some(run) = &mut self.run else { return Ok(()) };
         let (team, egress) = (&run.sandbox.team, &run.sandbox.settings.outbound.egress);
-        let (egress, _) = placeholders::fill(&self.parts.config.catalog, team, egress).await?;
+        let (egress, _) = placeholders::fill(&self.host.config.catalog, team, egress).await?;
         Ok(run.guest.set_egress(&egress).await?)
     }
 }

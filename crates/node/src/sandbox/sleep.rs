@@ -33,7 +33,7 @@ impl Task {
         let had_guest = self.run.is_some();
         self.sleep(seen, why).await?;
         if had_guest && self.run.is_none() {
-            self.parts.watch.note(&self.id, Kind::Sleep, &format!("it was put to sleep, as {why}"));
+            self.host.watch.note(&self.id, Kind::Sleep, &format!("it was put to sleep, as {why}"));
         }
         Ok(())
     }

@@ -12,8 +12,9 @@ use aenv_types::{Machine, Manifest, SandboxId, SnapshotId, Team, TemplateId, cau
 use chrono::TimeDelta;
 
 use super::CommandError;
-use super::task::{Result, Run, Task};
+use super::task::{Result, Running, Task};
 use crate::guest::{Guest, Start};
+use crate::inspect::Inspector;
 use crate::memory::private_bytes;
 use crate::metrics::Phases;
 use crate::{End, Live, RestoreError, placeholders};
@@ -93,7 +94,7 @@ impl Task {
             lineage: new.lineage,
             settings: new.settings,
         };
-        let catalog = &self.parts.config.catalog;
+        let catalog = &self.host.config.catalog;
         match catalog.sandboxes.add(&sandbox, new.idempotency_key.as_deref()).await? {
             Admission::Added => {}
             Admission::SnapshotGone => return Err(CommandError::SnapshotGone),
@@ -186,7 +187,7 @@ impl Task {
     async fn go_on_after_shutdown(&mut self, mut sandbox: Sandbox, pause: Pause) -> Result<()> {
         let left = sandbox.end_at - pause.at;
         // One whose memory cannot be loaded here must not sleep until its deadline deletes it.
-        let fits = |it: Manifest| self.parts.check_platform(it.memory.as_ref()).is_ok();
+        let fits = |it: Manifest| self.host.check_platform(it.memory.as_ref()).is_ok();
         if pause.asleep && self.manifest(&sandbox.snapshot).await.is_ok_and(fits) {
             let state = State::Paused(Pause { by_shutdown: false, ..pause });
             let sandbox = self.change(|it| (it.state, it.end_at) = (state, now() + left)).await?;
@@ -204,7 +205,7 @@ impl Task {
         );
         if is_hopeless || sandbox.expires_at().is_some_and(|at| at <= now()) {
             sandbox.state = State::Paused(Pause { by_shutdown: false, asleep: false, ..pause });
-            self.parts.config.catalog.sandboxes.update(&sandbox).await?;
+            self.host.config.catalog.sandboxes.update(&sandbox).await?;
         }
         Err(error)
     }
@@ -216,7 +217,7 @@ impl Task {
         length: Option<TimeDelta>,
     ) -> Result<Arc<Sandbox>> {
         let (how, phases) = (if reboot { How::Reboot } else { How::Resume }, Phases::begin());
-        let reserved = self.parts.config.catalog.quotas.reserve(&sandbox).await?;
+        let reserved = self.host.config.catalog.quotas.reserve(&sandbox).await?;
         let resumed = async {
             let mut manifest = self.whole_manifest(&mut sandbox).await?;
             if reboot && manifest.memory.is_some() {
@@ -227,14 +228,14 @@ impl Task {
         let resumed = resumed.await.inspect_err(|error| self.report("cannot resume", error));
         if reserved && resumed.is_err() {
             // If this fails too, the place lapses by itself.
-            let _ = self.parts.config.catalog.quotas.unreserve(&self.id).await;
+            let _ = self.host.config.catalog.quotas.unreserve(&self.id).await;
         }
         resumed
     }
 
     /// The disk of a capture with memory, together with the files that were only in that memory.
     async fn disk_to_boot(&self, team: &Team, capture: Manifest) -> Result<Manifest> {
-        match self.parts.settled_disk(team, &capture.id).await {
+        match (Inspector { host: Arc::clone(&self.host) }).settled_disk(team, &capture.id).await {
             // The capture holds its settled disk, and the sandbox holds the capture.
             Ok((settled, _hold)) => Ok(settled),
             // A boot is then the only way to reach any of its files.
@@ -248,7 +249,7 @@ impl Task {
     }
 
     pub(super) async fn manifest(&self, id: &SnapshotId) -> Result<Manifest> {
-        let snapshot = self.parts.config.catalog.snapshots.get(id).await?;
+        let snapshot = self.host.config.catalog.snapshots.get(id).await?;
         let snapshot = snapshot.ok_or(CommandError::SnapshotGone)?;
         if snapshot.level == Level::Torn {
             return Err(CommandError::Torn(id.clone()));
@@ -265,7 +266,7 @@ impl Task {
         length: Option<TimeDelta>,
         mut phases: Phases,
     ) -> Result<Arc<Sandbox>> {
-        let catalog = &self.parts.config.catalog;
+        let catalog = &self.host.config.catalog;
         // From here on, a change of the team's secrets or policy must reach this task too.
         self.team.get_or_init(|| sandbox.team.clone());
         let (egress, _) =
@@ -288,7 +289,7 @@ impl Task {
             mounts: &sandbox.settings.mounts,
             resumes: sandbox.state != State::Starting,
             // A template has a pool of guests, so VMMs that fit it alone are not kept for its starts.
-            pooled: how != How::New(Origin::Template) || !self.parts.config.runtime.maps_ahead(),
+            pooled: how != How::New(Origin::Template) || !self.host.config.runtime.maps_ahead(),
         };
         let (guest, operation) = match self.adopt(manifest, how, &start, &mut phases).await {
             Some(guest) => (guest, "start_pooled"),
@@ -301,7 +302,7 @@ impl Task {
                     _ => "resume",
                 };
                 let mut started =
-                    Box::pin(Guest::start_timed(&self.parts, start, &mut phases)).await;
+                    Box::pin(Guest::start_timed(&self.host, start, &mut phases)).await;
                 if how != How::New(Origin::Template) {
                     started = started.map_err(RestoreError::of_used_guest);
                 }
@@ -324,7 +325,7 @@ impl Task {
             Ok::<_, CommandError>(catalog.sandboxes.update(&sandbox).await?)
         };
         let vmm = Some((&sandbox, guest.process().killer()));
-        if let Err(error) = self.parts.killing_at_lapse(vmm, recorded).await {
+        if let Err(error) = self.host.killing_at_lapse(vmm, recorded).await {
             guest.end(End::PlatformFault(error.to_string()));
             return Err(error);
         }
@@ -336,7 +337,7 @@ impl Task {
             self.announce(kind, &sandbox).await;
         }
         phases.ended("publish");
-        self.parts.metrics.observe(operation, &phases);
+        self.host.metrics.observe(operation, &phases);
         Ok(sandbox)
     }
 
@@ -347,7 +348,7 @@ impl Task {
         let (due, sandbox) = (sandbox.end_at, Arc::new(sandbox));
         let first_bytes = private_bytes(guest.process().pid());
         let (recorded, sampled_until) = (Arc::clone(&sandbox), Arc::default());
-        self.run = Some(Run { sandbox: recorded, guest, due, sampled_until, first_bytes });
+        self.run = Some(Running { sandbox: recorded, guest, due, sampled_until, first_bytes });
         self.publish();
         self.sleeper.send_replace(None);
         sandbox
@@ -365,9 +366,8 @@ impl Task {
             return None;
         }
         // Such a guest has fetched what its start reads.
-        self.parts.check_room().ok()?;
-        let mut guest =
-            self.parts.pools.take_guest(manifest, *start.egress != Egress::default())?;
+        self.host.snapshots.stores.check_room().ok()?;
+        let mut guest = self.host.pools.take_guest(manifest, *start.egress != Egress::default())?;
         phases.ended("admit");
         if let Err(error) = guest.adopt(start, phases).await {
             tracing::warn!(sandbox = %self.id, "a pooled guest failed: {}", causes(&error));

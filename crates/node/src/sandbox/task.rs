@@ -10,12 +10,12 @@ use aenv_types::{SandboxId, Team, Time, causes, now};
 use futures_util::FutureExt;
 use tokio::sync::{mpsc, watch};
 
-use super::faults::Owed;
+use super::faults::Pending;
 use super::live::Notes;
 use super::queue::{Command, Tasks};
 use super::{CommandError, Keep, Live};
 use crate::guest::Guest;
-use crate::parts::Parts;
+use crate::host::Host;
 use crate::{AgentError, End};
 
 /// How long to wait before trying again what a timeout called for.
@@ -26,9 +26,9 @@ pub(super) type Result<T> = std::result::Result<T, CommandError>;
 #[derive(Debug)]
 pub(super) struct Task {
     pub id: SandboxId,
-    pub parts: Arc<Parts>,
-    pub run: Option<Run>,
-    pub owed: Option<Owed>,
+    pub host: Arc<Host>,
+    pub run: Option<Running>,
+    pub pending: Option<Pending>,
     pub view: watch::Sender<Option<Live>>,
     /// Its record, while it is asleep.
     pub sleeper: watch::Sender<Option<Arc<Sandbox>>>,
@@ -38,7 +38,7 @@ pub(super) struct Task {
 }
 
 #[derive(Debug)]
-pub(super) struct Run {
+pub(super) struct Running {
     /// The same as the catalog has.
     pub sandbox: Arc<Sandbox>,
     pub guest: Guest,
@@ -50,9 +50,9 @@ pub(super) struct Run {
 
 impl Task {
     pub async fn work(mut self, mut commands: mpsc::UnboundedReceiver<Command>, tasks: Tasks) {
-        let parts = Arc::clone(&self.parts);
+        let host = Arc::clone(&self.host);
         while let Some(command) = self.next(&mut commands, &tasks).await {
-            self.record_owed_loss().await;
+            self.record_pending_loss().await;
             let vmm = self
                 .run
                 .as_ref()
@@ -61,7 +61,7 @@ impl Task {
             // A bug met by one command must not strand the guest, or the commands behind it.
             let work = AssertUnwindSafe(command(&mut self)).catch_unwind();
             let vmm = sandbox.as_deref().zip(kill);
-            if parts.killing_at_lapse(vmm, work).await.is_err() {
+            if host.killing_at_lapse(vmm, work).await.is_err() {
                 self.lose(End::PlatformFault("its task panicked".into())).await;
             }
         }
@@ -80,14 +80,14 @@ impl Task {
             let left = (run.due - now()).to_std().unwrap_or_default();
             return tokio::select! {
                 biased;
-                () = self.parts.lapse_of(&run.sandbox) => Some(Box::new(|task| task.lapse().boxed())),
+                () = self.host.lapse_of(&run.sandbox) => Some(Box::new(|task| task.lapse().boxed())),
                 end = run.guest.stopped() => Some(Box::new(|task| task.lose(end).boxed())),
                 () = tokio::time::sleep(left) => Some(Box::new(|task| task.time_out().boxed())),
                 command = commands.recv() => command,
             };
         }
-        if self.owed.is_some() && !tasks.is_stopping() {
-            return self.next_when_owing(commands).await;
+        if self.pending.is_some() && !tasks.is_stopping() {
+            return self.next_while_pending(commands).await;
         }
         if commands.is_empty() {
             self.save_notes().await;
@@ -109,21 +109,21 @@ impl Task {
 
     /// The sandbox as it is recorded.
     pub async fn sandbox(&self) -> Result<Arc<Sandbox>> {
-        match (&self.run, &self.owed) {
+        match (&self.run, &self.pending) {
             (Some(run), _) => Ok(Arc::clone(&run.sandbox)),
             // The record has it as running, and its last capture would pass for its present state.
-            (None, Some(Owed::Loss(why))) => {
+            (None, Some(Pending::Loss(why))) => {
                 Err(CommandError::Unhealthy(AgentError::Ended(why.clone())))
             }
             (None, _) => {
-                let sandbox = self.parts.config.catalog.sandboxes.get_own(&self.id).await?;
+                let sandbox = self.host.config.catalog.sandboxes.get_own(&self.id).await?;
                 sandbox.map(Arc::new).ok_or(CommandError::NotFound)
             }
         }
     }
 
     /// Its run, for which it is woken if it is asleep, or why it has none.
-    pub async fn running(&mut self) -> Result<&mut Run> {
+    pub async fn running(&mut self) -> Result<&mut Running> {
         if self.run.is_none() && self.sandbox().await?.is_asleep() {
             Box::pin(self.rouse()).await?;
         }
@@ -153,29 +153,30 @@ impl Task {
 
     /// Forgets the sandbox, and only then ends its guest.
     pub async fn remove(&mut self, why: End) -> Result<()> {
-        let (since, remains) = (Instant::now(), self.remains(&why).await);
-        let keeper = remains.last_state.as_ref().map(|last| last.team.clone());
-        let garbage = match self.parts.config.catalog.sandboxes.end(&self.id, &why, remains).await {
-            Ok(garbage) => garbage,
-            Err(error) => {
-                if self.run.as_ref().is_some_and(|run| run.guest.is_stopped()) {
-                    Box::pin(self.proceed(since)).await;
+        let (since, final_records) = (Instant::now(), self.final_records(&why).await);
+        let team_with_state = final_records.last_state.as_ref().map(|last| last.team.clone());
+        let garbage =
+            match self.host.config.catalog.sandboxes.end(&self.id, &why, final_records).await {
+                Ok(garbage) => garbage,
+                Err(error) => {
+                    if self.run.as_ref().is_some_and(|run| run.guest.is_stopped()) {
+                        Box::pin(self.proceed(since)).await;
+                    }
+                    return Err(error.into());
                 }
-                return Err(error.into());
-            }
-        };
+            };
         let (garbage, ended) = garbage.unzip();
         if let Some(ended) = ended.flatten() {
             let (cause, blame) = (ended.cause, ended.blame());
             tracing::info!(sandbox = %self.id, cause = cause.name(), fault = blame.name(), "ended");
-            self.parts.metrics.count_end(cause, blame);
+            self.host.metrics.count_end(cause, blame);
         }
         self.end_run(why);
         self.sleeper.send_replace(None);
-        self.parts.config.volumes.forget(&self.id);
+        self.host.config.volumes.forget(&self.id);
         *self.notes.journal() = Journal::default();
-        self.parts.keeper.delete(garbage.ok_or(CommandError::NotFound)?);
-        if let Some(team) = keeper {
+        self.host.snapshots.queue.delete(garbage.ok_or(CommandError::NotFound)?);
+        if let Some(team) = team_with_state {
             self.trim_last_states(&team).await;
         }
         Ok(())
@@ -206,7 +207,7 @@ impl Task {
     }
 
     pub async fn journal(&self) -> Result<Journal> {
-        let mut journal = self.parts.config.catalog.sandboxes.journal(&self.id).await?;
+        let mut journal = self.host.config.catalog.sandboxes.journal(&self.id).await?;
         journal.append(self.unsaved_journal().await);
         Ok(journal)
     }
@@ -217,7 +218,7 @@ impl Task {
         }
         let save = async {
             Ok(self
-                .parts
+                .host
                 .config
                 .catalog
                 .sandboxes

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_types::causes;
-use aenv_types::peers::{Membership, PEER_PATH, Peer, PeerCall, decode_answer};
+use aenv_types::peers::{CALL_PATH, Call, Membership, Peer, decode_answer};
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::pki_types::pem::PemObject;
@@ -14,6 +14,7 @@ use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme
 
 /// Under the time after which a node closes an idle connection.
 const IDLE: Duration = Duration::from_secs(30);
+const MOST_JSON_BYTES: usize = 64 << 20;
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
@@ -48,27 +49,27 @@ impl Dialer {
         tls(membership).map_err(CertificateError)
     }
 
+    /// Makes a call whose answer is JSON.
+    pub async fn ask<T: serde::de::DeserializeOwned>(
+        &self,
+        peer: &Peer,
+        call: &Call,
+        limit: Duration,
+    ) -> Result<T, PeerError> {
+        let answer = self.call(peer, call, limit, MOST_JSON_BYTES).await?;
+        serde_json::from_slice(&answer).map_err(|error| PeerError::Failed(error.to_string()))
+    }
+
     /// Takes at most `limit`, and a result of at most `most` bytes.
     pub async fn call(
         &self,
         peer: &Peer,
-        call: &PeerCall,
-        limit: Duration,
-        most: usize,
-    ) -> Result<Vec<u8>, PeerError> {
-        self.post((peer, PEER_PATH), call, limit, most).await
-    }
-
-    /// The same for any path that answers as [`PEER_PATH`] does.
-    pub async fn post(
-        &self,
-        (peer, path): (&Peer, &str),
-        call: &impl serde::Serialize,
+        call: &Call,
         limit: Duration,
         most: usize,
     ) -> Result<Vec<u8>, PeerError> {
         let silent = |error: reqwest::Error| PeerError::Silent(causes(&error.without_url()));
-        let request = self.0.post(format!("https://{}{path}", peer.address));
+        let request = self.0.post(format!("https://{}{CALL_PATH}", peer.address));
         let response = request.json(call).timeout(limit).send().await;
         let mut response = response.and_then(|sent| sent.error_for_status()).map_err(silent)?;
         let mut bytes = Vec::new();

@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_types::peers::{Membership, Peer, PeerCall, Portion};
+use aenv_types::peers::{Call, Membership, Peer, Portion};
 use aenv_types::{BlobId, NodeId};
 use parking_lot::{Mutex, RwLock};
 use sha2::{Digest, Sha256};
@@ -26,12 +26,12 @@ const SHUNNED_FOR: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Default)]
 pub(crate) struct Peers {
-    fleet: RwLock<Option<Arc<Fleet>>>,
+    live: RwLock<Option<Arc<LivePeers>>>,
     shunned: Mutex<HashMap<NodeId, Instant>>,
 }
 
 #[derive(Debug)]
-struct Fleet {
+struct LivePeers {
     membership: Membership,
     dialer: Dialer,
     /// Each with its [`seed`].
@@ -43,7 +43,7 @@ pub(crate) struct Home<'a> {
     peers: &'a Peers,
     dialer: Dialer,
     peer: Peer,
-    call: PeerCall,
+    call: Call,
 }
 
 fn seed(node: &NodeId) -> u64 {
@@ -69,24 +69,24 @@ impl Peers {
         membership: Membership,
         live: Vec<Peer>,
     ) -> Result<(), CertificateError> {
-        let known = self.fleet.read().clone().filter(|fleet| fleet.membership == membership);
+        let known = self.live.read().clone().filter(|known| known.membership == membership);
         let dialer = match known {
-            Some(fleet) => fleet.dialer.clone(),
+            Some(known) => known.dialer.clone(),
             None => Dialer::new(&membership)?,
         };
         let others = live.into_iter().filter(|peer| peer.id != membership.node);
         let others = others.map(|peer| (seed(&peer.id), peer)).collect();
-        *self.fleet.write() = Some(Arc::new(Fleet { membership, dialer, others }));
+        *self.live.write() = Some(Arc::new(LivePeers { membership, dialer, others }));
         Ok(())
     }
 
     pub(crate) fn are_any(&self) -> bool {
-        self.fleet.read().as_ref().is_some_and(|fleet| !fleet.others.is_empty())
+        self.live.read().as_ref().is_some_and(|known| !known.others.is_empty())
     }
 
     /// `None` if it is this node, or if the chunks are of several stripes.
     pub(crate) fn home(&self, id: &BlobId, portion: Portion) -> Option<Home<'_>> {
-        let fleet = self.fleet.read().clone()?;
+        let known = self.live.read().clone()?;
         let stripe = match &portion {
             Portion::Tail => u64::MAX,
             Portion::Chunks(chunks) => {
@@ -95,12 +95,12 @@ impl Peers {
         };
         let (rank, mut shunned) = (rank(BlobKey::of(id), stripe), self.shunned.lock());
         shunned.retain(|_, since| since.elapsed() < SHUNNED_FOR);
-        let own = rank(seed(&fleet.membership.node));
-        let above = fleet.others.iter().filter(|(seed, _)| rank(*seed) > own);
+        let own = rank(seed(&known.membership.node));
+        let above = known.others.iter().filter(|(seed, _)| rank(*seed) > own);
         let willing = above.filter(|(_, peer)| !shunned.contains_key(&peer.id));
         let (_, peer) = willing.max_by_key(|(seed, _)| rank(*seed))?;
-        let call = PeerCall::Read(id.clone(), portion);
-        Some(Home { peers: self, dialer: fleet.dialer.clone(), peer: peer.clone(), call })
+        let call = Call::Read(id.clone(), portion);
+        Some(Home { peers: self, dialer: known.dialer.clone(), peer: peer.clone(), call })
     }
 }
 

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use aenv_store::{CHUNK, Fault, Store, packed};
-use aenv_types::peers::{Membership, Peer, PeerCall, Portion, encode_answer};
+use aenv_types::peers::{Call, Membership, Peer, Portion, encode_answer};
 use aenv_types::{BlobId, NodeId};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use rustls::pki_types::PrivatePkcs8KeyDer;
@@ -103,7 +103,7 @@ fn converse(
             }
         }
         stream.read_exact(&mut body)?;
-        let PeerCall::Read(id, portion) = serde_json::from_slice(&body)? else { panic!() };
+        let Call::Read(id, portion) = serde_json::from_slice(&body)? else { panic!() };
         let bytes = encode_answer(answer(id, portion));
         let head = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n", bytes.len());
         stream.get_mut().write_all(&[head.as_bytes(), &bytes].concat())?;

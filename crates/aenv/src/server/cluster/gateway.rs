@@ -35,7 +35,7 @@ pub async fn run(args: &serve::Args, data_dir: &DataDir) -> Result<()> {
         Ok(authority)
     };
     let tls = args.edge.tls(own).await?;
-    let fleet = Fleet::new(catalog.clone(), identity.caller.clone());
+    let fleet = Fleet::new(catalog.clone(), identity.dialer.clone());
     fleet.read(Duration::ZERO).await?;
     tokio::spawn(fleet.clone().watch_forever());
 

@@ -71,7 +71,7 @@ impl Joining<'_> {
             },
             lease: Duration::from_secs(own.lease.into()),
         };
-        let lease = Lease::take(catalog.with_own_connection(), identity.caller.clone(), &enrolment);
+        let lease = Lease::take(catalog.with_own_connection(), identity.dialer.clone(), &enrolment);
         let lease = lease.await.context("cannot join the cluster")?;
         tracing::info!("joining the cluster as {} at {}", enrolment.name, enrolment.address);
         Ok(Enrolled { identity, lease })
@@ -119,12 +119,12 @@ pub async fn run(args: &serve::Args, data_dir: &DataDir) -> Result<()> {
     // Both go on through the stop: other nodes fetch from this one until its last upload.
     let _serving = [
         tokio::spawn(async move { aenv_api::serve_node(members, &identity, api, held).await }),
-        tokio::spawn(aenv_api::serve_probes(probes, engine.control.clone(), lease.clone())),
+        tokio::spawn(aenv_api::serve_probes(probes, engine.node.clone(), lease.clone())),
     ]
     .map(AbortOnDropHandle::new);
     let served = async {
         let node = engine.node.clone();
-        node.attend().await?;
+        engine.control.attend().await?;
         lease.open(move || node.report()).await?;
         tracing::info!("serving as a node with {}", engine.platform);
         let _ = crate::local::tell_systemd();
@@ -152,7 +152,7 @@ async fn drain(engine: &Engine, lease: &Lease) {
     tracing::info!("moving every sandbox to other nodes");
     let drained = async {
         lease.enter(NodeState::Leaving).await?;
-        anyhow::Ok(engine.control.drain().await?.stayed.len())
+        anyhow::Ok(engine.control.cluster.drain().await?.stayed.len())
     };
     match drained.await {
         Ok(0) => {}

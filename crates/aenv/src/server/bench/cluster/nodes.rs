@@ -39,7 +39,7 @@ pub async fn simulate(catalog: &Catalog, url: &DatabaseUrl, count: u32) -> Resul
         let (id, address) = (NodeId::random(), listener.local_addr()?.to_string());
         let node = Arc::new(Node { catalog: catalog.for_node(id.clone()), running: 0.into() });
         let enrolment = Enrolment { id, name: format!("simulated-{n}"), address, lease: LEASE };
-        let lease = Lease::take(leases.clone(), identity.caller.clone(), &enrolment).await?;
+        let lease = Lease::take(leases.clone(), identity.dialer.clone(), &enrolment).await?;
         let (reported, identity) = (Arc::clone(&node), identity.clone());
         lease.open(move || reported.report(cached)).await?;
         let answer = move |request| {

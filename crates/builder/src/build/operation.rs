@@ -1,0 +1,175 @@
+//! What a step does to a disk, and the key under which its result is shared.
+
+use std::collections::BTreeMap;
+
+use aenv_types::build::Secret;
+use aenv_types::build::guest::{NewUser, Placement};
+use aenv_types::{BlobId, Manifest, Team};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::Selection;
+
+/// Raised whenever the same operation would give another disk.
+const VERSION: u32 = 1;
+
+/// A disk that the build holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Disk {
+    pub(super) layers: Vec<BlobId>,
+    pub(super) mib: u32,
+    /// What stands for it in keys, and what its results hold: a step's snapshot, or else its layers.
+    pub(super) items: Vec<String>,
+}
+
+impl Disk {
+    pub(super) fn of_layers(layers: Vec<BlobId>, mib: u32) -> Self {
+        Self { items: layers.iter().map(ToString::to_string).collect(), layers, mib }
+    }
+
+    pub(super) fn of_step(manifest: Manifest) -> Self {
+        let items = vec![manifest.id.into()];
+        Self { layers: manifest.disk, mib: manifest.machine.disk_mib, items }
+    }
+
+    /// A result can hold what a secret gave, which is in no key, so teams share none.
+    pub(super) fn key(&self, team: &Team, work: &Value) -> String {
+        format!(
+            "build {VERSION} {team} {}",
+            digest(json!([self.items, self.mib, work]).to_string())
+        )
+    }
+}
+
+pub(super) fn digest(bytes: impl AsRef<[u8]>) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
+#[derive(Clone, Debug)]
+pub enum Operation {
+    Run(Run),
+    Copy(Vec<Files>, Placement),
+    AddUser(NewUser),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Run {
+    pub command: Vec<String>,
+    pub user: String,
+    /// Absent means the user's home.
+    pub workdir: Option<String>,
+    pub env: BTreeMap<String, String>,
+    pub uncached_env: BTreeMap<String, String>,
+    /// Only their names count for the cache, and no log shows their values.
+    pub secret_env: BTreeMap<String, Secret>,
+    pub mounts: Vec<Mount>,
+    pub offline: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Mount {
+    /// What the step writes there is dropped.
+    Files {
+        files: Files,
+        target: String,
+        writable: bool,
+    },
+    Secret {
+        value: Secret,
+        target: String,
+        mode: u32,
+        uid: u32,
+        gid: u32,
+    },
+    Cache {
+        id: String,
+        target: String,
+        writable: bool,
+        exclusive: bool,
+        mode: u32,
+        uid: u32,
+        gid: u32,
+    },
+    Memory {
+        target: String,
+        size: Option<String>,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub enum Files {
+    /// With `unpacks`, a tar stands for its contents.
+    Uploaded {
+        selection: Selection,
+        unpacks: bool,
+    },
+    OnDisk {
+        disk: Disk,
+        patterns: Vec<String>,
+    },
+    Text {
+        name: String,
+        text: String,
+        mode: u32,
+    },
+    EmptyDirectory,
+}
+
+impl Operation {
+    pub(super) fn describe(&self) -> Value {
+        match self {
+            Self::Run(Run { command, user, workdir, env, secret_env, mounts, offline, .. }) => {
+                let mounts: Vec<_> = mounts.iter().map(Mount::describe).collect();
+                let secrets = Vec::from_iter(secret_env.keys());
+                json!(["run", command, user, workdir, env, secrets, mounts, offline])
+            }
+            Self::Copy(files, placement) => {
+                json!(["copy", Vec::from_iter(files.iter().map(Files::describe)), placement])
+            }
+            Self::AddUser(user) => json!(["user", user]),
+        }
+    }
+
+    pub(super) fn files(&self) -> Vec<&Files> {
+        match self {
+            Self::Run(run) => {
+                let files = run.mounts.iter();
+                files
+                    .filter_map(
+                        |m| if let Mount::Files { files, .. } = m { Some(files) } else { None },
+                    )
+                    .collect()
+            }
+            Self::Copy(files, _) => files.iter().collect(),
+            Self::AddUser(_) => Vec::new(),
+        }
+    }
+}
+
+impl Mount {
+    fn describe(&self) -> Value {
+        match self {
+            Self::Files { files, target, writable } => json!([files.describe(), target, writable]),
+            Self::Secret { value: _, target, mode, uid, gid } => {
+                json!(["secret", target, mode, uid, gid])
+            }
+            Self::Cache { id, target, writable, exclusive: _, mode, uid, gid } => {
+                json!(["cache", id, target, writable, mode, uid, gid])
+            }
+            Self::Memory { target, size } => json!(["memory", target, size]),
+        }
+    }
+}
+
+impl Files {
+    fn describe(&self) -> Value {
+        match self {
+            Self::Uploaded { selection, unpacks } => {
+                json!(["uploaded", selection.digest(), unpacks])
+            }
+            Self::OnDisk { disk, patterns } => json!(["disk", disk.items, patterns]),
+            Self::Text { name, text, mode } => json!(["text", name, text, mode]),
+            Self::EmptyDirectory => json!("directory"),
+        }
+    }
+}

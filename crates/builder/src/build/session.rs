@@ -1,0 +1,303 @@
+//! One build's work: each step is found in the cache, awaited from another build, or run.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aenv_cluster::WorkLock;
+use aenv_image::{ImageConfig, Source};
+use aenv_node::{CaptureError, PrepareError};
+use aenv_snapshots::Hold;
+use aenv_types::build::{LogKind, Tally};
+use aenv_types::pull::{Credentials, LayerStage, PullEvent};
+use aenv_types::{BuildId, Defaults, Machine, Manifest, SnapshotId, Team, TemplateId};
+use serde_json::json;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use super::guests::{Guests, RETRY_WHEN_FULL, is_full, manifest};
+use super::perform::perform;
+use super::{Builds, Disk, Files, Operation, StepError, UnderWay};
+use crate::images::Report;
+
+/// So that a step that hangs does not keep its place for good.
+const MOST_STEP_HOURS: u64 = 6;
+
+pub type Log = Arc<dyn Fn(LogKind, String) + Send + Sync>;
+type Result<T> = std::result::Result<T, StepError>;
+
+/// The build counts as under way until this is dropped.
+pub struct BuildSession {
+    builds: Arc<Builds>,
+    team: Team,
+    id: (TemplateId, BuildId),
+    machine: Machine,
+    log: Log,
+    cancel: Cancel,
+    guests: Guests,
+    hold: Arc<Hold>,
+    /// The lock of the latest step. It is kept until the next is taken, so that builds that wait
+    /// for this one stay behind it, and boot nothing.
+    lock: Option<WorkLock>,
+    tally: Tally,
+    _task: TaskTrackerToken,
+}
+
+impl fmt::Debug for BuildSession {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BuildSession").field("id", &self.id).finish_non_exhaustive()
+    }
+}
+
+struct Cancel {
+    build: CancellationToken,
+    server: CancellationToken,
+}
+
+impl Cancel {
+    /// Pulls and boots are large futures, and every caller above would hold copies on its stack.
+    fn unless<T, E: Into<StepError>>(
+        &self,
+        work: impl Future<Output = std::result::Result<T, E>>,
+    ) -> impl Future<Output = Result<T>> {
+        let work = Box::pin(work);
+        async move {
+            tokio::select! {
+                biased;
+                () = self.server.cancelled() => Err(StepError::Stopping),
+                () = self.build.cancelled() => Err(StepError::Cancelled),
+                result = work => result.map_err(Into::into),
+            }
+        }
+    }
+}
+
+impl Builds {
+    /// Begins a build. [`Self::news`] hands out `news`.
+    pub fn begin(
+        self: &Arc<Self>,
+        team: Team,
+        id: (TemplateId, BuildId),
+        machine: Machine,
+        log: Log,
+        news: watch::Receiver<()>,
+    ) -> BuildSession {
+        let cancel = CancellationToken::new();
+        let under_way = UnderWay { template: id.0.clone(), cancel: cancel.clone(), news };
+        self.under_way.lock().insert(id.1.clone(), under_way);
+        BuildSession {
+            builds: self.clone(),
+            cancel: Cancel { build: cancel, server: self.host.stopping.clone() },
+            guests: Guests::new(self.clone(), team.clone(), machine, log.clone()),
+            hold: Arc::new(self.host.snapshots.queue.hold()),
+            lock: None,
+            tally: Tally::default(),
+            _task: self.host.tasks.token(),
+            team,
+            id,
+            machine,
+            log,
+        }
+    }
+}
+
+impl BuildSession {
+    pub fn log(&self, kind: LogKind, text: impl Into<String>) {
+        (self.log)(kind, text.into());
+    }
+
+    pub fn tally(&self) -> Tally {
+        Tally { boots: self.tally.boots + self.guests.boots, ..self.tally }
+    }
+
+    /// Must come before the first step of a build that has any.
+    pub fn expect_cache_mounts(&mut self) {
+        self.guests.has_cache_mounts = true;
+    }
+
+    pub async fn scratch(&mut self) -> Result<Disk> {
+        let mib = self.machine.disk_mib;
+        Ok(Disk::of_layers(
+            self.cancel.unless(self.builds.puller.scratch_disk(mib, &self.hold)).await?,
+            mib,
+        ))
+    }
+
+    pub async fn image(
+        &mut self,
+        source: &Source,
+        login: Option<Credentials>,
+    ) -> Result<(Disk, ImageConfig)> {
+        self.lock = None;
+        let log = self.log.clone();
+        let report: Report = Arc::new(move |event| {
+            if let PullEvent::Layer { index, stage: LayerStage::Converted, bytes } = event {
+                log(LogKind::Note, format!("pulled layer {} ({bytes} bytes)", index + 1));
+            }
+        });
+        let image = self
+            .cancel
+            .unless(
+                self.builds.puller.image_disk(&self.team, source, login, None, &self.hold, &report),
+            )
+            .await?;
+        Ok((Disk::of_layers(image.layers, image.disk_mib), image.config))
+    }
+
+    /// The snapshot's disk must be whole without its memory.
+    pub async fn template(&mut self, snapshot: &Manifest) -> Result<Disk> {
+        if !self
+            .builds
+            .host
+            .config
+            .catalog
+            .holds
+            .hold_snapshot(&self.hold.holder, &snapshot.id)
+            .await?
+        {
+            return Err(StepError::Gone);
+        }
+        self.cancel.unless(self.builds.host.snapshots.loader.obtain(snapshot)).await?;
+        Ok(Disk::of_layers(snapshot.disk.clone(), snapshot.machine.disk_mib))
+    }
+
+    /// With `force`, it runs even if its result is known.
+    pub async fn apply(&mut self, disk: &Disk, operation: &Operation, force: bool) -> Result<Disk> {
+        let key = disk.key(&self.team, &operation.describe());
+        if let Some(result) = self.find_or_claim(&key, force).await? {
+            self.tally.steps_cached += 1;
+            return Ok(Disk::of_step(result));
+        }
+        let work = Box::pin(perform(&self.builds, &mut self.guests, disk, operation, &self.log));
+        let limited = tokio::time::timeout(Duration::from_hours(MOST_STEP_HOURS), work);
+        let limited = async { limited.await.unwrap_or(Err(StepError::TooLong(MOST_STEP_HOURS))) };
+        self.cancel.unless(limited).await?;
+
+        let (host, guest) = (&self.builds.host, self.guests.at(disk, disk).await?);
+        let stopped = Instant::now();
+        let result = Manifest { parent: None, ..Box::pin(guest.capture(false)).await? };
+        host.config
+            .catalog
+            .snapshots
+            .add(&result, &host.snapshots.stores.boot_id, &self.hold.holder)
+            .await?;
+        guest.recorded(&result);
+        guest.proceed(stopped).await.map_err(CaptureError::Stop)?;
+        if guest.is_behind() {
+            guest.set_clock().await;
+        }
+
+        let sources = operation.files().into_iter().filter_map(|files| match files {
+            Files::OnDisk { disk, .. } => Some(disk),
+            _ => None,
+        });
+        self.remember(&key, &result.id, sources.chain([disk]).collect()).await?;
+        let result = Disk::of_step(result);
+        self.guests.moved(disk, &result);
+        self.tally.steps_run += 1;
+        Ok(result)
+    }
+
+    /// The template's snapshot. Its memory is that of a fresh boot, so nothing of a step is in it.
+    pub async fn finish(
+        &mut self,
+        disk: &Disk,
+        defaults: Defaults,
+        lazy: bool,
+        force: bool,
+    ) -> Result<SnapshotId> {
+        self.guests.rest();
+        let key = disk.key(&self.team, &json!(["template", self.machine, defaults, lazy]));
+        if let Some(known) = self.find_or_claim(&key, force).await? {
+            return Ok(known.id);
+        }
+        let (host, mut template) = (&self.builds.host, manifest(disk, self.machine, defaults));
+        if lazy {
+            host.snapshots.queue.record(&template, &self.hold).await?;
+        } else {
+            template = self.cancel.unless(self.boot_and_capture(&template)).await?;
+            self.tally.boots += 1;
+        }
+        self.remember(&key, &template.id, vec![disk]).await?;
+        self.lock = None;
+        Ok(template.id)
+    }
+
+    fn boot_and_capture(&self, image: &Manifest) -> impl Future<Output = Result<Manifest>> {
+        let (builds, team, hold) = (&self.builds, &self.team, &self.hold);
+        async move {
+            loop {
+                match builds
+                    .puller
+                    .variants
+                    .prepare(team, &image.disk, image.machine, image.defaults.clone(), hold)
+                    .await
+                {
+                    Err(PrepareError::Boot(error)) if is_full(&error) => {
+                        tokio::time::sleep(RETRY_WHEN_FULL).await;
+                    }
+                    prepared => return Ok(prepared?),
+                }
+            }
+        }
+    }
+
+    /// The known result, or else the lock to make it.
+    async fn find_or_claim(&mut self, key: &str, force: bool) -> Result<Option<Manifest>> {
+        let (host, previous) = (Arc::clone(&self.builds.host), self.lock.take());
+        if force {
+            return Ok(None);
+        }
+        let find = || async {
+            match host.config.catalog.results.reuse_step(key, &self.hold.holder).await? {
+                Some(step) if host.snapshots.loader.obtain_unless_lost(&step.manifest).await? => {
+                    Result::Ok(Some(step))
+                }
+                _ => Ok(None),
+            }
+        };
+        let mut found = self.cancel.unless(find()).await?;
+        if found.is_none() {
+            let at_once = host.locks.try_lock(key).await?;
+            drop(previous);
+            let lock = match at_once {
+                Some(lock) => lock,
+                None => {
+                    // The other build may need this one's place.
+                    self.guests.rest();
+                    (self.log)(
+                        LogKind::Note,
+                        "waiting for a build that is at the same step".into(),
+                    );
+                    self.cancel.unless(host.locks.lock(key)).await?
+                }
+            };
+            found = self.cancel.unless(find()).await?;
+            self.lock = found.is_none().then_some(lock);
+        }
+        Ok(found.inspect(|_| self.log(LogKind::Note, "cached")).map(|found| found.manifest))
+    }
+
+    async fn remember(&mut self, key: &str, result: &SnapshotId, inputs: Vec<&Disk>) -> Result<()> {
+        let inputs: Vec<_> =
+            inputs.iter().flat_map(|disk| &disk.items).map(String::as_str).collect();
+        let catalog = &self.builds.host.config.catalog;
+        Ok(catalog.results.remember_step(key, result, &inputs, &self.hold.holder).await?)
+    }
+
+    /// Ends its guests. Its steps stay in the cache for a while, even if no template keeps them.
+    pub fn close(&mut self) {
+        self.guests.rest();
+        self.lock = None;
+        if !self.cancel.server.is_cancelled() {
+            self.builds.leftovers.insert(self.id.clone(), Arc::clone(&self.hold));
+        }
+    }
+}
+
+impl Drop for BuildSession {
+    fn drop(&mut self) {
+        self.builds.under_way.lock().remove(&self.id.1);
+    }
+}

@@ -1,0 +1,204 @@
+//! Starting a new sandbox from a template, a snapshot or an image.
+
+use std::sync::Arc;
+
+use aenv_catalog::TemplateKind;
+use aenv_node::{Inspector, NewSandbox, Origin, Variants};
+use aenv_snapshots::Hold;
+use aenv_types::agent::{DriveMount, MOST_DRIVES};
+use aenv_types::checkpoint::Lineage;
+use aenv_types::sandbox::{Mount, Sandbox, Settings};
+use aenv_types::{Kind, Machine, Manifest, Refusal, Team};
+
+use crate::all_sandboxes::{AllSandboxes, with_new_tokens};
+use crate::image_templates::ImageTemplates;
+use crate::outbound::OutboundRequest;
+use crate::sandboxes::Sandboxes;
+use crate::start_from::StartFrom;
+use crate::templates::Templates;
+use crate::volumes::{MountRequest, Volumes, check_path};
+use crate::{Result, limits};
+
+#[derive(Debug)]
+pub struct Create {
+    pub from: StartFrom,
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<u32>,
+    pub disk_mib: Option<u32>,
+    pub drives: Vec<DriveRequest>,
+    /// Tokens that are present here are replaced with new ones, and the policy with `outbound`.
+    pub settings: Settings,
+    pub outbound: OutboundRequest,
+    pub mounts: Vec<MountRequest>,
+    pub idempotency_key: Option<String>,
+}
+
+/// The server replaces and expires the templates of images by itself. When that overtakes a start,
+/// the caller has done nothing wrong, and a retry succeeds.
+fn if_replaced(from: &StartFrom, refusal: Refusal) -> Refusal {
+    match (from, refusal.kind) {
+        (StartFrom::Image(_), Kind::NotFound) => {
+            Refusal { kind: Kind::Unavailable, ..refusal }.hint("try again")
+        }
+        _ => refusal,
+    }
+}
+
+/// Its root disk becomes the drive.
+#[derive(Debug)]
+pub enum DriveSource {
+    /// Or a snapshot.
+    Template(String),
+    Checkpoint(String),
+}
+
+#[derive(Debug)]
+pub struct DriveRequest {
+    pub source: DriveSource,
+    pub path: String,
+    pub writable: bool,
+}
+
+subject! {
+    /// Creates sandboxes for the caller.
+    pub struct Starts {
+        templates: Templates,
+        image_templates: ImageTemplates,
+        volumes: Volumes,
+        sandboxes: Sandboxes,
+        variants: Variants,
+        inspector: Inspector,
+        all: AllSandboxes,
+    }
+}
+
+impl Starts {
+    pub async fn create(&self, create: Create) -> Result<Arc<Sandbox>> {
+        let action = format!("start a sandbox from `{}`", create.from);
+        let created = async {
+            limits::settings(&create.settings)?;
+            let outbound = self.sandboxes.check_outbound(create.outbound).await?;
+            let mounts = self.volumes.check_mounts(create.mounts).await?;
+            let (drives, _settled) = self.check_drives(create.drives, &mounts).await?;
+            let sized = |usual: Machine| Machine {
+                cpus: create.cpus.unwrap_or(usual.cpus),
+                memory_mib: create.memory_mib.unwrap_or(usual.memory_mib),
+                disk_mib: create.disk_mib.unwrap_or(usual.disk_mib),
+            };
+            let (own, build) = match &create.from {
+                StartFrom::Template(name) => {
+                    let build = self.templates.resolve(name).await?;
+                    (build.snapshot.manifest.machine, build)
+                }
+                StartFrom::Image(source) => {
+                    let build = self
+                        .image_templates
+                        .image_template(source, sized(Machine::default()))
+                        .await?;
+                    // The template has the vCPUs and the memory of whichever create came first,
+                    // which must not become the default of later ones.
+                    let disk_mib = build.snapshot.manifest.machine.disk_mib;
+                    (Machine { disk_mib, ..Machine::default() }, build)
+                }
+            };
+            let machine = sized(own);
+            if machine.disk_mib < own.disk_mib {
+                let message = format!("its disk has {} MiB, and can only grow", own.disk_mib);
+                return Err(
+                    Refusal::invalid(message).hint("`aenv pull --disk` makes a smaller one")
+                );
+            }
+            // The quota is taken later. This only spares a boot in a size that could never start.
+            self.catalog.quotas.check_size(self.team(), machine)?;
+            let fitted =
+                self.fit(&build.team, build.snapshot.manifest, build.kind, machine, drives);
+            let (manifest, origin, _hold) =
+                fitted.await.map_err(|it| if_replaced(&create.from, it))?;
+            let new = NewSandbox {
+                team: self.team().clone(),
+                origin,
+                manifest: Arc::new(manifest),
+                template: build.template,
+                alias: build.name,
+                machine,
+                settings: with_new_tokens(Settings { outbound, mounts, ..create.settings }),
+                lineage: Lineage::default(),
+                idempotency_key: create.idempotency_key,
+            };
+            self.all.start(new).await.map_err(|it| if_replaced(&create.from, it))
+        };
+        created.await.map_err(|refusal: Refusal| refusal.cannot(action))
+    }
+
+    /// The snapshot to start from, in this size and with these drives. `owner` is the template's.
+    async fn fit(
+        &self,
+        owner: &Team,
+        manifest: Manifest,
+        kind: TemplateKind,
+        machine: Machine,
+        drives: Vec<(Manifest, DriveMount)>,
+    ) -> Result<(Manifest, Origin, Option<Hold>)> {
+        match kind {
+            TemplateKind::Image if drives.is_empty() => {
+                Ok((self.variants.fitting(owner, manifest, machine).await?, Origin::Template, None))
+            }
+            TemplateKind::Image => {
+                let (manifest, hold) =
+                    self.variants.with_drives(owner, manifest, machine, drives).await?;
+                Ok((manifest, Origin::Snapshot, Some(hold)))
+            }
+            TemplateKind::Snapshot if !drives.is_empty() => {
+                Err(Refusal::invalid("a snapshot starts only with the drives that it had"))
+            }
+            TemplateKind::Snapshot if manifest.memory.is_some() && manifest.machine != machine => {
+                Err(Refusal::invalid("a snapshot with memory starts only in its own size")
+                    .hint("one taken with `memory: false` starts in any"))
+            }
+            TemplateKind::Snapshot => Ok((manifest, Origin::Snapshot, None)),
+        }
+    }
+
+    pub(crate) async fn check_drives(
+        &self,
+        requests: Vec<DriveRequest>,
+        volumes: &[Mount],
+    ) -> Result<(Vec<(Manifest, DriveMount)>, Vec<Hold>)> {
+        if requests.len() > MOST_DRIVES {
+            return Err(Refusal::invalid(format!(
+                "a sandbox may have {MOST_DRIVES} drives at most"
+            )));
+        }
+        let mut drives: Vec<(Manifest, DriveMount)> = Vec::new();
+        let mut holds = Vec::new();
+        for DriveRequest { source, path, writable } in requests {
+            let (DriveSource::Template(name) | DriveSource::Checkpoint(name)) = &source;
+            let check = async {
+                let taken = volumes
+                    .iter()
+                    .map(|volume| &volume.path)
+                    .chain(drives.iter().map(|drive| &drive.1.path));
+                check_path(&path, taken.map(String::as_str)).map_err(|why| {
+                    Refusal::invalid(format!("it cannot be mounted at {path:?}: {why}"))
+                })?;
+                let snapshot = match source {
+                    DriveSource::Checkpoint(_) => self.find_checkpoint(name).await?.snapshot,
+                    DriveSource::Template(_) => match self.templates.resolve(name).await? {
+                        build if build.kind == TemplateKind::Snapshot => build.snapshot.manifest.id,
+                        // An image's disk was written out before its memory was saved.
+                        build => {
+                            return Ok((build.snapshot.manifest, DriveMount { path, writable }));
+                        }
+                    },
+                };
+                let (settled, hold) = self.inspector.settled_disk(self.team(), &snapshot).await?;
+                holds.push(hold);
+                Result::Ok((settled, DriveMount { path, writable }))
+            };
+            let checked =
+                check.await.map_err(|refusal| refusal.cannot(format_args!("attach `{name}`")))?;
+            drives.push(checked);
+        }
+        Ok((drives, holds))
+    }
+}

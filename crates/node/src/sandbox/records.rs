@@ -1,0 +1,124 @@
+//! What a sandbox leaves behind: its history, its last state, and events for its team.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use aenv_catalog::{BuildFilter, FinalRecords, PageRequest};
+use aenv_snapshots::WaitError;
+use aenv_types::event::{Event, EventKind};
+use aenv_types::history::LastState;
+use aenv_types::sandbox::{Journal, LogLevel, Sandbox, State};
+use aenv_types::{MIB, Manifest, Team, causes, now};
+
+use super::Keep;
+use super::task::{Result, Task};
+use crate::End;
+use crate::host::Config;
+use crate::metrics::Phases;
+
+impl Task {
+    /// All that the catalog does not have, with what the present run has shown.
+    pub(super) async fn unsaved_journal(&self) -> Journal {
+        let mut journal = self.notes.journal().clone();
+        if let Some(run) = &self.run {
+            journal.history.append(run.guest.observed().await);
+        }
+        journal
+    }
+
+    /// As [`Self::end_run`], for a sandbox that goes on.
+    pub(super) async fn retire_run(&mut self, why: End) {
+        if let Some(run) = &self.run {
+            let (observed, ()) = tokio::join!(run.guest.observed(), run.guest.watched().look());
+            self.notes.journal().history.append(observed);
+        }
+        self.end_run(why);
+    }
+
+    pub(super) async fn announce(&self, kind: EventKind, sandbox: &Sandbox) {
+        let catalog = &self.host.config.catalog;
+        if catalog.teams.webhook(&sandbox.team).is_some()
+            && let Err(error) = catalog.events.add(&Event::new(kind, sandbox)).await
+        {
+            self.report("cannot queue an event for its webhook", &error.into());
+        }
+    }
+
+    /// The guest may be left stopped.
+    pub(super) async fn final_records(&mut self, why: &End) -> FinalRecords {
+        let mut last_state = None;
+        if matches!(why, End::Killed | End::TimedOut | End::Abandoned) {
+            // A failure here must not keep the sandbox from ending.
+            let kept = Box::pin(self.last_state()).await;
+            last_state = kept
+                .inspect_err(|it| self.report("cannot keep its last state", it))
+                .unwrap_or(None);
+        }
+        let (journal, ()) = tokio::join!(self.unsaved_journal(), self.host.watch.look());
+        let disturbances = self.sandbox().await.map(|it| self.host.watch.unsaved(&it));
+        FinalRecords { journal, last_state, disturbances: disturbances.unwrap_or_default() }
+    }
+
+    async fn last_state(&mut self) -> Result<Option<LastState>> {
+        let roster = self.host.config.catalog.teams.roster();
+        if roster.teams.values().all(|team| team.settings.last_states.is_none()) {
+            return Ok(None);
+        }
+        let Ok(sandbox) = self.sandbox().await else { return Ok(None) };
+        let limits = roster.settings(&sandbox.team).and_then(|settings| settings.last_states);
+        let Some(limits) = limits.filter(|_| sandbox.state != State::Starting) else {
+            return Ok(None);
+        };
+        let manifest = match self.run {
+            Some(_) => {
+                self.host.snapshots.stores.check_room()?;
+                self.capture(Keep::Everything, State::Running, None, &mut Phases::begin()).await?
+            }
+            None => self.manifest(&sandbox.snapshot).await?,
+        };
+        let bytes = self.own_bytes(&sandbox, &manifest).await?;
+        if bytes > u64::from(limits.mib) * MIB {
+            let message = format!(
+                "its last state has {} MiB, and its team keeps {}",
+                bytes >> 20,
+                limits.mib
+            );
+            self.notes.log(LogLevel::Error, &message);
+            return Ok(None);
+        }
+        Ok(Some(LastState {
+            sandbox: sandbox.id.clone(),
+            team: sandbox.team.clone(),
+            snapshot: manifest.id,
+            template: sandbox.template.clone(),
+            alias: sandbox.alias.clone(),
+            settings: sandbox.settings.clone(),
+            until: now() + Duration::from_secs(limits.seconds.into()),
+            bytes,
+        }))
+    }
+
+    /// The size of the blobs that its template does not have.
+    async fn own_bytes(&self, sandbox: &Sandbox, manifest: &Manifest) -> Result<u64> {
+        let Config { catalog, system, .. } = &self.host.config;
+        let filter = BuildFilter {
+            template: Some(sandbox.template.as_str()),
+            uncounted: true,
+            ..BuildFilter::default()
+        };
+        let builds =
+            catalog.templates.builds(&sandbox.team, &filter, &PageRequest::ALL).await?.items;
+        let mut common = HashSet::from([&system.modules]);
+        common.extend(builds.iter().flat_map(|build| build.snapshot.manifest.blobs()));
+        let own = Vec::from_iter(manifest.blobs().filter(|blob| !common.contains(blob)).cloned());
+        Ok(self.host.snapshots.stores.size_of(own).await.map_err(WaitError::from)?)
+    }
+
+    /// Makes room for the last state that was just recorded.
+    pub(super) async fn trim_last_states(&self, team: &Team) {
+        match self.host.config.catalog.last_states.trim(team).await {
+            Ok(garbage) => self.host.snapshots.queue.delete(garbage),
+            Err(error) => tracing::warn!(%team, "cannot drop old last states: {}", causes(&error)),
+        }
+    }
+}

@@ -1,9 +1,0 @@
-//! Making templates of images, and images of templates.
-
-mod convert;
-mod link;
-mod pull;
-mod push;
-
-pub use self::pull::{ImageDisk, Pull, PullError, Pulled, Report};
-pub use self::push::{Push, PushError};
