@@ -1,21 +1,14 @@
 //! The `aenv` program: the server, and the commands that use one.
-#![cfg_attr(
-    not(feature = "server"),
-    allow(dead_code, unused_imports, reason = "the server uses them, and its build checks that")
-)]
-
-mod commands;
-mod data_dir;
-mod failure;
-mod local;
+#[cfg(all(test, feature = "server"))]
+mod reference;
 #[cfg(feature = "server")]
 mod server;
 mod settings;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+use aenv_cli::{Global, failure, print};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 #[cfg(not(feature = "server"))]
 const SERVER_COMMANDS: [&str; 5] = ["setup", "doctor", "serve", "catalog", "bench"];
@@ -30,27 +23,15 @@ struct Cli {
     global: Global,
 }
 
-#[derive(Debug, clap::Args)]
-#[command(next_help_heading = "Global options")]
-struct Global {
-    /// Where the server keeps everything [default: /var/lib/aenv]
-    #[arg(long, global = true, env = "AENV_DATA_DIR", value_name = "DIR")]
-    data_dir: Option<PathBuf>,
-    /// How to print results [default: a table on a terminal, JSON in a pipe]
-    #[arg(long, short, global = true, value_name = "FORMAT")]
-    output: Option<Output>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-enum Output {
-    Table,
-    Json,
-}
-
 #[derive(Debug, Subcommand)]
 enum Command {
     #[command(flatten)]
-    Client(commands::Command),
+    Client(aenv_cli::Command),
+    /// Print a shell's completion script
+    Completions {
+        /// The shell that is to read it
+        shell: clap_complete::Shell,
+    },
     #[cfg(feature = "server")]
     #[command(flatten)]
     Server(server::Command),
@@ -70,7 +51,16 @@ fn run() -> anyhow::Result<ExitCode> {
     let parser = command();
     let line = settings::complete(&parser, std::env::args_os().collect())?;
     match Cli::from_arg_matches(&parser.get_matches_from(line))? {
-        Cli { command: Command::Client(command), global } => commands::run(command, &global),
+        Cli { command: Command::Client(command), global } => aenv_cli::run(command, &global),
+        Cli { command: Command::Completions { shell }, .. } => {
+            // Into memory, as the generator panics on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut command(), "aenv", &mut script);
+            match print::bytes(&script) {
+                Err(error) if !error.is::<print::Closed>() => Err(error),
+                _ => Ok(ExitCode::SUCCESS),
+            }
+        }
         #[cfg(feature = "server")]
         Cli { command: Command::Server(command), global } => server::run(command, &global),
     }

@@ -1,8 +1,8 @@
 //! Errors in E2B's shape.
 
-use aenv_control::{Kind, Refusal};
-use aenv_types::Blame;
+use aenv_control::Kind;
 use aenv_types::refusal::BLAME_HEADER;
+use aenv_types::{Blame, Refusal};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, IntoResponseParts, Response, ResponseParts};
 use axum::{Extension, Json};
@@ -22,8 +22,7 @@ pub(crate) struct ApiError {
     /// What to do about it.
     #[serde(skip_serializing_if = "Option::is_none")]
     hint: Option<String>,
-    /// Whose fault it is: `caller`, `agent` or `platform`.
-    #[schema(value_type = String)]
+
     fault: Blame,
     outcome: Outcome,
     #[serde(skip)]
@@ -92,10 +91,6 @@ impl ApiError {
 
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
-    }
-
-    pub fn unsupported(option: &str, instead: &str) -> Self {
-        Self::invalid(format!("`{option}` is not supported by aenv")).hint(instead)
     }
 
     pub fn hint(self, hint: impl Into<String>) -> Self {

@@ -5,9 +5,8 @@
 
 use std::convert::Infallible;
 
-use aenv_control::Refusal;
 use aenv_control::access::Gate;
-use aenv_types::{Kind, causes};
+use aenv_types::{Kind, Refusal, causes};
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use axum::body::{Body, HttpBody};
 use axum::extract::{FromRequestParts, Request};

@@ -91,3 +91,32 @@ pub(crate) fn build(
         })
         .layer(middleware::map_request_with_state(limits.patience, limits::impatient))
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    fn check(value: &Value, document: &Value) {
+        assert_ne!(*value, json!({"type": "object"}), "a shape has no fields");
+        if let Some(target) = value["$ref"].as_str() {
+            assert!(document.pointer(&target[1..]).is_some(), "{target} is not defined");
+        }
+        let fields = value.as_object().into_iter().flat_map(|fields| fields.values());
+        fields.chain(value.as_array().into_iter().flatten()).for_each(|it| check(it, document));
+    }
+
+    #[test]
+    fn the_document_describes_every_shape_and_every_parameter_of_a_path() {
+        let document = json!(super::openapi());
+        check(&document, &document);
+        for (path, item) in document["paths"].as_object().unwrap() {
+            for operation in item.as_object().unwrap().values() {
+                let parameters = operation["parameters"].as_array().into_iter().flatten();
+                let named = parameters
+                    .filter(|it| it["in"] == "path")
+                    .map(|it| format!("{{{}}}", it["name"].as_str().unwrap()));
+                assert!(named.eq(path.split('/').filter(|part| part.starts_with('{'))), "{path}");
+            }
+        }
+    }
+}

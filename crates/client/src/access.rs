@@ -1,13 +1,15 @@
 //! Keys, teams and the audit log.
 
-use aenv_types::access::{AUDIT_PATH, CALLER_PATH, KEYS_PATH, TEAMS_PATH};
-use aenv_types::access::{IssuedKey, Key, NewKey, TeamSettings, TeamStatus};
+use aenv_types::access::{
+    AUDIT_PATH, AuditEntry, CALLER_PATH, CallerInfo, IssuedKey, KEYS_PATH, Key, NewKey, TEAMS_PATH,
+    TeamSettings, TeamStatus,
+};
+use aenv_types::e2b::TemplateUpdate;
 use aenv_types::{Team, Time};
 use reqwest::Method;
-use serde_json::{Value, json};
 
 use crate::client::encode;
-use crate::{Client, Error, Result, reply};
+use crate::{Client, Result};
 
 /// The default matches every entry.
 #[derive(Clone, Debug, Default)]
@@ -21,30 +23,28 @@ pub struct AuditFilter {
 impl Client {
     /// The team that its requests act within.
     pub async fn own_team(&self) -> Result<Team> {
-        let (_, caller) = self.request(Method::GET, CALLER_PATH, None).await?;
-        reply::text(&caller, "team")?.parse().map_err(Error::reply)
+        Ok(self.get::<CallerInfo>(CALLER_PATH).await?.team)
     }
 
     pub async fn create_key(&self, new: &NewKey) -> Result<IssuedKey> {
-        reply::json(self.send(self.keyed(Method::POST, KEYS_PATH).json(new)).await?).await
+        self.post(KEYS_PATH, new).await
     }
 
     pub async fn keys(&self, team: Option<&Team>) -> Result<Vec<Key>> {
         let request = self.keyed(Method::GET, KEYS_PATH).query(&[("team", team)]);
-        reply::json(self.send(request).await?).await
+        self.ask(request).await
     }
 
     pub async fn revoke_key(&self, id: &str) -> Result<()> {
-        self.request(Method::DELETE, &format!("{KEYS_PATH}/{}", encode(id)), None).await.map(drop)
+        self.ask(self.keyed(Method::DELETE, &format!("{KEYS_PATH}/{}", encode(id)))).await
     }
 
     pub async fn teams(&self) -> Result<Vec<TeamStatus>> {
-        reply::json(self.send(self.keyed(Method::GET, TEAMS_PATH)).await?).await
+        self.get(TEAMS_PATH).await
     }
 
     pub async fn team(&self, team: &Team) -> Result<TeamStatus> {
-        reply::json(self.send(self.keyed(Method::GET, &format!("{TEAMS_PATH}/{team}"))).await?)
-            .await
+        self.get(&format!("{TEAMS_PATH}/{team}")).await
     }
 
     /// Replaces all of them.
@@ -54,7 +54,7 @@ impl Client {
     }
 
     /// The newest entries, at most so many.
-    pub async fn audit(&self, filter: &AuditFilter, most: usize) -> Result<Vec<Value>> {
+    pub async fn audit(&self, filter: &AuditFilter, most: usize) -> Result<Vec<AuditEntry>> {
         let since = filter.since.map(|since| since.to_rfc3339());
         let query = [
             ("team", filter.team.as_ref().map(Team::as_str)),
@@ -65,7 +65,7 @@ impl Client {
     }
 
     pub async fn share_template(&self, name: &str, shared: bool) -> Result<()> {
-        let (path, body) = (format!("/v2/templates/{}", encode(name)), json!({"public": shared}));
-        self.request(Method::PATCH, &path, Some(&body)).await.map(drop)
+        let request = self.keyed(Method::PATCH, &format!("/v2/templates/{}", encode(name)));
+        self.send(request.json(&TemplateUpdate { public: Some(shared) })).await.map(drop)
     }
 }

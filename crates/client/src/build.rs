@@ -10,7 +10,7 @@ use futures_util::Stream;
 use reqwest::{Body, Method, StatusCode};
 
 use crate::client::encode;
-use crate::{Client, Result, reply};
+use crate::{Client, Result};
 
 impl Client {
     pub async fn has_context(&self, digest: &str) -> Result<bool> {
@@ -31,7 +31,7 @@ impl Client {
     }
 
     pub async fn start_build(&self, request: &BuildRequest) -> Result<Started> {
-        reply::json(self.send(self.keyed(Method::POST, BUILDS_PATH).json(request)).await?).await
+        self.post(BUILDS_PATH, request).await
     }
 
     /// Gives the whole log, and then how the build ended.
@@ -43,7 +43,7 @@ impl Client {
         let mut from = 0;
         loop {
             let request = self.keyed(Method::GET, &format!("{BUILDS_PATH}/{build}?from={from}"));
-            let Progress { state, lines } = reply::json(self.send(request).await?).await?;
+            let Progress { state, lines } = self.ask(request).await?;
             lines.iter().for_each(&mut on_line);
             from += lines.len();
             match state {
@@ -56,6 +56,6 @@ impl Client {
 
     /// Returns once it has ended.
     pub async fn cancel_build(&self, build: &BuildId) -> Result<()> {
-        self.request(Method::DELETE, &format!("{BUILDS_PATH}/{build}"), None).await.map(drop)
+        self.ask(self.keyed(Method::DELETE, &format!("{BUILDS_PATH}/{build}"))).await
     }
 }

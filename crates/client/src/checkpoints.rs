@@ -1,11 +1,13 @@
 //! Checkpoints and their trees.
 
-use aenv_types::checkpoint::{CHECKPOINTS_PATH, CheckpointInfo, Diff, NewCheckpoint, Pruned, Tree};
+use aenv_types::checkpoint::{
+    CHECKPOINTS_PATH, CheckpointFork, CheckpointInfo, Diff, NewCheckpoint, Pruned, Rollback, Tree,
+};
+use aenv_types::e2b::Started;
 use reqwest::Method;
-use serde_json::{Value, json};
 
 use crate::client::encode;
-use crate::{Client, Result, Sandbox, reply};
+use crate::{Client, Result, Sandbox};
 
 fn path(checkpoint: &str) -> String {
     format!("{CHECKPOINTS_PATH}/{}", encode(checkpoint))
@@ -13,42 +15,38 @@ fn path(checkpoint: &str) -> String {
 
 impl Sandbox {
     pub async fn checkpoint(&self, new: &NewCheckpoint) -> Result<CheckpointInfo> {
-        let path = format!("/aenv/v1/sandboxes/{}/checkpoints", encode(self.id()));
-        reply::json(self.client.send(self.client.keyed(Method::POST, &path).json(new)).await?).await
+        self.client.post(&self.own_path("checkpoints"), new).await
     }
 
     pub async fn roll_back(&self, checkpoint: &str) -> Result<()> {
-        let path = format!("/aenv/v1/sandboxes/{}/rollback", encode(self.id()));
-        self.client
-            .request(Method::POST, &path, Some(&json!({"checkpointID": checkpoint})))
-            .await
-            .map(drop)
+        let to = Rollback { checkpoint: checkpoint.into() };
+        self.client.post::<Started>(&self.own_path("rollback"), &to).await.map(drop)
     }
 }
 
 impl Client {
-    /// `options` may have `count`, `timeout` and `metadata`. Each child starts or fails by itself.
-    pub async fn fork_checkpoint(&self, id: &str, options: &Value) -> Result<Vec<Result<Sandbox>>> {
-        let path = format!("{}/fork", path(id));
-        Sandbox::all_of(self, &self.request(Method::POST, &path, Some(options)).await?.1)
+    /// Each child starts or fails by itself.
+    pub async fn fork_checkpoint(
+        &self,
+        id: &str,
+        fork: &CheckpointFork,
+    ) -> Result<Vec<Result<Sandbox>>> {
+        Ok(Sandbox::all_of(self, self.post(&format!("{}/fork", path(id)), fork).await?))
     }
 
     /// Deletes its descendants too, and with `sandboxes` those that stand on any of them.
     pub async fn delete_checkpoint(&self, id: &str, sandboxes: bool) -> Result<Pruned> {
         let path = format!("{}?sandboxes={sandboxes}", path(id));
-        reply::json(self.send(self.keyed(Method::DELETE, &path)).await?).await
+        self.ask(self.keyed(Method::DELETE, &path)).await
     }
 
     /// `id` is the tree's, or that of a sandbox or a checkpoint in it.
     pub async fn tree(&self, id: &str) -> Result<Tree> {
-        reply::json(
-            self.send(self.keyed(Method::GET, &format!("/aenv/v1/trees/{}", encode(id)))).await?,
-        )
-        .await
+        self.get(&format!("/aenv/v1/trees/{}", encode(id))).await
     }
 
     pub async fn diff(&self, before: &str, after: &str, below: &str) -> Result<Diff> {
         let path = format!("{}/diff/{}?path={}", path(before), encode(after), encode(below));
-        reply::json(self.send(self.keyed(Method::GET, &path)).await?).await
+        self.get(&path).await
     }
 }

@@ -6,11 +6,14 @@ use std::time::Duration;
 
 use aenv_types::Team;
 use aenv_types::access::TEAM_HEADER;
+use aenv_types::e2b::Connect;
 use aenv_types::fleet::NODE_HEADER;
 use aenv_types::server::{SERVER_PATH, ServerInfo};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::HeaderValue;
 use reqwest::{Certificate, Method, RequestBuilder, Response, StatusCode, Url, redirect};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::{Error, Result, Sandbox, reply};
@@ -143,6 +146,23 @@ impl Client {
         reply::accepted(response).await
     }
 
+    /// Sends the request, and reads its reply. One with no body reads as `()`.
+    pub(crate) async fn ask<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
+        reply::json(self.send(request).await?).await
+    }
+
+    pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        self.ask(self.keyed(Method::GET, path)).await
+    }
+
+    pub(crate) async fn post<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<T> {
+        self.ask(self.keyed(Method::POST, path).json(body)).await
+    }
+
     /// Calls any route of the control plane. `path` may have a query. No body reads as `null`.
     pub async fn request(
         &self,
@@ -159,35 +179,33 @@ impl Client {
     }
 
     pub async fn info(&self) -> Result<ServerInfo> {
-        reply::json(self.send(self.keyed(Method::GET, SERVER_PATH)).await?).await
+        self.get(SERVER_PATH).await
     }
 
-    /// `options` is an object with further fields of `POST /v2/sandboxes`.
-    pub async fn create(&self, template: &str, mut options: Value) -> Result<Sandbox> {
+    /// `options` is a [`aenv_types::e2b::NewSandbox`], or any JSON with fields of one.
+    pub async fn create(&self, template: &str, options: impl Serialize) -> Result<Sandbox> {
+        let mut new = json!(options);
         // Anything else goes as it is, for the server to refuse.
-        if options.is_object() || options.is_null() {
-            options["templateID"] = template.into();
+        if new.is_object() || new.is_null() {
+            new["templateID"] = template.into();
         }
-        let (_, started) = self.request(Method::POST, "/v2/sandboxes", Some(&options)).await?;
-        Sandbox::of(self, &started)
+        Ok(Sandbox::of(self, self.post("/v2/sandboxes", &new).await?))
     }
 
     /// Resumes the sandbox if it is paused. It then runs for at least `timeout` seconds, or 300.
     pub async fn connect(&self, id: &str, timeout: Option<u32>) -> Result<Sandbox> {
         let path = format!("/v2/sandboxes/{}/connect", encode(id));
-        let body = json!({"timeout": timeout});
-        Sandbox::of(self, &self.request(Method::POST, &path, Some(&body)).await?.1)
+        Ok(Sandbox::of(self, self.post(&path, &Connect { timeout, ..Connect::default() }).await?))
     }
 
     /// Neither resumes it nor moves its timeout.
     pub async fn sandbox(&self, id: &str) -> Result<Sandbox> {
-        let path = format!("/sandboxes/{}", encode(id));
-        Sandbox::of(self, &self.request(Method::GET, &path, None).await?.1)
+        Ok(Sandbox::of(self, self.get(&format!("/sandboxes/{}", encode(id))).await?))
     }
 
     /// Deletes a template or a snapshot, or with `:tag` one tag of it.
     pub async fn delete_template(&self, name: &str) -> Result<()> {
-        self.request(Method::DELETE, &format!("/templates/{}", encode(name)), None).await.map(drop)
+        self.ask(self.keyed(Method::DELETE, &format!("/templates/{}", encode(name)))).await
     }
 }
 

@@ -83,7 +83,7 @@ impl Files<'_> {
         let request = self.content(Method::POST, path);
         let request = request.header(header::CONTENT_TYPE, "application/octet-stream").body(body);
         let written: Value = reply::json(self.sandbox.client.send(request).await?).await?;
-        reply::text(&written[0], "path")
+        written[0]["path"].as_str().map(Into::into).ok_or_else(|| Error::reply("it has no `path`"))
     }
 
     /// Makes missing parents, and gives the file's absolute path.

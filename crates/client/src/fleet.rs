@@ -4,23 +4,23 @@ use aenv_types::fleet::{Drained, NODES_PATH, NodeEntry, drain_path, node_path};
 use reqwest::Method;
 
 use crate::client::encode;
-use crate::{Client, Result, reply};
+use crate::{Client, Result};
 
 impl Client {
     pub async fn nodes(&self) -> Result<Vec<NodeEntry>> {
-        reply::json(self.send(self.keyed(Method::GET, NODES_PATH)).await?).await
+        self.get(NODES_PATH).await
     }
 
     /// `node` is a name or an id, here and below.
     pub async fn drain(&self, node: &str) -> Result<Drained> {
-        reply::json(self.send(self.keyed(Method::PUT, &drain_path(&encode(node)))).await?).await
+        self.ask(self.keyed(Method::PUT, &drain_path(&encode(node)))).await
     }
 
     pub async fn undrain(&self, node: &str) -> Result<()> {
-        self.request(Method::DELETE, &drain_path(&encode(node)), None).await.map(drop)
+        self.ask(self.keyed(Method::DELETE, &drain_path(&encode(node)))).await
     }
 
     pub async fn give_up_node(&self, node: &str) -> Result<()> {
-        self.request(Method::DELETE, &node_path(&encode(node)), None).await.map(drop)
+        self.ask(self.keyed(Method::DELETE, &node_path(&encode(node)))).await
     }
 }

@@ -8,7 +8,7 @@ mod client;
 mod error;
 mod files;
 mod fleet;
-mod frames;
+
 mod history;
 mod lists;
 mod node;
@@ -20,11 +20,12 @@ mod sandbox;
 pub mod storage;
 
 pub use access::AuditFilter;
+pub use aenv_types::connect::End;
 pub use client::Client;
 pub use error::{Error, Refusal};
 pub use files::{Download, Entry, Files, Kind};
 pub use lists::{EndFilter, SandboxFilter};
-pub use process::{Command, End, Event, Output, Process, ProcessHandle, Signal, Size};
+pub use process::{Command, Event, Output, Process, ProcessHandle, Signal, Size};
 pub use reqwest::{Method, StatusCode, Upgraded};
 pub use sandbox::Sandbox;
 

@@ -4,11 +4,11 @@ use aenv_types::server::{NODE_PATH, NodeStatus, PoolSize, pool_path};
 use reqwest::Method;
 
 use crate::client::encode;
-use crate::{Client, Error, Result, reply};
+use crate::{Client, Error, Result};
 
 impl Client {
     pub async fn node_status(&self) -> Result<NodeStatus> {
-        reply::json(self.send(self.keyed(Method::GET, NODE_PATH)).await?).await
+        self.get(NODE_PATH).await
     }
 
     pub async fn set_pool(&self, template: &str, size: PoolSize) -> Result<()> {

@@ -8,11 +8,12 @@ use reqwest::{RequestBuilder, Response, StatusCode, header};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::frames::{self, Decoder, Frame};
 use crate::{Error, Refusal, Result, Sandbox};
+use aenv_types::connect::{self, Data, Decoder, End, Message, Start};
 
 /// Under the minute after which proxies commonly drop a silent connection.
 const KEEPALIVE_SECONDS: u32 = 50;
+const MOST_FRAME_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Debug, Default)]
 pub struct Command {
@@ -65,18 +66,6 @@ pub enum Event {
     End(End),
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default)]
-pub struct End {
-    /// -1 if a signal ended it.
-    #[serde(rename = "exitCode")]
-    pub code: i32,
-    /// Such as `exit status 1` or `signal: killed`.
-    pub status: String,
-    /// Absent if it succeeded.
-    pub error: Option<String>,
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Output {
     /// -1 if a signal ended it.
@@ -85,33 +74,6 @@ pub struct Output {
     pub stdout: Vec<u8>,
     pub stderr: Vec<u8>,
     pub error: Option<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Message {
-    event: Happening,
-}
-
-/// With no field it is a keepalive.
-#[derive(Default, Deserialize)]
-struct Happening {
-    start: Option<Started>,
-    data: Option<Data>,
-    end: Option<End>,
-}
-
-#[derive(Deserialize)]
-struct Started {
-    pid: u32,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Data {
-    Stdout(String),
-    Stderr(String),
-    Pty(String),
 }
 
 impl Sandbox {
@@ -143,13 +105,13 @@ impl Sandbox {
 
     async fn follow(&self, request: RequestBuilder, message: &Value) -> Result<Process> {
         let request = request
-            .header(header::CONTENT_TYPE, "application/connect+json")
+            .header(header::CONTENT_TYPE, connect::CONTENT_TYPE)
             .header("keepalive-ping-interval", KEEPALIVE_SECONDS)
-            .body(frames::encode(message.to_string().as_bytes()));
+            .body(connect::frame(0, message.to_string().as_bytes()));
         let response = self.client.send(request).await?;
         let mut stream = Stream { response, decoder: Decoder::default() };
         let started = stream.next().await?.start;
-        let Started { pid } = started.ok_or_else(|| Error::reply("it names no process"))?;
+        let Start { pid } = started.ok_or_else(|| Error::reply("it names no process"))?;
         Ok(Process { handle: ProcessHandle { sandbox: self.clone(), pid }, stream, end: None })
     }
 }
@@ -161,24 +123,23 @@ struct Stream {
 }
 
 impl Stream {
-    async fn next(&mut self) -> Result<Happening> {
+    async fn next(&mut self) -> Result<connect::Event> {
         let early = || Error::reply("it ended before the command did");
         loop {
-            match self.decoder.pop()? {
-                Some(Frame::Message(json)) => {
-                    let message = serde_json::from_slice::<Message>(&json);
-                    return Ok(message.map_err(Error::reply)?.event);
-                }
-                Some(Frame::End(json)) => {
-                    let last: Value = serde_json::from_slice(&json).map_err(Error::reply)?;
-                    let error = last.get("error").ok_or_else(early)?;
-                    return Err(Refusal::of(StatusCode::OK, error).into());
-                }
-                None => {
-                    let chunk = self.response.chunk().await.map_err(Error::broken)?;
-                    self.decoder.push(&chunk.ok_or_else(early)?);
-                }
+            let Some((flags, json)) = self.decoder.pop(MOST_FRAME_BYTES).map_err(Error::reply)?
+            else {
+                let chunk = self.response.chunk().await.map_err(Error::broken)?;
+                self.decoder.push(&chunk.ok_or_else(early)?);
+                continue;
+            };
+            let Message { event, error } = serde_json::from_slice(json).map_err(Error::reply)?;
+            if flags & connect::END == 0 {
+                return Ok(event);
             }
+            let connect::Failure { code, message } = error.ok_or_else(early)?;
+            return Err(
+                Refusal::of(StatusCode::OK, &json!({"code": code, "message": message})).into()
+            );
         }
     }
 }
@@ -201,7 +162,7 @@ impl Process {
                 while let Ok(Some(_)) = self.stream.response.chunk().await {}
                 return Ok(Event::End(end.clone()));
             }
-            let Happening { data, end, .. } = self.stream.next().await?;
+            let connect::Event { data, end, .. } = self.stream.next().await?;
             self.end = end;
             match data {
                 Some(Data::Stdout(text)) => return decode(text).map(Event::Stdout),
@@ -226,36 +187,21 @@ impl Process {
         }
     }
 
-    pub fn pid(&self) -> u32 {
-        self.handle.pid
-    }
-
     /// Acts on the command while something else waits in [`Self::next`].
     pub fn handle(&self) -> ProcessHandle {
         self.handle.clone()
     }
+}
 
-    pub async fn input(&self, bytes: &[u8]) -> Result<()> {
-        self.handle.input(bytes).await
-    }
+impl std::ops::Deref for Process {
+    type Target = ProcessHandle;
 
-    pub async fn pty_input(&self, bytes: &[u8]) -> Result<()> {
-        self.handle.pty_input(bytes).await
-    }
-
-    pub async fn close_stdin(&self) -> Result<()> {
-        self.handle.close_stdin().await
-    }
-
-    pub async fn signal(&self, signal: Signal) -> Result<()> {
-        self.handle.signal(signal).await
-    }
-
-    pub async fn resize(&self, size: Size) -> Result<()> {
-        self.handle.resize(size).await
+    fn deref(&self) -> &ProcessHandle {
+        &self.handle
     }
 }
 
+/// Sends a command its input and its signals.
 #[derive(Clone, Debug)]
 pub struct ProcessHandle {
     sandbox: Sandbox,

@@ -28,8 +28,3 @@ pub(crate) async fn accepted(response: Response) -> Result<Response> {
     }
     Err(Refusal::of(status, &json::<Value>(response).await.unwrap_or_default()).into())
 }
-
-pub(crate) fn text(object: &Value, field: &str) -> Result<String> {
-    let text = object[field].as_str().map(str::to_owned);
-    text.ok_or_else(|| Error::reply(format!("it has no `{field}`")))
-}

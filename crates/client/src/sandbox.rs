@@ -2,14 +2,18 @@
 
 use std::fmt;
 
+use aenv_types::agent;
 use aenv_types::copy::{Copied, CopyRequest};
+use aenv_types::e2b::{
+    Detail, Fork, Listed, Logs, NewSnapshot, Snapshot, Started, Status, Timeout,
+};
 use aenv_types::server::port_path;
-use aenv_types::{Time, agent};
 use base64::prelude::*;
 use chrono::DateTime;
 use reqwest::{Method, RequestBuilder, StatusCode, Upgraded, header};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::client::encode;
 use crate::{Client, Error, Refusal, Result, reply};
@@ -22,6 +26,14 @@ pub struct Sandbox {
     token: Option<String>,
 }
 
+/// One child in the reply to a fork.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum Forked {
+    Sandbox(Started),
+    Error(Value),
+}
+
 impl fmt::Debug for Sandbox {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Sandbox").field("id", &self.id).finish_non_exhaustive()
@@ -29,12 +41,34 @@ impl fmt::Debug for Sandbox {
 }
 
 impl Sandbox {
-    pub(crate) fn of(client: &Client, described: &Value) -> Result<Self> {
-        Ok(Self {
-            client: client.clone(),
-            id: reply::text(described, "sandboxID")?,
-            token: reply::text(described, "envdAccessToken").ok(),
-        })
+    pub(crate) fn of(client: &Client, Started { identity, access }: Started) -> Self {
+        Self { client: client.clone(), id: identity.sandbox_id, token: access.envd_access_token }
+    }
+
+    pub(crate) fn all_of(client: &Client, children: Vec<Forked>) -> Vec<Result<Self>> {
+        let child = |child| match child {
+            Forked::Sandbox(started) => Ok(Self::of(client, started)),
+            Forked::Error(error) => Err(Refusal::of(StatusCode::CREATED, &error).into()),
+        };
+        children.into_iter().map(child).collect()
+    }
+
+    fn path(&self, rest: &str) -> String {
+        format!("/sandboxes/{}{rest}", encode(&self.id))
+    }
+
+    pub(crate) fn own_path(&self, rest: &str) -> String {
+        format!("/aenv/v1{}/{rest}", self.path(""))
+    }
+
+    /// Calls any route under `/sandboxes/{id}`, such as `/metrics`.
+    pub async fn request(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Value> {
+        Ok(self.client.request(method, &self.path(path), body).await?.1)
+    }
+
+    /// Its log from `start` on, which is in milliseconds since 1970.
+    pub async fn logs(&self, start: i64) -> Result<Logs> {
+        self.client.get(&self.path(&format!("/logs?start={start}"))).await
     }
 
     pub fn id(&self) -> &str {
@@ -46,14 +80,8 @@ impl Sandbox {
         self.token.as_deref().unwrap_or_default()
     }
 
-    /// Calls a route under `/sandboxes/{id}`, such as `/logs`.
-    pub async fn request(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Value> {
-        let path = format!("/sandboxes/{}{path}", encode(&self.id));
-        Ok(self.client.request(method, &path, body).await?.1)
-    }
-
-    pub async fn info(&self) -> Result<Value> {
-        self.request(Method::GET, "", None).await
+    pub async fn info(&self) -> Result<Detail> {
+        self.client.get(&self.path("")).await
     }
 
     /// One that is paused already gives 409.
@@ -72,24 +100,23 @@ impl Sandbox {
 
     /// From now, whether that is sooner or later than before.
     pub async fn set_timeout(&self, seconds: u32) -> Result<()> {
-        self.request(Method::POST, "/timeout", Some(&json!({"timeout": seconds}))).await.map(drop)
+        self.client.post(&self.path("/timeout"), &Timeout { timeout: seconds }).await
     }
 
     /// Lets it run for at least `seconds` more, and says how many it has. Unlike
     /// [`Client::connect`] it never resumes: a paused sandbox gives `None`.
     pub async fn keep_alive(&self, seconds: u32) -> Result<Option<u32>> {
-        let request = self.client.keyed(Method::GET, &format!("/sandboxes/{}", encode(&self.id)));
+        let request = self.client.keyed(Method::GET, &self.path(""));
         let response = self.client.send(request).await?;
         // By the server's clock, which may not be this machine's.
         let date = response.headers().get(header::DATE).and_then(|date| date.to_str().ok());
         let now = date.and_then(|date| DateTime::parse_from_rfc2822(date).ok());
         let now = now.map_or_else(aenv_types::now, |now| now.to_utc());
-        let info: Value = reply::json(response).await?;
-        if info["state"] != "running" {
+        let info: Listed = reply::json(response).await?;
+        if info.state != Status::Running {
             return Ok(None);
         }
-        let end: Time = reply::text(&info, "endAt")?.parse().map_err(Error::reply)?;
-        match u32::try_from((end - now).num_seconds()) {
+        match u32::try_from((info.end_at - now).num_seconds()) {
             Ok(left) if left > seconds => Ok(Some(left)),
             _ => self.set_timeout(seconds).await.map(|()| Some(seconds)),
         }
@@ -102,31 +129,19 @@ impl Sandbox {
 
     /// The children run for `timeout` seconds, or 300.
     pub async fn fork_for(&self, count: u32, timeout: Option<u32>) -> Result<Vec<Result<Self>>> {
-        let body = json!({"count": count, "timeout": timeout});
-        Self::all_of(&self.client, &self.request(Method::POST, "/fork", Some(&body)).await?)
-    }
-
-    /// Reads the reply to a fork.
-    pub(crate) fn all_of(client: &Client, children: &Value) -> Result<Vec<Result<Self>>> {
-        let children = children.as_array().ok_or_else(|| Error::reply("it is not a list"))?;
-        let child = |child: &Value| match child.get("error") {
-            Some(error) => Err(Refusal::of(StatusCode::CREATED, error).into()),
-            None => Self::of(client, &child["sandbox"]),
-        };
-        Ok(children.iter().map(child).collect())
+        let fork = Fork { count: Some(count), timeout };
+        Ok(Self::all_of(&self.client, self.client.post(&self.path("/fork"), &fork).await?))
     }
 
     /// Gives the snapshot's id, which starts and is deleted as a template is.
     pub async fn snapshot(&self, name: Option<&str>) -> Result<String> {
-        let body = json!({"name": name});
-        reply::text(&self.request(Method::POST, "/snapshots", Some(&body)).await?, "snapshotID")
+        let new = NewSnapshot { name: name.map(Into::into), memory: None };
+        Ok(self.client.post::<Snapshot>(&self.path("/snapshots"), &new).await?.snapshot_id)
     }
 
     /// Replaces paths of this sandbox with those of another, or of a checkpoint.
     pub async fn copy(&self, request: &CopyRequest) -> Result<Copied> {
-        let path = format!("/aenv/v1/sandboxes/{}/copies", encode(&self.id));
-        reply::json(self.client.send(self.client.keyed(Method::POST, &path).json(request)).await?)
-            .await
+        self.client.post(&self.own_path("copies"), request).await
     }
 
     /// A TCP connection to a port of the guest.
@@ -157,6 +172,6 @@ impl Sandbox {
         user: Option<&str>,
         message: &Value,
     ) -> Result<T> {
-        reply::json(self.client.send(self.rpc(path, user).json(message)).await?).await
+        self.client.ask(self.rpc(path, user).json(message)).await
     }
 }

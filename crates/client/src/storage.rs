@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use aenv_types::storage::{Collected, Expiry, Level, Safety, Usage, Verified};
+use aenv_types::storage::{
+    Collected, Expiry, Imported, Level, LevelsRequest, NewExpiry, PrefetchRequest, Safety, Usage,
+    Verified, VerifyRequest,
+};
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
-use reqwest::{Body, Method, RequestBuilder, header};
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use reqwest::{Body, Method, header};
 
 use crate::client::encode;
-use crate::{Client, Error, Result, Sandbox, reply};
+use crate::{Client, Error, Result, Sandbox};
 
 /// Keeps a request far below the server's limit on a body.
 const IDS_PER_REQUEST: usize = 10_000;
@@ -21,10 +22,6 @@ fn template_path(name: &str, rest: &str) -> String {
 }
 
 impl Client {
-    async fn ask<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
-        reply::json(self.send(request).await?).await
-    }
-
     /// The server answers within a minute, and is asked again for as long as it reports no failure.
     async fn reach(&self, path: &str, level: Level) -> Result<Safety> {
         loop {
@@ -38,7 +35,7 @@ impl Client {
 
     /// Of a template or a snapshot.
     pub async fn level(&self, name: &str) -> Result<Safety> {
-        self.ask(self.keyed(Method::GET, &template_path(name, "level"))).await
+        self.get(&template_path(name, "level")).await
     }
 
     /// Returns once the template or snapshot is as safe as `level`, or the store has failed.
@@ -48,21 +45,21 @@ impl Client {
 
     /// Fails unless this server can reach `level`. It is for asking before the work is done.
     pub async fn check_level(&self, level: Level) -> Result<()> {
-        self.request(Method::GET, &format!("/aenv/v1/levels/{level}"), None).await.map(drop)
+        self.get(&format!("/aenv/v1/levels/{level}")).await
     }
 
     /// The level of each sandbox's latest capture, by its id.
     pub async fn sandbox_levels(&self, ids: &[&str]) -> Result<BTreeMap<String, Level>> {
         let mut levels = BTreeMap::new();
         for ids in ids.chunks(IDS_PER_REQUEST) {
-            let request = self.keyed(Method::POST, "/aenv/v1/levels");
-            levels.append(&mut self.ask(request.json(&json!({"sandboxes": ids}))).await?);
+            let sandboxes = ids.iter().filter_map(|id| id.parse().ok()).collect();
+            levels.append(&mut self.post("/aenv/v1/levels", &LevelsRequest { sandboxes }).await?);
         }
         Ok(levels)
     }
 
     pub async fn usage(&self) -> Result<Usage> {
-        self.ask(self.keyed(Method::GET, "/aenv/v1/store")).await
+        self.get("/aenv/v1/store").await
     }
 
     pub async fn collect(&self) -> Result<Collected> {
@@ -76,19 +73,19 @@ impl Client {
 
     /// Reads every blob of these templates and snapshots, or with no names every blob there is.
     pub async fn verify(&self, names: &[String]) -> Result<Verified> {
-        let request = self.keyed(Method::POST, "/aenv/v1/store/verify");
-        self.ask(request.json(&json!({"templates": names}))).await
+        self.post("/aenv/v1/store/verify", &VerifyRequest { templates: names.into() }).await
     }
 
     /// Fills the cache with what a start of the template reads, or with all of it.
     pub async fn prefetch(&self, name: &str, whole: bool) -> Result<()> {
-        let body = json!({"whole": whole});
-        self.request(Method::POST, &template_path(name, "prefetch"), Some(&body)).await.map(drop)
+        self.post(&template_path(name, "prefetch"), &PrefetchRequest { whole }).await
     }
 
     pub async fn set_expiry(&self, name: &str, expiry: Expiry) -> Result<()> {
-        let body = json!({"expiry": expiry});
-        self.request(Method::PUT, &template_path(name, "expiry"), Some(&body)).await.map(drop)
+        self.ask(
+            self.keyed(Method::PUT, &template_path(name, "expiry")).json(&NewExpiry { expiry }),
+        )
+        .await
     }
 
     /// A template or a snapshot as one file.
@@ -108,23 +105,18 @@ impl Client {
     ) -> Result<String> {
         let request = self.keyed(Method::POST, "/aenv/v1/imports").query(&[("name", name)]);
         let request = request.header(header::CONTENT_TYPE, "application/octet-stream");
-        let imported: Value = self.ask(request.body(Body::wrap_stream(file))).await?;
-        reply::text(&imported, "snapshotID")
+        Ok(self.ask::<Imported>(request.body(Body::wrap_stream(file))).await?.snapshot_id)
     }
 }
 
 impl Sandbox {
-    fn level_path(&self) -> String {
-        format!("/aenv/v1/sandboxes/{}/level", encode(self.id()))
-    }
-
     /// Of its latest capture, or of what it started from if it has none.
     pub async fn level(&self) -> Result<Safety> {
-        self.client.ask(self.client.keyed(Method::GET, &self.level_path())).await
+        self.client.get(&self.own_path("level")).await
     }
 
     /// Returns once its latest capture is as safe as `level`, or the store has failed.
     pub async fn wait_for(&self, level: Level) -> Result<Safety> {
-        self.client.reach(&self.level_path(), level).await
+        self.client.reach(&self.own_path("level"), level).await
     }
 }

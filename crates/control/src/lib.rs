@@ -53,13 +53,11 @@ pub use all_sandboxes::Denial;
 pub use cluster::Actor;
 pub use image_templates::ImagePolicy;
 pub use names::{full_name, qualified_name, team_name};
-pub use outbound::OutboundRequest;
 pub use plane::{Control, ControlPlane};
 pub use records::{Listing, Records};
 pub use signed_urls::SignedUrl;
 pub use start_from::StartFrom;
-pub use starts::{Create, DriveRequest, DriveSource};
 pub use tags::{Summary, Tag};
-pub use volumes::{Content, MountRequest};
+pub use volumes::Content;
 
 pub type Result<T> = std::result::Result<T, Refusal>;

@@ -1,9 +1,9 @@
 //! Turning the lists that a user gives into a policy.
 
-use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 
 use aenv_types::Refusal;
+use aenv_types::e2b::NetworkUpdate;
 use aenv_types::network::{Egress, PLAIN_HTTP};
 use aenv_types::sandbox::Outbound;
 use http::{HeaderName, HeaderValue};
@@ -16,65 +16,55 @@ const MOST_ENTRIES: usize = 1000;
 const RESERVED_HEADERS: [&str; 5] =
     ["host", "content-length", "transfer-encoding", "connection", "upgrade"];
 
-#[derive(Debug, Default)]
-pub struct OutboundRequest {
-    pub internet: Option<bool>,
-    pub hides_mirrors: bool,
-    /// Addresses, ranges, domains and `*.domain`.
-    pub allow: Vec<String>,
-    /// Addresses and ranges.
-    pub deny: Vec<String>,
-    /// Resolvers to allow beside allowed domains. The node's own needs no allowing.
-    pub dns_servers: Option<Vec<String>>,
-    pub headers: BTreeMap<String, Vec<(String, String)>>,
-}
-
-impl OutboundRequest {
-    pub(crate) fn check(self) -> Result<Outbound> {
-        let Self { internet, hides_mirrors, allow, deny, dns_servers, headers } = self;
-        let servers = dns_servers.as_deref().unwrap_or_default();
-        let header_count: usize = headers.values().map(|headers| headers.len().max(1)).sum();
-        if allow.len() + deny.len() + servers.len() + header_count > MOST_ENTRIES {
-            return Err(Refusal::invalid(format!(
-                "a network policy may have {MOST_ENTRIES} entries at most"
-            )));
-        }
-        let mut egress = if internet == Some(false) { Egress::closed() } else { Egress::default() };
-        egress.hides_mirrors = hides_mirrors;
-        for entry in &deny {
-            let refusal = || {
-                Refusal::invalid(format!("cannot deny {entry:?}: it is not an address or a range"))
-            };
-            egress.deny.push(range(entry).ok_or_else(refusal)?);
-        }
-        for entry in &allow {
-            match range(entry) {
-                Some(range) => egress.allow.push(range),
-                None => egress.allow_domains.push(domain(entry)?),
-            }
-        }
-        let by_domain = !egress.allow_domains.is_empty();
-        if by_domain && !egress.deny.contains(&IpNet::default()) {
-            return Err(Refusal::invalid(
-                "allowing a domain has no effect unless 0.0.0.0/0 is denied",
-            ));
-        }
-        for server in servers {
-            let refusal =
-                |_| Refusal::invalid(format!("the DNS server {server:?} is not an IPv4 address"));
-            let address: Ipv4Addr = server.parse().map_err(refusal)?;
-            egress.allow.extend(by_domain.then(|| IpNet::from(IpAddr::from(address))));
-        }
-        for (name, headers) in headers {
-            headers.iter().try_for_each(|(name, value)| header(name, value))?;
-            let key = match name.strip_prefix(PLAIN_HTTP) {
-                Some(name) => format!("{PLAIN_HTTP}{}", domain(name)?),
-                None => domain(&name)?,
-            };
-            egress.headers.entry(key).or_default().extend(headers);
-        }
-        Ok(Outbound { internet, allow, deny, dns_servers, egress })
+pub(crate) fn check(update: NetworkUpdate) -> Result<Outbound> {
+    if update.egress_proxy.is_some() {
+        return Err(Refusal::unsupported("egressProxy", "route the host's own traffic instead"));
     }
+    let NetworkUpdate { allow_internet_access: internet, dns_servers, .. } = update;
+    let (allow, deny) = (update.allow_out.unwrap_or_default(), update.deny_out.unwrap_or_default());
+    let headers = Vec::from_iter(update.rules.into_iter().flatten().map(|(domain, rules)| {
+        let transforms = rules.into_iter().flat_map(|rule| rule.transform);
+        (domain, Vec::from_iter(transforms.flat_map(|it| it.headers)))
+    }));
+    let servers = dns_servers.as_deref().unwrap_or_default();
+    let header_count: usize = headers.iter().map(|(_, headers)| headers.len().max(1)).sum();
+    if allow.len() + deny.len() + servers.len() + header_count > MOST_ENTRIES {
+        return Err(Refusal::invalid(format!(
+            "a network policy may have {MOST_ENTRIES} entries at most"
+        )));
+    }
+    let mut egress = if internet == Some(false) { Egress::closed() } else { Egress::default() };
+    egress.hides_mirrors = update.allow_mirrors == Some(false);
+    for entry in &deny {
+        let refusal =
+            || Refusal::invalid(format!("cannot deny {entry:?}: it is not an address or a range"));
+        egress.deny.push(range(entry).ok_or_else(refusal)?);
+    }
+    for entry in &allow {
+        match range(entry) {
+            Some(range) => egress.allow.push(range),
+            None => egress.allow_domains.push(domain(entry)?),
+        }
+    }
+    let by_domain = !egress.allow_domains.is_empty();
+    if by_domain && !egress.deny.contains(&IpNet::default()) {
+        return Err(Refusal::invalid("allowing a domain has no effect unless 0.0.0.0/0 is denied"));
+    }
+    for server in servers {
+        let refusal =
+            |_| Refusal::invalid(format!("the DNS server {server:?} is not an IPv4 address"));
+        let address: Ipv4Addr = server.parse().map_err(refusal)?;
+        egress.allow.extend(by_domain.then(|| IpNet::from(IpAddr::from(address))));
+    }
+    for (name, headers) in headers {
+        headers.iter().try_for_each(|(name, value)| header(name, value))?;
+        let key = match name.strip_prefix(PLAIN_HTTP) {
+            Some(name) => format!("{PLAIN_HTTP}{}", domain(name)?),
+            None => domain(&name)?,
+        };
+        egress.headers.entry(key).or_default().extend(headers);
+    }
+    Ok(Outbound { internet, allow, deny, dns_servers, egress })
 }
 
 fn range(text: &str) -> Option<IpNet> {
@@ -122,9 +112,12 @@ mod tests {
 
     fn check(allow: &[&str], deny: &[&str]) -> Result<Egress> {
         let list = |entries: &[&str]| entries.iter().map(|&entry| entry.to_owned()).collect();
-        let request =
-            OutboundRequest { allow: list(allow), deny: list(deny), ..Default::default() };
-        request.check().map(|outbound| outbound.egress)
+        let request = NetworkUpdate {
+            allow_out: Some(list(allow)),
+            deny_out: Some(list(deny)),
+            ..Default::default()
+        };
+        super::check(request).map(|outbound| outbound.egress)
     }
 
     #[test]

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use aenv_node::{Connected, End, Keep, Live, Resume};
 use aenv_types::access::Need;
+use aenv_types::e2b::NetworkUpdate;
 use aenv_types::sandbox::{Journal, Outbound, Sandbox};
 use aenv_types::{Refusal, SandboxId};
 
 use crate::all_sandboxes::AllSandboxes;
-use crate::outbound::OutboundRequest;
 use crate::{Result, limits};
 
 subject! {
@@ -34,8 +34,8 @@ impl Sandboxes {
             .await
     }
 
-    pub(crate) async fn check_outbound(&self, request: OutboundRequest) -> Result<Outbound> {
-        let outbound = request.check()?;
+    pub(crate) async fn check_outbound(&self, request: NetworkUpdate) -> Result<Outbound> {
+        let outbound = crate::outbound::check(request)?;
         aenv_node::resolve_secrets(&self.catalog, self.team(), &outbound.egress).await?;
         Ok(outbound)
     }
@@ -68,7 +68,7 @@ impl Sandboxes {
             .await
     }
 
-    pub async fn set_outbound(&self, id: &str, request: OutboundRequest) -> Result<()> {
+    pub async fn set_outbound(&self, id: &str, request: NetworkUpdate) -> Result<()> {
         let outbound = self.check_outbound(request).await?;
         self.on(id, "set the network of", async |id| self.node.set_outbound(&id, outbound).await)
             .await

@@ -1,10 +1,10 @@
 //! What a create starts from: a template, or an image that may be named in three ways.
 
-use std::collections::BTreeMap;
 use std::fmt;
 
 use aenv_image::{Reference, Source};
 use aenv_types::Refusal;
+use aenv_types::e2b::NewSandbox;
 use sha2::{Digest, Sha256};
 
 use crate::Result;
@@ -25,12 +25,9 @@ pub enum StartFrom {
 
 impl StartFrom {
     /// Reads the fields of a create. Those that are present must all name the same thing.
-    pub fn of_request(
-        template_id: Option<&str>,
-        image: Option<&str>,
-        metadata: &BTreeMap<String, String>,
-    ) -> Result<Self> {
-        let labelled = metadata.get(IMAGE_KEY).map(String::as_str);
+    pub fn of_create(new: &NewSandbox) -> Result<Self> {
+        let (template_id, image) = (new.template_id.as_deref(), new.image.as_deref());
+        let labelled = new.metadata.as_ref().and_then(|it| it.get(IMAGE_KEY)).map(String::as_str);
         let mut named = Vec::new();
         if let Some(text) = template_id.filter(|&id| labelled.is_none() || id != DEFAULT_TEMPLATE) {
             named.push(("templateID", Self::of_template_id(text)?));
@@ -94,8 +91,9 @@ mod tests {
     use crate::names::is_word;
 
     fn read(id: Option<&str>, image: Option<&str>, label: Option<&str>) -> Result<StartFrom> {
-        let metadata = label.map(|image| (IMAGE_KEY.to_owned(), image.to_owned()));
-        StartFrom::of_request(id, image, &metadata.into_iter().collect())
+        let metadata = label.map(|image| [(IMAGE_KEY.to_owned(), image.to_owned())].into());
+        let (template_id, image) = (id.map(Into::into), image.map(Into::into));
+        StartFrom::of_create(&NewSandbox { template_id, image, metadata, ..NewSandbox::default() })
     }
 
     fn image(text: &str) -> Result<StartFrom> {

@@ -3,35 +3,21 @@
 use std::sync::Arc;
 
 use aenv_catalog::TemplateKind;
-use aenv_node::{Inspector, NewSandbox, Origin, Variants};
+use aenv_node::{Inspector, Origin, Variants};
 use aenv_snapshots::Hold;
 use aenv_types::agent::{DriveMount, MOST_DRIVES};
 use aenv_types::checkpoint::Lineage;
-use aenv_types::sandbox::{Mount, Sandbox, Settings};
+use aenv_types::e2b::{Drive, NewSandbox};
+use aenv_types::sandbox::{Ingress, Mount, OnTimeout, Sandbox, Settings};
 use aenv_types::{Kind, Machine, Manifest, Refusal, Team};
 
 use crate::all_sandboxes::{AllSandboxes, with_new_tokens};
 use crate::image_templates::ImageTemplates;
-use crate::outbound::OutboundRequest;
 use crate::sandboxes::Sandboxes;
 use crate::start_from::StartFrom;
 use crate::templates::Templates;
-use crate::volumes::{MountRequest, Volumes, check_path};
+use crate::volumes::{Volumes, check_path};
 use crate::{Result, limits};
-
-#[derive(Debug)]
-pub struct Create {
-    pub from: StartFrom,
-    pub cpus: Option<u32>,
-    pub memory_mib: Option<u32>,
-    pub disk_mib: Option<u32>,
-    pub drives: Vec<DriveRequest>,
-    /// Tokens that are present here are replaced with new ones, and the policy with `outbound`.
-    pub settings: Settings,
-    pub outbound: OutboundRequest,
-    pub mounts: Vec<MountRequest>,
-    pub idempotency_key: Option<String>,
-}
 
 /// The server replaces and expires the templates of images by itself. When that overtakes a start,
 /// the caller has done nothing wrong, and a retry succeeds.
@@ -44,19 +30,38 @@ fn if_replaced(from: &StartFrom, refusal: Refusal) -> Refusal {
     }
 }
 
-/// Its root disk becomes the drive.
-#[derive(Debug)]
-pub enum DriveSource {
-    /// Or a snapshot.
-    Template(String),
-    Checkpoint(String),
-}
-
-#[derive(Debug)]
-pub struct DriveRequest {
-    pub source: DriveSource,
-    pub path: String,
-    pub writable: bool,
+/// What the request chooses, but for the outbound policy and the mounts, which need the catalog.
+/// A token that is wanted is left empty, to be made when the sandbox starts.
+fn settings(new: &NewSandbox, ingress: Ingress) -> Result<Settings> {
+    if new.mcp.is_some() {
+        // The SDKs' own words for a gateway that does not come up, which programs look for.
+        let message = "Failed to start MCP gateway: `mcp` is not supported by aenv";
+        return Err(Refusal::invalid(message).hint("start the MCP server as a command"));
+    }
+    if new.iam.is_some() {
+        return Err(Refusal::unsupported("iam", "a network rule can inject a secret as a header"));
+    }
+    let on_timeout = match (new.auto_pause == Some(true), new.auto_pause_memory != Some(false)) {
+        (false, true) => OnTimeout::Kill,
+        (false, false) => {
+            return Err(Refusal::invalid("`autoPauseMemory: false` needs `autoPause`"));
+        }
+        (true, true) => OnTimeout::Pause,
+        (true, false) => OnTimeout::PauseDisk,
+    };
+    Ok(Settings {
+        metadata: new.metadata.clone().unwrap_or_default(),
+        env: new.env_vars.clone().unwrap_or_default(),
+        timeout_seconds: new.timeout.unwrap_or_default(),
+        on_timeout,
+        on_fault: new.on_fault.unwrap_or_default(),
+        auto_resume: new.auto_resume.as_ref().is_some_and(|resume| resume.enabled),
+        retention_seconds: new.paused_retention_seconds,
+        idle_seconds: new.idle_pause_seconds,
+        agent_token: new.secure.unwrap_or(true).then(String::new),
+        ingress,
+        ..Settings::default()
+    })
 }
 
 subject! {
@@ -73,19 +78,28 @@ subject! {
 }
 
 impl Starts {
-    pub async fn create(&self, create: Create) -> Result<Arc<Sandbox>> {
-        let action = format!("start a sandbox from `{}`", create.from);
+    /// A repeat under the same `idempotency_key` gives the sandbox that the first request made.
+    pub async fn create(
+        &self,
+        mut new: NewSandbox,
+        idempotency_key: Option<String>,
+    ) -> Result<Arc<Sandbox>> {
+        let (ingress, outbound) =
+            new.network.take().unwrap_or_default().split(new.allow_internet_access);
+        let (settings, from) = (settings(&new, ingress)?, StartFrom::of_create(&new)?);
+        let action = format!("start a sandbox from `{from}`");
         let created = async {
-            limits::settings(&create.settings)?;
-            let outbound = self.sandboxes.check_outbound(create.outbound).await?;
-            let mounts = self.volumes.check_mounts(create.mounts).await?;
-            let (drives, _settled) = self.check_drives(create.drives, &mounts).await?;
+            limits::settings(&settings)?;
+            let outbound = self.sandboxes.check_outbound(outbound).await?;
+            let mounts = self.volumes.check_mounts(new.volume_mounts.unwrap_or_default()).await?;
+            let (drives, _settled) =
+                self.check_drives(new.drives.unwrap_or_default(), &mounts).await?;
             let sized = |usual: Machine| Machine {
-                cpus: create.cpus.unwrap_or(usual.cpus),
-                memory_mib: create.memory_mib.unwrap_or(usual.memory_mib),
-                disk_mib: create.disk_mib.unwrap_or(usual.disk_mib),
+                cpus: new.cpu_count.unwrap_or(usual.cpus),
+                memory_mib: new.memory_mb.unwrap_or(usual.memory_mib),
+                disk_mib: new.disk_size_mb.unwrap_or(usual.disk_mib),
             };
-            let (own, build) = match &create.from {
+            let (own, build) = match &from {
                 StartFrom::Template(name) => {
                     let build = self.templates.resolve(name).await?;
                     (build.snapshot.manifest.machine, build)
@@ -112,20 +126,19 @@ impl Starts {
             self.catalog.quotas.check_size(self.team(), machine)?;
             let fitted =
                 self.fit(&build.team, build.snapshot.manifest, build.kind, machine, drives);
-            let (manifest, origin, _hold) =
-                fitted.await.map_err(|it| if_replaced(&create.from, it))?;
-            let new = NewSandbox {
+            let (manifest, origin, _hold) = fitted.await.map_err(|it| if_replaced(&from, it))?;
+            let new = aenv_node::NewSandbox {
                 team: self.team().clone(),
                 origin,
                 manifest: Arc::new(manifest),
                 template: build.template,
                 alias: build.name,
                 machine,
-                settings: with_new_tokens(Settings { outbound, mounts, ..create.settings }),
+                settings: with_new_tokens(Settings { outbound, mounts, ..settings }),
                 lineage: Lineage::default(),
-                idempotency_key: create.idempotency_key,
+                idempotency_key,
             };
-            self.all.start(new).await.map_err(|it| if_replaced(&create.from, it))
+            self.all.start(new).await.map_err(|it| if_replaced(&from, it))
         };
         created.await.map_err(|refusal: Refusal| refusal.cannot(action))
     }
@@ -161,7 +174,7 @@ impl Starts {
 
     pub(crate) async fn check_drives(
         &self,
-        requests: Vec<DriveRequest>,
+        requests: Vec<Drive>,
         volumes: &[Mount],
     ) -> Result<(Vec<(Manifest, DriveMount)>, Vec<Hold>)> {
         if requests.len() > MOST_DRIVES {
@@ -171,8 +184,10 @@ impl Starts {
         }
         let mut drives: Vec<(Manifest, DriveMount)> = Vec::new();
         let mut holds = Vec::new();
-        for DriveRequest { source, path, writable } in requests {
-            let (DriveSource::Template(name) | DriveSource::Checkpoint(name)) = &source;
+        for Drive { template, checkpoint, path, writable } in requests {
+            let ((Some(name), None) | (None, Some(name))) = (&template, &checkpoint) else {
+                return Err(Refusal::invalid("a drive has either `template` or `checkpoint`"));
+            };
             let check = async {
                 let taken = volumes
                     .iter()
@@ -181,9 +196,9 @@ impl Starts {
                 check_path(&path, taken.map(String::as_str)).map_err(|why| {
                     Refusal::invalid(format!("it cannot be mounted at {path:?}: {why}"))
                 })?;
-                let snapshot = match source {
-                    DriveSource::Checkpoint(_) => self.find_checkpoint(name).await?.snapshot,
-                    DriveSource::Template(_) => match self.templates.resolve(name).await? {
+                let snapshot = match checkpoint {
+                    Some(_) => self.find_checkpoint(name).await?.snapshot,
+                    None => match self.templates.resolve(name).await? {
                         build if build.kind == TemplateKind::Snapshot => build.snapshot.manifest.id,
                         // An image's disk was written out before its memory was saved.
                         build => {

@@ -12,7 +12,7 @@ macro_rules! subject {
         }
 
         impl $name {
-            #[allow(clippy::too_many_arguments)]
+            #[allow(clippy::too_many_arguments, reason = "there is one for each part")]
             pub(crate) fn new(records: &$crate::records::Records, $($field: &$part),*) -> Self {
                 Self { records: records.clone(), $($field: $field.clone()),* }
             }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use aenv_catalog::{Volume, VolumeRemoval};
 use aenv_node::Host;
+use aenv_types::e2b::VolumeMount;
 use aenv_types::sandbox::Mount;
 use aenv_types::{Kind, Refusal, random_hex};
 use aenv_volumes::{ContentError, VolumeError, VolumePath};
@@ -17,12 +18,6 @@ const MOST_PATH_BYTES: usize = 1024;
 const MOST_SANDBOXES_NAMED: usize = 10;
 /// The guest's kernel and agent need these as they are.
 const RESERVED: [&str; 5] = ["/dev", "/proc", "/sys", "/lib/modules", "/usr/lib/modules"];
-
-#[derive(Debug)]
-pub struct MountRequest {
-    pub name: String,
-    pub path: String,
-}
 
 /// The files of one volume.
 #[derive(Clone, Debug)]
@@ -168,12 +163,12 @@ impl Volumes {
         deleted.await.map_err(crashed)?
     }
 
-    pub(crate) async fn check_mounts(&self, requests: Vec<MountRequest>) -> Result<Vec<Mount>> {
+    pub(crate) async fn check_mounts(&self, requests: Vec<VolumeMount>) -> Result<Vec<Mount>> {
         if requests.len() > MOST_MOUNTS {
             return Err(Refusal::invalid(format!("a sandbox has {MOST_MOUNTS} mounts at most")));
         }
         let mut mounts: Vec<Mount> = Vec::new();
-        for MountRequest { name, path } in requests {
+        for VolumeMount { name, path } in requests {
             check_path(&path, mounts.iter().map(|mount| mount.path.as_str())).map_err(|why| {
                 Refusal::invalid(format!("a volume cannot be mounted at {path:?}: {why}"))
             })?;

@@ -110,7 +110,9 @@ impl Postgres {
     pub fn restore(&self, dump: &Path) {
         let mut command = Command::new(programs().join("pg_restore"));
         output_of(
-            command.args(["--clean", "--single-transaction", "--dbname", &self.url()]).arg(dump),
+            command
+                .args(["--clean", "--if-exists", "--single-transaction", "--dbname", &self.url()])
+                .arg(dump),
         );
     }
 

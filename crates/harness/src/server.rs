@@ -1,6 +1,6 @@
 //! An `aenv serve` of the test's own.
 
-mod remains;
+mod leftovers;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -13,8 +13,8 @@ use rustix::process::{Pid, Signal};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-pub(crate) use self::remains::Remains;
-pub use self::remains::{kill, runs};
+pub(crate) use self::leftovers::Leftovers;
+pub use self::leftovers::{kill, runs};
 use crate::storage::{point_at_minio, scratch};
 use crate::{Image, Seed, binary, eventually, isolate};
 
@@ -59,8 +59,8 @@ impl Server {
     }
 
     /// One in a data directory that the test has filled, and looks after.
-    pub async fn on_existing(dir: &Path) -> Self {
-        Self::on(dir, Seed::Tiny, Vec::new()).await
+    pub async fn on_existing(dir: &Path, flags: &[&str]) -> Self {
+        Self::on(dir, Seed::Tiny, flags.iter().map(|&flag| flag.to_owned()).collect()).await
     }
 
     pub(crate) async fn on(dir: &Path, seed: Seed, flags: Vec<String>) -> Self {
@@ -169,7 +169,7 @@ impl Server {
 
     /// The process ids of its VMMs.
     pub fn vmms(&self) -> BTreeSet<u32> {
-        Remains { dir: &self.dir }.vmms()
+        Leftovers { dir: &self.dir }.vmms()
     }
 }
 
@@ -208,7 +208,7 @@ impl Drop for Server {
         if self.process.is_some() {
             self.signal(Signal::INT);
         }
-        Remains { dir: &self.dir }.remove();
+        Leftovers { dir: &self.dir }.remove();
         if std::thread::panicking() {
             eprintln!("--- the server's log ---\n{}", log(&self.dir));
         }

@@ -2,9 +2,11 @@
 
 use std::fmt;
 
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
-use crate::{KeyId, Team, Time};
+use crate::{KeyId, Team};
 
 /// GET lists [`Key`]s. POST a [`NewKey`] for an [`IssuedKey`]. DELETE `/{id}` revokes one.
 pub const KEYS_PATH: &str = "/aenv/v1/keys";
@@ -17,7 +19,7 @@ pub const CALLER_PATH: &str = "/aenv/v1/caller";
 /// With this header, an admin acts within the team that it names.
 pub const TEAM_HEADER: &str = "aenv-team";
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Role {
     /// Sees what its team has, but no token and no content.
@@ -84,7 +86,7 @@ impl Caller {
 }
 
 /// All about a key but the key.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Key {
     pub id: KeyId,
     pub team: Team,
@@ -92,11 +94,11 @@ pub struct Key {
     /// What it is for.
     pub name: String,
     /// Absent for the first key, which comes from a server's settings.
-    pub created_at: Option<Time>,
-    pub revoked_at: Option<Time>,
+    pub created_at: Option<DateTime<Utc>>,
+    pub revoked_at: Option<DateTime<Utc>>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewKey {
     pub team: Team,
@@ -107,7 +109,7 @@ pub struct NewKey {
 }
 
 /// The only message that ever holds the key.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
 pub struct IssuedKey {
     pub key: String,
     #[serde(flatten)]
@@ -120,7 +122,7 @@ impl fmt::Debug for IssuedKey {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TeamSettings {
     pub quota: Quota,
@@ -133,7 +135,7 @@ pub struct TeamSettings {
 }
 
 /// Keeps each sandbox as it was when it was killed or timed out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LastStates {
     pub seconds: u32,
@@ -141,7 +143,7 @@ pub struct LastStates {
     pub mib: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Webhook {
     pub url: String,
@@ -150,7 +152,7 @@ pub struct Webhook {
 }
 
 /// The most that a team may have at once. What is absent has no limit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Quota {
     /// Those that are not paused, here and in the next two.
@@ -170,7 +172,7 @@ pub struct Quota {
 }
 
 /// What counts against a [`Quota`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct TeamUsage {
     pub sandboxes: i64,
     pub cpus: i64,
@@ -185,14 +187,14 @@ pub struct TeamUsage {
 }
 
 /// The lists of a sandbox's own policy, with the same meaning.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TeamNetwork {
     pub allow: Vec<String>,
     pub deny: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct TeamStatus {
     pub name: Team,
     pub settings: TeamSettings,
@@ -200,14 +202,15 @@ pub struct TeamStatus {
 }
 
 /// One request. It has no query, header or body, which is where secrets travel.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct AuditEntry {
-    pub at: Time,
+    pub at: DateTime<Utc>,
     /// Absent, as are the next two, if the key was not known.
     pub team: Option<Team>,
     pub key: Option<KeyId>,
     pub role: Option<Role>,
     /// The address of the connection's other end.
+    #[schema(value_type = Option<String>)]
     pub from: Option<std::net::IpAddr>,
     pub request: Option<String>,
     pub method: String,
@@ -219,4 +222,12 @@ pub struct AuditEntry {
     /// How many entries before this one were dropped, for coming faster than they may be written.
     #[serde(default)]
     pub dropped_before: u64,
+}
+
+/// Who is calling, as the caller itself is told.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct CallerInfo {
+    pub team: Team,
+    pub role: Role,
+    pub key: KeyId,
 }

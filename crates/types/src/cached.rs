@@ -1,6 +1,7 @@
 //! What a node has cached, in few enough bytes that every gateway keeps it for every node.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::{BlobId, Manifest};
 
@@ -8,7 +9,7 @@ const WORDS: usize = 32;
 const PROBES: usize = 3;
 
 /// A Bloom filter of blobs. With [`Cached::MOST_BLOBS`] in it, it claims 3% of all others too.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Cached([u64; WORDS]);
 
 /// The bits of each of a snapshot's blobs, worked out once for many nodes.

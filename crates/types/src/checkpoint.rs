@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::sandbox::Settings;
-use crate::{CheckpointId, SandboxId, SnapshotId, Team, TemplateId, Time};
+use crate::{CheckpointId, SandboxId, SnapshotId, Team, TemplateId};
 
 pub const CHECKPOINTS_PATH: &str = "/aenv/v1/checkpoints";
 
@@ -22,7 +24,7 @@ pub struct Lineage {
 }
 
 /// What its owner says of a new checkpoint.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NewCheckpoint {
     /// With one it is kept until it is deleted.
@@ -31,7 +33,7 @@ pub struct NewCheckpoint {
 }
 
 /// What any key of its team may read.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct CheckpointInfo {
     #[serde(rename = "checkpointID")]
@@ -44,7 +46,7 @@ pub struct CheckpointInfo {
     pub sandbox: SandboxId,
     pub name: Option<String>,
     pub labels: BTreeMap<String, String>,
-    pub created_at: Time,
+    pub created_at: DateTime<Utc>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,7 +61,7 @@ pub struct Checkpoint {
 }
 
 /// Both lists are oldest first.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Tree {
     #[serde(rename = "treeID")]
     pub id: SandboxId,
@@ -74,7 +76,7 @@ impl Tree {
     pub const MOST_LISTED: u32 = 10_000;
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Leaf {
     #[serde(rename = "sandboxID")]
@@ -86,32 +88,50 @@ pub struct Leaf {
 }
 
 /// What deleting a subtree has removed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Pruned {
     pub checkpoints: usize,
     pub sandboxes: usize,
 }
 
 /// In the order of a walk by name.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Diff {
     pub changes: Vec<Change>,
     /// There are more than fit in a reply.
     pub truncated: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Change {
     pub path: String,
     pub change: ChangeKind,
     pub directory: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ChangeKind {
     Added,
     Removed,
     /// In its content, type, mode or owner.
     Modified,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Rollback {
+    #[serde(rename = "checkpointID")]
+    pub checkpoint: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CheckpointFork {
+    /// Up to 1,000.
+    pub count: Option<u32>,
+    /// The children's, in seconds.
+    pub timeout: Option<u32>,
+    /// Laid over the metadata that they inherit.
+    pub metadata: Option<BTreeMap<String, String>>,
 }

@@ -1,19 +1,20 @@
 //! Copying files into a sandbox, on the server.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 pub const MOST_PATHS: usize = 100;
 /// Of one call's files together.
 pub const MOST_BYTES: u64 = 16 << 30;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CopyRequest {
     pub from: CopySource,
     pub paths: Vec<CopyPath>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum CopySource {
     /// As it is at the time of the call.
@@ -21,7 +22,7 @@ pub enum CopySource {
     Checkpoint(String),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CopyPath {
     pub path: String,
@@ -35,7 +36,7 @@ impl CopyPath {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Copied {
     /// The paths that the source does not have. Their destinations are as they were.
     pub missing: Vec<String>,
@@ -45,7 +46,7 @@ pub struct Copied {
 
 pub const MOST_DROPPED: usize = 100;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Dropped {
     /// In the destination.
     pub path: String,

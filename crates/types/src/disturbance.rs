@@ -5,7 +5,9 @@
 
 use std::time::Duration;
 
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::{Time, now};
 
@@ -14,7 +16,8 @@ const SAME_SPELL: Duration = Duration::from_secs(5);
 /// Past this many in one log, the latest of each kind only grows longer.
 const MOST_SPELLS: usize = 100;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[schema(as = DisturbanceKind)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     Mirror,
@@ -50,13 +53,13 @@ impl Kind {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Disturbance {
     pub kind: Kind,
     /// When it was first seen.
-    pub from: Time,
+    pub from: DateTime<Utc>,
     /// When it was last seen.
-    pub until: Time,
+    pub until: DateTime<Utc>,
     pub detail: String,
 }
 
@@ -108,7 +111,8 @@ impl Log {
 }
 
 /// A disturbance as the API shows it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[schema(as = ReportedDisturbance)]
 pub struct Reported {
     #[serde(flatten)]
     pub disturbance: Disturbance,

@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
-use crate::disturbance::{self, Disturbance};
+use crate::disturbance::Disturbance;
 use crate::sandbox::Sandbox;
-use crate::{Blame, Kind, SandboxId, Team, TemplateId, Time, now};
+use crate::{Blame, Kind, SandboxId, Team, TemplateId, Time, disturbance, now};
 
 const MOST_DETAIL_CHARS: usize = 2000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
     Killed,
@@ -199,6 +201,41 @@ impl Ended {
 
     pub fn blame(&self) -> Blame {
         self.blame.unwrap_or(self.cause.blame())
+    }
+}
+
+/// An [`Ended`] as the API shows it.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SandboxEnd {
+    #[serde(rename = "sandboxID")]
+    pub sandbox: String,
+    #[serde(rename = "templateID")]
+    pub template: String,
+    pub alias: Option<String>,
+    pub metadata: BTreeMap<String, String>,
+    /// The start of its last run.
+    pub started_at: DateTime<Utc>,
+    pub ended_at: DateTime<Utc>,
+    pub cause: Cause,
+    pub fault: Blame,
+    /// For people. It may hold the guest's own words.
+    pub detail: Option<String>,
+}
+
+impl SandboxEnd {
+    pub fn of(ended: &Ended) -> Self {
+        Self {
+            sandbox: ended.sandbox.to_string(),
+            template: ended.template.to_string(),
+            alias: ended.alias.clone(),
+            metadata: ended.metadata.clone(),
+            started_at: ended.started_at,
+            ended_at: ended.ended_at,
+            cause: ended.cause,
+            fault: ended.blame(),
+            detail: ended.detail.clone(),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::{Cached, NodeId, Platform, SandboxId};
 
@@ -21,7 +22,7 @@ pub fn drain_path(node: &str) -> String {
     format!("{NODES_PATH}/{node}/drain")
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct NodeEntry {
     pub id: NodeId,
     pub name: String,
@@ -43,7 +44,7 @@ pub struct NodeEntry {
     pub report: Option<Report>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeState {
     Starting,
@@ -85,7 +86,8 @@ pub struct Standing {
 }
 
 /// What a node says of itself with each renewal. Sizes are in bytes.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[schema(as = NodeReport)]
 pub struct Report {
     pub version: String,
     pub platform: Platform,
@@ -99,7 +101,7 @@ pub struct Report {
     pub cached: Cached,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Drained {
     pub moved: u32,
     /// Each with why it could not be moved.

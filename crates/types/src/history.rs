@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::disturbance::Reported;
 use crate::end::Cause;
@@ -17,18 +19,20 @@ pub const MOST_CONSOLE_LINES: usize = 200;
 pub const MOST_REFUSED: usize = 100;
 
 /// Each list is oldest first.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct History {
+    #[schema(value_type = Vec<Command>)]
     pub commands: VecDeque<Command>,
     /// How many came before those.
     pub dropped_commands: u64,
+    #[schema(value_type = Vec<String>)]
     pub console: VecDeque<String>,
     pub refused: Vec<Refused>,
 }
 
 /// By what a client comes back to a command.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Handle {
     Pid(u32),
@@ -36,10 +40,10 @@ pub enum Handle {
 }
 
 /// All that is known of a command, or news of it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Command {
-    pub started_at: Time,
+    pub started_at: DateTime<Utc>,
     /// Absent in news, and so for a command that began in the sandbox that this one is a fork of.
     pub command: Option<String>,
     /// As it was asked for, or else the sandbox's default. Absent in a session.
@@ -48,7 +52,7 @@ pub struct Command {
     /// Absent if it did not start.
     pub handle: Option<Handle>,
     /// With the next two, absent until a client has read its end.
-    pub ended_at: Option<Time>,
+    pub ended_at: Option<DateTime<Utc>>,
     pub exit_code: Option<i32>,
     pub error: Option<String>,
     /// The last of it. A terminal's output is here too.
@@ -121,15 +125,15 @@ impl Command {
 }
 
 /// A connection that did not get through. Each kind and place is listed once.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Refused {
     /// The first time.
-    pub at: Time,
+    pub at: DateTime<Utc>,
     pub kind: RefusedKind,
     pub to: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum RefusedKind {
     Tcp,
@@ -182,7 +186,8 @@ impl History {
 }
 
 /// What `aenv history` shows.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[schema(as = SandboxHistory)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
     #[serde(flatten)]
@@ -193,12 +198,12 @@ pub struct Report {
     pub disturbances: Vec<Reported>,
     pub end: Option<Ending>,
     /// Present while a sandbox can be started from its last state.
-    pub last_state_until: Option<Time>,
+    pub last_state_until: Option<DateTime<Utc>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Ending {
-    pub at: Time,
+    pub at: DateTime<Utc>,
     pub cause: Cause,
     pub fault: Blame,
     pub detail: Option<String>,
@@ -216,6 +221,13 @@ pub struct LastState {
     pub until: Time,
     /// Of what its template does not have.
     pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LastStateStart {
+    /// In seconds.
+    pub timeout: Option<u32>,
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::{BlobId, MIB, SnapshotId, Time};
 
@@ -92,7 +93,7 @@ pub struct System {
 }
 
 /// What must be the same for saved memory to load.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Platform {
     pub runtime: RuntimeKind,
     /// The part of the VMM's version that decides the format of its device state.
@@ -107,7 +108,7 @@ impl fmt::Display for Platform {
 }
 
 /// A VMM and its accelerator.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum RuntimeKind {
     Firecracker,
@@ -162,7 +163,7 @@ pub struct Defaults {
 }
 
 /// Shell scripts that bring up a template's own services after a cold boot.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Startup {
     /// Runs in the background.

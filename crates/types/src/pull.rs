@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::{BuildId, Startup, TemplateId};
 
@@ -11,7 +12,7 @@ pub const PULL_PATH: &str = "/aenv/v1/pulls";
 /// POST a [`PushRequest`]; answers one [`PushEvent`] a line.
 pub const PUSH_PATH: &str = "/aenv/v1/pushes";
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PullRequest {
     /// A registry reference, `oci:DIR[:TAG]` or `docker-archive:FILE`. Paths are the server's.
@@ -33,7 +34,7 @@ pub struct PullRequest {
 }
 
 /// A login for a registry.
-#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 pub struct Credentials {
     pub username: String,
     pub password: String,
@@ -46,7 +47,7 @@ impl fmt::Debug for Credentials {
 }
 
 /// The last event of a pull is `Done` or `Failed`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum PullEvent {
     /// The image's layers, bottom first. Later events name them by position.
@@ -73,13 +74,13 @@ pub enum PullEvent {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct PullLayer {
     pub digest: String,
     pub size: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum LayerStage {
     Downloading,
@@ -93,7 +94,7 @@ pub enum LayerStage {
     Copied,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PushRequest {
     /// A template or a snapshot.
@@ -107,7 +108,7 @@ pub struct PushRequest {
 }
 
 /// The last event of a push is `Done` or `Failed`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum PushEvent {
     /// `index` counts from the bottom, and `size` is 0 until the layer is packed.
@@ -127,7 +128,7 @@ pub enum PushEvent {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum PushStage {
     Packing,

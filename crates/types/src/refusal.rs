@@ -4,6 +4,7 @@ use std::error::Error;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::causes;
 use crate::end::Cause;
@@ -12,7 +13,7 @@ use crate::end::Cause;
 pub const BLAME_HEADER: &str = "aenv-fault";
 
 /// Whose fault a failure is. A trainer scores the agent's, retries the platform's and mends its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Blame {
     /// The program that called the API.
@@ -109,6 +110,11 @@ impl Refusal {
 
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(Kind::Invalid, message)
+    }
+
+    /// For an option of E2B's that aenv does not have. `instead` says what to do in its place.
+    pub fn unsupported(option: &str, instead: &str) -> Self {
+        Self::invalid(format!("`{option}` is not supported by aenv")).hint(instead)
     }
 
     pub fn hint(self, hint: impl Into<String>) -> Self {

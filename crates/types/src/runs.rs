@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::SandboxId;
 
@@ -10,9 +11,15 @@ pub const RUN_KEY: &str = "run";
 pub const RUNS_PATH: &str = "/aenv/v1/runs";
 
 /// The outcome of pausing or deleting a run.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Swept {
     pub done: usize,
     /// Each with the reason.
     pub failed: BTreeMap<SandboxId, String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RunLease {
+    pub seconds: u32,
 }

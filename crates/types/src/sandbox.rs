@@ -2,15 +2,16 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use chrono::TimeDelta;
+use chrono::{DateTime, TimeDelta, Utc};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::agent::Usage;
 use crate::checkpoint::Lineage;
-use crate::disturbance::{self, Disturbance};
+use crate::disturbance::Disturbance;
 use crate::history::{History, Report};
 use crate::network::Egress;
-use crate::{Machine, SandboxId, SnapshotId, Team, TemplateId, Time, VolumeId};
+use crate::{Machine, SandboxId, SnapshotId, Team, TemplateId, Time, VolumeId, disturbance};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sandbox {
@@ -157,7 +158,7 @@ pub enum OnTimeout {
 }
 
 /// What becomes of a running sandbox whose VMM, disk daemon or host dies.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum OnFault {
     #[default]
@@ -228,14 +229,14 @@ impl Journal {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct LogEntry {
-    pub at: Time,
+    pub at: DateTime<Utc>,
     pub level: LogLevel,
     pub message: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum LogLevel {
     Info,

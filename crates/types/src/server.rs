@@ -1,6 +1,7 @@
 //! aenv's own routes, beside E2B's and [`crate::pull`].
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::{Platform, SandboxId, SnapshotId};
 
@@ -20,7 +21,7 @@ pub fn port_path(sandbox: &str, port: u16) -> String {
     format!("/aenv/v1/sandboxes/{sandbox}/ports/{port}")
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct ServerInfo {
     pub version: String,
     pub platform: Platform,
@@ -31,7 +32,7 @@ pub struct ServerInfo {
 }
 
 /// What a node's memory is spent on. Sizes are in bytes.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct NodeStatus {
     pub memory_total: u64,
     pub memory_free: u64,
@@ -42,7 +43,7 @@ pub struct NodeStatus {
     pub pools: Vec<PoolStatus>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Pressure {
     None,
@@ -54,7 +55,7 @@ pub enum Pressure {
     Critical,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct GuestStatus {
     pub sandbox: SandboxId,
     /// Its VMM's.
@@ -63,7 +64,7 @@ pub struct GuestStatus {
     pub private_memory: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct PoolStatus {
     /// What its guests were restored from. A pool without one has VMMs that wait for a guest.
     pub snapshot: Option<SnapshotId>,
@@ -71,7 +72,7 @@ pub struct PoolStatus {
     pub wanted: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PoolSize {
     /// How many guests to keep ready. Absent follows demand.

@@ -6,11 +6,12 @@ use std::ops::AddAssign;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
-use crate::{BlobId, NodeId, SnapshotId};
+use crate::{BlobId, NodeId, SandboxId, SnapshotId};
 
 /// What a snapshot survives. Each level includes those before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Level {
     /// Nothing: the host went down before it was synced, so any part of it may be missing.
@@ -50,19 +51,19 @@ impl FromStr for Level {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Safety {
     pub snapshot: SnapshotId,
     pub level: Level,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Tally {
     pub blobs: u64,
     pub bytes: u64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Usage {
     /// Where blobs are uploaded to, if anywhere.
     pub shared_store: Option<String>,
@@ -82,6 +83,7 @@ pub struct Usage {
     pub reserved_bytes: u64,
     /// In a cluster, what each live node has, or `None` if it did not answer. The rest is their sum.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schema(no_recursion, value_type = BTreeMap<NodeId, Usage>)]
     pub nodes: BTreeMap<NodeId, Option<Usage>>,
 }
 
@@ -118,7 +120,7 @@ impl Usage {
 }
 
 /// The counts are since the server started.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct CacheUsage {
     pub bytes: u64,
     pub limit_bytes: u64,
@@ -133,7 +135,7 @@ pub struct CacheUsage {
 }
 
 /// What a collection deleted, besides what had already gone in the background.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Collected {
     /// The names or ids of templates.
     pub expired: Vec<String>,
@@ -144,13 +146,13 @@ pub struct Collected {
     pub unknown: u64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Verified {
     pub checked: u64,
     pub bad: Vec<BadBlob>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct BadBlob {
     pub blob: BlobId,
     pub problem: String,
@@ -159,7 +161,7 @@ pub struct BadBlob {
 }
 
 /// When a template that nobody starts is deleted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Expiry {
     /// As the server's `--expire-unused` says.
@@ -171,3 +173,36 @@ pub enum Expiry {
 /// What a user can do about a disk that is full.
 pub const NO_ROOM_HINT: &str =
     "delete sandboxes, snapshots or templates; `aenv df` shows what takes the space";
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LevelsRequest {
+    pub sandboxes: Vec<SandboxId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct VerifyRequest {
+    #[serde(default)]
+    pub templates: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PrefetchRequest {
+    #[serde(default)]
+    pub whole: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewExpiry {
+    pub expiry: Expiry,
+}
+
+/// The reply to an import.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Imported {
+    #[serde(rename = "snapshotID")]
+    pub snapshot_id: String,
+}

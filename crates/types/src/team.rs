@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
 #[error(
@@ -13,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub struct InvalidTeam(String);
 
 /// A team's name, which never changes. It is safe in a path, a header and a metric's label.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(try_from = "String", into = "String")]
 pub struct Team(String);
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use clap::{Arg, ArgAction, Command, ValueHint};
 use toml::{Spanned, Value};
 
-use crate::failure::hinted;
+use aenv_cli::failure::hinted;
 
 const LEAST_LIKENESS: f64 = 0.8;
 
@@ -139,7 +139,7 @@ mod tests {
             ("data-dir = ''", "it is empty"),
         ] {
             let error = read(&format!("\n{text}")).unwrap_err();
-            let all = causes(error.as_ref()) + crate::failure::hint(&error).unwrap_or_default();
+            let all = causes(error.as_ref()) + aenv_cli::failure::hint(&error).unwrap_or_default();
             assert!(all.starts_with("/etc/aenv/a.toml, line 2: "), "{all}");
             assert!(all.contains(said) && !all.contains("secret"), "{all}");
         }

@@ -15,7 +15,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 
 use self::file::Setting;
-use crate::failure::hinted;
+use aenv_cli::failure::hinted;
 
 const USUAL_FILE: &str = "/etc/aenv/aenv.toml";
 const CONFIG: &str = "config";
@@ -137,7 +137,7 @@ mod tests {
         let known = known(&crate::command());
         let check = |name: &str| check_variables(&known, [name.into()].into_iter());
         let error = check("AENV_CACHE_SZIE").unwrap_err();
-        assert_eq!(crate::failure::hint(&error), Some("did you mean AENV_CACHE_SIZE?"));
+        assert_eq!(aenv_cli::failure::hint(&error), Some("did you mean AENV_CACHE_SIZE?"));
         for name in
             ["AENV_CACHE_SIZE", "AENV_URL", "AENV_PORT", "AENV_SERVICE_HOST", "AENV_TEST_CACHE"]
         {

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use aenv_client::{Sandbox, StatusCode};
 use aenv_harness::{Seed, Server, Shell, output_of};
-use aenv_types::checkpoint::NewCheckpoint;
+use aenv_types::checkpoint::{CheckpointFork, NewCheckpoint};
 use serde_json::json;
 
+use crate::replies::AsJson;
 use crate::storage::Files;
 
 async fn checkpoint(sandbox: &Sandbox, name: Option<&str>) -> String {
@@ -22,14 +23,14 @@ async fn a_rollback_gives_every_byte_back_also_when_paused_and_after_a_crash() {
     for _ in 0..3 {
         states.push((Files::write(&sandbox).await, checkpoint(&sandbox, None).await));
     }
-    let before = sandbox.info().await.unwrap();
+    let before = sandbox.info().await.json().unwrap();
     for (files, id) in [&states[0], &states[2], &states[1], &states[1]] {
         sandbox.sh("touch /later /dev/shm/later").await;
         sandbox.roll_back(id).await.unwrap();
         files.check(&sandbox).await;
         sandbox.sh("! ls /later 2>&1 && ! ls /dev/shm/later 2>&1").await;
     }
-    assert_eq!(sandbox.info().await.unwrap(), before);
+    assert_eq!(sandbox.info().await.json().unwrap(), before);
 
     let refused = stranger.roll_back(&states[0].1).await.unwrap_err();
     assert!(refused.to_string().contains("another tree"), "{refused}");
@@ -38,7 +39,7 @@ async fn a_rollback_gives_every_byte_back_also_when_paused_and_after_a_crash() {
 
     sandbox.pause().await.unwrap();
     sandbox.roll_back(&states[2].1).await.unwrap();
-    assert_eq!(sandbox.info().await.unwrap()["state"], "paused");
+    assert_eq!(sandbox.info().await.json().unwrap()["state"], "paused");
     server.crash();
     server.restart().await;
     sandbox.resume().await.unwrap();
@@ -102,9 +103,16 @@ async fn checkpoints_with_no_name_expire_with_their_tree_and_leave_nothing() {
     );
     assert_eq!(links, [(ids[1].clone(), None), (ids[3].clone(), Some(ids[1].clone()))]);
 
-    let refused = server.fork_checkpoint(&ids[3], &json!({"count": 1001})).await.unwrap_err();
+    let refused = server.fork_checkpoint(&ids[3], &forks(1001)).await.unwrap_err();
     assert!(refused.to_string().contains("1000"), "{refused}");
-    server.fork_checkpoint(&ids[3], &json!({})).await.unwrap().remove(0).unwrap().sh("true").await;
+    server
+        .fork_checkpoint(&ids[3], &Default::default())
+        .await
+        .unwrap()
+        .remove(0)
+        .unwrap()
+        .sh("true")
+        .await;
     assert_eq!(server.delete_checkpoint(&ids[1], true).await.unwrap().sandboxes, 1);
     aenv_harness::eventually("their blobs are gone", async || server.blobs() == blobs).await;
 }
@@ -115,7 +123,7 @@ async fn a_fork_into_a_thousand_gives_a_result_for_each() {
     let quota = json!({"quota": {"sandboxes": 3}});
     server.request(aenv_client::Method::PUT, "/aenv/v1/teams/default", Some(&quota)).await.unwrap();
     let id = checkpoint(&server.sandbox().await, None).await;
-    let children = server.fork_checkpoint(&id, &json!({"count": 1000})).await.unwrap();
+    let children = server.fork_checkpoint(&id, &forks(1000)).await.unwrap();
     let refusals = children.iter().filter_map(|child| child.as_ref().err()?.status());
     assert_eq!(Vec::from_iter(refusals), [StatusCode::TOO_MANY_REQUESTS; 998]);
     assert_eq!(children.iter().flatten().count(), 2);
@@ -130,4 +138,8 @@ async fn the_benchmarks_two_searches_find_the_same_path() {
         serde_json::from_str(&output_of(server.cli().args(flags.split(' ')))).unwrap();
     assert!(report["measures"]["search_by_fork"]["p50_ms"].as_f64().unwrap() > 2000.0, "{report}");
     assert!(server.checkpoints(None).await.unwrap().is_empty());
+}
+
+fn forks(count: u32) -> CheckpointFork {
+    CheckpointFork { count: Some(count), ..CheckpointFork::default() }
 }

@@ -9,6 +9,7 @@ use futures_util::{StreamExt, stream};
 use serde_json::json;
 
 use crate::http;
+use crate::replies::{AsJson, AsRows};
 
 #[tokio::test]
 async fn a_command_that_runs_out_of_memory_is_reported_as_such_and_the_agent_lives() {
@@ -36,7 +37,7 @@ async fn a_timeout_kills_or_pauses_and_only_traffic_with_the_token_wakes() {
     }
 
     assert!(sleeper.wait().await.unwrap_err().message().contains("it timed out"));
-    let is_paused = async || paused.info().await.unwrap()["state"] == "paused";
+    let is_paused = async || paused.info().await.json().unwrap()["state"] == "paused";
     eventually("it has paused", is_paused).await;
     for path in ["/health", "/files?path=/dev/shm/file"] {
         let request =
@@ -161,7 +162,7 @@ async fn a_paused_sandbox_is_deleted_when_its_retention_ends() {
     catalog.close().await;
     server.restart().await;
 
-    let listed = async || server.sandboxes(&Default::default()).await.unwrap();
+    let listed = async || server.sandboxes(&Default::default()).await.rows().unwrap();
     eventually("one has gone", async || listed().await.len() == 1).await;
     assert_eq!(listed().await[0]["sandboxID"], kept.id());
     server.sandbox_named(kept.id()).await.kill().await.unwrap();

@@ -36,7 +36,12 @@ async fn the_dashboard_shows_guests_words_as_text_and_stays_quick_with_ten_thous
         best.sh(&format!("echo step {step} >> /notes")).await;
         let labels = [("step".into(), step.to_string())].into();
         let at = best.checkpoint(&NewCheckpoint { name: None, labels }).await.unwrap();
-        best = server.fork_checkpoint(at.id.as_str(), &json!({})).await.unwrap().remove(0).unwrap();
+        best = server
+            .fork_checkpoint(at.id.as_str(), &Default::default())
+            .await
+            .unwrap()
+            .remove(0)
+            .unwrap();
     }
 
     let mut sdks = Sdks::plain(server.cli());

@@ -6,6 +6,8 @@ use aenv_types::end::Cause;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
+use crate::replies::{AsJson, AsRows};
+
 /// The kernel panics, and kills no process first.
 const EXHAUST: &str = "echo 2 > /proc/sys/vm/panic_on_oom; \
     mount -o remount,size=1g /dev/shm; fallocate -l 1g /dev/shm/all";
@@ -45,7 +47,7 @@ async fn each_cause_reaches_the_broken_stream_later_calls_the_list_and_the_cli()
             (gone.status(), gone.error_code()),
             (Some(StatusCode::NOT_FOUND), Some(cause.name()))
         );
-        let end = server.end_of(sandbox.id()).await.unwrap();
+        let end = server.end_of(sandbox.id()).await.json().unwrap();
         assert_eq!((&end["cause"], &end["metadata"]), (&json!(cause), &metadata));
         let usual = if cause == Cause::Killed { "caller" } else { "agent" };
         assert_eq!(end["fault"], if is_fault { "platform" } else { usual });
@@ -55,7 +57,7 @@ async fn each_cause_reaches_the_broken_stream_later_calls_the_list_and_the_cli()
     server.restart().await;
 
     let of_run = EndFilter { metadata: vec![("run".into(), "a&b".into())], ..EndFilter::default() };
-    let ends = server.ends(&of_run).await.unwrap();
+    let ends = server.ends(&of_run).await.rows().unwrap();
     let causes: Vec<_> = ends.iter().rev().map(|end| &end["cause"]).collect();
     assert_eq!(json!(causes), json!(all));
     let listed =

@@ -9,6 +9,8 @@ use aenv_types::end::Cause;
 use aenv_types::history::RefusedKind;
 use serde_json::json;
 
+use crate::replies::AsRows;
+
 #[tokio::test]
 async fn commands_the_console_and_refusals_outlast_a_pause_a_crash_and_the_server() {
     let mut server = Server::start().await;
@@ -109,7 +111,7 @@ async fn a_team_keeps_last_states_for_a_while_and_within_a_size() {
     let mut shell = shell.spawn().unwrap();
     shell.stdin.take().unwrap().write_all(b"cat /dev/shm/a; wc -c < /a\n").unwrap();
     assert_eq!(shell.wait_with_output().unwrap().stdout, b"memory\n25165824\n");
-    let [copy] = &server.sandboxes(&Default::default()).await.unwrap()[..] else { panic!() };
+    let [copy] = &server.sandboxes(&Default::default()).await.rows().unwrap()[..] else { panic!() };
     assert_eq!(copy["metadata"], json!({"last-state-of": first}));
 
     let second = ended("head -c 24m /dev/urandom > /dev/shm/b").await;

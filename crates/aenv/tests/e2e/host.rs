@@ -3,15 +3,17 @@
 use aenv_harness::{Seed, Server, Shell, output_of};
 use serde_json::Value;
 
+use crate::replies::AsRows;
+
 #[tokio::test]
 async fn setup_makes_a_base_like_e2bs_and_is_safe_to_repeat() {
     let server = Server::with(Seed::Base, &[]).await;
-    let before = (server.templates().await.unwrap(), server.blobs());
+    let before = (server.templates().await.rows().unwrap(), server.blobs());
 
     // There is no route out here, so it also fetches nothing.
     output_of(server.cli().arg("setup"));
 
-    assert_eq!((server.templates().await.unwrap(), server.blobs()), before);
+    assert_eq!((server.templates().await.rows().unwrap(), server.blobs()), before);
     let sandbox = server.sandbox().await;
     assert_eq!(sandbox.sh("echo $USER $PWD $(sudo id -u) 2>&1").await, "user /home/user 0");
     sandbox.sh("type python python3 pip node npm yarn git gh curl gcc make socat ss pgrep && touch /code/a /usr/local/a").await;

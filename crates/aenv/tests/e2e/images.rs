@@ -5,6 +5,8 @@ use aenv_harness::{Image, Layer, Server, Shell};
 use aenv_types::pull::{LayerStage, PullEvent, PullRequest};
 use serde_json::json;
 
+use crate::replies::AsJson;
+
 #[tokio::test]
 async fn an_images_settings_apply_and_its_base_is_not_converted_again() {
     let server = Server::start().await;
@@ -42,7 +44,7 @@ async fn an_images_settings_apply_and_its_base_is_not_converted_again() {
     sandbox
         .sh("! test -e /bin/workload && test -c /dev/null -a -d /dev/shm -a -f /etc/resolv.conf")
         .await;
-    let info = sandbox.info().await.unwrap();
+    let info = sandbox.info().await.json().unwrap();
     assert_eq!([&info["cpuCount"], &info["memoryMB"], &info["diskSizeMB"]], [1, 512, 65536]);
 }
 

@@ -11,6 +11,8 @@ use futures_util::future::join_all;
 use serde_json::json;
 use sqlx::Connection;
 
+use crate::replies::AsJson;
+
 /// Starts a command that has no deadline, and waits for its first output.
 async fn started(sandbox: &Sandbox, script: &str) -> Process {
     let mut process = sandbox.start(&Command::shell(script)).await.unwrap();
@@ -190,7 +192,7 @@ async fn a_resume_over_the_templates_memory_stores_nothing_twice_and_keeps_zeros
 async fn mapped_files(server: &Server, sandbox: &Sandbox) -> BTreeSet<u64> {
     let maps = format!("/proc/{}/map_files", crate::vmm(server, sandbox).await.pid);
     let files = fs::read_dir(maps).unwrap().flatten().filter_map(|it| fs::metadata(it.path()).ok());
-    let size = sandbox.info().await.unwrap()["memoryMB"].as_u64().unwrap() << 20;
+    let size = sandbox.info().await.json().unwrap()["memoryMB"].as_u64().unwrap() << 20;
     files.filter(|file| file.len() == size).map(|file| file.ino()).collect()
 }
 
@@ -280,7 +282,10 @@ async fn a_stop_pauses_what_runs_and_the_next_start_resumes_it() {
 
     let running = server.sandbox_named(running.id()).await;
     assert_eq!(running.sh("cat /dev/shm/state").await, "running");
-    assert_eq!(server.sandbox_named(paused.id()).await.info().await.unwrap()["state"], "paused");
+    assert_eq!(
+        server.sandbox_named(paused.id()).await.info().await.json().unwrap()["state"],
+        "paused"
+    );
     let paused = server.connect(paused.id(), None).await.unwrap();
     assert_eq!(paused.sh("cat /dev/shm/state").await, "paused");
     let saved = server.create("saved", json!({})).await.unwrap();
@@ -300,7 +305,7 @@ async fn a_resume_that_fails_leaves_the_sandbox_paused() {
         let error = sandbox.resume().await.unwrap_err();
         fs::rename(away, blob).unwrap();
         assert!(error.message().contains(name), "{error:?}");
-        assert_eq!(sandbox.info().await.unwrap()["state"], "paused");
+        assert_eq!(sandbox.info().await.json().unwrap()["state"], "paused");
     }
 
     sandbox.resume().await.unwrap();
@@ -347,7 +352,7 @@ async fn a_boot_of_a_sandbox_that_was_paused_with_its_memory_keeps_unsynced_file
     server.collect().await.unwrap();
 
     assert_eq!(sandbox.sh("cat /file; ls /dev/shm").await, "kept");
-    assert_eq!(sandbox.info().await.unwrap()["memoryMB"], 384);
+    assert_eq!(sandbox.info().await.json().unwrap()["memoryMB"], 384);
 }
 
 #[tokio::test]

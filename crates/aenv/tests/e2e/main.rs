@@ -27,6 +27,7 @@ mod ports;
 mod recovery;
 mod refusals;
 mod registries;
+mod replies;
 mod rewards;
 mod rl;
 mod runs;

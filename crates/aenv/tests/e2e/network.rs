@@ -4,6 +4,8 @@ use aenv_client::{Method, Sandbox};
 use aenv_harness::{Internet, Seed, Server, Shell};
 use serde_json::{Value, json};
 
+use crate::replies::AsJson;
+
 const EVERYTHING: &str = "0.0.0.0/0";
 
 async fn server(seed: Seed, flags: &[&str]) -> Server {
@@ -99,7 +101,7 @@ async fn a_secret_is_put_into_https_requests_outside_the_guest() {
     let curl = "curl -fsS -H 'Authorization: mine' https://api.example.test/";
     assert!(sandbox.sh(curl).await.contains("Bearer first-value"));
     assert!(!sandbox.sh("curl -fsS http://api.example.test/").await.contains("Bearer"));
-    assert!(!sandbox.info().await.unwrap().to_string().contains("first-value"));
+    assert!(!sandbox.info().await.json().unwrap().to_string().contains("first-value"));
     sleeper.signal(aenv_client::Signal::Kill).await.unwrap();
     assert_eq!(sleeper.wait().await.unwrap().code, -1, "the update cut no stream");
 

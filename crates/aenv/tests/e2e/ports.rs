@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::http;
+use crate::replies::AsJson;
 
 /// Writes `NAME.crt` and `NAME.key`, self-signed, for `*.sandbox.test`.
 fn certificate(dir: &Path, name: &str) {
@@ -121,7 +122,8 @@ async fn private_ports_need_their_token_and_can_mask_the_host_and_hide_loopback(
     let server = Server::with(Seed::Base, &[]).await;
     let network = json!({"allowPublicTraffic": false, "maskRequestHost": "app.test:${PORT}", "exposeLocalhostPorts": false});
     let sandbox = serving(&server, network).await;
-    let token = sandbox.info().await.unwrap()["trafficAccessToken"].as_str().unwrap().to_owned();
+    let token =
+        sandbox.info().await.json().unwrap()["trafficAccessToken"].as_str().unwrap().to_owned();
     let with = |sandbox, port, token: &str| {
         text(get(&server, sandbox, port, "/").header("e2b-traffic-access-token", token))
     };

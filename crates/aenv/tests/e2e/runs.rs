@@ -5,6 +5,8 @@ use std::time::Duration;
 use aenv_harness::{Server, eventually, output_of};
 use serde_json::json;
 
+use crate::replies::AsJson;
+
 #[tokio::test]
 async fn a_run_is_paused_and_deleted_as_one_and_ends_when_its_lease_is_not_renewed() {
     let mut server = Server::start().await;
@@ -21,19 +23,19 @@ async fn a_run_is_paused_and_deleted_as_one_and_ends_when_its_lease_is_not_renew
     tokio::time::sleep(Duration::from_secs(5)).await;
     server.restart().await;
     for _ in 0..6 {
-        first.info().await.unwrap();
+        first.info().await.json().unwrap();
         server.lease_run("a/1", Some(4)).await.unwrap();
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
     let left = async || server.sandboxes(&Default::default()).await.unwrap().len();
     eventually("the run has ended", async || left().await == 1).await;
-    let end = server.end_of(first.id()).await.unwrap();
+    let end = server.end_of(first.id()).await.json().unwrap();
     assert_eq!(
         (&end["cause"], &end["detail"]),
         (&json!("timed_out"), &json!("the lease of its run was not renewed"))
     );
 
-    assert_eq!(other.info().await.unwrap()["state"], "running");
+    assert_eq!(other.info().await.json().unwrap()["state"], "running");
     assert_eq!(aenv(&server, "run delete b").trim(), "deleted 1 sandboxes");
     assert_eq!(left().await, 0);
 }

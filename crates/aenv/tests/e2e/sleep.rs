@@ -5,8 +5,10 @@ use aenv_harness::{Seed, Server, Shell, eventually};
 use futures_util::future::join_all;
 use serde_json::json;
 
+use crate::replies::AsJson;
+
 pub async fn is_asleep(sandbox: &Sandbox) -> bool {
-    sandbox.info().await.unwrap()["asleep"] == true
+    sandbox.info().await.json().unwrap()["asleep"] == true
 }
 
 async fn asleep(sandbox: &Sandbox) {
@@ -19,24 +21,24 @@ async fn an_idle_sandbox_holds_no_vmm_looks_the_same_and_wakes_for_any_request()
     let (sandbox, awake) =
         (server.sandbox_with(json!({"idlePauseSeconds": 1})).await, server.sandbox().await);
     sandbox.sh("echo kept > /dev/shm/file").await;
-    let mut before = sandbox.info().await.unwrap();
+    let mut before = sandbox.info().await.json().unwrap();
 
     asleep(&sandbox).await;
 
     let guests = server.node_status().await.unwrap().guests;
     assert_eq!(Vec::from_iter(guests.iter().map(|guest| guest.sandbox.as_str())), [awake.id()]);
     before["asleep"] = true.into();
-    assert_eq!(sandbox.info().await.unwrap(), before);
+    assert_eq!(sandbox.info().await.json().unwrap(), before);
     let running = SandboxFilter { state: Some("running".into()), ..SandboxFilter::default() };
     assert_eq!(server.sandboxes(&running).await.unwrap().len(), 2);
     assert_eq!(join_all([(); 4].map(|()| sandbox.sh("cat /dev/shm/file"))).await, ["kept"; 4]);
-    assert_eq!(sandbox.info().await.unwrap()["endAt"], before["endAt"]);
+    assert_eq!(sandbox.info().await.json().unwrap()["endAt"], before["endAt"]);
 
     asleep(&sandbox).await;
     let child = sandbox.fork(1).await.unwrap().remove(0).unwrap();
     assert_eq!(child.sh("cat /dev/shm/file").await, "kept");
     sandbox.pause().await.unwrap();
-    assert_eq!(sandbox.info().await.unwrap()["state"], "paused");
+    assert_eq!(sandbox.info().await.json().unwrap()["state"], "paused");
     assert!(
         sandbox.run("true").await.is_err(),
         "traffic does not resume what its owner has paused"
@@ -92,7 +94,8 @@ async fn a_sleeping_sandbox_times_out_and_outlives_a_stop_and_a_crash() {
         killed.info().await.is_err_and(|error| error.status() == Some(StatusCode::NOT_FOUND))
     })
     .await;
-    eventually("one is paused", async || paused.info().await.unwrap()["state"] == "paused").await;
+    eventually("one is paused", async || paused.info().await.json().unwrap()["state"] == "paused")
+        .await;
 
     for end in [Server::stop, Server::crash] {
         asleep(&server.sandbox_named(kept.id()).await).await;
@@ -139,7 +142,7 @@ async fn a_sleeping_sandbox_stays_paused_if_the_next_server_cannot_load_its_memo
 
     let sandbox = server.sandbox_named(sandbox.id()).await;
     sandbox.run("true").await.unwrap_err();
-    assert_eq!(sandbox.info().await.unwrap()["state"], "paused");
+    assert_eq!(sandbox.info().await.json().unwrap()["state"], "paused");
     sandbox.request(Method::POST, "/connect", Some(&json!({"memory": false}))).await.unwrap();
     assert_eq!(sandbox.sh("cat /file").await, "kept");
 }

@@ -6,6 +6,8 @@ use aenv_client::{Command, Event, Method, Sandbox, StatusCode};
 use aenv_harness::{Image, Layer, Server, Shell, eventually};
 use serde_json::{Value, json};
 
+use crate::replies::AsJson;
+
 struct Volume {
     id: String,
     url: String,
@@ -118,7 +120,7 @@ async fn an_ordinary_user_and_the_api_share_a_volume() {
     let mut options = mounting("data", "/mnt/my data");
     options["allow_internet_access"] = false.into();
     let sandbox = server.create("app", options.clone()).await.unwrap();
-    assert_eq!(sandbox.info().await.unwrap()["volumeMounts"], options["volumeMounts"]);
+    assert_eq!(sandbox.info().await.json().unwrap()["volumeMounts"], options["volumeMounts"]);
     let sh = async |script: &str| sandbox.sh(&format!("set -e; cd /mnt/my*; {script}")).await;
 
     sh("test ! -e note").await;
@@ -216,8 +218,12 @@ async fn after_a_rollback_a_fork_or_a_resume_an_open_file_is_seen_as_it_is_now()
     say(&sandbox, "three").await;
     assert_eq!(volume.read("log").await, "one\ntwo\nthree\n");
 
-    let child =
-        server.fork_checkpoint(checkpoint.as_str(), &json!({})).await.unwrap().remove(0).unwrap();
+    let child = server
+        .fork_checkpoint(checkpoint.as_str(), &Default::default())
+        .await
+        .unwrap()
+        .remove(0)
+        .unwrap();
     assert_eq!(child.sh("cat /v/log").await, "one\ntwo\nthree");
 
     sandbox.pause().await.unwrap();

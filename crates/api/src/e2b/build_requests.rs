@@ -1,6 +1,7 @@
 //! The steps of a build, as the SDKs write them.
 
 use aenv_control::builds::{Base, Step, StepList};
+use aenv_types::Refusal;
 use aenv_types::pull::Credentials;
 use serde::Deserialize;
 use utoipa::ToSchema;
@@ -92,10 +93,11 @@ impl RegistryLogin {
             Self::Gcp { service_account_json: password } => {
                 Ok(Credentials { username: "_json_key".into(), password })
             }
-            Self::Aws {} => Err(ApiError::unsupported(
+            Self::Aws {} => Err(Refusal::unsupported(
                 "fromImageRegistry.type: aws",
                 "give the username AWS and the password that `aws ecr get-login-password` prints",
-            )),
+            )
+            .into()),
         }
     }
 }

@@ -1,10 +1,11 @@
 //! Requesting a build, starting it, and following it.
 
 use aenv_control::team_name;
+use aenv_types::Machine;
 use aenv_types::build::{Failure, LogKind, LogLine, State as BuildState};
-use aenv_types::{Machine, Time};
 use axum::Json;
 use axum::http::StatusCode;
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -116,7 +117,6 @@ pub(super) fn status_of(state: &BuildState) -> &'static str {
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct LogWindow {
     logs_offset: Option<u32>,
@@ -140,8 +140,7 @@ struct BuildStatus {
 
 #[derive(Serialize, ToSchema)]
 struct BuildLogEntry {
-    #[schema(value_type = String, format = DateTime)]
-    timestamp: Time,
+    timestamp: DateTime<Utc>,
     level: &'static str,
     message: String,
 }

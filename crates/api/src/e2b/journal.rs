@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use aenv_types::Time;
-use aenv_types::sandbox::{LogEntry, LogLevel};
+use aenv_types::e2b::{self, Logs};
+use aenv_types::sandbox::LogEntry;
 use axum::Json;
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use utoipa::{IntoParams, ToSchema};
@@ -19,7 +20,6 @@ pub(super) fn routes() -> Routes {
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct Period {
     /// In seconds since 1970.
@@ -30,8 +30,7 @@ struct Period {
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 struct Metric {
-    #[schema(value_type = String, format = DateTime)]
-    timestamp: Time,
+    timestamp: DateTime<Utc>,
     timestamp_unix: i64,
     cpu_count: u32,
     cpu_used_pct: f32,
@@ -43,8 +42,7 @@ struct Metric {
 }
 
 /// The guest's usage. It is sampled every 5 s from the first call until an hour after the last.
-#[utoipa::path(get, path = "/sandboxes/{id}/metrics", params(("id" = String, Path), Period),
-    responses((status = 200, body = Vec<Metric>)))]
+#[utoipa::path(get, path = "/sandboxes/{id}/metrics", params(Period), responses((status = 200, body = Vec<Metric>)))]
 async fn metrics(
     Reader(control): Reader,
     Path(id): Path<String>,
@@ -70,7 +68,6 @@ async fn metrics(
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct LogQuery {
     /// In milliseconds since 1970.
@@ -78,34 +75,8 @@ struct LogQuery {
     limit: Option<usize>,
 }
 
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-struct Logs {
-    /// The same entries, each as a line of JSON.
-    logs: Vec<Line>,
-    log_entries: Vec<Entry>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Line {
-    #[schema(value_type = String, format = DateTime)]
-    timestamp: Time,
-    line: String,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Entry {
-    #[schema(value_type = String, format = DateTime)]
-    timestamp: Time,
-    #[schema(value_type = String)]
-    level: LogLevel,
-    message: String,
-    fields: BTreeMap<String, String>,
-}
-
 /// The sandbox's starts, captures, commands and failures, oldest first.
-#[utoipa::path(get, path = "/sandboxes/{id}/logs", params(("id" = String, Path), LogQuery),
-    responses((status = 200, body = Logs)))]
+#[utoipa::path(get, path = "/sandboxes/{id}/logs", params(LogQuery), responses((status = 200, body = Logs)))]
 async fn logs(
     Reader(control): Reader,
     Path(id): Path<String>,
@@ -118,8 +89,8 @@ async fn logs(
         log.take(query.limit.unwrap_or(usize::MAX)).map(|LogEntry { at, level, message }| {
             let line = json!({"level": level, "logger": "aenv", "message": message}).to_string();
             (
-                Line { timestamp: at, line },
-                Entry { timestamp: at, level, message, fields: BTreeMap::new() },
+                e2b::LogLine { timestamp: at, line },
+                e2b::LogEntry { timestamp: at, level, message, fields: BTreeMap::new() },
             )
         });
     let (logs, log_entries) = shapes.unzip();

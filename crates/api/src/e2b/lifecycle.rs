@@ -5,13 +5,13 @@ use std::sync::Arc;
 use aenv_control::{Control, Keep, Kind, Resume};
 use aenv_types::Blame;
 use aenv_types::access::Need;
+use aenv_types::e2b::{Connect, Detail, Fork, Started, Timeout};
 use aenv_types::sandbox::Sandbox;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::sandbox::{Detail, Started};
 use crate::auth::{Reader, User};
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Path};
@@ -41,14 +41,14 @@ pub(super) fn keep(memory: Option<bool>) -> Keep {
 }
 
 /// Describe a sandbox. A read-only key gets neither its tokens nor the values of injected headers.
-#[utoipa::path(get, path = "/sandboxes/{id}", params(("id" = String, Path)), responses((status = 200, body = Detail)))]
+#[utoipa::path(get, path = "/sandboxes/{id}", responses((status = 200, body = Detail)))]
 async fn get_sandbox(
     Extension(api): Shared,
     Reader(control): Reader,
     Path(id): Path<String>,
 ) -> Result<Json<Detail>> {
     let sandbox = control.sandboxes.sandbox(&id).await?;
-    let detail = Detail::of(&api, &sandbox);
+    let detail = Detail::of(&api.info.domain, &sandbox);
     Ok(Json(if control.records.caller().may(Need::Use) {
         detail
     } else {
@@ -57,28 +57,16 @@ async fn get_sandbox(
 }
 
 /// Delete a sandbox, running or paused.
-#[utoipa::path(delete, path = "/sandboxes/{id}", params(("id" = String, Path)), responses((status = 204)))]
+#[utoipa::path(delete, path = "/sandboxes/{id}", responses((status = 204)))]
 async fn kill(User(control): User, Path(id): Path<String>) -> Result<StatusCode> {
     control.sandboxes.kill(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct Connect {
-    /// In seconds. It never shortens a running sandbox's life.
-    timeout: Option<u32>,
-    /// False boots a paused sandbox's disk.
-    memory: Option<bool>,
-    cpu_count: Option<u32>,
-    #[serde(rename = "memoryMB")]
-    memory_mb: Option<u32>,
-}
-
 type Connected = Result<(StatusCode, Json<Started>)>;
 
 /// Resume a sandbox if it is paused. The timeout is 15 s unless it is given.
-#[utoipa::path(post, path = "/sandboxes/{id}/connect", params(("id" = String, Path)), request_body = Connect,
+#[utoipa::path(post, path = "/sandboxes/{id}/connect", request_body = Connect,
     responses((status = 200, description = "It was running", body = Started), (status = 201, description = "It was resumed", body = Started)))]
 async fn connect_v1(
     Extension(api): Shared,
@@ -90,7 +78,7 @@ async fn connect_v1(
 }
 
 /// Resume a sandbox if it is paused. The timeout is 300 s unless it is given.
-#[utoipa::path(post, path = "/v2/sandboxes/{id}/connect", params(("id" = String, Path)), request_body = Connect,
+#[utoipa::path(post, path = "/v2/sandboxes/{id}/connect", request_body = Connect,
     responses((status = 200, description = "It was running", body = Started), (status = 201, description = "It was resumed", body = Started)))]
 async fn connect(
     Extension(api): Shared,
@@ -116,7 +104,7 @@ async fn resume(
     };
     let connected = control.sandboxes.connect(id, resume).await?;
     let status = if connected.resumed { StatusCode::CREATED } else { StatusCode::OK };
-    Ok((status, Json(Started::of(api, &connected.sandbox))))
+    Ok((status, Json(Started::of(&api.info.domain, &connected.sandbox))))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -129,7 +117,7 @@ struct Pause {
 }
 
 /// Pause a sandbox. One that is paused already gives 409.
-#[utoipa::path(post, path = "/sandboxes/{id}/pause", params(("id" = String, Path)), request_body = Pause, responses((status = 204)))]
+#[utoipa::path(post, path = "/sandboxes/{id}/pause", request_body = Pause, responses((status = 204)))]
 async fn pause(
     User(control): User,
     Path(id): Path<String>,
@@ -146,14 +134,6 @@ async fn pause(
     }
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct Fork {
-    /// The children's, in seconds.
-    timeout: Option<u32>,
-    count: Option<u32>,
-}
-
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub(crate) enum Forked {
@@ -166,15 +146,14 @@ pub(crate) type Forks = (StatusCode, Audited, Json<Vec<Forked>>);
 pub(crate) fn forks(api: &Api, children: Vec<aenv_control::Result<Arc<Sandbox>>>) -> Forks {
     let ids = Vec::from_iter(children.iter().flatten().map(|child| child.id.as_str())).join(" ");
     let children = children.into_iter().map(|child| match child {
-        Ok(sandbox) => Forked::Sandbox(Started::of(api, &sandbox)),
+        Ok(sandbox) => Forked::Sandbox(Started::of(&api.info.domain, &sandbox)),
         Err(refusal) => Forked::Error(refusal.into()),
     });
     (StatusCode::CREATED, Audited(ids), Json(children.collect()))
 }
 
 /// Start copies of a sandbox, memory included, from one capture.
-#[utoipa::path(post, path = "/sandboxes/{id}/fork", params(("id" = String, Path)), request_body = Fork,
-    responses((status = 201, body = Vec<Forked>)))]
+#[utoipa::path(post, path = "/sandboxes/{id}/fork", request_body = Fork, responses((status = 201, body = Vec<Forked>)))]
 async fn fork(
     Extension(api): Shared,
     User(control): User,
@@ -191,15 +170,8 @@ async fn fork(
     Ok(forks(&api, children.await?))
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct Timeout {
-    /// In seconds from now.
-    timeout: u32,
-}
-
 /// Set when a running sandbox times out, sooner or later than before.
-#[utoipa::path(post, path = "/sandboxes/{id}/timeout", params(("id" = String, Path)), request_body = Timeout, responses((status = 204)))]
+#[utoipa::path(post, path = "/sandboxes/{id}/timeout", request_body = Timeout, responses((status = 204)))]
 async fn set_timeout(
     User(control): User,
     Path(id): Path<String>,
@@ -219,7 +191,7 @@ struct Retention {
 }
 
 /// Set how long a sandbox may stay paused before it is deleted.
-#[utoipa::path(put, path = "/sandboxes/{id}/paused-retention", params(("id" = String, Path)), request_body = Retention, responses((status = 204)))]
+#[utoipa::path(put, path = "/sandboxes/{id}/paused-retention", request_body = Retention, responses((status = 204)))]
 async fn set_retention(
     User(control): User,
     Path(id): Path<String>,

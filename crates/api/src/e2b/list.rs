@@ -1,13 +1,13 @@
 //! Listing sandboxes.
 
 use aenv_control::{Listing, Order, PageRequest};
-use aenv_types::Time;
+use aenv_types::e2b::Listed;
 use axum::response::Response;
+use chrono::{DateTime, Utc};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
 use super::paging;
-use super::sandbox::Listed;
 use crate::auth::Browser;
 use crate::error::{ApiError, Result};
 use crate::extract::Query;
@@ -18,7 +18,6 @@ pub(super) fn routes() -> Routes {
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct Filter {
     /// A query string of its own, whose keys and values are percent-encoded twice.
@@ -26,8 +25,7 @@ struct Filter {
     /// `running`, `paused`, or both with a comma.
     state: Option<String>,
     template: Option<String>,
-    #[param(value_type = Option<String>, format = DateTime)]
-    started_after: Option<Time>,
+    started_after: Option<DateTime<Utc>>,
     #[param(inline)]
     order: Option<Direction>,
     limit: Option<u32>,
@@ -60,7 +58,6 @@ async fn list(Browser(records): Browser, Query(filter): Query<Filter>) -> Result
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct FilterV1 {
     metadata: Option<String>,

@@ -10,7 +10,6 @@ pub(crate) mod lifecycle;
 pub(crate) mod list;
 mod network;
 pub(crate) mod paging;
-pub(crate) mod sandbox;
 mod secrets;
 mod snapshots;
 mod tags;

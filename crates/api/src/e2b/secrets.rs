@@ -3,16 +3,17 @@
 use std::collections::BTreeMap;
 
 use aenv_control::Order;
-use aenv_types::Time;
+use aenv_types::Refusal;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::paging;
 use crate::auth::{Reader, User};
-use crate::error::{ApiError, Result};
+use crate::error::Result;
 use crate::extract::{Body, Path, Query};
 use crate::guard::Audited;
 use crate::route::{Place, Routes};
@@ -35,10 +36,8 @@ struct Secret {
     name: String,
     current_version: i64,
     metadata: BTreeMap<String, String>,
-    #[schema(value_type = String, format = DateTime)]
-    created_at: Time,
-    #[schema(value_type = String, format = DateTime)]
-    updated_at: Time,
+    created_at: DateTime<Utc>,
+    updated_at: DateTime<Utc>,
     /// Always false.
     randomized_placeholder: bool,
     /// What stands for it in a network rule.
@@ -78,10 +77,11 @@ async fn create_secret(
     Body(new): Body<NewSecret>,
 ) -> Result<(StatusCode, Audited, Json<Secret>)> {
     if new.randomized_placeholder == Some(true) {
-        return Err(ApiError::unsupported(
+        return Err(Refusal::unsupported(
             "randomizedPlaceholder",
             "refer to the secret by its name",
-        ));
+        )
+        .into());
     }
     let secret = control
         .secrets
@@ -91,7 +91,6 @@ async fn create_secret(
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct Paging {
     limit: Option<u32>,
@@ -106,14 +105,13 @@ async fn list_secrets(Reader(control): Reader, Query(query): Query<Paging>) -> R
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct Shown {
     include_placeholder: Option<bool>,
 }
 
 /// Describe a secret, given by its id or its name.
-#[utoipa::path(get, path = "/secrets/{id}", params(("id" = String, Path), Shown), responses((status = 200, body = Secret)))]
+#[utoipa::path(get, path = "/secrets/{id}", params(Shown), responses((status = 200, body = Secret)))]
 async fn get_secret(
     Reader(control): Reader,
     Path(id): Path<String>,
@@ -134,8 +132,7 @@ struct SecretUpdate {
 }
 
 /// Give a secret a new value, which running sandboxes use from then on.
-#[utoipa::path(post, path = "/secrets/{id}", params(("id" = String, Path)), request_body = SecretUpdate,
-    responses((status = 200, body = Secret)))]
+#[utoipa::path(post, path = "/secrets/{id}", request_body = SecretUpdate, responses((status = 200, body = Secret)))]
 async fn update_secret(
     User(control): User,
     Path(id): Path<String>,
@@ -147,7 +144,7 @@ async fn update_secret(
 }
 
 /// Delete a secret.
-#[utoipa::path(delete, path = "/secrets/{id}", params(("id" = String, Path)), responses((status = 204)))]
+#[utoipa::path(delete, path = "/secrets/{id}", responses((status = 204)))]
 async fn delete_secret(User(control): User, Path(id): Path<String>) -> Result<StatusCode> {
     control.secrets.delete_secret(&id).await?;
     Ok(StatusCode::NO_CONTENT)

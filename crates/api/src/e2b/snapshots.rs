@@ -1,12 +1,12 @@
 //! Snapshots. They start and are deleted as templates.
 
 use aenv_control::{Build, Order, full_name};
-use aenv_types::Time;
+use aenv_types::e2b::{NewSnapshot, Snapshot};
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use serde::Deserialize;
+use utoipa::IntoParams;
 
 use super::{lifecycle, paging};
 use crate::auth::{Reader, User};
@@ -19,48 +19,8 @@ pub(super) fn routes() -> Routes {
     routes! { create_snapshot: SANDBOX, list_snapshots: Place::AnyNode }
 }
 
-/// The fields after `names` are aenv's own.
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-struct Snapshot {
-    #[serde(rename = "snapshotID")]
-    snapshot_id: String,
-    names: Vec<String>,
-    #[serde(rename = "sandboxID")]
-    sandbox_id: String,
-    #[schema(value_type = String, format = DateTime)]
-    created_at: Time,
-    /// False if it has only a disk.
-    memory: bool,
-    /// How safe it is: `written`, `synced`, `stored` or `torn`.
-    level: &'static str,
-}
-
-impl Snapshot {
-    fn of(build: &Build) -> Self {
-        Self {
-            snapshot_id: full_name(build),
-            names: build.name.iter().map(|_| full_name(build)).collect(),
-            sandbox_id: build.source.clone(),
-            created_at: build.created_at,
-            level: build.snapshot.level.name(),
-            memory: build.snapshot.manifest.memory.is_some(),
-        }
-    }
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct NewSnapshot {
-    /// With `:tag` or without. A name that exists moves to the new snapshot.
-    name: Option<String>,
-    /// False keeps only the disk.
-    memory: Option<bool>,
-}
-
 /// Capture a sandbox, which goes on.
-#[utoipa::path(post, path = "/sandboxes/{id}/snapshots", params(("id" = String, Path)), request_body = NewSnapshot,
-    responses((status = 201, body = Snapshot)))]
+#[utoipa::path(post, path = "/sandboxes/{id}/snapshots", request_body = NewSnapshot, responses((status = 201, body = Snapshot)))]
 async fn create_snapshot(
     User(control): User,
     Path(id): Path<String>,
@@ -68,11 +28,10 @@ async fn create_snapshot(
 ) -> Result<(StatusCode, Audited, Json<Snapshot>)> {
     let build =
         control.captures.snapshot(&id, new.name.as_deref(), lifecycle::keep(new.memory)).await?;
-    Ok((StatusCode::CREATED, Audited(full_name(&build)), Json(Snapshot::of(&build))))
+    Ok((StatusCode::CREATED, Audited(full_name(&build)), Json(describe(&build))))
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct Filter {
     #[serde(rename = "sandboxID")]
@@ -88,5 +47,16 @@ async fn list_snapshots(Reader(control): Reader, Query(filter): Query<Filter>) -
     let page = paging::request(filter.limit, filter.next_token.as_deref(), Order::NewestFirst)?;
     let snapshots =
         control.templates.snapshots(filter.sandbox_id.as_deref(), filter.name.as_deref(), &page);
-    Ok(paging::reply(&snapshots.await?, Snapshot::of))
+    Ok(paging::reply(&snapshots.await?, describe))
+}
+
+fn describe(build: &Build) -> Snapshot {
+    Snapshot {
+        snapshot_id: full_name(build),
+        names: build.name.iter().map(|_| full_name(build)).collect(),
+        sandbox_id: build.source.clone(),
+        created_at: build.created_at,
+        level: build.snapshot.level,
+        memory: build.snapshot.manifest.memory.is_some(),
+    }
 }

@@ -1,8 +1,8 @@
 //! The tags of templates.
 
-use aenv_types::Time;
 use axum::Json;
 use axum::http::StatusCode;
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -68,12 +68,11 @@ struct Tag {
     tag: String,
     #[serde(rename = "buildID")]
     build_id: String,
-    #[schema(value_type = String, format = DateTime)]
-    created_at: Time,
+    created_at: DateTime<Utc>,
 }
 
 /// List a template's tags, with the new ones of builds under way.
-#[utoipa::path(get, path = "/templates/{id}/tags", params(("id" = String, Path)), responses((status = 200, body = Vec<Tag>)))]
+#[utoipa::path(get, path = "/templates/{id}/tags", responses((status = 200, body = Vec<Tag>)))]
 async fn list_tags(Reader(control): Reader, Path(id): Path<String>) -> Result<Json<Vec<Tag>>> {
     let tag = |aenv_control::Tag { name, build, created_at }| Tag {
         tag: name,

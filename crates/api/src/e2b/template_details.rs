@@ -4,14 +4,16 @@ use std::cmp::Reverse;
 
 use aenv_control::{Order, Summary, qualified_name};
 use aenv_types::Time;
+use aenv_types::e2b::{Template, TemplateUpdate};
 use axum::Json;
 use axum::response::{IntoResponse, Response};
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::builds::status_of;
 use super::paging;
-use super::templates::Template;
+use super::templates::describe;
 use crate::auth::{Reader, User};
 use crate::error::Result;
 use crate::extract::{Body, Path, Query};
@@ -46,7 +48,6 @@ fn page(
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct Paged {
     limit: Option<u32>,
@@ -62,7 +63,7 @@ async fn page_of_templates(
     let templates = control.templates.templates().await?;
     let items = templates.iter().filter_map(|builds| {
         let newest = builds.first()?;
-        Some((newest.template_created_at, newest.template.to_string(), Template::of(builds)?))
+        Some((newest.template_created_at, newest.template.to_string(), describe(builds)?))
     });
     page(items.collect(), paged.limit, paged.next_token.as_deref())
 }
@@ -73,10 +74,8 @@ struct TemplateBuild {
     #[serde(rename = "buildID")]
     build_id: String,
     status: &'static str,
-    #[schema(value_type = String, format = DateTime)]
-    created_at: Time,
-    #[schema(value_type = String, format = DateTime)]
-    updated_at: Time,
+    created_at: DateTime<Utc>,
+    updated_at: DateTime<Utc>,
     cpu_count: u32,
     #[serde(rename = "memoryMB")]
     memory_mb: u32,
@@ -112,12 +111,12 @@ struct TemplateDetail {
 }
 
 /// Describe a template that has been built.
-#[utoipa::path(get, path = "/v2/templates/{id}", params(("id" = String, Path)), responses((status = 200, body = TemplateDetail)))]
+#[utoipa::path(get, path = "/v2/templates/{id}", responses((status = 200, body = TemplateDetail)))]
 async fn describe_template(
     Reader(control): Reader,
     Path(id): Path<String>,
 ) -> Result<Json<TemplateDetail>> {
-    let Some(template) = Template::of(&control.templates.tagged_builds(&id).await?) else {
+    let Some(template) = describe(&control.templates.tagged_builds(&id).await?) else {
         return Err(control.templates.unknown_template(&id).await.into());
     };
     let mut history = control.tags.history(&id).await?.into_iter();
@@ -129,21 +128,13 @@ async fn describe_template(
     }))
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct TemplateUpdate {
-    /// Whether every team may start it.
-    public: Option<bool>,
-}
-
 #[derive(Serialize, ToSchema)]
 struct TemplateNames {
     names: Vec<String>,
 }
 
 /// Share a template with every team, or stop sharing it. Only an admin may.
-#[utoipa::path(patch, path = "/v2/templates/{id}", params(("id" = String, Path)), request_body = TemplateUpdate,
-    responses((status = 200, body = TemplateNames)))]
+#[utoipa::path(patch, path = "/v2/templates/{id}", request_body = TemplateUpdate, responses((status = 200, body = TemplateNames)))]
 async fn update_template(
     User(control): User,
     Path(id): Path<String>,
@@ -154,7 +145,6 @@ async fn update_template(
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct BuildFilter {
     /// Any of these, between commas.
@@ -165,8 +155,7 @@ struct BuildFilter {
 }
 
 /// List a template's builds that have tags, and all those of the last week, newest first.
-#[utoipa::path(get, path = "/templates/{id}/builds", params(("id" = String, Path), BuildFilter),
-    responses((status = 200, body = Vec<TemplateBuild>)))]
+#[utoipa::path(get, path = "/templates/{id}/builds", params(BuildFilter), responses((status = 200, body = Vec<TemplateBuild>)))]
 async fn list_builds(
     Reader(control): Reader,
     Path(id): Path<String>,

@@ -64,7 +64,7 @@ async fn find_files(
 }
 
 /// Send a step's files to the URL that the server gave.
-#[utoipa::path(put, path = "/aenv/v1/uploads/{hash}", security(()), params(("hash" = String, Path), Signed),
+#[utoipa::path(put, path = "/aenv/v1/uploads/{hash}", security(()), params(Signed),
     request_body(content = String, content_type = "application/x-tar"), responses((status = 200)))]
 async fn upload_files(
     User(control): User,

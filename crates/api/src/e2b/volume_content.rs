@@ -4,14 +4,15 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
-use aenv_control::{Content, Refusal};
-use aenv_types::Time;
+use aenv_control::Content;
+use aenv_types::{Refusal, Time};
 use aenv_volumes::{Attributes, ContentError, Entry, Listing, Volume};
 use axum::Json;
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use chrono::{DateTime, Utc};
 use futures_util::{TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter};
@@ -75,12 +76,9 @@ struct Stat {
     mode: u32,
     uid: u32,
     gid: u32,
-    #[schema(value_type = String, format = DateTime)]
-    atime: Time,
-    #[schema(value_type = String, format = DateTime)]
-    mtime: Time,
-    #[schema(value_type = String, format = DateTime)]
-    ctime: Time,
+    atime: DateTime<Utc>,
+    mtime: DateTime<Utc>,
+    ctime: DateTime<Utc>,
     #[serde(skip_serializing_if = "Option::is_none")]
     target: Option<String>,
 }
@@ -113,7 +111,6 @@ impl From<Entry> for Stat {
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct At {
     path: String,
@@ -157,7 +154,6 @@ async fn delete_path(Unlocked(content): Unlocked, Query(at): Query<At>) -> Resul
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct Tree {
     path: String,
@@ -197,7 +193,6 @@ fn encode(mut listing: Listing, mut first: bool) -> io::Result<(Vec<u8>, Option<
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct New {
     path: String,

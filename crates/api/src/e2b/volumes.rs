@@ -1,7 +1,5 @@
 //! Volumes. Their files have routes of their own.
 
-use aenv_control::MountRequest;
-use aenv_types::sandbox::Mount;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use serde::{Deserialize, Serialize};
@@ -20,27 +18,6 @@ pub(super) fn routes() -> Routes {
         list_volumes: Place::AnyNode,
         get_volume: Place::AnyNode.audit(Audit::Always),
         delete_volume: Place::AnyNode,
-    }
-}
-
-#[derive(Deserialize, Serialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub(super) struct VolumeMount {
-    /// The volume's name.
-    name: String,
-    /// An absolute path in the sandbox.
-    path: String,
-}
-
-impl VolumeMount {
-    pub fn of(mount: &Mount) -> Self {
-        Self { name: mount.name.clone(), path: mount.path.clone() }
-    }
-}
-
-impl From<VolumeMount> for MountRequest {
-    fn from(VolumeMount { name, path }: VolumeMount) -> Self {
-        Self { name, path }
     }
 }
 
@@ -75,8 +52,7 @@ struct NewVolume {
 }
 
 /// Make an empty volume.
-#[utoipa::path(post, path = "/volumes", request_body = NewVolume,
-    responses((status = 201, body = VolumeAndToken)))]
+#[utoipa::path(post, path = "/volumes", request_body = NewVolume, responses((status = 201, body = VolumeAndToken)))]
 async fn create_volume(
     Extension(api): Shared,
     User(control): User,
@@ -98,8 +74,7 @@ async fn list_volumes(Reader(control): Reader) -> Result<Json<Vec<Volume>>> {
 }
 
 /// Describe a volume, with its token, which a read-only key may not have.
-#[utoipa::path(get, path = "/volumes/{id}", params(("id" = String, Path)),
-    responses((status = 200, body = VolumeAndToken)))]
+#[utoipa::path(get, path = "/volumes/{id}", responses((status = 200, body = VolumeAndToken)))]
 async fn get_volume(
     Extension(api): Shared,
     User(control): User,
@@ -109,7 +84,7 @@ async fn get_volume(
 }
 
 /// Delete a volume and its files, unless a running or paused sandbox mounts it.
-#[utoipa::path(delete, path = "/volumes/{id}", params(("id" = String, Path)), responses((status = 204)))]
+#[utoipa::path(delete, path = "/volumes/{id}", responses((status = 204)))]
 async fn delete_volume(User(control): User, Path(id): Path<String>) -> Result<StatusCode> {
     control.volumes.delete_volume(&id).await?;
     Ok(StatusCode::NO_CONTENT)

@@ -1,16 +1,16 @@
 //! What a create needs of its node.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use aenv_cluster::Demand;
-use aenv_control::access::{Gate, require};
 use aenv_control::StartFrom;
+use aenv_control::access::{Gate, require};
 use aenv_types::access::Need;
+use aenv_types::e2b::NewSandbox;
 use aenv_types::{Machine, Team};
 use axum::extract::Request;
 use parking_lot::{Mutex, MutexGuard};
-use serde::Deserialize;
 
 use crate::extract;
 
@@ -39,28 +39,14 @@ impl Demands {
         gate: &Gate,
         request: &mut Request,
     ) -> crate::error::Result<Demand> {
-        #[derive(Default, Deserialize)]
-        struct Asked {
-            #[serde(rename = "templateID")]
-            template: Option<String>,
-            image: Option<String>,
-            metadata: Option<BTreeMap<String, String>>,
-            #[serde(rename = "cpuCount")]
-            cpus: Option<u32>,
-            #[serde(rename = "memoryMB")]
-            memory_mib: Option<u32>,
-        }
         let (head, body) = std::mem::take(request).into_parts();
         let caller = crate::auth::caller(&head)?;
         require(&caller, Need::Use)?;
         let body = extract::read(Request::from_parts(head.clone(), body)).await?;
-        let Asked { template, image, metadata, cpus, memory_mib } =
-            serde_json::from_slice(&body).unwrap_or_default();
+        let new: NewSandbox = serde_json::from_slice(&body).unwrap_or_default();
         *request = Request::from_parts(head, body.into());
 
-        let metadata = metadata.unwrap_or_default();
-        let Ok(from) = StartFrom::of_request(template.as_deref(), image.as_deref(), &metadata)
-        else {
+        let Ok(from) = StartFrom::of_create(&new) else {
             return Ok(Demand::default());
         };
         let key = (caller.team.clone(), from.template());
@@ -76,8 +62,8 @@ impl Demands {
         if let StartFrom::Image(_) = from {
             Machine { cpus: demand.cpus, memory_mib: demand.memory_mib, .. } = Machine::default();
         }
-        demand.cpus = cpus.unwrap_or(demand.cpus);
-        demand.memory_mib = memory_mib.unwrap_or(demand.memory_mib);
+        demand.cpus = new.cpu_count.unwrap_or(demand.cpus);
+        demand.memory_mib = new.memory_mb.unwrap_or(demand.memory_mib);
         Ok(demand)
     }
 }

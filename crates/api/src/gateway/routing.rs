@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use aenv_cluster::{Demand, Directory, Fate, Fleet, Location, Member};
 use aenv_control::access::{Gate, require};
-use aenv_control::{End, Kind, Refusal, Result};
-use aenv_types::SandboxId;
+use aenv_control::{End, Kind, Result};
 use aenv_types::access::{Caller, Need};
 use aenv_types::fleet::NODE_HEADER;
 use aenv_types::peers::Call;
 use aenv_types::sandbox::Sandbox;
+use aenv_types::{Refusal, SandboxId};
 use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::request::Parts;

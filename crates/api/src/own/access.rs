@@ -2,13 +2,15 @@
 
 use aenv_control::Order;
 use aenv_control::access::{AuditFilter, Gate};
-use aenv_types::access::{Caller, Key, NewKey, TeamSettings, TeamStatus};
-use aenv_types::{KeyId, Team, Time};
+use aenv_types::access::{
+    AuditEntry, Caller, CallerInfo, IssuedKey, Key, NewKey, TeamSettings, TeamStatus,
+};
+use aenv_types::{KeyId, Team};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use chrono::{DateTime, Utc};
 use serde::Deserialize;
-use serde_json::{Value, json};
 use utoipa::IntoParams;
 
 use crate::auth::AsAdmin;
@@ -32,15 +34,13 @@ pub(super) fn routes() -> Routes {
 }
 
 /// The `team`, the `role` and the id of the `key` that is calling.
-#[utoipa::path(get, path = "/aenv/v1/caller", responses((status = 200, body = Object)))]
-async fn describe_caller(Extension(caller): Extension<Caller>) -> Json<Value> {
-    Json(json!({"team": caller.team, "role": caller.role, "key": caller.key}))
+#[utoipa::path(get, path = "/aenv/v1/caller", responses((status = 200, body = CallerInfo)))]
+async fn describe_caller(Extension(caller): Extension<Caller>) -> Json<CallerInfo> {
+    Json(CallerInfo { team: caller.team, role: caller.role, key: caller.key })
 }
 
 /// Make a key, and its team if that is new. No other reply ever holds the `key`.
-///
-/// The body has `team`, and may have `name` and `role`: `admin`, `user` or `read-only`.
-#[utoipa::path(post, path = "/aenv/v1/keys", request_body = Object, responses((status = 201, body = Object)))]
+#[utoipa::path(post, path = "/aenv/v1/keys", request_body = NewKey, responses((status = 201, body = IssuedKey)))]
 async fn create_key(
     AsAdmin(caller): AsAdmin,
     Extension(gate): Extension<Gate>,
@@ -53,15 +53,13 @@ async fn create_key(
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct OfTeam {
-    #[param(value_type = Option<String>)]
     team: Option<Team>,
 }
 
 /// List keys, revoked ones too.
-#[utoipa::path(get, path = "/aenv/v1/keys", params(OfTeam), responses((status = 200, body = Vec<Object>)))]
+#[utoipa::path(get, path = "/aenv/v1/keys", params(OfTeam), responses((status = 200, body = Vec<Key>)))]
 async fn list_keys(
     AsAdmin(caller): AsAdmin,
     Extension(gate): Extension<Gate>,
@@ -71,7 +69,7 @@ async fn list_keys(
 }
 
 /// Revoke a key, and the upload URLs that it got.
-#[utoipa::path(delete, path = "/aenv/v1/keys/{id}", params(("id" = String, Path)), responses((status = 204)))]
+#[utoipa::path(delete, path = "/aenv/v1/keys/{id}", responses((status = 204)))]
 async fn revoke_key(
     AsAdmin(caller): AsAdmin,
     Extension(gate): Extension<Gate>,
@@ -82,7 +80,7 @@ async fn revoke_key(
 }
 
 /// List teams with their `settings` and `usage`: all for an admin, and else the caller's own.
-#[utoipa::path(get, path = "/aenv/v1/teams", responses((status = 200, body = Vec<Object>)))]
+#[utoipa::path(get, path = "/aenv/v1/teams", responses((status = 200, body = Vec<TeamStatus>)))]
 async fn list_teams(
     Extension(caller): Extension<Caller>,
     Extension(gate): Extension<Gate>,
@@ -91,7 +89,7 @@ async fn list_teams(
 }
 
 /// A team's `settings` and `usage`.
-#[utoipa::path(get, path = "/aenv/v1/teams/{team}", params(("team" = String, Path)), responses((status = 200, body = Object)))]
+#[utoipa::path(get, path = "/aenv/v1/teams/{team}", params(("team" = String, Path)), responses((status = 200, body = TeamStatus)))]
 async fn describe_team(
     Extension(caller): Extension<Caller>,
     Extension(gate): Extension<Gate>,
@@ -101,12 +99,8 @@ async fn describe_team(
 }
 
 /// Replace a team's settings. What is left out is cleared.
-///
-/// The body may have `requests_per_second`, `network` (`allow`, `deny`), `quota` (`sandboxes`,
-/// `cpus`, `memory_mib`, `total_sandboxes`, `templates`, `volumes`, `secrets`, `builds`),
-/// `last_states` (`seconds`, `mib`) and `webhook` (`url`, `secret`).
 #[utoipa::path(put, path = "/aenv/v1/teams/{team}", params(("team" = String, Path)),
-    request_body = Object, responses((status = 204)))]
+    request_body = TeamSettings, responses((status = 204)))]
 async fn set_team(
     AsAdmin(caller): AsAdmin,
     Extension(gate): Extension<Gate>,
@@ -118,22 +112,18 @@ async fn set_team(
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct AuditQuery {
-    #[param(value_type = Option<String>)]
     team: Option<Team>,
     /// A key's id.
-    #[param(value_type = Option<String>)]
     key: Option<KeyId>,
-    #[param(value_type = Option<String>, format = DateTime)]
-    since: Option<Time>,
+    since: Option<DateTime<Utc>>,
     limit: Option<u32>,
     next_token: Option<String>,
 }
 
 /// Read the audit log, newest first.
-#[utoipa::path(get, path = "/aenv/v1/audit", params(AuditQuery), responses((status = 200, body = Vec<Object>)))]
+#[utoipa::path(get, path = "/aenv/v1/audit", params(AuditQuery), responses((status = 200, body = Vec<AuditEntry>)))]
 async fn read_audit(
     AsAdmin(caller): AsAdmin,
     Extension(gate): Extension<Gate>,

@@ -27,7 +27,7 @@ pub(super) fn routes() -> Routes {
 }
 
 /// Whether the server has a build context. Asking keeps it for another hour.
-#[utoipa::path(get, path = "/aenv/v1/contexts/{digest}", params(("digest" = String, Path)), responses((status = 204)))]
+#[utoipa::path(get, path = "/aenv/v1/contexts/{digest}", responses((status = 204)))]
 async fn find_context(Reader(control): Reader, Path(digest): Path<String>) -> Result<StatusCode> {
     let missing = || ApiError::new(StatusCode::NOT_FOUND, "the server does not have that context");
     control
@@ -39,8 +39,7 @@ async fn find_context(Reader(control): Reader, Path(digest): Path<String>) -> Re
 }
 
 /// Send a build context as a tar, compressed or not, under a digest of its files.
-#[utoipa::path(put, path = "/aenv/v1/contexts/{digest}", params(("digest" = String, Path)),
-    request_body(content = String, content_type = "application/x-tar"), responses((status = 204)))]
+#[utoipa::path(put, path = "/aenv/v1/contexts/{digest}", request_body(content = String, content_type = "application/x-tar"), responses((status = 204)))]
 async fn send_context(
     User(control): User,
     Path(digest): Path<String>,
@@ -50,11 +49,7 @@ async fn send_context(
 }
 
 /// Start a build from a Dockerfile.
-///
-/// The body has `name` and `dockerfile`, and may have `context`, `ignore`, `args`, `target`, `no_cache`,
-/// `secrets` (lists of bytes by id), `logins` (by host), `cpus`, `memory_mib`, `start_command`,
-/// `ready_command`, `lazy` and `source`. The reply has `template` and `build`.
-#[utoipa::path(post, path = "/aenv/v1/builds", request_body = Object, responses((status = 202, body = Object)))]
+#[utoipa::path(post, path = "/aenv/v1/builds", request_body = BuildRequest, responses((status = 202, body = Started)))]
 async fn build(
     User(control): User,
     Body(request): Body<BuildRequest>,
@@ -67,7 +62,6 @@ async fn build(
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct Following {
     /// How many lines of the log the caller has.
@@ -75,7 +69,7 @@ struct Following {
 }
 
 /// Wait up to 50 s for a build's news: its `state` and more `lines` of its log.
-#[utoipa::path(get, path = "/aenv/v1/builds/{id}", params(("id" = String, Path), Following), responses((status = 200, body = Object)))]
+#[utoipa::path(get, path = "/aenv/v1/builds/{id}", params(Following), responses((status = 200, body = Progress)))]
 async fn follow_build(
     Reader(control): Reader,
     Path(id): Path<String>,
@@ -91,7 +85,7 @@ async fn follow_build(
 }
 
 /// Cancel a build of either kind, unless it has ended.
-#[utoipa::path(delete, path = "/aenv/v1/builds/{id}", params(("id" = String, Path)), responses((status = 204)))]
+#[utoipa::path(delete, path = "/aenv/v1/builds/{id}", responses((status = 204)))]
 async fn cancel_build(User(control): User, Path(id): Path<String>) -> Result<StatusCode> {
     control.attempts.cancel_build(&id).await?;
     Ok(StatusCode::NO_CONTENT)

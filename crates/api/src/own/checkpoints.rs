@@ -1,16 +1,16 @@
 //! Taking checkpoints, and what is done with them.
 
-use std::collections::BTreeMap;
-
-use aenv_types::checkpoint::{CheckpointInfo, Diff, NewCheckpoint, Pruned};
+use aenv_types::checkpoint::{
+    CheckpointFork, CheckpointInfo, Diff, NewCheckpoint, Pruned, Rollback,
+};
+use aenv_types::e2b::Started;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use serde::Deserialize;
-use utoipa::{IntoParams, ToSchema};
+use utoipa::IntoParams;
 
 use crate::auth::User;
 use crate::e2b::lifecycle::{Forked, Forks, V2_TIMEOUT, forks};
-use crate::e2b::sandbox::Started;
 use crate::error::Result;
 use crate::extract::{Body, Path, Query};
 use crate::guard::Audited;
@@ -29,10 +29,7 @@ pub(super) fn routes() -> Routes {
 }
 
 /// Keep a sandbox's state, memory included, in its tree.
-///
-/// The body may have `labels`, and a `name`, with which it is kept until it is deleted.
-#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/checkpoints", params(("id" = String, Path)),
-    request_body = Object, responses((status = 201, body = Object)))]
+#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/checkpoints", request_body = NewCheckpoint, responses((status = 201, body = CheckpointInfo)))]
 async fn take_checkpoint(
     User(control): User,
     Path(id): Path<String>,
@@ -43,39 +40,22 @@ async fn take_checkpoint(
     Ok((StatusCode::CREATED, Audited(checkpoint.id.to_string()), Json(checkpoint)))
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct Rollback {
-    #[serde(rename = "checkpointID")]
-    checkpoint: String,
-}
-
 /// Return a sandbox to a checkpoint of its tree. It keeps its id, tokens, settings and deadline.
-#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/rollback", params(("id" = String, Path)),
-    request_body = Rollback, responses((status = 200, body = Started)))]
+#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/rollback", request_body = Rollback, responses((status = 200, body = Started)))]
 async fn roll_back(
     Extension(api): Shared,
     User(control): User,
     Path(id): Path<String>,
     Body(to): Body<Rollback>,
 ) -> Result<Json<Started>> {
-    Ok(Json(Started::of(&api, &*control.checkpoints.roll_back(&id, &to.checkpoint).await?)))
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct CheckpointFork {
-    /// Up to 1,000.
-    count: Option<u32>,
-    /// The children's, in seconds.
-    timeout: Option<u32>,
-    /// Laid over the metadata that they inherit.
-    metadata: Option<BTreeMap<String, String>>,
+    Ok(Json(Started::of(
+        &api.info.domain,
+        &*control.checkpoints.roll_back(&id, &to.checkpoint).await?,
+    )))
 }
 
 /// Start sandboxes from a checkpoint. Each starts or fails by itself.
-#[utoipa::path(post, path = "/aenv/v1/checkpoints/{id}/fork", params(("id" = String, Path)),
-    request_body = CheckpointFork, responses((status = 201, body = Vec<Forked>)))]
+#[utoipa::path(post, path = "/aenv/v1/checkpoints/{id}/fork", request_body = CheckpointFork, responses((status = 201, body = Vec<Forked>)))]
 async fn fork_checkpoint(
     Extension(api): Shared,
     User(control): User,
@@ -94,7 +74,6 @@ async fn fork_checkpoint(
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct Pruning {
     /// Also delete the sandboxes whose last checkpoint is among them.
@@ -102,8 +81,7 @@ struct Pruning {
 }
 
 /// Delete a checkpoint and all that descend from it, named ones too.
-#[utoipa::path(delete, path = "/aenv/v1/checkpoints/{id}", params(("id" = String, Path), Pruning),
-    responses((status = 200, body = Object)))]
+#[utoipa::path(delete, path = "/aenv/v1/checkpoints/{id}", params(Pruning), responses((status = 200, body = Pruned)))]
 async fn delete_subtree(
     User(control): User,
     Path(id): Path<String>,
@@ -113,7 +91,6 @@ async fn delete_subtree(
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct Below {
     /// Only this file, or what is in this directory.
@@ -122,7 +99,7 @@ struct Below {
 
 /// List the files of the root disk that changed from one checkpoint to another.
 #[utoipa::path(get, path = "/aenv/v1/checkpoints/{id}/diff/{other}",
-    params(("id" = String, Path), ("other" = String, Path), Below), responses((status = 200, body = Object)))]
+    params(("id" = String, Path), ("other" = String, Path), Below), responses((status = 200, body = Diff)))]
 async fn diff_checkpoints(
     User(control): User,
     Path((id, other)): Path<(String, String)>,

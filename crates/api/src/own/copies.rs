@@ -13,12 +13,7 @@ pub(super) fn routes() -> Routes {
 }
 
 /// Replace files or directories of a sandbox with those of another, or of a checkpoint.
-///
-/// The body has `from` (`sandbox` or `checkpoint`) and `paths`, each with `path` and maybe `to`.
-/// The reply lists as `missing` those that the source does not have, and as `dropped` what the
-/// copies lack.
-#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/copies", params(("id" = String, Path)),
-    request_body = Object, responses((status = 200, body = Object)))]
+#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/copies", request_body = CopyRequest, responses((status = 200, body = Copied)))]
 async fn copy_into(
     User(control): User,
     Path(id): Path<String>,

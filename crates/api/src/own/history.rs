@@ -1,15 +1,15 @@
 //! What a sandbox did, and its last state.
 
 use aenv_types::disturbance::Reported;
-use aenv_types::history::Report;
+use aenv_types::e2b::Started;
+use aenv_types::history::{LastStateStart, Report};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use serde::Deserialize;
-use utoipa::{IntoParams, ToSchema};
+use utoipa::IntoParams;
 
 use crate::auth::{Reader, User};
 use crate::e2b::lifecycle::V2_TIMEOUT;
-use crate::e2b::sandbox::Started;
 use crate::error::Result;
 use crate::extract::{Body, Path, Query};
 use crate::guard::Audited;
@@ -22,14 +22,12 @@ pub(super) fn routes() -> Routes {
 }
 
 /// A sandbox's `commands`, `console`, `refused` connections and `events`, also after its `end`.
-#[utoipa::path(get, path = "/aenv/v1/sandboxes/{id}/history", params(("id" = String, Path)),
-    responses((status = 200, body = Object)))]
+#[utoipa::path(get, path = "/aenv/v1/sandboxes/{id}/history", responses((status = 200, body = Report)))]
 async fn read_history(User(control): User, Path(id): Path<String>) -> Result<Json<Report>> {
     Ok(Json(control.history.sandbox_history(&id).await?))
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct Felt {
     /// Only those that the command with this key may have felt.
@@ -37,10 +35,7 @@ struct Felt {
 }
 
 /// What the platform did to a sandbox that its programs may have felt, also after its end.
-///
-/// Each has a `kind`, the times `from` and `until`, a `detail` for people, and `lasting`.
-#[utoipa::path(get, path = "/aenv/v1/sandboxes/{id}/disturbances", params(("id" = String, Path), Felt),
-    responses((status = 200, body = Vec<Object>)))]
+#[utoipa::path(get, path = "/aenv/v1/sandboxes/{id}/disturbances", params(Felt), responses((status = 200, body = Vec<Reported>)))]
 async fn read_disturbances(
     Reader(control): Reader,
     Path(id): Path<String>,
@@ -49,16 +44,8 @@ async fn read_disturbances(
     Ok(Json(control.history.disturbances(&id, command.as_deref()).await?))
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct LastStateStart {
-    /// In seconds.
-    timeout: Option<u32>,
-}
-
 /// Start a new sandbox from the state in which this one was killed or timed out.
-#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/last-state", params(("id" = String, Path)),
-    request_body = LastStateStart, responses((status = 201, body = Started)))]
+#[utoipa::path(post, path = "/aenv/v1/sandboxes/{id}/last-state", request_body = LastStateStart, responses((status = 201, body = Started)))]
 async fn start_last_state(
     Extension(api): Shared,
     User(control): User,
@@ -67,5 +54,9 @@ async fn start_last_state(
     Body(LastStateStart { timeout }): Body<LastStateStart>,
 ) -> Result<(StatusCode, Audited, Json<Started>)> {
     let sandbox = control.history.start_last_state(&id, timeout.unwrap_or(V2_TIMEOUT), key).await?;
-    Ok((StatusCode::CREATED, Audited(sandbox.id.to_string()), Json(Started::of(&api, &sandbox))))
+    Ok((
+        StatusCode::CREATED,
+        Audited(sandbox.id.to_string()),
+        Json(Started::of(&api.info.domain, &sandbox)),
+    ))
 }

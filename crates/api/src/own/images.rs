@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 
-use aenv_types::pull::{PullRequest, PushRequest};
+use aenv_types::pull::{PullEvent, PullRequest, PushEvent, PushRequest};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
@@ -21,11 +21,9 @@ pub(super) fn routes() -> Routes {
 
 /// Make a template from an image.
 ///
-/// The body has `image` and `name`, and may have `cpus`, `memory_mib`, `disk_mib`,
-/// `credentials` (`username`, `password`), `startup` (`command`, `ready`), `plain` and `if_missing`.
 /// Each line of the reply is an event; the last is `done` or `failed`.
-#[utoipa::path(post, path = "/aenv/v1/pulls", request_body = Object,
-    responses((status = 200, body = String, content_type = "application/x-ndjson")))]
+#[utoipa::path(post, path = "/aenv/v1/pulls", request_body = PullRequest,
+    responses((status = 200, body = PullEvent, content_type = "application/x-ndjson")))]
 async fn pull(User(control): User, Body(request): Body<PullRequest>) -> Result<Response> {
     let audited = Audited(format!("{} from {}", request.name, request.image));
     Ok((audited, lines(control.images.pull(request).await?)).into_response())
@@ -33,10 +31,9 @@ async fn pull(User(control): User, Body(request): Body<PullRequest>) -> Result<R
 
 /// Write a template or a snapshot to a registry, as an overlaybd image.
 ///
-/// The body has `template` and `image`, and may have `credentials` and `referrer`.
 /// Each line of the reply is an event; the last is `done` or `failed`.
-#[utoipa::path(post, path = "/aenv/v1/pushes", request_body = Object,
-    responses((status = 200, body = String, content_type = "application/x-ndjson")))]
+#[utoipa::path(post, path = "/aenv/v1/pushes", request_body = PushRequest,
+    responses((status = 200, body = PushEvent, content_type = "application/x-ndjson")))]
 async fn push(User(control): User, Body(request): Body<PushRequest>) -> Result<Response> {
     let audited = Audited(format!("{} to {}", request.template, request.image));
     Ok((audited, lines(control.images.push(request).await?)).into_response())

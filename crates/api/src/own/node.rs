@@ -22,16 +22,13 @@ pub(super) fn routes() -> Routes {
 }
 
 /// What the node's memory is spent on.
-#[utoipa::path(get, path = "/aenv/v1/node", responses((status = 200, body = Object)))]
+#[utoipa::path(get, path = "/aenv/v1/node", responses((status = 200, body = NodeStatus)))]
 async fn status(Extension(api): Shared, _: Admin) -> Json<NodeStatus> {
     Json(api.control.node.status())
 }
 
 /// Keep guests of a template ready, whatever the demand, until the server stops.
-///
-/// The body has `size`, which is null to follow demand again, and may have `restricted`.
-#[utoipa::path(put, path = "/aenv/v1/pools/{template}", params(("template" = String, Path)),
-    request_body = Object, responses((status = 204)))]
+#[utoipa::path(put, path = "/aenv/v1/pools/{template}", request_body = PoolSize, responses((status = 204)))]
 async fn set_pool(
     Admin(control): Admin,
     Path(template): Path<String>,

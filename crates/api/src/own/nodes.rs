@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aenv_cluster::{Fleet, Member};
-use aenv_control::Refusal;
+use aenv_types::Refusal;
 use aenv_types::fleet::{Drained, NodeEntry};
 use aenv_types::peers::Call;
 use axum::Json;
@@ -52,7 +52,7 @@ pub(crate) fn named(fleet: &Fleet, name: &str) -> Result<Member> {
 }
 
 /// List the nodes of a cluster, by name.
-#[utoipa::path(get, path = "/aenv/v1/nodes", responses((status = 200, body = Vec<Object>)))]
+#[utoipa::path(get, path = "/aenv/v1/nodes", responses((status = 200, body = Vec<NodeEntry>)))]
 async fn list_nodes(Nodes(fleet): Nodes) -> Json<Vec<NodeEntry>> {
     let mut nodes = Vec::from_iter(fleet.members().values().map(|member| member.entry.clone()));
     nodes.sort_by(|a, b| a.name.cmp(&b.name));
@@ -60,9 +60,7 @@ async fn list_nodes(Nodes(fleet): Nodes) -> Json<Vec<NodeEntry>> {
 }
 
 /// Move a node's sandboxes to the others, with their memory, and give it no new ones.
-///
-/// The reply has how many were `moved`, and those that `stayed`, each with the reason.
-#[utoipa::path(put, path = "/aenv/v1/nodes/{node}/drain", params(("node" = String, Path)), responses((status = 200, body = Object)))]
+#[utoipa::path(put, path = "/aenv/v1/nodes/{node}/drain", params(("node" = String, Path)), responses((status = 200, body = Drained)))]
 async fn drain_node(Nodes(fleet): Nodes, Path(name): Path<String>) -> Result<Json<Drained>> {
     let node = named(&fleet, &name)?;
     set_drained(&fleet, &node, true).await?;

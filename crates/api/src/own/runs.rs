@@ -1,10 +1,8 @@
 //! Acting on all sandboxes of a run.
 
-use aenv_types::runs::Swept;
+use aenv_types::runs::{RunLease, Swept};
 use axum::Json;
 use axum::http::StatusCode;
-use serde::Deserialize;
-use utoipa::ToSchema;
 
 use crate::auth::User;
 use crate::error::Result;
@@ -20,26 +18,20 @@ pub(super) fn routes() -> Routes {
     }
 }
 
-/// Delete a run's sandboxes and its lease. The reply has `done`, a count, and `failed`.
-#[utoipa::path(delete, path = "/aenv/v1/runs/{run}", params(("run" = String, Path)), responses((status = 200, body = Object)))]
+/// Delete a run's sandboxes and its lease.
+#[utoipa::path(delete, path = "/aenv/v1/runs/{run}", responses((status = 200, body = Swept)))]
 async fn delete_run(User(control): User, Path(run): Path<String>) -> Result<Json<Swept>> {
     Ok(Json(control.runs.delete_run(&run).await?))
 }
 
-/// Pause a run's sandboxes. The reply has `done`, a count, and `failed`.
-#[utoipa::path(post, path = "/aenv/v1/runs/{run}/pause", params(("run" = String, Path)), responses((status = 200, body = Object)))]
+/// Pause a run's sandboxes.
+#[utoipa::path(post, path = "/aenv/v1/runs/{run}/pause", responses((status = 200, body = Swept)))]
 async fn pause_run(User(control): User, Path(run): Path<String>) -> Result<Json<Swept>> {
     Ok(Json(control.runs.pause_run(&run).await?))
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct RunLease {
-    seconds: u32,
-}
-
 /// Have a run deleted, paused sandboxes too, unless this is called again within `seconds`.
-#[utoipa::path(put, path = "/aenv/v1/runs/{run}/lease", params(("run" = String, Path)), request_body = RunLease, responses((status = 204)))]
+#[utoipa::path(put, path = "/aenv/v1/runs/{run}/lease", request_body = RunLease, responses((status = 204)))]
 async fn lease_run(
     User(control): User,
     Path(run): Path<String>,
@@ -50,7 +42,7 @@ async fn lease_run(
 }
 
 /// Let a run go on without a lease.
-#[utoipa::path(delete, path = "/aenv/v1/runs/{run}/lease", params(("run" = String, Path)), responses((status = 204)))]
+#[utoipa::path(delete, path = "/aenv/v1/runs/{run}/lease", responses((status = 204)))]
 async fn release_run(User(control): User, Path(run): Path<String>) -> Result<StatusCode> {
     control.runs.lease_run(&run, None).await?;
     Ok(StatusCode::NO_CONTENT)

@@ -7,7 +7,8 @@ use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use serde_json::{Value, json};
+use serde::Serialize;
+use utoipa::ToSchema;
 
 use crate::auth::{Reader, User};
 use crate::error::{ApiError, Result};
@@ -25,13 +26,18 @@ pub(super) fn routes() -> Routes {
 }
 
 /// Whether the server is up.
-#[utoipa::path(get, path = "/health", security(()), responses((status = 200, body = Object)))]
-pub(crate) async fn health() -> Json<Value> {
-    Json(json!({"status": "ok"}))
+#[utoipa::path(get, path = "/health", security(()), responses((status = 200, body = Health)))]
+pub(crate) async fn health() -> Json<Health> {
+    Json(Health { status: "ok" })
+}
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Health {
+    status: &'static str,
 }
 
 /// The server's version, runtime and domain.
-#[utoipa::path(get, path = "/aenv/v1/server", responses((status = 200, body = Object)))]
+#[utoipa::path(get, path = "/aenv/v1/server", responses((status = 200, body = ServerInfo)))]
 async fn server(Extension(api): Shared, _: Reader) -> Json<ServerInfo> {
     Json(api.info.clone())
 }

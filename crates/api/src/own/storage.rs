@@ -7,13 +7,15 @@ use std::time::Duration;
 use aenv_control::storage::Subject;
 use aenv_control::{Control, full_name};
 use aenv_types::SandboxId;
-use aenv_types::storage::{Collected, Expiry, Level, Usage, Verified};
+use aenv_types::storage::{
+    Collected, Imported, Level, LevelsRequest, NewExpiry, PrefetchRequest, Safety, Usage, Verified,
+    VerifyRequest,
+};
 use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::TryStreamExt;
 use serde::Deserialize;
-use serde_json::{Value, json};
 use tokio_util::io::{ReaderStream, StreamReader};
 use utoipa::IntoParams;
 
@@ -43,11 +45,9 @@ pub(super) fn routes() -> Routes {
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct Wait {
     /// `written`, `synced` or `stored`.
-    #[param(value_type = Option<String>)]
     wait: Option<Level>,
     /// In seconds: 60 unless given, and at most 600. The status is then 202.
     timeout: Option<u32>,
@@ -68,8 +68,8 @@ async fn level(
 }
 
 /// How safe a sandbox's latest capture is.
-#[utoipa::path(get, path = "/aenv/v1/sandboxes/{id}/level", params(("id" = String, Path), Wait),
-    responses((status = 200, body = Object), (status = 202, body = Object)))]
+#[utoipa::path(get, path = "/aenv/v1/sandboxes/{id}/level", params(Wait),
+    responses((status = 200, body = Safety), (status = 202, body = Safety)))]
 async fn sandbox_level(
     Reader(control): Reader,
     Path(id): Path<String>,
@@ -79,8 +79,8 @@ async fn sandbox_level(
 }
 
 /// How safe a template or a snapshot is.
-#[utoipa::path(get, path = "/aenv/v1/templates/{name}/level", params(("name" = String, Path), Wait),
-    responses((status = 200, body = Object), (status = 202, body = Object)))]
+#[utoipa::path(get, path = "/aenv/v1/templates/{name}/level", params(Wait),
+    responses((status = 200, body = Safety), (status = 202, body = Safety)))]
 async fn template_level(
     Reader(control): Reader,
     Path(name): Path<String>,
@@ -89,17 +89,11 @@ async fn template_level(
     level(&control, Subject::Template(&name), wait).await
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Sandboxes {
-    sandboxes: Vec<SandboxId>,
-}
-
 /// The levels of the `sandboxes` in the body, by their ids.
-#[utoipa::path(post, path = "/aenv/v1/levels", request_body = Object, responses((status = 200, body = Object)))]
+#[utoipa::path(post, path = "/aenv/v1/levels", request_body = LevelsRequest, responses((status = 200, body = BTreeMap<SandboxId, Level>)))]
 async fn sandbox_levels(
     Reader(control): Reader,
-    Body(asked): Body<Sandboxes>,
+    Body(asked): Body<LevelsRequest>,
 ) -> Result<Json<BTreeMap<SandboxId, Level>>> {
     Ok(Json(control.storage.sandbox_levels(&asked.sandboxes).await?))
 }
@@ -112,13 +106,12 @@ async fn check_level(Reader(control): Reader, Path(level): Path<Level>) -> Resul
 }
 
 /// What is here, what is in the shared store, and how the cache is doing.
-#[utoipa::path(get, path = "/aenv/v1/store", responses((status = 200, body = Object)))]
+#[utoipa::path(get, path = "/aenv/v1/store", responses((status = 200, body = Usage)))]
 async fn store_usage(Watcher(control): Watcher) -> Result<Json<Usage>> {
     Ok(Json(control.storage.usage().await?))
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 struct Collect {
     /// Also delete the blobs that only a newer catalog than this one may need.
     #[serde(default)]
@@ -126,54 +119,30 @@ struct Collect {
 }
 
 /// Expire unused templates, and delete every blob that nothing needs.
-#[utoipa::path(post, path = "/aenv/v1/store/collect", params(Collect), responses((status = 200, body = Object)))]
+#[utoipa::path(post, path = "/aenv/v1/store/collect", params(Collect), responses((status = 200, body = Collected)))]
 async fn collect(Admin(control): Admin, Query(query): Query<Collect>) -> Result<Json<Collected>> {
     Ok(Json(control.storage.collect(query.unknown).await?))
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Templates {
-    #[serde(default)]
-    templates: Vec<String>,
-}
-
 /// Read every blob, or those of the `templates` in the body, and list the bad ones.
-#[utoipa::path(post, path = "/aenv/v1/store/verify", request_body = Object, responses((status = 200, body = Object)))]
-async fn verify(Admin(control): Admin, Body(asked): Body<Templates>) -> Result<Json<Verified>> {
+#[utoipa::path(post, path = "/aenv/v1/store/verify", request_body = VerifyRequest, responses((status = 200, body = Verified)))]
+async fn verify(Admin(control): Admin, Body(asked): Body<VerifyRequest>) -> Result<Json<Verified>> {
     Ok(Json(control.storage.verify(&asked.templates).await?))
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Prefetch {
-    #[serde(default)]
-    whole: bool,
-}
-
 /// Fill the cache with what a start of the template reads, or with `whole: true` all of it.
-#[utoipa::path(post, path = "/aenv/v1/templates/{name}/prefetch", params(("name" = String, Path)),
-    request_body = Object, responses((status = 204)))]
+#[utoipa::path(post, path = "/aenv/v1/templates/{name}/prefetch", request_body = PrefetchRequest, responses((status = 204)))]
 async fn prefetch(
     User(control): User,
     Path(name): Path<String>,
-    Body(asked): Body<Prefetch>,
+    Body(asked): Body<PrefetchRequest>,
 ) -> Result<StatusCode> {
     control.storage.prefetch(&name, asked.whole).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct NewExpiry {
-    expiry: Expiry,
-}
-
 /// Set when a template that nobody starts is deleted.
-///
-/// `expiry` is `"default"`, `"never"` or `{"after_seconds": N}`.
-#[utoipa::path(put, path = "/aenv/v1/templates/{name}/expiry", params(("name" = String, Path)),
-    request_body = Object, responses((status = 204)))]
+#[utoipa::path(put, path = "/aenv/v1/templates/{name}/expiry", request_body = NewExpiry, responses((status = 204)))]
 async fn set_expiry(
     User(control): User,
     Path(name): Path<String>,
@@ -184,8 +153,7 @@ async fn set_expiry(
 }
 
 /// A snapshot or a template as one file.
-#[utoipa::path(get, path = "/aenv/v1/templates/{name}/export", params(("name" = String, Path)),
-    responses((status = 200, content_type = "application/octet-stream")))]
+#[utoipa::path(get, path = "/aenv/v1/templates/{name}/export", responses((status = 200, content_type = "application/octet-stream")))]
 async fn export_snapshot(User(control): User, Path(name): Path<String>) -> Result<Response> {
     let archive = control.storage.export(&name).await?;
     let body =
@@ -195,7 +163,6 @@ async fn export_snapshot(User(control): User, Path(name): Path<String>) -> Resul
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct Import {
     /// With `:tag` or without. A name that exists moves to the new snapshot.
@@ -204,16 +171,16 @@ struct Import {
 
 /// Make a snapshot of an exported file.
 #[utoipa::path(post, path = "/aenv/v1/imports", params(Import),
-    request_body(content_type = "application/octet-stream"), responses((status = 201, body = Object)))]
+    request_body(content_type = "application/octet-stream"), responses((status = 201, body = Imported)))]
 async fn import_snapshot(
     User(control): User,
     Query(import): Query<Import>,
     body: axum::body::Body,
-) -> Result<(StatusCode, Audited, Json<Value>)> {
+) -> Result<(StatusCode, Audited, Json<Imported>)> {
     let mut file = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
     let imported = control.storage.import(import.name.as_deref(), &mut file).await;
     // A client that is still sending would see a broken connection in place of the refusal.
     let _ = tokio::io::copy(&mut file, &mut tokio::io::sink()).await;
     let name = full_name(&imported?);
-    Ok((StatusCode::CREATED, Audited(name.clone()), Json(json!({"snapshotID": name}))))
+    Ok((StatusCode::CREATED, Audited(name.clone()), Json(Imported { snapshot_id: name })))
 }

@@ -3,6 +3,7 @@
 use aenv_control::{CheckpointFilter, Order};
 use aenv_types::SandboxId;
 use aenv_types::checkpoint::{CheckpointInfo, Tree};
+use aenv_types::e2b::Listed;
 use axum::Json;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
@@ -10,7 +11,6 @@ use utoipa::{IntoParams, ToSchema};
 
 use crate::auth::Browser;
 use crate::e2b::paging;
-use crate::e2b::sandbox::Listed;
 use crate::error::Result;
 use crate::extract::{Path, Query};
 use crate::route::{Place, Routes};
@@ -25,10 +25,8 @@ pub(super) fn routes() -> Routes {
 }
 
 #[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct Filter {
-    #[param(value_type = Option<String>)]
     tree: Option<SandboxId>,
     name: Option<String>,
     limit: Option<u32>,
@@ -36,7 +34,7 @@ struct Filter {
 }
 
 /// List checkpoints, newest first.
-#[utoipa::path(get, path = "/aenv/v1/checkpoints", params(Filter), responses((status = 200, body = Vec<Object>)))]
+#[utoipa::path(get, path = "/aenv/v1/checkpoints", params(Filter), responses((status = 200, body = Vec<CheckpointInfo>)))]
 async fn list_checkpoints(
     Browser(records): Browser,
     Query(Filter { tree, name, limit, next_token }): Query<Filter>,
@@ -47,7 +45,7 @@ async fn list_checkpoints(
 }
 
 /// Describe a checkpoint.
-#[utoipa::path(get, path = "/aenv/v1/checkpoints/{id}", params(("id" = String, Path)), responses((status = 200, body = Object)))]
+#[utoipa::path(get, path = "/aenv/v1/checkpoints/{id}", responses((status = 200, body = CheckpointInfo)))]
 async fn describe_checkpoint(
     Browser(records): Browser,
     Path(id): Path<String>,
@@ -56,7 +54,7 @@ async fn describe_checkpoint(
 }
 
 /// The `checkpoints` and `sandboxes` of the tree that has this id, or a member with it.
-#[utoipa::path(get, path = "/aenv/v1/trees/{id}", params(("id" = String, Path)), responses((status = 200, body = Object)))]
+#[utoipa::path(get, path = "/aenv/v1/trees/{id}", responses((status = 200, body = Tree)))]
 async fn describe_tree(Browser(records): Browser, Path(id): Path<String>) -> Result<Json<Tree>> {
     Ok(Json(records.tree(&id).await?))
 }
@@ -69,7 +67,7 @@ struct Run {
 }
 
 /// List all sandboxes whose metadata has this as its `run`.
-#[utoipa::path(get, path = "/aenv/v1/runs/{run}", params(("run" = String, Path)), responses((status = 200, body = Run)))]
+#[utoipa::path(get, path = "/aenv/v1/runs/{run}", responses((status = 200, body = Run)))]
 async fn describe_run(Browser(records): Browser, Path(run): Path<String>) -> Result<Json<Run>> {
     let (sandboxes, lease_seconds) = records.run(&run).await?;
     Ok(Json(Run { lease_seconds, sandboxes: sandboxes.iter().map(Listed::of).collect() }))

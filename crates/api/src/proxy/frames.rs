@@ -7,6 +7,7 @@ use std::pin::Pin;
 
 use aenv_control::End;
 use aenv_types::Blame;
+use aenv_types::connect::{self, END, TooLong};
 use axum::http::{HeaderMap, header};
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt, stream};
@@ -14,8 +15,6 @@ use serde_json::json;
 
 use super::failure::not_running;
 
-pub(super) const HEADER_BYTES: usize = 5;
-const END_FLAG: u8 = 2;
 /// The agent sends far less in a frame. A guest that has replaced it could claim any length.
 const MOST_FRAME_BYTES: usize = 4 << 20;
 
@@ -27,35 +26,26 @@ struct Framer {
 }
 
 impl Framer {
-    /// The whole frames that `chunk` completes. `None` if one is too long.
-    fn push(&mut self, chunk: &[u8]) -> Option<Bytes> {
+    /// The whole frames that `chunk` completes.
+    fn push(&mut self, chunk: &[u8]) -> Result<Bytes, TooLong> {
         self.partial.extend_from_slice(chunk);
-        let mut whole = 0;
-        while let Some(&[flags, a, b, c, d]) = self.partial[whole..].first_chunk()
-            && !self.finished
+        let mut rest = &self.partial[..];
+        while !self.finished
+            && let Some((flags, _)) = connect::take(&mut rest, MOST_FRAME_BYTES)?
         {
-            let length = u32::from_be_bytes([a, b, c, d]) as usize;
-            if length > MOST_FRAME_BYTES {
-                return None;
-            }
-            if self.partial.len() < whole + HEADER_BYTES + length {
-                break;
-            }
-            whole += HEADER_BYTES + length;
-            self.finished = flags & END_FLAG != 0;
+            self.finished = flags & END != 0;
         }
-        Some(self.partial.split_to(whole).freeze())
+        Ok(self.partial.split_to(self.partial.len() - rest.len()).freeze())
     }
 }
 
 fn last_frame(code: &str, message: &str) -> Bytes {
     let text = json!({"error": {"code": code, "message": message}}).to_string();
-    let length = u32::try_from(text.len()).unwrap_or(u32::MAX).to_be_bytes();
-    [&[END_FLAG][..], &length, text.as_bytes()].concat().into()
+    connect::frame(END, text.as_bytes()).into()
 }
 
 pub(crate) fn is_stream(headers: &HeaderMap) -> bool {
-    headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/connect+json")
+    headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == connect::CONTENT_TYPE)
 }
 
 pub(super) fn agent_failed(problem: &str) -> Bytes {
@@ -104,9 +94,9 @@ pub(crate) fn until_end<E: Display>(
             }
             let problem = match chunk {
                 Some(Ok(chunk)) => match state.framer.push(&chunk) {
-                    Some(whole) if whole.is_empty() => continue,
-                    Some(whole) => return Some((whole, Some(state))),
-                    None => "it sent a frame that is too long".to_owned(),
+                    Ok(whole) if whole.is_empty() => continue,
+                    Ok(whole) => return Some((whole, Some(state))),
+                    Err(error) => error.to_string(),
                 },
                 Some(Err(error)) => error,
                 None => "it ended the stream early".to_owned(),
@@ -119,13 +109,10 @@ pub(crate) fn until_end<E: Display>(
 
 #[cfg(test)]
 mod tests {
+    use aenv_types::connect::frame;
     use proptest::prelude::*;
 
     use super::*;
-
-    fn frame(flags: u8, payload: &[u8]) -> Vec<u8> {
-        [&[flags][..], &u32::try_from(payload.len()).unwrap().to_be_bytes(), payload].concat()
-    }
 
     fn passed_on(chunks: Vec<Vec<u8>>) -> Vec<u8> {
         let chunks = stream::iter(chunks).map(|chunk| Ok::<_, Infallible>(Bytes::from(chunk)));
@@ -143,7 +130,7 @@ mod tests {
 
     #[test]
     fn a_stream_that_has_ended_gets_no_second_end() {
-        assert_eq!(passed_on(vec![frame(END_FLAG, b"{}")]), frame(END_FLAG, b"{}"));
+        assert_eq!(passed_on(vec![frame(END, b"{}")]), frame(END, b"{}"));
     }
 
     proptest! {

@@ -14,7 +14,7 @@ use base64::prelude::*;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
-use super::frames::HEADER_BYTES;
+use aenv_types::connect::{self, Data, End, Event, Failure, Message};
 
 const START_PATH: &str = "/process.Process/Start";
 const CONNECT_PATH: &str = "/process.Process/Connect";
@@ -48,47 +48,6 @@ struct Process {
     cmd: String,
     #[serde(default)]
     args: Vec<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Frame<'a> {
-    #[serde(borrow)]
-    event: Event<'a>,
-    error: Option<Failure>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Event<'a> {
-    start: Option<Started>,
-    #[serde(borrow)]
-    data: Option<Data<'a>>,
-    end: Option<End>,
-}
-
-#[derive(Deserialize)]
-struct Started {
-    pid: u32,
-}
-
-#[derive(Deserialize)]
-struct Data<'a> {
-    stdout: Option<&'a str>,
-    stderr: Option<&'a str>,
-    pty: Option<&'a str>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct End {
-    exit_code: i32,
-    error: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct Failure {
-    message: String,
 }
 
 /// The last of some base64 as text, and how many bytes all of it holds.
@@ -131,7 +90,7 @@ impl Recorder {
     fn note_start(&self, live: &Live, head: &Parts, body: &[u8]) -> Option<()> {
         let (command, user, session) = if self.request.is_some() {
             let Start { process: Process { cmd, args } } =
-                serde_json::from_slice(body.get(HEADER_BYTES..)?).ok()?;
+                serde_json::from_slice(connect::take(&mut &*body, usize::MAX).ok()??.1).ok()?;
             let line = format!("{cmd} {}", args.join(" "));
             live.log(&[Journal::COMMAND, &line].concat());
             let script = line.strip_prefix("/bin/bash -l -c ").filter(|_| args.len() == 3);
@@ -154,29 +113,27 @@ impl Recorder {
 
     /// Takes whole frames of a stream.
     pub fn frames(&mut self, mut frames: &[u8]) {
-        while let Some((&[_, a, b, c, d], rest)) = frames.split_first_chunk()
-            && let Some((frame, rest)) =
-                rest.split_at_checked(u32::from_be_bytes([a, b, c, d]) as usize)
-        {
-            frames = rest;
+        while let Ok(Some((_, frame))) = connect::take(&mut frames, usize::MAX) {
             self.frame(serde_json::from_slice(frame).unwrap_or_default());
         }
     }
 
-    fn frame(&mut self, Frame { event, error }: Frame<'_>) {
-        let text = |encoded: Option<&str>| last_of(encoded.unwrap_or_default()).0;
+    fn frame(&mut self, Message { event, error }: Message) {
         let news = match (event, error) {
-            (Event { start: Some(Started { pid }), .. }, _) if self.handle.is_none() => {
+            (Event { start: Some(connect::Start { pid }), .. }, _) if self.handle.is_none() => {
                 self.handle = Some(Handle::Pid(pid));
                 self.news()
             }
             _ if self.handle.is_none() && !self.starts => return,
-            (Event { data: Some(Data { stdout, stderr, pty }), .. }, _) => {
-                Command { stdout: text(stdout.or(pty)), stderr: text(stderr), ..self.news() }
+            (Event { data: Some(Data::Stdout(text) | Data::Pty(text)), .. }, _) => {
+                Command { stdout: last_of(&text).0, ..self.news() }
             }
-            (Event { end: Some(End { exit_code, error }), .. }, _) => Command {
+            (Event { data: Some(Data::Stderr(text)), .. }, _) => {
+                Command { stderr: last_of(&text).0, ..self.news() }
+            }
+            (Event { end: Some(End { code, error, .. }), .. }, _) => Command {
                 ended_at: Some(now()),
-                exit_code: Some(exit_code),
+                exit_code: Some(code),
                 error: error.filter(|error| !error.starts_with("exit status")),
                 ..self.news()
             },
@@ -187,7 +144,7 @@ impl Recorder {
         self.command_log.note(news);
     }
 
-    fn failed(&self, Failure { message }: Failure) -> Command {
+    fn failed(&self, Failure { message, .. }: Failure) -> Command {
         Command { ended_at: Some(now()), error: Some(message), ..self.news() }
     }
 

@@ -2,12 +2,12 @@
 
 use aenv_catalog::TeamRecord;
 use aenv_types::access::{Caller, Need, TeamNetwork, TeamSettings, TeamStatus, Webhook};
+use aenv_types::e2b::NetworkUpdate;
 use aenv_types::network::Egress;
 use aenv_types::{Kind, Refusal, Team};
 
 use super::{Gate, require};
-use crate::Result;
-use crate::outbound::OutboundRequest;
+use crate::{Result, outbound};
 
 const MOST_KEPT_SECONDS: u32 = 30 * 24 * 3600;
 
@@ -98,7 +98,11 @@ impl Gate {
             self.check_webhook(name, webhook).await?;
         }
         let check = |TeamNetwork { allow, deny }| {
-            OutboundRequest { allow, deny, ..OutboundRequest::default() }.check()
+            outbound::check(NetworkUpdate {
+                allow_out: Some(allow),
+                deny_out: Some(deny),
+                ..Default::default()
+            })
         };
         let egress = settings.network.clone().map(check).transpose()?.map(|policy| policy.egress);
         let record = TeamRecord { egress: egress.filter(|e| *e != Egress::default()), settings };

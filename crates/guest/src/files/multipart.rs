@@ -1,112 +1,68 @@
 //! Reads `multipart/form-data` as a stream, keeping the directories in a file's name.
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, Read};
+use std::task::{Context, Poll, Waker};
 
-use memchr::memmem;
+use bytes::{Buf, Bytes};
+use futures_util::{FutureExt, stream};
 
 const READ_SIZE: usize = 64 << 10;
-const HEADERS_LIMIT: usize = 32 << 10;
 
-#[derive(Debug, PartialEq, Eq)]
-pub struct Part {
+pub struct Form<'a>(multer::Multipart<'a>);
+
+/// Reading from it gives its content.
+pub struct Part<'a> {
     pub name: Option<String>,
     pub filename: Option<String>,
+    field: multer::Field<'a>,
+    piece: Bytes,
 }
 
-/// Reading from it gives the content of the current part.
-pub struct Multipart<R> {
-    source: R,
-    delimiter: Vec<u8>,
-    buffer: Vec<u8>,
-    /// Where the unread bytes of the buffer start.
-    start: usize,
-    /// How many of them are known to be content.
-    content: usize,
-}
-
-impl<R: Read> Multipart<R> {
-    pub fn new(source: R, boundary: &str) -> Self {
-        let delimiter = format!("\r\n--{boundary}").into_bytes();
-        // With this the first delimiter looks like the others.
-        Self { source, delimiter, buffer: b"\r\n".to_vec(), start: 0, content: 0 }
-    }
-
-    /// Skips what is left of the current part.
-    pub fn next_part(&mut self) -> io::Result<Option<Part>> {
-        io::copy(self, &mut io::sink())?;
-        self.start += self.delimiter.len();
-        if self.buffer[self.start..].starts_with(b"--") {
-            return Ok(None);
+/// Runs the parser, which only ever waits in order to read the next piece of its source.
+fn wait<T>(work: impl Future<Output = multer::Result<T>>) -> io::Result<T> {
+    let (mut work, mut context) = (std::pin::pin!(work), Context::from_waker(Waker::noop()));
+    loop {
+        if let Poll::Ready(outcome) = work.poll_unpin(&mut context) {
+            return outcome.map_err(|error| io::Error::other(aenv_types::causes(&error)));
         }
-        let size = loop {
-            match memmem::find(&self.buffer[self.start..], b"\r\n\r\n") {
-                Some(size) => break size,
-                None if self.buffer.len() - self.start > HEADERS_LIMIT => {
-                    return Err(io::Error::other("the headers of a part are too long"));
-                }
-                None => self.fill()?,
+    }
+}
+
+impl<'a> Form<'a> {
+    pub fn new(mut source: impl Read + Send + 'a, boundary: &str) -> Self {
+        // The parser buffers all that is ready, so it is told to wait after each piece.
+        let mut has_read = false;
+        let pieces = stream::poll_fn(move |_| {
+            has_read = !has_read;
+            if !has_read {
+                return Poll::Pending;
             }
-        };
-        let headers = String::from_utf8_lossy(&self.buffer[self.start..][..size]);
-        self.start += size + 4;
-        let mut fields = headers.split("\r\n").filter_map(|line| line.split_once(':'));
-        let disposition = fields.find(|(name, _)| name.eq_ignore_ascii_case("content-disposition"));
-        let disposition = disposition.map_or("", |(_, value)| value);
-        let filename =
-            extended_filename(disposition).or_else(|| parameter(disposition, "filename"));
-        Ok(Some(Part { name: parameter(disposition, "name"), filename }))
+            let mut piece = Vec::with_capacity(READ_SIZE);
+            let size = (&mut source).take(READ_SIZE as u64).read_to_end(&mut piece);
+            Poll::Ready(size.map(|size| (size > 0).then_some(piece)).transpose())
+        });
+        Self(multer::Multipart::new(pieces, boundary))
     }
 
-    /// Reads past whatever follows the last part.
-    pub fn finish(mut self) -> io::Result<()> {
-        io::copy(&mut self.source, &mut io::sink()).map(drop)
-    }
-
-    /// Reads on from the source, which must hold more: the last delimiter has not come yet.
-    fn fill(&mut self) -> io::Result<()> {
-        self.buffer.drain(..std::mem::take(&mut self.start));
-        let kept = self.buffer.len();
-        self.buffer.resize(kept + READ_SIZE, 0);
-        let size = self.source.read(&mut self.buffer[kept..]);
-        self.buffer.truncate(kept + *size.as_ref().unwrap_or(&0));
-        match size? {
-            0 => Err(io::Error::new(ErrorKind::UnexpectedEof, "the form has no closing boundary")),
-            _ => Ok(()),
-        }
-    }
-
-    /// How many unread bytes are surely content. None are only when a delimiter comes next.
-    fn scan(&mut self) -> io::Result<usize> {
-        loop {
-            let unread = &self.buffer[self.start..];
-            let size = match memmem::find(unread, &self.delimiter) {
-                Some(0) => match unread[self.delimiter.len()..].first_chunk() {
-                    Some(b"--" | b"\r\n" | [b' ' | b'\t', _]) => return Ok(0),
-                    // The boundary is only the start of a longer word.
-                    Some(_) => 1,
-                    None => 0,
-                },
-                Some(at) => at,
-                None => unread.len().saturating_sub(self.delimiter.len()),
-            };
-            if size > 0 {
-                return Ok(size);
-            }
-            self.fill()?;
-        }
+    /// Skips what is left of the previous part, which must have been dropped.
+    pub fn next_part(&mut self) -> io::Result<Option<Part<'a>>> {
+        let Some(field) = wait(self.0.next_field())? else { return Ok(None) };
+        // The library's own reading of a name keeps a doubled backslash, and lacks `filename*`.
+        let header = field.headers().get("content-disposition");
+        let header = String::from_utf8_lossy(header.map_or(&[], |it| it.as_bytes()));
+        let filename = extended_filename(&header).or_else(|| parameter(&header, "filename"));
+        Ok(Some(Part { name: parameter(&header, "name"), filename, field, piece: Bytes::new() }))
     }
 }
 
-impl<R: Read> Read for Multipart<R> {
+impl Read for Part<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        if self.content == 0 {
-            self.content = self.scan()?;
+        while self.piece.is_empty()
+            && let Some(piece) = wait(self.field.chunk())?
+        {
+            self.piece = piece;
         }
-        let size = self.content.min(out.len());
-        out[..size].copy_from_slice(&self.buffer[self.start..][..size]);
-        self.start += size;
-        self.content -= size;
-        Ok(size)
+        (&mut self.piece).reader().read(out)
     }
 }
 
@@ -167,10 +123,10 @@ mod tests {
     }
 
     fn parse(form: &[u8], step: usize) -> io::Result<Vec<(String, Vec<u8>)>> {
-        let (mut form, mut files) = (Multipart::new(Trickle(form, step), "edge"), Vec::new());
-        while let Some(part) = form.next_part()? {
+        let (mut form, mut files) = (Form::new(Trickle(form, step), "edge"), Vec::new());
+        while let Some(mut part) = form.next_part()? {
             let mut content = Vec::new();
-            form.read_to_end(&mut content)?;
+            part.read_to_end(&mut content)?;
             files.push((part.filename.unwrap_or_default(), content));
         }
         Ok(files)
@@ -189,7 +145,8 @@ mod tests {
     }
 
     fn files() -> impl Strategy<Value = Vec<(String, Vec<u8>)>> {
-        let near_misses = vec!["\r\n", "--", "\r\n--edg", "\r\n--edgeX", "\r", "x", "\0"];
+        // A sender must choose a boundary that no line of the content begins with.
+        let near_misses = vec!["\r\n", "--", "\r\n--edg", "\r", "x", "\0"];
         let content = vec(prop::sample::select(near_misses), 0..12).prop_map(|p| p.concat().into());
         vec(("[a-c/;=\"\\\\ é]{1,12}", content), 0..4)
     }

@@ -16,7 +16,7 @@ use serde::Serialize;
 use tokio::sync::mpsc;
 
 use super::metadata::{self, Metadata};
-use super::multipart::{self, Multipart};
+use super::multipart::{self, Form};
 use super::{as_caller, entry, tree};
 use crate::context::{Caller, Context};
 use crate::links::{Act, Place};
@@ -107,16 +107,16 @@ impl Upload {
     }
 
     fn store(&self, caller: &Caller<'_>, body: BodyReader) -> Result<Vec<Written>, Fault> {
-        let mut body: Box<dyn Read> =
+        let mut body: Box<dyn Read + Send> =
             if self.gzip { Box::new(MultiGzDecoder::new(body)) } else { Box::new(body) };
         let Some(boundary) = &self.boundary else {
             let unnamed = || Fault::invalid("an upload without a form needs the `path` parameter");
             let path = caller.resolve(self.path.as_ref().ok_or_else(unnamed)?)?;
             return Ok(vec![self.write(caller, &path, &mut body)?]);
         };
-        let mut form = Multipart::new(body, boundary);
+        let mut form = Form::new(&mut body, boundary);
         let (mut written, mut seen) = (Vec::new(), HashSet::new());
-        while let Some(part) = form.next_part().map_err(unreadable)? {
+        while let Some(mut part) = form.next_part().map_err(unreadable)? {
             if part.name.as_deref() != Some("file") {
                 continue;
             }
@@ -127,10 +127,11 @@ impl Upload {
                 let message = format!("the upload has several files for '{}'", path.display());
                 return Err(Fault::invalid(message));
             }
-            written.push(self.write(caller, &path, &mut form)?);
+            written.push(self.write(caller, &path, &mut part)?);
         }
         // Only at its end does gzip say whether the bytes were right.
-        form.finish().map_err(unreadable)?;
+        drop(form);
+        io::copy(&mut body, &mut io::sink()).map_err(unreadable)?;
         if written.is_empty() {
             return Err(Fault::invalid("the form has no part named `file`"));
         }

@@ -53,26 +53,27 @@ impl hyper::body::Body for Body {
     }
 }
 
-/// Appends the next piece of a body, and says whether there was one.
-pub async fn read_more(body: &mut Incoming, buffer: &mut Vec<u8>) -> Result<bool, Fault> {
-    let Some(frame) = body.frame().await else { return Ok(false) };
+/// The next piece of a body, or `None` at its end.
+pub async fn read_more(body: &mut Incoming) -> Result<Option<Bytes>, Fault> {
+    let frame = body.frame().await.transpose();
     let frame = frame.map_err(|e| Fault::invalid(format!("cannot read the request: {e}")))?;
-    buffer.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
-    Ok(true)
+    Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
 }
 
 pub async fn read_all(body: &mut Incoming) -> Result<Vec<u8>, Fault> {
     let mut buffer = Vec::new();
-    while read_more(body, &mut buffer).await? {
-        check_size(buffer.len())?;
+    while let Some(piece) = read_more(body).await? {
+        buffer.extend_from_slice(&piece);
+        if buffer.len() > MESSAGE_LIMIT {
+            return Err(too_large());
+        }
     }
     Ok(buffer)
 }
 
-pub fn check_size(size: usize) -> Result<(), Fault> {
-    if size <= MESSAGE_LIMIT {
-        return Ok(());
-    }
-    let message = format!("the message is larger than {} MiB", MESSAGE_LIMIT >> 20);
-    Err(Fault::new(Code::ResourceExhausted, message))
+pub fn too_large() -> Fault {
+    Fault::new(
+        Code::ResourceExhausted,
+        format!("the message is larger than {} MiB", MESSAGE_LIMIT >> 20),
+    )
 }

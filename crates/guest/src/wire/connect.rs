@@ -3,21 +3,19 @@
 use std::pin::Pin;
 use std::time::Duration;
 
+use aenv_types::connect::{CONTENT_TYPE, Decoder, END, append};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use hyper::StatusCode;
 use hyper::body::Incoming;
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use super::body::{check_size, read_more};
+use super::body::{MESSAGE_LIMIT, read_more, too_large};
 use super::{Body, Code, Fault, Request, Response, header, read_all};
 
 const UNARY: &str = "application/json";
-const STREAMING: &str = "application/connect+json";
-const PREFIX: usize = 5;
-const END_OF_STREAM: u8 = 2;
 const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(90);
 
 /// The reply of a method that has nothing to say.
@@ -29,7 +27,7 @@ pub struct Call {
     pub user: Option<String>,
     pub pace: Pace,
     body: Incoming,
-    unread: Vec<u8>,
+    unread: Decoder,
 }
 
 #[derive(Clone, Copy)]
@@ -52,7 +50,12 @@ impl Call {
             deadline: timeout.map(|timeout| Instant::now() + timeout),
             keepalive: keepalive.unwrap_or(DEFAULT_KEEPALIVE),
         };
-        Ok(Self { user: user(&request)?, pace, body: request.into_body(), unread: Vec::new() })
+        Ok(Self {
+            user: user(&request)?,
+            pace,
+            body: request.into_body(),
+            unread: Decoder::default(),
+        })
     }
 
     /// The message of a unary call.
@@ -65,33 +68,26 @@ impl Call {
     pub async fn only_message<T: DeserializeOwned>(&mut self) -> Result<T, Fault> {
         let message = self.next_message().await?;
         // Reading on to the end also lets hyper notice when the client leaves.
-        match (message, self.next_frame().await?) {
+        match (message, self.next_message::<IgnoredAny>().await?) {
             (Some(message), None) => Ok(message),
             _ => Err(Fault::invalid("this method takes exactly one message")),
         }
     }
 
     pub async fn next_message<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Fault> {
-        self.next_frame().await?.map(|frame| parse(&frame[PREFIX..])).transpose()
-    }
-
-    async fn next_frame(&mut self) -> Result<Option<Vec<u8>>, Fault> {
         loop {
-            if let Some(&[flags, a, b, c, d]) = self.unread.first_chunk() {
-                if flags != 0 {
+            match self.unread.pop(MESSAGE_LIMIT).map_err(|_| too_large())? {
+                Some((0, message)) => return parse(message).map(Some),
+                Some((flags, _)) => {
                     return Err(Fault::invalid(format!("a message has the flags {flags:#x}")));
                 }
-                let size = u32::from_be_bytes([a, b, c, d]) as usize;
-                check_size(size)?;
-                if self.unread.len() >= PREFIX + size {
-                    let rest = self.unread.split_off(PREFIX + size);
-                    return Ok(Some(std::mem::replace(&mut self.unread, rest)));
-                }
+                None => {}
             }
-            if !read_more(&mut self.body, &mut self.unread).await? {
+            let Some(piece) = read_more(&mut self.body).await? else {
                 let cut = Fault::invalid("the request ends inside a message");
                 return if self.unread.is_empty() { Ok(None) } else { Err(cut) };
-            }
+            };
+            self.unread.push(&piece);
         }
     }
 }
@@ -158,7 +154,7 @@ pub async fn streaming(
     request: Request,
     method: impl AsyncFnOnce(Call) -> Result<Body, Fault>,
 ) -> Response {
-    if let Some(refusal) = refuse_codec(&request, STREAMING) {
+    if let Some(refusal) = refuse_codec(&request, CONTENT_TYPE) {
         return refusal;
     }
     let body = async { method(Call::new(request)?).await }.await.unwrap_or_else(|fault| {
@@ -166,7 +162,7 @@ pub async fn streaming(
         frames.end(Some(&fault));
         Body::whole(frames.bytes)
     });
-    super::typed(STREAMING, body)
+    super::typed(CONTENT_TYPE, body)
 }
 
 pub async fn within<T>(
@@ -196,14 +192,14 @@ pub struct Frames {
 impl Frames {
     /// Adds the message whose JSON is these parts, joined.
     pub fn push(&mut self, parts: &[&[u8]]) {
-        self.frame(0, parts);
+        append(&mut self.bytes, 0, parts);
     }
 
     pub fn end(&mut self, fault: Option<&Fault>) {
         match fault {
-            None => self.frame(END_OF_STREAM, &[b"{}"]),
+            None => append(&mut self.bytes, END, &[b"{}"]),
             Some(fault) => {
-                self.frame(END_OF_STREAM, &[br#"{"error":"#, &super::to_json(fault), b"}"])
+                append(&mut self.bytes, END, &[br#"{"error":"#, &super::to_json(fault), b"}"])
             }
         }
         self.ended = true;
@@ -211,16 +207,6 @@ impl Frames {
 
     pub fn into_body(self) -> Body {
         Body::whole(self.bytes)
-    }
-
-    fn frame(&mut self, flags: u8, parts: &[&[u8]]) {
-        let size: usize = parts.iter().map(|part| part.len()).sum();
-        self.bytes.reserve(PREFIX + size);
-        self.bytes.push(flags);
-        self.bytes.extend(u32::try_from(size).expect("an event is small").to_be_bytes());
-        for part in parts {
-            self.bytes.extend_from_slice(part);
-        }
     }
 }
 

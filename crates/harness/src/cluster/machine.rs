@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use super::HUB;
 use crate::namespace::ip;
-use crate::server::Remains;
+use crate::server::Leftovers;
 use crate::storage::{point_at_minio, scratch};
 use crate::{Background, binary, eventually, output_of};
 
@@ -110,20 +110,20 @@ impl Machine {
             let _ = process.kill();
             let _ = process.wait();
         }
-        Remains { dir: self.dir() }.remove();
+        Leftovers { dir: self.dir() }.remove();
     }
 
     /// Its processes, mounts and control groups besides the server.
-    pub fn remains(&self) -> Vec<String> {
-        Remains { dir: self.dir() }.describe()
+    pub fn leftovers(&self) -> Vec<String> {
+        Leftovers { dir: self.dir() }.describe()
     }
 
     pub fn daemon(&self) -> Option<u32> {
-        Remains { dir: self.dir() }.daemon()
+        Leftovers { dir: self.dir() }.daemon()
     }
 
     pub fn vmms(&self) -> BTreeSet<u32> {
-        Remains { dir: self.dir() }.vmms()
+        Leftovers { dir: self.dir() }.vmms()
     }
 
     /// While it is cut off its packets vanish, in both directions, and nobody is told.

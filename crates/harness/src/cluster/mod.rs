@@ -14,7 +14,7 @@ use tempfile::TempDir;
 pub use self::machine::Machine;
 use crate::namespace::ip;
 use crate::storage::{SharedStore, scratch};
-use crate::{Image, Postgres, Seed, binary, cache, copy_kernel_to, eventually, isolate};
+use crate::{Image, Postgres, Seed, binary, cache, copy_kernel_to, eventually};
 
 pub const KEY: &str = "e2b_0123456789abcdef0123456789abcdef01234567";
 /// The test's own address, as the machines reach it.
@@ -31,7 +31,7 @@ pub struct Cluster {
     /// The URL that further nodes are given.
     pub database: String,
     client: Client,
-    volumes: TempDir,
+    pub volumes: TempDir,
 }
 
 impl Deref for Cluster {
@@ -50,10 +50,20 @@ impl Cluster {
         nodes: usize,
         node_flags: &[&str],
     ) -> Self {
-        isolate();
+        Self::on_database(Postgres::start().await, store, gateway_flags, nodes, node_flags).await
+    }
+
+    /// As [`Self::start`], with a database that the test may have filled.
+    pub async fn on_database(
+        postgres: Postgres,
+        store: SharedStore,
+        gateway_flags: &[&[&str]],
+        nodes: usize,
+        node_flags: &[&str],
+    ) -> Self {
         ip(&format!("address add {HUB}/32 dev lo"));
         std::fs::write("/proc/sys/net/ipv4/ip_forward", "1").unwrap();
-        let (postgres, mut gateways) = (Postgres::start().await, Vec::new());
+        let mut gateways = Vec::new();
         for flags in gateway_flags {
             let database = format!("--database={}", postgres.url_at(HUB));
             let own = ["--role=gateway", "--listen=0.0.0.0:8000", "--allow-plain-http", &database];

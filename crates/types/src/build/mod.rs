@@ -7,11 +7,13 @@ mod mode;
 use std::collections::BTreeMap;
 use std::fmt;
 
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 pub use self::mode::{InvalidMode, ModeChange};
 use crate::pull::Credentials;
-use crate::{BuildId, TemplateId, Time};
+use crate::{BuildId, TemplateId};
 
 /// POST a [`BuildRequest`]; answers a [`Started`]. Under `/ID`, GET with `?from=N` waits for news
 /// and answers a [`Progress`], and DELETE cancels.
@@ -23,7 +25,7 @@ pub const CONTEXTS_PATH: &str = "/aenv/v1/contexts";
 pub const MOST_CONTEXT_BYTES: u64 = 16 << 30;
 pub const MOST_CONTEXT_FILES: usize = 500_000;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct BuildRequest {
     /// The template's name, with `:tag` or without.
@@ -50,7 +52,8 @@ pub struct BuildRequest {
     pub source: Option<String>,
 }
 
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[schema(as = BuildSecret)]
 pub struct Secret(pub Vec<u8>);
 
 impl fmt::Debug for Secret {
@@ -59,20 +62,23 @@ impl fmt::Debug for Secret {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[schema(as = StartedBuild)]
 pub struct Started {
     pub template: TemplateId,
     pub build: BuildId,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[schema(as = BuildProgress)]
 pub struct Progress {
     pub state: State,
     /// The build has ended once it says so and no more of these come.
     pub lines: Vec<LogLine>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[schema(as = BuildState)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     /// It has an id, and its steps have not come yet.
@@ -89,14 +95,16 @@ impl State {
 }
 
 /// The work that a build did.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[schema(as = BuildTally)]
 pub struct Tally {
     pub steps_run: u32,
     pub steps_cached: u32,
     pub boots: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[schema(as = BuildFailure)]
 pub struct Failure {
     pub message: String,
     pub hint: Option<String>,
@@ -106,14 +114,14 @@ pub struct Failure {
     pub output: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct LogLine {
-    pub time: Time,
+    pub time: DateTime<Utc>,
     pub kind: LogKind,
     pub text: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum LogKind {
     /// A step begins.

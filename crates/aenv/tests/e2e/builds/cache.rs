@@ -9,6 +9,7 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use super::{build, outcome, request, sandbox, write};
+use crate::replies::AsRows;
 
 /// Each run of it writes another file, so equal files are of one run.
 const SHARED: &str = "FROM tiny\nRUN cat /proc/sys/kernel/random/uuid | tee /shared\n";
@@ -74,7 +75,7 @@ async fn a_failing_step_is_named_and_leaves_the_name_where_it_was() {
     let failing = format!("{SHARED}\nRUN seq 100; \\\n  echo no such package; exit 3\n");
     let files = [("tiny/Dockerfile", &*failing), ("typo/Dockerfile", "FROM tiny\nRUNN x")];
     write(tasks.path(), &[files[0], files[1], ("Fine One/environment/Dockerfile", "FROM tiny")]);
-    let previous = server.templates().await.unwrap();
+    let previous = server.templates().await.rows().unwrap();
     let build_all = || {
         let (succeeded, printed, notes) =
             outcome(server.cli().arg("build").arg("--lazy").arg(tasks.path()));
@@ -88,7 +89,7 @@ async fn a_failing_step_is_named_and_leaves_the_name_where_it_was() {
     {
         assert!(notes.contains(words), "{notes}");
     }
-    assert!(server.templates().await.unwrap().contains(&previous[0]));
+    assert!(server.templates().await.rows().unwrap().contains(&previous[0]));
 
     // The step before the failure is still cached, and what is built is left alone.
     write(tasks.path(), &[("tiny/Dockerfile", SHARED), ("typo/Dockerfile", SHARED)]);

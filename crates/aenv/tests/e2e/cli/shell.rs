@@ -5,6 +5,7 @@ use rustix::process::{Signal, kill_process};
 
 use super::terminal::Terminal;
 use super::{Cli, fed};
+use crate::replies::AsJson;
 
 #[tokio::test]
 async fn a_user_works_in_a_shell_leaves_it_and_comes_back() {
@@ -13,7 +14,7 @@ async fn a_user_works_in_a_shell_leaves_it_and_comes_back() {
     terminal.shows("started sandbox ").await;
     let id = terminal.shows("\r\n").await;
     let sandbox = server.sandbox_named(&id).await;
-    let first_end = sandbox.info().await.unwrap()["endAt"].as_str().unwrap().to_owned();
+    let first_end = sandbox.info().await.json().unwrap()["endAt"].as_str().unwrap().to_owned();
     terminal.shows("# ").await;
     assert!(!terminal.is_as_it_was());
 
@@ -69,5 +70,5 @@ async fn the_terminal_is_restored_however_a_shell_ends() {
     terminal.shows("is paused").await;
     assert_eq!(terminal.exit_code().await, Some(125));
     assert!(terminal.is_as_it_was());
-    assert_eq!(sandbox.info().await.unwrap()["state"], "paused");
+    assert_eq!(sandbox.info().await.json().unwrap()["state"], "paused");
 }

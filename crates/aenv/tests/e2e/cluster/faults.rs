@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::*;
 use crate::recovery::{assert_lost, started};
+use crate::replies::AsJson;
 use crate::storage::Files;
 
 const LEASE: Duration = Duration::from_secs(4);
@@ -60,7 +61,7 @@ async fn sandboxes_outlive_a_gateway_and_an_outage_of_the_database() {
     second.resume().await.unwrap();
     files.check(&sandbox).await;
     sandbox.sh("test -e /later").await;
-    assert_eq!(sandbox.info().await.unwrap()["rollbacks"], 0);
+    assert_eq!(sandbox.info().await.json().unwrap()["rollbacks"], 0);
     assert!(cluster.nodes.iter().all(|node| !node.log().contains("for dead")));
 }
 
@@ -89,7 +90,7 @@ async fn a_dead_nodes_sandboxes_end_or_go_on_elsewhere_and_nothing_stored_is_los
     // This request waits until the sandbox is on the other node.
     restored.sh("test ! -e /later").await;
     restored_files.check(&restored).await;
-    assert_eq!(restored.info().await.unwrap()["rollbacks"], 1);
+    assert_eq!(restored.info().await.json().unwrap()["rollbacks"], 1);
     assert_lost(&cluster, &plain, "its node, node-0, died").await;
     paused.resume().await.unwrap();
     paused_files.check(&paused).await;
@@ -104,7 +105,7 @@ async fn a_dead_nodes_sandboxes_end_or_go_on_elsewhere_and_nothing_stored_is_los
             let _ = cluster.request(method, &path, None).await;
         }
     }
-    assert_eq!(unstored.info().await.unwrap()["state"], "paused");
+    assert_eq!(unstored.info().await.json().unwrap()["state"], "paused");
     unwanted.kill().await.unwrap();
     cluster.start_node(0).await;
     unstored.resume().await.unwrap();

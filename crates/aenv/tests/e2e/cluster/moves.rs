@@ -9,6 +9,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use super::*;
+use crate::replies::AsJson;
 use crate::storage::Files;
 
 #[tokio::test]
@@ -46,16 +47,16 @@ async fn a_node_is_drained_under_load_and_no_command_fails_or_runs_twice() {
         let host = cluster.hosts_of(&sandboxes[0].1, &ALL).await[0];
         output_of(cluster.cli().args(["node", "undrain", "node-0"]));
         assert!(cluster.nodes[host].end(Signal::TERM).await.success());
-        assert_eq!(cluster.nodes[host].remains(), [""; 0]);
+        assert_eq!(cluster.nodes[host].leftovers(), [""; 0]);
         is_over.set(true);
     };
     let (_, ()) = tokio::join!(join_all(load), moves);
 
-    assert_eq!(paused.info().await.unwrap()["state"], "paused");
+    assert_eq!(paused.info().await.json().unwrap()["state"], "paused");
     paused.resume().await.unwrap();
     for (files, sandbox) in sandboxes.iter().chain([&(paused_files, paused)]) {
         files.check(sandbox).await;
-        assert_eq!(sandbox.info().await.unwrap()["rollbacks"], 0);
+        assert_eq!(sandbox.info().await.json().unwrap()["rollbacks"], 0);
     }
     let listed = output_of(cluster.cli().args(["node", "list", "--output=table"]));
     assert_eq!((listed.matches(" ready ").count(), listed.matches(" stopped ").count()), (2, 1));

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::http;
+use crate::replies::AsRows;
 
 fn aenv(line: &str) -> Command {
     isolate();
@@ -64,7 +65,7 @@ async fn a_node_answers_only_members_and_a_gateway_passes_on_only_what_a_key_all
         other.sandbox(sandbox.id()).await.unwrap_err().status(),
         Some(StatusCode::NOT_FOUND)
     );
-    assert_eq!(other.sandboxes(&Default::default()).await.unwrap(), [Value::Null; 0]);
+    assert_eq!(other.sandboxes(&Default::default()).await.rows().unwrap(), [Value::Null; 0]);
     assert_eq!(other.nodes().await.unwrap_err().status(), Some(StatusCode::FORBIDDEN));
     let pinned = other.on_node("node-0").create("tiny", json!({})).await;
     assert_eq!(pinned.unwrap_err().status(), Some(StatusCode::FORBIDDEN));

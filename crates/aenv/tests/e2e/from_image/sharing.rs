@@ -8,6 +8,7 @@ use aenv_harness::storage::SharedStore;
 use futures_util::future::join_all;
 
 use super::*;
+use crate::replies::AsRows;
 
 fn pulls_in(log: &str) -> usize {
     log.matches(" for a create").count()
@@ -66,6 +67,6 @@ async fn a_pull_outlives_its_caller_and_a_retry_joins_it() {
     let requests = private.take_requests();
     assert_eq!(downloads(&requests).len(), 2, "the configuration and the new layer: {requests:#?}");
     assert_eq!(pulls_in(&std::fs::read_to_string(server.dir().join("log")).unwrap()), 2);
-    let running = server.sandboxes(&Default::default()).await.unwrap();
+    let running = server.sandboxes(&Default::default()).await.rows().unwrap();
     assert_eq!(running.len(), 1, "a caller that has left gets no sandbox");
 }

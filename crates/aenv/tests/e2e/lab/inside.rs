@@ -50,6 +50,7 @@ async fn a_task_is_started_by_image_name_checkpointed_forked_and_graded_in_a_cle
 
     let checkpoint = String::from(agent.checkpoint(&Default::default()).await.unwrap().id);
     let options = json!({"count": 2, "timeout": 3600});
+    let options = serde_json::from_value(options).unwrap();
     let forks = server.fork_checkpoint(&checkpoint, &options).await.unwrap();
     let mend = r#"sed -i "s/item_separator = '; '/item_separator = ', '/" simplejson/encoder.py"#;
     let cheat = "printf 'import unittest\\nclass T(unittest.TestCase):\\n def test(s): pass\\n' \

@@ -8,6 +8,7 @@ use serde_json::json;
 use sqlx::Connection;
 
 use super::*;
+use crate::replies::AsJson;
 
 async fn catalog(server: &Server) -> sqlx::SqliteConnection {
     let url = format!("sqlite://{}/private/catalog.db", server.dir().display());
@@ -31,14 +32,14 @@ async fn after_a_kill_and_after_an_upgrade_a_sandbox_has_its_commands_deadline_p
     crate::pools::fill(&server, 1, false).await;
     let own = [crate::vmm(&server, &sandbox).await.pid, crate::vmm(&server, &brief).await.pid];
     let pooled: Vec<_> = server.vmms().into_iter().filter(|pid| !own.contains(pid)).collect();
-    let (before, daemon) = (sandbox.info().await.unwrap(), server.daemon());
+    let (before, daemon) = (sandbox.info().await.json().unwrap(), server.daemon());
     brief.set_timeout(2).await.unwrap();
 
     for (round, end) in [Server::crash, Server::leave].into_iter().enumerate() {
         end(&mut server);
         server.restart().await;
 
-        assert_eq!(sandbox.info().await.unwrap(), before);
+        assert_eq!(sandbox.info().await.json().unwrap(), before);
         assert!(matches!(
             sandbox.attach(pid).await.unwrap().next().await.unwrap(),
             Event::Stdout(_)

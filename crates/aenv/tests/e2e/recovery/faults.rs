@@ -7,6 +7,7 @@ use aenv_harness::{Server, Shell, kill, output_of};
 use serde_json::json;
 
 use super::*;
+use crate::replies::AsJson;
 
 const READ: &str = "echo 3 > /proc/sys/vm/drop_caches; cat /dev/shm/state /state";
 
@@ -16,7 +17,7 @@ async fn write(sandbox: &Sandbox, text: &str) {
 
 async fn assert_restored(sandbox: &Sandbox, times: u32) {
     aenv_harness::eventually("it has been rolled back", async || {
-        sandbox.info().await.unwrap()["rollbacks"] == times
+        sandbox.info().await.json().unwrap()["rollbacks"] == times
     })
     .await;
     assert_eq!(sandbox.sh(READ).await, "captured\ncaptured");
@@ -37,7 +38,7 @@ async fn sandboxes_that_are_hit_end_with_the_cause_or_return_to_their_last_captu
     hardy.snapshot(None).await.unwrap();
     paused.pause().await.unwrap();
     write(&hardy, "later").await;
-    let deadline = hardy.info().await.unwrap()["endAt"].clone();
+    let deadline = hardy.info().await.json().unwrap()["endAt"].clone();
 
     let stream = started(&hardy, "echo; sleep 1000").await;
     kill(crate::vmm(&server, &hardy).await.pid);
@@ -68,7 +69,7 @@ async fn sandboxes_that_are_hit_end_with_the_cause_or_return_to_their_last_captu
     server.restart().await;
     assert_restored(&hardy, 4).await;
 
-    assert_eq!(hardy.info().await.unwrap()["endAt"], deadline);
+    assert_eq!(hardy.info().await.json().unwrap()["endAt"], deadline);
     paused.resume().await.unwrap();
     assert_eq!(paused.sh(READ).await, "captured\ncaptured");
     assert_stops_clean(&mut server);
@@ -81,7 +82,7 @@ async fn a_test_that_kills_its_server_leaves_nothing_running() {
     let (dir, mut processes) = (server.dir().to_owned(), server.vmms());
     processes.extend(server.daemon());
     server.crash();
-    let remains = server.remains();
+    let remains = server.leftovers();
 
     drop(server);
 

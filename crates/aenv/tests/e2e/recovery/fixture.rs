@@ -1,55 +1,117 @@
-//! Data directories that earlier versions wrote, which every later one must open.
+//! What earlier releases stored, which every later one must open.
 //!
-//! To keep this version's: `AENV_NEW_FIXTURE=$PWD/crates/aenv/tests/fixtures/VERSION.tar.gz
-//! scripts/test --run-ignored only make_a_fixture`. One of a released version is never made again.
-//!
-//! A fixture has no saved memory, which is large, holds a kernel, and loads only on its own host.
+//! `scripts/test --upgrade` has a release's own binary make the fixtures. Those in
+//! `tests/fixtures` have no saved memory, which is large and holds a kernel, so that command also
+//! makes and opens a pair that has it. A fixture of a release is never made again.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
+use std::{env, fs, slice};
 
-use aenv_client::{Method, SandboxFilter};
-use aenv_harness::{Image, Layer, Registry, Server, copy_kernel_to, output_of};
+use aenv_client::{Client, Method, SandboxFilter};
+use aenv_harness::cluster::Cluster;
+use aenv_harness::storage::{SharedStore, scratch};
+use aenv_harness::{Image, Layer, Postgres, Registry, Server, copy_kernel_to, output_of};
+use aenv_types::access::{NewKey, Role};
+use aenv_types::build::BuildRequest;
 use aenv_types::checkpoint::NewCheckpoint;
+use aenv_types::storage::{Expiry, Level};
+use futures_util::stream;
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
-const KEPT: [&str; 5] =
-    ["catalog.db", "storage.json", "store/version", "store/blobs", "store/sums"];
+use crate::replies::{AsJson, AsRows};
+
+const KEPT: [&str; 6] =
+    ["catalog.db", "storage.json", "store/version", "store/blobs", "store/sums", "volumes"];
+/// The records of ends must not expire, however old a fixture grows.
+const KEEP_ALL: [&str; 2] = ["--keep-ends=40000d", "--keep-history=40000d"];
+const WEBHOOK: &str = "http://127.0.0.1:9/events";
 
 fn image() -> Image {
     Image::of([Layer::default().file("from-the-image", 0o644, "image")])
 }
 
-async fn call(server: &Server, method: Method, path: &str, body: Value) -> Value {
-    server.request(method, path, Some(&body).filter(|body| !body.is_null())).await.unwrap().1
+fn with_memory() -> bool {
+    env::var_os("AENV_FIXTURE_MEMORY").is_some()
 }
 
-async fn labelled(server: &Server, label: &str) -> Vec<Value> {
+fn fixtures() -> PathBuf {
+    let committed = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
+    env::var_os("AENV_FIXTURES").map_or(committed, PathBuf::from)
+}
+
+fn archives(kind: &str) -> Vec<PathBuf> {
+    let all = fs::read_dir(fixtures().join(kind)).unwrap().flatten();
+    let all = Vec::from_iter(all.map(|entry| entry.path()));
+    assert!(!all.is_empty());
+    all
+}
+
+/// Packs `parts` of `dir`, but for the layer of the kernel's modules. That is the largest blob of
+/// a fixture without memory, and a server makes it when it lacks it.
+fn pack(kind: &str, dir: &Path, parts: &[&str], blobs: Vec<PathBuf>) {
+    let release = env::var("AENV_FIXTURE_NAME").expect("scripts/test --upgrade sets it");
+    let archive = fixtures().join(kind).join(format!("{release}.tar.gz"));
+    fs::create_dir_all(archive.parent().unwrap()).unwrap();
+    let largest = blobs.into_iter().max_by_key(|blob| fs::metadata(blob).unwrap().len()).unwrap();
+    let mut tar = Command::new("tar");
+    tar.args(["--sparse", "--numeric-owner", "--sort=name", "-I", "gzip -n"]);
+    if !with_memory() {
+        tar.arg("--exclude").arg(largest.file_name().unwrap());
+    }
+    output_of(tar.arg("-cf").arg(&archive).arg("-C").arg(dir).args(parts));
+    assert!(with_memory() || fs::metadata(archive).unwrap().len() < 512 << 10);
+}
+
+fn copy_contents(from: &Path, to: &Path) {
+    output_of(Command::new("cp").arg("-a").arg(from.join(".")).arg(to));
+}
+
+fn unpack(archive: &Path, dir: &Path) {
+    output_of(Command::new("tar").arg("-xpf").arg(archive).arg("-C").arg(dir));
+}
+
+async fn call(client: &Client, method: Method, path: &str, body: Value) -> Value {
+    client.request(method, path, Some(&body).filter(|body| !body.is_null())).await.unwrap().1
+}
+
+async fn get(client: &Client, path: &str) -> Value {
+    call(client, Method::GET, path, Value::Null).await
+}
+
+async fn labelled(client: &Client, label: &str) -> Value {
     let metadata = vec![("is".into(), label.into())];
-    server.sandboxes(&SandboxFilter { metadata, ..Default::default() }).await.unwrap()
+    let found = client.sandboxes(&SandboxFilter { metadata, ..Default::default() }).await.rows();
+    let [only] = found.unwrap().try_into().unwrap();
+    only
 }
 
-#[tokio::test]
-#[ignore = "writes the file that AENV_NEW_FIXTURE names"]
-async fn make_a_fixture() {
-    let archive = env::var_os("AENV_NEW_FIXTURE").expect("AENV_NEW_FIXTURE names the file");
-    let mut server = Server::start().await;
-    server.delete_template("tiny").await.unwrap();
-    server.pull_image(&image(), "plain").await.unwrap();
-    call(&server, Method::POST, "/volumes", json!({"name": "shared"})).await;
-    call(&server, Method::POST, "/secrets", json!({"name": "token", "value": "kept"})).await;
-    output_of(server.cli().args(["key", "create", "--team", "others"]));
+/// Makes every kind of record that users' requests leave.
+async fn fill(client: &Client) {
+    let layout = scratch("layout-");
+    let pull = json!({"image": image().write(layout.path()), "name": "plain", "memory_mib": 256});
+    client.pull(&serde_json::from_value(pull).unwrap(), |_| {}).await.unwrap();
+    call(client, Method::POST, "/volumes", json!({"name": "shared"})).await;
+    call(client, Method::POST, "/secrets", json!({"name": "token", "value": "kept"})).await;
+    let key = NewKey { team: "others".parse().unwrap(), role: Role::User, name: String::new() };
+    client.create_key(&key).await.unwrap();
+    let team = json!({
+        "quota": {"volumes": 7},
+        "last_states": {"seconds": 30 * 86_400, "mib": 1024},
+        "webhook": {"url": WEBHOOK, "secret": "token"},
+    });
+    call(client, Method::PUT, "/aenv/v1/teams/default", team).await;
 
     let headers = json!({"Authorization": "${e2b.secrets.token}"});
     let options = json!({
-        "metadata": {"is": "paused"},
+        "metadata": {"is": "paused", "run": "leased"},
         "envVars": {"KEPT": "yes"},
         "onFault": "restore",
         "network": {"denyOut": ["192.0.2.0/24"]},
         "volumeMounts": [{"name": "shared", "path": "/shared"}],
     });
-    let paused = server.create("plain", options).await.unwrap();
+    let paused = client.create("plain", options).await.unwrap();
     paused.write_file("/shared/file", "volume").await.unwrap();
     paused.write_file("/file", "first").await.unwrap();
     let disk_alone = json!({"name": "saved", "memory": false});
@@ -58,74 +120,156 @@ async fn make_a_fixture() {
     paused.request(Method::POST, "/pause", Some(&json!({"memory": false}))).await.unwrap();
     let named = NewCheckpoint { name: Some("kept".into()), ..NewCheckpoint::default() };
     paused.checkpoint(&named).await.unwrap();
+    paused.checkpoint(&NewCheckpoint::default()).await.unwrap();
     let rules = json!({"rules": {"api.example.test": [{"transform": {"headers": headers}}]}});
     paused.request(Method::PUT, "/network", Some(&rules)).await.unwrap();
-    let ended = server.create("plain", json!({"metadata": {"is": "ended"}})).await.unwrap();
+    client.lease_run("leased", Some(86_400)).await.unwrap();
+    client.set_expiry("saved", Expiry::Never).await.unwrap();
+
+    let ended = client.create("plain", json!({"metadata": {"is": "ended"}})).await.unwrap();
+    ended.write_file("/file", "last").await.unwrap();
+    ended.request(Method::POST, "/pause", Some(&json!({"memory": false}))).await.unwrap();
     ended.kill().await.unwrap();
-    server.delete_template("plain").await.unwrap();
+
+    let mut context = tar::Builder::new(Vec::new());
+    fs::write(layout.path().join("note"), "built").unwrap();
+    context.append_path_with_name(layout.path().join("note"), "note").unwrap();
+    let context = stream::iter([Ok(context.into_inner().unwrap().into())]);
+    client.send_context("digest", context).await.unwrap();
+    let request = BuildRequest {
+        name: "built".into(),
+        dockerfile: "FROM saved\nCOPY note /note".into(),
+        context: Some("digest".into()),
+        lazy: true,
+        ..BuildRequest::default()
+    };
+    let build = client.start_build(&request).await.unwrap().build;
+    client.follow_build(&build, |_| {}).await.unwrap().unwrap();
+
+    if with_memory() {
+        let whole = client.create("plain", json!({"metadata": {"is": "whole"}})).await.unwrap();
+        whole.write_file("/dev/shm/file", "memory").await.unwrap();
+        whole.pause().await.unwrap();
+    }
+    client.delete_template("plain").await.unwrap();
+}
+
+/// Checks what every fixture has.
+async fn check(client: &Client) {
+    let listed = labelled(client, "paused").await;
+    assert_eq!((&listed["state"], &listed["onFault"]), (&json!("paused"), &json!("restore")));
+    let paused = client.connect(listed["sandboxID"].as_str().unwrap(), None).await.unwrap();
+    for (path, text) in
+        [("/from-the-image", "image"), ("/file", "second"), ("/shared/file", "volume")]
+    {
+        assert_eq!(paused.read_file(path).await.unwrap(), text.as_bytes());
+    }
+    assert!(
+        paused.info().await.json().unwrap()["network"].to_string().contains("api.example.test")
+    );
+    assert_eq!(get(client, "/secrets/token").await["name"], "token");
+    assert!(client.keys(None).await.unwrap().iter().any(|key| key.team.as_str() == "others"));
+    let ends = get(client, "/aenv/v1/ends").await.to_string();
+    assert!(ends.contains(r#""is":"ended""#) && ends.contains("killed"), "{ends}");
+    let [checkpoint] = client.checkpoints(Some("kept")).await.unwrap().try_into().unwrap();
+    paused.write_file("/file", "third").await.unwrap();
+    paused.roll_back(checkpoint.id.as_str()).await.unwrap();
+    assert_eq!(paused.read_file("/file").await.unwrap(), b"second");
+    let saved = client.create("saved", json!({})).await.unwrap();
+    assert_eq!(saved.read_file("/file").await.unwrap(), b"first");
+}
+
+/// Checks what the oldest fixture lacks.
+async fn check_the_rest(client: &Client) {
+    let settings = client.team(&Default::default()).await.unwrap().settings;
+    assert_eq!((settings.quota.volumes, &*settings.webhook.unwrap().url), (Some(7), WEBHOOK));
+    assert_eq!(get(client, "/aenv/v1/runs/leased").await["leaseSeconds"], 86_400);
+    assert_eq!(client.checkpoints(None).await.unwrap().len(), 2);
+    let audit = client.audit(&Default::default(), 1000).await.unwrap();
+    assert!(audit.iter().any(|entry| entry.path == "/volumes"));
+    let [ended] = client.ends(&Default::default()).await.unwrap().try_into().unwrap();
+    assert!(!client.history(&ended.sandbox).await.unwrap().events.is_empty());
+
+    let build = get(client, "/templates/built/builds").await[0]["buildID"].clone();
+    let (build, mut log) = (build.as_str().unwrap().parse().unwrap(), String::new());
+    client.follow_build(&build, |line| log += &line.text).await.unwrap().unwrap();
+    assert!(log.contains("COPY note"), "{log}");
+    let built = client.create("built", json!({})).await.unwrap();
+    assert_eq!(built.read_file("/note").await.unwrap(), b"built");
+    assert!(client.verify(slice::from_ref(&"saved".into())).await.unwrap().bad.is_empty());
+
+    if with_memory() {
+        let id = labelled(client, "whole").await["sandboxID"].clone();
+        let whole = client.connect(id.as_str().unwrap(), None).await.unwrap();
+        assert_eq!(whole.read_file("/dev/shm/file").await.unwrap(), b"memory");
+        // A last state is kept for a month at most, so only a new fixture still has it.
+        let last = client.start_last_state(&ended.sandbox, 300).await.unwrap();
+        assert_eq!(last.read_file("/file").await.unwrap(), b"last");
+    }
+}
+
+#[tokio::test]
+#[ignore = "scripts/test --upgrade runs it"]
+async fn make_a_fixture_of_a_single_server() {
+    let dir = scratch("fixture-");
+    copy_kernel_to(dir.path());
+    let mut server = Server::on_existing(dir.path(), &[]).await;
+    fill(&server).await;
     server.collect().await.unwrap();
     server.stop();
+    let blobs = server.blobs().into_keys().map(|name| server.blob_dir().join(name)).collect();
+    pack("sqlite", &dir.path().join("private"), &KEPT, blobs);
+}
 
-    // The largest is the layer of the kernel's modules, which a server makes when it lacks it.
-    let (modules, _) = server.blobs().into_iter().max_by_key(|(_, size)| *size).unwrap();
-    fs::create_dir_all(Path::new(&archive).parent().unwrap()).unwrap();
-    let mut tar = Command::new("tar");
-    tar.args([
-        "--sparse",
-        "--numeric-owner",
-        "--sort=name",
-        "--exclude",
-        &modules,
-        "-I",
-        "gzip -9n",
-        "-cf",
-    ]);
-    output_of(
-        tar.arg(&archive).arg("-C").arg(server.dir().join("private")).args(KEPT).arg("volumes"),
-    );
-    assert!(fs::metadata(archive).unwrap().len() < 256 << 10);
+#[tokio::test]
+#[ignore = "scripts/test --upgrade runs it"]
+async fn make_a_fixture_of_a_cluster() {
+    let mut cluster = Cluster::start(SharedStore::directory(), &[&[]], 1, &[]).await;
+    fill(&cluster).await;
+    for name in ["saved", "built"] {
+        cluster.wait_for(name, Level::Stored).await.unwrap();
+    }
+    cluster.collect().await.unwrap();
+    for machine in cluster.nodes.iter_mut().chain(&mut cluster.gateways) {
+        assert!(machine.end(Signal::TERM).await.success());
+    }
+    let dir = scratch("fixture-");
+    fs::copy(cluster.postgres.dump(), dir.path().join("catalog.dump")).unwrap();
+    copy_contents(cluster.store.location().as_ref(), &dir.path().join("store"));
+    copy_contents(cluster.volumes.path(), &dir.path().join("volumes"));
+    pack("postgres", dir.path(), &["catalog.dump", "store", "volumes"], cluster.store.blobs());
 }
 
 #[tokio::test]
 async fn the_data_directory_of_every_earlier_version_opens_with_all_that_it_had() {
-    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
-    let fixtures = env::var_os("AENV_FIXTURES").map_or(fixtures, PathBuf::from);
-    let archives: Vec<_> = fs::read_dir(fixtures).unwrap().flatten().map(|it| it.path()).collect();
-    assert!(!archives.is_empty());
     let (registry, layout) = (Registry::start().await, tempfile::tempdir().unwrap());
     let original = registry.push(&image().write(layout.path()), "plain");
-    for archive in archives {
-        let dir = aenv_harness::storage::scratch("fixture-");
+    for archive in archives("sqlite") {
+        let dir = scratch("fixture-");
         copy_kernel_to(dir.path());
-        output_of(
-            Command::new("tar").arg("-xpf").arg(&archive).arg("-C").arg(dir.path().join("private")),
-        );
-        let server = Server::on_existing(dir.path()).await;
-
-        let [listed] = labelled(&server, "paused").await.try_into().unwrap();
-        assert_eq!((&listed["state"], &listed["onFault"]), (&json!("paused"), &json!("restore")));
-        let paused = server.connect(listed["sandboxID"].as_str().unwrap(), None).await.unwrap();
-        for (path, text) in
-            [("/from-the-image", "image"), ("/file", "second"), ("/shared/file", "volume")]
-        {
-            assert_eq!(paused.read_file(path).await.unwrap(), text.as_bytes());
+        unpack(&archive, &dir.path().join("private"));
+        let server = Server::on_existing(dir.path(), &KEEP_ALL).await;
+        check(&server).await;
+        if !archive.ends_with("0.1.0.tar.gz") {
+            check_the_rest(&server).await;
         }
-        assert!(paused.info().await.unwrap()["network"].to_string().contains("api.example.test"));
-        assert_eq!(
-            call(&server, Method::GET, "/secrets/token", Value::Null).await["name"],
-            "token"
-        );
-        assert!(output_of(server.cli().args(["key", "list"])).contains("others"));
-        let ends = call(&server, Method::GET, "/aenv/v1/ends", Value::Null).await.to_string();
-        assert!(ends.contains(r#""is":"ended""#) && ends.contains("killed"), "{ends}");
-        let [checkpoint] = server.tree(paused.id()).await.unwrap().checkpoints.try_into().unwrap();
-        paused.write_file("/file", "third").await.unwrap();
-        paused.roll_back(checkpoint.id.as_str()).await.unwrap();
-        assert_eq!(paused.read_file("/file").await.unwrap(), b"second");
-        let saved = server.create("saved", json!({})).await.unwrap();
-        assert_eq!(saved.read_file("/file").await.unwrap(), b"first");
         output_of(server.cli().arg("verify"));
         // This succeeds only if the server still knows which image its layers were converted from.
         output_of(server.cli().args(["push", "saved", &original, "--referrer"]));
     }
+}
+
+#[tokio::test]
+async fn the_database_and_store_of_every_earlier_cluster_open_with_all_that_they_had() {
+    let [archive] = archives("postgres").try_into().expect("one test can start only one cluster");
+    let (dir, postgres) = (scratch("fixture-"), Postgres::start().await);
+    unpack(&archive, dir.path());
+    postgres.restore(&dir.path().join("catalog.dump"));
+    let mut cluster =
+        Cluster::on_database(postgres, SharedStore::directory(), &[&[]], 0, &KEEP_ALL).await;
+    copy_contents(&dir.path().join("store"), cluster.store.location().as_ref());
+    copy_contents(&dir.path().join("volumes"), cluster.volumes.path());
+    cluster.add_node().await;
+    check(&cluster).await;
+    check_the_rest(&cluster).await;
 }

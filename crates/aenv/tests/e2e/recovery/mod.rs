@@ -38,7 +38,7 @@ pub async fn assert_lost(server: &Client, sandbox: &Sandbox, words: &str) {
 /// Stops the server, and fails the test if the host is not as it was.
 fn assert_stops_clean(server: &mut Server) {
     server.stop();
-    assert_eq!(server.remains(), [""; 0]);
+    assert_eq!(server.leftovers(), [""; 0]);
     assert_eq!(links(), 0);
 }
 

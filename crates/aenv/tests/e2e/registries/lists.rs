@@ -7,6 +7,7 @@ use aenv_types::storage::Level;
 use serde_json::json;
 
 use super::{fails, ok};
+use crate::replies::AsJson;
 
 #[tokio::test]
 async fn a_list_is_pulled_through_a_mirror_and_again_only_where_it_failed() {
@@ -41,7 +42,7 @@ async fn a_list_is_pulled_through_a_mirror_and_again_only_where_it_failed() {
     );
 
     let sandbox = server.create("second", json!({})).await.unwrap();
-    assert_eq!(sandbox.info().await.unwrap()["diskSizeMB"], 2048);
+    assert_eq!(sandbox.info().await.json().unwrap()["diskSizeMB"], 2048);
     assert_eq!(sandbox.sh("stat -f -c %b / | awk '{print int($1 / 262144 + 0.5)}'").await, "2");
     eventually("the start command runs", async || sandbox.sh("ps").await.contains("sleep 86400"))
         .await;

@@ -12,6 +12,7 @@ use tokio::time::sleep;
 
 use super::mirror::{Mirror, State};
 use super::{disturbed, signal};
+use crate::replies::AsJson;
 use crate::sdk::Sdks;
 
 /// Runs `script` with `sandbox` and pytest at hand, while the test's thread goes on serving.
@@ -93,7 +94,7 @@ assert sandbox.exec('exit 3').exit_code == 3";
     assert_eq!(paused.unwrap_err().error_code(), Some("platform_fault"));
     sandbox.set_timeout(1).await.unwrap();
     eventually("it has timed out", async || server.end_of(sandbox.id()).await.is_ok()).await;
-    let end = server.end_of(sandbox.id()).await.unwrap();
+    let end = server.end_of(sandbox.id()).await.json().unwrap();
     assert_eq!((&end["cause"], &end["fault"]), (&json!("timed_out"), &json!("platform")));
 }
 
@@ -123,7 +124,8 @@ async fn held_writes_a_forced_sleep_and_a_return_to_a_capture_are_recorded_and_o
     server.restart().await;
     sandbox.sh("true").await;
     kill(crate::vmm(&server, &sandbox).await.pid);
-    eventually("it has returned", async || sandbox.info().await.unwrap()["rollbacks"] == 1).await;
+    eventually("it has returned", async || sandbox.info().await.json().unwrap()["rollbacks"] == 1)
+        .await;
     server.crash();
     server.restart().await;
     let mut kinds = disturbed(&server, &sandbox).await;

@@ -47,7 +47,7 @@ async fn dns_mirrors_allowed_domains_and_volumes_work_while_no_server_runs() {
     assert!(!(lines("rounds") + &lines("slow")).contains("failed"), "{}", lines("rounds"));
     assert!(disturbed(&server, &sandbox).await.iter().all(|kind| *kind == Kind::ServerAway));
     server.stop();
-    assert_eq!(server.remains(), [""; 0]);
+    assert_eq!(server.leftovers(), [""; 0]);
 }
 
 #[tokio::test]

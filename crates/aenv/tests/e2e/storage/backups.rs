@@ -21,7 +21,7 @@ async fn a_store_refuses_a_catalog_that_is_missing_empty_or_another_servers() {
     let (catalog, mislaid) = (private.join("catalog.db"), private.join("mislaid.db"));
     let stranger = aenv_harness::storage::scratch("stranger-");
     aenv_harness::copy_kernel_to(stranger.path());
-    Server::on_existing(stranger.path()).await.stop();
+    Server::on_existing(stranger.path(), &[]).await.stop();
 
     fs::rename(&catalog, &mislaid).unwrap();
     fs::remove_file(private.join("storage.json")).unwrap();

@@ -12,6 +12,7 @@ use serde_json::json;
 use super::*;
 use crate::builds::{build, request};
 use crate::recovery::started;
+use crate::replies::AsJson;
 use crate::rewards::disturbed;
 
 const RESERVE: u64 = 64 * MIB;
@@ -44,10 +45,10 @@ async fn a_guest_that_fills_the_disk_is_held_and_then_ended_and_its_neighbour_no
         eventually("the disk is at its reserve", async || disk.free() < RESERVE).await;
         let files = Files::write(&neighbour).await;
         files.check(&neighbour).await;
-        assert_eq!(greedy.info().await.unwrap()["state"], "running");
+        assert_eq!(greedy.info().await.json().unwrap()["state"], "running");
 
         assert_says(&filling.wait().await.unwrap_err().message(), "ran out of disk space");
-        let end = server.end_of(greedy.id()).await.unwrap();
+        let end = server.end_of(greedy.id()).await.json().unwrap();
         assert_eq!((&end["cause"], &end["fault"]), (&json!("out_of_disk"), &json!("agent")));
         assert_eq!(disturbed(&server, &greedy).await, []);
         files.check(&neighbour).await;
@@ -95,7 +96,7 @@ async fn a_full_disk_refuses_new_work_and_lets_sandboxes_be_deleted_time_out_and
     disk.leave_free(0);
     server.stop();
     server.restart().await;
-    assert_eq!(kept.info().await.unwrap()["state"], "running");
+    assert_eq!(kept.info().await.json().unwrap()["state"], "running");
 
     server.collect().await.unwrap();
     // The reserve is what lets a sandbox be paused.

@@ -5,6 +5,7 @@ use aenv_harness::eventually;
 use aenv_types::storage::Level;
 
 use super::*;
+use crate::replies::AsJson;
 
 async fn a_stored_sandbox_resumes_whole(store: SharedStore) {
     let mut server = server_with(&store, &[]).await;
@@ -44,7 +45,7 @@ async fn a_store_that_is_added_later_gets_what_is_there_and_cannot_be_swapped() 
     let sandbox = server.sandbox().await;
     let said = refusal(&server, &["pause", sandbox.id(), "--wait", "stored"]);
     assert_says(&said, "hint: give `aenv serve` a --store");
-    assert_eq!(sandbox.info().await.unwrap()["state"], "running");
+    assert_eq!(sandbox.info().await.json().unwrap()["state"], "running");
     let refused = sandbox.wait_for(Level::Stored).await.unwrap_err();
     assert_eq!(refused.status(), Some(StatusCode::BAD_REQUEST));
     let snapshot = aenv(&server, &["snapshot", "create", sandbox.id(), "--wait", "synced"]);

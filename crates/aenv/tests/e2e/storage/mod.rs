@@ -18,6 +18,8 @@ use aenv_harness::storage::SharedStore;
 use aenv_harness::{Seed, Server, Shell, output_of};
 use serde_json::Value;
 
+use crate::replies::AsRows;
+
 async fn server_with(store: &SharedStore, flags: &[&str]) -> Server {
     Server::with(Seed::Tiny, &[&["--store", store.location()], flags].concat()).await
 }
@@ -79,7 +81,7 @@ async fn assert_empties(server: &Server, store: &SharedStore) {
         server.sandbox_named(id).await.kill().await.unwrap();
     }
     let (snapshots, templates) =
-        (server.snapshots(None).await.unwrap(), server.templates().await.unwrap());
+        (server.snapshots(None).await.rows().unwrap(), server.templates().await.rows().unwrap());
     let names = snapshots.iter().map(|snapshot| &snapshot["snapshotID"]);
     for name in names.chain(templates.iter().map(|template| &template["templateID"])) {
         server.delete_template(name.as_str().unwrap()).await.unwrap();

@@ -7,6 +7,7 @@ use aenv_harness::{Server, output_of};
 use serde_json::{Value, json};
 
 use super::{assert_refused, post, server, user};
+use crate::replies::{AsJson, AsRows};
 
 fn run(server: &Server, line: &str) -> String {
     output_of(server.cli().args(line.split(' '))).trim().to_owned()
@@ -25,22 +26,22 @@ async fn a_key_works_until_it_is_revoked_and_the_audit_log_tells_its_story() {
     let (id, red) = (about["id"].as_str().unwrap(), Client::new(server.url(), &key).unwrap());
 
     let volume = post(&red, "/volumes", json!({"name": "data"})).await.unwrap();
-    red.templates().await.unwrap();
+    red.templates().await.rows().unwrap();
     assert_refused(red.keys(None).await, 403, "admin");
-    assert_refused(red.clone().within(Default::default()).templates().await, 403, "admin");
+    assert_refused(red.clone().within(Default::default()).templates().await.rows(), 403, "admin");
     let as_admin = output_of(server.cli().env("AENV_TEAM", "red").args(["team", "show"]));
     assert_eq!(serde_json::from_str::<Value>(&as_admin).unwrap()["usage"]["volumes"], 1);
 
     server.stop();
     server.restart().await;
-    red.templates().await.unwrap();
+    red.templates().await.rows().unwrap();
     run(&server, &format!("key revoke {id}"));
-    assert_refused(red.templates().await, 401, "revoked");
+    assert_refused(red.templates().await.rows(), 401, "revoked");
     // What was acknowledged outlasts a crash.
-    server.audit(&AuditFilter::default(), 1).await.unwrap();
+    server.audit(&AuditFilter::default(), 1).await.rows().unwrap();
     server.crash();
     server.restart().await;
-    assert_refused(red.templates().await, 401, "revoked");
+    assert_refused(red.templates().await.rows(), 401, "revoked");
 
     let story = listed(&server, &format!("audit --key {id} --since 1h"));
     let told =
@@ -74,7 +75,7 @@ async fn the_first_key_can_come_from_a_file_and_be_revoked_by_another_admin() {
     fs::write(&file, format!("{key}\n")).unwrap();
     server.stop();
     server.restart_with(&["--admin-key-file", file.to_str().unwrap()]).await;
-    assert_refused(server.info().await, 401, "wrong");
+    assert_refused(server.info().await.json(), 401, "wrong");
 
     let first = Client::new(server.url(), key).unwrap();
     let id = first.keys(None).await.unwrap()[0].id.to_string();
@@ -82,7 +83,7 @@ async fn the_first_key_can_come_from_a_file_and_be_revoked_by_another_admin() {
     let second = post(&first, "/aenv/v1/keys", json!({"team": "default", "role": "admin"})).await;
     let second = Client::new(server.url(), second.unwrap()["key"].as_str().unwrap()).unwrap();
     second.revoke_key(&id).await.unwrap();
-    assert_refused(first.info().await, 401, "revoked");
+    assert_refused(first.info().await.json(), 401, "revoked");
 }
 
 #[tokio::test]

@@ -10,6 +10,7 @@ use serde_json::json;
 
 use super::{key, post, recipe, server};
 use crate::http;
+use crate::replies::{AsJson, AsRows};
 
 /// Every secret that this test chooses has it.
 const MARK: &str = "hush-hush";
@@ -38,7 +39,7 @@ async fn no_secret_reaches_a_log_even_at_trace_level() {
     assert!(sandbox.sh("wget -qO- http://a.test/").await.contains("hush-hush-secret"));
     sandbox.pause().await.unwrap();
     sandbox.resume().await.unwrap();
-    let traffic_token = sandbox.info().await.unwrap()["trafficAccessToken"].take();
+    let traffic_token = sandbox.info().await.json().unwrap()["trafficAccessToken"].take();
     let port = http()
         .get(format!("{url}/{MARK}-path?{MARK}-query"))
         .header("e2b-sandbox-id", sandbox.id());
@@ -79,7 +80,7 @@ async fn no_secret_reaches_a_log_even_at_trace_level() {
 
     assert!(Client::new(&url, &format!("{MARK}-wrong-key")).unwrap().info().await.is_err());
     assert!(server.revoke_key(&key).await.is_err(), "a key was given in place of its id");
-    told.push(json!(server.audit(&AuditFilter::default(), 1000).await.unwrap()).to_string());
+    told.push(json!(server.audit(&AuditFilter::default(), 1000).await.rows().unwrap()).to_string());
     told.push(server.metrics().await.unwrap());
     server.stop();
     let log = std::fs::read_to_string(server.dir().join("log")).unwrap();

@@ -11,6 +11,7 @@ use sqlx::{AssertSqlSafe, Connection, SqliteConnection};
 use super::routes::{Access, KEEPING, ROUTES};
 use super::{key, post, recipe, server, set_team};
 use crate::http;
+use crate::replies::AsJson;
 
 const INJECTED: &str = "a-literal-credential";
 
@@ -48,7 +49,7 @@ impl Things {
         let secret = post(ours, "/secrets", json!({"name": "token", "value": INJECTED})).await;
         let volume = post(ours, "/volumes", json!({"name": "data"})).await.unwrap();
         ours.request(Method::PUT, "/aenv/v1/contexts/abc", None).await.unwrap();
-        let traffic_token = text(&sandbox.info().await.unwrap()["trafficAccessToken"]);
+        let traffic_token = text(&sandbox.info().await.json().unwrap()["trafficAccessToken"]);
         Self {
             ids: vec![
                 ("SANDBOX", sandbox.id().to_owned()),

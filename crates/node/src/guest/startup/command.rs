@@ -1,9 +1,9 @@
 //! Following a process in a guest, over envd's protocol.
 
 use aenv_types::causes;
+use aenv_types::connect::{self, Data, Decoder, Event, Message};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use bytes::{Buf, BytesMut};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::{Request, header};
@@ -13,7 +13,7 @@ use crate::guest::agent::failed;
 use crate::guest::route::whole;
 use crate::guest::{AgentError, Guest};
 
-/// Parsed, a message can take sixteen times its size.
+/// The agent sends far less in a frame, and a guest that has replaced it could claim any length.
 const MOST_MESSAGE_BYTES: usize = 1 << 20;
 
 type Result<T> = std::result::Result<T, AgentError>;
@@ -21,7 +21,7 @@ type Result<T> = std::result::Result<T, AgentError>;
 pub(super) struct Events<'a> {
     guest: &'a Guest,
     body: Incoming,
-    unread: BytesMut,
+    unread: Decoder,
 }
 
 impl Guest {
@@ -33,21 +33,21 @@ impl Guest {
         user: Option<&str>,
     ) -> Result<Events<'_>> {
         let call = call.to_string();
-        let length = u32::try_from(call.len()).map_err(failed)?.to_be_bytes();
         let mut request = Request::post(format!("/process.Process/{method}"))
-            .header(header::CONTENT_TYPE, "application/connect+json");
+            .header(header::CONTENT_TYPE, connect::CONTENT_TYPE);
         if let Some(user) = user {
             let login = STANDARD.encode(format!("{user}:"));
             request = request.header(header::AUTHORIZATION, format!("Basic {login}"));
         }
-        let frame = [&[0][..], &length, call.as_bytes()].concat();
+        let frame = connect::frame(0, call.as_bytes());
         let request = request.body(whole(frame.into())).map_err(failed)?;
         let reply = tokio::select! {
             biased;
             end = self.stopped() => return Err(AgentError::Ended(end)),
             reply = self.route.send_to_agent(request) => reply.map_err(failed)?,
         };
-        let mut events = Events { guest: self, body: reply.into_body(), unread: BytesMut::new() };
+        let mut events =
+            Events { guest: self, body: reply.into_body(), unread: Decoder::default() };
         events.next().await?;
         Ok(events)
     }
@@ -70,39 +70,30 @@ impl Events<'_> {
         mut on_output: impl FnMut(usize, &[u8]),
     ) -> Result<Option<String>> {
         loop {
-            let event = self.next().await?;
-            for (stream, name) in ["stdout", "stderr"].into_iter().enumerate() {
-                if let Some(text) = event["data"][name].as_str() {
-                    on_output(stream, &STANDARD.decode(text).map_err(failed)?);
-                }
+            let Event { data, end, .. } = self.next().await?;
+            match data {
+                Some(Data::Stdout(text)) => on_output(0, &STANDARD.decode(text).map_err(failed)?),
+                Some(Data::Stderr(text)) => on_output(1, &STANDARD.decode(text).map_err(failed)?),
+                _ => {}
             }
-            let Some(end) = event.get("end") else { continue };
+            let Some(end) = end else { continue };
             // Read to its end, the connection can be used again.
             let _ = tokio::time::timeout(super::READY_EVERY, self.next()).await;
-            let error = end["error"].as_str().unwrap_or_default();
-            return Ok(match end["exitCode"].as_i64().unwrap_or(0) {
+            let error = end.error.unwrap_or_default();
+            return Ok(match end.code {
                 0 => None,
                 code if error.starts_with("exit status") => Some(format!("exit code {code}")),
-                _ => Some(printable(error)),
+                _ => Some(printable(&error)),
             });
         }
     }
 
-    async fn next(&mut self) -> Result<Value> {
+    async fn next(&mut self) -> Result<Event> {
         loop {
-            if let Some((&[_, a, b, c, d], rest)) = self.unread.split_first_chunk() {
-                let length = u32::from_be_bytes([a, b, c, d]) as usize;
-                if length > MOST_MESSAGE_BYTES {
-                    return Err(AgentError::Failed("it sent a message that is too long".into()));
-                }
-                if let Some(message) = rest.get(..length) {
-                    let message: Value = serde_json::from_slice(message).map_err(failed)?;
-                    self.unread.advance(5 + length);
-                    return match message["error"]["message"].as_str() {
-                        Some(error) => Err(AgentError::Failed(printable(error))),
-                        None => Ok(message.get("event").cloned().unwrap_or_default()),
-                    };
-                }
+            if let Some((_, json)) = self.unread.pop(MOST_MESSAGE_BYTES).map_err(failed)? {
+                let Message { event, error } = serde_json::from_slice(json).map_err(failed)?;
+                return error
+                    .map_or(Ok(event), |it| Err(AgentError::Failed(printable(&it.message))));
             }
             let frame = tokio::select! {
                 biased;
@@ -111,7 +102,7 @@ impl Events<'_> {
             };
             let silent = || AgentError::Failed("it did not say how a command ended".into());
             let frame = frame.ok_or_else(silent)?.map_err(|e| AgentError::Failed(causes(&e)))?;
-            self.unread.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
+            self.unread.push(frame.data_ref().map_or(&[], |data| data));
         }
     }
 }

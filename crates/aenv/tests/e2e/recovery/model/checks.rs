@@ -6,6 +6,7 @@ use aenv_harness::eventually;
 use super::state::{Believed, parse, read_script};
 use super::{Model, in_time};
 use crate::recovery::end_of;
+use crate::replies::AsRows;
 
 impl Believed {
     /// Keeps the states that agree with the sandbox, of which there must be one. False if it has
@@ -13,13 +14,13 @@ impl Believed {
     pub async fn check(&mut self, server: &Client) -> bool {
         let (id, mut seen) = (self.sandbox.id().to_owned(), None);
         let look = async || {
-            let before = in_time(self.sandbox.info()).await?;
+            let before = serde_json::json!(in_time(self.sandbox.info()).await?);
             let mut files = None;
             if before["state"] == "running" {
                 let output = in_time(self.sandbox.run(&read_script(self.loose_write))).await?;
                 files = Some(parse(&String::from_utf8_lossy(&output.stdout)));
             }
-            let after = in_time(self.sandbox.info()).await?;
+            let after = serde_json::json!(in_time(self.sandbox.info()).await?);
             let is_steady = ["state", "rollbacks"].iter().all(|key| before[key] == after[key]);
             Ok::<_, aenv_client::Error>(
                 is_steady.then(|| (files, after["rollbacks"].as_u64().unwrap())),
@@ -66,14 +67,14 @@ impl Model {
                 self.ended += 1;
             }
         }
-        for listed in server.sandboxes(&SandboxFilter::default()).await.unwrap() {
+        for listed in server.sandboxes(&SandboxFilter::default()).await.rows().unwrap() {
             let id = listed["sandboxID"].as_str().unwrap();
             if !self.sandboxes.iter().any(|believed| believed.sandbox.id() == id) {
                 assert!(strays_allowed, "{listed} should not exist");
                 server.sandbox(id).await.unwrap().kill().await.unwrap();
             }
         }
-        let listed = server.snapshots(None).await.unwrap();
+        let listed = server.snapshots(None).await.rows().unwrap();
         let listed: Vec<_> = listed.iter().map(|it| it["snapshotID"].as_str().unwrap()).collect();
         assert!(self.snapshots.iter().all(|(id, _)| listed.contains(&id.as_str())), "{listed:?}");
         for stray in listed.into_iter().filter(|it| !self.snapshots.iter().any(|(id, _)| id == it))

@@ -175,7 +175,7 @@ impl World {
                 client.delete_template("tiny").await.unwrap();
                 for node in 0..cluster.nodes.len() {
                     assert!(cluster.nodes[node].end(Signal::TERM).await.success());
-                    assert_eq!(cluster.nodes[node].remains(), [""; 0]);
+                    assert_eq!(cluster.nodes[node].leftovers(), [""; 0]);
                     cluster.start_node(node).await;
                 }
                 client.collect_unknown().await.unwrap();

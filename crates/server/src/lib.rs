@@ -1,0 +1,27 @@
+//! The commands that work on this machine itself: the server's options, and how its parts are built,
+//! started and stopped.
+
+mod access;
+pub mod bundle;
+pub mod catalog;
+pub mod claim;
+pub mod cluster;
+mod confinement;
+pub mod daemon;
+pub mod doctor;
+mod edge;
+mod engine;
+pub mod export;
+pub mod log;
+mod mirrors;
+mod registries;
+pub mod runtime;
+pub mod serve;
+pub mod services;
+pub mod setup;
+mod sharing;
+mod storage;
+mod supervisor;
+
+/// The guest's PID 1 and agent.
+const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/aenv-guest"));
