@@ -22,7 +22,10 @@ pub struct Health(Mutex<Known>);
 
 #[derive(Debug, Default)]
 struct Known {
+    /// When the last probe began.
     probed: Option<Instant>,
+    /// When it ended, if it failed.
+    failed: Option<Instant>,
     failure: Option<String>,
     has_been_good: bool,
 }
@@ -32,7 +35,8 @@ impl Health {
     pub async fn failure(&self, probe: impl Future<Output = Finding>) -> Option<String> {
         let asked = Instant::now();
         let mut known = self.0.lock().await;
-        if known.probed.is_none_or(|probed| probed + FRESH < asked) {
+        // A probe that failed while this caller waited has seen an outage that a new one may not.
+        if known.failed < Some(asked) && known.probed.is_none_or(|probed| probed + FRESH < asked) {
             let (began, finding) = (Instant::now(), probe.await);
             known.probed = Some(began);
             known.has_been_good |= matches!(finding, Finding::Good);
@@ -40,7 +44,8 @@ impl Health {
                 Finding::Good => None,
                 Finding::Doubtful(why) => known.has_been_good.then_some(why),
                 Finding::Bad(why) => Some(why),
-            };
+};
+known.failed = known.failure.as_ref().map(|_| Instant::now());
         }
         known.failure.clone()
     }

@@ -13,7 +13,7 @@ use reqwest::{Client, StatusCode, redirect};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use crate::health::{Finding, Health};
 use crate::limits::serve_each;
@@ -156,17 +156,19 @@ impl Relay {
         server: Stream,
         mirror: &Mirror,
     ) -> io::Result<()> {
+        let (open, mut closed) = tokio::sync::oneshot::channel::<()>();
+        let carry = async {
+            let _open = open;
+            splice(guest, server).await
+        };
+        // A probe is never cut short, as it may be waiting for the same answer as the guest was.
         let watch = async {
-            loop {
+            self.probe(mirror).await;
+            while timeout(PROBE_EVERY, &mut closed).await.is_err() {
                 self.probe(mirror).await;
-                sleep(PROBE_EVERY).await;
             }
+            self.probe(mirror).await;
         };
-        let carried = tokio::select! {
-            carried = splice(guest, server) => carried,
-            () = watch => Ok(()),
-        };
-        self.probe(mirror).await;
-        carried
+        tokio::join!(carry, watch).0
     }
 }

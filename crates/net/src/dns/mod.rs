@@ -30,6 +30,7 @@ const DATAGRAM: u16 = 1232;
 const MAX_PENDING: usize = 64;
 const MAX_CONNECTIONS: usize = 16;
 const IDLE: Duration = Duration::from_secs(10);
+const PROBE_AFTER: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
 pub struct Resolver {
@@ -62,7 +63,15 @@ impl Resolver {
 
     async fn ask(&self, name: &Name, kind: RecordType) -> io::Result<Message> {
         let _waiting = Arc::clone(&self.waiting);
-        let answer = self.upstream.ask(name, kind).await;
+        let mut asking = std::pin::pin!(self.upstream.ask(name, kind));
+        // A probe that began only after a look-up had timed out could miss the end of an outage.
+        let answer = match timeout(PROBE_AFTER, &mut asking).await {
+            Ok(answer) => answer,
+            Err(_) => tokio::select! {
+                answer = &mut asking => answer,
+                () = self.probe() => asking.await,
+            },
+        };
         if answer.as_ref().is_ok_and(upstream::is_final) {
             self.upstream.learn_health();
         } else {

@@ -45,10 +45,11 @@ impl Upstream {
         }
     }
 
-    /// Says what is wrong if the resolvers cannot name the root's servers.
+    /// Says what is wrong if the resolvers cannot name the root's servers. Each is asked only once,
+    /// so the probe has failed by the time that a look-up has run out of tries.
     pub async fn failure(&self) -> Option<String> {
         let probe = async {
-            match self.ask(&Name::root(), RecordType::NS).await {
+            match self.ask_each(&Name::root(), RecordType::NS, 1).await {
                 Ok(answer) if is_final(&answer) => Finding::Good,
                 Ok(answer) => Finding::Doubtful(answer.metadata.response_code.to_string()),
                 Err(error) if self.are_named => Finding::Bad(error.to_string()),
@@ -58,8 +59,12 @@ impl Upstream {
         self.health.failure(probe).await
     }
 
-    /// The query is made anew, so that nothing a guest wrote leaves but the name and the type.
     pub async fn ask(&self, name: &Name, kind: RecordType) -> io::Result<Message> {
+        self.ask_each(name, kind, ROUNDS).await
+    }
+
+    /// The query is made anew, so that nothing a guest wrote leaves but the name and the type.
+    async fn ask_each(&self, name: &Name, kind: RecordType, rounds: usize) -> io::Result<Message> {
         let id = u16::from_ne_bytes(aenv_types::random_bytes());
         let mut query = Message::new(id, MessageType::Query, OpCode::Query);
         query.metadata.recursion_desired = true;
@@ -68,7 +73,7 @@ impl Upstream {
         let mut outcome = Err(io::ErrorKind::TimedOut.into());
         let first = self.preferred.load(Ordering::Relaxed);
         let servers = self.servers.iter().enumerate().cycle().skip(first);
-        for (index, server) in servers.take(ROUNDS * self.servers.len()) {
+        for (index, server) in servers.take(rounds * self.servers.len()) {
             let Ok(result) = timeout(PATIENCE, self.exchange(*server, &query)).await else {
                 continue;
             };

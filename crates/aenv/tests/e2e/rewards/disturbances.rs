@@ -65,6 +65,24 @@ with pytest.raises(aenv.PlatformError):
 }
 
 #[tokio::test]
+async fn an_outage_of_the_resolvers_that_ends_just_after_a_look_up_has_failed_is_recorded() {
+    let internet = Internet::start();
+    let server = Server::with(Seed::Tiny, &["--dns", Internet::RESOLVER]).await;
+    let sandbox = server.sandbox().await;
+    internet.freeze(true);
+    
+    let thaw = async {
+        has_begun(&sandbox).await;
+        // The server gives a look-up 4 s, and a probe that began only then would still be waiting.
+        sleep(Duration::from_secs(5)).await;
+        internet.freeze(false);
+    };
+    let (output, ()) = tokio::join!(sandbox.run("touch /begun; timeout 4 wget a.test"), thaw);
+    assert_ne!(output.unwrap().code, 0);
+    assert_eq!(disturbed(&server, &sandbox).await, [Kind::Resolver]);
+}
+
+#[tokio::test]
 async fn a_stalled_vmm_or_daemon_turns_a_time_limit_or_a_silence_into_the_platforms_fault() {
     let server = Server::with(Seed::Tiny, &["--pool-memory=0"]).await;
     let late = "with pytest.raises(aenv.PlatformError, match='disturbed'):
