@@ -21,7 +21,7 @@ pub enum FormatError {
     Digest { expected: String, found: String },
 }
 
-/// A top could not be sealed. It is as it was.
+/// A top could not be sealed. The disk is unchanged.
 #[derive(Debug, thiserror::Error)]
 pub enum SealError<E> {
     #[error("cannot write the layer's index")]

@@ -1,6 +1,7 @@
 //! Copying layers into one: a bare LSMT, or for other overlaybd programs one in a ZFile in a tar.
 
 use std::io::{self, Seek, Write};
+use std::ops::Range;
 
 use crate::lsmt::{FIRST_DATA, stored_entries};
 use crate::sector::in_memory;
@@ -25,12 +26,9 @@ impl<'a> Merged<'a> {
     /// Zeroed extents are kept unless it is the `bottom`, where they have nothing to hide. The disk
     /// has the stack's size, or `size` bytes if that is more.
     pub fn new(stack: &'a Stack, bottom: bool, size: u64) -> Self {
-        let data = stack.data().map(|run| Extent {
-            start: run.start,
-            end: run.end,
-            data: Some(FIRST_DATA),
-        });
-        let mut extents: Vec<_> = data.collect();
+        let data = Some(FIRST_DATA);
+        let with_data = |Range { start, end }| Extent { start, end, data };
+        let mut extents: Vec<_> = stack.data().map(with_data).collect();
         if !bottom {
             extents.extend(zeroed(stack));
             extents.sort_unstable_by_key(|extent| extent.start);
@@ -57,7 +55,7 @@ impl<'a> Merged<'a> {
     }
 }
 
-/// What some layer maps, and yet reads as zeros.
+/// The extents that some layer maps and that read as zeros.
 fn zeroed(stack: &Stack) -> Vec<Extent> {
     let all = stack.layers().iter().flat_map(|layer| layer.extents());
     let mut all: Vec<_> = all.filter(|extent| extent.data.is_none()).map(Extent::range).collect();
@@ -71,9 +69,9 @@ fn zeroed(stack: &Stack) -> Vec<Extent> {
     for range in all {
         done = done.max(range.start);
         if done < range.end {
-            for run in stack.runs_in(&(done..range.end)) {
-                add(done, run.start);
-                done = run.end;
+            for span in stack.spans_in(&(done..range.end)) {
+                add(done, span.start);
+                done = span.end;
             }
             add(done, range.end);
             done = done.max(range.end);
@@ -95,16 +93,6 @@ pub fn export_layer(
         layer.source.read_exact_at(buffer, at.offset())
     };
     export(layer.size, &layer.extents, read, identity, codec, out)
-}
-
-/// Writes a whole stack as one bottom layer.
-pub fn export_stack(
-    stack: &Stack,
-    identity: Identity,
-    codec: Codec,
-    out: &mut (impl Write + Seek),
-) -> Result<(), ExportError> {
-    Merged::new(stack, true, 0).export(identity, codec, out)
 }
 
 /// Of an extent's `data`, only its presence counts: `read` finds the bytes.

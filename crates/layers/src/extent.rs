@@ -1,4 +1,4 @@
-//! What a layer says about a run of sectors.
+//! What a layer says about a range of sectors.
 
 use std::ops::Range;
 
@@ -30,7 +30,7 @@ impl Extent {
         self.end == next.start && self.data.map(|at| at + (self.end - self.start)) == next.data
     }
 
-    /// Adds it to the end of an ascending list, as part of the last extent if it can be.
+    /// Adds the extent to the end of an ascending list, as part of the last extent if it can be.
     pub(crate) fn append_to(self, extents: &mut Vec<Self>) {
         match extents.last_mut() {
             Some(last) if last.is_continued_by(&self) => last.end = self.end,

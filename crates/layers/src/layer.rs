@@ -42,7 +42,7 @@ impl Layer {
         self.size
     }
 
-    /// In ascending order, with index entries that continue one another joined.
+    /// The extents in ascending order, with index entries that continue one another joined.
     pub fn extents(&self) -> &[Extent] {
         &self.extents
     }

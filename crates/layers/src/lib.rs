@@ -23,7 +23,7 @@ mod zfile;
 pub use descriptor::Descriptor;
 pub use disk::Disk;
 pub use error::{ExportError, FormatError, SealError};
-pub use export::{Merged, export_layer, export_stack};
+pub use export::{Merged, export_layer};
 pub use extent::Extent;
 pub use layer::Layer;
 pub use lsmt::{Identity, LsmtWriter, MAX_DISK_SIZE};

@@ -21,7 +21,7 @@ struct Claim {
 
 #[derive(Debug, Default)]
 pub(crate) struct RangeLock {
-    /// Held and waiting, oldest first. There is at most one a thread.
+    /// The claims that are held or waiting, oldest first. A thread has at most one.
     claims: Mutex<Vec<Claim>>,
     released: Condvar,
 }

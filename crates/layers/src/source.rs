@@ -61,11 +61,8 @@ pub(crate) fn read_array<const N: usize>(source: &dyn ReadAt, offset: u64) -> io
     Ok(bytes)
 }
 
-pub(crate) fn starts_with<const N: usize>(
-    source: &dyn ReadAt,
-    magic: &[u8; N],
-) -> io::Result<bool> {
-    Ok(source.size() >= N as u64 && &read_array(source, 0)? == magic)
+pub(crate) fn starts_with(source: &dyn ReadAt, magic: &[u8; 24]) -> io::Result<bool> {
+    Ok(source.size() >= magic.len() as u64 && &read_array(source, 0)? == magic)
 }
 
 /// The field of `N` bytes at `at` in a header.

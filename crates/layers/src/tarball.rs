@@ -36,7 +36,7 @@ pub(crate) fn unwrap(source: Box<dyn ReadAt>) -> Result<Box<dyn ReadAt>, FormatE
     Ok(Box::new(Window { source, start, size }))
 }
 
-/// Absent unless there is a ustar header with the right checksum.
+/// Returns `None` unless there is a ustar header with the right checksum.
 fn read_header(source: &dyn ReadAt, offset: u64) -> io::Result<Option<Header>> {
     if source.size() < offset + BLOCK {
         return Ok(None);

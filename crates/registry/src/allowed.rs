@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// Written as `HOST[:PORT][/PREFIX]`. A host may begin with `*.`, for every name under the rest.
+/// An entry of the list: `HOST[:PORT][/PREFIX]`. A host that begins with `*.` matches subdomains.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Allowed {
     host: String,

@@ -10,26 +10,66 @@ use reqwest::Url;
 use reqwest::header::{HeaderMap, HeaderValue, WWW_AUTHENTICATE};
 use serde::Deserialize;
 
-use crate::RegistryError;
+use crate::Result;
 use crate::endpoint::Endpoint;
 use crate::transport::{Ask, fault, read_body};
 
 /// The user name with which Docker marks a password as an OAuth refresh token.
-pub const IDENTITY_TOKEN: &str = "<token>";
+pub(crate) const IDENTITY_TOKEN: &str = "<token>";
 
-/// The `Authorization` that the headers of a 401 ask for.
-pub(crate) async fn answer(
-    registry: &Endpoint,
-    headers: &HeaderMap,
-    silence: Duration,
-) -> Result<HeaderValue, RegistryError> {
-    let values = headers.get_all(WWW_AUTHENTICATE).iter().filter_map(|value| value.to_str().ok());
-    let challenges: Vec<_> = values.flat_map(ChallengeParser::new).flatten().collect();
-    let offered = |scheme| challenges.iter().find(|c| c.scheme.eq_ignore_ascii_case(scheme));
-    match (offered("bearer"), offered("basic"), &registry.site.login) {
-        (Some(challenge), ..) => bearer(registry, challenge, silence).await,
-        (None, Some(_), Some(login)) => basic(login).ok_or_else(|| registry.denied()),
-        _ => Err(registry.denied()),
+impl Endpoint {
+    /// Returns the `Authorization` that the headers of a 401 ask for.
+    pub async fn answer(&self, headers: &HeaderMap, silence: Duration) -> Result<HeaderValue> {
+        let values =
+            headers.get_all(WWW_AUTHENTICATE).iter().filter_map(|value| value.to_str().ok());
+        let challenges: Vec<_> = values.flat_map(ChallengeParser::new).flatten().collect();
+        let offered = |scheme| challenges.iter().find(|c| c.scheme.eq_ignore_ascii_case(scheme));
+        match (offered("bearer"), offered("basic"), &self.site.login) {
+            (Some(challenge), ..) => self.bearer(challenge, silence).await,
+            (None, Some(_), Some(login)) => basic(login).ok_or_else(|| self.denied()),
+            _ => Err(self.denied()),
+        }
+    }
+
+    async fn bearer(&self, challenge: &ChallengeRef<'_>, silence: Duration) -> Result<HeaderValue> {
+        #[derive(Deserialize)]
+        struct Grant {
+            token: Option<String>,
+            access_token: Option<String>,
+        }
+
+        let parameter = |name: &str| {
+            let found = challenge.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name));
+            found.map(|(_, value)| value.to_unescaped())
+        };
+        let realm = parameter("realm").and_then(|realm| Url::parse(&realm).ok());
+        let mut url = realm.ok_or_else(|| self.fault("names no valid token service"))?;
+        url.query_pairs_mut()
+            .extend_pairs(parameter("service").map(|service| ("service", service)))
+            .extend_pairs(self.site.scopes.iter().map(|scope| ("scope", scope)));
+
+        let response = match &self.site.login {
+            Some(login) if login.username == IDENTITY_TOKEN => {
+                url.query_pairs_mut()
+                    .append_pair("grant_type", "refresh_token")
+                    .append_pair("client_id", "aenv")
+                    .append_pair("refresh_token", &login.password);
+                self.transport.post_query(url.clone(), silence).await?
+            }
+            login => {
+                let ask = Ask::get(url.clone()).authorized(login.as_ref().and_then(basic));
+                self.transport.send(ask.within(silence)).await?
+            }
+        };
+        if !response.status().is_success() {
+            return Err(self.refusal(response).await);
+        }
+        let grant = serde_json::from_slice::<Grant>(&read_body(response).await?).ok();
+        let token =
+            grant.and_then(|g| g.token.filter(|token| !token.is_empty()).or(g.access_token));
+        token
+            .and_then(|token| secret("Bearer", &token))
+            .ok_or_else(|| fault(&url, "grants no token"))
     }
 }
 
@@ -41,46 +81,4 @@ fn secret(scheme: &str, text: &str) -> Option<HeaderValue> {
     let mut value = HeaderValue::try_from(format!("{scheme} {text}")).ok()?;
     value.set_sensitive(true);
     Some(value)
-}
-
-async fn bearer(
-    registry: &Endpoint,
-    challenge: &ChallengeRef<'_>,
-    silence: Duration,
-) -> Result<HeaderValue, RegistryError> {
-    #[derive(Deserialize)]
-    struct Grant {
-        token: Option<String>,
-        access_token: Option<String>,
-    }
-
-    let parameter = |name: &str| {
-        let found = challenge.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name));
-        found.map(|(_, value)| value.to_unescaped())
-    };
-    let realm = parameter("realm").and_then(|realm| Url::parse(&realm).ok());
-    let mut url = realm.ok_or_else(|| fault(&registry.root, "names no valid token service"))?;
-    url.query_pairs_mut()
-        .extend_pairs(parameter("service").map(|service| ("service", service)))
-        .extend_pairs(registry.site.scopes.iter().map(|scope| ("scope", scope)));
-
-    let response = match &registry.site.login {
-        Some(login) if login.username == IDENTITY_TOKEN => {
-            url.query_pairs_mut()
-                .append_pair("grant_type", "refresh_token")
-                .append_pair("client_id", "aenv")
-                .append_pair("refresh_token", &login.password);
-            registry.transport.post_query(url.clone(), silence).await?
-        }
-        login => {
-            let ask = Ask::get(url.clone()).authorized(login.as_ref().and_then(basic));
-            registry.transport.send(ask.within(silence)).await?
-        }
-    };
-    if !response.status().is_success() {
-        return Err(registry.refusal(response).await);
-    }
-    let grant = serde_json::from_slice::<Grant>(&read_body(response).await?).ok();
-    let token = grant.and_then(|g| g.token.filter(|token| !token.is_empty()).or(g.access_token));
-    token.and_then(|token| secret("Bearer", &token)).ok_or_else(|| fault(&url, "grants no token"))
 }

@@ -1,15 +1,17 @@
-//! Which place is asked, and how often.
+//! The client and its settings: which mirror or registry is asked, and how often it is retried.
 
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aenv_types::pull::Credentials;
 use parking_lot::Mutex;
+use reqwest::Url;
 
 use crate::endpoint::{Endpoint, Site};
 use crate::transport::Pools;
-use crate::{RegistryError, Repository};
+use crate::{Allowed, Mirror, RegistryError, Repository, Result};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
@@ -17,7 +19,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// A node goes through far more repositories than it reads at once.
 const MOST_ENDPOINTS: usize = 4096;
 
-/// Its clones share connections, tokens and signed locations.
+/// A client of registries. Its clones share connections, tokens and signed locations.
 #[derive(Clone)]
 pub struct Client {
     pools: Arc<Pools>,
@@ -38,12 +40,12 @@ impl fmt::Debug for Client {
 }
 
 impl Client {
-    /// One that gives up on a blob after about this long, in place of 30 s.
+    /// Makes a client that gives up on a blob after about this long, in place of 30 s.
     pub fn with_patience(patience: Duration) -> Self {
         Self { pools: Arc::default(), endpoints: Arc::default(), patience }
     }
 
-    pub(crate) fn endpoint(&self, site: Site) -> Result<Arc<Endpoint>, RegistryError> {
+    pub(crate) fn endpoint(&self, site: Site) -> Result<Arc<Endpoint>> {
         let mut known = self.endpoints.lock();
         if let Some(endpoint) = known.get(&site) {
             return Ok(Arc::clone(endpoint));
@@ -57,7 +59,7 @@ impl Client {
     }
 
     /// Each repository's mirrors, and then its registry.
-    pub(crate) fn places(&self, repositories: &[Repository]) -> Result<Places, RegistryError> {
+    pub(crate) fn places(&self, repositories: &[Repository]) -> Result<Places> {
         let sites = repositories.iter().flat_map(|repository| {
             let mirrors = repository.mirrors.iter().map(|mirror| Site::mirror(repository, mirror));
             mirrors.chain([Site::registry(repository, "pull")])
@@ -66,23 +68,62 @@ impl Client {
     }
 }
 
+/// How the operator wants registries reached.
+#[derive(Clone, Debug, Default)]
+pub struct Registries {
+    /// Hosts, with a port or without, that may speak plain HTTP or show any certificate.
+    pub insecure: Vec<String>,
+    pub mirrors: Vec<Mirror>,
+    /// If there are any, the only ones that images are pulled from and pushed to.
+    pub allowed: Vec<Allowed>,
+    /// The further hosts that those may name, for a token or for a blob.
+    pub redirects: Vec<Allowed>,
+    pub client: Client,
+}
+
+impl Registries {
+    pub fn repository(&self, registry: &str, name: &str, login: Option<Credentials>) -> Repository {
+        let mirrors = self.mirrors.iter().filter(|mirror| mirror.registry == registry);
+        Repository {
+            registry: registry.to_owned(),
+            name: name.to_owned(),
+            mirrors: mirrors.cloned().collect(),
+            insecure: self.insecure.clone(),
+            reach: self.allowed.iter().chain(&self.redirects).cloned().collect(),
+            login,
+        }
+    }
+
+    /// Whether `registry` is this machine, a bare address or a name without a domain, and the
+    /// operator has not listed it.
+    pub fn may_be_internal(&self, registry: &str) -> bool {
+        let Ok(url) = Url::parse(&format!("https://{registry}")) else { return true };
+        let names = [registry, url.host_str().unwrap_or(registry)];
+        let names_it = |entry: &String| names.iter().any(|name| entry.eq_ignore_ascii_case(name));
+        let is_named = self.insecure.iter().any(names_it)
+            || self.allowed.iter().any(|allowed| allowed.has_host(registry));
+        !is_named
+            && url.domain().is_none_or(|name| !name.contains('.') || name.ends_with(".localhost"))
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Places(pub Vec<Arc<Endpoint>>);
 
 impl Places {
-    /// The first success of `ask`. While some place may yet recover, it goes round again.
-    pub async fn first<T, F: Future<Output = Result<T, RegistryError>>>(
+    /// Returns the first success of `ask`, and retries while some place may yet recover.
+    pub async fn first<T, F: Future<Output = Result<T>>>(
         &self,
         name: &str,
         patience: Duration,
         ask: impl Fn(Arc<Endpoint>) -> F,
-    ) -> Result<T, RegistryError> {
+    ) -> Result<T> {
         let (start, mut pause) = (Instant::now(), FIRST_PAUSE);
         loop {
             let mut order: Vec<_> = self.0.iter().map(Arc::clone).enumerate().collect();
             // What a tag means must not depend on who failed last.
             if name.contains(':') {
-                order.sort_by_cached_key(|(_, endpoint)| endpoint.is_doubted(name));
+                order.sort_by_cached_key(|(_, endpoint)| endpoint.failed_recently(name));
             }
             let mut failures = Vec::new();
             for (at, endpoint) in order {

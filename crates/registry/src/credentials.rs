@@ -11,7 +11,8 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 
-use crate::{DOCKER_HUB, IDENTITY_TOKEN};
+use crate::DOCKER_HUB;
+use crate::auth::IDENTITY_TOKEN;
 
 /// The name under which Docker files its own registry.
 const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
@@ -62,10 +63,8 @@ struct Login {
 /// It blocks while a credential helper runs.
 pub fn docker_credentials(registry: &str) -> Result<Option<Credentials>, CredentialsError> {
     let chosen = env::var_os("DOCKER_CONFIG").filter(|dir| !dir.is_empty()).map(PathBuf::from);
-    match chosen.or_else(|| Some(env::home_dir()?.join(".docker"))) {
-        Some(dir) => look_up(&dir.join("config.json"), registry),
-        None => Ok(None),
-    }
+    let dir = chosen.or_else(|| Some(env::home_dir()?.join(".docker")));
+    dir.map_or(Ok(None), |dir| look_up(&dir.join("config.json"), registry))
 }
 
 fn look_up(path: &Path, registry: &str) -> Result<Option<Credentials>, CredentialsError> {

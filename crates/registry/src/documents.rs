@@ -12,15 +12,13 @@ use serde_json::Value;
 
 use crate::endpoint::Endpoint;
 use crate::transport::{Ask, header, read_body};
-use crate::{Client, RegistryError, Repository, digest};
+use crate::{Client, RegistryError, Repository, Result, digest};
 
-/// The most that an index, a manifest or a configuration may take.
-pub const MAX_DOCUMENT: u64 = 16 << 20;
-pub const OCI_INDEX: &str = "application/vnd.oci.image.index.v1+json";
+pub(crate) const OCI_INDEX: &str = "application/vnd.oci.image.index.v1+json";
 pub const OCI_MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 const DOCKER_TYPES: &str = "application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.docker.distribution.manifest.v2+json";
-/// Somebody is waiting, and has most likely mistyped a host.
+/// The time to retry for while a user waits, who has most likely mistyped a host.
 pub(crate) const BRIEFLY: Duration = Duration::from_secs(1);
 const MOST_PAGES: usize = 8;
 
@@ -33,23 +31,15 @@ pub struct Document {
 }
 
 impl Client {
-    /// An index or a manifest, by tag or digest.
-    pub async fn manifest(
-        &self,
-        repository: &Repository,
-        name: &str,
-    ) -> Result<Document, RegistryError> {
+    /// Fetches an index or a manifest, by tag or digest.
+    pub async fn manifest(&self, repository: &Repository, name: &str) -> Result<Document> {
         let places = self.places(slice::from_ref(repository))?;
         places.first(name, BRIEFLY, |endpoint| read(endpoint, "manifests", name)).await
     }
 
     /// The digest of the index or manifest that a tag points at. It asks with HEAD, because Docker
     /// Hub counts a GET as a pull, and falls back to GET if the answer has no digest.
-    pub async fn tag_digest(
-        &self,
-        repository: &Repository,
-        tag: &str,
-    ) -> Result<String, RegistryError> {
+    pub async fn tag_digest(&self, repository: &Repository, tag: &str) -> Result<String> {
         let attempt = |from: Arc<Endpoint>| async move {
             let head = Ask::new(Method::HEAD, from.url("manifests", tag).await?);
             let response = from.send(accepting_manifests(head)).await?;
@@ -63,11 +53,7 @@ impl Client {
         self.places(slice::from_ref(repository))?.first(tag, BRIEFLY, attempt).await
     }
 
-    pub async fn small_blob(
-        &self,
-        repository: &Repository,
-        digest: &str,
-    ) -> Result<Vec<u8>, RegistryError> {
+    pub async fn small_blob(&self, repository: &Repository, digest: &str) -> Result<Vec<u8>> {
         let places = self.places(slice::from_ref(repository))?;
         Ok(places.first(digest, BRIEFLY, |endpoint| read(endpoint, "blobs", digest)).await?.bytes)
     }
@@ -76,7 +62,7 @@ impl Client {
 impl Document {
     /// The descriptors of the manifests of this type that have this one as their subject.
     /// Only the place that gave this one is asked: behind a mirror, the registry may be out of reach.
-    pub async fn referrers(&self, artifact_type: &str) -> Result<Vec<Value>, RegistryError> {
+    pub async fn referrers(&self, artifact_type: &str) -> Result<Vec<Value>> {
         let subject = digest::of(&self.bytes);
         let mut found = match listed_referrers(&self.from, &subject, artifact_type).await? {
             Some(listed) => listed,
@@ -92,7 +78,7 @@ fn accepting_manifests(ask: Ask<'_>) -> Ask<'_> {
     ask.header(ACCEPT, &format!("{OCI_INDEX}, {OCI_MANIFEST}, {DOCKER_TYPES}"))
 }
 
-async fn read(from: Arc<Endpoint>, kind: &str, name: &str) -> Result<Document, RegistryError> {
+async fn read(from: Arc<Endpoint>, kind: &str, name: &str) -> Result<Document> {
     let mut ask = Ask::get(from.url(kind, name).await?);
     if kind == "manifests" {
         ask = accepting_manifests(ask);
@@ -117,12 +103,12 @@ struct Index {
     manifests: Option<Vec<Value>>,
 }
 
-/// Absent if the registry lacks the API, which some say with another status than 404.
+/// Returns `None` if the registry lacks the API, which some say with another status than 404.
 async fn listed_referrers(
     endpoint: &Endpoint,
     subject: &str,
     artifact_type: &str,
-) -> Result<Option<Vec<Value>>, RegistryError> {
+) -> Result<Option<Vec<Value>>> {
     let mut url = endpoint.url("referrers", subject).await?;
     url.query_pairs_mut().append_pair("artifactType", artifact_type);
     let mut found = Vec::new();
@@ -155,14 +141,13 @@ pub(crate) fn referrers_tag(subject: &str) -> String {
 pub(crate) async fn tagged_referrers(
     endpoint: &Arc<Endpoint>,
     subject: &str,
-) -> Result<Vec<Value>, RegistryError> {
+) -> Result<Vec<Value>> {
     match read(Arc::clone(endpoint), "manifests", &referrers_tag(subject)).await {
         Err(RegistryError::NotFound { .. }) => Ok(Vec::new()),
         read => {
             let index = serde_json::from_slice::<Index>(&read?.bytes).ok();
-            let entries = index.and_then(|index| index.manifests);
-            entries
-                .ok_or_else(|| endpoint.fault("has no index under the tag of an image's referrers"))
+            let no_index = || endpoint.fault("has no index under the tag of an image's referrers");
+            index.and_then(|index| index.manifests).ok_or_else(no_index)
         }
     }
 }

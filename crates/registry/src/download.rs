@@ -10,12 +10,12 @@ use reqwest::{Response, StatusCode};
 use crate::client::Places;
 use crate::endpoint::Endpoint;
 use crate::transport::{Ask, SILENCE, next_chunk};
-use crate::{Client, RegistryError, Repository};
+use crate::{Client, Repository, Result};
 
 /// How often in a row a body may break off without a new byte.
 const RETRIES: u32 = 3;
 
-/// Its bytes are for the caller to check.
+/// A blob that is being downloaded. The caller must check its digest.
 #[derive(Debug)]
 pub struct Download {
     places: Places,
@@ -29,12 +29,8 @@ pub struct Download {
 }
 
 impl Client {
-    /// From whichever of `repositories` has it.
-    pub fn download(
-        &self,
-        repositories: &[Repository],
-        digest: &str,
-    ) -> Result<Download, RegistryError> {
+    /// Prepares to download a blob from whichever of `repositories` has it.
+    pub fn download(&self, repositories: &[Repository], digest: &str) -> Result<Download> {
         Ok(Download::new(self.places(repositories)?, digest, self.patience))
     }
 }
@@ -50,7 +46,7 @@ impl Download {
         Self { response: Some(response), silence, ..self }
     }
 
-    pub async fn next(&mut self) -> Result<Option<Bytes>, RegistryError> {
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
         let mut failures = 0;
         loop {
             let response = match self.response.take() {
@@ -64,7 +60,7 @@ impl Download {
         }
     }
 
-    async fn read(&mut self, mut response: Response) -> Result<Option<Bytes>, RegistryError> {
+    async fn read(&mut self, mut response: Response) -> Result<Option<Bytes>> {
         while let Some(chunk) = next_chunk(&mut response, self.silence).await? {
             let old = chunk.len().min(usize::try_from(self.repeated).unwrap_or(usize::MAX));
             self.repeated -= old as u64;
@@ -77,7 +73,7 @@ impl Download {
         Ok(None)
     }
 
-    async fn reconnect(&mut self) -> Result<Response, RegistryError> {
+    async fn reconnect(&mut self) -> Result<Response> {
         let request = |endpoint| self.request(endpoint);
         let response = self.places.first(&self.digest, self.patience, request).await?;
         let resumed = response.status() == StatusCode::PARTIAL_CONTENT;
@@ -85,7 +81,7 @@ impl Download {
         Ok(response)
     }
 
-    async fn request(&self, endpoint: Arc<Endpoint>) -> Result<Response, RegistryError> {
+    async fn request(&self, endpoint: Arc<Endpoint>) -> Result<Response> {
         let mut ask = Ask::get(endpoint.url("blobs", &self.digest).await?).within(self.silence);
         if self.delivered > 0 {
             ask = ask.header(RANGE, &format!("bytes={}-", self.delivered));

@@ -12,11 +12,11 @@ use serde::Deserialize;
 use tokio::sync::OnceCell;
 
 use crate::transport::{Ask, Pools, Transport, authority, fault, read_body};
-use crate::{Allowed, DOCKER_HUB, Mirror, RegistryError, Repository, auth};
+use crate::{Allowed, DOCKER_HUB, Mirror, RegistryError, Repository, Result};
 
 const DOCKER_HUB_API: &str = "registry-1.docker.io";
 /// How long a place that has failed is asked only after the others.
-const DOUBTED_FOR: Duration = Duration::from_secs(60);
+const DEMOTED_FOR: Duration = Duration::from_secs(60);
 const MOST_NOTES: usize = 1024;
 
 /// What tells one endpoint from another.
@@ -24,7 +24,7 @@ const MOST_NOTES: usize = 1024;
 pub(crate) struct Site {
     pub host: String,
     pub name: String,
-    /// A mirror's. A registry's is found by asking.
+    /// Only a mirror has a fixed scheme. A registry's is found by probing.
     scheme: Option<String>,
     insecure: Vec<String>,
     reach: Vec<Allowed>,
@@ -86,7 +86,7 @@ struct Notes {
 }
 
 impl Endpoint {
-    pub fn new(site: Site, pools: Arc<Pools>) -> Result<Self, RegistryError> {
+    pub fn new(site: Site, pools: Arc<Pools>) -> Result<Self> {
         let host = if site.host == DOCKER_HUB { DOCKER_HUB_API } else { &site.host };
         let root = format!("{}://{host}/v2/", site.scheme.as_deref().unwrap_or("https"));
         let root = Url::parse(&root).map_err(|_| RegistryError::Address(host.to_owned()))?;
@@ -101,14 +101,14 @@ impl Endpoint {
     }
 
     /// `kind` is `manifests`, `blobs` or `referrers`.
-    pub async fn url(&self, kind: &str, name: &str) -> Result<Url, RegistryError> {
+    pub async fn url(&self, kind: &str, name: &str) -> Result<Url> {
         let mut url = self.answering_root.get_or_try_init(|| self.probe()).await?.clone();
         url.set_path(&format!("/v2/{}/{kind}/{name}", self.site.name));
         Ok(url)
     }
 
     /// TLS comes first, so that a login is not sent in the clear where it need not be.
-    async fn probe(&self) -> Result<Url, RegistryError> {
+    async fn probe(&self) -> Result<Url> {
         if self.site.is_mirror() || !self.transport.is_exempt(&self.root) {
             return Ok(self.root.clone());
         }
@@ -123,7 +123,7 @@ impl Endpoint {
     }
 
     /// Logs in when challenged, which also renews a token that has expired.
-    pub async fn send(&self, ask: Ask<'_>) -> Result<Response, RegistryError> {
+    pub async fn send(&self, ask: Ask<'_>) -> Result<Response> {
         // Another host, which a redirect or an upload's location names, has no claim on the login.
         let is_own = |url: &Url| self.answering_root.get().map(Url::origin) == Some(url.origin());
         if !is_own(&ask.url) {
@@ -140,7 +140,7 @@ impl Endpoint {
         }
         let mut current = self.authorization.lock().await;
         if *current == sent {
-            *current = Some(auth::answer(self, response.headers(), ask.silence).await?);
+            *current = Some(self.answer(response.headers(), ask.silence).await?);
         }
         let ask = ask.authorized(current.clone());
         drop(current);
@@ -148,18 +148,15 @@ impl Endpoint {
     }
 
     /// Like [`Self::send`], with any answer but a success as an error. `name` is a tag or a digest.
-    pub async fn fetch(&self, ask: Ask<'_>, name: &str) -> Result<Response, RegistryError> {
+    pub async fn fetch(&self, ask: Ask<'_>, name: &str) -> Result<Response> {
         let response = self.send(ask).await?;
         match response.status() {
             status if status.is_success() => Ok(response),
-            StatusCode::NOT_FOUND => Err(RegistryError::NotFound {
-                registry: self.site.host.clone(),
-                name: format!(
-                    "{}{}{name}",
-                    self.site.name,
-                    if name.contains(':') { '@' } else { ':' }
-                ),
-            }),
+            StatusCode::NOT_FOUND => {
+                let separator = if name.contains(':') { '@' } else { ':' };
+                let name = format!("{}{separator}{name}", self.site.name);
+                Err(RegistryError::NotFound { registry: self.site.host.clone(), name })
+            }
             _ => Err(self.refusal(response).await),
         }
     }
@@ -219,9 +216,9 @@ impl Endpoint {
         }
     }
 
-    pub fn is_doubted(&self, name: &str) -> bool {
+    pub fn failed_recently(&self, name: &str) -> bool {
         let notes = self.notes();
-        notes.unavailable.iter().chain(notes.refused.get(name)).any(|at| at.elapsed() < DOUBTED_FOR)
+        notes.unavailable.iter().chain(notes.refused.get(name)).any(|at| at.elapsed() < DEMOTED_FOR)
     }
 
     pub fn location(&self, digest: &str) -> Option<Url> {

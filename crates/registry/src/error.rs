@@ -106,13 +106,9 @@ impl RegistryError {
     pub fn is_transient(&self) -> bool {
         match self {
             Self::Unreachable { .. } | Self::Interrupted { .. } | Self::Silent { .. } => true,
-            Self::Status { status, .. } => {
-                status.is_server_error()
-                    || matches!(
-                        *status,
-                        StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT
-                    )
-            }
+            Self::Status { status: StatusCode::TOO_MANY_REQUESTS, .. } => true,
+            Self::Status { status: StatusCode::REQUEST_TIMEOUT, .. } => true,
+            Self::Status { status, .. } => status.is_server_error(),
             Self::Everywhere { own, others } => {
                 own.is_transient() || others.iter().any(Self::is_transient)
             }

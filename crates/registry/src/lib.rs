@@ -22,14 +22,18 @@ mod source;
 mod transport;
 
 pub use allowed::{Allowed, InvalidAllowed};
-pub use auth::IDENTITY_TOKEN;
-pub use client::Client;
+pub use client::{Client, Registries};
 pub use credentials::{CredentialsError, docker_credentials};
-pub use documents::{Document, MAX_DOCUMENT, OCI_INDEX, OCI_MANIFEST};
+pub use documents::{Document, OCI_MANIFEST};
 pub use download::Download;
 pub use error::RegistryError;
 pub use mirror::{InvalidMirror, Mirror};
 pub use push::Pusher;
 pub use range::{Fetched, Whole};
-pub use repository::{DOCKER_HUB, Registries, RemoteBlob, Repository};
+pub use repository::{RemoteBlob, Repository};
 pub use source::{InvalidSource, Reference, Source};
+pub use transport::MAX_DOCUMENT;
+
+const DOCKER_HUB: &str = "docker.io";
+
+type Result<T, E = RegistryError> = std::result::Result<T, E>;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::DOCKER_HUB;
 use crate::transport::authority;
 
-/// Written as `[HOST=]URL`. Without a host it is a mirror of Docker Hub.
+/// A mirror, written as `[HOST=]URL`. Without a host it stands in for Docker Hub.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mirror {
     pub(crate) registry: String,
@@ -18,7 +18,7 @@ pub struct Mirror {
     pub(crate) prefix: String,
 }
 
-/// It does not quote the text, which may hold a password.
+/// A mirror could not be parsed. The error does not quote the text, which may hold a password.
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
 #[error("{0}")]
 pub struct InvalidMirror(&'static str);
@@ -33,9 +33,8 @@ impl FromStr for Mirror {
         };
         let in_host = |c: char| c.is_ascii_alphanumeric() || ".-:[]".contains(c);
         if registry.is_empty() || !registry.chars().all(in_host) {
-            return Err(InvalidMirror(
-                "a registry's host, such as `ghcr.io`, comes before the `=`",
-            ));
+            let reason = "a registry's host, such as `ghcr.io`, comes before the `=`";
+            return Err(InvalidMirror(reason));
         }
         let url = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let url =

@@ -16,10 +16,10 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use crate::client::Places;
-use crate::documents::{BRIEFLY, referrers_tag, tagged_referrers};
+use crate::documents::{BRIEFLY, OCI_INDEX, referrers_tag, tagged_referrers};
 use crate::endpoint::{Endpoint, Site};
-use crate::transport::{Ask, SILENCE, header, location, silent};
-use crate::{Client, OCI_INDEX, OCI_MANIFEST, RegistryError, Repository, digest};
+use crate::transport::{Ask, MakeBody, SILENCE, header, location, silent};
+use crate::{Client, OCI_MANIFEST, RegistryError, Repository, Result, digest};
 
 const CHUNK_BYTES: u64 = 512 << 10;
 /// A registry hashes and moves a blob before it answers.
@@ -35,8 +35,8 @@ pub struct Pusher {
 }
 
 impl Client {
-    /// Fails at once if the login may not push.
-    pub async fn pusher(&self, repository: &Repository) -> Result<Pusher, RegistryError> {
+    /// Opens a repository for writing. Fails at once if the login may not push.
+    pub async fn pusher(&self, repository: &Repository) -> Result<Pusher> {
         let endpoint = self.endpoint(Site::registry(repository, "pull,push"))?;
         let pusher = Pusher { client: self.clone(), endpoint };
         let begun = pusher.retrying(BRIEFLY, || begin(&pusher.endpoint, &[])).await?;
@@ -46,7 +46,7 @@ impl Client {
 }
 
 impl Pusher {
-    pub async fn has(&self, digest: &str) -> Result<bool, RegistryError> {
+    pub async fn has(&self, digest: &str) -> Result<bool> {
         let ask = || async {
             let url = self.endpoint.url("blobs", digest).await?;
             self.endpoint.fetch(Ask::new(Method::HEAD, url), digest).await
@@ -61,19 +61,15 @@ impl Pusher {
     pub async fn mount(&self, digest: &str, from: &Repository) -> bool {
         let mut site = self.endpoint.site.clone();
         site.scopes.push(format!("repository:{}:pull", from.name));
-        let Some(endpoint) =
-            self.client.endpoint(site).ok().filter(|e| e.site.host == from.registry)
-        else {
-            return false;
-        };
-        match begin(&endpoint, &[("mount", digest), ("from", &from.name)]).await {
-            Ok(response) if response.status() == StatusCode::CREATED => true,
-            Ok(begun) => {
-                self.abandon(&begun).await;
-                false
-            }
-            Err(_) => false,
+        let endpoint = self.client.endpoint(site).ok().filter(|e| e.site.host == from.registry);
+        let Some(endpoint) = endpoint else { return false };
+        let query = [("mount", digest), ("from", &from.name)];
+        let Ok(response) = begin(&endpoint, &query).await else { return false };
+        let mounted = response.status() == StatusCode::CREATED;
+        if !mounted {
+            self.abandon(&response).await;
         }
+        mounted
     }
 
     /// Sends the first `size` bytes of `file`. `progress` is told how many have gone.
@@ -83,7 +79,7 @@ impl Pusher {
         file: File,
         size: u64,
         progress: impl Fn(u64) + Send + Sync + 'static,
-    ) -> Result<(), RegistryError> {
+    ) -> Result<()> {
         let (file, progress, sent) =
             (Arc::new(file), Arc::new(progress), Arc::new(AtomicU64::new(0)));
         let body = || {
@@ -116,7 +112,7 @@ impl Pusher {
     }
 
     /// Sends a small blob unless the registry has it, and gives its digest.
-    pub async fn put_bytes(&self, bytes: &[u8]) -> Result<String, RegistryError> {
+    pub async fn put_bytes(&self, bytes: &[u8]) -> Result<String> {
         let (digest, body) = (digest::of(bytes), || Body::from(bytes.to_vec()));
         let upload = || async {
             let upload = timeout(SILENCE, self.upload(&digest, bytes.len() as u64, &body)).await;
@@ -130,11 +126,7 @@ impl Pusher {
 
     /// Writes an OCI manifest under `tag`, or else under its digest alone, which it gives.
     /// One that has a subject is listed among that one's referrers.
-    pub async fn put_manifest(
-        &self,
-        tag: Option<&str>,
-        manifest: &Value,
-    ) -> Result<String, RegistryError> {
+    pub async fn put_manifest(&self, tag: Option<&str>, manifest: &Value) -> Result<String> {
         let bytes = manifest.to_string();
         let digest = digest::of(bytes.as_bytes());
         let response = self.put_document(tag.unwrap_or(&digest), OCI_MANIFEST, &bytes).await?;
@@ -157,12 +149,7 @@ impl Pusher {
         Ok(digest)
     }
 
-    async fn put_document(
-        &self,
-        name: &str,
-        kind: &str,
-        text: &str,
-    ) -> Result<Response, RegistryError> {
+    async fn put_document(&self, name: &str, kind: &str, text: &str) -> Result<Response> {
         let body = || Body::from(text.to_owned());
         let put = || async {
             let ask = Ask::new(Method::PUT, self.endpoint.url("manifests", name).await?);
@@ -172,13 +159,8 @@ impl Pusher {
         self.retrying(self.client.patience, put).await
     }
 
-    /// It has no time limit of its own.
-    async fn upload(
-        &self,
-        digest: &str,
-        size: u64,
-        body: &(dyn Fn() -> Body + Sync),
-    ) -> Result<(), RegistryError> {
+    /// Uploads a blob in one request. The caller must set a time limit.
+    async fn upload(&self, digest: &str, size: u64, body: MakeBody<'_>) -> Result<()> {
         let mut url = location(&begin(&self.endpoint, &[]).await?)?;
         url.query_pairs_mut().append_pair("digest", digest);
         let ask = Ask { body: Some(body), silence: Duration::MAX, ..Ask::new(Method::PUT, url) };
@@ -186,23 +168,23 @@ impl Pusher {
         accepted(&self.endpoint, ask.header(CONTENT_LENGTH, &size.to_string())).await.map(drop)
     }
 
-    /// A registry also forgets an upload by itself, in time.
+    /// Cancels an upload. A failure is harmless, as a registry forgets uploads in time.
     async fn abandon(&self, begun: &Response) {
         if let Ok(url) = location(begun) {
             let _ = self.endpoint.send(Ask::new(Method::DELETE, url)).await;
         }
     }
 
-    async fn retrying<T, F: Future<Output = Result<T, RegistryError>>>(
+    async fn retrying<T, F: Future<Output = Result<T>>>(
         &self,
         patience: Duration,
         ask: impl Fn() -> F,
-    ) -> Result<T, RegistryError> {
+    ) -> Result<T> {
         Places(vec![Arc::clone(&self.endpoint)]).first("", patience, |_| ask()).await
     }
 }
 
-async fn begin(endpoint: &Endpoint, query: &[(&str, &str)]) -> Result<Response, RegistryError> {
+async fn begin(endpoint: &Endpoint, query: &[(&str, &str)]) -> Result<Response> {
     let mut url = endpoint.url("blobs", "uploads/").await?;
     if !query.is_empty() {
         url.query_pairs_mut().extend_pairs(query);
@@ -210,16 +192,15 @@ async fn begin(endpoint: &Endpoint, query: &[(&str, &str)]) -> Result<Response, 
     accepted(endpoint, Ask::new(Method::POST, url).header(CONTENT_LENGTH, "0")).await
 }
 
-async fn accepted(endpoint: &Endpoint, ask: Ask<'_>) -> Result<Response, RegistryError> {
+async fn accepted(endpoint: &Endpoint, ask: Ask<'_>) -> Result<Response> {
     let response = endpoint.send(ask).await?;
-    if response.status().is_success() {
-        Ok(response)
-    } else {
-        Err(endpoint.refusal(response).await)
+    if !response.status().is_success() {
+        return Err(endpoint.refusal(response).await);
     }
+    Ok(response)
 }
 
-/// It reads by position, as the body of an earlier try may still be reading too.
+/// Streams the file by position, as the body of an earlier try may still be reading too.
 fn chunks(
     file: Arc<File>,
     size: u64,

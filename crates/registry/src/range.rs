@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use crate::documents::BRIEFLY;
 use crate::endpoint::Endpoint;
 use crate::transport::{Ask, SILENCE, fault, header, next_chunk, silent};
-use crate::{Client, Download, RegistryError, RemoteBlob, Repository, digest};
+use crate::{Client, Download, RegistryError, RemoteBlob, Repository, Result, digest};
 
 /// A place that is silent is asked this many times before the client's patience ends.
 const SILENCES: u32 = 3;
@@ -43,7 +43,7 @@ struct Checked {
 }
 
 impl Whole {
-    pub async fn next(&mut self) -> Result<Option<Bytes>, RegistryError> {
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
         let Checked { download, from, digest, hash, left } = &mut *self.0;
         if *left == 0 {
             return Ok(None);
@@ -65,31 +65,21 @@ enum Answer {
 }
 
 impl Client {
-    /// It goes on asking while a failure may pass, for about 30 s.
-    pub async fn read_range(
-        &self,
-        blob: &RemoteBlob,
-        range: Range<u64>,
-    ) -> Result<Fetched, RegistryError> {
-        if range.start > range.end || range.end > blob.size {
-            return Err(RegistryError::Range {
-                start: range.start,
-                end: range.end,
-                size: blob.size,
-            });
+    /// Reads a range of a blob, and retries transient failures for about 30 s.
+    pub async fn read_range(&self, blob: &RemoteBlob, range: Range<u64>) -> Result<Fetched> {
+        let Range { start, end } = range;
+        if start > end || end > blob.size {
+            return Err(RegistryError::Range { start, end, size: blob.size });
         }
         if range.is_empty() {
             return Ok(Fetched::Range(Bytes::new()));
         }
         let (places, silence) = (self.places(&blob.repositories)?, self.patience / SILENCES);
-        let limit = silence + Duration::from_secs((range.end - range.start) / LEAST_RATE);
-        let attempt = |endpoint: Arc<Endpoint>| {
-            let range = range.clone();
-            async move {
-                let outcome = timeout(limit, read(&endpoint, blob, &range, silence)).await;
-                let outcome = outcome.unwrap_or_else(|_| Err(silent(&endpoint.root)));
-                outcome.inspect_err(|_| endpoint.set_location(&blob.digest, None))
-            }
+        let limit = silence + Duration::from_secs((end - start) / LEAST_RATE);
+        let attempt = |endpoint: Arc<Endpoint>| async move {
+            let outcome = timeout(limit, read(&endpoint, blob, &(start..end), silence)).await;
+            let outcome = outcome.unwrap_or_else(|_| Err(silent(&endpoint.root)));
+            outcome.inspect_err(|_| endpoint.set_location(&blob.digest, None))
         };
         Ok(match places.first(&blob.digest, self.patience, attempt).await? {
             Answer::Range(bytes) => Fetched::Range(bytes),
@@ -105,11 +95,7 @@ impl Client {
     }
 
     /// Proves that the repository's login can read the blob, and gives its size if that is told.
-    pub async fn blob_size(
-        &self,
-        repository: &Repository,
-        digest: &str,
-    ) -> Result<Option<u64>, RegistryError> {
+    pub async fn blob_size(&self, repository: &Repository, digest: &str) -> Result<Option<u64>> {
         // A location that is signed for GET may refuse HEAD.
         let attempt = |endpoint: Arc<Endpoint>| async move {
             let ask = ranged(endpoint.url("blobs", digest).await?, &(0..1), SILENCE);
@@ -135,7 +121,7 @@ async fn request(
     digest: &str,
     range: &Range<u64>,
     silence: Duration,
-) -> Result<Response, RegistryError> {
+) -> Result<Response> {
     // Stores tell of an expired signature in many ways, so any refusal counts as that.
     if let Some(location) = endpoint.location(digest)
         && let Ok(response) = endpoint.transport.send(ranged(location, range, silence)).await
@@ -155,7 +141,7 @@ async fn read(
     blob: &RemoteBlob,
     range: &Range<u64>,
     silence: Duration,
-) -> Result<Answer, RegistryError> {
+) -> Result<Answer> {
     let mut response = request(endpoint, &blob.digest, range, silence).await?;
     let from = response.url().clone();
     if header(&response, CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {

@@ -50,10 +50,7 @@ impl InvalidSource {
 impl Source {
     /// The registry's host, with its port if it has one. Docker Hub is `docker.io`.
     pub fn registry(&self) -> Option<&str> {
-        match self {
-            Self::Registry(reference) => Some(&reference.registry),
-            Self::Layout { .. } | Self::Archive { .. } => None,
-        }
+        if let Self::Registry(reference) = self { Some(&reference.registry) } else { None }
     }
 
     /// Whether a digest fixes what the name stands for.
@@ -215,7 +212,8 @@ fn is_host(text: &str) -> bool {
 
 fn is_path_component(text: &str) -> bool {
     let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    let is_separator = |run: &str| matches!(run, "." | "_" | "__") || run.chars().all(|c| c == '-');
+    let is_separator =
+        |marks: &str| matches!(marks, "." | "_" | "__") || marks.chars().all(|c| c == '-');
     text.starts_with(plain) && text.ends_with(plain) && text.split(plain).all(is_separator)
 }
 

@@ -11,13 +11,17 @@ use reqwest::{Body, Client, Method, RequestBuilder, Response, StatusCode, Url, r
 use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
-use crate::{Allowed, MAX_DOCUMENT, RegistryError};
+use crate::{Allowed, RegistryError, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-/// The longest silence. A layer's transfer as a whole has no limit.
+/// The longest time that a server may send nothing. A layer's transfer as a whole has no limit.
 pub(crate) const SILENCE: Duration = Duration::from_secs(60);
 const DOCUMENT_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_REDIRECTS: usize = 10;
+/// The most bytes that an index, a manifest or a configuration may take.
+pub const MAX_DOCUMENT: u64 = 16 << 20;
+
+pub(crate) type MakeBody<'a> = &'a (dyn Fn() -> Body + Sync);
 
 /// The connections of all of a client's endpoints.
 #[derive(Debug, Default)]
@@ -32,7 +36,7 @@ pub(crate) struct Ask<'a> {
     pub method: Method,
     pub url: Url,
     pub headers: HeaderMap,
-    pub body: Option<&'a (dyn Fn() -> Body + Sync)>,
+    pub body: Option<MakeBody<'a>>,
     /// How long the answer may take to begin.
     pub silence: Duration,
 }
@@ -73,19 +77,8 @@ pub(crate) struct Transport {
 }
 
 impl Transport {
-    pub fn new(
-        pools: Arc<Pools>,
-        registry: &Url,
-        listed: Vec<String>,
-        reach: Vec<Allowed>,
-    ) -> Self {
-        Self {
-            pools,
-            listed,
-            own: authority(registry),
-            reach,
-            loopback_is_exempt: is_loopback(registry),
-        }
+    pub fn new(pools: Arc<Pools>, root: &Url, listed: Vec<String>, reach: Vec<Allowed>) -> Self {
+        Self { pools, listed, own: authority(root), reach, loopback_is_exempt: is_loopback(root) }
     }
 
     pub fn is_exempt(&self, url: &Url) -> bool {
@@ -97,7 +90,7 @@ impl Transport {
     }
 
     /// Follows redirects, keeping `Authorization` from any other origin.
-    pub async fn send(&self, ask: Ask<'_>) -> Result<Response, RegistryError> {
+    pub async fn send(&self, ask: Ask<'_>) -> Result<Response> {
         let Ask { method, mut url, mut headers, body, silence } = ask;
         for _ in 0..MAX_REDIRECTS {
             let mut request = self.client(&url).await?.request(method.clone(), url.clone());
@@ -121,18 +114,14 @@ impl Transport {
     }
 
     /// Posts the query of `url` as a form, to that very host.
-    pub async fn post_query(
-        &self,
-        mut url: Url,
-        silence: Duration,
-    ) -> Result<Response, RegistryError> {
+    pub async fn post_query(&self, mut url: Url, silence: Duration) -> Result<Response> {
         let form = url.query().unwrap_or_default().to_owned();
         url.set_query(None);
         let request = self.client(&url).await?.post(url.clone()).body(form);
         send(request.header(CONTENT_TYPE, "application/x-www-form-urlencoded"), &url, silence).await
     }
 
-    async fn client(&self, url: &Url) -> Result<&Client, RegistryError> {
+    async fn client(&self, url: &Url) -> Result<&Client> {
         let host = authority(url);
         let is_listed = self.reach.iter().any(|allowed| allowed.has_host(&host));
         if !(self.reach.is_empty() || host == self.own || is_listed) {
@@ -156,11 +145,7 @@ impl Transport {
     }
 }
 
-async fn send(
-    request: RequestBuilder,
-    url: &Url,
-    silence: Duration,
-) -> Result<Response, RegistryError> {
+async fn send(request: RequestBuilder, url: &Url, silence: Duration) -> Result<Response> {
     // A redirect's URL may hold a signature, so errors name only the host.
     let answer = timeout(silence, request.send()).await.map_err(|_| silent(url))?;
     answer.map_err(|error| RegistryError::Unreachable {
@@ -173,7 +158,7 @@ pub(crate) fn header(response: &Response, name: impl AsRef<str>) -> Option<&str>
     response.headers().get(name.as_ref())?.to_str().ok()
 }
 
-pub(crate) fn location(response: &Response) -> Result<Url, RegistryError> {
+pub(crate) fn location(response: &Response) -> Result<Url> {
     let next = header(response, LOCATION).and_then(|location| response.url().join(location).ok());
     next.ok_or_else(|| fault(response.url(), "redirects to no valid address"))
 }
@@ -181,7 +166,7 @@ pub(crate) fn location(response: &Response) -> Result<Url, RegistryError> {
 pub(crate) async fn next_chunk(
     response: &mut Response,
     silence: Duration,
-) -> Result<Option<Bytes>, RegistryError> {
+) -> Result<Option<Bytes>> {
     let chunk = timeout(silence, response.chunk()).await.map_err(|_| silent(response.url()))?;
     chunk.map_err(|error| RegistryError::Interrupted {
         host: authority(response.url()),
@@ -189,8 +174,8 @@ pub(crate) async fn next_chunk(
     })
 }
 
-/// A body that is small enough to keep in memory.
-pub(crate) async fn read_body(mut response: Response) -> Result<Vec<u8>, RegistryError> {
+/// Reads a body that is small enough to keep in memory.
+pub(crate) async fn read_body(mut response: Response) -> Result<Vec<u8>> {
     let url = response.url().clone();
     let read = async {
         let mut body = Vec::new();

@@ -9,7 +9,7 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::local::Reader;
 use crate::remote::{Link, Remote};
-use crate::{Stamp, StoreError, chunk};
+use crate::{Result, Stamp, StoreError, chunk};
 
 /// The chunks that have been read.
 pub(crate) type Recording = Mutex<BTreeSet<u64>>;
@@ -32,7 +32,7 @@ pub(crate) struct Opened {
     id: BlobId,
     size: u64,
     stamp: Stamp,
-    /// Never held across I/O.
+    /// This lock is never held across I/O.
     state: RwLock<State>,
 }
 
@@ -56,7 +56,7 @@ impl Blob {
         self.0.size
     }
 
-    /// As of when the blob was opened.
+    /// The stamp that the blob had when it was opened.
     pub fn stamp(&self) -> Stamp {
         self.0.stamp
     }
@@ -66,7 +66,7 @@ impl Blob {
         Ok(self.read(buffer, offset)?)
     }
 
-    pub(crate) fn read(&self, buffer: &mut [u8], offset: u64) -> Result<(), StoreError> {
+    pub(crate) fn read(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
         let length = buffer.len() as u64;
         if offset.checked_add(length).is_none_or(|end| end > self.size()) {
             let reason = format!("{length} bytes at {offset} pass its end, so it may be truncated");
@@ -91,8 +91,8 @@ impl Blob {
         }
     }
 
-    /// For a reader that finds the bytes wrong. Nothing vouches for a range from a registry, so
-    /// those are dropped from the cache, to be fetched again.
+    /// Tells the store that a reader found the bytes wrong. A range from a registry has no
+    /// checksum, so a link's chunks are dropped from the cache, to be fetched again.
     pub fn distrust(&self) {
         if let Some(remote) = self.remote().filter(|remote| remote.link().is_some()) {
             remote.purge();
@@ -110,7 +110,7 @@ impl Blob {
         self.remote()?.link().map(visit)
     }
 
-    /// From now on it reads `remote`, which has the same bytes.
+    /// Makes later reads go to `remote`, which has the same bytes.
     pub(crate) fn switch(&self, remote: Arc<Remote>) {
         let mut state = self.0.state.write();
         let local = std::mem::replace(&mut state.source, Source::Remote(remote));

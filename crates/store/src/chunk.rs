@@ -45,7 +45,7 @@ pub(crate) struct ChunkKey {
 }
 
 impl ChunkKey {
-    /// It covers the key too, so that good bytes in the wrong place are caught.
+    /// The checksum covers the key too, so that good bytes in the wrong place are caught.
     pub(crate) fn checksum(self, bytes: &[u8]) -> u32 {
         let blob = crc32c::crc32c(&self.blob.0.to_le_bytes());
         crc32c::crc32c_append(crc32c::crc32c_append(blob, &self.number.to_le_bytes()), bytes)

@@ -14,7 +14,7 @@ pub const MIN_CACHE_SIZE: u64 = 1 << 20;
 pub enum Location {
     /// The standard `AWS_*` variables say how to reach it. `prefix` has no slash at either end.
     S3 { bucket: String, prefix: String },
-    /// It is made if it is not there, but its parent is not.
+    /// The directory is created if it is missing, but its parent must exist.
     Directory(PathBuf),
 }
 

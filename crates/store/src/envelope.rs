@@ -2,7 +2,7 @@
 
 use aenv_types::BlobId;
 
-/// What is inside.
+/// A kind of envelope, named by its magic.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Envelope(&'static [u8; 8]);
 

@@ -28,7 +28,6 @@ pub enum OpenError {
 }
 
 impl OpenError {
-    /// What to do about it.
     pub fn hint(&self) -> Option<String> {
         match self {
             Self::Owner(_) => Some(
@@ -45,7 +44,7 @@ impl OpenError {
     }
 }
 
-/// What a caller can tell apart.
+/// The kinds of failure that a caller may handle differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Fault {
@@ -113,7 +112,7 @@ impl StoreError {
         }
     }
 
-    /// The blob that it is about.
+    /// The blob that the error is about.
     pub fn blob(&self) -> Option<&BlobId> {
         match self {
             Self::Missing(id) | Self::WouldWait(id) => Some(id),
@@ -131,7 +130,7 @@ impl StoreError {
 }
 
 impl Fault {
-    /// Looks through `error` and its causes.
+    /// Finds the kind of failure in `error` or among its causes.
     pub fn of(error: &(dyn Error + 'static)) -> Option<Self> {
         let full = || chain(error).filter_map(as_io).any(is_full).then_some(Self::Full);
         StoreError::within(error).and_then(StoreError::fault).or_else(full)

@@ -38,3 +38,5 @@ pub use parallel::gather;
 pub use peers::{CertificateError, Dialer, PeerError};
 pub use reserve::{Guarded, NoRoom, Reserve, Scratch, Writer, is_greedy};
 pub use store::{Listed, Store, Trace, Usage};
+
+type Result<T, E = StoreError> = std::result::Result<T, E>;

@@ -4,13 +4,13 @@ use std::cell::Cell;
 
 use aenv_types::BlobId;
 
-use crate::StoreError;
+use crate::{Result, StoreError};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mode {
-    /// If not, a read that needs the network fails at once, with `ErrorKind::WouldBlock`.
+    /// When false, a read that needs the network fails at once, with `ErrorKind::WouldBlock`.
     pub wait: bool,
-    /// If not, the bytes read leave the host's page cache a little later.
+    /// When false, the bytes read leave the host's page cache a little later.
     pub keep_cached: bool,
 }
 
@@ -42,7 +42,7 @@ pub(crate) fn current() -> Mode {
     MODE.get()
 }
 
-/// To be called before anything that may take a request's time.
-pub(crate) fn may_wait(id: &BlobId) -> Result<(), StoreError> {
+/// Fails if this thread may not wait. Call it before anything that may need the network.
+pub(crate) fn may_wait(id: &BlobId) -> Result<()> {
     if current().wait { Ok(()) } else { Err(StoreError::WouldWait(id.clone())) }
 }

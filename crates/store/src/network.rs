@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::peers::Peers;
 
-/// How much less of a busy processor an upload gets: this many steps of `nice`.
+/// How much less of a busy CPU an upload gets: this many steps of `nice`.
 const BACKGROUND_NICENESS: i32 = 10;
 
 #[derive(Debug, Default)]
@@ -25,8 +25,8 @@ impl Counter {
     }
 }
 
-/// It starts no thread until the first request.
-#[derive(Debug)]
+/// A store's runtime, clients and traffic counters. No thread starts until the first request.
+#[derive(Debug, Default)]
 pub(crate) struct Network {
     runtime: OnceLock<Result<Runtime, String>>,
     registry: OnceLock<aenv_registry::Client>,
@@ -41,17 +41,9 @@ pub(crate) struct Network {
 
 impl Network {
     pub(crate) fn new() -> Self {
-        Self {
-            runtime: OnceLock::new(),
-            registry: OnceLock::new(),
-            niceness: getpriority_process(None).unwrap_or(0),
-            stopped: CancellationToken::new(),
-            requests: Counter::default(),
-            fetched: Counter::default(),
-            uploaded: Counter::default(),
-            peers: Peers::default(),
-            from_peers: Counter::default(),
-        }
+        let mut network = Self::default();
+        network.niceness = getpriority_process(None).unwrap_or(0);
+        network
     }
 
     pub(crate) fn registry(&self) -> &aenv_registry::Client {
@@ -72,7 +64,7 @@ impl Network {
         outcome.ok_or_else(|| "the store is closing".to_owned())
     }
 
-    /// For this thread and those that it starts.
+    /// Lowers the priority of this thread and of those that it starts.
     pub(crate) fn lower_priority(&self) {
         set_niceness(self.niceness + BACKGROUND_NICENESS);
     }

@@ -45,7 +45,7 @@ impl Packer {
         Ok(())
     }
 
-    /// The *tail*: the table and the footer.
+    /// Returns the *tail*: the table and the footer.
     pub(crate) fn finish(self) -> Vec<u8> {
         let mut tail = self.table;
         tail.extend_from_slice(&self.size.to_le_bytes());
@@ -126,7 +126,7 @@ impl Table {
         self.span(&(index..index + 1)).is_empty()
     }
 
-    pub(crate) fn vouches_for(&self, index: u64, plain: &[u8]) -> bool {
+    pub(crate) fn is_intact(&self, index: u64, plain: &[u8]) -> bool {
         self.blob.chunk(Space::Data, index).checksum(plain) == self.checksums[in_memory(index)]
     }
 
@@ -147,9 +147,8 @@ impl Table {
                 whole if whole == length => Some(stored.to_vec()),
                 _ => zstd.decompress(stored, length).ok().filter(|plain| plain.len() == length),
             };
-            plain
-                .filter(|plain| self.vouches_for(index, plain))
-                .ok_or_else(|| format!("chunk {index} fails its checksum"))
+            let intact = plain.filter(|plain| self.is_intact(index, plain));
+            intact.ok_or_else(|| format!("chunk {index} fails its checksum"))
         })
     }
 }

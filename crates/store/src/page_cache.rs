@@ -47,18 +47,18 @@ pub(crate) fn skip_access_times(file: &File) {
 
 fn start() -> SyncSender<Read> {
     let (reads, queue) = mpsc::sync_channel(MAX_QUEUED);
-    if let Err(error) = thread::Builder::new().name("store-pages".into()).spawn(move || run(&queue))
-    {
+    let thread = thread::Builder::new().name("store-pages".into());
+    if let Err(error) = thread.spawn(move || drop_pages(&queue)) {
         tracing::warn!("memory layers will stay in the page cache: {error}");
     }
     reads
 }
 
-fn run(queue: &Receiver<Read>) {
+fn drop_pages(queue: &Receiver<Read>) {
     let mut earlier = Vec::new();
     loop {
-        let first = match queue.recv_timeout(if earlier.is_empty() { Duration::MAX } else { ROUND })
-        {
+        let limit = if earlier.is_empty() { Duration::MAX } else { ROUND };
+        let first = match queue.recv_timeout(limit) {
             Err(RecvTimeoutError::Disconnected) => return,
             first => first.ok(),
         };
@@ -66,9 +66,8 @@ fn run(queue: &Receiver<Read>) {
         let reads = joined(first.into_iter().chain(queue.try_iter().take(MAX_QUEUED)).collect());
         // Twice, as a page that is dirty the first time is only written.
         for (file, range) in earlier.iter().chain(&reads) {
-            if let (Some(file), length @ Some(_)) =
-                (file.upgrade(), NonZeroU64::new(range.end - range.start))
-            {
+            let length = NonZeroU64::new(range.end - range.start);
+            if let (Some(file), Some(_)) = (file.upgrade(), length) {
                 let _ = fadvise(&file, range.start, length, Advice::DontNeed);
             }
         }

@@ -25,7 +25,7 @@ pub struct Disk<F> {
     create_file: Box<dyn Fn() -> io::Result<F> + Send + Sync>,
     /// Held exclusively only to seal.
     state: RwLock<State<F>>,
-    /// Keeps a read from space that a discard hands on, and two writes from one sector.
+    /// Stops a read from seeing space that a discard has freed, and two writes sharing a sector.
     ranges: RangeLock,
 }
 
@@ -148,12 +148,12 @@ impl<F: Borrow<File>> Disk<F> {
         self.write_sectors(state, &[(sectors.start, &whole)])
     }
 
-    fn write_sectors(&self, state: &State<F>, runs: &[(Sector, &[u8])]) -> io::Result<()> {
-        if runs.is_empty() {
+    fn write_sectors(&self, state: &State<F>, spans: &[(Sector, &[u8])]) -> io::Result<()> {
+        if spans.is_empty() {
             return Ok(());
         }
         state.top.file_or(&self.create_file)?;
-        state.top.write(runs)
+        state.top.write(spans)
     }
 }
 

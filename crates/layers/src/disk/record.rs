@@ -1,4 +1,4 @@
-//! Writing pages of memory, of which only those that say something new are stored.
+//! Writing pages of memory, of which only those that have changed are stored.
 
 use std::borrow::Borrow;
 use std::fs::File;
@@ -24,25 +24,25 @@ impl<F: Borrow<File>> Disk<F> {
     /// without overlap. A page of zeros takes no space, and neither does one that this disk has
     /// already been given, sealed since or not. Whole pages never cause a read of the layers that
     /// the disk started with: those may be far away.
-    pub fn record(&self, runs: &[(u64, &[u8])]) -> io::Result<()> {
-        self.record_above(self.original_depth, runs)
+    pub fn record(&self, spans: &[(u64, &[u8])]) -> io::Result<()> {
+        self.record_above(self.original_depth, spans)
     }
 
     /// As [`Disk::record`], taking all layers above the `depth` bottom ones as given already.
-    pub fn record_above(&self, depth: usize, runs: &[(u64, &[u8])]) -> io::Result<()> {
+    pub fn record_above(&self, depth: usize, spans: &[(u64, &[u8])]) -> io::Result<()> {
         let depth = depth.min(self.original_depth);
         let mut end = 0;
-        for &(offset, bytes) in runs {
+        for &(offset, bytes) in spans {
             if offset < end {
                 return Err(io::Error::new(io::ErrorKind::InvalidInput, "the runs do not ascend"));
             }
             check_bounds(offset, bytes.len() as u64, self.size)?;
             end = offset + bytes.len() as u64;
         }
-        let start = runs.first().map_or(0, |run| run.0);
+        let start = spans.first().map_or(0, |span| span.0);
         self.locked(start, end - start, Access::Write, |state| {
             let (mut changed, mut scratch) = (Vec::new(), Vec::new());
-            for &(offset, bytes) in runs {
+            for &(offset, bytes) in spans {
                 let to_boundary = in_memory(offset.next_multiple_of(PAGE as u64) - offset);
                 let (head, rest) = bytes.split_at(to_boundary.min(bytes.len()));
                 let (pages, tail) = rest.split_at(rest.len() - rest.len() % PAGE);
@@ -106,9 +106,9 @@ impl<F: Borrow<File>> Disk<F> {
             top.iter().filter(|e| e.data.is_some()).map(|e| e.range()).collect();
         if state.stack.depth() > depth {
             for gap in gaps(range, &top) {
-                let runs = state.stack.runs_in(&gap).iter();
-                let own = runs.filter(|run| run.layer >= depth);
-                parts.extend(own.map(|run| run.start.max(gap.start)..run.end.min(gap.end)));
+                let spans = state.stack.spans_in(&gap).iter();
+                let own = spans.filter(|span| span.layer >= depth);
+                parts.extend(own.map(|span| span.start.max(gap.start)..span.end.min(gap.end)));
             }
         }
         parts.sort_unstable_by_key(|part| part.start);

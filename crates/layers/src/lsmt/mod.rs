@@ -53,7 +53,7 @@ pub struct Identity {
 impl Identity {
     const NIL: &str = "00000000-0000-0000-0000-000000000000";
 
-    /// Absent unless each text is a UUID with hyphens.
+    /// Returns `None` unless each text is a UUID with hyphens.
     pub fn new(uuid: &str, parent: Option<&str>) -> Option<Self> {
         Some(Self { uuid: Self::parse(uuid)?, parent: Self::parse(parent.unwrap_or(Self::NIL))? })
     }

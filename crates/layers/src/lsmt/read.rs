@@ -61,7 +61,7 @@ fn read_trailer(source: &dyn ReadAt) -> Result<([u8; HEADER], u64), FormatError>
     Ok((trailer, offset))
 }
 
-/// Absent for padding.
+/// Decodes an index entry, or returns `None` for padding.
 fn decode(entry: &[u8]) -> Option<Extent> {
     let (low, high) = (u64::from_le_bytes(field(entry, 0)), u64::from_le_bytes(field(entry, 8)));
     let start = Sector(low & PADDING);

@@ -25,7 +25,7 @@ use crate::{Extent, FileSector, Identity, SECTOR, Sector, lsmt};
 const IOV_MAX: usize = 1024;
 
 #[derive(Debug, Default)]
-struct Books {
+struct Layout {
     map: ExtentMap,
     space: Space,
 }
@@ -34,16 +34,16 @@ struct Books {
 pub(crate) struct Top<F> {
     /// Made by the first write, or by a seal that has only zeros.
     file: OnceLock<F>,
-    books: Mutex<Books>,
+    layout: Mutex<Layout>,
 }
 
 impl<F: Borrow<File>> Top<F> {
     pub(crate) fn new() -> Self {
-        Self { file: OnceLock::new(), books: Mutex::default() }
+        Self { file: OnceLock::new(), layout: Mutex::default() }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.books.lock().map.is_empty()
+        self.layout.lock().map.is_empty()
     }
 
     pub(crate) fn file(&self) -> Option<&F> {
@@ -65,52 +65,52 @@ impl<F: Borrow<File>> Top<F> {
 
     /// What the top maps of `range`.
     pub(crate) fn extents(&self, range: &Range<Sector>) -> Vec<Extent> {
-        self.books.lock().map.within(range)
+        self.layout.lock().map.within(range)
     }
 
     pub(crate) fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         self.data_file().read_exact_at(buffer, offset)
     }
 
-    /// Writes runs of whole sectors that do not overlap. The top must have its file.
-    pub(crate) fn write(&self, runs: &[(Sector, &[u8])]) -> io::Result<()> {
+    /// Writes spans of whole sectors that do not overlap. The top must have its file.
+    pub(crate) fn write(&self, spans: &[(Sector, &[u8])]) -> io::Result<()> {
         let (mut added, mut fresh, mut in_place) = (Vec::new(), Vec::new(), Vec::new());
-        let mut books = self.books.lock();
-        for &(start, bytes) in runs {
+        let mut layout = self.layout.lock();
+        for &(start, bytes) in spans {
             let part =
                 |range: &Range<Sector>| &bytes[overlap(range, start.offset(), bytes.len()).0];
             let range = start..start + bytes.len() as u64 / SECTOR;
-            let mut stored = books.map.within(&range);
+            let mut stored = layout.map.within(&range);
             stored.retain(|extent| extent.data.is_some());
             in_place.extend(stored.iter().filter_map(|e| Some((e.data?, part(&e.range())))));
             for gap in gaps(&range, &stored) {
-                let at = books.space.allocate(&gap);
+                let at = layout.space.allocate(&gap);
                 fresh.push((at, part(&gap)));
                 added.push(Extent { start: gap.start, end: gap.end, data: Some(at) });
             }
         }
-        drop(books);
+        drop(layout);
 
         // New space goes first, so that a full disk fails the write before it changes anything.
         let file = self.data_file();
-        if let Err(error) = write_pieces(file, &fresh).and_then(|()| write_pieces(file, &in_place))
-        {
+        let written = write_pieces(file, &fresh).and_then(|()| write_pieces(file, &in_place));
+        if let Err(error) = written {
             self.free(&added);
             return Err(error);
         }
-        let mut books = self.books.lock();
-        added.into_iter().for_each(|extent| books.map.insert(extent));
+        let mut layout = self.layout.lock();
+        added.into_iter().for_each(|extent| layout.map.insert(extent));
         Ok(())
     }
 
     /// Drops what the top has in `range`, and maps the part `hide` of it as zeros.
     pub(crate) fn zero(&self, range: &Range<Sector>, hide: Option<Range<Sector>>) {
-        let mut books = self.books.lock();
-        let removed = books.map.remove(range);
+        let mut layout = self.layout.lock();
+        let removed = layout.map.remove(range);
         if let Some(Range { start, end }) = hide {
-            books.map.insert(Extent { start, end, data: None });
+            layout.map.insert(Extent { start, end, data: None });
         }
-        drop(books);
+        drop(layout);
         self.free(&removed);
     }
 
@@ -122,16 +122,16 @@ impl<F: Borrow<File>> Top<F> {
             // The hole is punched before anyone can reuse it. Failing to costs only space.
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let _ = rustix::fs::fallocate(self.data_file(), flags, at.offset(), length * SECTOR);
-            self.books.lock().space.free(at, length);
+            self.layout.lock().space.free(at, length);
         }
     }
 
     /// Makes the file a valid layer and returns its extents. This touches only free space, so the
     /// top can go on being written, and be finished again.
     pub(crate) fn finish(&self, identity: &Identity, end: Sector) -> io::Result<Vec<Extent>> {
-        let books = self.books.lock();
-        let extents = books.map.to_vec();
-        let index = FileSector(books.space.end().0.next_multiple_of(PAGE_SECTORS));
+        let layout = self.layout.lock();
+        let extents = layout.map.to_vec();
+        let index = FileSector(layout.space.end().0.next_multiple_of(PAGE_SECTORS));
         let tail = lsmt::index_and_trailer(identity, end, &extents, index);
         let file = self.data_file();
         file.write_all_at(&lsmt::header(identity, end), 0)?;

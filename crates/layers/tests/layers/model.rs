@@ -3,7 +3,7 @@
 use std::io::{self, Cursor};
 use std::ops::Range;
 
-use aenv_layers::{Codec, PAGE, Stack, export_layer, export_stack};
+use aenv_layers::{Codec, Merged, PAGE, Stack, export_layer};
 use proptest::prelude::*;
 
 use crate::{disk, identity, noise, read, seal, seeded, stack};
@@ -116,7 +116,7 @@ proptest! {
         prop_assert!(read(&stack(&each.collect::<Vec<_>>()), 0, SIZE) == model);
 
         let mut whole = Cursor::new(Vec::new());
-        export_stack(&original, identity(), codec, &mut whole).unwrap();
+        Merged::new(&original, true, 0).export(identity(), codec, &mut whole).unwrap();
         let whole = stack(&[whole.into_inner()]);
         prop_assert_eq!(whole.size(), original.size());
         prop_assert!(read(&whole, 0, SIZE) == model);

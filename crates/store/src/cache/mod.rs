@@ -21,11 +21,11 @@ use crate::chunk::{BlobKey, ChunkKey};
 use crate::network::Counter;
 use crate::page_cache::PageCache;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Cache {
     dir: PathBuf,
     pub(crate) limit: u64,
-    /// In slots.
+    /// The number of slots.
     pub(crate) capacity: usize,
     /// Made for the first chunk, so that a store without remote blobs has no cache.
     slab: OnceLock<Slab>,
@@ -57,19 +57,8 @@ impl Cache {
             })?;
             slab.get_or_init(|| found);
         }
-        Ok(Self {
-            dir: dir.to_owned(),
-            limit,
-            capacity,
-            slab,
-            making_slab: Mutex::default(),
-            closed: RwLock::new(false),
-            slots: Mutex::new(slots),
-            failing: AtomicBool::new(false),
-            pages,
-            hits: Counter::default(),
-            misses: Counter::default(),
-        })
+        let (dir, slots) = (dir.to_owned(), Mutex::new(slots));
+        Ok(Self { dir, limit, capacity, slab, slots, pages, ..Self::default() })
     }
 
     /// Lets another process have the files. From now on nothing is found or kept.
@@ -101,7 +90,7 @@ impl Cache {
         self.slots.lock().find(key).is_some()
     }
 
-    /// Whether the chunk is here. If so, it stays longer.
+    /// Whether the chunk is cached. If so, this counts as a use, which delays its eviction.
     pub(crate) fn want(&self, key: ChunkKey) -> bool {
         let mut slots = self.slots.lock();
         slots.find(key).map(|place| slots.note_use(place)).is_some()
@@ -113,11 +102,8 @@ impl Cache {
         let (Some(place), Some(slab)) = (slots.find(key), self.slab.get()) else { return };
         slots.note_read(place, bytes);
         drop(slots);
-        self.pages.note_read(
-            &slab.chunks,
-            slab::offset(place.slot) + bytes.start as u64,
-            bytes.len(),
-        );
+        let offset = slab::offset(place.slot) + bytes.start as u64;
+        self.pages.note_read(&slab.chunks, offset, bytes.len());
     }
 
     /// Fills `buffer` from `skip` bytes into the chunk. After a miss, its contents mean nothing.

@@ -109,12 +109,12 @@ impl Slab {
 
     /// Frees the space of these slots, which are in ascending order.
     pub(super) fn clear(&self, slots: &[usize]) {
-        for run in slots.chunk_by(|slot, next| slot + 1 == *next) {
+        for group in slots.chunk_by(|slot, next| slot + 1 == *next) {
             // What is left after a failure is within the bound, and is checked before it is used.
-            let blank = vec![0; run.len() * RECORD];
-            let _ = self.records.write_all_at(&blank, (run[0] * RECORD) as u64);
+            let blank = vec![0; group.len() * RECORD];
+            let _ = self.records.write_all_at(&blank, (group[0] * RECORD) as u64);
             let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            let _ = fallocate(&self.chunks, punch, offset(run[0]), offset(run.len()));
+            let _ = fallocate(&self.chunks, punch, offset(group[0]), offset(group.len()));
         }
     }
 

@@ -1,4 +1,4 @@
-//! Which chunk is in which slot, and which goes next: S3-FIFO.
+//! Which chunk is in which slot, and which is evicted next. The policy is S3-FIFO.
 //!
 //! A new chunk waits in a small queue, and passes to the main one only if it is used again. So a
 //! scan, which uses nothing twice, flows through a tenth of the cache and leaves the rest alone.
@@ -114,7 +114,7 @@ impl Slots {
         }
     }
 
-    /// A use after the first.
+    /// Counts a use of the chunk after its first.
     pub(super) fn note_use(&mut self, place: Place) {
         let slot = &mut self.slots[place.slot];
         if slot.in_main {
@@ -187,7 +187,7 @@ impl Slots {
         self.free.push(slot);
     }
 
-    /// Returns a slot that now holds `key`, unless another does.
+    /// Queues a slot that now holds `key`. Returns false if another slot holds `key` already.
     pub(super) fn fill(
         &mut self,
         at: usize,

@@ -23,13 +23,13 @@ type Slot = Mutex<Option<Arc<File>>>;
 static OPENED: Mutex<VecDeque<Weak<Slot>>> = Mutex::new(VecDeque::new());
 
 #[derive(Debug)]
-pub(super) struct BlobFile {
+pub(crate) struct BlobFile {
     path: PathBuf,
     slot: Arc<Slot>,
 }
 
 impl BlobFile {
-    pub(super) fn new(path: PathBuf, file: File) -> Self {
+    pub(crate) fn new(path: PathBuf, file: File) -> Self {
         let blob = Self { path, slot: Arc::default() };
         blob.keep(file);
         blob

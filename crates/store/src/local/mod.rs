@@ -15,9 +15,10 @@ use std::path::{Path, PathBuf};
 
 use aenv_types::BlobId;
 
+pub(crate) use self::descriptors::BlobFile;
 pub(crate) use self::reader::Reader;
 pub use self::staged::Staged;
-use crate::{OpenError, StoreError};
+use crate::{OpenError, Result, StoreError};
 
 const FORMAT: &str = "1";
 
@@ -80,15 +81,15 @@ impl Local {
         fs::read(self.root.join("version"))
     }
 
-    pub(crate) fn stage(&self) -> Result<Staged, StoreError> {
+    pub(crate) fn stage(&self) -> Result<Staged> {
         Staged::create(&self.staging).map_err(|error| StoreError::directory(&self.staging, error))
     }
 
-    pub(crate) fn sweep_staging(&self) -> Result<(), StoreError> {
+    pub(crate) fn sweep_staging(&self) -> Result<()> {
         staged::sweep(&self.staging).map_err(|error| StoreError::directory(&self.staging, error))
     }
 
-    pub(crate) fn commit(&self, staged: &Staged, id: &BlobId) -> Result<(), StoreError> {
+    pub(crate) fn commit(&self, staged: &Staged, id: &BlobId) -> Result<()> {
         // The rename comes last, so that nothing can fail after it.
         let renamed = remove_if_there(&self.sums.join(id.as_str()))
             .and_then(|()| fs::rename(&staged.path, self.path(id)));
@@ -127,16 +128,16 @@ impl Local {
         self.logins.join(id.as_str())
     }
 
-    pub(crate) fn file(&self, id: &BlobId) -> Result<File, StoreError> {
+    pub(crate) fn file(&self, id: &BlobId) -> Result<File> {
         File::open(self.path(id)).map_err(|error| self.failure("open", id, error))
     }
 
-    pub(crate) fn metadata(&self, id: &BlobId) -> Result<Metadata, StoreError> {
+    pub(crate) fn metadata(&self, id: &BlobId) -> Result<Metadata> {
         fs::metadata(self.path(id)).map_err(|error| self.failure("find", id, error))
     }
 
     /// Deletes a blob's file, if it is there, and its checksums.
-    pub(crate) fn remove(&self, id: &BlobId) -> Result<(), StoreError> {
+    pub(crate) fn remove(&self, id: &BlobId) -> Result<()> {
         let removed = remove_if_there(&self.sums.join(id.as_str()))
             .and_then(|()| fs::remove_file(self.path(id)));
         match removed.map_err(|error| self.failure("remove", id, error)) {
@@ -145,20 +146,20 @@ impl Local {
         }
     }
 
-    pub(crate) fn remove_login(&self, id: &BlobId) -> Result<(), StoreError> {
+    pub(crate) fn remove_login(&self, id: &BlobId) -> Result<()> {
         remove_if_there(&self.login(id)).map_err(|error| StoreError::io("remove", id, error))
     }
 
-    pub(crate) fn list(&self) -> Result<Vec<BlobId>, StoreError> {
+    pub(crate) fn list(&self) -> Result<Vec<BlobId>> {
         list(&self.blobs)
     }
 
-    pub(crate) fn list_logins(&self) -> Result<Vec<BlobId>, StoreError> {
+    pub(crate) fn list_logins(&self) -> Result<Vec<BlobId>> {
         list(&self.logins)
     }
 
     /// Makes the blobs' names survive a loss of power.
-    pub(crate) fn sync_names(&self) -> Result<(), StoreError> {
+    pub(crate) fn sync_names(&self) -> Result<()> {
         let synced = File::open(&self.blobs).and_then(|dir| dir.sync_all());
         synced.map_err(|error| StoreError::directory(&self.blobs, error))
     }
@@ -179,7 +180,7 @@ impl Local {
     }
 }
 
-fn list(dir: &Path) -> Result<Vec<BlobId>, StoreError> {
+fn list(dir: &Path) -> Result<Vec<BlobId>> {
     let failed = |error| StoreError::directory(dir, error);
     let mut ids = Vec::new();
     for entry in fs::read_dir(dir).map_err(failed)? {

@@ -1,7 +1,5 @@
 //! Reading a local blob by range.
 
-use std::fs::File;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -11,7 +9,7 @@ use rustix::fs::{Advice, fadvise};
 use super::descriptors::BlobFile;
 use crate::chunk::{self, BlobKey, CHUNK_BYTES, Piece, Space, in_memory};
 use crate::page_cache::PageCache;
-use crate::{StoreError, mode};
+use crate::{Result, StoreError, mode};
 
 /// A guest reads this much at once only in going through a large file.
 const LARGE_READ: usize = 256 << 10;
@@ -27,40 +25,23 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    pub(crate) fn new(
-        path: PathBuf,
-        file: File,
-        size: u64,
-        checksums: Vec<u32>,
-        pages: &Arc<PageCache>,
-    ) -> Self {
-        let checks = checksums.into_iter().map(|checksum| (checksum, false.into())).collect();
-        let (file, pages) = (BlobFile::new(path, file), Arc::clone(pages));
+    pub(crate) fn new(file: BlobFile, size: u64, sums: Vec<u32>, pages: Arc<PageCache>) -> Self {
+        let checks = sums.into_iter().map(|checksum| (checksum, false.into())).collect();
         Self { file, size, pages, checks, read_in_bulk: false.into() }
     }
 
-    /// Has the kernel read twice as far ahead. Not for memory: what is read ahead of it and never
-    /// asked for would stay in the page cache.
-    fn note_large_read(&self, file: &File) {
-        if mode::current().keep_cached && !self.read_in_bulk.swap(true, Ordering::Relaxed) {
-            let _ = fadvise(file, 0, None, Advice::Sequential);
-        }
-    }
-
-    /// The read is within the blob. The first to touch a chunk checks all of it.
-    pub(crate) fn read(
-        &self,
-        id: &BlobId,
-        buffer: &mut [u8],
-        offset: u64,
-    ) -> Result<(), StoreError> {
+    /// The range must be within the blob. The first read to touch a chunk checks all of it.
+    pub(crate) fn read(&self, id: &BlobId, buffer: &mut [u8], offset: u64) -> Result<()> {
         let file = self.file.open().map_err(|error| StoreError::io("open", id, error))?;
         let read = |buffer: &mut [u8], offset| {
             let read = self.pages.read(&file, buffer, offset);
             read.map_err(|error| StoreError::io("read", id, error))
         };
-        if buffer.len() >= LARGE_READ {
-            self.note_large_read(&file);
+        // Has the kernel read twice as far ahead. Not for memory: what is read ahead of it and
+        // never asked for would stay in the page cache.
+        let in_bulk = buffer.len() >= LARGE_READ && mode::current().keep_cached;
+        if in_bulk && !self.read_in_bulk.swap(true, Ordering::Relaxed) {
+            let _ = fadvise(&file, 0, None, Advice::Sequential);
         }
         let length = buffer.len() as u64;
         read(buffer, offset)?;

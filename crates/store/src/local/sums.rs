@@ -7,14 +7,14 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use aenv_types::BlobId;
 
 use super::{Local, remove_if_there};
-use crate::StoreError;
 use crate::chunk::{self, BlobKey, CHUNK, CHUNK_BYTES, Space, in_memory};
 use crate::envelope::Envelope;
+use crate::{Result, StoreError};
 
 impl Local {
     /// The checksums of a blob whose file has `size` bytes, if they are recorded. Their file is not
     /// flushed, so one that is torn counts as absent, and is made again.
-    pub(crate) fn checksums(&self, id: &BlobId, size: u64) -> Result<Option<Vec<u32>>, StoreError> {
+    pub(crate) fn checksums(&self, id: &BlobId, size: u64) -> Result<Option<Vec<u32>>> {
         let stored = match fs::read(self.sums.join(id.as_str())) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             read => read.map_err(|error| StoreError::io("check", id, error))?,
@@ -32,8 +32,8 @@ impl Local {
         &self,
         id: &BlobId,
         file: &File,
-        mut take: impl FnMut(&[u8], u32) -> Result<(), StoreError>,
-    ) -> Result<Vec<u8>, StoreError> {
+        mut take: impl FnMut(&[u8], u32) -> Result<()>,
+    ) -> Result<Vec<u8>> {
         let failed = |error| StoreError::io("read", id, error);
         let (blob, size) = (BlobKey::of(id), file.metadata().map_err(failed)?.len());
         let (recorded, mut sums) = (self.checksums(id, size)?, size.to_le_bytes().to_vec());
@@ -52,7 +52,7 @@ impl Local {
     }
 
     /// Records the checksums of a blob that has none.
-    pub(crate) fn add_sums(&self, id: &BlobId, file: &File) -> Result<(), StoreError> {
+    pub(crate) fn add_sums(&self, id: &BlobId, file: &File) -> Result<()> {
         let metadata = file.metadata().map_err(|error| StoreError::io("check", id, error))?;
         if self.checksums(id, metadata.len())?.is_some() {
             return Ok(());

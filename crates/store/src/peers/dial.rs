@@ -23,14 +23,14 @@ pub struct CertificateError(#[source] Box<dyn Error + Send + Sync>);
 
 #[derive(Debug, thiserror::Error)]
 pub enum PeerError {
-    /// Or what came was no answer.
+    /// The peer sent nothing, or something that is not an answer.
     #[error("it does not answer: {0}")]
     Silent(String),
     #[error("{0}")]
     Failed(String),
 }
 
-/// Its connections belong to the runtime that first uses them.
+/// A client of other nodes. Its connections belong to the runtime that first uses them.
 #[derive(Clone, Debug)]
 pub struct Dialer(reqwest::Client);
 
@@ -44,7 +44,7 @@ impl Dialer {
         client.map(Self).map_err(CertificateError)
     }
 
-    /// For connections of the caller's own.
+    /// The TLS settings, for a caller that makes its own connections.
     pub fn tls(membership: &Membership) -> Result<ClientConfig, CertificateError> {
         tls(membership).map_err(CertificateError)
     }
@@ -60,7 +60,7 @@ impl Dialer {
         serde_json::from_slice(&answer).map_err(|error| PeerError::Failed(error.to_string()))
     }
 
-    /// Takes at most `limit`, and a result of at most `most` bytes.
+    /// Makes a call that takes at most `limit`, for a result of at most `most` bytes.
     pub async fn call(
         &self,
         peer: &Peer,
@@ -80,10 +80,8 @@ impl Dialer {
             }
             bytes.extend_from_slice(&piece);
         }
-        let answer = decode_answer(bytes);
-        answer
-            .ok_or_else(|| PeerError::Silent("it sent nonsense".into()))?
-            .map_err(PeerError::Failed)
+        let nonsense = || PeerError::Silent("it sent nonsense".into());
+        decode_answer(bytes).ok_or_else(nonsense)?.map_err(PeerError::Failed)
     }
 }
 

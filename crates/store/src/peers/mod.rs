@@ -34,7 +34,7 @@ pub(crate) struct Peers {
 struct LivePeers {
     membership: Membership,
     dialer: Dialer,
-    /// Each with its [`seed`].
+    /// The other live nodes, each with its [`seed`].
     others: Vec<(u64, Peer)>,
 }
 
@@ -64,19 +64,12 @@ fn rank(blob: BlobKey, stripe: u64) -> impl Fn(u64) -> u64 {
 }
 
 impl Peers {
-    pub(crate) fn set(
-        &self,
-        membership: Membership,
-        live: Vec<Peer>,
-    ) -> Result<(), CertificateError> {
-        let known = self.live.read().clone().filter(|known| known.membership == membership);
-        let dialer = match known {
-            Some(known) => known.dialer.clone(),
-            None => Dialer::new(&membership)?,
-        };
-        let others = live.into_iter().filter(|peer| peer.id != membership.node);
+    pub(crate) fn set(&self, own: Membership, live: Vec<Peer>) -> Result<(), CertificateError> {
+        let known = self.live.read().clone().filter(|known| known.membership == own);
+        let dialer = known.map_or_else(|| Dialer::new(&own), |known| Ok(known.dialer.clone()))?;
+        let others = live.into_iter().filter(|peer| peer.id != own.node);
         let others = others.map(|peer| (seed(&peer.id), peer)).collect();
-        *self.live.write() = Some(Arc::new(LivePeers { membership, dialer, others }));
+        *self.live.write() = Some(Arc::new(LivePeers { membership: own, dialer, others }));
         Ok(())
     }
 
@@ -84,7 +77,7 @@ impl Peers {
         self.live.read().as_ref().is_some_and(|known| !known.others.is_empty())
     }
 
-    /// `None` if it is this node, or if the chunks are of several stripes.
+    /// Finds a portion's home. Returns `None` for this node, or for chunks of several stripes.
     pub(crate) fn home(&self, id: &BlobId, portion: Portion) -> Option<Home<'_>> {
         let known = self.live.read().clone()?;
         let stripe = match &portion {

@@ -7,32 +7,33 @@ use std::thread;
 
 use bytes::Bytes;
 
-use super::{BATCH, Chunks, Remote};
+use super::{BATCH, Chunks, Origin, Remote};
 use crate::cache::Admission;
 use crate::chunk::in_memory;
-use crate::{Fault, StoreError};
+use crate::peers::STRIPE;
+use crate::{Fault, Result, StoreError};
 
 /// One request for neighbouring chunks.
 #[derive(Debug)]
 pub(super) struct Flight {
     first: u64,
-    outcome: OnceLock<Result<Chunks, StoreError>>,
+    outcome: OnceLock<Result<Chunks>>,
 }
 
 impl Flight {
-    pub(super) fn wait(&self, index: u64) -> Result<&Bytes, StoreError> {
+    pub(super) fn wait(&self, index: u64) -> Result<&Bytes> {
         let chunks = self.outcome.wait().as_ref().map_err(Clone::clone)?;
         chunks[in_memory(index - self.first)].as_ref().map_err(Clone::clone)
     }
 }
 
-/// The duty to make a flight's request. However it ends, the flight's waiters wake.
+/// A flight's request that is still to be made. However it ends, the flight's waiters wake.
 struct Job {
     remote: Arc<Remote>,
     chunks: Range<u64>,
     admission: Admission,
     flight: Arc<Flight>,
-    outcome: Option<Result<Chunks, StoreError>>,
+    outcome: Option<Result<Chunks>>,
 }
 
 impl Job {
@@ -97,7 +98,10 @@ impl Remote {
         even_cached: bool,
     ) -> Claim {
         // A request waits for one home alone, or two homes could each wait for the other.
-        let stripe = self.stripe().unwrap_or(u64::MAX);
+        let stripe = match &self.origin {
+            Origin::Stored(stored) if stored.shared.peers().are_any() => STRIPE,
+            _ => u64::MAX,
+        };
         let (mut claim, mut flights) = (Claim::default(), self.flights.lock());
         for index in indexes.filter(|&index| !self.is_zero(index)) {
             if let Some(flight) = flights.get(&index) {

@@ -14,7 +14,7 @@ use super::{Chunks, Remote, batches};
 use crate::cache::Admission;
 use crate::chunk::{self, CHUNK, CHUNK_BYTES};
 use crate::network::Network;
-use crate::{Fault, StoreError};
+use crate::{Fault, Result, StoreError};
 
 #[derive(Debug)]
 pub(crate) struct Link {
@@ -40,7 +40,7 @@ impl Link {
         Arc::clone(&self.target.lock())
     }
 
-    pub(crate) fn reach_by(&self, target: RemoteBlob) {
+    pub(crate) fn set_target(&self, target: RemoteBlob) {
         *self.target.lock() = target.into();
     }
 
@@ -48,7 +48,7 @@ impl Link {
         &self,
         id: &BlobId,
         request: impl Future<Output = Result<T, RegistryError>>,
-    ) -> Result<T, StoreError> {
+    ) -> Result<T> {
         let (fault, reason) = match self.network.block_on(request) {
             Ok(Ok(answer)) => return Ok(answer),
             Ok(Err(error)) => (fault_of(&error), causes(&error)),
@@ -58,7 +58,7 @@ impl Link {
         Err(StoreError::Remote { action: "fetch", id: id.clone(), fault, reason })
     }
 
-    fn request(&self, id: &BlobId, chunks: &Range<u64>) -> Result<Fetched, StoreError> {
+    fn request(&self, id: &BlobId, chunks: &Range<u64>) -> Result<Fetched> {
         let target = self.target();
         let range = chunks.start * CHUNK_BYTES..target.size.min(chunks.end * CHUNK_BYTES);
         self.network.requests.add(1);
@@ -69,14 +69,14 @@ impl Link {
         Ok(fetched)
     }
 
-    fn next(&self, id: &BlobId, whole: &mut Whole) -> Result<Option<Bytes>, StoreError> {
+    fn next(&self, id: &BlobId, whole: &mut Whole) -> Result<Option<Bytes>> {
         Ok(self.ask(id, whole.next())?.inspect(|bytes| self.network.fetched.add(bytes.len())))
     }
 
-    pub(super) fn fetch(&self, remote: &Remote, chunks: Range<u64>) -> Result<Chunks, StoreError> {
+    pub(super) fn fetch(&self, remote: &Remote, chunks: Range<u64>) -> Result<Chunks> {
         loop {
-            let turn = self.ignores_range.load(Ordering::Relaxed).then(|| self.download.lock());
-            if turn.is_some() {
+            let guard = self.ignores_range.load(Ordering::Relaxed).then(|| self.download.lock());
+            if guard.is_some() {
                 let cached = |index| Some(Ok(remote.cache.read_whole(remote.key(index))?.into()));
                 if let Some(all) = chunks.clone().map(cached).collect() {
                     return Ok(all);
@@ -86,13 +86,11 @@ impl Link {
             self.ignores_range.store(matches!(fetched, Fetched::Whole(_)), Ordering::Relaxed);
             match fetched {
                 Fetched::Range(bytes) => {
-                    return Ok(bytes
-                        .chunks(CHUNK)
-                        .map(|chunk| Ok(bytes.slice_ref(chunk)))
-                        .collect());
+                    let chunks = bytes.chunks(CHUNK).map(|chunk| Ok(bytes.slice_ref(chunk)));
+                    return Ok(chunks.collect());
                 }
                 Fetched::Whole(whole) => {
-                    if let Some(_turn) = turn.or_else(|| self.download.try_lock()) {
+                    if let Some(_guard) = guard.or_else(|| self.download.try_lock()) {
                         return self.download(remote, whole, &chunks).inspect_err(|error| {
                             if error.fault() == Some(Fault::Corrupt) {
                                 remote.purge();
@@ -105,12 +103,7 @@ impl Link {
     }
 
     /// Caches all of a blob that fits well, and of a larger one what follows `wanted`.
-    fn download(
-        &self,
-        remote: &Remote,
-        mut whole: Whole,
-        wanted: &Range<u64>,
-    ) -> Result<Chunks, StoreError> {
+    fn download(&self, remote: &Remote, mut whole: Whole, wanted: &Range<u64>) -> Result<Chunks> {
         let (all, cache) = (remote.chunks(), &remote.cache);
         let (kept, admission) = if all.end <= cache.room() as u64 / 2 {
             (all, Admission::Wanted)
@@ -122,10 +115,9 @@ impl Link {
         for index in 0..kept.end {
             let length = chunk::length(index, remote.size);
             while pending.len() < length {
-                let bytes = self.next(&remote.id, &mut whole)?;
-                pending.extend_from_slice(
-                    &bytes.ok_or_else(|| StoreError::corrupt(&remote.id, "it is truncated"))?,
-                );
+                let truncated = || StoreError::corrupt(&remote.id, "it is truncated");
+                pending
+                    .extend_from_slice(&self.next(&remote.id, &mut whole)?.ok_or_else(truncated)?);
             }
             let bytes = pending.split_to(length).freeze();
             if kept.contains(&index) {
@@ -138,7 +130,7 @@ impl Link {
         Ok(chunks)
     }
 
-    pub(crate) fn verify(&self, id: &BlobId) -> Result<(), StoreError> {
+    pub(crate) fn verify(&self, id: &BlobId) -> Result<()> {
         let (target, mut hash) = (self.target(), Sha256::new());
         for chunks in batches(chunk::covering(0, target.size)) {
             match self.request(id, &chunks)? {

@@ -19,13 +19,13 @@ pub(crate) use self::link::Link;
 pub(crate) use self::stored::Stored;
 use crate::cache::{Admission, Cache};
 use crate::chunk::{self, BlobKey, CHUNK_BYTES, ChunkKey, Piece, Space, in_memory};
-use crate::{StoreError, mode};
+use crate::{Result, mode};
 
 /// The most chunks in one request.
 pub(crate) const BATCH: u64 = 64;
 
 /// Each of the chunks asked for. One that is damaged does not spoil its neighbours.
-type Chunks = Vec<Result<Bytes, StoreError>>;
+type Chunks = Vec<Result<Bytes>>;
 
 #[derive(Debug)]
 pub(crate) enum Origin {
@@ -74,7 +74,7 @@ impl Remote {
         self.blob.chunk(if self.link().is_some() { Space::Target } else { Space::Data }, index)
     }
 
-    /// Such a chunk is neither fetched nor cached.
+    /// Whether the chunk is known to be all zeros. Such a chunk is neither fetched nor cached.
     pub(crate) fn is_zero(&self, index: u64) -> bool {
         matches!(&self.origin, Origin::Stored(stored) if stored.table.is_zero(index))
     }
@@ -90,8 +90,8 @@ impl Remote {
         self.cache.purge(self.blob);
     }
 
-    /// The read is within the blob, and not empty.
-    pub(crate) fn read(self: &Arc<Self>, buffer: &mut [u8], offset: u64) -> Result<(), StoreError> {
+    /// The range must be within the blob, and not empty.
+    pub(crate) fn read(self: &Arc<Self>, buffer: &mut [u8], offset: u64) -> Result<()> {
         let length = buffer.len() as u64;
         let chunks = chunk::covering(offset, length);
         // Before reading any, or the caller's second try would count as a second use of those.
@@ -111,31 +111,23 @@ impl Remote {
         let started = offset.div_ceil(CHUNK_BYTES)..chunks.end;
         let ahead =
             (!started.is_empty()).then(|| self.streams.lock().read(started, self.cache.room()));
-        let run_ahead = || ahead.into_iter().for_each(|chunks| self.run_ahead(chunks));
+        let read_ahead = || ahead.into_iter().for_each(|chunks| self.read_ahead(chunks));
         if missing.is_empty() {
-            run_ahead();
+            read_ahead();
             return Ok(());
         }
         self.cache.misses.add(missing.len());
         // A chunk that another reader has just fetched is looked for in the cache, but only once.
-        let missing = self.read_fetched(missing, buffer, false, run_ahead)?;
+        let missing = self.read_fetched(missing, buffer, false, read_ahead)?;
         self.read_fetched(missing, buffer, true, || {}).map(drop)
     }
 
-    /// For a peer, which does its own reading ahead. The read is within the blob.
-    pub(crate) fn read_no_further(
-        self: &Arc<Self>,
-        buffer: &mut [u8],
-        offset: u64,
-    ) -> Result<(), StoreError> {
+    /// Reads for a peer, which does its own reading ahead. The range must be within the blob.
+    pub(crate) fn read_no_further(self: &Arc<Self>, buffer: &mut [u8], offset: u64) -> Result<()> {
         let length = buffer.len() as u64;
         let pieces = chunk::covering(offset, length).map(|index| Piece::new(index, offset, length));
         let missing = self.read_fetched(pieces.collect(), buffer, false, || {})?;
         self.read_fetched(missing, buffer, true, || {}).map(drop)
-    }
-
-    fn stripe(&self) -> Option<u64> {
-        if let Origin::Stored(stored) = &self.origin { stored.stripe() } else { None }
     }
 
     fn read_cached(&self, piece: &Piece, buffer: &mut [u8]) -> bool {
@@ -155,7 +147,7 @@ impl Remote {
         buffer: &mut [u8],
         even_cached: bool,
         meanwhile: impl FnOnce(),
-    ) -> Result<Vec<Piece>, StoreError> {
+    ) -> Result<Vec<Piece>> {
         let indexes = pieces.iter().map(|piece| piece.index);
         let claim = self.claim(indexes, Admission::Read, even_cached);
         meanwhile();
@@ -173,7 +165,7 @@ impl Remote {
         Ok(lost)
     }
 
-    fn run_ahead(self: &Arc<Self>, chunks: Range<u64>) {
+    fn read_ahead(self: &Arc<Self>, chunks: Range<u64>) {
         let chunks = chunks.start..chunks.end.min(self.chunks().end);
         if !chunks.is_empty() {
             self.claim(chunks, Admission::Read, false).fetch_in_background();
@@ -181,12 +173,12 @@ impl Remote {
     }
 
     /// Brings those of `chunks` that it lacks into the cache.
-    pub(crate) fn prefetch(self: &Arc<Self>, chunks: Range<u64>) -> Result<(), StoreError> {
+    pub(crate) fn prefetch(self: &Arc<Self>, chunks: Range<u64>) -> Result<()> {
         let flights = self.claim(chunks, Admission::Wanted, false).fetch();
         flights.iter().try_for_each(|(&index, flight)| flight.wait(index).map(drop))
     }
 
-    fn fetch(&self, chunks: Range<u64>) -> Result<Chunks, StoreError> {
+    fn fetch(&self, chunks: Range<u64>) -> Result<Chunks> {
         match &self.origin {
             Origin::Stored(stored) => stored.fetch(&self.id, chunks),
             Origin::Link(link) => link.fetch(self, chunks),
@@ -194,7 +186,7 @@ impl Remote {
     }
 }
 
-/// `chunks` in pieces of one request each.
+/// Splits `chunks` into pieces of one request each.
 pub(crate) fn batches(chunks: Range<u64>) -> impl Iterator<Item = Range<u64>> {
     chunks.clone().step_by(in_memory(BATCH)).map(move |start| start..chunks.end.min(start + BATCH))
 }

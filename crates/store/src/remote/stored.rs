@@ -12,9 +12,8 @@ use crate::cache::{Admission, Cache};
 use crate::chunk::{self, BlobKey, CHUNK, Space, in_memory};
 use crate::packed::{FOOTER, Table};
 use crate::parallel::in_parallel;
-use crate::peers::STRIPE;
 use crate::shared::{Part, Shared};
-use crate::{StoreError, mode};
+use crate::{Result, StoreError, mode};
 
 /// The first request's length: the table of up to 1 GiB, and mostly a layer's index too.
 const END: u64 = 128 << 10;
@@ -22,7 +21,7 @@ const VERIFY_REQUESTS: usize = 4;
 
 #[derive(Debug)]
 pub(crate) struct Stored {
-    shared: Arc<Shared>,
+    pub(super) shared: Arc<Shared>,
     pub(super) table: Table,
 }
 
@@ -35,13 +34,9 @@ struct End {
 
 impl Stored {
     /// Takes the table from the cache, or else fetches it, in one or two requests.
-    pub(crate) fn open(
-        id: &BlobId,
-        shared: &Arc<Shared>,
-        cache: &Cache,
-    ) -> Result<Self, StoreError> {
+    pub(crate) fn open(id: &BlobId, shared: &Arc<Shared>, cache: &Cache) -> Result<Self> {
         let blob = BlobKey::of(id);
-        if let Some(table) = cached_table(blob, cache) {
+        if let Some(Ok(table)) = cached_tail(blob, cache).map(|tail| Table::parse(blob, &tail)) {
             return Ok(Self { shared: Arc::clone(shared), table });
         }
         mode::may_wait(id)?;
@@ -65,25 +60,25 @@ impl Stored {
         Ok(stored)
     }
 
-    /// A blob that has just been stored with this tail.
+    /// Opens a blob that has just been stored with this tail.
     pub(crate) fn uploaded(
         id: &BlobId,
         shared: &Arc<Shared>,
         tail: &[u8],
         cache: &Cache,
-    ) -> Result<Self, StoreError> {
+    ) -> Result<Self> {
         let blob = BlobKey::of(id);
         let table = Table::parse(blob, tail).map_err(|reason| StoreError::corrupt(id, reason))?;
         keep_tail(blob, tail, cache, Admission::Spare);
         Ok(Self { shared: Arc::clone(shared), table })
     }
 
-    /// Opens it past the cache.
-    pub(crate) fn fresh(id: &BlobId, shared: &Arc<Shared>) -> Result<Self, StoreError> {
+    /// Opens the blob from the shared store, ignoring the cache.
+    pub(crate) fn fresh(id: &BlobId, shared: &Arc<Shared>) -> Result<Self> {
         Ok(Self::fetch_table(id, shared)?.0)
     }
 
-    fn fetch_table(id: &BlobId, shared: &Arc<Shared>) -> Result<(Self, End), StoreError> {
+    fn fetch_table(id: &BlobId, shared: &Arc<Shared>) -> Result<(Self, End)> {
         let corrupt = |reason| StoreError::corrupt(id, reason);
         let end = shared.get(id, &Part::End(END))?;
         let (size, have) = (end.object_size, end.bytes.len() as u64);
@@ -100,21 +95,12 @@ impl Stored {
     }
 
     /// The tail of a blob that has just been opened.
-    pub(crate) fn tail(
-        id: &BlobId,
-        shared: &Arc<Shared>,
-        cache: &Cache,
-    ) -> Result<Vec<u8>, StoreError> {
+    pub(crate) fn tail(id: &BlobId, shared: &Arc<Shared>, cache: &Cache) -> Result<Vec<u8>> {
         let fetched = || Ok(Self::fetch_table(id, shared)?.1.tail);
         cached_tail(BlobKey::of(id), cache).map_or_else(fetched, Ok)
     }
 
-    /// How many chunks one request may span, from a multiple of that.
-    pub(super) fn stripe(&self) -> Option<u64> {
-        self.shared.peers().are_any().then_some(STRIPE)
-    }
-
-    pub(super) fn fetch(&self, id: &BlobId, chunks: Range<u64>) -> Result<Chunks, StoreError> {
+    pub(super) fn fetch(&self, id: &BlobId, chunks: Range<u64>) -> Result<Chunks> {
         self.fetch_from_peer(id, &chunks).map_or_else(|| self.fetch_from_store(id, chunks), Ok)
     }
 
@@ -124,13 +110,13 @@ impl Stored {
         self.shared.read_peer(home, length, |bytes| {
             let bytes = Bytes::from(bytes);
             let checked = |(index, plain)| {
-                self.table.vouches_for(index, plain).then(|| Ok(bytes.slice_ref(plain)))
+                self.table.is_intact(index, plain).then(|| Ok(bytes.slice_ref(plain)))
             };
             chunks.clone().zip(bytes.chunks(CHUNK)).map(checked).collect()
         })
     }
 
-    fn fetch_from_store(&self, id: &BlobId, chunks: Range<u64>) -> Result<Chunks, StoreError> {
+    fn fetch_from_store(&self, id: &BlobId, chunks: Range<u64>) -> Result<Chunks> {
         let span = self.table.span(&chunks);
         let mut bytes = Bytes::new();
         if !span.is_empty() {
@@ -139,25 +125,23 @@ impl Stored {
         if bytes.len() as u64 != span.end - span.start {
             return Err(StoreError::corrupt(id, "it is truncated"));
         }
+        let corrupt = |reason| StoreError::corrupt(id, reason);
         let plain = self.table.unpack(chunks, &bytes);
-        Ok(plain
-            .map(|plain| Ok(plain.map_err(|why| StoreError::corrupt(id, why))?.into()))
-            .collect())
+        Ok(plain.map(|plain| plain.map(Bytes::from).map_err(corrupt)).collect())
     }
 
-    pub(crate) fn verify(&self, id: &BlobId) -> Result<(), StoreError> {
+    pub(crate) fn verify(&self, id: &BlobId) -> Result<()> {
         let batches: Vec<_> = batches(0..self.table.chunks()).collect();
         let check = |chunks: &Range<u64>| {
-            self.fetch_from_store(id, chunks.clone())?
-                .into_iter()
-                .try_for_each(|chunk| chunk.map(drop))
+            let fetched = self.fetch_from_store(id, chunks.clone())?;
+            fetched.into_iter().try_for_each(|chunk| chunk.map(drop))
         };
         in_parallel(&batches, VERIFY_REQUESTS, check).map(drop)
     }
 }
 
 /// The footer comes from the store itself. It vouches for the table, and that for every chunk.
-fn table_from_peer(id: &BlobId, shared: &Shared) -> Result<Option<(Table, Vec<u8>)>, StoreError> {
+fn table_from_peer(id: &BlobId, shared: &Shared) -> Result<Option<(Table, Vec<u8>)>> {
     let Some(home) = shared.peers().home(id, Portion::Tail) else { return Ok(None) };
     let footer = shared.get(id, &Part::End(FOOTER as u64))?;
     let length = Table::tail_length(&footer.bytes, footer.object_size);
@@ -173,10 +157,6 @@ fn keep_tail(blob: BlobKey, tail: &[u8], cache: &Cache, admission: Admission) {
     for (index, bytes) in (0..).zip(tail.chunks(CHUNK)) {
         cache.insert(blob.chunk(Space::Table, index), bytes, admission);
     }
-}
-
-fn cached_table(blob: BlobKey, cache: &Cache) -> Option<Table> {
-    Table::parse(blob, &cached_tail(blob, cache)?).ok()
 }
 
 /// A tail is never a whole number of chunks, so its last piece is the short one.

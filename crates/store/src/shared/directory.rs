@@ -111,13 +111,12 @@ impl Objects for Directory {
 
     fn initialise(&self, name: &str, bytes: Bytes) -> Try<()> {
         let name = name.to_owned();
-        let unless_there = |made: io::Result<()>| match made {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-            made => made,
-        };
         self.run(move |root| {
             for dir in [root, &root.join(BLOBS), &root.join(DRAFTS)] {
-                unless_there(DirBuilder::new().mode(0o700).create(dir))?;
+                match DirBuilder::new().mode(0o700).create(dir) {
+                    Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                    made => made?,
+                }
             }
             sync_parent(root)?;
             write(root, &name, &bytes, |draft, path| match fs::hard_link(draft, path) {

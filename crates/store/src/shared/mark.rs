@@ -1,5 +1,5 @@
-//! Whose a shared store is. Collection deletes every blob that one catalog does not know, so two
-//! must never use the same store.
+//! The mark that names a shared store's owner. Garbage collection deletes every blob that one
+//! catalog does not know, so two catalogs must never use the same store.
 
 use std::io::ErrorKind;
 use std::path::PathBuf;
@@ -105,15 +105,12 @@ impl Shared {
     }
 
     pub(super) async fn confirm_mark(&self) -> Result<(), ObjectError> {
-        match self.read_mark().await? {
-            Some(mark) if mark == self.mark() => Ok(()),
-            Some(_) => {
-                Err(ObjectError::Refused("it belongs to another data directory or cluster".into()))
-            }
-            None => Err(ObjectError::Failed(format!(
-                "its {MARK} is gone, so it may have been deleted or unmounted"
-            ))),
+        let gone = || format!("its {MARK} is gone, so it may have been deleted or unmounted");
+        if self.read_mark().await?.ok_or_else(|| ObjectError::Failed(gone()))? != self.mark() {
+            let reason = "it belongs to another data directory or cluster";
+            return Err(ObjectError::Refused(reason.into()));
         }
+        Ok(())
     }
 
     pub(super) fn ensure_ours(&self) -> Result<(), ObjectError> {

@@ -20,7 +20,7 @@ use self::s3::S3;
 use crate::local::Local;
 use crate::network::Network;
 use crate::peers::{Home, Peers};
-use crate::{Fault, Location, OpenError, SharedStore, StoreError};
+use crate::{Fault, Location, OpenError, Result, SharedStore, StoreError};
 
 /// Not `blobs`, so that a local store that is named by mistake loses nothing.
 const BLOBS: &str = "packed";
@@ -50,17 +50,16 @@ impl Shared {
         let unusable = |reason| OpenError::Shared { location: config.location.clone(), reason };
         let objects: Box<dyn Objects> = match &config.location {
             Location::Directory(path) => Box::new(Directory(path.as_path().into())),
-            Location::S3 { bucket, prefix } => Box::new(
-                S3::new(bucket, prefix, config.variables.as_ref(), config.patience)
-                    .map_err(unusable)?,
-            ),
+            Location::S3 { bucket, prefix } => {
+                Box::new(S3::new(bucket, prefix, config).map_err(unusable)?)
+            }
         };
         let shared = Self { objects, config: config.clone(), network, ours: false.into() };
         shared.claim(local)?;
         Ok(shared)
     }
 
-    pub(crate) fn get(&self, id: &BlobId, part: &Part) -> Result<Got, StoreError> {
+    pub(crate) fn get(&self, id: &BlobId, part: &Part) -> Result<Got> {
         let name = name(id);
         let once = async || {
             match self.objects.get(&name, part.clone()).await {
@@ -96,7 +95,7 @@ impl Shared {
         home.read(&self.network, self.config.patience / 10, length, check)
     }
 
-    pub(crate) fn delete(&self, ids: &[BlobId]) -> Result<(), StoreError> {
+    pub(crate) fn delete(&self, ids: &[BlobId]) -> Result<()> {
         // MinIO's answer to a request that names an object twice cannot be parsed.
         let mut ids = ids.to_vec();
         ids.sort_unstable();
@@ -107,7 +106,7 @@ impl Shared {
         deleted.map_err(|error| self.error("delete blobs", error))
     }
 
-    pub(crate) fn list(&self) -> Result<Vec<(BlobId, Object)>, StoreError> {
+    pub(crate) fn list(&self) -> Result<Vec<(BlobId, Object)>> {
         // One try is many requests, each of which has its own limit.
         let list = || self.retrying(self.config.patience * 20, || self.objects.list(BLOBS));
         let objects = self.ensure_ours().and_then(|()| list());
@@ -151,15 +150,11 @@ impl Shared {
     }
 
     fn explain(&self, error: ObjectError) -> (Fault, String) {
-        let location = &self.config.location;
-        match error {
-            ObjectError::Full(_) => {
-                (Fault::Full, format!("the shared store {location} is full: {error}"))
-            }
-            _ => {
-                (Fault::Unavailable, format!("the shared store {location} is unavailable: {error}"))
-            }
-        }
+        let (fault, state) = match error {
+            ObjectError::Full(_) => (Fault::Full, "full"),
+            _ => (Fault::Unavailable, "unavailable"),
+        };
+        (fault, format!("the shared store {} is {state}: {error}", self.config.location))
     }
 
     fn error(&self, action: &'static str, error: ObjectError) -> StoreError {

@@ -26,7 +26,7 @@ pub(super) enum ObjectError {
 #[derive(Clone, Debug)]
 pub(crate) enum Part {
     Range(Range<u64>),
-    /// Up to this many of its last.
+    /// Up to this many of the object's last bytes.
     End(u64),
 }
 
@@ -39,7 +39,7 @@ pub(crate) struct Got {
 
 #[derive(Debug)]
 pub(crate) struct Object {
-    /// Without its directory.
+    /// The object's name, without its directory.
     pub(crate) name: String,
     pub(crate) size: u64,
     pub(crate) modified: SystemTime,

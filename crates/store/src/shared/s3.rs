@@ -1,7 +1,5 @@
 //! Objects in S3, or in a service like it.
 
-use std::time::Duration;
-
 use aenv_types::causes;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -13,7 +11,7 @@ use object_store::{
 };
 
 use super::objects::{Draft, Got, Object, ObjectError, Objects, Part, Try};
-use crate::config::Variables;
+use crate::SharedStore;
 
 #[derive(Debug)]
 pub(super) struct S3 {
@@ -22,25 +20,21 @@ pub(super) struct S3 {
 }
 
 impl S3 {
-    pub(super) fn new(
-        bucket: &str,
-        prefix: &str,
-        variables: Option<&Variables>,
-        patience: Duration,
-    ) -> Result<Self, String> {
-        let mut builder = variables.map_or_else(AmazonS3Builder::from_env, |variables| {
-            let known = variables.0.iter().filter_map(|(name, value)| {
-                Some((name.to_ascii_lowercase().parse::<Key>().ok()?, value))
+    pub(super) fn new(bucket: &str, prefix: &str, config: &SharedStore) -> Result<Self, String> {
+        let mut builder =
+            config.variables.as_ref().map_or_else(AmazonS3Builder::from_env, |variables| {
+                let known = variables.0.iter().filter_map(|(name, value)| {
+                    Some((name.to_ascii_lowercase().parse::<Key>().ok()?, value))
+                });
+                known.fold(AmazonS3Builder::new(), |all, (key, value)| all.with_config(key, value))
             });
-            known.fold(AmazonS3Builder::new(), |all, (key, value)| all.with_config(key, value))
-        });
-        let endpoint = setting(&builder, Key::S3Endpoint).or(setting(&builder, Key::Endpoint));
-        if let Some(endpoint) = endpoint {
+        let setting = |key| builder.get_config_value(&key);
+        if let Some(endpoint) = setting(Key::S3Endpoint).or(setting(Key::Endpoint)) {
             check_endpoint(&endpoint)?;
             check_credentials(&builder, &endpoint)?;
             builder = builder.with_allow_http(endpoint.starts_with("http://"));
         }
-        let timeout = format!("{}ms", patience.as_millis());
+        let timeout = format!("{}ms", config.patience.as_millis());
         let client = builder
             .with_bucket_name(bucket)
             .with_config(Key::Client(ClientConfigKey::Timeout), timeout)
@@ -64,10 +58,6 @@ impl S3 {
     }
 }
 
-fn setting(builder: &AmazonS3Builder, key: Key) -> Option<String> {
-    builder.get_config_value(&key)
-}
-
 /// The library panics on an address that it cannot parse, and only once it sends a request.
 fn check_endpoint(endpoint: &str) -> Result<(), String> {
     let rest = endpoint.strip_prefix("http://").or(endpoint.strip_prefix("https://"));
@@ -79,7 +69,7 @@ fn check_endpoint(endpoint: &str) -> Result<(), String> {
 
 /// Without credentials the library asks EC2's metadata service, which has none for another service.
 fn check_credentials(builder: &AmazonS3Builder, endpoint: &str) -> Result<(), String> {
-    let has = |key| setting(builder, key).is_some_and(|value| !value.is_empty());
+    let has = |key| builder.get_config_value(&key).is_some_and(|value| !value.is_empty());
     let missing = match (has(Key::AccessKeyId), has(Key::SecretAccessKey)) {
         (true, true) => return Ok(()),
         (true, false) => "AWS_SECRET_ACCESS_KEY is",
@@ -130,10 +120,8 @@ impl Objects for S3 {
     }
 
     fn put(&self, name: &str, bytes: Bytes) -> Try<()> {
-        self.run(
-            name,
-            |client, path| async move { client.put(&path, bytes.into()).await.map(drop) },
-        )
+        let payload = bytes.into();
+        self.run(name, |client, path| async move { client.put(&path, payload).await.map(drop) })
     }
 
     fn initialise(&self, name: &str, bytes: Bytes) -> Try<()> {
@@ -172,11 +160,8 @@ impl Objects for S3 {
     }
 
     fn abort(&self, draft: &Draft) -> Try<()> {
-        let token = draft.token.clone();
-        self.run(
-            &draft.name,
-            |client, path| async move { client.abort_multipart(&path, &token).await },
-        )
+        let (name, token) = (&draft.name, draft.token.clone());
+        self.run(name, |client, path| async move { client.abort_multipart(&path, &token).await })
     }
 
     fn delete(&self, names: Vec<String>) -> Try<()> {

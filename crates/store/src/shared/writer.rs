@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use super::objects::{Draft, ObjectError};
 use super::{Shared, name};
-use crate::StoreError;
+use crate::Result;
 use crate::chunk::in_memory;
 
 const SMALLEST_PART: u64 = 8 << 20;
@@ -23,7 +23,7 @@ pub(crate) struct Writer<'scope, 'env> {
     shared: &'env Shared,
     id: &'env BlobId,
     scope: &'scope Scope<'scope, 'env>,
-    /// Of all but the last, as some services want them equal.
+    /// The size of every part but the last, as some services want them equal.
     part_size: usize,
     pending: Vec<u8>,
     draft: Option<Draft>,
@@ -37,8 +37,8 @@ impl Shared {
         &self,
         id: &BlobId,
         size: u64,
-        write: impl FnOnce(&mut Writer) -> Result<T, StoreError>,
-    ) -> Result<T, StoreError> {
+        write: impl FnOnce(&mut Writer) -> Result<T>,
+    ) -> Result<T> {
         let (outcome, draft) = thread::scope(|scope| {
             let mut writer = Writer {
                 shared: self,
@@ -67,7 +67,7 @@ impl Shared {
 }
 
 impl Writer<'_, '_> {
-    pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<(), StoreError> {
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.pending.extend_from_slice(bytes);
         while self.pending.len() > self.part_size {
             let rest = self.pending.split_off(self.part_size);
@@ -80,12 +80,9 @@ impl Writer<'_, '_> {
 
     fn send(&mut self, part: Bytes) -> Result<(), ObjectError> {
         let shared = self.shared;
-        let draft = match &self.draft {
-            Some(draft) => draft.clone(),
-            None => {
-                self.draft.insert(shared.change(|| shared.objects.begin(&name(self.id)))?).clone()
-            }
-        };
+        let begin = || shared.change(|| shared.objects.begin(&name(self.id)));
+        let draft = self.draft.clone().map_or_else(begin, Ok)?;
+        self.draft = Some(draft.clone());
         self.wait_until(PARTS_AT_ONCE - 1)?;
         let index = self.receipts.len() + self.sending.len();
         let offset = index as u64 * self.part_size as u64;

@@ -5,13 +5,13 @@ use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 
 use super::Store;
-use crate::StoreError;
+use crate::{Result, StoreError};
 
 const FILE: &str = "generation";
 
 impl Store {
-    /// `None` if none has been set, or if a loss of power has torn it.
-    pub fn generation(&self) -> Result<Option<i64>, StoreError> {
+    /// Returns `None` if no generation has been set, or if a loss of power has torn it.
+    pub fn generation(&self) -> Result<Option<i64>> {
         match fs::read(self.0.local.root.join(FILE)) {
             Ok(bytes) => Ok(bytes.try_into().ok().map(i64::from_le_bytes)),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -21,7 +21,7 @@ impl Store {
 
     /// The catalog must have `number` on its disk already. The file is overwritten in place, so
     /// that this works on a full disk.
-    pub fn set_generation(&self, number: i64) -> Result<(), StoreError> {
+    pub fn set_generation(&self, number: i64) -> Result<()> {
         let root = &self.0.local.root;
         let file = File::options().write(true).create(true).truncate(false).open(root.join(FILE));
         let written = file.and_then(|file| file.write_all_at(&number.to_le_bytes(), 0));

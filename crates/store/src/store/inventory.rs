@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Store;
 use crate::remote::Stored;
 use crate::shared::Shared;
-use crate::{Fault, StoreError};
+use crate::{Fault, Result, StoreError};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Listed {
@@ -20,13 +20,13 @@ pub struct Listed {
     pub local_bytes: Option<u64>,
     /// Its packed length, if the shared store has it.
     pub stored_bytes: Option<u64>,
-    /// Since the younger of the two was written.
+    /// The time since the local file or the stored copy was written, whichever is later.
     pub age: Duration,
     /// Whether this process has it open.
     pub open: bool,
 }
 
-/// Counts are since the store was opened, and include registries.
+/// A store's space and traffic. Counts are since it was opened, and include registries.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
     pub cache_bytes: u64,
@@ -36,13 +36,13 @@ pub struct Usage {
     pub misses: u64,
     pub requests: u64,
     pub fetched_bytes: u64,
-    /// What other nodes gave, which the two above leave out.
+    /// The bytes that other nodes gave, which `requests` and `fetched_bytes` leave out.
     #[serde(default)]
     pub peer_bytes: u64,
     pub uploaded_bytes: u64,
     /// The space that local blobs take.
     pub local_bytes: u64,
-    /// On the filesystem of the local blobs and the cache.
+    /// The free space on the filesystem of the local blobs and the cache.
     pub free_bytes: u64,
 }
 
@@ -57,16 +57,16 @@ impl Store {
     }
 
     /// The length of the blob's local file.
-    pub fn size(&self, id: &BlobId) -> Result<u64, StoreError> {
+    pub fn size(&self, id: &BlobId) -> Result<u64> {
         Ok(self.0.local.metadata(id)?.len())
     }
 
     /// Every local blob, in no particular order.
-    pub fn list(&self) -> Result<Vec<BlobId>, StoreError> {
+    pub fn list(&self) -> Result<Vec<BlobId>> {
         self.0.local.list()
     }
 
-    fn local_files(&self) -> Result<Vec<(BlobId, Metadata)>, StoreError> {
+    fn local_files(&self) -> Result<Vec<(BlobId, Metadata)>> {
         let find = |id| match self.0.local.metadata(&id) {
             Err(StoreError::Missing(_)) => None,
             metadata => Some(metadata.map(|metadata| (id, metadata))),
@@ -75,16 +75,16 @@ impl Store {
     }
 
     /// Every blob, local or stored, by id.
-    pub fn list_all(&self) -> Result<Vec<Listed>, StoreError> {
+    pub fn list_all(&self) -> Result<Vec<Listed>> {
         self.list_with(self.0.shared.as_deref())
     }
 
-    /// The same, as if there were no shared store.
-    pub fn list_local(&self) -> Result<Vec<Listed>, StoreError> {
+    /// Every local blob, by id. The shared store is not asked.
+    pub fn list_local(&self) -> Result<Vec<Listed>> {
         self.list_with(None)
     }
 
-    fn list_with(&self, shared: Option<&Shared>) -> Result<Vec<Listed>, StoreError> {
+    fn list_with(&self, shared: Option<&Shared>) -> Result<Vec<Listed>> {
         let mut all = BTreeMap::new();
         let mut note = |id: BlobId, local_bytes, stored_bytes, written: SystemTime| {
             let (age, open) =
@@ -95,12 +95,8 @@ impl Store {
         };
         // Local files first, so that a blob that moves meanwhile is seen twice and not never.
         for (id, file) in self.local_files()? {
-            note(
-                id,
-                Some(space(&file)),
-                None,
-                file.modified().unwrap_or_else(|_| SystemTime::now()),
-            );
+            let written = file.modified().unwrap_or_else(|_| SystemTime::now());
+            note(id, Some(space(&file)), None, written);
         }
         for (id, object) in shared.map_or(Ok(Vec::new()), Shared::list)? {
             note(id, None, Some(object.size), object.modified);
@@ -108,8 +104,8 @@ impl Store {
         Ok(all.into_values().collect())
     }
 
-    /// It makes no request.
-    pub fn usage(&self) -> Result<Usage, StoreError> {
+    /// Measures the store's space and traffic, without a request to the shared store.
+    pub fn usage(&self) -> Result<Usage> {
         let (cache, network, root) = (&self.0.cache, &self.0.network, &self.0.local.root);
         let disk = rustix::fs::statvfs(root);
         let disk = disk.map_err(|error| StoreError::directory(root, error.into()))?;
@@ -129,7 +125,7 @@ impl Store {
 
     /// Reads the blob whole, from its local file or else the shared store, and checks it. For a
     /// link it then does so with the registry's blob.
-    pub fn verify(&self, id: &BlobId) -> Result<(), StoreError> {
+    pub fn verify(&self, id: &BlobId) -> Result<()> {
         if !self.verify_local(id)? {
             let shared = self.0.shared.as_ref().ok_or_else(|| StoreError::Missing(id.clone()))?;
             Stored::fresh(id, shared)?.verify(id)?;
@@ -145,7 +141,7 @@ impl Store {
     /// Checks the local file against the checksums that it got when it was synced, and says whether
     /// there is such a file. A blob that has been open since it was written is not checked as it is
     /// read, so whatever copies one should call this.
-    pub fn verify_local(&self, id: &BlobId) -> Result<bool, StoreError> {
+    pub fn verify_local(&self, id: &BlobId) -> Result<bool> {
         match self.0.local.file(id) {
             Err(StoreError::Missing(_)) => Ok(false),
             file => self.0.local.scan(id, &file?, |_, _| Ok(())).map(|_| true),

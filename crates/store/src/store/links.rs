@@ -13,7 +13,7 @@ use crate::blob::Source;
 use crate::chunk::{CHUNK, in_memory};
 use crate::envelope::Envelope;
 use crate::remote::{Link, Origin, Remote};
-use crate::{Blob, StoreError};
+use crate::{Blob, Result, StoreError};
 
 fn json(target: &RemoteBlob) -> Vec<u8> {
     serde_json::to_vec(target).expect("a remote blob has a JSON form")
@@ -26,7 +26,7 @@ fn is_same(one: &RemoteBlob, other: &RemoteBlob) -> bool {
 impl Store {
     /// Makes `id` stand for `target`, durably. If it does already, `target` becomes the first way
     /// to reach those bytes, also for readers that have it open.
-    pub fn link(&self, id: &BlobId, target: RemoteBlob) -> Result<(), StoreError> {
+    pub fn link(&self, id: &BlobId, target: RemoteBlob) -> Result<()> {
         let blob = match self.open_blob(id) {
             Err(StoreError::Missing(_)) => self.create_link(id, &target)?,
             blob => blob?,
@@ -39,14 +39,14 @@ impl Store {
                 return Some(Ok(()));
             }
             let written = self.0.local.replace(&self.0.local.login(id), &json(&target));
-            Some(written.map(|()| link.reach_by(target)))
+            Some(written.map(|()| link.set_target(target)))
         };
         let other = || Err(std::io::Error::other("it already stands for other bytes"));
         let written = blob.with_link(update).flatten().unwrap_or_else(other);
         written.map_err(|error| StoreError::io("link", id, error))
     }
 
-    fn create_link(&self, id: &BlobId, target: &RemoteBlob) -> Result<Blob, StoreError> {
+    fn create_link(&self, id: &BlobId, target: &RemoteBlob) -> Result<Blob> {
         let mut public = target.clone();
         public.repositories.iter_mut().for_each(|repository| repository.login = None);
         let bytes = Envelope::LINK.wrap(id, &json(&public));
@@ -62,12 +62,12 @@ impl Store {
     }
 
     /// What the blob stands for, if it is a link.
-    pub fn linked(&self, id: &BlobId) -> Result<Option<RemoteBlob>, StoreError> {
+    pub fn linked(&self, id: &BlobId) -> Result<Option<RemoteBlob>> {
         Ok(self.open_blob(id)?.with_link(|link| RemoteBlob::clone(&link.target())))
     }
 
     /// The target of `own` if that is a link, or else `own`.
-    pub(super) fn follow(&self, own: Blob) -> Result<Blob, StoreError> {
+    pub(super) fn follow(&self, own: Blob) -> Result<Blob> {
         if own.size() > CHUNK as u64 {
             return Ok(own);
         }

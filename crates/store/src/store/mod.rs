@@ -25,12 +25,14 @@ use crate::cache::Cache;
 use crate::chunk::in_memory;
 use crate::envelope::Envelope;
 use crate::flight::Flights;
-use crate::local::{Local, Reader};
+use crate::local::{BlobFile, Local, Reader};
 use crate::network::Network;
 use crate::page_cache::PageCache;
 use crate::remote::{Origin, Remote, Stored};
 use crate::shared::{self, Shared};
-use crate::{Blob, MIN_CACHE_SIZE, OpenError, SharedStore, Staged, Stamp, StoreError, mode};
+use crate::{
+    Blob, MIN_CACHE_SIZE, OpenError, Result, SharedStore, Staged, Stamp, StoreError, mode,
+};
 
 /// The most that [`Store::get`] reads into memory.
 const MAX_SMALL: u64 = 256 * MIB;
@@ -47,7 +49,7 @@ struct Parts {
     network: Arc<Network>,
     pages: Arc<PageCache>,
     open: OpenBlobs,
-    opening: Flights<Result<Blob, StoreError>>,
+    opening: Flights<Result<Blob>>,
     uploads: Uploads,
     /// Held to write a link or its login.
     linking: parking_lot::Mutex<()>,
@@ -105,13 +107,13 @@ impl Store {
     }
 
     /// Starts a blob as an empty file.
-    pub fn stage(&self) -> Result<Staged, StoreError> {
+    pub fn stage(&self) -> Result<Staged> {
         self.0.local.stage()
     }
 
     /// Makes a staged file the blob `id`. After a failure it is still staged, and unchanged.
     /// Nothing is flushed until [`Store::sync`].
-    pub fn commit(&self, staged: &Staged, id: &BlobId) -> Result<Blob, StoreError> {
+    pub fn commit(&self, staged: &Staged, id: &BlobId) -> Result<Blob> {
         let file = staged.file().try_clone().map_err(|error| StoreError::io("store", id, error))?;
         let blob = self.local_blob(id, file, |_| Ok(None))?;
         self.0.local.commit(staged, id)?;
@@ -120,12 +122,12 @@ impl Store {
     }
 
     /// Deletes the staged files that dead processes have left.
-    pub fn sweep_staging(&self) -> Result<(), StoreError> {
+    pub fn sweep_staging(&self) -> Result<()> {
         self.0.local.sweep_staging()
     }
 
     /// Stores a small blob with a checksum, atomically, for [`Store::get`].
-    pub fn put(&self, id: &BlobId, bytes: &[u8]) -> Result<(), StoreError> {
+    pub fn put(&self, id: &BlobId, bytes: &[u8]) -> Result<()> {
         let staged = self.stage()?;
         let written = staged.file().write_all(&Envelope::BYTES.wrap(id, bytes));
         written.map_err(|error| StoreError::io("write", id, error))?;
@@ -133,7 +135,7 @@ impl Store {
     }
 
     /// The bytes given to [`Store::put`].
-    pub fn get(&self, id: &BlobId) -> Result<Vec<u8>, StoreError> {
+    pub fn get(&self, id: &BlobId) -> Result<Vec<u8>> {
         let blob = self.open_blob(id)?;
         if blob.size() > MAX_SMALL {
             return Err(StoreError::corrupt(id, "it is too long for a small blob"));
@@ -145,10 +147,9 @@ impl Store {
     }
 
     /// Opens a blob for reading by range.
-    pub fn open_blob(&self, id: &BlobId) -> Result<Blob, StoreError> {
+    pub fn open_blob(&self, id: &BlobId) -> Result<Blob> {
         let stamp = self.stamp(id)?;
-        let known = || self.0.open.get(id).filter(|blob| blob.stamp() == stamp);
-        if let Some(blob) = known() {
+        if let Some(blob) = self.0.open.get(id).filter(|blob| blob.stamp() == stamp) {
             return Ok(blob);
         }
         let open = || self.0.open.get_or_open(id, stamp, || self.follow(self.open_own(id)?));
@@ -157,7 +158,7 @@ impl Store {
     }
 
     /// The blob's own bytes, also if it is a link.
-    fn open_own(&self, id: &BlobId) -> Result<Blob, StoreError> {
+    fn open_own(&self, id: &BlobId) -> Result<Blob> {
         match (self.0.local.file(id), &self.0.shared) {
             (Err(StoreError::Missing(_)), Some(shared)) => {
                 let stored = Stored::open(id, shared, &self.0.cache)?;
@@ -173,18 +174,19 @@ impl Store {
         &self,
         id: &BlobId,
         file: File,
-        checksums: impl FnOnce(u64) -> Result<Option<Vec<u32>>, StoreError>,
-    ) -> Result<Blob, StoreError> {
+        checksums: impl FnOnce(u64) -> Result<Option<Vec<u32>>>,
+    ) -> Result<Blob> {
         let metadata = file.metadata().map_err(|error| StoreError::io("open", id, error))?;
         let stamp = if self.0.shared.is_some() { Stamp::default() } else { Stamp::of(&metadata) };
         let size = metadata.len();
         let checksums = checksums(size)?.unwrap_or_default();
-        let reader = Reader::new(self.0.local.path(id), file, size, checksums, &self.0.pages);
+        let file = BlobFile::new(self.0.local.path(id), file);
+        let reader = Reader::new(file, size, checksums, Arc::clone(&self.0.pages));
         Ok(Blob::new(id, size, stamp, Source::Local(reader.into())))
     }
 
-    /// It makes no request, so beside a shared store it does not show that the blob exists.
-    pub fn stamp(&self, id: &BlobId) -> Result<Stamp, StoreError> {
+    /// Returns the blob's stamp. With a shared store, success does not show that the blob exists.
+    pub fn stamp(&self, id: &BlobId) -> Result<Stamp> {
         if self.0.shared.is_some() {
             return Ok(Stamp::default());
         }
@@ -202,20 +204,18 @@ impl Store {
     }
 
     /// Makes these blobs survive a loss of power, and gives them checksums.
-    pub fn sync(&self, ids: &[BlobId]) -> Result<(), StoreError> {
+    pub fn sync(&self, ids: &[BlobId]) -> Result<()> {
         for id in ids {
-            match self.0.local.file(id) {
-                Err(StoreError::Missing(_)) if self.0.shared.is_some() => {
-                    self.open_own(id)?;
-                }
-                file => {
-                    let file = file?;
-                    file.sync_all().map_err(|error| StoreError::io("sync", id, error))?;
-                    // A full disk must not keep a blob from being synced, uploaded and so freed.
-                    if let Err(error) = self.0.local.add_sums(id, &file) {
-                        tracing::warn!("{}", aenv_types::causes(&error));
-                    }
-                }
+            let file = self.0.local.file(id);
+            if matches!(file, Err(StoreError::Missing(_))) && self.0.shared.is_some() {
+                self.open_own(id)?;
+                continue;
+            }
+            let file = file?;
+            file.sync_all().map_err(|error| StoreError::io("sync", id, error))?;
+            // A full disk must not keep a blob from being synced, uploaded and so freed.
+            if let Err(error) = self.0.local.add_sums(id, &file) {
+                tracing::warn!("{}", aenv_types::causes(&error));
             }
         }
         self.0.local.sync_names()

@@ -8,7 +8,7 @@ use hashlink::LinkedHashSet;
 use parking_lot::Mutex;
 
 use crate::blob::Opened;
-use crate::{Blob, Stamp, StoreError};
+use crate::{Blob, Result, Stamp};
 
 const MOST_GONE: usize = 4096;
 
@@ -53,8 +53,8 @@ impl OpenBlobs {
         &self,
         id: &BlobId,
         stamp: Stamp,
-        open: impl FnOnce() -> Result<Blob, StoreError>,
-    ) -> Result<Blob, StoreError> {
+        open: impl FnOnce() -> Result<Blob>,
+    ) -> Result<Blob> {
         if let Some(blob) = self.get(id).filter(|blob| blob.stamp() == stamp) {
             return Ok(blob);
         }

@@ -7,20 +7,16 @@ use super::Store;
 use crate::chunk::{self, BlobKey, CHUNK_BYTES, in_memory};
 use crate::peers::STRIPE;
 use crate::remote::Stored;
-use crate::{CertificateError, StoreError};
+use crate::{CertificateError, Result, StoreError};
 
 impl Store {
-    /// From now on it shares the reading of the shared store with `live`, which may include itself.
-    pub fn set_peers(
-        &self,
-        membership: Membership,
-        live: Vec<Peer>,
-    ) -> Result<(), CertificateError> {
-        self.0.network.peers.set(membership, live)
+    /// Shares the reading of the shared store with the `live` nodes, which may include this one.
+    pub fn set_peers(&self, own: Membership, live: Vec<Peer>) -> Result<(), CertificateError> {
+        self.0.network.peers.set(own, live)
     }
 
-    /// A portion of a stored blob for another node, which checks it. Of a link, it is the link's own.
-    pub fn serve(&self, id: &BlobId, portion: Portion) -> Result<Vec<u8>, StoreError> {
+    /// Reads a portion of a stored blob for another node, which checks it. Links are not followed.
+    pub fn serve(&self, id: &BlobId, portion: Portion) -> Result<Vec<u8>> {
         let shared = self.0.shared.as_ref().ok_or(StoreError::NotShared)?;
         let blob = self.open_blob(id)?;
         let Portion::Chunks(chunks) = portion else {
@@ -31,10 +27,8 @@ impl Store {
             || chunks.end - chunks.start > STRIPE
             || chunks.end > chunk::covering(0, blob.size()).end
         {
-            return Err(StoreError::corrupt(
-                id,
-                format!("it has no stripe with chunks {chunks:?}"),
-            ));
+            let reason = format!("it has no stripe with chunks {chunks:?}");
+            return Err(StoreError::corrupt(id, reason));
         }
         let start = chunks.start * CHUNK_BYTES;
         let mut bytes = vec![0; in_memory(blob.size().min(chunks.end * CHUNK_BYTES) - start)];
@@ -46,7 +40,7 @@ impl Store {
     }
 
     /// The blobs of which the cache has anything, or that have a login here.
-    pub fn cached(&self) -> Result<Vec<BlobId>, StoreError> {
+    pub fn cached(&self) -> Result<Vec<BlobId>> {
         let mut ids = self.0.local.list_logins()?;
         ids.extend(self.0.cache.blobs().into_iter().filter_map(BlobKey::id));
         ids.sort_unstable();
@@ -55,7 +49,7 @@ impl Store {
     }
 
     /// Drops blobs from the cache, with their logins.
-    pub fn evict(&self, ids: &[BlobId]) -> Result<(), StoreError> {
+    pub fn evict(&self, ids: &[BlobId]) -> Result<()> {
         ids.iter().try_for_each(|id| {
             self.0.cache.purge(BlobKey::of(id));
             self.0.local.remove_login(id)

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Store;
 use crate::blob::Recording;
 use crate::parallel::gather;
-use crate::{Blob, Fault, StoreError};
+use crate::{Blob, Fault, Result, StoreError};
 
 /// Notes every read of its blobs, by anyone, until it is finished or dropped.
 #[derive(Debug)]
@@ -18,36 +18,36 @@ pub struct Trace {
     blobs: Vec<(Blob, Arc<Recording>)>,
 }
 
-/// A trace's small blob: for each blob, the first and one past the last chunk of each run.
+/// A trace's small blob: for each blob, the first and one past the last chunk of each range.
 #[derive(Debug, Serialize, Deserialize)]
 enum Saved {
     #[serde(rename = "chunks-1")]
     Chunks(Vec<(BlobId, Vec<(u64, u64)>)>),
 }
 
-pub(super) type Runs = Vec<Range<u64>>;
+pub(super) type Ranges = Vec<Range<u64>>;
 
-/// Joins ascending chunks.
-pub(super) fn runs(chunks: impl Iterator<Item = u64>) -> Runs {
-    let mut runs = Runs::new();
+/// Joins ascending chunks into ranges.
+pub(super) fn ranges(chunks: impl Iterator<Item = u64>) -> Ranges {
+    let mut ranges = Ranges::new();
     for index in chunks {
-        match runs.last_mut() {
+        match ranges.last_mut() {
             Some(last) if last.end == index => last.end += 1,
-            _ => runs.push(index..index + 1),
+            _ => ranges.push(index..index + 1),
         }
     }
-    runs
+    ranges
 }
 
 impl Store {
-    /// Blobs that are gone are left out.
-    pub fn start_trace(&self, ids: &[BlobId]) -> Result<Trace, StoreError> {
+    /// Starts to record the reads of these blobs. Blobs that are gone are left out.
+    pub fn start_trace(&self, ids: &[BlobId]) -> Result<Trace> {
         let blobs = gather(ids, |id| self.open_unless_gone(id))?.into_iter().flatten();
         let blobs = blobs.map(|blob| (blob.clone(), blob.record())).collect();
         Ok(Trace { store: self.clone(), blobs })
     }
 
-    pub(super) fn open_unless_gone(&self, id: &BlobId) -> Result<Option<Blob>, StoreError> {
+    pub(super) fn open_unless_gone(&self, id: &BlobId) -> Result<Option<Blob>> {
         if self.0.open.is_gone(id) {
             return Ok(None);
         }
@@ -60,11 +60,11 @@ impl Store {
         }
     }
 
-    pub(super) fn load_trace(&self, id: &BlobId) -> Result<Vec<(BlobId, Runs)>, StoreError> {
+    pub(super) fn load_trace(&self, id: &BlobId) -> Result<Vec<(BlobId, Ranges)>> {
         let Saved::Chunks(blobs) = serde_json::from_slice(&self.get(id)?)
             .map_err(|error| StoreError::corrupt(id, format!("it is not a trace: {error}")))?;
-        let ranges = |runs: Vec<_>| runs.into_iter().map(|(start, end)| start..end).collect();
-        Ok(blobs.into_iter().map(|(id, runs)| (id, ranges(runs))).collect())
+        let parse = |ranges: Vec<_>| ranges.into_iter().map(|(start, end)| start..end).collect();
+        Ok(blobs.into_iter().map(|(id, ranges)| (id, parse(ranges))).collect())
     }
 }
 
@@ -74,10 +74,10 @@ impl Trace {
     }
 
     /// Stores what was read as the small blob `into`, for [`Store::prefetch`].
-    pub fn finish(self, into: &BlobId) -> Result<(), StoreError> {
+    pub fn finish(self, into: &BlobId) -> Result<()> {
         let blobs = self.blobs.iter().map(|(blob, read)| {
-            let runs = runs(read.lock().iter().copied());
-            (blob.id().clone(), runs.into_iter().map(|run| (run.start, run.end)).collect())
+            let ranges = ranges(read.lock().iter().copied());
+            (blob.id().clone(), ranges.into_iter().map(|range| (range.start, range.end)).collect())
         });
         let saved = serde_json::to_vec(&Saved::Chunks(blobs.collect()));
         self.store.put(into, &saved.expect("a trace has a JSON form"))
