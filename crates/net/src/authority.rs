@@ -1,5 +1,6 @@
 //! A certificate authority, kept in a directory or by a cluster.
 
+use std::error::Error;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -18,7 +19,7 @@ use rustls::sign::CertifiedKey;
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 const AUTHORITY_DAYS: u32 = 20 * 365;
-/// Apple's systems refuse a server certificate of more than 825.
+/// Apple's systems refuse a server certificate that is valid for more than 825 days.
 const SERVER_DAYS: u32 = 800;
 
 #[derive(Debug, thiserror::Error)]
@@ -30,7 +31,7 @@ pub enum AuthorityError {
     #[error("cannot make a certificate authority")]
     Create(#[source] rcgen::Error),
     #[error("{0} is damaged")]
-    Damaged(PathBuf, #[source] Box<dyn std::error::Error + Send + Sync>),
+    Damaged(PathBuf, #[source] Box<dyn Error + Send + Sync>),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -77,7 +78,7 @@ impl Authority {
         Self::of(key, fs::read_to_string(&path).map_err(at(&path))?, &path)
     }
 
-    /// The key and the certificate of a new one, in PEM, for [`Self::from_pem`].
+    /// Makes the key and the certificate of a new authority, in PEM, for [`Self::from_pem`].
     pub fn propose(name: &str) -> Result<String, AuthorityError> {
         let (key, certificate) = generate(name).map_err(AuthorityError::Create)?;
         Ok(key + &certificate)
@@ -96,12 +97,12 @@ impl Authority {
         Ok(Authority(Arc::new(Signer { pem, issuer })))
     }
 
-    /// Its key and its certificate, for [`Self::from_pem`].
+    /// The authority's key and certificate, for [`Self::from_pem`].
     pub fn to_pem(&self) -> String {
         self.0.issuer.key().serialize_pem() + &self.0.pem
     }
 
-    /// What a client must trust.
+    /// The authority's certificate, which a client must trust.
     pub fn certificate_pem(&self) -> &str {
         &self.0.pem
     }
@@ -162,13 +163,10 @@ fn params(names: &[String], subject: &str, days: u32) -> Result<CertificateParam
     Ok(params)
 }
 
-/// Fails if the key is not the certificate's.
-fn pair(
-    certificate: CertificateDer<'static>,
-    key: &KeyPair,
-) -> Result<CertifiedKey, rustls::Error> {
+/// Joins a certificate and its key, and fails if they do not match.
+fn pair(der: CertificateDer<'static>, key: &KeyPair) -> Result<CertifiedKey, rustls::Error> {
     let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
-    CertifiedKey::from_der(vec![certificate], key, &provider())
+    CertifiedKey::from_der(vec![der], key, &provider())
 }
 
 pub(crate) fn provider() -> Arc<CryptoProvider> {
@@ -188,9 +186,6 @@ fn at(path: &Path) -> impl FnOnce(io::Error) -> AuthorityError {
     move |error| AuthorityError::File(path.to_owned(), error)
 }
 
-fn damaged<E>(path: &Path) -> impl FnOnce(E) -> AuthorityError
-where
-    E: std::error::Error + Send + Sync + 'static,
-{
+fn damaged<E: Error + Send + Sync + 'static>(path: &Path) -> impl FnOnce(E) -> AuthorityError {
     move |error| AuthorityError::Damaged(path.to_owned(), error.into())
 }

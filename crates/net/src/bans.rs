@@ -8,7 +8,7 @@ use ipnet::{IpNet, Ipv4Net};
 use crate::ranges::Ranges;
 use crate::slot;
 
-/// Closed unless the operator opens them.
+/// These ranges are closed unless the operator opens them.
 const PRIVATE: [Ipv4Net; 9] = [
     net([10, 0, 0, 0], 8),
     net([100, 64, 0, 0], 10),
@@ -22,7 +22,7 @@ const PRIVATE: [Ipv4Net; 9] = [
     net([240, 0, 0, 0], 4),
 ];
 
-/// Closed whatever the operator says: not routable, or the sandboxes' own.
+/// These ranges are always closed: they are not routable, or are the sandboxes' own.
 const NEVER: [Ipv4Net; 6] = [
     net([0, 0, 0, 0], 8),
     net([127, 0, 0, 0], 8),
@@ -39,7 +39,7 @@ const fn net([a, b, c, d]: [u8; 4], prefix_length: u8) -> Ipv4Net {
 #[derive(Clone, Debug)]
 pub struct Bans {
     pub banned: Ranges,
-    /// Reachable even where private or the host's own.
+    /// The ranges that the operator has opened, even if they are private or the host's own.
     pub open: Ranges,
 }
 

@@ -12,7 +12,7 @@ use crate::netlink::Socket;
 use crate::nft::Address::{Destination, Source};
 use crate::nft::Side::{In, Out};
 use crate::nft::{Batch, Hook, Rule, State, rule};
-use crate::policy::Policy;
+use crate::policy::{HTTP, HTTPS, Policy};
 use crate::veth::UPLINK;
 use crate::{proxy, relay};
 
@@ -32,73 +32,55 @@ pub struct Firewall {
 impl Firewall {
     /// Installs the rules in this thread's namespace.
     pub fn install(policy: &Policy, mirrors: Vec<SocketAddrV4>) -> io::Result<Firewall> {
-        Firewall::install_after(Batch::new(TABLE), policy, mirrors)
+        Firewall::build(Batch::new(TABLE), policy, mirrors)
     }
 
     /// Replaces an earlier server's rules there, with no moment between the two.
     pub fn reinstall(policy: &Policy, mirrors: Vec<SocketAddrV4>) -> io::Result<Firewall> {
-        let mut batch = Batch::new(TABLE);
-        batch.delete_table();
-        Firewall::install_after(batch, policy, mirrors)
+        Firewall::build(Batch::deleting(TABLE), policy, mirrors)
     }
 
-    fn install_after(
-        mut batch: Batch,
-        policy: &Policy,
-        mirrors: Vec<SocketAddrV4>,
-    ) -> io::Result<Firewall> {
+    fn build(mut batch: Batch, policy: &Policy, mirrors: Vec<SocketAddrV4>) -> io::Result<Self> {
         batch.add_table();
         batch.notes(u32::try_from(MOST_REFUSED).unwrap_or(u32::MAX));
         batch.refusal([from_guest().tcp_first().note(), from_guest().udp().note()]);
         batch.chain("egress", None, refusals(policy));
-        batch.chain(
-            "ration",
-            None,
-            [
-                rule().faster_than(NEW_CONNECTIONS_A_SECOND, MOST_CONNECTIONS).drop(),
-                rule().open_over(MOST_CONNECTIONS).refuse(),
-            ],
-        );
+        let limits = [
+            rule().faster_than(NEW_CONNECTIONS_A_SECOND, MOST_CONNECTIONS).drop(),
+            rule().open_over(MOST_CONNECTIONS).refuse(),
+        ];
+        batch.chain("ration", None, limits);
         let ration = || rule().interface(Out, UPLINK).opening().jump("ration");
         batch.chain("divert", Some(Hook::DestinationNat), diversions(policy, &mirrors));
         let spoofed = from_guest().not_at(Source, GUEST_ADDRESS).drop();
         batch.chain("arrival", Some(Hook::Arrival), [spoofed]);
-        batch.chain(
-            "forward",
-            Some(Hook::Forward),
-            [
-                rule().jump("egress"),
-                rule().state(State::Known).accept(),
-                // A connection from before a pause, which would otherwise hang.
-                rule().tcp_midstream().refuse(),
-                ration(),
-                from_guest().interface(Out, UPLINK).state(State::New).accept(),
-                rule().refuse(),
-            ],
-        );
-        batch.chain(
-            "input",
-            Some(Hook::Input),
-            [
-                from_guest().at(Destination, GATEWAY_ADDRESS).accept(),
-                rule().state(State::Known).accept(),
-                // Resetting the far end for a late segment would also end a healthy connection.
-                rule().state(State::Invalid).drop(),
-                rule().refuse(),
-            ],
-        );
+        let forward = [
+            rule().jump("egress"),
+            rule().state(State::Known).accept(),
+            // A connection from before a pause, which would otherwise hang.
+            rule().tcp_midstream().refuse(),
+            ration(),
+            from_guest().interface(Out, UPLINK).state(State::New).accept(),
+            rule().refuse(),
+        ];
+        batch.chain("forward", Some(Hook::Forward), forward);
+        let input = [
+            from_guest().at(Destination, GATEWAY_ADDRESS).accept(),
+            rule().state(State::Known).accept(),
+            // Resetting the far end for a late segment would also end a healthy connection.
+            rule().state(State::Invalid).drop(),
+            rule().refuse(),
+        ];
+        batch.chain("input", Some(Hook::Input), input);
         let node = rustix::process::geteuid().as_raw();
-        batch.chain(
-            "output",
-            Some(Hook::Output),
-            [
-                rule().interface(Out, TAP_NAME).accept(),
-                ration(),
-                // The VMM lives here too, under another user, and has no business outside.
-                rule().interface(Out, UPLINK).socket_owner(node).accept(),
-                rule().state(State::New).refuse(),
-            ],
-        );
+        let output = [
+            rule().interface(Out, TAP_NAME).accept(),
+            ration(),
+            // The VMM lives here too, under another user, and has no business outside.
+            rule().interface(Out, UPLINK).socket_owner(node).accept(),
+            rule().state(State::New).refuse(),
+        ];
+        batch.chain("output", Some(Hook::Output), output);
         let masquerade = rule().interface(Out, UPLINK).masquerade();
         batch.chain("postrouting", Some(Hook::SourceNat), [masquerade]);
 
@@ -107,7 +89,7 @@ impl Firewall {
         Ok(Firewall { netfilter, mirrors })
     }
 
-    /// Takes effect between one packet and the next, on open connections too.
+    /// Replaces the policy between one packet and the next, for open connections too.
     pub fn apply(&mut self, policy: &Policy) -> io::Result<()> {
         let mut batch = Batch::new(TABLE);
         batch.replace("egress", refusals(policy));
@@ -163,7 +145,7 @@ fn diversions(policy: &Policy, mirrors: &[SocketAddrV4]) -> Vec<Rule> {
     let to_relay = mirrors.iter().filter(|_| !policy.hides_mirrors).map(|mirror| {
         from_guest().tcp_port(mirror.port()).at(Destination, *mirror.ip()).redirect(relay::PORT)
     });
-    let to_proxy = [proxy::HTTP, proxy::HTTPS].map(|port| {
+    let to_proxy = [HTTP, HTTPS].map(|port| {
         from_guest().tcp_port(port).within(Destination, &policy.diverted).redirect(proxy::PORT)
     });
     to_relay.chain(to_proxy).collect()

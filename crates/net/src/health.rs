@@ -18,10 +18,10 @@ pub enum Finding {
 }
 
 #[derive(Debug, Default)]
-pub struct Health(Mutex<Known>);
+pub struct Health(Mutex<LastProbe>);
 
 #[derive(Debug, Default)]
-struct Known {
+struct LastProbe {
     probed: Option<Instant>,
     failure: Option<String>,
     has_been_good: bool,
@@ -31,18 +31,18 @@ impl Health {
     /// Says what is wrong, if anything is. Callers that ask at the same time share one probe.
     pub async fn failure(&self, probe: impl Future<Output = Finding>) -> Option<String> {
         let asked = Instant::now();
-        let mut known = self.0.lock().await;
-        if known.probed.is_none_or(|probed| probed + FRESH < asked) {
+        let mut last = self.0.lock().await;
+        if last.probed.is_none_or(|probed| probed + FRESH < asked) {
             let (began, finding) = (Instant::now(), probe.await);
-            known.probed = Some(began);
-            known.has_been_good |= matches!(finding, Finding::Good);
-            known.failure = match finding {
+            last.probed = Some(began);
+            last.has_been_good |= matches!(finding, Finding::Good);
+            last.failure = match finding {
                 Finding::Good => None,
-                Finding::Doubtful(why) => known.has_been_good.then_some(why),
+                Finding::Doubtful(why) => last.has_been_good.then_some(why),
                 Finding::Bad(why) => Some(why),
             };
         }
-        known.failure.clone()
+        last.failure.clone()
     }
 }
 

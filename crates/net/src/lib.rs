@@ -11,6 +11,7 @@
 
 mod authority;
 mod bans;
+mod context;
 mod dial;
 mod dns;
 mod firewall;
@@ -23,27 +24,23 @@ mod namespace;
 mod netlink;
 mod network;
 mod nft;
-mod notes;
 mod policy;
 mod proxy;
 mod ranges;
 mod relay;
 mod services;
-mod shaping;
 mod slot;
 mod tap;
 mod veth;
 
 pub use authority::{Authority, AuthorityError, IssueError};
 pub use dial::Dialer;
+pub use dns::Resolvers;
 pub use link::{EgressError, Link, TakeError};
 pub use mirrors::{InvalidMirror, Mirror, Mirrors};
 pub use network::{Config, Network, StartError};
 pub use policy::{InvalidEgress, check_egress};
-pub use services::{Resolvers, ServiceConfig, ServiceError, Services, Serving};
-
-/// How many links a host can have, over all its servers.
-pub const MAX_LINKS: u32 = slot::COUNT;
+pub use services::{ServiceConfig, ServiceError, Services, Serving};
 
 /// Runs `work` to its end on a thread that may block, even if the caller stops waiting.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {

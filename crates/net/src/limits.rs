@@ -11,13 +11,13 @@ const INTERVAL: Duration = Duration::from_millis(1);
 const BURST: Duration = Duration::from_secs(1);
 const AFTER_ERROR: Duration = Duration::from_millis(50);
 
-/// Lets a thousand things happen at once, and then a thousand a second.
+/// A rate limiter that lets a thousand events through at once, and then a thousand a second.
 #[derive(Debug)]
-pub struct Pace(Mutex<Instant>);
+pub struct RateLimit(Mutex<Instant>);
 
-impl Pace {
-    pub fn new() -> Pace {
-        Pace(Mutex::new(Instant::now()))
+impl RateLimit {
+    pub fn new() -> RateLimit {
+        RateLimit(Mutex::new(Instant::now()))
     }
 
     pub async fn wait(&self) {
@@ -36,12 +36,12 @@ impl Pace {
 /// Serves up to `limit` connections at a time and resets the rest. Dropping it ends them all.
 pub async fn serve_each<F>(listener: TcpListener, limit: usize, serve: impl Fn(TcpStream) -> F)
 where
-    F: Future<Output = ()> + Send + 'static,
+    F: Future<Output: Send> + Send + 'static,
 {
-    let pace = Pace::new();
+    let rate = RateLimit::new();
     let mut tasks = JoinSet::new();
     loop {
-        pace.wait().await;
+        rate.wait().await;
         let accepted = listener.accept().await;
         while tasks.try_join_next().is_some() {}
         match accepted {

@@ -1,20 +1,23 @@
 //! One sandbox's network: its namespace, its tap and its firewall.
 
 use std::io;
+use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use aenv_types::history::Refused;
 use aenv_types::network::Egress;
 use parking_lot::Mutex;
-use tokio::sync::watch;
-use tokio_util::sync::DropGuard;
+use tokio::sync::{Semaphore, watch};
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::TaskTracker;
 
 use crate::dial::Dialer;
 use crate::firewall::Firewall;
+use crate::host::Host;
+use crate::mirrors::Mirrors;
 use crate::namespace::Namespace;
 use crate::netlink::{Socket, route, sockets};
-use crate::network::Shared;
 use crate::policy::{InvalidEgress, Policy};
 use crate::slot::Slot;
 use crate::veth::Veth;
@@ -59,6 +62,17 @@ pub enum EgressError {
     Firewall(#[source] io::Error),
 }
 
+/// What every link needs of its network.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub host: Arc<Host>,
+    pub mirrors: Mirrors,
+    pub rate: Option<NonZeroU64>,
+    pub teardowns: Arc<Semaphore>,
+    pub tasks: TaskTracker,
+    pub stopped: CancellationToken,
+}
+
 /// One sandbox's network. Dropping it tears the namespace down in the background.
 #[derive(Debug)]
 pub struct Link {
@@ -75,19 +89,18 @@ impl Link {
     pub(crate) fn create(shared: &Arc<Shared>) -> Result<Link, TakeError> {
         let policy = Policy::open(&shared.host.bans);
         let namespace = Arc::new(Namespace::create().map_err(TakeError::Namespace)?);
-        let firewall = namespace
-            .enter(|| Firewall::install(&policy, shared.mirrors.addresses()))
-            .map_err(TakeError::Firewall)?;
+        let install = || Firewall::install(&policy, shared.mirrors.addresses());
+        let firewall = namespace.enter(install).map_err(TakeError::Firewall)?;
         let mut routing = namespace.enter(configure).map_err(TakeError::Namespace)?;
-        let veth = Veth::create(&shared.host, &namespace, &mut routing).map_err(TakeError::Veth)?;
+        let veth = Veth::new(&shared.host, &namespace, &mut routing).map_err(TakeError::Veth)?;
         if shared.rate.is_some() {
             veth.limit(&namespace, shared.rate).map_err(TakeError::Limit)?;
         }
-        namespace.enter(|| tap::create(&mut routing, veth.slot().uid())).map_err(TakeError::Tap)?;
+        namespace.enter(|| tap::create(&mut routing, veth.slot.uid())).map_err(TakeError::Tap)?;
         Link::assemble(shared, namespace, veth, firewall)
     }
 
-    /// Takes over a link whose server has gone. Forwarded connections go on. Blocks, as above.
+    /// Takes over a link whose server has gone. Forwarded connections go on. Blocks like `create`.
     pub(crate) fn adopt(
         shared: &Arc<Shared>,
         slot: Slot,
@@ -97,9 +110,8 @@ impl Link {
         let veth = Veth::adopt(&shared.host, slot).map_err(TakeError::Veth)?;
         veth.limit(&namespace, shared.rate).map_err(TakeError::Limit)?;
         // That server may have recorded a policy and not lived to apply it.
-        let mut firewall = namespace
-            .enter(|| Firewall::reinstall(&policy, shared.mirrors.addresses()))
-            .map_err(TakeError::Firewall)?;
+        let install = || Firewall::reinstall(&policy, shared.mirrors.addresses());
+        let mut firewall = namespace.enter(install).map_err(TakeError::Firewall)?;
         cut(&mut firewall, &namespace, &policy);
         Link::assemble(shared, Arc::new(namespace), veth, firewall)
     }
@@ -113,34 +125,26 @@ impl Link {
         let (changes, working) = namespace.enter(tap::changes).map_err(TakeError::Tap)?;
         let (working, tap_working) = watch::channel(working);
         let ended = shared.stopped.child_token();
-        let link = Link {
-            namespace: namespace.clone(),
-            slot: veth.slot(),
-            dialer: Dialer {
-                namespace: Arc::downgrade(&namespace),
-                tap_working,
-                ended: ended.clone(),
-            },
-            firewall: Arc::new(Mutex::new(firewall)),
-            shared: shared.clone(),
-            _end: ended.clone().drop_guard(),
-        };
-        let teardowns = shared.teardowns.clone();
+        let dialer =
+            Dialer { namespace: Arc::downgrade(&namespace), tap_working, ended: ended.clone() };
+        let (slot, _end) = (veth.slot, ended.clone().drop_guard());
+        let (teardowns, held_namespace) = (shared.teardowns.clone(), namespace.clone());
         shared.tasks.spawn(async move {
             ended.run_until_cancelled(tap::follow(changes, working)).await;
             ended.cancelled().await;
-            let _turn = teardowns.acquire().await;
-            blocking(move || tear_down(&namespace, veth)).await;
+            let _permit = teardowns.acquire().await;
+            blocking(move || tear_down(&held_namespace, veth)).await;
         });
-        Ok(link)
+        let firewall = Arc::new(Mutex::new(firewall));
+        Ok(Link { namespace, slot, dialer, firewall, shared: shared.clone(), _end })
     }
 
-    /// For the VMM to join. There root or [`Link::uid`] can open the tap by name.
+    /// The namespace for the VMM to join. There root or [`Link::uid`] can open the tap by name.
     pub fn namespace(&self) -> BorrowedFd<'_> {
         self.namespace.as_fd()
     }
 
-    /// Below [`MAX_LINKS`](crate::MAX_LINKS), and unique among the live links of all servers here.
+    /// The link's number, which is unique among the live links of all servers on this host.
     pub fn slot(&self) -> u32 {
         self.slot.0
     }
@@ -164,16 +168,15 @@ impl Link {
         self.enforce(Policy::new(egress, &self.shared.host.bans)?, false).await
     }
 
-    /// What the firewall has not let through, in no order.
+    /// Lists the destinations that the firewall has refused, in no order.
     pub async fn refused(&self) -> Vec<Refused> {
         let firewall = self.firewall.clone();
-        let read = move || firewall.lock().refused();
-        let noted = blocking(read).await;
+        let noted = blocking(move || firewall.lock().refused()).await;
         let noted = noted.inspect_err(|error| tracing::warn!(%error, "cannot list refusals"));
         noted.unwrap_or_default()
     }
 
-    /// Looking for open connections takes a while, and is left out before there is a guest.
+    /// Applies `policy`. The search for connections to cut is slow, and is skipped without a guest.
     pub(crate) async fn enforce(&self, policy: Policy, has_guest: bool) -> Result<(), EgressError> {
         let (namespace, firewall) = (self.namespace.clone(), self.firewall.clone());
         blocking(move || {

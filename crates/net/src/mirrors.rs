@@ -31,7 +31,7 @@ pub enum InvalidMirror {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mirror {
-    tls: bool,
+    pub(crate) tls: bool,
     host: String,
     port: u16,
     path: String,
@@ -77,21 +77,17 @@ impl fmt::Display for Mirror {
 }
 
 impl Mirror {
-    pub(crate) fn has_tls(&self) -> bool {
-        self.tls
-    }
-
-    /// Where the host dials it.
+    /// The host and port at which the node connects to the mirror.
     pub(crate) fn authority(&self) -> String {
         format!("{}:{}", self.host, self.port)
     }
 
-    /// Its host, if that is a name that a guest would ask the resolver for.
+    /// The mirror's host, if that is a name that a guest would ask the resolver for.
     fn name(&self) -> Option<String> {
         host_name(&self.host).filter(|name| name.rsplit('.').next() != Some("localhost"))
     }
 
-    /// Its host, if that is an address that a guest would send to the gateway.
+    /// The mirror's host, if that is an address that a guest would send to the gateway.
     fn literal(&self) -> Option<Ipv4Addr> {
         let address = self.host.parse::<Ipv4Addr>().ok();
         address.filter(|it| !it.is_loopback() && !it.is_unspecified())
@@ -118,18 +114,14 @@ impl Mirrors {
 
     /// Each mirror, with a small page that a working one answers without an error of its own.
     pub(crate) fn probe_urls(&self) -> impl Iterator<Item = (&Mirror, String)> {
-        let pages = [
-            (&self.apt_proxy, "/"),
-            (&self.python_index, "/pip/"),
-            (&self.npm_registry, "/-/ping"),
-        ];
-        pages.into_iter().filter_map(|(mirror, page)| {
+        let mirrors = [&self.apt_proxy, &self.python_index, &self.npm_registry];
+        mirrors.into_iter().zip(["/", "/pip/", "/-/ping"]).filter_map(|(mirror, page)| {
             let mirror = mirror.as_ref()?;
             Some((mirror, format!("{}{page}", mirror.to_string().trim_end_matches('/'))))
         })
     }
 
-    /// Where a guest dials it.
+    /// The address at which a guest connects to `mirror`.
     pub(crate) fn address(&self, mirror: &Mirror) -> SocketAddrV4 {
         let index = self.all().zip(0..).find(|(it, _)| it.host == mirror.host).map_or(0, |it| it.1);
         let stand_in = Ipv4Addr::from_bits(FIRST_STAND_IN.to_bits() + index);
@@ -139,9 +131,8 @@ impl Mirrors {
     pub fn for_guests(&self) -> agent::Mirrors {
         let url = |mirror: &Option<Mirror>| {
             let mirror = mirror.as_ref()?;
-            Some(
-                mirror.url(&mirror.name().unwrap_or_else(|| self.address(mirror).ip().to_string())),
-            )
+            let host = mirror.name().unwrap_or_else(|| self.address(mirror).ip().to_string());
+            Some(mirror.url(&host))
         };
         agent::Mirrors {
             apt_proxy: url(&self.apt_proxy),

@@ -7,16 +7,16 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 #[derive(Debug)]
-pub struct Namespace(File);
+pub struct Namespace(pub OwnedFd);
 
 impl Namespace {
-    /// That of this thread, which need not be that of the process.
+    /// Opens this thread's namespace, which need not be that of the process.
     pub fn current() -> io::Result<Namespace> {
-        File::open("/proc/thread-self/ns/net").map(Namespace)
+        Ok(Namespace(File::open("/proc/thread-self/ns/net")?.into()))
     }
 
     pub fn create() -> io::Result<Namespace> {
-        let _back = Return(Namespace::current()?);
+        let _back = RejoinOnDrop(Namespace::current()?);
         // SAFETY: only unsharing the descriptor table is unsound, and this leaves it shared.
         unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
         Namespace::current()
@@ -24,7 +24,7 @@ impl Namespace {
 
     /// Runs `work` with this thread inside. It must start no thread, which would stay there.
     pub fn enter<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let _back = Return(Namespace::current()?);
+        let _back = RejoinOnDrop(Namespace::current()?);
         self.join()?;
         work()
     }
@@ -34,21 +34,15 @@ impl Namespace {
     }
 }
 
-impl From<OwnedFd> for Namespace {
-    fn from(descriptor: OwnedFd) -> Namespace {
-        Namespace(descriptor.into())
-    }
-}
-
 impl AsFd for Namespace {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-struct Return(Namespace);
+struct RejoinOnDrop(Namespace);
 
-impl Drop for Return {
+impl Drop for RejoinOnDrop {
     fn drop(&mut self) {
         if let Err(error) = self.0.join() {
             // The thread would go on to open the server's sockets inside a sandbox's network.
@@ -68,7 +62,7 @@ pub fn set(name: &str, value: &str) -> io::Result<()> {
     fs::write(format!("/proc/sys/net/{name}"), value).map_err(|error| named(name, error))
 }
 
-/// `interface` may be `default`, for those still to be made.
+/// Turns IPv6 off for `interface`, or with `default` for the interfaces still to be made.
 pub fn disable_ipv6(interface: &str) -> io::Result<()> {
     match set(&format!("ipv6/conf/{interface}/disable_ipv6"), "1") {
         // The kernel has no IPv6.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use aenv_types::causes;
 use aenv_types::network::Egress;
 use ipnet::IpNet;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -19,7 +19,7 @@ use tokio_util::task::TaskTracker;
 use crate::bans::Bans;
 use crate::blocking;
 use crate::host::Host;
-use crate::link::{EgressError, Link, TakeError};
+use crate::link::{EgressError, Link, Shared, TakeError};
 use crate::mirrors::Mirrors;
 use crate::namespace::Namespace;
 use crate::policy::Policy;
@@ -27,14 +27,14 @@ use crate::slot::Slot;
 
 /// Making a link takes CPU and kernel locks that the guest now starting needs.
 const QUIET_AFTER_TAKE: Duration = Duration::from_millis(300);
-/// Each holds a thread, and queues for the kernel lock that starting a guest needs too.
+/// Each teardown holds a thread, and queues for the kernel lock that starting a guest needs too.
 const TEARDOWNS_AT_ONCE: usize = 4;
 const RETRY: Duration = Duration::from_secs(1);
 const FIREWALL_CHECK: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// Short, and unique to the data directory, as several servers may share a host.
+    /// A short name that is unique to the data directory, as several servers may share a host.
     pub instance: String,
     /// Private ranges and addresses of the host that guests may reach, if their own policy agrees.
     pub open_ranges: Vec<IpNet>,
@@ -62,21 +62,10 @@ pub struct Network {
     _stop_filling: Arc<DropGuard>,
 }
 
-/// What every link needs of its network.
-#[derive(Debug)]
-pub(crate) struct Shared {
-    pub host: Arc<Host>,
-    pub mirrors: Mirrors,
-    pub rate: Option<NonZeroU64>,
-    pub teardowns: Arc<Semaphore>,
-    pub tasks: TaskTracker,
-    pub stopped: CancellationToken,
-}
-
 #[derive(Debug)]
 struct Pool {
     size: usize,
-    state: Mutex<Spares>,
+    spares: Mutex<Spares>,
     taken: Notify,
 }
 
@@ -87,15 +76,15 @@ struct Spares {
 }
 
 impl Network {
-    /// Treats the namespace of the calling thread as the host, and clears what a crashed run of
-    /// this instance left there.
+    /// Treats the namespace of the calling thread as the host, and clears what a crashed server
+    /// with the same [`Config::instance`] left there.
     pub async fn start(config: Config) -> Result<Network, StartError> {
         let network = Network::take_over(config).await?;
         network.remove_leftovers().await.map_err(StartError::Host)?;
         Ok(network)
     }
 
-    /// As [`Network::start`], but an earlier run's links go on working, to be adopted or removed.
+    /// As [`Network::start`], but an earlier server's links work until adopted or removed.
     /// While there are any, not even a shutdown takes the host's rules away.
     pub async fn take_over(config: Config) -> Result<Network, StartError> {
         let Config { instance, open_ranges, spare, rate, mirrors } = config;
@@ -114,17 +103,17 @@ impl Network {
         let stopped = CancellationToken::new();
         let shared =
             Arc::new(Shared { host, mirrors, rate, teardowns, tasks: TaskTracker::new(), stopped });
-        let state = Mutex::new(Spares { links: VecDeque::new(), quiet_until: Instant::now() });
-        let pool = Arc::new(Pool { size: spare, state, taken: Notify::new() });
+        let spares = Mutex::new(Spares { links: VecDeque::new(), quiet_until: Instant::now() });
+        let pool = Arc::new(Pool { size: spare, spares, taken: Notify::new() });
         let filling = shared.stopped.child_token();
-        let (fill, guard) = (fill(shared.clone(), pool.clone()), guard(shared.host.clone()));
+        let (fill, repair) = (fill(shared.clone(), pool.clone()), repair(shared.host.clone()));
         shared.tasks.spawn(filling.clone().run_until_cancelled_owned(async {
-            tokio::join!(fill, guard);
+            tokio::join!(fill, repair);
         }));
         Ok(Network { shared, pool, _stop_filling: Arc::new(filling.drop_guard()) })
     }
 
-    /// A link that no sandbox has had, with `egress` in force.
+    /// Takes a link that no sandbox has had, with `egress` in force.
     pub async fn take(&self, egress: &Egress) -> Result<Link, TakeError> {
         let policy = (*egress != Egress::default())
             .then(|| Policy::new(egress, &self.shared.host.bans).map_err(EgressError::from))
@@ -142,7 +131,7 @@ impl Network {
         Ok(link)
     }
 
-    /// The link that an earlier run left in `slot` and `namespace`, with `egress` in force.
+    /// Adopts the link that an earlier server left in `slot` and `namespace`, and applies `egress`.
     pub async fn adopt(
         &self,
         slot: u32,
@@ -151,10 +140,10 @@ impl Network {
     ) -> Result<Link, TakeError> {
         let policy = Policy::new(egress, &self.shared.host.bans).map_err(EgressError::from)?;
         let shared = self.shared.clone();
-        blocking(move || Link::adopt(&shared, Slot(slot), namespace.into(), policy)).await
+        blocking(move || Link::adopt(&shared, Slot(slot), Namespace(namespace), policy)).await
     }
 
-    /// Removes the links of an earlier run that have not been adopted.
+    /// Removes the links of an earlier server that have not been adopted.
     pub async fn remove_leftovers(&self) -> io::Result<()> {
         let host = self.shared.host.clone();
         blocking(move || host.remove_leftovers()).await
@@ -165,7 +154,7 @@ impl Network {
         self.shared.stopped.cancel();
         self.shared.tasks.close();
         self.shared.tasks.wait().await;
-        self.pool.lock().links.clear();
+        self.pool.spares.lock().links.clear();
         let host = self.shared.host.clone();
         blocking(move || host.restore()).await;
     }
@@ -173,7 +162,7 @@ impl Network {
 
 impl Pool {
     fn take(&self) -> Option<Link> {
-        let mut spares = self.lock();
+        let mut spares = self.spares.lock();
         spares.quiet_until = Instant::now() + QUIET_AFTER_TAKE;
         self.taken.notify_one();
         spares.links.pop_front()
@@ -183,7 +172,7 @@ impl Pool {
     async fn wants_one(&self) {
         loop {
             let (count, quiet_until) = {
-                let spares = self.lock();
+                let spares = self.spares.lock();
                 (spares.links.len(), spares.quiet_until)
             };
             let short = count < self.size;
@@ -195,10 +184,6 @@ impl Pool {
                 () = sleep_until(quiet_until), if short => {}
             }
         }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Spares> {
-        self.state.lock()
     }
 }
 
@@ -220,7 +205,7 @@ async fn fill(shared: Arc<Shared>, pool: Arc<Pool>) {
     loop {
         pool.wants_one().await;
         match create(&shared).await {
-            Ok(link) => pool.lock().links.push_back(link),
+            Ok(link) => pool.spares.lock().links.push_back(link),
             Err(TakeError::ShutDown) => return,
             Err(error) => {
                 tracing::warn!("cannot make a spare link: {}", causes(&error));
@@ -230,8 +215,8 @@ async fn fill(shared: Arc<Shared>, pool: Arc<Pool>) {
     }
 }
 
-/// Reloading the host's firewall flushes our rules with the rest.
-async fn guard(host: Arc<Host>) {
+/// Puts our rules back whenever a reload of the host's firewall has flushed them with the rest.
+async fn repair(host: Arc<Host>) {
     loop {
         sleep(FIREWALL_CHECK).await;
         let host = host.clone();

@@ -7,15 +7,16 @@ use aenv_types::network::{Egress, PLAIN_HTTP};
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 
 use crate::bans::Bans;
-use crate::proxy::HTTPS;
 use crate::ranges::Ranges;
 
+pub const HTTP: u16 = 80;
+pub const HTTPS: u16 = 443;
 /// To set one of these would let a request's body be read as another request.
 const FRAMING: [HeaderName; 4] =
     [header::CONNECTION, header::CONTENT_LENGTH, header::TRANSFER_ENCODING, header::UPGRADE];
 const MAX_HEADERS: usize = 64;
 
-/// Never shows a header's value, which is usually a secret.
+/// Why a policy is refused. No message shows a header's value, which is usually a secret.
 #[derive(Debug, thiserror::Error)]
 pub enum InvalidEgress {
     #[error("{0:?} is neither a domain name nor `*.` and a domain name")]
@@ -75,32 +76,28 @@ impl Policy {
         let deny = Ranges::of_ipv4(&egress.deny);
         let denied = deny.without(&Ranges::of_ipv4(&egress.allow));
         let mut refused = denied.with(&bans.banned);
-        let mut diverted = Ranges::default();
-        if !domains.is_empty() {
-            diverted = denied.without(&bans.banned);
-        }
+        let unbanned = denied.without(&bans.banned);
+        let mut diverted = if domains.is_empty() { Ranges::default() } else { unbanned.clone() };
         if !headers.is_empty() {
             diverted = diverted.with(&refused.rest());
         }
         let internet = bans.banned.with(&bans.open).rest();
-        let closed = internet.without(&deny).is_empty() && !denied.without(&bans.banned).is_empty();
+        let closed = internet.without(&deny).is_empty() && !unbanned.is_empty();
         let within = egress.within.as_deref().map(|outer| Policy::new(outer, bans)).transpose()?;
         let own_refused = refused.clone();
         if let Some(outer) = &within {
             (refused, diverted) = (refused.with(&outer.refused), diverted.with(&outer.diverted));
         }
-        let (banned, within) = (bans.banned.clone(), within.map(Box::new));
-        let hides_mirrors = egress.hides_mirrors;
         Ok(Policy {
             refused,
             diverted,
-            hides_mirrors,
+            hides_mirrors: egress.hides_mirrors,
             own_refused,
-            banned,
+            banned: bans.banned.clone(),
             domains,
             headers,
             closed,
-            within,
+            within: within.map(Box::new),
         })
     }
 
@@ -113,7 +110,7 @@ impl Policy {
         own && self.within.as_ref().is_none_or(|outer| outer.reaches(name, address))
     }
 
-    /// Whether this name may earn a passage that its address does not have.
+    /// Whether a domain rule lets a connection to `name` through even if its address is refused.
     pub fn allows(&self, name: &str) -> bool {
         let by_outer = self.within.as_ref().is_some_and(|outer| outer.allows(name));
         (self.lists(name) || by_outer) && self.resolves(name)
@@ -126,17 +123,14 @@ impl Policy {
     /// Whether a query for this name may leave the node.
     pub fn resolves(&self, name: &str) -> bool {
         // A rule's exact name is not the guest's to choose, and may lead to an allowed address.
-        let has_rule = || {
-            ["", PLAIN_HTTP]
-                .iter()
-                .any(|scheme| self.headers.contains_key(&format!("{scheme}{name}")))
-                && !self.own_refused.rest().is_empty()
-        };
+        let has_headers = |scheme| self.headers.contains_key(&format!("{scheme}{name}"));
+        let has_rule =
+            || (has_headers("") || has_headers(PLAIN_HTTP)) && !self.own_refused.rest().is_empty();
         (!self.closed || self.lists(name) || has_rule())
             && self.within.as_ref().is_none_or(|outer| outer.resolves(name))
     }
 
-    /// Those of the most specific rule for this name. The guest chooses the port, so a request
+    /// The headers of the most specific rule for `name`. The guest chooses the port, so a request
     /// without TLS gets only the headers of a rule that was written for plain HTTP.
     pub fn headers(&self, name: &str, port: u16) -> Option<&HeaderMap> {
         let scheme = if port == HTTPS { "" } else { PLAIN_HTTP };

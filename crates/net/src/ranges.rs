@@ -44,7 +44,7 @@ impl Ranges {
         self.rest().with(other).rest()
     }
 
-    /// Every other address.
+    /// The complement: every address that is not in this set.
     pub fn rest(&self) -> Ranges {
         let mut gaps = Vec::new();
         let mut next = Some(0);

@@ -12,24 +12,22 @@ use futures_util::future::join_all;
 use reqwest::{Client, StatusCode, redirect};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use crate::context::GuestContext;
 use crate::health::{Finding, Health};
 use crate::limits::serve_each;
 use crate::mirrors::{Mirror, Mirrors};
-use crate::notes::Notes;
-use crate::policy::Policy;
 use crate::proxy::{Stream, splice};
 
 /// Where the relay listens, on the gateway's address.
 pub const PORT: u16 = 3129;
 const MAX_CONNECTIONS: usize = 256;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// While a guest has a connection open.
+/// How often a mirror is probed while a guest has a connection to it open.
 const PROBE_EVERY: Duration = Duration::from_secs(5);
 
-/// Asks each mirror for a small page, by the URL of that page.
+/// The health checks of the mirrors, keyed by the URL of the small page that each asks for.
 #[derive(Debug)]
 pub struct Probes(HashMap<String, (Client, Health)>);
 
@@ -62,28 +60,21 @@ impl Probes {
 
 #[derive(Debug)]
 pub struct Relay {
-    mirrors: Arc<Mirrors>,
     probes: Arc<Probes>,
-    policy: watch::Receiver<Arc<Policy>>,
-    notes: Notes,
-    /// Each connection holds the token of its mirror until its last probe has ended.
+    context: Arc<GuestContext>,
+    /// Each connection holds a clone of its mirror's `Arc` until its last probe has ended.
     in_use: Vec<Arc<Mirror>>,
 }
 
 impl Relay {
-    pub fn new(
-        mirrors: Arc<Mirrors>,
-        probes: Arc<Probes>,
-        policy: watch::Receiver<Arc<Policy>>,
-        notes: Notes,
-    ) -> Arc<Self> {
-        let in_use = mirrors.all().cloned().map(Arc::new).collect();
-        Arc::new(Self { mirrors, probes, policy, notes, in_use })
+    pub fn new(probes: Arc<Probes>, context: Arc<GuestContext>) -> Arc<Self> {
+        let in_use = context.mirrors.all().cloned().map(Arc::new).collect();
+        Arc::new(Self { probes, context, in_use })
     }
 
     pub async fn serve(self: Arc<Self>, listener: TcpListener) {
         let serve = |guest| {
-            let (relay, mut policy) = (self.clone(), self.policy.clone());
+            let (relay, mut policy) = (self.clone(), self.context.policy.clone());
             async move {
                 let closed = async { drop(policy.wait_for(|it| it.hides_mirrors).await) };
                 tokio::select! {
@@ -103,9 +94,9 @@ impl Relay {
 
     /// Probes every mirror that is served at the address of `mirror`.
     async fn probe(&self, mirror: &Mirror) {
-        let address = self.mirrors.address(mirror);
-        for (other, url) in self.mirrors.probe_urls() {
-            if self.mirrors.address(other) == address
+        let address = self.context.mirrors.address(mirror);
+        for (other, url) in self.context.mirrors.probe_urls() {
+            if self.context.mirrors.address(other) == address
                 && let Some(why) = self.probes.failure(&url).await
             {
                 self.note_failure(other, &why);
@@ -113,35 +104,32 @@ impl Relay {
         }
     }
 
-    /// Returns the words for it.
+    /// Records that `mirror` is down, and returns the message that says so.
     fn note_failure(&self, mirror: &Mirror, why: &str) -> String {
         let what = format!("{mirror}: {why}");
-        self.notes.refuse(RefusedKind::Mirror, &what);
+        self.context.note_refusal(RefusedKind::Mirror, &what);
         let text = format!("aenv cannot reach the package mirror {what}");
-        self.notes.disturb(Kind::Mirror, text.clone());
+        self.context.note_disturbance(Kind::Mirror, text.clone());
         text
     }
 
     async fn carry(&self, guest: TcpStream) -> io::Result<()> {
         let mut guest = Stream::new(guest)?;
-        let dialled = rustix::net::sockopt::ip_original_dst(guest.socket())?;
-        let mirror = self.in_use.iter().find(|mirror| self.mirrors.address(mirror) == dialled);
+        let dialled = guest.dialled()?;
+        let mirror = self.in_use.iter().find(|it| self.context.mirrors.address(it) == dialled);
         let mirror = Arc::clone(mirror.ok_or(io::ErrorKind::PermissionDenied)?);
         let error = match timeout(CONNECT_TIMEOUT, TcpStream::connect(mirror.authority())).await {
-            Ok(Ok(server)) => {
-                return self.carry_watching(guest, Stream::new(server)?, &mirror).await;
-            }
+            Ok(Ok(server)) => return self.splice(guest, Stream::new(server)?, &mirror).await,
             Ok(Err(error)) => error,
             Err(late) => late.into(),
         };
         // No byte of the guest's had a part in this, so it needs no probe.
         let text = self.note_failure(&mirror, &error.to_string());
-        if !mirror.has_tls() {
+        if !mirror.tls {
             // apt shows the status line alone, and others the body.
             let head = format!("Connection: close\r\nContent-Length: {}", text.len() + 1);
-            guest
-                .write_all(format!("HTTP/1.1 502 {text}\r\n{head}\r\n\r\n{text}\n").as_bytes())
-                .await?;
+            let reply = format!("HTTP/1.1 502 {text}\r\n{head}\r\n\r\n{text}\n");
+            guest.write_all(reply.as_bytes()).await?;
             guest.shutdown().await?;
             // Closing with the request unread would reset the connection, reply and all.
             timeout(CONNECT_TIMEOUT, tokio::io::copy(&mut guest, &mut tokio::io::sink())).await??;
@@ -150,12 +138,7 @@ impl Relay {
     }
 
     /// The bytes may be encrypted, so the mirror is probed at the start, meanwhile and at the end.
-    async fn carry_watching(
-        &self,
-        guest: Stream,
-        server: Stream,
-        mirror: &Mirror,
-    ) -> io::Result<()> {
+    async fn splice(&self, guest: Stream, server: Stream, mirror: &Mirror) -> io::Result<()> {
         let watch = async {
             loop {
                 self.probe(mirror).await;

@@ -3,7 +3,6 @@
 //! These need only the link's namespace, so they can run in another process than the link's owner.
 
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -19,45 +18,29 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::authority::{Authority, AuthorityError};
 use crate::bans::Bans;
-use crate::dns::{self, Resolver, Upstream, system_resolvers};
+use crate::context::GuestContext;
+use crate::dns::{self, Resolver, Resolvers, Upstream};
 use crate::mirrors::Mirrors;
 use crate::namespace::Namespace;
-use crate::notes::Notes;
 use crate::policy::{InvalidEgress, Policy};
 use crate::proxy::{self, Proxy, Tls};
 use crate::relay::{self, Probes, Relay};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ServiceConfig {
-    /// As in [`Config`](crate::Config), like the next.
+    /// This and `mirrors` must be the same as in the network's [`Config`](crate::Config).
     pub open_ranges: Vec<IpNet>,
     pub mirrors: Mirrors,
     pub resolvers: Resolvers,
-    /// From [`Authority::to_pem`]. It signs the certificates used for header injection.
+    /// The authority, from [`Authority::to_pem`], that signs the certificates for header injection.
     pub authority: String,
-    /// In DER. Trusted, besides the system's, when injecting into HTTPS.
+    /// Root certificates in DER that are trusted, besides the system's, when injecting into HTTPS.
     pub upstream_roots: Vec<Vec<u8>>,
 }
 
 impl std::fmt::Debug for ServiceConfig {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         formatter.debug_struct("ServiceConfig").finish_non_exhaustive()
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Resolvers {
-    pub(crate) servers: Vec<SocketAddr>,
-    /// The operator has named them, and so expects them to answer. A host that has no network may
-    /// list resolvers that never do.
-    pub(crate) are_named: bool,
-}
-
-impl Resolvers {
-    /// Those in `named`, or if it is empty those of `/etc/resolv.conf`.
-    pub fn or_the_systems(named: Vec<SocketAddr>) -> io::Result<Self> {
-        let are_named = !named.is_empty();
-        Ok(Self { servers: if are_named { named } else { system_resolvers()? }, are_named })
     }
 }
 
@@ -91,7 +74,7 @@ pub struct Serving {
     namespace: Arc<Namespace>,
     bans: Bans,
     policy: watch::Sender<Arc<Policy>>,
-    notes: Notes,
+    context: Arc<GuestContext>,
     resolver: Arc<Resolver>,
     relay: Arc<Relay>,
     _task: AbortOnDropHandle<()>,
@@ -113,7 +96,7 @@ impl Services {
 
     /// Serves the guest of the link that has `namespace`. Needs a runtime's context.
     pub fn serve(&self, namespace: OwnedFd, egress: &Egress) -> Result<Serving, ServiceError> {
-        let namespace = Arc::new(Namespace::from(namespace));
+        let namespace = Arc::new(Namespace(namespace));
         let policy = watch::Sender::new(Arc::new(Policy::new(egress, &self.bans)?));
         let has_mirrors = !self.mirrors.addresses().is_empty();
         let (dns_udp, dns_tcp, diverted, relayed) = namespace.enter(|| {
@@ -121,21 +104,15 @@ impl Services {
             Ok((bind(dns::PORT)?, listen(dns::PORT)?, listen(proxy::PORT)?, relayed))
         })?;
 
-        let (mirrors, notes) = (&self.mirrors, Notes::default());
-        let resolver = Resolver::new(
-            self.upstream.clone(),
-            policy.subscribe(),
-            mirrors.clone(),
-            notes.clone(),
-        );
-        let relay =
-            Relay::new(mirrors.clone(), self.probes.clone(), policy.subscribe(), notes.clone());
+        let (mirrors, notes) = (self.mirrors.clone(), Default::default());
+        let context = Arc::new(GuestContext { policy: policy.subscribe(), mirrors, notes });
+        let resolver = Resolver::new(self.upstream.clone(), context.clone());
+        let relay = Relay::new(self.probes.clone(), context.clone());
         let proxy = Proxy {
             namespace: namespace.clone(),
-            policy: policy.subscribe(),
+            context: context.clone(),
             resolver: resolver.clone(),
             tls: self.tls.clone(),
-            notes: notes.clone(),
         };
         let resolving = resolver.clone().serve(dns_udp, dns_tcp);
         let relaying = relayed.map(|listener| relay.clone().serve(listener));
@@ -144,7 +121,7 @@ impl Services {
             tokio::join!(resolving, proxy.serve(diverted), relaying);
         });
         let (bans, _task) = (self.bans.clone(), AbortOnDropHandle::new(task));
-        Ok(Serving { namespace, bans, policy, notes, resolver, relay, _task })
+        Ok(Serving { namespace, bans, policy, context, resolver, relay, _task })
     }
 }
 
@@ -165,11 +142,11 @@ impl Serving {
 
     /// The names and connections that the policy has not let through.
     pub fn refused(&self) -> Vec<Refused> {
-        self.notes.refused()
+        self.context.refused()
     }
 
     pub fn disturbances(&self, since: Time) -> Vec<Disturbance> {
-        self.notes.disturbances(since)
+        self.context.disturbances(since)
     }
 
     /// Probes the resolver and the mirrors that the guest has lately used. A guest may give up on

@@ -4,13 +4,13 @@ use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
 
-/// Clear of the link-local addresses where clouds and Kubernetes put metadata, DNS and time.
+/// The veths' addresses, clear of where clouds and Kubernetes put metadata, DNS and time.
 pub const BLOCK: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 192, 0), 18);
-/// Leaves the top of the block alone, which RFC 3927 reserves.
+/// The number of slots. It leaves the top of the block alone, which RFC 3927 reserves.
 pub const COUNT: u32 = 8000;
 /// Starts the name of the host's end of every veth, whichever server made it.
 pub const PREFIX: &str = "aenv";
-/// Far above the ids of people, services and subordinate ranges.
+/// The first VMM's user id, far above the ids of people, services and subordinate ranges.
 const FIRST_UID: u32 = 0x7ae0_0000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -47,7 +47,7 @@ fn create_persistent(owner: u32) -> io::Result<()> {
     if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// For [`follow`], from this thread's namespace, and whether the tap works now.
+/// Opens the socket for [`follow`] in this thread's namespace, and says whether the tap works now.
 pub fn changes() -> io::Result<(AsyncFd<Socket>, bool)> {
     let socket = Socket::interface_changes()?;
     let working = Socket::route()?.interface(TAP_NAME)?.working;

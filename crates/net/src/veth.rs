@@ -11,26 +11,21 @@ use crate::host::Host;
 use crate::namespace::{self, Namespace};
 use crate::netlink::route::{self, End};
 use crate::netlink::{Message, Socket};
-use crate::shaping;
 use crate::slot::{self, Slot};
 
 /// The name of the end inside the namespace.
 pub const UPLINK: &str = "uplink";
 
-/// Dropping it removes the pair, which blocks for some tens of milliseconds.
+/// A veth pair. Dropping it removes the pair, which blocks for some tens of milliseconds.
 #[derive(Debug)]
 pub struct Veth {
     host: Arc<Host>,
-    slot: Slot,
+    pub slot: Slot,
 }
 
 impl Veth {
-    /// `inside` is a routing socket of `namespace`.
-    pub fn create(
-        host: &Arc<Host>,
-        namespace: &Namespace,
-        inside: &mut Socket,
-    ) -> io::Result<Veth> {
+    /// Joins `namespace` to the host. `inside` is a routing socket of `namespace`.
+    pub fn new(host: &Arc<Host>, namespace: &Namespace, inside: &mut Socket) -> io::Result<Veth> {
         host.namespace.enter(|| {
             let mut outside = Socket::route()?;
             let veth = Veth::claim(host, namespace, &mut outside)?;
@@ -58,28 +53,24 @@ impl Veth {
         })
     }
 
-    /// The pair that an earlier server left in `slot`.
+    /// Takes over the pair that an earlier server left in `slot`.
     pub fn adopt(host: &Arc<Host>, slot: Slot) -> io::Result<Veth> {
         let gone = || io::Error::other(format!("{} has gone", slot.interface()));
         host.take_leftover(slot).then(|| Veth { host: host.clone(), slot }).ok_or_else(gone)
     }
 
-    pub fn slot(&self) -> Slot {
-        self.slot
-    }
-
+    /// Sets the operator's limit on what the sandbox exchanges with the outside, in each direction.
     pub fn limit(&self, namespace: &Namespace, rate: Option<NonZeroU64>) -> io::Result<()> {
-        namespace.enter(|| shaping::set(UPLINK, rate))?;
-        self.host.namespace.enter(|| shaping::set(&self.slot.interface(), rate))
+        namespace.enter(|| limit_rate(UPLINK, rate))?;
+        self.host.namespace.enter(|| limit_rate(&self.slot.interface(), rate))
     }
 
     fn claim(host: &Arc<Host>, namespace: &Namespace, outside: &mut Socket) -> io::Result<Veth> {
         for slot in (0..slot::COUNT).map(Slot).filter(|slot| host.reserve(*slot)) {
             let near = End { name: &slot.interface(), mac: slot::mac(slot.host_address()) };
             let far = End { name: UPLINK, mac: slot::mac(slot.namespace_address()) };
-            let Err(error) =
-                outside.execute(&[route::add_veth(near, host.group, far, namespace.as_fd())])
-            else {
+            let request = route::add_veth(near, host.group, far, namespace.as_fd());
+            let Err(error) = outside.execute(&[request]) else {
                 return Ok(Veth { host: host.clone(), slot });
             };
             host.release(slot);
@@ -94,36 +85,11 @@ impl Veth {
 
 impl Drop for Veth {
     fn drop(&mut self) {
-        if let Err(error) = self.host.namespace.enter(|| remove(self.slot, self.host.group)) {
+        if let Err(error) = self.host.remove_veth(self.slot) {
             tracing::warn!(%error, "cannot remove {}", self.slot.interface());
         }
         self.host.release(self.slot);
     }
-}
-
-/// Removes a slot's pair from this thread's namespace, with the connections tracked for it.
-pub fn remove(slot: Slot, group: u32) -> io::Result<()> {
-    let mut routing = Socket::route()?;
-    let removed = routing.interface(&slot.interface()).and_then(|interface| {
-        // A leftover goes with its namespace, and another server may have the name by now.
-        if interface.group != group {
-            return Ok(());
-        }
-        // In this order no new connection appears, and the slot's next holder inherits none.
-        routing.execute(&[route::set_up(interface.index, false)])?;
-        let forgotten = forget_flows(slot);
-        routing.execute(&[route::delete(interface.index)]).and(forgotten)
-    });
-    match removed {
-        Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(()),
-        result => result,
-    }
-}
-
-fn forget_flows(slot: Slot) -> io::Result<()> {
-    let mut netfilter = Socket::netfilter()?;
-    let flows = netfilter.flows_from(slot.namespace_address())?;
-    flows.iter().try_for_each(|flow| netfilter.forget(flow))
 }
 
 fn configure(index: u32, own: Ipv4Addr, peer: Ipv4Addr) -> [Message; 3] {
@@ -132,4 +98,18 @@ fn configure(index: u32, own: Ipv4Addr, peer: Ipv4Addr) -> [Message; 3] {
         route::set_up(index, true),
         route::add_neighbour(index, peer, slot::mac(peer)),
     ]
+}
+
+/// Holds what leaves by `interface`, in this thread's namespace, to `rate` bytes a second.
+fn limit_rate(interface: &str, rate: Option<NonZeroU64>) -> io::Result<()> {
+    let mut routing = Socket::route()?;
+    let index = routing.interface(interface)?.index;
+    match rate {
+        Some(rate) => routing.execute(&[route::set_token_bucket(index, rate.get())]),
+        None => routing.execute(&[route::delete_queue(index)]).or_else(|error| {
+            // Kernels differ in how they say that it has none.
+            let had_none = matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINVAL));
+            if had_none { Ok(()) } else { Err(error) }
+        }),
+    }
 }

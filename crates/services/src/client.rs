@@ -1,7 +1,6 @@
 //! The server's handle on the daemon, which also replaces one that has died or hangs.
 
 use std::collections::HashMap;
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,48 +14,33 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::process::{Launcher, Process};
+use crate::process::{Launcher, Process, Result, ServicesError};
 use crate::protocol::{LinkId, Request, Settings, Wanted};
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// A daemon that misses this many looks in a row is replaced. Looks are counted, and not time, so
-/// that a server which was itself stopped does not blame the daemon.
-const MOST_MISSED_LOOKS: u32 = 15;
-/// Long enough for that.
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+/// A daemon that misses this many checks in a row is replaced. Checks are counted, and not time,
+/// so that a server which was itself stopped does not blame the daemon.
+const MOST_MISSED_CHECKS: u32 = 15;
+/// A call may wait this long, which is enough for a daemon that hangs to be replaced.
 const CALL_LIMIT: Duration = Duration::from_secs(45);
 const RETRY_AFTER: Duration = Duration::from_millis(50);
 
-#[derive(Debug, thiserror::Error)]
-pub enum ServicesError {
-    #[error("cannot start the services daemon")]
-    Start(#[source] io::Error),
-    #[error("cannot reach the services daemon")]
-    Unreachable(#[from] io::Error),
-    #[error("the services daemon does not answer")]
-    Silent,
-    /// The daemon's own error, with its causes.
-    #[error("{0}")]
-    Refused(String),
-    #[error(transparent)]
-    Firewall(#[from] aenv_net::EgressError),
-}
-
 /// What the server keeps of a served link, in order to tell a new daemon.
 #[derive(Debug)]
-pub(crate) struct Known {
+pub(crate) struct LinkState {
     /// Held while it is sent, so that the daemon gets each change in order.
     pub wanted: tokio::sync::Mutex<Wanted>,
     pub starved: watch::Sender<Option<Starved>>,
 }
 
-/// Dropping it leaves the daemon running.
+/// The server's handle on the services daemon. Dropping it leaves the daemon running.
 #[derive(Clone, Debug)]
 pub struct Services(Arc<Inner>);
 
 #[derive(Debug)]
 struct Inner {
     process: Process,
-    links: Mutex<HashMap<LinkId, Arc<Known>>>,
+    links: Mutex<HashMap<LinkId, Arc<LinkState>>>,
     is_inherited: bool,
     stopping: CancellationToken,
     tending: TaskTracker,
@@ -69,7 +53,7 @@ impl Services {
         settings: Settings,
         launcher: Launcher,
         started: &(impl Fn(u32) + Sync),
-    ) -> Result<Self, ServicesError> {
+    ) -> Result<Self> {
         let process = Process::new(settings, launcher).map_err(ServicesError::Start)?;
         let is_inherited = timeout(CALL_LIMIT / 4, process.is_current()).await == Ok(true);
         if !is_inherited {
@@ -86,13 +70,13 @@ impl Services {
         tending.spawn(stopping.clone().run_until_cancelled_owned(async move {
             let mut missed = 0;
             loop {
-                sleep(LOOK_EVERY).await;
-                missed = match timeout(LOOK_EVERY, services.look()).await {
+                sleep(CHECK_EVERY).await;
+                missed = match timeout(CHECK_EVERY, services.check()).await {
                     Ok(Ok(())) => 0,
-                    Ok(Err(_)) if services.0.process.has_ended() => MOST_MISSED_LOOKS,
+                    Ok(Err(_)) if services.0.process.has_ended() => MOST_MISSED_CHECKS,
                     _ => missed + 1,
                 };
-                if missed >= MOST_MISSED_LOOKS {
+                if missed >= MOST_MISSED_CHECKS {
                     tracing::error!("the services daemon has died or hangs; starting another");
                     match services.0.process.replace().await {
                         Ok(pid) => started(pid),
@@ -105,18 +89,18 @@ impl Services {
         }));
     }
 
-    async fn look(&self) -> Result<(), ServicesError> {
+    async fn check(&self) -> Result<()> {
         let keep = Request::Keep(self.links().keys().copied().collect());
         for (link, starved) in self.0.process.call::<Vec<(LinkId, Starved)>>(&keep).await? {
-            self.links().get(&link).map(|known| known.starved.send_replace(Some(starved)));
+            self.links().get(&link).map(|state| state.starved.send_replace(Some(starved)));
         }
         Ok(())
     }
 
     async fn serve_all_again(&self) {
         let all = Vec::from_iter(self.links().values().cloned());
-        for known in all {
-            let wanted = known.wanted.lock().await;
+        for state in all {
+            let wanted = state.wanted.lock().await;
             let request = Request::Serve(wanted.clone().into());
             if let Ok(Err(error)) = timeout(CALL_LIMIT, self.0.process.call::<()>(&request)).await {
                 tracing::error!("cannot serve a guest again: {}", causes(&error));
@@ -124,23 +108,19 @@ impl Services {
         }
     }
 
-    pub(crate) fn links(&self) -> MutexGuard<'_, HashMap<LinkId, Arc<Known>>> {
+    pub(crate) fn links(&self) -> MutexGuard<'_, HashMap<LinkId, Arc<LinkState>>> {
         self.0.links.lock()
     }
 
-    /// Fails if there is no daemon, and waits for one that hangs.
-    pub(crate) async fn call<T: DeserializeOwned>(
-        &self,
-        request: &Request,
-    ) -> Result<T, ServicesError> {
-        timeout(CALL_LIMIT, self.0.process.call(request))
-            .await
-            .map_err(|_| ServicesError::Silent)?
+    /// Sends `request` once. Fails if there is no daemon, and waits for one that hangs.
+    pub(crate) async fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        let call = self.0.process.call(request);
+        timeout(CALL_LIMIT, call).await.map_err(|_| ServicesError::Silent)?
     }
 
-    /// Waits for a daemon that has died to be replaced.
-    pub(crate) async fn insist(&self, request: &Request) -> Result<(), ServicesError> {
-        let insist = async {
+    /// Sends `request` again and again until a daemon that has died is replaced.
+    pub(crate) async fn call_retrying(&self, request: &Request) -> Result<()> {
+        let retrying = async {
             loop {
                 match self.0.process.call(request).await {
                     Err(ServicesError::Unreachable(_)) => sleep(RETRY_AFTER).await,
@@ -148,29 +128,26 @@ impl Services {
                 }
             }
         };
-        timeout(CALL_LIMIT, insist).await.map_err(|_| ServicesError::Silent)?
+        timeout(CALL_LIMIT, retrying).await.map_err(|_| ServicesError::Silent)?
     }
 
-    /// Those of every guest that were last seen at `since` or later.
-    pub async fn disturbances(
-        &self,
-        since: Time,
-    ) -> Result<Vec<(LinkId, Disturbance)>, ServicesError> {
+    /// Lists the disturbances of all guests that were last seen at `since` or later.
+    pub async fn disturbances(&self, since: Time) -> Result<Vec<(LinkId, Disturbance)>> {
         self.call(&Request::Disturbances(since)).await
     }
 
     /// Has the resolver and the mirrors probed that a guest is waiting for, so that
     /// [`Self::disturbances`] knows of any that are down.
-    pub async fn probe(&self, link: LinkId) -> Result<(), ServicesError> {
+    pub async fn probe(&self, link: LinkId) -> Result<()> {
         self.call(&Request::Probe(link)).await
     }
 
     /// Lets the guests of `team` add this many bytes to its volumes from now on.
-    pub async fn allow(&self, team: &Team, bytes: u64) -> Result<(), ServicesError> {
+    pub async fn allow(&self, team: &Team, bytes: u64) -> Result<()> {
         self.call(&Request::Allow(team.clone(), bytes)).await
     }
 
-    /// For a server that cannot start. It must not take down what the last one left running.
+    /// Ends the daemon for a server that cannot start, unless an earlier server left it running.
     pub async fn abandon(&self) {
         if !self.0.is_inherited {
             self.stop().await;

@@ -1,4 +1,4 @@
-//! The daemon's side.
+//! The services daemon, which answers the server's requests and holds each guest's services.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
@@ -17,8 +17,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::net::{UnixListener, UnixStream};
 
-use crate::protocol;
-use crate::protocol::{LinkId, Request, Settings, VolumeAccess, Wanted};
+use crate::protocol::{self, LinkId, Request, Settings, VolumeAccess, Wanted};
 
 /// How long to leave a client queued when there is no descriptor for it.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);

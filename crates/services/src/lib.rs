@@ -11,8 +11,8 @@ mod link;
 mod process;
 mod protocol;
 
-pub use client::{Services, ServicesError};
+pub use client::Services;
 pub use daemon::{DaemonError, run_daemon};
 pub use link::ServedLink;
-pub use process::Launcher;
+pub use process::{Launcher, ServicesError};
 pub use protocol::{LinkId, Settings, VolumeAccess};

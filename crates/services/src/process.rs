@@ -11,10 +11,26 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-use crate::ServicesError;
 use crate::protocol::{self, Request, Settings};
 
-const LOOK_EVERY: Duration = Duration::from_millis(5);
+const POLL_EVERY: Duration = Duration::from_millis(5);
+
+pub(crate) type Result<T, E = ServicesError> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ServicesError {
+    #[error("cannot start the services daemon")]
+    Start(#[source] io::Error),
+    #[error("cannot reach the services daemon")]
+    Unreachable(#[from] io::Error),
+    #[error("the services daemon does not answer")]
+    Silent,
+    /// The daemon's own error, with its causes.
+    #[error("{0}")]
+    Refused(String),
+    #[error(transparent)]
+    Firewall(#[from] aenv_net::EgressError),
+}
 
 /// Makes the command that runs [`run_daemon`](crate::run_daemon). The daemon is to read its
 /// settings from its standard input, and to write a byte to its standard output once it is ready.
@@ -42,8 +58,8 @@ impl Process {
         UnixStream::connect(protocol::socket_in(&self.dir)).await
     }
 
-    /// Waits for as long as the daemon takes.
-    pub async fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<T, ServicesError> {
+    /// Sends `request`, and waits for the reply without a timeout.
+    pub async fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
         let mut stream = self.connect().await?;
         protocol::send(&mut stream, &protocol::encode(request)).await?;
         let reply: Result<T, String> = protocol::receive(&mut stream).await?;
@@ -69,7 +85,7 @@ impl Process {
                 let _ = pidfd_open(pid, PidfdFlags::empty())
                     .and_then(|process| pidfd_send_signal(process, Signal::KILL));
             }
-            tokio::time::sleep(LOOK_EVERY).await;
+            tokio::time::sleep(POLL_EVERY).await;
         }
     }
 

@@ -22,14 +22,14 @@ const VERSION: u32 = 1;
 /// A daemon reads these from its standard input, and keeps them for life.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Settings {
-    /// Where its socket is. Only root may enter it, since requests hold secrets.
+    /// The directory of the daemon's socket. Only root may enter it, since requests hold secrets.
     pub dir: PathBuf,
     pub network: ServiceConfig,
     pub volumes: Location,
 }
 
 impl Settings {
-    /// Equal for two daemons that would do the same.
+    /// A hash that is equal for two daemons of the same version and settings.
     pub(crate) fn digest(&self) -> String {
         hex::encode(Sha256::digest(encode(&(VERSION, self))))
     }
@@ -46,7 +46,7 @@ pub struct LinkId(pub(crate) u64);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct VolumeAccess {
-    /// Whose quota its writes count against.
+    /// The team whose quota the guest's writes count against.
     pub team: Option<Team>,
     pub sandbox: SandboxId,
     pub volumes: Vec<VolumeId>,
@@ -78,7 +78,7 @@ pub(crate) enum Request {
     Refused(LinkId),
     /// Probes the resolver and the mirrors that the guest is waiting for.
     Probe(LinkId),
-    /// Gives those of all guests since this time, each with its link.
+    /// Gives the disturbances of all guests since this time, each with its link.
     Disturbances(Time),
     /// Lets a team add this many bytes to its volumes.
     Allow(Team, u64),

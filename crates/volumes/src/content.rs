@@ -8,10 +8,9 @@ use aenv_types::{Kind, Refusable};
 use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, RenameFlags, Uid};
 use rustix::io::Errno;
 
-use crate::entry::open_dir;
+use crate::entry::{open_dir, path_of};
 use crate::room::BYTES_PER_NAME;
-use crate::scratch::Place;
-use crate::volume::path_of;
+use crate::scratch::TempPath;
 use crate::{Entry, Listing, Volume, VolumePath};
 
 /// The first ordinary user of most images, and the one that E2B's SDKs run commands as.
@@ -70,7 +69,7 @@ impl From<Errno> for ContentError {
     }
 }
 
-/// What is absent is left as it is, or has its default in something new.
+/// A file's owner and mode. An absent field is left as it is, or has its default in a new file.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Attributes {
     pub uid: Option<u32>,
@@ -114,7 +113,7 @@ impl Attributes {
 #[derive(Debug)]
 pub struct Upload {
     file: File,
-    place: Place,
+    staged: TempPath,
     dir: File,
     name: String,
     path: VolumePath,
@@ -131,14 +130,14 @@ impl Upload {
         self.attributes.apply(&self.file)?;
         self.file.sync_all()?;
         let flags = if self.replace { RenameFlags::empty() } else { RenameFlags::NOREPLACE };
-        rustix::fs::renameat_with(CWD, self.place.path(), &self.dir, &self.name, flags)?;
+        rustix::fs::renameat_with(CWD, &self.staged.path, &self.dir, &self.name, flags)?;
         open_dir(&self.dir)?.sync_all()?;
         Ok(Entry::of(&self.file, self.path.to_string())?)
     }
 }
 
 impl Volume {
-    /// Describes a symlink itself.
+    /// Describes the file at `path`. A symlink is described and not followed.
     pub fn entry(&self, path: &VolumePath) -> Result<Entry> {
         Ok(Entry::of(&self.resolve(path, OFlags::NOFOLLOW)?, path.to_string())?)
     }
@@ -158,7 +157,7 @@ impl Volume {
         Ok(File::open(path_of(&found))?)
     }
 
-    /// With `force` it makes missing directories, and replaces anything but a directory.
+    /// Starts an upload. `force` makes missing directories, and replaces anything but a directory.
     pub fn upload(&self, path: &VolumePath, wanted: Attributes, force: bool) -> Result<Upload> {
         wanted.check()?;
         let (parent, name) = path.split().ok_or(ContentError::Exists)?;
@@ -177,20 +176,20 @@ impl Volume {
             None => wanted.or(USUAL_OWNER, USUAL_OWNER, 0o644),
         };
         self.admit(BYTES_PER_NAME)?;
-        let place = self.scratch.place();
-        let (file, name) = (File::create_new(place.path())?, name.to_owned());
-        Ok(Upload { file, place, dir, name, path: path.clone(), attributes, replace: force })
+        let staged = self.scratch.temp_path();
+        let (file, name) = (File::create_new(&staged.path)?, name.to_owned());
+        Ok(Upload { file, staged, dir, name, path: path.clone(), attributes, replace: force })
     }
 
-    /// With `force` it makes missing parents, and leaves a directory that exists as it is.
+    /// Makes a directory. `force` makes missing parents, and leaves one that exists as it is.
     pub fn make_dir(&self, path: &VolumePath, wanted: Attributes, force: bool) -> Result<Entry> {
         wanted.check()?;
         if force && let Some((parent, _)) = path.split() {
             self.make_missing(&parent, wanted)?;
         }
+        let is_dir = || self.resolve(path, OFlags::DIRECTORY).is_ok();
         match self.make_one(path, wanted) {
-            Err(ContentError::Exists) if force && self.resolve(path, OFlags::DIRECTORY).is_ok() => {
-            }
+            Err(ContentError::Exists) if force && is_dir() => {}
             made => made?,
         }
         self.entry(path)
@@ -215,7 +214,7 @@ impl Volume {
         Ok(parent.sync_all()?)
     }
 
-    /// Follows a symlink, as `chmod` and `chown` do.
+    /// Changes the owner and the mode. It follows a symlink, as `chmod` and `chown` do.
     pub fn change(&self, path: &VolumePath, wanted: Attributes) -> Result<Entry> {
         wanted.check()?;
         let file = self.resolve(path, OFlags::empty())?;

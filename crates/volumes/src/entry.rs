@@ -1,9 +1,9 @@
-//! Describing files.
+//! Describing and listing the files of a volume, and opening them without following symlinks.
 
 use std::ffi::CStr;
 use std::fs::{File, Metadata};
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::fs::{Dir, Mode, OFlags};
 use rustix::io::Errno;
@@ -12,10 +12,10 @@ use crate::ContentError;
 
 #[derive(Debug)]
 pub struct Entry {
-    /// From the volume's root. Bytes that are not UTF-8 are replaced.
+    /// The path from the volume's root. Bytes that are not UTF-8 are replaced.
     pub path: String,
     pub metadata: Metadata,
-    /// Of a symlink.
+    /// The target, if the file is a symlink.
     pub target: Option<String>,
 }
 
@@ -41,6 +41,11 @@ pub(crate) fn child(dir: impl AsFd, name: &CStr) -> Result<File, Errno> {
 pub(crate) fn open_dir(dir: &File) -> Result<File, Errno> {
     let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
     rustix::fs::openat(dir, c".", flags, Mode::empty()).map(File::from)
+}
+
+/// Names the very inode that `file` is open on, even a symlink, for calls that refuse `O_PATH`.
+pub(crate) fn path_of(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
 pub(crate) fn is_dots(name: &CStr) -> bool {

@@ -43,13 +43,13 @@ impl fmt::Display for VolumePath {
 }
 
 impl VolumePath {
-    /// Its directory and its name, unless it is the root.
+    /// Splits the path into its parent and its last name. The root has neither.
     pub(crate) fn split(&self) -> Option<(Self, &str)> {
         let (parent, name) = self.0.rsplit_once('/').unwrap_or(("", &self.0));
         (!name.is_empty()).then(|| (Self(parent.to_owned()), name))
     }
 
-    /// From the top down, ending with itself. The root is left out.
+    /// The path's ancestors from the top down, and then the path itself. The root is left out.
     pub(crate) fn descent(&self) -> impl Iterator<Item = Self> {
         let ends = self.0.match_indices('/').map(|(at, _)| at).chain([self.0.len()]);
         ends.filter(|&end| end > 0).map(|end| Self(self.0[..end].to_owned()))

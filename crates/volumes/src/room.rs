@@ -59,7 +59,7 @@ impl Volume {
         Ok(())
     }
 
-    /// The bytes that its files take. Whatever is deleted during the walk is left out.
+    /// The bytes that the volume's files take. Whatever is deleted during the walk is left out.
     pub fn size(&self) -> io::Result<u64> {
         // A guest can nest directories deeper than any limit on open files, so they wait by handle.
         let (mut directories, mut bytes) = (vec![inode_name(&self.root)?], 0);

@@ -1,4 +1,4 @@
-//! Room beside the volumes for what is on its way in or out.
+//! A directory beside the volumes, for uploads under way and for trees being deleted.
 
 use std::fs;
 use std::io;
@@ -14,9 +14,9 @@ pub(crate) struct Scratch(PathBuf);
 
 /// An unused name. Whatever has it when this is dropped is deleted.
 #[derive(Debug)]
-pub(crate) struct Place {
+pub(crate) struct TempPath {
     scratch: Scratch,
-    path: PathBuf,
+    pub path: PathBuf,
 }
 
 impl Scratch {
@@ -25,18 +25,18 @@ impl Scratch {
         fs::create_dir_all(&dir)?;
         let scratch = Self(dir);
         for left in fs::read_dir(&scratch.0)?.collect::<io::Result<Vec<_>>>()? {
-            drop(Place { scratch: scratch.clone(), path: left.path() });
+            drop(TempPath { scratch: scratch.clone(), path: left.path() });
         }
         Ok(scratch)
     }
 
-    pub fn place(&self) -> Place {
-        Place { scratch: self.clone(), path: self.0.join(random_hex::<16>()) }
+    pub fn temp_path(&self) -> TempPath {
+        TempPath { scratch: self.clone(), path: self.0.join(random_hex::<16>()) }
     }
 
     /// Takes a file or a tree out of `dir` in one step, and then deletes it.
     pub fn discard(&self, dir: impl AsFd, name: &Path) -> io::Result<()> {
-        Ok(rustix::fs::renameat(dir, name, CWD, self.place().path())?)
+        Ok(rustix::fs::renameat(dir, name, CWD, &self.temp_path().path)?)
     }
 
     /// A guest can nest directories deeper than any stack, so each is moved up here to be emptied.
@@ -75,13 +75,7 @@ impl Scratch {
     }
 }
 
-impl Place {
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-}
-
-impl Drop for Place {
+impl Drop for TempPath {
     fn drop(&mut self) {
         if let Err(error) = self.scratch.delete(&self.path) {
             tracing::warn!(%error, "some deleted files of a volume stay until the next start");

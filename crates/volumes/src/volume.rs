@@ -1,4 +1,4 @@
-//! Where volumes lie.
+//! The directory that holds all volumes, and the making, opening and deleting of one.
 //!
 //! ```text
 //! ID/root/          the volume's files
@@ -10,7 +10,6 @@
 use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -60,11 +59,9 @@ pub struct Location {
 
 #[derive(Clone, Debug)]
 pub struct Volumes {
-    dir: PathBuf,
-    scratch: Scratch,
-    reserve: Reserve,
+    location: Location,
     allowances: Arc<Mutex<HashMap<Team, Arc<Allowance>>>>,
-    /// That of the team whose volumes this opens.
+    /// The allowance of the team whose volumes this value opens.
     allowance: Arc<Allowance>,
 }
 
@@ -84,7 +81,7 @@ impl Volumes {
         Self::open_with(dir, dir.join("scratch"))
     }
 
-    /// For one of several nodes that have `dir`. Each clears only its own scratch directory.
+    /// Opens a `dir` that several nodes share. Each node clears only its own scratch directory.
     pub fn open_shared(dir: &Path, node: &NodeId) -> Result<Self, VolumeError> {
         Self::open_with(dir, dir.join(format!("scratch-{node}")))
     }
@@ -100,17 +97,17 @@ impl Volumes {
         Ok(Self::at(Location { dir: dir.to_owned(), scratch, reserve: Reserve::default() }))
     }
 
-    /// Touches nothing, and counts against allowances of its own.
-    pub fn at(Location { dir, scratch, reserve }: Location) -> Self {
-        Self { dir, scratch, reserve, allowances: Arc::default(), allowance: Arc::default() }
+    /// Uses volumes that are open elsewhere. It changes no file, and has allowances of its own.
+    pub fn at(location: Location) -> Self {
+        Self { location, allowances: Arc::default(), allowance: Arc::default() }
     }
 
     pub fn location(&self) -> Location {
-        Location { dir: self.dir.clone(), scratch: self.scratch.clone(), reserve: self.reserve }
+        self.location.clone()
     }
 
     pub fn reserving(self, reserve: Reserve) -> Self {
-        Self { reserve, ..self }
+        Self { location: Location { reserve, ..self.location }, ..self }
     }
 
     /// The same volumes. What is added to those that it opens counts against `team`.
@@ -126,39 +123,39 @@ impl Volumes {
 
     /// Makes an empty volume in which any user of a guest may write.
     pub fn create(&self) -> Result<VolumeId, VolumeError> {
-        let (id, staged) = (VolumeId::random(), self.scratch.place());
-        let root = staged.path().join("root");
+        let (id, staged) = (VolumeId::random(), self.location.scratch.temp_path());
+        let root = staged.path.join("root");
         let fill = || {
             fs::create_dir_all(&root)?;
             fs::set_permissions(&root, Permissions::from_mode(0o777))?;
-            let mut key = File::create_new(staged.path().join("key"))?;
+            let mut key = File::create_new(staged.path.join("key"))?;
             key.write_all(&random_bytes::<32>())?;
             key.sync_all()?;
-            File::open(staged.path())?.sync_all()?;
+            File::open(&staged.path)?.sync_all()?;
             File::open(&root)
         };
-        nfs::check_handles(&fill().map_err(VolumeError::Create)?)
-            .map_err(VolumeError::NoHandles)?;
-        fs::rename(staged.path(), self.dir.join(id.as_str()))
-            .and_then(|()| File::open(&self.dir)?.sync_all())
+        let root = fill().map_err(VolumeError::Create)?;
+        nfs::check_handles(&root).map_err(VolumeError::NoHandles)?;
+        fs::rename(&staged.path, self.location.dir.join(id.as_str()))
+            .and_then(|()| File::open(&self.location.dir)?.sync_all())
             .map_err(VolumeError::Create)?;
         Ok(id)
     }
 
     pub fn volume(&self, id: &VolumeId) -> Result<Volume, VolumeError> {
-        let dir = self.dir.join(id.as_str());
+        let dir = self.location.dir.join(id.as_str());
         let open = || {
             let (root, mut key) = (File::open(dir.join("root"))?, [0; 32]);
             File::open(dir.join("key"))?.read_exact(&mut key)?;
             let root_inode = root.metadata()?.ino();
-            let Self { scratch, reserve, allowance, .. } = self.clone();
+            let Self { location: Location { scratch, reserve, .. }, allowance, .. } = self.clone();
             Ok(Volume { id: id.clone(), root, root_inode, key, scratch, reserve, allowance })
         };
         open().map_err(|error| VolumeError::Open(id.clone(), error))
     }
 
     pub fn delete(&self, id: &VolumeId) -> Result<(), VolumeError> {
-        let discarded = self.scratch.discard(CWD, &self.dir.join(id.as_str()));
+        let discarded = self.location.scratch.discard(CWD, &self.location.dir.join(id.as_str()));
         discarded.map_err(|error| VolumeError::Delete(id.clone(), error))
     }
 
@@ -169,11 +166,6 @@ impl Volumes {
     }
 
     pub(crate) fn replies(&self, sandbox: &SandboxId) -> PathBuf {
-        self.dir.join("replies").join(sandbox.as_str())
+        self.location.dir.join("replies").join(sandbox.as_str())
     }
-}
-
-/// Names the very inode that `file` is open on, even a symlink, for calls that refuse `O_PATH`.
-pub(crate) fn path_of(file: &File) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
 }

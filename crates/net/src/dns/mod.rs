@@ -13,16 +13,14 @@ use hickory_proto::op::{Edns, Message, MessageType, OpCode, ResponseCode};
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
-use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-pub use upstream::{Upstream, system_resolvers};
+pub use upstream::{Resolvers, Upstream};
 
-use crate::limits::{Pace, serve_each};
-use crate::mirrors::Mirrors;
-use crate::notes::Notes;
-use crate::policy::{Policy, host_name};
+use crate::context::GuestContext;
+use crate::limits::{RateLimit, serve_each};
+use crate::policy::host_name;
 
 pub const PORT: u16 = 53;
 /// The largest message that no common path fragments.
@@ -34,23 +32,15 @@ const IDLE: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub struct Resolver {
     upstream: Arc<Upstream>,
-    policy: watch::Receiver<Arc<Policy>>,
-    mirrors: Arc<Mirrors>,
-    notes: Notes,
-    pace: Pace,
-    /// Each query that waits for the host's resolvers holds a copy.
+    context: Arc<GuestContext>,
+    rate: RateLimit,
+    /// Each query that waits for the host's resolvers holds a clone, so the count tells of them.
     waiting: Arc<()>,
 }
 
 impl Resolver {
-    pub fn new(
-        upstream: Arc<Upstream>,
-        policy: watch::Receiver<Arc<Policy>>,
-        mirrors: Arc<Mirrors>,
-        notes: Notes,
-    ) -> Arc<Resolver> {
-        let (pace, waiting) = (Pace::new(), Arc::default());
-        Arc::new(Resolver { upstream, policy, mirrors, notes, pace, waiting })
+    pub fn new(upstream: Arc<Upstream>, context: Arc<GuestContext>) -> Arc<Resolver> {
+        Arc::new(Resolver { upstream, context, rate: RateLimit::new(), waiting: Arc::default() })
     }
 
     pub async fn addresses(&self, name: &str) -> io::Result<Vec<Ipv4Addr>> {
@@ -73,7 +63,8 @@ impl Resolver {
 
     async fn probe(&self) {
         if let Some(why) = self.upstream.failure().await {
-            self.notes.disturb(Kind::Resolver, format!("the host's resolvers have failed: {why}"));
+            let detail = format!("the host's resolvers have failed: {why}");
+            self.context.note_disturbance(Kind::Resolver, detail);
         }
     }
 
@@ -84,10 +75,7 @@ impl Resolver {
     }
 
     pub async fn serve(self: Arc<Self>, udp: UdpSocket, tcp: TcpListener) {
-        let streams = serve_each(tcp, MAX_CONNECTIONS, |stream| {
-            let resolver = self.clone();
-            async move { drop(resolver.serve_stream(stream).await) }
-        });
+        let streams = serve_each(tcp, MAX_CONNECTIONS, |stream| self.clone().serve_stream(stream));
         tokio::join!(streams, self.serve_datagrams(Arc::new(udp)));
     }
 
@@ -95,7 +83,7 @@ impl Resolver {
         let mut pending = JoinSet::new();
         loop {
             // While this waits, the socket's buffer fills and the kernel drops the excess.
-            self.pace.wait().await;
+            self.rate.wait().await;
             if pending.len() == MAX_PENDING {
                 pending.join_next().await;
             }
@@ -106,44 +94,39 @@ impl Resolver {
             pending.spawn(async move {
                 let room = |query: &Message| query.max_payload().min(DATAGRAM);
                 if let Some(reply) = resolver.reply(&query[..length], room).await {
-                    // The guest asks again.
+                    // If the reply is lost, the guest asks again.
                     let _ = socket.send_to(&reply, guest).await;
                 }
             });
         }
     }
 
-    async fn serve_stream(&self, mut stream: TcpStream) -> io::Result<()> {
+    async fn serve_stream(self: Arc<Self>, mut stream: TcpStream) -> io::Result<()> {
         loop {
             let query = timeout(IDLE, read_framed(&mut stream)).await??;
-            self.pace.wait().await;
+            self.rate.wait().await;
             let Some(reply) = self.reply(&query, |_| u16::MAX).await else { return Ok(()) };
             timeout(IDLE, write_framed(&mut stream, &reply)).await??;
         }
     }
 
-    /// None for bytes that are no query.
+    /// Answers in at most `room` bytes. Returns `None` for bytes that are not a DNS query.
     async fn reply(&self, query: &[u8], room: impl Fn(&Message) -> u16) -> Option<Vec<u8>> {
         let query = Message::from_vec(query).ok()?;
         if query.metadata.message_type != MessageType::Query {
             return None;
         }
         let (id, operation) = (query.metadata.id, query.metadata.op_code);
-        let mut reply = match self.resolve(&query).await {
-            Ok(answer) => answer,
-            Err(code) => Message::error_msg(id, operation, code),
-        };
+        let answer = self.resolve(&query).await;
+        let mut reply = answer.unwrap_or_else(|code| Message::error_msg(id, operation, code));
         reply.metadata.id = id;
         reply.metadata.recursion_desired = query.metadata.recursion_desired;
         reply.metadata.recursion_available = true;
         reply.queries = query.queries.iter().take(1).cloned().collect();
         reply.edns = query.edns.is_some().then(edns);
         let bytes = reply.to_vec().ok()?;
-        if bytes.len() <= room(&query).into() {
-            Some(bytes)
-        } else {
-            reply.truncate().to_vec().ok()
-        }
+        let fits = bytes.len() <= room(&query).into();
+        if fits { Some(bytes) } else { reply.truncate().to_vec().ok() }
     }
 
     async fn resolve(&self, query: &Message) -> Result<Message, ResponseCode> {
@@ -157,16 +140,16 @@ impl Resolver {
         }
         // A dot inside a label is escaped here, so it cannot pass for an allowed name's.
         let name = host_name(&question.name.to_ascii()).unwrap_or_default();
-        if let Some(address) = self.mirrors.resolve(&name)
-            && !self.policy.borrow().hides_mirrors
+        if let Some(address) = self.context.mirrors.resolve(&name)
+            && !self.context.policy.borrow().hides_mirrors
         {
             let mut answer = Message::new(0, MessageType::Response, OpCode::Query);
             let record = Record::from_rdata(question.name.clone(), 0, RData::A(address.into()));
             answer.answers.extend(Some(record).filter(|_| question.query_type == RecordType::A));
             return Ok(answer);
         }
-        if !self.policy.borrow().resolves(&name) {
-            self.notes.refuse(RefusedKind::Dns, &name);
+        if !self.context.policy.borrow().resolves(&name) {
+            self.context.note_refusal(RefusedKind::Dns, &name);
             // musl takes a refusal for silence, and waits five seconds.
             return Err(ResponseCode::NXDomain);
         }

@@ -8,22 +8,38 @@ use std::time::Duration;
 
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{Name, RecordType};
+use serde::{Deserialize, Serialize};
 use tokio::net::{TcpSocket, UdpSocket};
 use tokio::time::timeout;
 
 use super::{PORT, edns, read_framed, write_framed};
 use crate::health::{Finding, Health};
 use crate::namespace::Namespace;
-use crate::services::Resolvers;
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 const ROUNDS: usize = 2;
+
+/// The DNS servers that the guests' queries are passed on to.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Resolvers {
+    servers: Vec<SocketAddr>,
+    /// The operator has named the servers, and so expects them to answer. A host that has no
+    /// network may list resolvers that never do.
+    are_named: bool,
+}
+
+impl Resolvers {
+    /// Uses the servers in `named`, or if it is empty those of `/etc/resolv.conf`.
+    pub fn or_the_systems(named: Vec<SocketAddr>) -> io::Result<Self> {
+        let are_named = !named.is_empty();
+        Ok(Self { servers: if are_named { named } else { system_resolvers()? }, are_named })
+    }
+}
 
 #[derive(Debug)]
 pub struct Upstream {
     host: Namespace,
-    servers: Vec<SocketAddr>,
-    are_named: bool,
+    resolvers: Resolvers,
     health: Health,
     has_learned: AtomicBool,
     /// The server that answered last, so that a dead one delays one query and not each.
@@ -31,9 +47,9 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    pub fn new(host: Namespace, Resolvers { servers, are_named }: Resolvers) -> Upstream {
+    pub fn new(host: Namespace, resolvers: Resolvers) -> Upstream {
         let (health, has_learned, preferred) = Default::default();
-        Upstream { host, servers, are_named, health, has_learned, preferred }
+        Upstream { host, resolvers, health, has_learned, preferred }
     }
 
     /// Probes once in the background while the resolvers work, so that a later failure is known
@@ -51,7 +67,7 @@ impl Upstream {
             match self.ask(&Name::root(), RecordType::NS).await {
                 Ok(answer) if is_final(&answer) => Finding::Good,
                 Ok(answer) => Finding::Doubtful(answer.metadata.response_code.to_string()),
-                Err(error) if self.are_named => Finding::Bad(error.to_string()),
+                Err(error) if self.resolvers.are_named => Finding::Bad(error.to_string()),
                 Err(error) => Finding::Doubtful(error.to_string()),
             }
         };
@@ -67,11 +83,10 @@ impl Upstream {
 
         let mut outcome = Err(io::ErrorKind::TimedOut.into());
         let first = self.preferred.load(Ordering::Relaxed);
-        let servers = self.servers.iter().enumerate().cycle().skip(first);
-        for (index, server) in servers.take(ROUNDS * self.servers.len()) {
-            let Ok(result) = timeout(PATIENCE, self.exchange(*server, &query)).await else {
-                continue;
-            };
+        let servers = self.resolvers.servers.iter().enumerate().cycle().skip(first);
+        for (index, server) in servers.take(ROUNDS * self.resolvers.servers.len()) {
+            let exchange = timeout(ANSWER_TIMEOUT, self.exchange(*server, &query));
+            let Ok(result) = exchange.await else { continue };
             outcome = result;
             if outcome.as_ref().is_ok_and(is_final) {
                 self.preferred.store(index, Ordering::Relaxed);
@@ -117,12 +132,12 @@ impl Upstream {
     }
 }
 
-/// Whether it says what the name is, or that there is no such name.
+/// Whether the answer settles the query: it has the records, or says that there is no such name.
 pub fn is_final(answer: &Message) -> bool {
     matches!(answer.metadata.response_code, ResponseCode::NoError | ResponseCode::NXDomain)
 }
 
-pub fn system_resolvers() -> io::Result<Vec<SocketAddr>> {
+fn system_resolvers() -> io::Result<Vec<SocketAddr>> {
     match std::fs::read("/etc/resolv.conf") {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(name_servers("")),
         text => Ok(name_servers(&String::from_utf8_lossy(&text?))),

@@ -17,21 +17,21 @@ const GUARD: &str = "aenv";
 
 /// Keeps other servers from changing the host while it lives.
 #[derive(Debug)]
-pub struct Turn(Namespace);
+pub struct HostLock(Namespace);
 
-pub fn take_turn() -> io::Result<Turn> {
-    let turn = Turn(Namespace::current()?);
+pub fn lock_host() -> io::Result<HostLock> {
+    let lock = HostLock(Namespace::current()?);
     // Any user can lock the namespace's file, so the wait has to end.
     let deadline = Instant::now() + Duration::from_secs(2);
-    while flock(&turn.0, FlockOperation::NonBlockingLockExclusive).is_err()
+    while flock(&lock.0, FlockOperation::NonBlockingLockExclusive).is_err()
         && Instant::now() < deadline
     {
         std::thread::sleep(Duration::from_millis(2));
     }
-    Ok(turn)
+    Ok(lock)
 }
 
-impl Drop for Turn {
+impl Drop for HostLock {
     fn drop(&mut self) {
         // Closing is not enough while a child that has yet to exec shares the descriptor.
         let _ = flock(&self.0, FlockOperation::Unlock);
@@ -62,9 +62,7 @@ pub fn restore(netfilter: &mut Socket) -> io::Result<()> {
         return Ok(());
     }
     switch("0")?;
-    let mut batch = Batch::new(GUARD);
-    batch.delete_table();
-    batch.commit(netfilter)
+    Batch::deleting(GUARD).commit(netfilter)
 }
 
 fn has_guard(netfilter: &mut Socket) -> io::Result<bool> {

@@ -12,15 +12,14 @@ use sha2::{Digest, Sha256};
 
 use crate::bans::Bans;
 use crate::namespace::Namespace;
-use crate::netlink::Socket;
+use crate::netlink::{Socket, route};
 use crate::nft::Batch;
 use crate::slot::Slot;
-use crate::veth;
 
 /// Starts the name of each server's table.
 const TABLE_PREFIX: &str = "aenv-";
 
-/// Every method but those for slots blocks.
+/// This server's rules and slots on the host. Every method that calls the kernel blocks.
 #[derive(Debug)]
 pub struct Host {
     pub namespace: Namespace,
@@ -29,16 +28,16 @@ pub struct Host {
     pub group: u32,
     table: String,
     slots: Mutex<BTreeSet<Slot>>,
-    /// Those of `slots` that an earlier server left, and that are neither adopted nor removed.
+    /// The slots that an earlier server left, and that are neither adopted nor removed.
     leftovers: Mutex<BTreeSet<Slot>>,
-    /// None once the rules are removed.
+    /// The state of the rules, or `None` once they are removed.
     installed: Mutex<Option<Installed>>,
 }
 
 #[derive(Debug)]
 struct Installed {
     netfilter: Socket,
-    /// Of the rule set when it was last checked.
+    /// The generation of the rule set when it was last checked.
     generation: Option<u32>,
     /// Forwarding is on for the sandboxes' sake alone.
     guarded: bool,
@@ -55,6 +54,7 @@ impl Host {
         let ours = interfaces.iter().filter(|interface| interface.group == group);
         let leftovers: BTreeSet<_> =
             ours.filter_map(|ours| Slot::of_interface(&ours.name)).collect();
+        let installed = Installed { netfilter, generation: None, guarded: false, warnings: vec![] };
         let host = Host {
             namespace,
             bans,
@@ -62,12 +62,7 @@ impl Host {
             table: format!("{TABLE_PREFIX}{instance}"),
             slots: Mutex::new(leftovers.clone()),
             leftovers: Mutex::new(leftovers),
-            installed: Mutex::new(Some(Installed {
-                netfilter,
-                generation: None,
-                guarded: false,
-                warnings: vec![],
-            })),
+            installed: Mutex::new(Some(installed)),
         };
         host.repair()?;
         Ok(host)
@@ -84,7 +79,7 @@ impl Host {
             return Ok(());
         }
         self.namespace.enter(|| {
-            let _turn = forwarding::take_turn()?;
+            let _lock = forwarding::lock_host()?;
             let chains = netfilter.forward_chains()?;
             if generation.is_none() || !chains.iter().any(|chain| chain.table == self.table) {
                 table::build(&self.table, self.group, &self.bans).commit(netfilter)?;
@@ -106,11 +101,9 @@ impl Host {
             return;
         }
         let restored = self.namespace.enter(|| {
-            let _turn = forwarding::take_turn()?;
+            let _lock = forwarding::lock_host()?;
             let withdrawn = iptables::withdraw(&mut netfilter, &self.table);
-            let mut batch = Batch::new(&self.table);
-            batch.delete_table();
-            batch.commit(&mut netfilter)?;
+            Batch::deleting(&self.table).commit(&mut netfilter)?;
             if !netfilter.tables()?.iter().any(|table| table.starts_with(TABLE_PREFIX)) {
                 forwarding::restore(&mut netfilter)?;
             }
@@ -121,7 +114,7 @@ impl Host {
         }
     }
 
-    /// False if this server holds the slot already.
+    /// Reserves `slot`, and returns false if this server holds it already.
     pub fn reserve(&self, slot: Slot) -> bool {
         self.slots.lock().insert(slot)
     }
@@ -130,15 +123,19 @@ impl Host {
         self.slots.lock().remove(&slot);
     }
 
-    /// False unless an earlier server left the slot. It stays reserved.
+    /// Claims `slot` if an earlier server left it, and says whether it did. It stays reserved.
     pub fn take_leftover(&self, slot: Slot) -> bool {
         self.leftovers.lock().remove(&slot)
+    }
+
+    pub fn remove_veth(&self, slot: Slot) -> io::Result<()> {
+        self.namespace.enter(|| remove(slot, self.group))
     }
 
     pub fn remove_leftovers(&self) -> io::Result<()> {
         let leftovers = self.leftovers.lock().clone();
         for slot in leftovers {
-            self.namespace.enter(|| veth::remove(slot, self.group))?;
+            self.remove_veth(slot)?;
             self.take_leftover(slot);
             self.release(slot);
         }
@@ -150,4 +147,29 @@ impl Drop for Host {
     fn drop(&mut self) {
         self.restore();
     }
+}
+
+/// Removes a slot's pair from this thread's namespace, with the connections tracked for it.
+fn remove(slot: Slot, group: u32) -> io::Result<()> {
+    let mut routing = Socket::route()?;
+    let removed = routing.interface(&slot.interface()).and_then(|interface| {
+        // A leftover goes with its namespace, and another server may have the name by now.
+        if interface.group != group {
+            return Ok(());
+        }
+        // In this order no new connection appears, and the slot's next holder inherits none.
+        routing.execute(&[route::set_up(interface.index, false)])?;
+        let forgotten = forget_flows(slot);
+        routing.execute(&[route::delete(interface.index)]).and(forgotten)
+    });
+    match removed {
+        Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(()),
+        result => result,
+    }
+}
+
+fn forget_flows(slot: Slot) -> io::Result<()> {
+    let mut netfilter = Socket::netfilter()?;
+    let flows = netfilter.flows_from(slot.namespace_address())?;
+    flows.iter().try_for_each(|flow| netfilter.forget(flow))
 }

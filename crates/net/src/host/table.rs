@@ -12,45 +12,29 @@ use crate::slot;
 pub fn build(table: &str, group: u32, bans: &Bans) -> Batch {
     let from_sandbox = || rule().interface_group(In, group);
     let to_sandbox = || rule().interface_group(Out, group);
-    let mut batch = Batch::new(table);
-    batch.delete_table();
+    let mut batch = Batch::deleting(table);
     batch.add_table();
     batch.refusal([]);
-    batch.chain(
-        "outbound",
-        None,
-        [
-            // NAT skips such a packet, so it would leave with a link-local source.
-            rule().state(State::Invalid).drop(),
-            rule().interface_prefix(Out, slot::PREFIX).refuse(),
-            rule().clamp_segment_size(),
-            // By the address dialled, so that a port which Docker publishes on it is open too.
-            rule().within(Dialled, &bans.open).accept(),
-            rule().destination_translated().refuse(),
-            rule().within(Destination, &bans.banned).refuse(),
-            rule().accept(),
-        ],
-    );
-    batch.chain(
-        "inbound",
-        None,
-        [rule().clamp_segment_size(), rule().state(State::Known).accept(), rule().drop()],
-    );
-    batch.chain(
-        "forward",
-        Some(Hook::Forward),
-        [from_sandbox().jump("outbound"), to_sandbox().jump("inbound")],
-    );
-    batch.chain(
-        "input",
-        Some(Hook::Input),
-        [from_sandbox().within(Dialled, &bans.open).accept(), from_sandbox().refuse()],
-    );
+    let outbound = [
+        // NAT skips such a packet, so it would leave with a link-local source.
+        rule().state(State::Invalid).drop(),
+        rule().interface_prefix(Out, slot::PREFIX).refuse(),
+        rule().clamp_segment_size(),
+        // By the address dialled, so that a port which Docker publishes on it is open too.
+        rule().within(Dialled, &bans.open).accept(),
+        rule().destination_translated().refuse(),
+        rule().within(Destination, &bans.banned).refuse(),
+        rule().accept(),
+    ];
+    batch.chain("outbound", None, outbound);
+    let inbound = [rule().clamp_segment_size(), rule().state(State::Known).accept(), rule().drop()];
+    batch.chain("inbound", None, inbound);
+    let forward = [from_sandbox().jump("outbound"), to_sandbox().jump("inbound")];
+    batch.chain("forward", Some(Hook::Forward), forward);
+    let input = [from_sandbox().within(Dialled, &bans.open).accept(), from_sandbox().refuse()];
+    batch.chain("input", Some(Hook::Input), input);
     let sandboxes = Ranges::of([slot::BLOCK]);
-    batch.chain(
-        "postrouting",
-        Some(Hook::SourceNat),
-        [from_sandbox().within(Source, &sandboxes).masquerade()],
-    );
+    let postrouting = [from_sandbox().within(Source, &sandboxes).masquerade()];
+    batch.chain("postrouting", Some(Hook::SourceNat), postrouting);
     batch
 }

@@ -138,7 +138,7 @@ impl Message {
     }
 }
 
-/// Bound for life to the network namespace of the thread that opens it.
+/// A netlink socket, bound for life to the network namespace of the thread that opens it.
 #[derive(Debug)]
 pub struct Socket(OwnedFd);
 

@@ -74,7 +74,7 @@ impl Socket {
         Ok(socket)
     }
 
-    /// Does not block.
+    /// Reads the changes that an `interface_changes` socket has heard of, without blocking.
     pub fn changed_interfaces(&self) -> io::Result<Vec<Interface>> {
         Ok(self.receive(RecvFlags::DONTWAIT)?.iter().filter_map(Interface::parse).collect())
     }
@@ -136,7 +136,7 @@ pub fn add_default_route(index: u32, gateway: Ipv4Addr) -> Message {
     Message::new(NEW_ROUTE, CREATE | EXCLUSIVE, &header, list)
 }
 
-/// Numbers are those of `linux/pkt_sched.h`. It queues a tenth of a second.
+/// Limits the rate, with a queue of a tenth of a second. Numbers are those of `linux/pkt_sched.h`.
 pub fn set_token_bucket(index: u32, bytes_per_second: u64) -> Message {
     let narrow = |bytes: u64| u32::try_from(bytes).unwrap_or(u32::MAX);
     // A veth passes on packets of up to 64 KiB.

@@ -54,11 +54,10 @@ impl Socket {
         let replies = self.query(Message::new(GET_RULE, DUMP, &[IPV4, 0, 0, 0], request))?;
         // `iptables-restore` moves a comment into a match of its own, so look everywhere.
         let comment = [comment.as_bytes(), &[0]].concat();
-        Ok(replies
-            .iter()
-            .filter(|reply| reply.body.windows(comment.len()).any(|window| window == comment))
-            .filter_map(|reply| find_array(list(reply), &[3]).map(u64::from_be_bytes))
-            .collect())
+        let has_comment =
+            |rule: &&Message| rule.body.windows(comment.len()).any(|it| it == comment);
+        let handle = |rule| find_array(list(rule), &[3]).map(u64::from_be_bytes);
+        Ok(replies.iter().filter(has_comment).filter_map(handle).collect())
     }
 }
 

@@ -56,10 +56,12 @@ impl Batch {
         self.push(NEW_TABLE, CREATE, self.in_table());
     }
 
-    /// Succeeds also when there is no such table.
-    pub fn delete_table(&mut self) {
-        self.add_table();
-        self.push(DELETE_TABLE, 0, self.in_table());
+    /// Starts a batch that first deletes `table`, and succeeds also when there is none.
+    pub fn deleting(table: &str) -> Batch {
+        let mut batch = Batch::new(table);
+        batch.add_table();
+        batch.push(DELETE_TABLE, 0, batch.in_table());
+        batch
     }
 
     pub fn chain(&mut self, name: &str, hook: Option<Hook>, rules: impl IntoIterator<Item = Rule>) {
@@ -80,7 +82,7 @@ impl Batch {
         self.append(name, rules);
     }
 
-    /// Adds what [`Rule::refuse`] leads to: an answer at once, so that no client waits.
+    /// Adds the chain that [`Rule::refuse`] jumps to. It answers at once, so that no client waits.
     pub fn refusal(&mut self, first: impl IntoIterator<Item = Rule>) {
         let answers = [rule().tcp().reset(), rule().prohibited()];
         self.chain(REFUSE, None, first.into_iter().chain(answers));
@@ -94,7 +96,7 @@ impl Batch {
     pub fn append(&mut self, chain: &str, rules: impl IntoIterator<Item = Rule>) {
         for rule in rules.into_iter().filter(Rule::can_match) {
             let head = self.in_table().text(2, chain);
-            let rule = rule.encode(head, |ranges| self.set(ranges));
+            let rule = rule.encode(head, self);
             self.push(NEW_RULE, CREATE | APPEND, rule);
         }
     }

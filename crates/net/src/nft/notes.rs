@@ -8,7 +8,7 @@ use super::{Batch, IPV4, NEW_SET, SUBSYSTEM};
 use crate::netlink::{CREATE, DUMP, Message, Socket, attributes, each, find, find_array};
 
 pub(super) const NAME: &str = "notes";
-/// Among the sets of a batch.
+/// The set's id, which no other set of a batch has.
 pub(super) const ID: u32 = u32::MAX;
 const GET_ELEMENTS: u16 = SUBSYSTEM | 13;
 /// The kernel keeps no time of an element but how long it has left.
@@ -24,18 +24,15 @@ pub struct Note {
 }
 
 impl Batch {
-    /// Adds what [`Rule::note`](super::Rule::note) writes in. Once it is full it takes no more.
+    /// Adds the set that [`Rule::note`](super::Rule::note) writes in. A full set takes no more.
     pub fn notes(&mut self, size: u32) {
         const TIMEOUT_DYNAMIC: u32 = 0x30;
         const ADDRESS_PROTOCOL_PORT: u32 = 7 << 12 | 12 << 6 | 13;
         let set = self.in_table().text(2, NAME).number(3, TIMEOUT_DYNAMIC).number(10, ID);
         let set = set.number(4, ADDRESS_PROTOCOL_PORT).number(5, 12);
         let set = set.nested(9, attributes().number(1, size));
-        self.push(
-            NEW_SET,
-            CREATE,
-            set.bytes(11, &LIFE_MS.to_be_bytes()).number(12, COLLECT_EVERY_MS),
-        );
+        let set = set.bytes(11, &LIFE_MS.to_be_bytes()).number(12, COLLECT_EVERY_MS);
+        self.push(NEW_SET, CREATE, set);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use super::{ANONYMOUS, REFUSE, notes};
+use super::{ANONYMOUS, Batch, REFUSE, notes};
 use crate::netlink::{Attributes, attributes};
 use crate::ranges::Ranges;
 
@@ -53,7 +53,7 @@ pub fn rule() -> Rule {
     Rule::default()
 }
 
-/// Tests.
+/// The tests that a packet must pass.
 impl Rule {
     pub fn interface(self, side: Side, name: &str) -> Rule {
         let mut padded = name.as_bytes().to_vec();
@@ -134,7 +134,7 @@ impl Rule {
     }
 }
 
-/// Actions.
+/// The actions on a packet that has passed the tests.
 impl Rule {
     pub fn accept(self) -> Rule {
         self.verdict(attributes().number(1, 1))
@@ -164,7 +164,7 @@ impl Rule {
         self.step("masq", attributes())
     }
 
-    /// To this port on the address of the interface that the packet came in by.
+    /// Redirects the packet to `port` on the address of the interface that it came in by.
     pub fn redirect(self, port: u16) -> Rule {
         self.step("immediate", register().nested(2, value(&port.to_be_bytes())))
             .step("redir", register())
@@ -206,17 +206,13 @@ impl Rule {
         !self.steps.iter().any(|step| matches!(step, Step::Lookup(ranges) if ranges.is_empty()))
     }
 
-    pub(super) fn encode(
-        self,
-        head: Attributes,
-        mut set: impl FnMut(&Ranges) -> u32,
-    ) -> Attributes {
+    pub(super) fn encode(self, head: Attributes, batch: &mut Batch) -> Attributes {
         let steps = self.steps.into_iter().fold(attributes(), |list, step| {
             let (name, data) = match step {
                 Step::Expression(name, data) => (name, data),
                 Step::Lookup(ranges) => {
                     let lookup = attributes().text(1, ANONYMOUS).number(2, REGISTER);
-                    ("lookup", lookup.number(4, set(&ranges)))
+                    ("lookup", lookup.number(4, batch.set(&ranges)))
                 }
             };
             list.nested(1, attributes().text(1, name).nested(2, data))

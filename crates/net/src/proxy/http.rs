@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::io;
 use std::pin::pin;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_TYPE, HOST, HeaderValue};
@@ -15,11 +15,11 @@ use hyper::server::conn::http1 as server;
 use hyper::service::service_fn;
 use hyper::upgrade::{self, OnUpgrade};
 use hyper_util::rt::TokioIo;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::Mutex;
 
 use super::sniff::without_port;
 use super::{Duplex, splice};
-use crate::policy::Policy;
+use crate::context::GuestContext;
 
 const MAX_BUFFER: usize = 128 << 10;
 
@@ -28,7 +28,7 @@ type Reply = Response<Either<Incoming, Full<Bytes>>>;
 struct Relay<'a> {
     name: &'a str,
     port: u16,
-    policy: &'a watch::Receiver<Arc<Policy>>,
+    context: &'a GuestContext,
     server: Mutex<SendRequest<Incoming>>,
     /// The guest's side and the server's, once they agree to switch protocols.
     upgrade: OnceLock<(OnUpgrade, OnUpgrade)>,
@@ -40,7 +40,7 @@ pub async fn relay(
     server: impl Duplex,
     name: &str,
     port: u16,
-    policy: &watch::Receiver<Arc<Policy>>,
+    context: &GuestContext,
 ) -> io::Result<()> {
     let (sender, outbound) = client::Builder::new()
         .preserve_header_case(true)
@@ -48,7 +48,7 @@ pub async fn relay(
         .handshake(TokioIo::new(server))
         .await
         .map_err(io::Error::other)?;
-    let relay = Relay { name, port, policy, server: Mutex::new(sender), upgrade: OnceLock::new() };
+    let relay = Relay { name, port, context, server: Mutex::new(sender), upgrade: OnceLock::new() };
     {
         let inbound = server::Builder::new()
             .preserve_header_case(true)
@@ -92,13 +92,13 @@ impl Relay<'_> {
             let text = format!("this connection serves only {}", self.name);
             return Ok(refusal(StatusCode::MISDIRECTED_REQUEST, &text));
         }
-        // One would open a tunnel past the check above; the other echoes the headers set below.
+        // CONNECT would open a tunnel past the check above; TRACE echoes the headers set below.
         let is = |method: Method| request.method().as_str().eq_ignore_ascii_case(method.as_str());
         if is(Method::CONNECT) || is(Method::TRACE) {
             let text = format!("{} is not passed on", request.method());
             return Ok(refusal(StatusCode::METHOD_NOT_ALLOWED, &text));
         }
-        if let Some(headers) = self.policy.borrow().headers(self.name, self.port) {
+        if let Some(headers) = self.context.policy.borrow().headers(self.name, self.port) {
             request.headers_mut().extend(headers.clone());
         }
 

@@ -18,21 +18,18 @@ use aenv_types::causes;
 use aenv_types::history::RefusedKind;
 use tokio::io::{AsyncRead, AsyncWrite, copy_bidirectional_with_sizes};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::watch;
 use tokio::time::timeout;
 
 pub use stream::Stream;
 pub use tls::Tls;
 
+use crate::context::GuestContext;
 use crate::dns::Resolver;
 use crate::limits::serve_each;
 use crate::namespace::Namespace;
-use crate::notes::Notes;
-use crate::policy::Policy;
+use crate::policy::{HTTP, HTTPS};
 
-pub const HTTP: u16 = 80;
-pub const HTTPS: u16 = 443;
-/// Where it listens, on the gateway's address.
+/// Where the proxy listens, on the gateway's address.
 pub const PORT: u16 = 3128;
 
 const MAX_CONNECTIONS: usize = 512;
@@ -46,10 +43,9 @@ const BUFFER: usize = 32 << 10;
 #[derive(Debug)]
 pub struct Proxy {
     pub namespace: Arc<Namespace>,
-    pub policy: watch::Receiver<Arc<Policy>>,
+    pub context: Arc<GuestContext>,
     pub resolver: Arc<Resolver>,
     pub tls: Arc<Tls>,
-    pub notes: Notes,
 }
 
 impl Proxy {
@@ -68,16 +64,17 @@ impl Proxy {
 
     async fn carry(&self, guest: TcpStream) -> io::Result<()> {
         let mut guest = Stream::new(guest)?;
-        let dialled = rustix::net::sockopt::ip_original_dst(guest.socket())?;
+        let dialled = guest.dialled()?;
         if ![HTTP, HTTPS].contains(&dialled.port()) {
             return Err(forbidden());
         }
-        if let Some(server) = self.server_that_speaks_first(&guest, dialled).await? {
+        let speaks_first = self.server_that_speaks_first(&guest, dialled);
+        if let Some(server) = timeout(GREETING_TIMEOUT, speaks_first).await? {
             return self.while_allowed(None, *dialled.ip(), splice(guest, server)).await;
         }
         let name = timeout(GREETING_TIMEOUT, sniff::name(&mut guest, dialled.port())).await??;
 
-        let policy = self.policy.borrow().clone();
+        let policy = self.context.policy.borrow().clone();
         let has_headers =
             |name: &str| policy.headers(name, dialled.port()).is_some() && policy.resolves(name);
         let direct = policy.reaches(None, *dialled.ip());
@@ -86,7 +83,7 @@ impl Proxy {
                 let (address, server) = self.connect_by_name(name, dialled.port()).await?;
                 let relay = async {
                     match dialled.port() {
-                        HTTP => http::relay(guest, server, name, HTTP, &self.policy).await,
+                        HTTP => http::relay(guest, server, name, HTTP, &self.context).await,
                         _ if has_headers(name) => self.intercept(guest, server, name).await,
                         _ => splice(guest, server).await,
                     }
@@ -95,7 +92,8 @@ impl Proxy {
             }
             name if !direct => {
                 let place = name.map_or_else(|| dialled.ip().to_string(), str::to_owned);
-                self.notes.refuse(RefusedKind::Tcp, &format!("{place}:{}", dialled.port()));
+                let to = format!("{place}:{}", dialled.port());
+                self.context.note_refusal(RefusedKind::Tcp, &to);
                 Err(forbidden())
             }
             _ => {
@@ -106,30 +104,23 @@ impl Proxy {
     }
 
     /// Header rules divert every connection to these ports, also one that carries SSH or the like.
-    async fn server_that_speaks_first(
-        &self,
-        guest: &Stream,
-        dialled: SocketAddrV4,
-    ) -> io::Result<Option<Stream>> {
+    async fn server_that_speaks_first(&self, guest: &Stream, to: SocketAddrV4) -> Option<Stream> {
         let server = async {
             tokio::time::sleep(SILENCE).await;
-            let server = self.connect(None, dialled).await.ok()?;
+            let server = self.connect(None, to).await.ok()?;
             server.speaks().await.then_some(server)
         };
-        let first = async {
-            tokio::select! {
-                _ = guest.speaks() => None,
-                Some(server) = server => Some(server),
-            }
-        };
-        Ok(timeout(GREETING_TIMEOUT, first).await?)
+        tokio::select! {
+            _ = guest.speaks() => None,
+            Some(server) = server => Some(server),
+        }
     }
 
     async fn intercept(&self, guest: Stream, server: Stream, name: &str) -> io::Result<()> {
         let handshakes =
             async { tokio::join!(self.tls.accept(guest, name), self.tls.connect(server, name)) };
         match timeout(GREETING_TIMEOUT, handshakes).await? {
-            (guest, Ok(server)) => http::relay(guest?, server, name, HTTPS, &self.policy).await,
+            (guest, Ok(server)) => http::relay(guest?, server, name, HTTPS, &self.context).await,
             (guest, Err(error)) => {
                 let text = format!("no verified TLS connection to {name}: {}", causes(&error));
                 timeout(GREETING_TIMEOUT, http::explain(guest?, &text)).await?
@@ -139,9 +130,9 @@ impl Proxy {
 
     async fn connect_by_name(&self, name: &str, port: u16) -> io::Result<(Ipv4Addr, Stream)> {
         let mut addresses = self.resolver.addresses(name).await?;
-        addresses.retain(|address| self.policy.borrow().reaches(Some(name), *address));
+        addresses.retain(|address| self.context.policy.borrow().reaches(Some(name), *address));
         if addresses.is_empty() {
-            self.notes.refuse(RefusedKind::Tcp, &format!("{name}:{port}"));
+            self.context.note_refusal(RefusedKind::Tcp, &format!("{name}:{port}"));
         }
         let mut failure = io::Error::other(format!("{name} has no address that is allowed"));
         for address in addresses.into_iter().take(MAX_ADDRESSES) {
@@ -168,7 +159,7 @@ impl Proxy {
         address: Ipv4Addr,
         work: impl Future<Output = io::Result<T>>,
     ) -> io::Result<T> {
-        let mut policy = self.policy.clone();
+        let mut policy = self.context.policy.clone();
         let revoked = async { drop(policy.wait_for(|p| !p.reaches(name, address)).await) };
         // Tokio makes a task that has used its budget look pending, which would let `work` start.
         tokio::select! {

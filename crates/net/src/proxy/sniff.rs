@@ -5,24 +5,23 @@ use std::io;
 use rustls::server::Acceptor;
 use tokio::io::AsyncReadExt;
 
-use super::HTTPS;
 use super::stream::Stream;
-use crate::policy::host_name;
+use crate::policy::{HTTPS, host_name};
 
 const MAX_BYTES: usize = 64 << 10;
 /// Each read parses from the start, so a greeting sent byte by byte must not go on for long.
 const MAX_READS: usize = 256;
-/// As many as hyper accepts.
+/// The most headers that hyper accepts.
 const MAX_HEADERS: usize = 100;
 
 #[derive(Debug, PartialEq)]
 enum Greeting {
     Incomplete,
-    /// None if it names no host, or is another protocol.
+    /// Holds no name if the greeting names no host, or is of another protocol.
     Complete(Option<String>),
 }
 
-/// Leaves the stream to be read from its start.
+/// Reads the TLS server name or the `Host` header, and rewinds the stream to its start.
 pub async fn name(guest: &mut Stream, port: u16) -> io::Result<Option<String>> {
     let parse = if port == HTTPS { client_hello } else { request_head };
     let mut seen = Vec::new();

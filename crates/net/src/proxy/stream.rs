@@ -1,6 +1,7 @@
 //! One side of a proxied connection.
 
 use std::io;
+use std::net::SocketAddrV4;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -29,8 +30,9 @@ impl Stream {
         Ok(Stream { socket, unread: Bytes::new() })
     }
 
-    pub fn socket(&self) -> &TcpStream {
-        &self.socket
+    /// The address that the guest connected to, before the firewall redirected it.
+    pub fn dialled(&self) -> io::Result<SocketAddrV4> {
+        Ok(sockopt::ip_original_dst(&self.socket)?)
     }
 
     /// Waits for the peer's first byte, and leaves it unread. False if the peer hangs up instead.

@@ -43,18 +43,14 @@ impl Tls {
         TlsAcceptor::from(Arc::new(config)).accept(guest).await
     }
 
-    pub async fn connect(
-        &self,
-        server: Stream,
-        name: &str,
-    ) -> io::Result<client::TlsStream<Stream>> {
+    pub async fn connect(&self, to: Stream, name: &str) -> io::Result<client::TlsStream<Stream>> {
         let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
         let load = || {
             let roots = self.extra_roots.clone();
             blocking(move || client_config(roots))
         };
         let config = self.client.get_or_try_init(load).await.map_err(io::Error::other)?;
-        TlsConnector::from(config.clone()).connect(name, server).await
+        TlsConnector::from(config.clone()).connect(name, to).await
     }
 }
 

@@ -1,4 +1,4 @@
-//! The attributes of files and of the filesystem.
+//! The NFS procedures on the attributes of files and of the filesystem.
 
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
@@ -8,11 +8,10 @@ use rustix::io::Errno;
 
 use super::caller::{EXECUTE, READ, WRITE};
 use super::handle::Object;
-use super::rpc::Call;
 use super::xdr::{GARBAGE, Reader, Writer};
-use super::{MOST_DATA, Result, files};
+use super::{Call, MOST_DATA, Result, files};
 use crate::Attributes;
-use crate::volume::path_of;
+use crate::entry::path_of;
 
 /// Stands for a change whose guard does not match.
 pub const OUT_OF_DATE: Errno = Errno::CANCELED;
@@ -83,10 +82,10 @@ impl Change {
         Ok(Self { attributes: Attributes { uid, gid, mode }, size, times })
     }
 
-    pub fn apply(&self, object: &Object, Call { exports, caller, .. }: &Call) -> Result<()> {
+    pub fn apply(&self, object: &Object, Call { service, caller, .. }: &Call) -> Result<()> {
         // No attribute comes from the guest's cache, but its own change must not make a file stale.
-        if self.size == Some(0) || exports.restore.check(object).is_ok() {
-            exports.restore.trust(object);
+        if self.size == Some(0) || service.restore.check(object).is_ok() {
+            service.restore.trust(object);
         }
         let resized = self.size.map(|_| files::open_to_write(object, caller)).transpose()?;
         let _acting = caller.act()?;

@@ -84,7 +84,7 @@ fn set_ids(uid: u32, gid: u32) {
     }
 }
 
-/// For this thread alone. The guest has applied its own.
+/// Clears the umask of this thread alone, because the guest has applied its own.
 pub fn clear_umask() -> Result<()> {
     // SAFETY: only unsharing the table of descriptors can break what other threads hold.
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS) }?;

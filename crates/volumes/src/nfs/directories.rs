@@ -1,5 +1,5 @@
-//! Names. Each call acts on one name in one open directory and follows no symlink, so no path is
-//! ever walked.
+//! The NFS procedures on directories. Each acts on one name in one open directory and follows no
+//! symlink, so no path is ever walked.
 
 use std::ffi::{CStr, CString};
 use std::mem::MaybeUninit;
@@ -10,12 +10,10 @@ use rustix::io::Errno;
 
 use super::attributes::{Change, FIFO, SOCKET};
 use super::handle::Object;
-use super::rpc::Call;
 use super::xdr::GARBAGE;
-use super::{MOST_DATA, Result};
-use crate::entry::{child, is_dots, open_dir};
+use super::{Call, MOST_DATA, Result};
+use crate::entry::{child, is_dots, open_dir, path_of};
 use crate::room::BYTES_PER_NAME;
-use crate::volume::path_of;
 
 /// Stands for a listing that has no room for one entry.
 pub const TOO_SMALL: Errno = Errno::NOBUFS;
@@ -24,7 +22,7 @@ const GUARDED: u32 = 1;
 const EXCLUSIVE: u32 = 2;
 
 /// Reads a directory's handle and a name in it. Linux resolves `.` and `..` by itself.
-fn place<'a>(call: &mut Call<'a>) -> Result<(Object<'a>, CString)> {
+fn dir_and_name<'a>(call: &mut Call<'a>) -> Result<(Object<'a>, CString)> {
     let dir = call.object()?;
     let name = CString::new(call.arguments.bytes()?).map_err(|_| Errno::ACCESS)?;
     if name.is_empty() || name.as_bytes().contains(&b'/') || is_dots(&name) {
@@ -45,7 +43,7 @@ fn same_volume(one: &Object, other: &Object) -> Result<()> {
 }
 
 pub fn look_up(call: &mut Call) -> Result<()> {
-    let (dir, name) = place(call)?;
+    let (dir, name) = dir_and_name(call)?;
     let _acting = call.caller.act()?;
     let found = find(&dir, &name)?;
     call.reply.bytes(&found.handle()?).after(&found).after(&dir);
@@ -60,14 +58,14 @@ fn add(
     make: impl FnOnce(Mode) -> rustix::io::Result<()>,
 ) -> Result<()> {
     // A name that exists must be reported as such, so that its file can still be emptied.
-    let room = call.exports.waiting.check_room(dir.volume);
+    let room = call.service.waiting.check_room(dir.volume);
     room.or_else(|full| find(dir, name).map(drop).map_err(|_| full))?;
     let acting = call.caller.act()?;
     make(change.attributes.mode.take().map_or(Mode::RUSR | Mode::WUSR, Mode::from_raw_mode))?;
     let made = find(dir, name)?;
     drop(acting);
-    call.exports.waiting.added(dir.volume, BYTES_PER_NAME + made.metadata.blocks() * 512);
-    call.exports.restore.trust(&made);
+    call.service.waiting.added(dir.volume, BYTES_PER_NAME + made.metadata.blocks() * 512);
+    call.service.restore.trust(&made);
     describe(call, dir, &made, &change)
 }
 
@@ -82,7 +80,7 @@ fn add_node(call: &mut Call, at: &(Object, CString), change: Change, kind: FileT
 }
 
 pub fn create(call: &mut Call) -> Result<()> {
-    let (at, how) = (place(call)?, call.arguments.u32()?);
+    let (at, how) = (dir_and_name(call)?, call.arguments.u32()?);
     let change = match how {
         UNCHECKED | GUARDED => Change::read(&mut call.arguments)?,
         // Forks draw the same verifiers, so a repeat is known by the remembered reply instead.
@@ -101,18 +99,18 @@ pub fn create(call: &mut Call) -> Result<()> {
 }
 
 pub fn make_dir(call: &mut Call) -> Result<()> {
-    let (at, change) = (place(call)?, Change::read(&mut call.arguments)?);
+    let (at, change) = (dir_and_name(call)?, Change::read(&mut call.arguments)?);
     add(call, &at, change, |mode| rustix::fs::mkdirat(&at.0.file, &at.1, mode))
 }
 
 pub fn symlink(call: &mut Call) -> Result<()> {
-    let (at, change) = (place(call)?, Change::read(&mut call.arguments)?);
+    let (at, change) = (dir_and_name(call)?, Change::read(&mut call.arguments)?);
     let target = call.arguments.bytes()?;
     add(call, &at, change, |_| rustix::fs::symlinkat(target, &at.0.file, &at.1))
 }
 
 pub fn make_node(call: &mut Call) -> Result<()> {
-    let at = place(call)?;
+    let at = dir_and_name(call)?;
     let kind = match call.arguments.u32()? {
         SOCKET => FileType::Socket,
         FIFO => FileType::Fifo,
@@ -123,16 +121,8 @@ pub fn make_node(call: &mut Call) -> Result<()> {
     add_node(call, &at, change, kind)
 }
 
-pub fn remove(call: &mut Call) -> Result<()> {
-    unlink(call, AtFlags::empty())
-}
-
-pub fn remove_dir(call: &mut Call) -> Result<()> {
-    unlink(call, AtFlags::REMOVEDIR)
-}
-
-fn unlink(call: &mut Call, flags: AtFlags) -> Result<()> {
-    let (dir, name) = place(call)?;
+pub fn remove(call: &mut Call, flags: AtFlags) -> Result<()> {
+    let (dir, name) = dir_and_name(call)?;
     let _acting = call.caller.act()?;
     rustix::fs::unlinkat(&dir.file, name, flags)?;
     call.reply.changed(&dir);
@@ -140,7 +130,7 @@ fn unlink(call: &mut Call, flags: AtFlags) -> Result<()> {
 }
 
 pub fn rename(call: &mut Call) -> Result<()> {
-    let ((from, old), (to, new)) = (place(call)?, place(call)?);
+    let ((from, old), (to, new)) = (dir_and_name(call)?, dir_and_name(call)?);
     same_volume(&from, &to)?;
     let _acting = call.caller.act()?;
     rustix::fs::renameat(&from.file, old, &to.file, new)?;
@@ -149,27 +139,20 @@ pub fn rename(call: &mut Call) -> Result<()> {
 }
 
 pub fn link(call: &mut Call) -> Result<()> {
-    let (object, (dir, name)) = (call.object()?, place(call)?);
+    let (object, (dir, name)) = (call.object()?, dir_and_name(call)?);
     same_volume(&object, &dir)?;
-    call.exports.waiting.check_room(dir.volume)?;
+    call.service.waiting.check_room(dir.volume)?;
     let _acting = call.caller.act()?;
     // This follows only the link in /proc, to the inode itself.
     rustix::fs::linkat(CWD, path_of(&object.file), &dir.file, name, AtFlags::SYMLINK_FOLLOW)?;
-    call.exports.waiting.added(dir.volume, BYTES_PER_NAME);
+    call.service.waiting.added(dir.volume, BYTES_PER_NAME);
     call.reply.after(&object).changed(&dir);
     Ok(())
 }
 
-pub fn read(call: &mut Call) -> Result<()> {
-    list(call, false)
-}
-
-pub fn read_plus(call: &mut Call) -> Result<()> {
-    list(call, true)
-}
-
+/// Answers READDIR, or with `plus` READDIRPLUS.
 /// Cookies are the host filesystem's own offsets, which need no verifier.
-fn list(call: &mut Call, plus: bool) -> Result<()> {
+pub fn list(call: &mut Call, plus: bool) -> Result<()> {
     let (dir, cookie, _verifier) = (call.object()?, call.arguments.u64()?, call.arguments.u64()?);
     if plus {
         let _bytes_of_names = call.arguments.u32()?;

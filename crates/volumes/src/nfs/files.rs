@@ -1,4 +1,4 @@
-//! The contents of files.
+//! The NFS procedures on the contents of files.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
@@ -8,9 +8,8 @@ use rustix::io::Errno;
 
 use super::caller::{Caller, EXECUTE, READ, WRITE};
 use super::handle::Object;
-use super::rpc::Call;
-use super::{MOST_DATA, Result};
-use crate::volume::path_of;
+use super::{Call, MOST_DATA, Result};
+use crate::entry::path_of;
 
 const UNSTABLE: u32 = 0;
 const FILE_SYNC: u32 = 2;
@@ -57,23 +56,23 @@ pub fn write(call: &mut Call) -> Result<()> {
     let (count, stable) = (call.arguments.u32()?, call.arguments.u32()? != UNSTABLE);
     let data = call.arguments.bytes()?.get(..count as usize).ok_or(Errno::INVAL)?;
     let file = open_to_write(&object, &call.caller)?;
-    call.exports.restore.check(&object)?;
-    call.exports.waiting.check_room(object.volume)?;
+    call.service.restore.check(&object)?;
+    call.service.waiting.check_room(object.volume)?;
     let _acting = call.caller.act()?;
     file.write_all_at(data, offset)?;
     let blocks = file.metadata()?.blocks().saturating_sub(object.metadata.blocks());
-    call.exports.waiting.added(object.volume, blocks * 512);
+    call.service.waiting.added(object.volume, blocks * 512);
     if stable {
         file.sync_all()?;
     }
     call.reply.changed(&object).u32(count).u32(if stable { FILE_SYNC } else { UNSTABLE });
-    call.reply.raw(&call.exports.write_verifier);
+    call.reply.raw(&call.service.write_verifier);
     Ok(())
 }
 
 pub fn commit(call: &mut Call) -> Result<()> {
     let object = call.object()?;
     open(&object, false)?.sync_all()?;
-    call.reply.changed(&object).raw(&call.exports.write_verifier);
+    call.reply.changed(&object).raw(&call.service.write_verifier);
     Ok(())
 }

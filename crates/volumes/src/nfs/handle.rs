@@ -12,7 +12,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use rustix::io::Errno;
 use sha2::Sha256;
 
-use super::{Exports, Result};
+use super::{Result, Service};
 use crate::Volume;
 
 /// With the 20 bytes of the id and the 4 of the type, these fill the 64 that NFS allows.
@@ -31,7 +31,7 @@ struct KernelHandle {
 pub struct Object<'a> {
     pub volume: &'a Volume,
     pub file: File,
-    /// As of its opening.
+    /// The inode's metadata at the time when it was opened.
     pub metadata: Metadata,
 }
 
@@ -49,7 +49,7 @@ impl<'a> Object<'a> {
     }
 }
 
-impl Exports {
+impl Service {
     pub fn open(&self, handle: &[u8]) -> Result<Object<'_>> {
         let signed = self.volumes.iter().find_map(|volume| {
             let rest = handle.strip_prefix(volume.id.as_str().as_bytes())?;
@@ -59,10 +59,8 @@ impl Exports {
         });
         let (volume, inode) = signed.ok_or(Errno::STALE)?;
         let root = &volume.root;
-        Object::new(
-            volume,
-            if inode.is_empty() { root.try_clone()? } else { open_inode(root, inode)? },
-        )
+        let file = if inode.is_empty() { root.try_clone()? } else { open_inode(root, inode)? };
+        Object::new(volume, file)
     }
 }
 

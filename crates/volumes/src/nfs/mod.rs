@@ -30,25 +30,28 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::caller::Caller;
+use self::handle::Object;
 pub(crate) use self::handle::{check_handles, inode_name, open_inode};
 use self::replies::Replies;
 use self::restore::Restore;
 pub use self::waiting::Starved;
 use self::waiting::Waiting;
+use self::xdr::{Reader, Writer};
 use crate::{Volume, VolumeError, Volumes};
 
 /// The most that one call reads or writes.
 const MOST_DATA: u32 = 512 << 10;
-/// Linux uses one for all its mounts, and another while it mounts.
+/// Linux uses one connection for all its mounts, and another while it mounts.
 const MOST_CONNECTIONS: usize = 4;
 /// The guest's kernel calls from a lower port, and a program that is merely misdirected does not.
 /// Any user of a guest may bind one, so this does not keep those users apart.
 const FIRST_OPEN_PORT: u16 = 1024;
 
 /// A failure is told to the guest as the status nearest to its errno.
-type Result<T> = io::Result<T>;
+type Result<T, E = io::Error> = std::result::Result<T, E>;
 
-/// Serves until it is dropped.
+/// One guest's NFS server, which serves until it is dropped.
 #[derive(Debug)]
 pub struct Server {
     restore: Arc<Restore>,
@@ -62,7 +65,7 @@ impl Server {
         self.restore.finish();
     }
 
-    /// Present once the guest's writes have waited too long for room on the host's disk.
+    /// Returns `Some` once the guest's writes have waited too long for room on the host's disk.
     pub fn starved(&self) -> Option<Starved> {
         self.waiting.starved()
     }
@@ -72,19 +75,30 @@ impl Server {
     }
 }
 
-/// All that one guest can reach.
-struct Exports {
+/// The volumes that one guest can reach, and the state that its connections share.
+struct Service {
     volumes: Vec<Volume>,
     /// When it changes, a guest sends again what it has not had committed. The host's page cache
     /// outlives this process, so only a reboot changes it.
     write_verifier: [u8; 8],
     restore: Arc<Restore>,
     waiting: Arc<Waiting>,
+    replies: Mutex<Replies>,
 }
 
-struct Service {
-    exports: Exports,
-    replies: Mutex<Replies>,
+/// What a procedure works with. It writes what follows the status in a successful reply.
+struct Call<'a> {
+    service: &'a Service,
+    caller: Caller,
+    arguments: Reader<'a>,
+    reply: &'a mut Writer,
+}
+
+impl<'a> Call<'a> {
+    /// Opens the file handle that comes next in the arguments.
+    fn object(&mut self) -> Result<Object<'a>> {
+        self.service.open(self.arguments.bytes()?)
+    }
 }
 
 impl Volumes {
@@ -98,14 +112,11 @@ impl Volumes {
         sandbox: &SandboxId,
         ids: &[VolumeId],
         cached_as_of: Option<Time>,
-    ) -> std::result::Result<Server, VolumeError> {
+    ) -> Result<Server, VolumeError> {
         let service = Arc::new(Service::new(self, sandbox, ids, cached_as_of)?);
-        let (restore, waiting) = (service.exports.restore.clone(), service.exports.waiting.clone());
-        Ok(Server {
-            restore,
-            waiting,
-            _accepting: AbortOnDropHandle::new(tokio::spawn(accept(listener, service))),
-        })
+        let (restore, waiting) = (service.restore.clone(), service.waiting.clone());
+        let _accepting = AbortOnDropHandle::new(tokio::spawn(accept(listener, service)));
+        Ok(Server { restore, waiting, _accepting })
     }
 }
 
@@ -115,18 +126,18 @@ impl Service {
         sandbox: &SandboxId,
         ids: &[VolumeId],
         cached_as_of: Option<Time>,
-    ) -> std::result::Result<Self, VolumeError> {
-        let volumes = ids.iter().map(|id| all.volume(id)).collect::<std::result::Result<_, _>>()?;
+    ) -> Result<Self, VolumeError> {
+        let volumes = ids.iter().map(|id| all.volume(id)).collect::<Result<_, _>>()?;
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").map_err(VolumeError::Serve)?;
         let boot = Sha256::digest(boot);
         let replies = Replies::open(&all.replies(sandbox)).map_err(VolumeError::Serve)?;
-        let exports = Exports {
+        Ok(Self {
             volumes,
             write_verifier: std::array::from_fn(|at| boot[at]),
             restore: Restore::new(cached_as_of).into(),
             waiting: Arc::default(),
-        };
-        Ok(Self { exports, replies: Mutex::new(replies) })
+            replies: Mutex::new(replies),
+        })
     }
 }
 
@@ -136,7 +147,7 @@ async fn accept(listener: TcpListener, service: Arc<Service>) {
         tokio::select! {
             accepted = listener.accept(), if connections.len() < MOST_CONNECTIONS => match accepted {
                 Ok((stream, peer)) if peer.port() < FIRST_OPEN_PORT => {
-                    connections.spawn(attend(stream, Arc::clone(&service)));
+                    connections.spawn(serve_connection(stream, Arc::clone(&service)));
                 }
                 Ok(_) => {}
                 // Out of descriptors, as a rule. Trying again at once would only spin.
@@ -160,8 +171,8 @@ impl Drop for HangUp {
     }
 }
 
-/// The thread takes on the guest's users, so it is never one of a pool.
-async fn attend(stream: tokio::net::TcpStream, service: Arc<Service>) -> Result<()> {
+/// Serves on a new thread and never one of a pool, because it takes on the guest's user ids.
+async fn serve_connection(stream: tokio::net::TcpStream, service: Arc<Service>) -> Result<()> {
     let stream = Arc::new(stream.into_std()?);
     stream.set_nonblocking(false)?;
     let _hang_up = HangUp(Arc::clone(&stream));

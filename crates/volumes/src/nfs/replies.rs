@@ -46,8 +46,8 @@ impl Replies {
         Ok(Self { file, ring: Vec::new(), serial: 0 })
     }
 
-    /// Waits until the server of the sandbox's previous run has finished its last call. The first
-    /// call of this returns when that was.
+    /// Waits until the server of the sandbox's previous running period has finished its last call.
+    /// Only the first call of this method returns the time at which that was.
     pub fn take_over(&mut self) -> Result<Option<Time>> {
         if !self.ring.is_empty() {
             return Ok(None);
@@ -82,10 +82,8 @@ impl Drop for Replies {
         if !self.ring.is_empty() {
             // The filesystem's own clock, as this is compared with the times of its files.
             let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
-            let _ = rustix::fs::futimens(
-                &self.file,
-                &Timestamps { last_access: now, last_modification: now },
-            );
+            let times = Timestamps { last_access: now, last_modification: now };
+            let _ = rustix::fs::futimens(&self.file, &times);
         }
     }
 }

@@ -55,7 +55,7 @@ impl Restore {
         Ok(())
     }
 
-    /// For a file that the guest has just made or emptied, of which it can have nothing cached.
+    /// Allows writes to a file that the guest has just made or emptied, and so cannot have cached.
     pub fn trust(&self, object: &Object) {
         self.0.lock().iter_mut().for_each(|cached| _ = cached.own.insert(object.metadata.ino()));
     }

@@ -2,13 +2,14 @@
 
 use std::io::{self, Read, Write};
 
+use rustix::fs::AtFlags;
 use rustix::io::Errno;
 
 use super::caller::{AUTH_UNIX, Caller};
 use super::handle::Object;
-use super::replies::{self, Replies};
+use super::replies;
 use super::xdr::{GARBAGE, Reader, Writer};
-use super::{Exports, MOST_DATA, Result, Service, attributes, directories, files};
+use super::{Call, MOST_DATA, Result, Service, attributes, directories, files};
 
 pub const NFS: u32 = 100_003;
 pub const MOUNT: u32 = 100_005;
@@ -22,22 +23,7 @@ const PROGRAM_MISMATCH: u32 = 2;
 const PROCEDURE_UNAVAILABLE: u32 = 3;
 const GARBAGE_ARGUMENTS: u32 = 4;
 
-/// What a procedure works with. It writes what follows the status in a successful reply.
-pub struct Call<'a> {
-    pub exports: &'a Exports,
-    pub caller: Caller,
-    pub arguments: Reader<'a>,
-    pub reply: &'a mut Writer,
-}
-
-impl<'a> Call<'a> {
-    /// Opens the file handle that comes next in the arguments.
-    pub fn object(&mut self) -> Result<Object<'a>> {
-        self.exports.open(self.arguments.bytes()?)
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 enum Repeat {
     Harmless,
     Remembered,
@@ -46,7 +32,7 @@ enum Repeat {
 /// A procedure, how many optional attributes its failure has, and what a repeated call does.
 type Procedure = (fn(&mut Call) -> Result<()>, usize, Repeat);
 
-/// By number, from 1.
+/// The NFS procedures in the order of their numbers, from 1.
 const PROCEDURES: [Procedure; 21] = [
     (attributes::get, 0, Repeat::Harmless),
     (attributes::set, 2, Repeat::Remembered),
@@ -59,12 +45,12 @@ const PROCEDURES: [Procedure; 21] = [
     (directories::make_dir, 2, Repeat::Remembered),
     (directories::symlink, 2, Repeat::Remembered),
     (directories::make_node, 2, Repeat::Remembered),
-    (directories::remove, 2, Repeat::Remembered),
-    (directories::remove_dir, 2, Repeat::Remembered),
+    (|call| directories::remove(call, AtFlags::empty()), 2, Repeat::Remembered),
+    (|call| directories::remove(call, AtFlags::REMOVEDIR), 2, Repeat::Remembered),
     (directories::rename, 4, Repeat::Remembered),
     (directories::link, 3, Repeat::Remembered),
-    (directories::read, 1, Repeat::Harmless),
-    (directories::read_plus, 1, Repeat::Harmless),
+    (|call| directories::list(call, false), 1, Repeat::Harmless),
+    (|call| directories::list(call, true), 1, Repeat::Harmless),
     (attributes::space, 1, Repeat::Harmless),
     (attributes::abilities, 1, Repeat::Harmless),
     (attributes::name_limits, 1, Repeat::Harmless),
@@ -115,7 +101,7 @@ pub fn answer(service: &Service, record: &[u8], reply: &mut Writer) -> Result<()
     // A reply, accepted, with an empty verifier.
     reply.u32(xid).u32(1).u32(0).u32(0).bytes(&[]);
 
-    let mut call = Call { exports: &service.exports, caller, arguments: message, reply };
+    let mut call = Call { service, caller, arguments: message, reply };
     match (program, version, number as usize) {
         // The second is UMNT, and no list of mounts is kept.
         (NFS | MOUNT, VERSION, 0) | (MOUNT, VERSION, 3) => _ = call.reply.u32(SUCCESS),
@@ -124,13 +110,19 @@ pub fn answer(service: &Service, record: &[u8], reply: &mut Writer) -> Result<()
             // Held for every call, so that one from a broken connection cannot overtake a later one.
             let mut replies = service.replies.lock();
             if let Some(time) = replies.take_over()? {
-                service.exports.restore.was_served_until(time);
+                service.restore.was_served_until(time);
             }
             match PROCEDURES[at - 1] {
                 (procedure, absent, Repeat::Harmless) => run(&mut call, procedure, absent),
                 (procedure, absent, Repeat::Remembered) => {
                     let key = replies::key(xid, number, call.arguments.0);
-                    run_once(&mut call, procedure, absent, &mut replies, &key);
+                    if let Some(earlier) = replies.find(&key) {
+                        call.reply.raw(earlier);
+                    } else {
+                        let start = call.reply.0.len();
+                        run(&mut call, procedure, absent);
+                        replies.keep(&key, &call.reply.0[start..]);
+                    }
                 }
             }
         }
@@ -141,30 +133,14 @@ pub fn answer(service: &Service, record: &[u8], reply: &mut Writer) -> Result<()
     Ok(())
 }
 
-fn run_once(
-    call: &mut Call,
-    procedure: fn(&mut Call) -> Result<()>,
-    absent: usize,
-    replies: &mut Replies,
-    key: &replies::Key,
-) {
-    if let Some(earlier) = replies.find(key) {
-        call.reply.raw(earlier);
-        return;
-    }
-    let start = call.reply.0.len();
-    run(call, procedure, absent);
-    replies.keep(key, &call.reply.0[start..]);
-}
-
 fn run(call: &mut Call, procedure: fn(&mut Call) -> Result<()>, absent: usize) {
     let start = call.reply.0.len();
     call.reply.u32(SUCCESS).u32(0);
     let Err(error) = procedure(call) else { return };
     call.reply.0.truncate(start);
     let errno = Errno::from_io_error(&error).unwrap_or(Errno::IO);
-    if let (Errno::NOSPC, Some(volume)) = (errno, call.exports.volumes.first()) {
-        call.exports.waiting.refused(volume);
+    if let (Errno::NOSPC, Some(volume)) = (errno, call.service.volumes.first()) {
+        call.service.waiting.refused(volume);
     }
     match errno {
         GARBAGE => call.reply.u32(GARBAGE_ARGUMENTS),
@@ -174,7 +150,7 @@ fn run(call: &mut Call, procedure: fn(&mut Call) -> Result<()>, absent: usize) {
 
 fn mount(call: &mut Call) -> Result<()> {
     let wanted = call.arguments.bytes()?.strip_prefix(b"/");
-    let mut volumes = call.exports.volumes.iter();
+    let mut volumes = call.service.volumes.iter();
     let volume = volumes.find(|v| Some(v.id.as_str().as_bytes()) == wanted).ok_or(Errno::NOENT)?;
     let root = Object::new(volume, volume.root.try_clone()?)?;
     call.reply.bytes(&root.handle()?).length(1).u32(AUTH_UNIX);

@@ -15,7 +15,7 @@ use super::Result;
 use crate::Volume;
 
 /// Longer than a guest's own disk waits, because ending a guest that fills its disk makes room.
-const PATIENCE: Duration = Duration::from_secs(30);
+const STARVED_AFTER: Duration = Duration::from_secs(30);
 /// Linux tries again every 5 s, so a guest that is silent for longer has stopped trying.
 const GAVE_UP_AFTER: Duration = Duration::from_secs(12);
 
@@ -28,15 +28,15 @@ pub struct Starved {
 
 #[derive(Debug, Default)]
 pub struct Waiting {
-    /// The bytes that the guest has added to its volumes in this run.
+    /// The bytes that the guest has added to its volumes in this running period.
     taken: AtomicU64,
     refusals: Mutex<Refusals>,
 }
 
 #[derive(Debug, Default)]
 struct Refusals {
-    /// The first and the latest since the guest last added anything.
-    spell: Option<(Instant, Instant)>,
+    /// The times of the first and the latest refusal since the guest last added anything.
+    streak: Option<(Instant, Instant)>,
     starved: Option<Starved>,
     log: Log,
 }
@@ -49,25 +49,24 @@ impl Waiting {
     pub fn added(&self, volume: &Volume, bytes: u64) {
         volume.allowance.take(bytes);
         self.taken.fetch_add(bytes, Ordering::Relaxed);
-        self.refusals.lock().spell = None;
+        self.refusals.lock().streak = None;
     }
 
-    /// `volume` is any of the guest's, since all are on one filesystem.
+    /// Records a write that found no room. Any `volume` will do, since all are on one filesystem.
     pub fn refused(&self, volume: &Volume) {
         let (space, taken) =
             (rustix::fs::fstatvfs(&volume.root), self.taken.load(Ordering::Relaxed));
         let is_greedy = space.is_ok_and(|space| aenv_store::is_greedy(&space, taken));
         let mut refusals = self.refusals.lock();
-        let spell = refusals.spell.filter(|(_, latest)| latest.elapsed() < GAVE_UP_AFTER);
-        let first = spell.map_or_else(Instant::now, |(first, _)| first);
-        refusals.spell = Some((first, Instant::now()));
-        if first.elapsed() >= PATIENCE {
+        let streak = refusals.streak.filter(|(_, latest)| latest.elapsed() < GAVE_UP_AFTER);
+        let first = streak.map_or_else(Instant::now, |(first, _)| first);
+        refusals.streak = Some((first, Instant::now()));
+        if first.elapsed() >= STARVED_AFTER {
             refusals.starved = Some(Starved { is_greedy });
         }
         if !is_greedy {
-            refusals
-                .log
-                .note(Kind::DiskHeld, "a write to a volume waited for room on the host's disk");
+            let detail = "a write to a volume waited for room on the host's disk";
+            refusals.log.note(Kind::DiskHeld, detail);
         }
     }
 
