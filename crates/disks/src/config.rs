@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use aenv_store::{DEFAULT_CACHE_SIZE, OpenError, Reserve, SharedStore, Store};
+use aenv_store::{DEFAULT_CACHE_SIZE, Reserve, SharedStore};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,7 +19,7 @@ pub struct DaemonConfig {
 }
 
 impl DaemonConfig {
-    /// For a store that is a local directory alone.
+    /// Configures a daemon whose store is only a local directory, with no shared store.
     pub fn new(store: PathBuf, run_dir: PathBuf) -> Self {
         Self {
             store,
@@ -28,9 +28,5 @@ impl DaemonConfig {
             cache_size: DEFAULT_CACHE_SIZE,
             reserve: Reserve::default(),
         }
-    }
-
-    pub(crate) fn open_store(&self) -> Result<Store, OpenError> {
-        Store::open_with(&self.store, self.shared.as_ref(), self.cache_size)
     }
 }

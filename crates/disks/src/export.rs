@@ -11,7 +11,7 @@ pub enum DiskExport {
 }
 
 impl DiskExport {
-    /// Says why a daemon on this host could not serve it. One that has started has FUSE.
+    /// Fails if a daemon on this host cannot export disks this way. A running daemon has FUSE.
     pub fn check(self) -> Result<(), UblkError> {
         match self {
             Self::Fuse => Ok(()),

@@ -8,7 +8,6 @@ mod client;
 mod config;
 mod daemon;
 pub mod export;
-mod flatten;
 mod import;
 mod process;
 mod protocol;
@@ -27,7 +26,6 @@ pub use daemon::{DaemonError, run_daemon};
 pub use export::DiskExport;
 pub use import::{ImportError, import_file, import_layer};
 pub use protocol::{Lease, Leased, Starving};
-pub use storage::StorageError;
 
 /// A layer's header carries its blob's id. It names no parent, as merging may change that.
 fn identity(id: &aenv_types::BlobId) -> aenv_layers::Identity {

@@ -8,7 +8,6 @@
 //! It refuses a request that it does not know. Any other change needs a new [`VERSION`].
 
 use std::error::Error;
-use std::ops::Range;
 use std::time::Duration;
 
 use aenv_store::{Fault, StoreError};
@@ -40,7 +39,7 @@ impl Lease {
 pub struct Leased {
     pub lease: Lease,
     pub(crate) name: String,
-    /// All that it reads, with those that it has sealed.
+    /// Every layer that the export reads, including those that it has sealed.
     pub layers: Vec<BlobId>,
 }
 
@@ -87,7 +86,7 @@ pub(crate) enum Request {
     /// Fails the writes of this export that wait for room, now and later.
     Abandon(Lease),
     Starving,
-    /// Those of every export that were last seen at this time or later.
+    /// Lists the disturbances of every export that were last seen at this time or later.
     Disturbances(Time),
     /// Fails if new work would find no room.
     CheckRoom,
@@ -115,7 +114,7 @@ impl Request {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Reply {
     Done,
-    /// `name` is the file's in the mount.
+    /// `name` is the name of the file in the mount, or the absolute path of the device.
     Exported {
         lease: Lease,
         name: String,
@@ -130,7 +129,7 @@ pub(crate) enum Reply {
     Storage(Answer),
     /// The error with its causes.
     Failed(String),
-    /// The same, where a caller can tell what kind it is.
+    /// The error with its causes, where its kind of [`Fault`] is known.
     Faulted {
         fault: Fault,
         blob: Option<BlobId>,
@@ -146,11 +145,6 @@ impl Reply {
             None => Self::Failed(causes(error)),
         }
     }
-}
-
-/// Pairs are less than half as long in JSON, and a capture sends thousands.
-pub(crate) fn pairs(ranges: &[Range<u64>]) -> Vec<(u64, u64)> {
-    ranges.iter().map(|range| (range.start, range.end)).collect()
 }
 
 pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {

@@ -12,7 +12,7 @@ use crate::abi::{self, Description, Parameters};
 
 pub(crate) const PATH: &str = "/dev/ublk-control";
 
-/// It runs one command at a time, and some take long, so each job opens its own.
+/// The control device. It runs one command at a time, and some take long, so each job opens one.
 pub(crate) struct Control {
     file: File,
     ring: IoUring<squeue::Entry128>,
@@ -99,12 +99,10 @@ impl Control {
         unsafe { self.ring.submission().push(&entry) }.map_err(io::Error::other)?;
         loop {
             let waited = self.ring.submit_and_wait(1);
-            if let Some(result) = self.ring.completion().next().map(|done| done.result()) {
-                return if result < 0 {
-                    Err(io::Error::from_raw_os_error(-result))
-                } else {
-                    Ok(())
-                };
+            match self.ring.completion().next().map(|done| done.result()) {
+                Some(0..) => return Ok(()),
+                Some(negated) => return Err(io::Error::from_raw_os_error(-negated)),
+                None => {}
             }
             if let Err(error) = waited
                 && error.kind() != io::ErrorKind::Interrupted

@@ -77,7 +77,7 @@ impl Device {
         Ok(device)
     }
 
-    /// Once the device is removed, this may name another.
+    /// Returns the device's path, which may name another device once this one is removed.
     pub fn path(&self) -> &Path {
         &self.path
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::fs::File;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
@@ -14,48 +14,15 @@ use rustix::event::{EventfdFlags, PollFlags};
 use rustix::mm::{MapFlags, ProtFlags};
 use rustix::thread::CapabilitySet;
 
-use crate::Request;
 use crate::abi::{self, Descriptor};
+use crate::request::{Channel, Request};
 
 /// How many requests can be in flight. Each has a tag below this.
 pub(crate) const DEPTH: u16 = 64;
-/// What the bell's completion has in place of a tag.
-const BELL: u64 = u64::MAX;
+/// What the eventfd's completion has in place of a tag.
+const WAKEUP: u64 = u64::MAX;
 
-/// What a queue shares with its requests.
-#[derive(Debug)]
-pub(crate) struct Channel {
-    /// The character device.
-    pub(crate) file: File,
-    answers: Mutex<Answers>,
-    bell: OwnedFd,
-    ending: AtomicBool,
-}
-
-#[derive(Debug, Default)]
-struct Answers {
-    /// Tags and results that the kernel has not been given yet.
-    ready: Vec<(u16, i32)>,
-    /// The thread will not look at them again unless the bell rings.
-    unattended: bool,
-}
-
-impl Channel {
-    pub(crate) fn answer(&self, tag: u16, result: i32) {
-        let mut answers = self.answers.lock();
-        answers.ready.push((tag, result));
-        if std::mem::take(&mut answers.unattended) {
-            self.ring_bell();
-        }
-    }
-
-    fn ring_bell(&self) {
-        // It fails only if it has been rung 2^64 times unheard.
-        let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
-    }
-}
-
-/// Dropping it ends the thread, which fails the requests that have no answer yet.
+/// A device's thread. Dropping it ends the thread, which fails the unanswered requests.
 #[derive(Debug)]
 pub(crate) struct Queue {
     channel: Arc<Channel>,
@@ -68,9 +35,9 @@ impl Queue {
         file: File,
         serve: impl FnMut(Request) + Send + 'static,
     ) -> io::Result<Self> {
-        let bell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let wakeup = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let (answers, ending) = (Mutex::default(), AtomicBool::new(false));
-        let channel = Arc::new(Channel { file, answers, bell, ending });
+        let channel = Arc::new(Channel { file, answers, wakeup, ending });
         let (shared, (report, started)) = (Arc::clone(&channel), mpsc::channel());
         let work = move || match Ring::open(shared) {
             Ok(ring) => {
@@ -91,7 +58,7 @@ impl Queue {
 impl Drop for Queue {
     fn drop(&mut self) {
         self.channel.ending.store(true, Ordering::SeqCst);
-        self.channel.ring_bell();
+        self.channel.wake();
         self.thread.take().map(JoinHandle::join);
     }
 }
@@ -108,7 +75,7 @@ impl Ring {
         prepare_thread()?;
         let ring = IoUring::builder().setup_coop_taskrun().build(2 * u32::from(DEPTH))?;
         let mut opened = Self { ring, descriptors: Descriptors::map(&channel.file)?, channel };
-        opened.await_bell()?;
+        opened.await_wakeup()?;
         (0..DEPTH).try_for_each(|tag| opened.command(abi::FETCH, tag, 0))?;
         opened.ring.submit()?;
         // Nothing completes this early but a refusal, after which a start would wait for ever.
@@ -142,7 +109,7 @@ impl Ring {
                     }
                     // The device is being stopped.
                     Ok(_) => {}
-                    Err(_) => self.await_bell()?,
+                    Err(_) => self.await_wakeup()?,
                 }
             }
         }
@@ -155,11 +122,12 @@ impl Ring {
         self.push(&entry.build().user_data(tag.into()))
     }
 
-    fn await_bell(&mut self) -> io::Result<()> {
-        // This silences it, and fails if it is silent already.
-        let _ = rustix::io::read(&self.channel.bell, &mut [0; 8]);
-        let bell = types::Fd(self.channel.bell.as_raw_fd());
-        self.push(&opcode::PollAdd::new(bell, PollFlags::IN.bits().into()).build().user_data(BELL))
+    fn await_wakeup(&mut self) -> io::Result<()> {
+        // This resets the eventfd, and fails if its count is zero already.
+        let _ = rustix::io::read(&self.channel.wakeup, &mut [0; 8]);
+        let wakeup = types::Fd(self.channel.wakeup.as_raw_fd());
+        let poll = opcode::PollAdd::new(wakeup, PollFlags::IN.bits().into());
+        self.push(&poll.build().user_data(WAKEUP))
     }
 
     fn push(&mut self, entry: &squeue::Entry) -> io::Result<()> {

@@ -1,13 +1,16 @@
-//! One request of the kernel's.
+//! A request from the kernel, and the channel by which its answer gets back to the queue.
 
+use std::fs::File;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
+use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use crate::abi::{self, Descriptor, SECTOR};
-use crate::queue::Channel;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
@@ -17,7 +20,7 @@ pub enum Operation {
     Zero,
 }
 
-/// It may be answered from any thread. Dropping it unanswered fails it with `EIO`.
+/// A block request. Any thread may answer it, and dropping it unanswered fails it with `EIO`.
 #[derive(Debug)]
 pub struct Request {
     pub operation: Operation,
@@ -77,5 +80,39 @@ impl Request {
 impl Drop for Request {
     fn drop(&mut self) {
         self.channel.answer(self.tag, self.result);
+    }
+}
+
+/// What a queue shares with its requests.
+#[derive(Debug)]
+pub(crate) struct Channel {
+    /// The character device.
+    pub(crate) file: File,
+    pub(crate) answers: Mutex<Answers>,
+    /// An eventfd that wakes the queue's thread.
+    pub(crate) wakeup: OwnedFd,
+    pub(crate) ending: AtomicBool,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Answers {
+    /// Tags and results that the kernel has not been given yet.
+    pub(crate) ready: Vec<(u16, i32)>,
+    /// The thread will not look at them again unless it is woken.
+    pub(crate) unattended: bool,
+}
+
+impl Channel {
+    fn answer(&self, tag: u16, result: i32) {
+        let mut answers = self.answers.lock();
+        answers.ready.push((tag, result));
+        if std::mem::take(&mut answers.unattended) {
+            self.wake();
+        }
+    }
+
+    pub(crate) fn wake(&self) {
+        // It fails only if the eventfd has been written 2^64 times without a read.
+        let _ = rustix::io::write(&self.wakeup, &1_u64.to_ne_bytes());
     }
 }

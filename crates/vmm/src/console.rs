@@ -7,8 +7,6 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use crate::ending::HALTS;
-
 /// A guest can print without end, so only this much is kept.
 const KEPT_BYTES: usize = 32 * 1024;
 const MOST_LINE_CHARS: usize = 300;
@@ -18,7 +16,14 @@ const READS_PER_ROUND: u32 = 64;
 const ROUND: Duration = Duration::from_millis(10);
 /// QEMU says this once the balloon gives pages back. It has the memory's file for reading only.
 const HARMLESS: &str = "warning: ram_block_discard_range";
+/// After these lines a kernel may spin for ever, as not every machine can turn itself off.
+pub(crate) const HALTS: [&str; 3] = [
+    "reboot: Power down",
+    "reboot: System halted",
+    "reboot: Power off not available: System halted instead",
+];
 
+/// The most recent output of a VMM and its guest.
 #[derive(Clone, Debug)]
 pub struct Console(watch::Receiver<VecDeque<u8>>);
 

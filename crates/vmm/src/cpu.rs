@@ -12,7 +12,7 @@ pub(crate) fn host_model() -> String {
     format!("{}-{}-{}", field("vendor_id"), field("cpu family"), field("model"))
 }
 
-/// What stands for the model where guests see a template. None makes one vendor pass for another.
+/// Names the CPU of guests that see a template. It includes the vendor, which no template hides.
 pub(crate) fn templated(template: &str) -> String {
     let model = host_model();
     format!("{} as {template}", model.split_once('-').map_or(&*model, |(vendor, _)| vendor))

@@ -3,7 +3,7 @@
 
 use std::num::NonZeroU64;
 
-/// For each writable disk, reads and writes together.
+/// The rate limit of each writable disk, for reads and writes together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct DiskLimit {
     pub bytes_per_second: Option<NonZeroU64>,
@@ -11,7 +11,7 @@ pub struct DiskLimit {
 }
 
 impl DiskLimit {
-    /// Bytes and operations. Both runtimes take zero for no limit.
+    /// Returns the bytes and the operations per second. Both runtimes take zero for no limit.
     pub(crate) fn rates(self) -> [u64; 2] {
         [self.bytes_per_second, self.operations_per_second].map(|it| it.map_or(0, Into::into))
     }

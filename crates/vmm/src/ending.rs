@@ -5,19 +5,13 @@
 use std::fmt;
 use std::process::ExitStatus;
 
-use crate::Console;
+use crate::console::{Console, HALTS};
 
 const PANIC: &str = "Kernel panic - not syncing: ";
 const PANICS_FOR_MEMORY: [&str; 2] = ["Out of memory", "System is deadlocked on memory"];
 /// The guest's init says this before it resets a machine that cannot go on.
 const FATAL: &str = "aenv: fatal: ";
 const RESTART: &str = "reboot: Restarting system";
-/// After these the kernel may spin for ever, as not every machine can turn itself off.
-pub(crate) const HALTS: [&str; 3] = [
-    "reboot: Power down",
-    "reboot: System halted",
-    "reboot: Power off not available: System halted instead",
-];
 /// Firecracker has no other way to tell a process that is not its parent.
 const FIRECRACKER_FAREWELL: &str = "Firecracker exiting successfully";
 /// Firecracker says these and fails when its guest's vCPU cannot go on: after a triple fault, or
@@ -40,12 +34,13 @@ pub enum Cause {
 }
 
 impl Cause {
-    /// If not, it is a fault of the platform.
+    /// Whether the guest caused the end. If not, it is a fault of the platform.
     pub fn is_guests(self) -> bool {
         !matches!(self, Self::VmmOverLimit | Self::VmmDied)
     }
 }
 
+/// How a VMM has ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ending {
     pub cause: Cause,
@@ -62,7 +57,7 @@ impl fmt::Display for Ending {
 /// What the host has seen of an end.
 #[derive(Debug, Default)]
 pub(crate) struct Evidence {
-    /// Only a parent gets it.
+    /// The exit status, which only the VMM's parent gets.
     pub status: Option<ExitStatus>,
     /// Whether the guest asked for the end, if QEMU's monitor has said.
     pub by_guest: Option<bool>,
@@ -92,7 +87,7 @@ impl Ending {
         Self { cause, detail }
     }
 
-    /// Its output and its status have gone with it.
+    /// Describes an end that no server saw, so that the VMM's output and status are lost.
     pub(crate) fn unseen(for_memory: bool) -> Self {
         let cause = if for_memory { Cause::VmmOverLimit } else { Cause::VmmDied };
         Self { cause, detail: "it ended while no server was running".into() }

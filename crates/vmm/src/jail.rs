@@ -1,5 +1,6 @@
 //! One VMM's directory: its root, and beside that what a later server needs in order to adopt it.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
@@ -8,13 +9,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use aenv_types::{MIB, Machine};
+use aenv_types::{MIB, Machine, Platform};
+use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags};
+use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
-use crate::JailId;
-use crate::cgroup::Group;
-use crate::jails::Site;
+use crate::DiskLimit;
+use crate::cgroup::{Cgroups, Group};
 
 /// Device state is some tens of KiB. A VMM that its guest has taken over could write any amount.
 const MOST_STATE_BYTES: u64 = 16 * MIB;
@@ -22,22 +24,60 @@ const CGROUP: &str = "cgroup";
 /// A FIFO, so that any server can open it.
 pub(crate) const CONSOLE: &str = "console";
 pub(crate) const NOTE: &str = "note";
+pub(crate) const RECORD: &str = "record.1";
 
-/// Dropping it removes it, unless its VMM may still be running.
+/// Names a VMM for as long as it lives, to any server of its data directory.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct JailId(pub(crate) String);
+
+impl JailId {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+/// What all jails of a server share.
+#[derive(Debug, Default)]
+pub(crate) struct JailContext {
+    pub cgroups: Option<Cgroups>,
+    pub disk_limit: DiskLimit,
+    /// The jails of earlier servers, until this one has chosen which to keep.
+    pub inherited: Mutex<BTreeSet<JailId>>,
+    pub left: AtomicBool,
+}
+
+impl JailContext {
+    /// Whether a VMM runs on when its handle is dropped.
+    pub fn spares(&self, id: &JailId) -> bool {
+        self.left.load(Ordering::Relaxed) || self.inherited.lock().contains(id)
+    }
+}
+
+/// What a later server needs to adopt a VMM. The name of the file [`RECORD`] versions this format.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub platform: Platform,
+    pub machine: Machine,
+    pub root: PathBuf,
+    /// Where QEMU has the guest's memory. Firecracker has none.
+    pub memory_address: Option<u64>,
+}
+
+/// One VMM's directory. Dropping it removes it, unless the VMM may still be running.
 #[derive(Debug)]
 pub(crate) struct Jail {
     pub id: JailId,
-    /// Out of the VMM's reach, but for `root`.
+    /// The directory itself, of which the VMM can reach only `root`.
     pub dir: PathBuf,
     /// The VMM's working directory, and its root when it is confined. The VMM can write here.
     pub root: PathBuf,
-    pub site: Arc<Site>,
+    pub context: Arc<JailContext>,
     occupied: AtomicBool,
 }
 
 impl Jail {
-    pub fn at(dir: PathBuf, root: &Path, id: JailId, site: Arc<Site>) -> Self {
-        Self { id, root: dir.join(root), dir, site, occupied: AtomicBool::new(false) }
+    pub fn at(dir: PathBuf, root: &Path, id: JailId, context: Arc<JailContext>) -> Self {
+        Self { id, root: dir.join(root), dir, context, occupied: AtomicBool::new(false) }
     }
 
     pub fn set_occupied(&self, occupied: bool) {
@@ -52,7 +92,7 @@ impl Jail {
     }
 
     pub fn make_cgroup(&self, machine: Machine) -> io::Result<Option<Group>> {
-        let Some(cgroups) = &self.site.cgroups else { return Ok(None) };
+        let Some(cgroups) = &self.context.cgroups else { return Ok(None) };
         let group = cgroups.group(self.id.as_str());
         // Noted first, so that a crash leaves none that the next server cannot find.
         self.keep(CGROUP, &serde_json::to_vec(&group)?)?;
@@ -65,7 +105,7 @@ impl Jail {
         serde_json::from_slice(&fs::read(self.dir.join(CGROUP)).ok()?).ok()
     }
 
-    /// It blocks while the kernel is moving a process between groups.
+    /// Removes the VMM's cgroup. It blocks while the kernel is moving a process between groups.
     pub fn remove_cgroup(&self) {
         let Some(group) = self.cgroup() else { return };
         let mut removed = group.remove();

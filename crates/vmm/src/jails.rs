@@ -3,24 +3,17 @@
 //! Firecracker syncs its state file while the guest is stopped, and its jailer needs device nodes
 //! and execution. A tmpfs of our own makes the first free and allows the rest wherever it lies.
 
-use std::collections::BTreeSet;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::{fs, io};
 
 use aenv_types::random_hex;
-use parking_lot::{Mutex, MutexGuard};
 use rustix::mount::{MountFlags, UnmountFlags};
-use serde::{Deserialize, Serialize};
 
-use crate::jail::Jail;
+use crate::jail::{Jail, JailContext, JailId};
 use crate::{Cgroups, DiskLimit};
-
-/// Names a VMM for as long as it lives, to any server of its data directory.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct JailId(String);
 
 /// The mount that holds every jail of one server. Dropping the last clone unmounts it.
 #[derive(Clone, Debug)]
@@ -29,32 +22,11 @@ pub struct Jails(Arc<Mount>);
 #[derive(Debug)]
 struct Mount {
     path: PathBuf,
-    site: Arc<Site>,
-}
-
-/// What all jails of a server share.
-#[derive(Debug, Default)]
-pub(crate) struct Site {
-    pub cgroups: Option<Cgroups>,
-    pub disk_limit: DiskLimit,
-    /// Those of earlier servers, until this one has chosen which to keep.
-    inherited: Mutex<BTreeSet<JailId>>,
-    left: AtomicBool,
-}
-
-impl Site {
-    pub fn inherited(&self) -> MutexGuard<'_, BTreeSet<JailId>> {
-        self.inherited.lock()
-    }
-
-    /// Whether a VMM runs on when its handle is dropped.
-    pub fn spares(&self, id: &JailId) -> bool {
-        self.left.load(Ordering::Relaxed) || self.inherited().contains(id)
-    }
+    context: Arc<JailContext>,
 }
 
 impl Jails {
-    /// For VMMs that have no limits and that nobody will adopt.
+    /// Mounts at `path`, for VMMs that have no limits and that nobody will adopt.
     pub fn mount(path: &Path) -> io::Result<Self> {
         Self::open(path, None, DiskLimit::default())
     }
@@ -65,31 +37,31 @@ impl Jails {
         if fs::metadata(path)?.dev() == fs::metadata(path.join(".."))?.dev() {
             rustix::mount::mount("aenv-jails", path, "tmpfs", MountFlags::NOSUID, c"mode=0700")?;
         }
-        let site = Site { cgroups, disk_limit, ..Site::default() };
+        let context = JailContext { cgroups, disk_limit, ..JailContext::default() };
         for jail in fs::read_dir(path)? {
-            site.inherited().extend(jail?.file_name().into_string().map(JailId));
+            context.inherited.lock().extend(jail?.file_name().into_string().map(JailId));
         }
-        Ok(Self(Arc::new(Mount { path: path.canonicalize()?, site: Arc::new(site) })))
+        Ok(Self(Arc::new(Mount { path: path.canonicalize()?, context: Arc::new(context) })))
     }
 
     /// Moves the disk daemon into a control group of its own. It blocks for some milliseconds.
     pub fn shelter(&self, pid: u32) -> io::Result<()> {
-        self.site().cgroups.as_ref().map_or(Ok(()), |cgroups| cgroups.shelter(pid))
+        self.context().cgroups.as_ref().map_or(Ok(()), |cgroups| cgroups.shelter(pid))
     }
 
     /// From now on no drop ends a VMM or unmounts, so that the next server can adopt them.
     pub fn leave(&self) {
-        self.site().left.store(true, Ordering::Relaxed);
+        self.context().left.store(true, Ordering::Relaxed);
     }
 
-    /// For a server that is about to exit, whoever still refers to this. It removes the control
+    /// Unmounts even if clones remain, for a server that is about to exit. It removes the control
     /// groups that are empty, so call it again once the disk daemon has gone.
     pub fn unmount(&self) {
         self.0.unmount();
     }
 
-    pub(crate) fn site(&self) -> &Site {
-        &self.0.site
+    pub(crate) fn context(&self) -> &JailContext {
+        &self.0.context
     }
 
     pub(crate) fn dir(&self, id: &JailId) -> PathBuf {
@@ -98,7 +70,7 @@ impl Jails {
 
     /// The jail of this name, whose VMM lives in `root`, a path under it.
     pub(crate) fn jail(&self, id: JailId, root: &Path) -> Jail {
-        Jail::at(self.dir(&id), root, id, Arc::clone(&self.0.site))
+        Jail::at(self.dir(&id), root, id, Arc::clone(&self.0.context))
     }
 
     pub(crate) fn create(&self, root: &Path) -> io::Result<Jail> {
@@ -108,23 +80,17 @@ impl Jails {
     }
 }
 
-impl JailId {
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
 impl Mount {
     fn unmount(&self) {
         // It fails only if that has been done.
         let _ = rustix::mount::unmount(&self.path, UnmountFlags::DETACH);
-        self.site.cgroups.iter().for_each(Cgroups::remove);
+        self.context.cgroups.iter().for_each(Cgroups::remove);
     }
 }
 
 impl Drop for Mount {
     fn drop(&mut self) {
-        if !self.site.left.load(Ordering::Relaxed) && self.site.inherited().is_empty() {
+        if !self.context.left.load(Ordering::Relaxed) && self.context.inherited.lock().is_empty() {
             self.unmount();
         }
     }

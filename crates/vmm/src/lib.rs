@@ -34,7 +34,8 @@ pub use disk_limit::DiskLimit;
 pub use ending::{Cause, Ending};
 pub use error::{AdoptError, CallError, SaveError, StartError};
 pub use firecracker::{Dump, Firecracker};
-pub use jails::{JailId, Jails};
+pub use jail::JailId;
+pub use jails::Jails;
 pub use leftover::{Adopted, Leftover};
 pub use process::Process;
 pub use qemu::{Accelerator, Qemu};
@@ -67,8 +68,8 @@ pub enum Known<'a> {
         files: &'a Files<'a>,
         memory: &'a Path,
     },
-    /// It will have no extra drives. Only a runtime that [maps ahead](Runtime::maps_ahead) is
-    /// bound to these two.
+    /// The guest will have no extra drives. Only a runtime that [maps ahead](Runtime::maps_ahead)
+    /// is bound to these two files.
     Shared {
         modules: &'a Path,
         memory: &'a Path,
@@ -92,25 +93,19 @@ pub struct Boot {
     pub initramfs: PathBuf,
 }
 
+/// The outcome of starting a [`Vm`] or a [`Waiting`] VMM.
+pub type Started<T> = Result<Box<T>, StartError>;
+
 /// A VMM program, ready to start guests.
 #[async_trait]
 pub trait Runtime: Debug + Send + Sync {
     fn platform(&self) -> &Platform;
 
     /// Starts a kernel. It returns before the guest is up.
-    async fn boot(
-        &self,
-        spec: &Spec<'_>,
-        files: &Files<'_>,
-        boot: &Boot,
-    ) -> Result<Box<dyn Vm>, StartError>;
+    async fn boot(&self, spec: &Spec<'_>, files: &Files<'_>, boot: &Boot) -> Started<dyn Vm>;
 
     /// The slow half of a restore, which can be done before anybody asks for one.
-    async fn spawn(
-        &self,
-        spec: &Spec<'_>,
-        known: Known<'_>,
-    ) -> Result<Box<dyn Waiting>, StartError>;
+    async fn spawn(&self, spec: &Spec<'_>, known: Known<'_>) -> Started<dyn Waiting>;
 
     /// Whether a VMM maps its memory file as it is spawned, and so fits only guests of that file.
     fn maps_ahead(&self) -> bool;
@@ -134,7 +129,7 @@ pub trait Waiting: Debug + Send + Sync {
     fn memory_regions(&self) -> Result<Vec<MemoryRegion>, StartError>;
 
     /// Loads the saved devices, and returns once the vCPUs run.
-    async fn run(self: Box<Self>) -> Result<Box<dyn Vm>, StartError>;
+    async fn run(self: Box<Self>) -> Started<dyn Vm>;
 }
 
 /// A guest and its VMM. Dropping it kills both.

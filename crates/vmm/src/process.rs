@@ -1,14 +1,16 @@
 //! A VMM's process, whether this server started it or an earlier one did.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::ExitStatus;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use aenv_types::Machine;
+use aenv_types::{Machine, Platform};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use tokio::io::unix::AsyncFd;
@@ -16,21 +18,23 @@ use tokio::net::unix::pipe;
 use tokio::sync::watch;
 
 use crate::ending::Evidence;
-use crate::jail::{CONSOLE, Jail, NOTE};
+use crate::jail::{CONSOLE, Jail, NOTE, RECORD, Record};
 use crate::{AdoptError, CallError, Cause, Console, Ending, JailId, StartError, qemu};
 
+const PID: &str = "pid";
+const STARTED: &str = "started";
 /// The output ends with the process, unless that had ended before we began to read.
 const LAST_OUTPUT_LIMIT: Duration = Duration::from_millis(500);
 
-/// Dropping it kills the process. Its jail is removed once it has gone.
+/// A VMM's process. Dropping it kills the process. Its jail is removed once it has gone.
 #[derive(Debug)]
 pub struct Process {
     pid: u32,
-    handle: Arc<OwnedFd>,
+    pub(crate) handle: Arc<OwnedFd>,
     console: Console,
     ending: watch::Receiver<Option<Ending>>,
     /// The size that its limits were set for at its start.
-    machine: Machine,
+    pub(crate) machine: Machine,
     pub(crate) jail: Arc<Jail>,
     /// A copy of our connection to QEMU's monitor, whose last event says who asked for the end.
     pub(crate) monitor: Arc<OnceLock<OwnedFd>>,
@@ -73,10 +77,6 @@ impl Process {
         self.pid
     }
 
-    pub(crate) fn handle(&self) -> BorrowedFd<'_> {
-        self.handle.as_fd()
-    }
-
     pub fn jail_id(&self) -> &JailId {
         &self.jail.id
     }
@@ -86,15 +86,22 @@ impl Process {
         self.jail.keep(NOTE, note)
     }
 
+    /// Writes the [`Record`] by which a later server adopts the VMM.
+    pub(crate) fn record(&self, platform: Platform, memory_address: Option<u64>) -> io::Result<()> {
+        let (machine, root) = (self.machine, self.jail.root.clone());
+        let record = Record { platform, machine, root, memory_address };
+        self.jail.keep(RECORD, &serde_json::to_vec(&record)?)
+    }
+
     pub fn network_namespace(&self) -> io::Result<OwnedFd> {
         let namespace = File::open(format!("/proc/{}/ns/net", self.pid))?;
         // Asked afterwards, this proves that the number was still the VMM's.
-        if runs(&self.handle) { Ok(namespace.into()) } else { Err(io::ErrorKind::NotFound.into()) }
+        is_running(&self.handle).then(|| namespace.into()).ok_or(io::ErrorKind::NotFound.into())
     }
 
     /// Sets its limits for a guest of another size than it was spawned for.
     pub(crate) fn fit(&self, machine: Machine) -> io::Result<()> {
-        let cgroups = self.jail.site.cgroups.as_ref().filter(|_| machine != self.machine);
+        let cgroups = self.jail.context.cgroups.as_ref().filter(|_| machine != self.machine);
         cgroups.map_or(Ok(()), |it| it.limit(&it.group(self.jail.id.as_str()), machine))
     }
 
@@ -106,13 +113,13 @@ impl Process {
         kill(&self.handle);
     }
 
-    /// Gives a way to kill it that does not borrow it.
+    /// Returns a closure that kills the process, and does not borrow it.
     pub fn killer(&self) -> impl FnOnce() + Send + use<> {
         let handle = Arc::clone(&self.handle);
         move || kill(&handle)
     }
 
-    /// Waits for the end.
+    /// Waits for the process to end, and says why it did.
     pub async fn ended(&self) -> Ending {
         let mut ending = self.ending.clone();
         let ending = ending.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
@@ -149,10 +156,41 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        if !self.jail.site.spares(&self.jail.id) {
+        if !self.jail.context.spares(&self.jail.id) {
             self.kill();
         }
     }
+}
+
+/// Notes the process by its number and its time of birth, as the number may come round again.
+pub(crate) fn note_process(jail: &Jail, pid: u32) -> io::Result<()> {
+    jail.keep(STARTED, started(pid).unwrap_or_default().as_bytes())?;
+    jail.keep(PID, pid.to_string().as_bytes())
+}
+
+fn started(pid: u32) -> Option<String> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    Some(stat.rsplit_once(") ")?.1.split(' ').nth(19)?.to_owned())
+}
+
+pub(crate) fn find_process(dir: &Path) -> Option<(u32, OwnedFd)> {
+    let Ok(pid) = fs::read_to_string(dir.join(PID)) else { return find_by_console(dir) };
+    let pid = pid.parse().ok()?;
+    let handle = open(pid).ok()?;
+    (started(pid)? == fs::read_to_string(dir.join(STARTED)).ok()?).then_some((pid, handle))
+}
+
+/// Finds a VMM by its console, for a server that died between starting a VMM and noting it.
+fn find_by_console(dir: &Path) -> Option<(u32, OwnedFd)> {
+    let identity = |path: &Path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
+    let console = identity(&dir.join(CONSOLE))?;
+    fs::read_dir("/proc").ok()?.flatten().find_map(|process| {
+        let pid = process.file_name().to_str()?.parse().ok()?;
+        let (handle, output) = (open(pid).ok()?, process.path().join("fd/2"));
+        // The name first: another program's output may be on a filesystem that hangs.
+        let is_ours = fs::read_link(&output).ok()?.ends_with(CONSOLE);
+        (is_ours && identity(&output)? == console).then_some((pid, handle))
+    })
 }
 
 pub(crate) fn open(pid: u32) -> io::Result<OwnedFd> {
@@ -160,7 +198,7 @@ pub(crate) fn open(pid: u32) -> io::Result<OwnedFd> {
     Ok(rustix::process::pidfd_open(pid, PidfdFlags::empty())?)
 }
 
-pub(crate) fn runs(handle: &OwnedFd) -> bool {
+pub(crate) fn is_running(handle: &OwnedFd) -> bool {
     let mut ended = [PollFd::new(handle, PollFlags::IN)];
     rustix::event::poll(&mut ended, Some(&Timespec::default())) != Ok(1)
 }

@@ -16,7 +16,7 @@ use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 
 use crate::jail::{CONSOLE, Jail};
-use crate::{Process, Spec, StartError, leftover, process};
+use crate::{Process, Spec, StartError, process};
 
 /// When the host runs out of memory, the kernel should take one sandbox and not the server.
 const OOM_SCORE: &str = "500";
@@ -44,7 +44,9 @@ pub(crate) async fn spawn(
         let _context = runtime.enter();
         let cgroup = jail.make_cgroup(machine).map_err(StartError::Cgroup)?;
         let given = enter(&network, confined).and_then(|()| prepare(&jail));
-        let process = start(&command, jail, machine, given.map_err(StartError::Jail)?)?;
+        let failed = |source| StartError::Spawn { program: command.get_program().into(), source };
+        let given = given.map_err(StartError::Jail)?;
+        let process = start(&command, jail, machine, given).map_err(failed)?;
         // The kernel is slow at this, and the VMM loads meanwhile. It has no guest before we return.
         cgroup.map_or(Ok(()), |group| group.add(process.pid())).map_err(StartError::Cgroup)?;
         Ok(process)
@@ -52,7 +54,7 @@ pub(crate) async fn spawn(
     on_own_thread("spawn-vmm", work).await.map_err(StartError::Jail)?
 }
 
-/// For work that changes its thread for good. If nobody waits any more, the result is dropped.
+/// Runs `work`, which changes its thread for good, on a new thread. An unwanted result is dropped.
 pub(crate) async fn on_own_thread<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
@@ -78,32 +80,24 @@ fn enter(network: &OwnedFd, confined: bool) -> io::Result<()> {
     Ok(())
 }
 
-fn start(
-    command: &Command,
-    jail: Jail,
-    machine: Machine,
-    given: Descriptors,
-) -> Result<Process, StartError> {
-    let run = || {
-        let console = jail.dir.join(CONSOLE);
-        rustix::fs::mknodat(CWD, &console, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0)?;
-        // It reads too, so that the FIFO does not break while no server does.
-        let output = rustix::fs::open(&console, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
-        let input = given.input.map_or_else(|| File::open("/dev/null").map(Into::into), Ok)?;
-        let all: Vec<_> = [&input, &output, &output].into_iter().chain(&given.more).collect();
-        std::env::set_current_dir(&jail.root)?;
-        let pid = posix_spawn(command, &all)?;
-        // While `output` is open, a VMM that fails at once cannot take its last words with it.
-        let process = Process::watch(pid, process::open(pid)?, jail, machine)?;
-        leftover::note_process(&process.jail, pid)?;
-        // It fails if the VMM has ended, which its console will explain.
-        let _ = fs::write(format!("/proc/{pid}/oom_score_adj"), OOM_SCORE);
-        Ok(process)
-    };
-    run().map_err(|source| StartError::Spawn { program: command.get_program().into(), source })
+fn start(command: &Command, jail: Jail, machine: Machine, fds: Descriptors) -> io::Result<Process> {
+    let console = jail.dir.join(CONSOLE);
+    rustix::fs::mknodat(CWD, &console, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0)?;
+    // It reads too, so that the FIFO does not break while no server does.
+    let output = rustix::fs::open(&console, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
+    let input = fds.input.map_or_else(|| File::open("/dev/null").map(Into::into), Ok)?;
+    let all: Vec<_> = [&input, &output, &output].into_iter().chain(&fds.more).collect();
+    std::env::set_current_dir(&jail.root)?;
+    let pid = posix_spawn(command, &all)?;
+    // While `output` is open, a VMM that fails at once cannot take its last words with it.
+    let process = Process::watch(pid, process::open(pid)?, jail, machine)?;
+    process::note_process(&process.jail, pid)?;
+    // It fails if the VMM has ended, which its console will explain.
+    let _ = fs::write(format!("/proc/{pid}/oom_score_adj"), OOM_SCORE);
+    Ok(process)
 }
 
-/// Runs it in a session of its own, with no environment and with `descriptors` alone.
+/// Runs `command` in a session of its own, with no environment and with `descriptors` alone.
 fn posix_spawn(command: &Command, descriptors: &[&OwnedFd]) -> io::Result<u32> {
     let words = std::iter::once(command.get_program()).chain(command.get_args());
     let words = words.map(|word| CString::new(word.as_bytes())).collect::<Result<Vec<_>, _>>()?;

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
-use super::DisksError;
+use super::{DisksError, Result};
 use crate::protocol::{Greeting, Reply, Request, VERSION, encode};
 use crate::run_dir::RunDir;
 use crate::storage::Answer;
@@ -20,7 +20,7 @@ const MAX_IDLE: usize = 32;
 pub(super) struct Connection(BufReader<UnixStream>);
 
 impl Connection {
-    async fn open(dir: &RunDir, run_dir: &Path) -> Result<Self, DisksError> {
+    async fn open(dir: &RunDir, run_dir: &Path) -> Result<Self> {
         let failed = |source| DisksError::Connect { run_dir: run_dir.to_owned(), source };
         let stream = UnixStream::connect(dir.socket()).await.map_err(failed)?;
         let mut connection = Self(BufReader::new(stream));
@@ -30,11 +30,8 @@ impl Connection {
         }
     }
 
-    /// The outer error is the connection's, after which it is of no use.
-    pub(super) async fn call(
-        &mut self,
-        request: &Request,
-    ) -> Result<Result<Reply, DisksError>, DisksError> {
+    /// Makes one call. The outer error breaks the connection, and the inner one is the daemon's.
+    pub(super) async fn call(&mut self, request: &Request) -> Result<Result<Reply>> {
         self.0.write_all(&encode(request)).await.map_err(DisksError::Lost)?;
         let mut reply = self.receive().await.map_err(DisksError::Lost)?;
         if let Reply::Storage(Answer::Bytes { length, bytes }) = &mut reply {
@@ -69,7 +66,7 @@ pub(super) struct Pool {
 }
 
 impl Pool {
-    pub(super) async fn connect(run_dir: &Path) -> Result<Self, DisksError> {
+    pub(super) async fn connect(run_dir: &Path) -> Result<Self> {
         let dir = RunDir::open(run_dir)
             .map_err(|source| DisksError::Connect { run_dir: run_dir.to_owned(), source })?;
         let lifeline = Connection::open(&dir, run_dir).await?.0.into_inner();
@@ -80,8 +77,8 @@ impl Pool {
         self.dir.mount_point().join(name)
     }
 
-    /// If this is cancelled its connection is closed, so no other call gets the reply.
-    pub(super) async fn call(&self, request: &Request) -> Result<Reply, DisksError> {
+    /// Makes one call. Cancelling it closes its connection, so no other call gets the reply.
+    pub(super) async fn call(&self, request: &Request) -> Result<Reply> {
         let mut connection = self.take().await?;
         let reply = connection.call(request).await?;
         let mut idle = self.idle.lock();
@@ -91,7 +88,7 @@ impl Pool {
         reply
     }
 
-    pub(super) async fn take(&self) -> Result<Connection, DisksError> {
+    pub(super) async fn take(&self) -> Result<Connection> {
         let idle = self.idle.lock().pop();
         match idle {
             Some(connection) => Ok(connection),
@@ -103,7 +100,7 @@ impl Pool {
         self.lifeline.peer_cred().ok()?.pid()?.try_into().ok().filter(|pid| *pid != 0)
     }
 
-    /// As far as the runtime has noticed. It costs no system call while the daemon lives.
+    /// Whether tokio has seen the daemon go. This costs no system call while the daemon lives.
     pub(super) fn is_closed(&self) -> bool {
         !self.lifeline.try_read(&mut [0]).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock)
     }

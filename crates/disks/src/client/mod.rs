@@ -1,4 +1,4 @@
-//! The daemon's client.
+//! The client through which the server calls the disk daemon.
 
 mod connection;
 mod export;
@@ -15,10 +15,12 @@ use tokio::runtime::Handle;
 
 pub use self::export::Export;
 pub use self::storage::Trace;
-use self::succession::Latest;
+use self::succession::CurrentPool;
 pub use self::succession::Replacer;
 use crate::DiskExport;
 use crate::protocol::{Kind, Lease, Reply, Request, Starving};
+
+type Result<T, E = DisksError> = std::result::Result<T, E>;
 
 /// A call to the daemon failed.
 #[derive(Debug, thiserror::Error)]
@@ -34,7 +36,7 @@ pub enum DisksError {
     /// The daemon's own error, with its causes.
     #[error("{0}")]
     Failed(String),
-    /// The same, where its kind is known.
+    /// The daemon's own error, where its kind of [`Fault`] is known.
     #[error("{message}")]
     Store { fault: Fault, blob: Option<BlobId>, message: String },
 }
@@ -63,18 +65,18 @@ impl DisksError {
 /// A handle on the daemon. Calls do not wait for one another, and any may be cancelled.
 #[derive(Clone, Debug)]
 pub struct Disks {
-    pool: Latest,
+    pool: CurrentPool,
     runtime: Handle,
 }
 
 impl Disks {
-    pub async fn connect(run_dir: &Path) -> Result<Self, DisksError> {
+    pub async fn connect(run_dir: &Path) -> Result<Self> {
         Ok(Self::connect_replaceable(run_dir).await?.0)
     }
 
     /// A writable file of `size` bytes over `layers`, bottom first, which the kernel does not
     /// cache. Punching a hole or zeroing a range takes no space. Writes fail at the host's reserve.
-    pub async fn drive(&self, layers: &[BlobId], size: u64) -> Result<Export, DisksError> {
+    pub async fn drive(&self, layers: &[BlobId], size: u64) -> Result<Export> {
         self.export(Kind::Scratch, layers, size).await
     }
 
@@ -82,31 +84,26 @@ impl Disks {
     ///
     /// One failed write makes a guest give up its filesystem, so a write for which the host has no
     /// room waits until there is some, or until the drive is [abandoned](Export::abandon).
-    pub async fn drive_as(
-        &self,
-        export: DiskExport,
-        layers: &[BlobId],
-        size: u64,
-    ) -> Result<Export, DisksError> {
-        let kind = if export == DiskExport::Ublk { Kind::Device } else { Kind::Drive };
+    pub async fn drive_as(&self, via: DiskExport, layers: &[BlobId], size: u64) -> Result<Export> {
+        let kind = if via == DiskExport::Ublk { Kind::Device } else { Kind::Drive };
         self.export(kind, layers, size).await
     }
 
     /// A read-only file that all users of the same `layers` and `size` share, with its page
     /// cache, for mapping `MAP_PRIVATE`. It opens for writing, refuses writes, and ignores
     /// `fallocate`. It is kept for a while after its last user.
-    pub async fn shared(&self, layers: &[BlobId], size: u64) -> Result<Export, DisksError> {
+    pub async fn shared(&self, layers: &[BlobId], size: u64) -> Result<Export> {
         self.export(Kind::Shared, layers, size).await
     }
 
     /// A file for a VMM's changed pages. It is like a [drive](Disks::drive), but stores neither
     /// pages of zeros nor pages equal to what it has already recorded.
-    pub async fn recorder(&self, layers: &[BlobId], size: u64) -> Result<Export, DisksError> {
+    pub async fn recorder(&self, layers: &[BlobId], size: u64) -> Result<Export> {
         self.export(Kind::Recorder, layers, size).await
     }
 
     /// The drives with writes that are waiting for room.
-    pub async fn starving(&self) -> Result<Vec<Starving>, DisksError> {
+    pub async fn starving(&self) -> Result<Vec<Starving>> {
         match self.pool.now().call(&Request::Starving).await? {
             Reply::Starving(drives) => Ok(drives),
             _ => Err(DisksError::Unexpected),
@@ -114,7 +111,7 @@ impl Disks {
     }
 
     /// The reads and writes of all exports that have waited or failed at `since` or later.
-    pub async fn disturbances(&self, since: Time) -> Result<Vec<(Lease, Disturbance)>, DisksError> {
+    pub async fn disturbances(&self, since: Time) -> Result<Vec<(Lease, Disturbance)>> {
         match self.pool.now().call(&Request::Disturbances(since)).await? {
             Reply::Disturbances(all) => Ok(all),
             _ => Err(DisksError::Unexpected),
@@ -122,17 +119,17 @@ impl Disks {
     }
 
     /// Fails with [`Fault::Full`] if no more than the reserve is free.
-    pub async fn check_room(&self) -> Result<(), DisksError> {
+    pub async fn check_room(&self) -> Result<()> {
         self.command(&Request::CheckRoom).await
     }
 
     /// Closes the cached layers and unused shared files that involve blobs about to be deleted.
-    pub async fn forget(&self, blobs: &[BlobId]) -> Result<(), DisksError> {
+    pub async fn forget(&self, blobs: &[BlobId]) -> Result<()> {
         self.command(&Request::Forget(blobs.to_vec())).await
     }
 
     /// Ends the daemon and every export. It returns once the files are unmounted.
-    pub async fn shutdown(&self) -> Result<(), DisksError> {
+    pub async fn shutdown(&self) -> Result<()> {
         self.command(&Request::Shutdown).await
     }
 
@@ -141,7 +138,7 @@ impl Disks {
         self.pool.now().closed().await;
     }
 
-    async fn export(&self, kind: Kind, layers: &[BlobId], size: u64) -> Result<Export, DisksError> {
+    async fn export(&self, kind: Kind, layers: &[BlobId], size: u64) -> Result<Export> {
         let request = Request::Export { kind, layers: layers.to_vec(), size };
         let disks = self.clone();
         // If the caller goes away the task still gets the export, and dropping it releases it.
@@ -156,7 +153,7 @@ impl Disks {
         .await
     }
 
-    async fn command(&self, request: &Request) -> Result<(), DisksError> {
+    async fn command(&self, request: &Request) -> Result<()> {
         match self.pool.call(request).await? {
             Reply::Done => Ok(()),
             _ => Err(DisksError::Unexpected),
@@ -167,7 +164,7 @@ impl Disks {
 /// Runs `call` to its end even if the returned future is dropped.
 async fn detached<T: Send + 'static>(
     runtime: &Handle,
-    call: impl Future<Output = Result<T, DisksError>> + Send + 'static,
-) -> Result<T, DisksError> {
+    call: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
     runtime.spawn(call).await.map_err(|error| DisksError::Lost(error.into()))?
 }

@@ -1,4 +1,4 @@
-//! One daemon after another: taking one over from a server, and going on with the next.
+//! Taking a daemon over from an earlier server, and switching to a new daemon when one dies.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use super::connection::{Connection, Pool};
-use super::{Disks, DisksError, Export};
+use super::connection::Pool;
+use super::{Disks, DisksError, Export, Result};
 use crate::DaemonConfig;
 use crate::protocol::{Leased, Reply, Request};
 
@@ -17,7 +17,7 @@ const REPLACE_LIMIT: Duration = Duration::from_secs(15);
 
 /// The connections to whichever daemon is the latest.
 #[derive(Clone, Debug)]
-pub(super) struct Latest(watch::Receiver<Arc<Pool>>);
+pub(super) struct CurrentPool(watch::Receiver<Arc<Pool>>);
 
 /// While it exists, a call that finds the daemon dead waits for the next one.
 #[derive(Debug)]
@@ -28,18 +28,19 @@ pub struct Replacer {
 
 impl Replacer {
     /// Sends every later call to the daemon that is there now.
-    pub async fn reconnect(&self) -> Result<(), DisksError> {
+    pub async fn reconnect(&self) -> Result<()> {
         self.latest.send_replace(Arc::new(Pool::connect(&self.run_dir).await?));
         Ok(())
     }
 }
 
-impl Latest {
+impl CurrentPool {
     pub(super) fn now(&self) -> Arc<Pool> {
         Arc::clone(&self.0.borrow())
     }
 
-    async fn living(&self) -> Arc<Pool> {
+    /// Returns the current pool. If its daemon has died, this first waits for a replacement.
+    pub(super) async fn living(&self) -> Arc<Pool> {
         let pool = self.now();
         if pool.is_closed() { self.after(&pool).await.unwrap_or(pool) } else { pool }
     }
@@ -50,19 +51,12 @@ impl Latest {
         Some(Arc::clone(&*tokio::time::timeout(REPLACE_LIMIT, next).await.ok()?.ok()?))
     }
 
-    pub(super) async fn take(&self) -> Result<Connection, DisksError> {
-        self.living().await.take().await
-    }
-
-    pub(super) async fn call(&self, request: &Request) -> Result<Reply, DisksError> {
+    pub(super) async fn call(&self, request: &Request) -> Result<Reply> {
         self.call_any(request).await.map(|(reply, _)| reply)
     }
 
-    /// Also says which daemon answered.
-    pub(super) async fn call_any(
-        &self,
-        request: &Request,
-    ) -> Result<(Reply, Arc<Pool>), DisksError> {
+    /// Makes a call, on the next daemon too if it is repeatable, and says which daemon answered.
+    pub(super) async fn call_any(&self, request: &Request) -> Result<(Reply, Arc<Pool>)> {
         let pool = self.living().await;
         match pool.call(request).await {
             Err(error @ (DisksError::Lost(_) | DisksError::Connect { .. }))
@@ -77,16 +71,16 @@ impl Latest {
 }
 
 impl Disks {
-    /// For whoever starts another daemon when this one dies.
-    pub async fn connect_replaceable(run_dir: &Path) -> Result<(Self, Replacer), DisksError> {
+    /// Connects, and also returns a [`Replacer`] for the caller who restarts a daemon that dies.
+    pub async fn connect_replaceable(run_dir: &Path) -> Result<(Self, Replacer)> {
         let (latest, receiver) = watch::channel(Arc::new(Pool::connect(run_dir).await?));
-        let disks = Self { pool: Latest(receiver), runtime: Handle::current() };
+        let disks = Self { pool: CurrentPool(receiver), runtime: Handle::current() };
         Ok((disks, Replacer { run_dir: run_dir.to_owned(), latest }))
     }
 
     /// Shuts earlier clients out, waits for what they were doing to exports, and says whether the
     /// daemon was started with `config`. It must be this handle's first call.
-    pub async fn take_over(&self, config: &DaemonConfig) -> Result<bool, DisksError> {
+    pub async fn take_over(&self, config: &DaemonConfig) -> Result<bool> {
         match self.pool.now().call(&Request::TakeOver).await? {
             Reply::TakenOver(has) => Ok(serde_json::from_value(has).ok().as_ref() == Some(config)),
             _ => Err(DisksError::Unexpected),
@@ -98,8 +92,8 @@ impl Disks {
         self.pool.now().pid()
     }
 
-    /// Every export, whoever asked for it.
-    pub async fn leases(&self) -> Result<Vec<Leased>, DisksError> {
+    /// Lists every export of the daemon, including those that earlier clients made.
+    pub async fn leases(&self) -> Result<Vec<Leased>> {
         match self.pool.call(&Request::Leases).await? {
             Reply::Leases(leases) => Ok(leases),
             _ => Err(DisksError::Unexpected),

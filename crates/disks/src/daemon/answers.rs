@@ -28,7 +28,7 @@ impl Service {
         let (exports, fence) = (&self.exports, &self.fence);
         let shut_out = || Reply::Failed("the disk daemon is ending, or has another server".into());
         let Some(entered) = fence.enter(serial) else { return shut_out() };
-        // The others may wait long for a shared store, and a successor need not wait for them.
+        // Only these calls hold up a takeover. The others may wait long for a shared store.
         let _entered =
             matches!(request, Request::Seal(_) | Request::Process { .. } | Request::Release(_))
                 .then_some(entered);
@@ -50,7 +50,7 @@ impl Service {
                 if let Call::Remove(blobs) = &call {
                     exports.forget(blobs);
                 }
-                storage::answer(exports.store(), exports.room().reserve, trace, call)
+                storage::answer(&exports.store, exports.room.reserve, trace, call)
                     .map_or_else(|error| Reply::failure(error.inner()), Reply::Storage)
             }
             Request::Release(lease) => {
@@ -63,14 +63,14 @@ impl Service {
             }
             Request::Starving => Reply::Starving(exports.starving()),
             Request::Disturbances(since) => Reply::Disturbances(exports.disturbances(since)),
-            Request::CheckRoom => reply(exports.room().check_for_new_work(), |()| Reply::Done),
+            Request::CheckRoom => reply(exports.room.check_for_new_work(), |()| Reply::Done),
             Request::Forget(blobs) => {
                 exports.forget(&blobs);
                 Reply::Done
             }
             Request::TakeOver => {
                 fence.raise(serial);
-                if let Err(error) = exports.store().sweep_staging() {
+                if let Err(error) = exports.store.sweep_staging() {
                     tracing::warn!("cannot delete a server's unfinished blobs: {}", causes(&error));
                 }
                 Reply::TakenOver(self.config.clone())

@@ -17,13 +17,10 @@ const MAX_WEIGHT: usize = 128 << 20;
 /// What each layer adds to that, which holds the cache to 4,096 layers.
 const LAYER_WEIGHT: usize = MAX_WEIGHT / 4096;
 
-/// Why layers could not be opened.
-pub(super) type ChainError = StoreError;
-
-/// A blob as the store had it. With the stamp in every key, no cache can hide that a blob has
+/// Names one version of a blob. With the stamp in each key, no cache can hide that a blob has
 /// been deleted, cut or replaced.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Link {
+pub(super) struct BlobKey {
     pub(super) id: BlobId,
     pub(super) stamp: Stamp,
 }
@@ -31,17 +28,17 @@ pub(super) struct Link {
 /// A stack and the blobs of its layers. It is cheap to clone.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Chain {
-    pub(super) links: Arc<[Link]>,
+    pub(super) keys: Arc<[BlobKey]>,
     pub(super) stack: Stack,
 }
 
 impl Chain {
     pub(super) fn ids(&self) -> Vec<BlobId> {
-        self.links.iter().map(|link| link.id.clone()).collect()
+        self.keys.iter().map(|key| key.id.clone()).collect()
     }
 
     pub(super) fn involves(&self, blobs: &HashSet<&BlobId>) -> bool {
-        self.links.iter().any(|link| blobs.contains(&link.id))
+        self.keys.iter().any(|key| blobs.contains(&key.id))
     }
 
     fn weight(&self) -> usize {
@@ -55,7 +52,7 @@ struct Cache {
     chains: LinkedHashMap<BlobId, Chain>,
     weight: usize,
     /// So that a layer is open once however many chains have it, cached or not.
-    layers: HashMap<Link, Weak<Layer>>,
+    layers: HashMap<BlobKey, Weak<Layer>>,
     /// The size at which `layers` is next cleared of the closed ones.
     prune_at: usize,
 }
@@ -72,46 +69,46 @@ impl Chains {
         Self { store, cache: Mutex::default() }
     }
 
-    pub(super) fn links(&self, ids: &[BlobId]) -> Result<Arc<[Link]>, ChainError> {
-        ids.iter().map(|id| Ok(Link { id: id.clone(), stamp: self.store.stamp(id)? })).collect()
+    pub(super) fn keys(&self, ids: &[BlobId]) -> Result<Arc<[BlobKey]>, StoreError> {
+        ids.iter().map(|id| Ok(BlobKey { id: id.clone(), stamp: self.store.stamp(id)? })).collect()
     }
 
-    pub(super) fn open(&self, links: Arc<[Link]>) -> Result<Chain, ChainError> {
-        let ancestor = self.longest_cached(&links);
-        if ancestor.links.len() == links.len() {
+    pub(super) fn open(&self, keys: Arc<[BlobKey]>) -> Result<Chain, StoreError> {
+        let ancestor = self.longest_cached(&keys);
+        if ancestor.keys.len() == keys.len() {
             return Ok(ancestor);
         }
-        let layers = gather(&links[ancestor.links.len()..], |link| self.layer(link))?;
+        let layers = gather(&keys[ancestor.keys.len()..], |key| self.layer(key))?;
         let stack = layers.into_iter().fold(ancestor.stack, |stack, layer| stack.with(layer));
-        let chain = Chain { links, stack };
+        let chain = Chain { keys, stack };
         self.remember(&chain);
         Ok(chain)
     }
 
-    fn longest_cached(&self, links: &[Link]) -> Chain {
+    fn longest_cached(&self, keys: &[BlobKey]) -> Chain {
         let mut cache = self.cache.lock();
-        let cached = (1..=links.len()).rev().find_map(|depth| {
-            let chain = cache.chains.to_back(&links[depth - 1].id)?;
-            (*chain.links == links[..depth]).then(|| chain.clone())
+        let cached = (1..=keys.len()).rev().find_map(|depth| {
+            let chain = cache.chains.to_back(&keys[depth - 1].id)?;
+            (*chain.keys == keys[..depth]).then(|| chain.clone())
         });
         cached.unwrap_or_default()
     }
 
-    fn layer(&self, link: &Link) -> Result<Arc<Layer>, ChainError> {
-        if let Some(layer) = self.cache.lock().layers.get(link).and_then(Weak::upgrade) {
+    fn layer(&self, key: &BlobKey) -> Result<Arc<Layer>, StoreError> {
+        if let Some(layer) = self.cache.lock().layers.get(key).and_then(Weak::upgrade) {
             return Ok(layer);
         }
-        Ok(Arc::new(open_layer(self.store.open_blob(&link.id)?)?))
+        Ok(Arc::new(open_layer(self.store.open_blob(&key.id)?)?))
     }
 
     pub(super) fn remember(&self, chain: &Chain) {
-        let Some(highest) = chain.links.last() else { return };
+        let Some(highest) = chain.keys.last() else { return };
         // Declared before the guard, so that files are closed after the lock is released.
         let mut evicted = Vec::new();
         let mut cache = self.cache.lock();
-        for (link, layer) in chain.links.iter().zip(chain.stack.layers()) {
-            if cache.layers.get(link).is_none_or(|known| known.strong_count() == 0) {
-                cache.layers.insert(link.clone(), Arc::downgrade(layer));
+        for (key, layer) in chain.keys.iter().zip(chain.stack.layers()) {
+            if cache.layers.get(key).is_none_or(|known| known.strong_count() == 0) {
+                cache.layers.insert(key.clone(), Arc::downgrade(layer));
             }
         }
         if cache.layers.len() > cache.prune_at {

@@ -1,4 +1,4 @@
-//! Who holds which file, and the calls that change it.
+//! The daemon's table of exports, and the calls that create, seal and release them.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -13,7 +13,7 @@ use fuser::{INodeNo, Notifier};
 use hashlink::LinkedHashSet;
 use parking_lot::Mutex;
 
-use super::chains::{ChainError, Chains, Link};
+use super::chains::{BlobKey, Chains};
 use super::files::{Entry, Files};
 use super::janitor::Janitor;
 use super::room::Room;
@@ -28,7 +28,7 @@ const MAX_UNUSED: usize = 64;
 #[derive(Debug, thiserror::Error)]
 pub(super) enum ExportError {
     #[error(transparent)]
-    Chain(#[from] ChainError),
+    Chain(#[from] StoreError),
     #[error("the layers have data up to byte {needed}, past the size of {size} bytes")]
     TooSmall { size: u64, needed: u64 },
     #[error("cannot export {size} bytes")]
@@ -48,7 +48,7 @@ pub(super) enum SealError {
 }
 
 /// What makes two shared files the same one.
-type SharedKey = (Arc<[Link]>, u64);
+type SharedKey = (Arc<[BlobKey]>, u64);
 
 #[derive(Debug)]
 struct Shared {
@@ -116,8 +116,8 @@ impl Holders {
 
 #[derive(Debug)]
 pub(super) struct Exports {
-    store: Store,
-    room: Arc<Room>,
+    pub(super) store: Store,
+    pub(super) room: Arc<Room>,
     chains: Chains,
     files: Arc<Files>,
     kernel: Notifier,
@@ -143,14 +143,6 @@ impl Exports {
         Self { store, room, chains, files, kernel, janitor, transfers, device_owner, holders }
     }
 
-    pub(super) fn store(&self) -> &Store {
-        &self.store
-    }
-
-    pub(super) fn room(&self) -> &Room {
-        &self.room
-    }
-
     /// Returns a new lease, and the name of its file or the absolute path of its device.
     pub(super) fn export(
         &self,
@@ -158,16 +150,16 @@ impl Exports {
         layers: &[BlobId],
         size: u64,
     ) -> Result<(Lease, String), ExportError> {
-        let links = self.chains.links(layers)?;
+        let keys = self.chains.keys(layers)?;
         let held = match kind {
-            Kind::Shared => Held::File(self.share((links, size))?),
+            Kind::Shared => Held::File(self.share((keys, size))?),
             Kind::Drive | Kind::Scratch | Kind::Recorder => {
-                Held::File(self.files.add(self.serve(kind, links, size)?))
+                Held::File(self.files.add(self.serve(kind, keys, size)?))
             }
             Kind::Device => {
-                let (served, transfers) =
-                    (self.serve(kind, links, size)?, Arc::clone(&self.transfers));
-                Held::Device(Arc::new(Device::start(served, self.device_owner, transfers)?))
+                let served = self.serve(kind, keys, size)?;
+                let device = Device::start(served, self.device_owner, Arc::clone(&self.transfers))?;
+                Held::Device(Arc::new(device))
             }
         };
         let (lease, name) = (Lease::random(), held.name());
@@ -175,8 +167,8 @@ impl Exports {
         Ok((lease, name))
     }
 
-    fn serve(&self, kind: Kind, links: Arc<[Link]>, size: u64) -> Result<Served, ExportError> {
-        let chain = self.chains.open(links)?;
+    fn serve(&self, kind: Kind, keys: Arc<[BlobKey]>, size: u64) -> Result<Served, ExportError> {
+        let chain = self.chains.open(keys)?;
         let end = chain.stack.data_end();
         if size.div_ceil(SECTOR) < end.0 {
             return Err(ExportError::TooSmall { size, needed: end.offset() });
@@ -263,7 +255,7 @@ impl Exports {
         served.waits.abandon();
         match held {
             Held::File(_) if served.kind == Kind::Shared => {
-                let key = (served.chain().links, served.size);
+                let key = (served.chain().keys, served.size);
                 let evicted = self.holders.lock().leave(key);
                 return evicted.into_iter().for_each(|entry| self.evict(entry));
             }
@@ -285,7 +277,7 @@ impl Exports {
         let mut holders = self.holders.lock();
         let Holders { shared, unused, .. } = &mut *holders;
         let evicted = shared.extract_if(|key, shared| {
-            shared.forgotten |= key.0.iter().any(|link| blobs.contains(&link.id));
+            shared.forgotten |= key.0.iter().any(|blob| blobs.contains(&blob.id));
             shared.forgotten && unused.remove(key)
         });
         let evicted: Vec<_> = evicted.map(|(_, shared)| shared.entry).collect();

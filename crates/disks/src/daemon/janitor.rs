@@ -4,7 +4,7 @@ use std::io;
 use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
 
-/// Absent means stop.
+/// A job for the thread. `None` tells the thread to stop.
 type Chore = Option<Box<dyn FnOnce() + Send>>;
 
 #[derive(Clone, Debug)]

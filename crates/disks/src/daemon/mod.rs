@@ -1,4 +1,4 @@
-//! The daemon: its start, and its end.
+//! Starts the disk daemon, serves its clients, and shuts it down.
 
 mod answers;
 mod chains;
@@ -20,7 +20,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use aenv_store::{OpenError, StoreError};
+use aenv_store::{OpenError, Store, StoreError};
 use aenv_types::causes;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -74,7 +74,7 @@ pub fn run_daemon(config: &DaemonConfig, ready: impl FnOnce()) -> Result<(), Dae
         TryLockError::Error(source) => unusable(source),
     })?;
     protect_process();
-    let store = config.open_store()?;
+    let store = Store::open_with(&config.store, config.shared.as_ref(), config.cache_size)?;
     store.sweep_staging().map_err(DaemonError::Sweep)?;
     let room = Room::new(config.reserve, &config.store)
         .map_err(|source| OpenError::Io { dir: config.store.clone(), source })?;
@@ -120,9 +120,8 @@ fn protect_process() {
     }
     let hard = getrlimit(Resource::Nofile).maximum;
     let raise = |limit| setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
-    if let Err(error) =
-        raise(hard.map(|hard| hard.max(WANTED_DESCRIPTORS))).or_else(|_| raise(hard))
-    {
+    let wanted = hard.map(|hard| hard.max(WANTED_DESCRIPTORS));
+    if let Err(error) = raise(wanted).or_else(|_| raise(hard)) {
         tracing::warn!("cannot raise the disk daemon's limit on open files: {error}");
     }
 }

@@ -11,6 +11,7 @@ use aenv_types::{MemoryRegion, PAGE_SIZE};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 use serde_json::Value;
+use tracing::warn;
 
 use super::exports::Exports;
 use super::served::Served;
@@ -18,7 +19,7 @@ use crate::process::Call;
 use crate::protocol::{Kind, Lease};
 
 /// Small enough to stay in the processor's cache from being read to being written, and to have
-/// fewer runs than one system call can take.
+/// fewer pieces than one system call can take.
 const BATCH: u64 = 256 << 10;
 const BATCHES_PER_THREAD: usize = 3;
 /// Writes to one file take turns, so more would only wait.
@@ -53,14 +54,10 @@ pub(super) fn answer(
         Call::PageOut => {
             let (exports, lease) = (Arc::clone(exports), lease.clone());
             let page_out = move || {
-                exports
-                    .page_out(&lease)
-                    .inspect_err(|error| tracing::warn!("cannot page out: {error}"))
+                exports.page_out(&lease).inspect_err(|error| warn!("cannot page out: {error}"))
             };
-            thread::Builder::new()
-                .name("disks-page-out".into())
-                .spawn(page_out)
-                .map_err(RecordError::Write)?;
+            let thread = thread::Builder::new().name("disks-page-out".into());
+            thread.spawn(page_out).map_err(RecordError::Write)?;
         }
         _ if served.kind != Kind::Recorder => return Err(RecordError::NotRecorder),
         Call::Record { pid, address, ranges, mapped } => {
@@ -68,11 +65,8 @@ pub(super) fn answer(
         }
         Call::Overlay { pid, regions, mapped } => overlay(&served, pid, regions, mapped)?,
         Call::MeasureOverlay { mapped } => {
-            return Ok(above(&served, mapped)
-                .iter()
-                .map(|(start, end)| end - start)
-                .sum::<u64>()
-                .into());
+            let bytes: u64 = above(&served, mapped).iter().map(|(start, end)| end - start).sum();
+            return Ok(bytes.into());
         }
     }
     Ok(Value::Null)
@@ -92,13 +86,13 @@ fn record(
             process_vm_readv(pid, &mut [IoSliceMut::new(buffer)], remote)
         })?;
         let mut rest = &*buffer;
-        let mut runs = Vec::with_capacity(batch.len());
+        let mut pieces = Vec::with_capacity(batch.len());
         for &(offset, length) in batch {
             let (bytes, later) = rest.split_at(length);
-            runs.push((offset, bytes));
+            pieces.push((offset, bytes));
             rest = later;
         }
-        recorder.disk.record_above(mapped, &runs).map_err(RecordError::Write)
+        recorder.disk.record_above(mapped, &pieces).map_err(RecordError::Write)
     })
 }
 

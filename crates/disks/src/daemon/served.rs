@@ -1,4 +1,4 @@
-//! What is behind one export.
+//! The disk behind one export, with its layers and its record of waits and failures.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -12,7 +12,7 @@ use aenv_types::{BlobId, Time, causes};
 use parking_lot::Mutex;
 use rustix::fs::{Advice, fadvise};
 
-use super::chains::{Chain, Chains, Link};
+use super::chains::{BlobKey, Chain, Chains};
 use super::room::Room;
 use super::waits::Waits;
 use crate::protocol::Kind;
@@ -25,7 +25,7 @@ const SLOW_FETCH: Duration = Duration::from_secs(5);
 pub(super) struct Served {
     pub(super) kind: Kind,
     pub(super) size: u64,
-    /// A shared file's is never written.
+    /// The disk of a shared file is never written.
     pub(super) disk: Disk<Staged>,
     /// A shared file's pages are cached as its own, so its layers' need not be. But each resume
     /// and fork has a file of its own over its ancestors' layers, and would find them cold. So only
@@ -33,7 +33,7 @@ pub(super) struct Served {
     pub(super) keeps_layers_cached: bool,
     /// The writes that wait for room.
     pub(super) waits: Waits,
-    /// The transfers that wait for bytes from afar.
+    /// The transfers that wait for bytes from a shared store or a registry.
     fetches: Waits,
     log: Mutex<Log>,
     room: Arc<Room>,
@@ -53,20 +53,17 @@ impl Served {
     ) -> io::Result<Self> {
         let stage = move || store.stage().map_err(staging_error);
         let disk = Disk::new(chain.stack.clone(), size, stage)?;
-        let inherited = chain.links.len();
-        let keeps_layers_cached = kind != Kind::Shared || inherited > 1;
-        let ((waits, fetches, log), chain) = (Default::default(), Mutex::new(chain));
         Ok(Self {
             kind,
             size,
             disk,
-            keeps_layers_cached,
-            waits,
-            fetches,
-            log,
+            keeps_layers_cached: kind != Kind::Shared || chain.keys.len() > 1,
+            waits: Waits::default(),
+            fetches: Waits::default(),
+            log: Mutex::default(),
             room,
-            inherited,
-            chain,
+            inherited: chain.keys.len(),
+            chain: Mutex::new(chain),
         })
     }
 
@@ -81,10 +78,6 @@ impl Served {
             Kind::Shared => "shared",
             Kind::Recorder => "recorder",
         }
-    }
-
-    pub(super) fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        self.disk.read_at(buffer, offset)
     }
 
     pub(super) fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
@@ -162,7 +155,7 @@ impl Served {
             top.sync_data()?;
             fadvise(top, 0, None, Advice::DontNeed)?;
         }
-        self.chain().links[self.inherited..].iter().try_for_each(|link| store.page_out(&link.id))
+        self.chain().keys[self.inherited..].iter().try_for_each(|key| store.page_out(&key.id))
     }
 
     pub(super) fn seal(
@@ -172,14 +165,14 @@ impl Served {
     ) -> Result<Vec<BlobId>, SealError<StoreError>> {
         let mut chain = self.chain.lock();
         let id = BlobId::random();
-        let mut link = None;
+        let mut key = None;
         let stack = self.disk.seal(crate::identity(&id), |top| {
             let blob = store.commit(top, &id)?;
-            link = Some(Link { id: id.clone(), stamp: blob.stamp() });
+            key = Some(BlobKey { id: id.clone(), stamp: blob.stamp() });
             Ok(BlobSource(blob))
         })?;
         if let Some(stack) = stack {
-            *chain = Chain { links: chain.links.iter().cloned().chain(link).collect(), stack };
+            *chain = Chain { keys: chain.keys.iter().cloned().chain(key).collect(), stack };
             // The next start is likely to be from what has just been captured.
             chains.remember(&chain);
         }

@@ -28,7 +28,7 @@ const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 /// What a connection's thread needs in order to end the daemon.
 #[derive(Debug)]
 struct Stop {
-    bell: UnixStream,
+    trigger: UnixStream,
     /// The clients that asked for it, and wait to hear that it is done.
     waiting: Mutex<Vec<UnixStream>>,
 }
@@ -39,7 +39,7 @@ pub(super) struct Socket {
     listener: Option<UnixListener>,
     path: PathBuf,
     stop: Arc<Stop>,
-    /// Readable once the bell or SIGTERM has asked for the end.
+    /// Readable once a client or SIGTERM has asked for the end.
     stopped: UnixStream,
     signal: SigId,
     clients: Vec<(Weak<UnixStream>, JoinHandle<()>)>,
@@ -55,9 +55,9 @@ impl Socket {
         }
         let listener = UnixListener::bind(&path)?;
         listener.set_nonblocking(true)?;
-        let (bell, stopped) = UnixStream::pair()?;
-        let signal = signal_hook::low_level::pipe::register(SIGTERM, bell.try_clone()?)?;
-        let stop = Arc::new(Stop { bell, waiting: Mutex::default() });
+        let (trigger, stopped) = UnixStream::pair()?;
+        let signal = signal_hook::low_level::pipe::register(SIGTERM, trigger.try_clone()?)?;
+        let stop = Arc::new(Stop { trigger, waiting: Mutex::default() });
         let (clients, lingering) = (Vec::new(), Vec::new());
         Ok(Self { listener: Some(listener), path, stop, stopped, signal, clients, lingering })
     }
@@ -71,7 +71,7 @@ impl Socket {
             if !ready[0].revents().is_empty() {
                 break;
             }
-            match listener.accept().and_then(|(stream, _)| self.welcome(stream, service)) {
+            match listener.accept().and_then(|(stream, _)| self.start_client(stream, service)) {
                 Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
                     tracing::error!("cannot take a client of the disk daemon: {error}");
                     thread::sleep(ACCEPT_BACKOFF);
@@ -81,18 +81,18 @@ impl Socket {
         }
         service.fence.close();
         // Or the end would wait for uploads, and for reads from a remote that is down.
-        service.exports.store().close();
+        service.exports.store.close();
         Ok(())
     }
 
-    fn welcome(&mut self, stream: UnixStream, service: &Arc<Service>) -> io::Result<()> {
+    fn start_client(&mut self, stream: UnixStream, service: &Arc<Service>) -> io::Result<()> {
         self.clients.retain(|(_, thread)| !thread.is_finished());
         let stream = Arc::new(stream);
         let weak = Arc::downgrade(&stream);
         let (service, stop) = (Arc::clone(service), Arc::clone(&self.stop));
         let serial = service.fence.number();
         let thread = thread::Builder::new().name("disks-client".into()).spawn(move || {
-            if let Err(error) = converse(&stream, serial, &service, &stop) {
+            if let Err(error) = answer_requests(&stream, serial, &service, &stop) {
                 tracing::debug!("lost a client of the disk daemon: {error}");
             }
         })?;
@@ -125,7 +125,7 @@ impl Drop for Socket {
     }
 }
 
-fn converse(
+fn answer_requests(
     mut stream: &UnixStream,
     serial: Serial,
     service: &Service,
@@ -142,7 +142,7 @@ fn converse(
         let answer = match serde_json::from_slice(&line) {
             Ok(Request::Shutdown) => {
                 stop.waiting.lock().push(stream.try_clone()?);
-                return (&stop.bell).write_all(&[0]);
+                return (&stop.trigger).write_all(&[0]);
             }
             Ok(request) => service.answer(serial, &mut trace, request),
             Err(error) => Reply::Failed(format!("the disk daemon got a bad request: {error}")),

@@ -1,6 +1,6 @@
 //! Reads and writes for the kernel, on whose few threads nothing may wait for the network.
 //!
-//! Each is first tried where it arrives. One that needs bytes from afar is done again on a thread
+//! Each is first tried where it arrives. One that needs remote bytes is done again on a thread
 //! that can wait, so a slow store holds up only those who read from it.
 
 use std::io;
@@ -16,7 +16,7 @@ use tokio::runtime::{Builder, Runtime};
 
 use super::served::Served;
 
-/// Beyond this many waiting at once, they queue.
+/// How many transfers may wait on threads at once. Any more are queued.
 const MOST_WAITING: usize = 512;
 const MOST_SPARE_BUFFERS: usize = 64;
 const TRY_FOR_ROOM_EVERY: Duration = Duration::from_millis(100);
@@ -45,12 +45,13 @@ impl Transfers {
         answer: impl FnOnce(Result<&[u8], Errno>) + Send + 'static,
     ) {
         self.with_buffer(length, |buffer| {
-            match attempt(served, false, || served.read(buffer, offset)) {
+            match attempt(served, false, || served.disk.read_at(buffer, offset)) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     let served = Arc::clone(served);
                     self.later(move || {
                         let mut buffer = vec![0; length];
-                        let read = attempt(&served, true, || served.read(&mut buffer, offset));
+                        let fetch = || served.disk.read_at(&mut buffer, offset);
+                        let read = attempt(&served, true, fetch);
                         answer(reported("read", &served, offset, read).map(|()| &buffer[..]));
                     });
                 }
@@ -73,7 +74,7 @@ impl Transfers {
             {
                 let (served, bytes) = (Arc::clone(served), Arc::from(bytes));
                 let write = async move {
-                    let written = write_patiently(&served, offset, bytes).await;
+                    let written = write_when_room(&served, offset, bytes).await;
                     answer(reported("write", &served, offset, written));
                 };
                 self.waiting.as_ref().map(|pool| pool.spawn(write));
@@ -132,7 +133,7 @@ impl Drop for Transfers {
 }
 
 /// A write holds no thread while it waits for room, so any number of them may wait.
-async fn write_patiently(served: &Arc<Served>, offset: u64, bytes: Arc<[u8]>) -> io::Result<()> {
+async fn write_when_room(served: &Arc<Served>, offset: u64, bytes: Arc<[u8]>) -> io::Result<()> {
     let mut waiting = None;
     loop {
         let (export, bytes) = (Arc::clone(served), Arc::clone(&bytes));
@@ -158,19 +159,14 @@ fn attempt<T>(served: &Served, wait: bool, transfer: impl FnOnce() -> T) -> T {
 /// Logs the cause, of which the guest sees only a number.
 fn reported(action: &str, served: &Served, offset: u64, done: io::Result<()>) -> Result<(), Errno> {
     done.map_err(|error| {
-        tracing::error!(
-            "cannot {action} an export ({}) at byte {offset}: {}",
-            served.name(),
-            causes(&error)
-        );
+        let (name, cause) = (served.name(), causes(&error));
+        tracing::error!("cannot {action} an export ({name}) at byte {offset}: {cause}");
         match error.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Errno::NOSPC,
             io::ErrorKind::ReadOnlyFilesystem => Errno::ROFS,
             _ => {
-                served.disturb(
-                    Kind::DiskFailed,
-                    format!("the host could not {action} its disk or memory"),
-                );
+                let detail = format!("the host could not {action} its disk or memory");
+                served.disturb(Kind::DiskFailed, detail);
                 Errno::IO
             }
         }

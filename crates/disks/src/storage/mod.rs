@@ -6,16 +6,19 @@ mod copy;
 use std::error::Error;
 use std::path::{Path, PathBuf};
 
-use aenv_layers::{Descriptor, ExportError, Stack};
+use aenv_layers::ExportError;
 use aenv_store::{CertificateError, Reserve, Store, StoreError, Trace, gather};
 use aenv_types::BlobId;
 
 pub(crate) use self::call::{Answer, Call};
+use self::copy::Copier;
 use crate::source::{open_layer, open_stack};
+
+type Result<T, E = StorageError> = std::result::Result<T, E>;
 
 /// Work on whole blobs failed.
 #[derive(Debug, thiserror::Error)]
-pub enum StorageError {
+pub(crate) enum StorageError {
     #[error(transparent)]
     Store(#[from] StoreError),
     #[error("cannot write {}", path.display())]
@@ -39,25 +42,20 @@ impl StorageError {
         }
     }
 
-    /// Itself, unless it only passes on the store's error.
+    /// Returns the store's error if this only wraps one, and otherwise this error.
     pub(crate) fn inner(&self) -> &(dyn Error + 'static) {
         if let Self::Store(error) = self { error } else { self }
     }
 }
 
-/// Opens layers that are about to be copied. A copy gets new checksums, which must not hide damage.
-pub(crate) fn open_checked(store: &Store, layers: &[BlobId]) -> Result<Stack, StoreError> {
-    layers.iter().try_for_each(|id| store.verify_local(id).map(drop))?;
-    open_stack(store, layers)
-}
-
-/// `trace` is the connection's.
+/// Carries out one call. `trace` is the trace that the call's connection has started, if any.
 pub(crate) fn answer(
     store: &Store,
     reserve: Reserve,
     trace: &mut Option<Trace>,
     call: Call,
-) -> Result<Answer, StorageError> {
+) -> Result<Answer> {
+    let copier = Copier { store, reserve };
     match call {
         Call::Sync(blobs) => store.sync(&blobs)?,
         Call::Upload(blobs) => store.upload(&blobs)?,
@@ -65,13 +63,9 @@ pub(crate) fn answer(
         Call::Remove(blobs) => store.remove_all(&blobs)?,
         Call::RemoveStored(blobs) => store.remove_stored(&blobs)?,
         Call::Verify(blob) => store.verify(&blob)?,
-        Call::Merge { layers, into, bottom } => {
-            copy::merge(store, reserve, &layers, &into, bottom)?
-        }
-        Call::CopyOut { blob, path } => copy::copy_out(store, reserve, &blob, path.as_ref())?,
-        Call::Flatten { layers, size, path } => {
-            crate::flatten::flatten(store, &layers, size, path.as_ref())?
-        }
+        Call::Merge { layers, into, bottom } => copier.merge(&layers, &into, bottom)?,
+        Call::CopyOut { blob, path } => copier.copy_out(&blob, path.as_ref())?,
+        Call::Flatten { layers, size, path } => copier.flatten(&layers, size, path.as_ref())?,
         Call::Link(blob, target) => store.link(&blob, target)?,
         Call::StartTrace(blobs) => *trace = Some(store.start_trace(&blobs)?),
         Call::FinishTrace(into) => finish(trace.take().ok_or(StorageError::NoTrace)?, &into)?,
@@ -94,9 +88,8 @@ pub(crate) fn answer(
         Call::StackSize(layers) => return Ok(Answer::Size(open_stack(store, &layers)?.size())),
         Call::Linked(blob) => return Ok(Answer::Linked(store.linked(&blob)?)),
         Call::Overlaybd { layers, bottom, size, uuid, path } => {
-            let Descriptor { size, digest } =
-                copy::export(store, reserve, &layers, bottom, size, &uuid, path.as_ref())?;
-            return Ok(Answer::Descriptor { size, digest });
+            let made = copier.export(&layers, bottom, size, &uuid, path.as_ref())?;
+            return Ok(Answer::Descriptor { size: made.size, digest: made.digest });
         }
     }
     Ok(Answer::Done)

@@ -17,14 +17,6 @@ pub(crate) enum Group {
     V2(PathBuf),
 }
 
-#[derive(Debug)]
-pub(super) struct Limits {
-    pub memory_bytes: u64,
-    pub threads: u32,
-    /// Of one core.
-    pub cpu_percent: u32,
-}
-
 impl Group {
     fn dirs(&self) -> Vec<&Path> {
         match self {
@@ -58,8 +50,8 @@ impl Group {
         set(dir, "cgroup.subtree_control", "+cpu +memory +pids")
     }
 
-    /// `weight` is on v2's scale.
-    pub(super) fn weigh(&self, weight: u32) -> io::Result<()> {
+    /// Sets the group's share of the CPU. `weight` is on the scale of cgroup v2.
+    pub(super) fn set_weight(&self, weight: u32) -> io::Result<()> {
         let weight = weight.clamp(1, MOST_WEIGHT);
         match self {
             Self::V1 { cpu, .. } => set(cpu, "cpu.shares", weight * 1024 / 100),
@@ -67,9 +59,9 @@ impl Group {
         }
     }
 
-    pub(super) fn limit(&self, limits: &Limits) -> io::Result<()> {
-        let (bytes, quota) =
-            (limits.memory_bytes, PERIOD_MICROS * u64::from(limits.cpu_percent) / 100);
+    /// Limits the group to `bytes` of memory, `threads` threads and `cpu_percent` of one core.
+    pub(super) fn limit(&self, bytes: u64, threads: u32, cpu_percent: u32) -> io::Result<()> {
+        let quota = PERIOD_MICROS * u64::from(cpu_percent) / 100;
         // The files for swap are absent where the kernel does not count it.
         match self {
             Self::V1 { cpu, memory, pids } => {
@@ -80,7 +72,7 @@ impl Group {
                 with_swap(&-1)?;
                 set(memory, "memory.limit_in_bytes", bytes)?;
                 with_swap(&(2 * bytes))?;
-                set(pids, "pids.max", limits.threads)?;
+                set(pids, "pids.max", threads)?;
                 // A quota above an ancestor's is refused, and then the ancestor's binds.
                 set(cpu, "cpu.cfs_quota_us", -1)?;
                 unless(ErrorKind::InvalidInput, set(cpu, "cpu.cfs_quota_us", quota))
@@ -88,13 +80,13 @@ impl Group {
             Self::V2(dir) => {
                 set(dir, "memory.max", bytes)?;
                 unless(ErrorKind::NotFound, set(dir, "memory.swap.max", bytes))?;
-                set(dir, "pids.max", limits.threads)?;
+                set(dir, "pids.max", threads)?;
                 set(dir, "cpu.max", format_args!("{quota} {PERIOD_MICROS}"))
             }
         }
     }
 
-    /// Blocks for some milliseconds, while the kernel waits for every core.
+    /// Moves a process in. It blocks for some milliseconds, while the kernel waits for every core.
     pub fn add(&self, pid: u32) -> io::Result<()> {
         self.dirs().into_iter().try_for_each(|dir| set(dir, "cgroup.procs", pid))
     }

@@ -10,7 +10,6 @@ use std::path::Path;
 use aenv_types::{MIB, Machine};
 
 pub(crate) use self::group::Group;
-use self::group::Limits;
 
 const DAEMON: &str = "disks";
 /// For a VMM's heap, an emulator's translated code, and the cached modules drive.
@@ -34,43 +33,37 @@ impl Cgroups {
         let all = place::parent(parent)?.child(name);
         all.create()?;
         all.delegate()?;
-        all.weigh(cores() * USUAL_WEIGHT)?;
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        all.set_weight(u32::try_from(cores).unwrap_or(1) * USUAL_WEIGHT)?;
         Ok(Self { all, cpu_percent })
     }
 
-    /// It has yet to be created.
+    /// Names a child group, without creating it.
     pub(crate) fn group(&self, name: &str) -> Group {
         self.all.child(name)
     }
 
     pub(crate) fn limit(&self, group: &Group, machine: Machine) -> io::Result<()> {
-        group.weigh(machine.cpus * USUAL_WEIGHT)?;
-        group.limit(&Limits {
-            // A page of a shared file is charged to whoever touches it first. So there is room for
-            // all of the memory's file beside a private copy of every page, and no guest can bring
-            // its VMM to the limit.
-            memory_bytes: 2 * machine.memory_bytes() + machine.memory_bytes() / 16 + OVERHEAD_BYTES,
-            threads: machine.cpus + OVERHEAD_THREADS,
-            // By default the devices get a core beside the vCPUs.
-            cpu_percent: self.cpu_percent.map_or(100 * (machine.cpus + 1), |it| it * machine.cpus),
-        })
+        group.set_weight(machine.cpus * USUAL_WEIGHT)?;
+        // A page of a shared file is charged to whoever touches it first. So there is room for
+        // all of the memory's file beside a private copy of every page, and no guest can bring
+        // its VMM to the limit.
+        let bytes = 2 * machine.memory_bytes() + machine.memory_bytes() / 16 + OVERHEAD_BYTES;
+        // By default the devices get a core beside the vCPUs.
+        let percent = self.cpu_percent.map_or(100 * (machine.cpus + 1), |it| it * machine.cpus);
+        group.limit(bytes, machine.cpus + OVERHEAD_THREADS, percent)
     }
 
     /// Every guest waits for the daemon, so it has no limit and comes first.
     pub(crate) fn shelter(&self, pid: u32) -> io::Result<()> {
         let group = self.group(DAEMON);
         group.create()?;
-        group.weigh(u32::MAX)?;
+        group.set_weight(u32::MAX)?;
         group.add(pid)
     }
 
-    /// Removes those that are empty.
+    /// Removes the server's groups that are empty.
     pub(crate) fn remove(&self) {
         self.all.children().iter().chain([&self.all]).for_each(|group| drop(group.remove()));
     }
-}
-
-fn cores() -> u32 {
-    let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-    u32::try_from(cores).unwrap_or(1)
 }

@@ -24,7 +24,7 @@ const MOST_REPLY_BYTES: usize = 1 << 20;
 pub(super) struct Api(SendRequest<Full<Bytes>>);
 
 impl Api {
-    /// For a Firecracker that has just been started.
+    /// Connects to a Firecracker that has just been started, once it listens.
     pub async fn connect(process: &Process) -> Result<Self, CallError> {
         within(CALL_LIMIT, "connect", async {
             process.console().shows(LISTENING).await;
@@ -51,7 +51,7 @@ impl Api {
         self.call(Method::PUT, path, body, CALL_LIMIT).await.map(drop)
     }
 
-    /// A null `body` is none.
+    /// Sends a request and waits up to `limit` for its reply. A null `body` is not sent.
     pub async fn call(
         &mut self,
         method: Method,

@@ -1,6 +1,6 @@
 //! A `Diff` save's memory file on the jail's tmpfs, from which the disk daemon takes the pages.
 //!
-//! Firecracker makes one write for each run of changed pages. A write to a tmpfs costs a fraction
+//! Firecracker makes one write for each range of changed pages. A write to a tmpfs costs a fraction
 //! of one through FUSE, and the file's holes then say which pages have not changed.
 
 use std::fs::{self, File};

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, FileType, Mode, OFlags, fcntl_getfl, fcntl_setfl};
@@ -14,6 +14,8 @@ use rustix::thread::{ThreadNameSpaceType, UnshareFlags};
 use crate::spawn::{on_own_thread, unshare};
 use crate::{Files, Process};
 
+pub(super) const KERNEL: &str = "kernel";
+pub(super) const INITRAMFS: &str = "initramfs";
 pub(super) const DISK: &str = "disk";
 pub(super) const MODULES: &str = "modules";
 pub(super) const CHANGES: &str = "changes";
@@ -48,11 +50,9 @@ pub(super) async fn give(
     all.extend(shared.iter().map(|(name, file)| given(name, file, true)));
     let root = process.jail.root.clone();
     let Some(uid) = uid else {
-        return all
-            .iter()
-            .try_for_each(|it| std::os::unix::fs::symlink(&it.file, root.join(&it.name)));
+        return all.iter().try_for_each(|it| symlink(&it.file, root.join(&it.name)));
     };
-    let vmm = process.handle().try_clone_to_owned()?;
+    let vmm = process.handle.try_clone()?;
     on_own_thread("give-files", move || mount(&vmm, &root, uid, all)).await?
 }
 
@@ -73,7 +73,7 @@ pub(super) fn unblock_disks(process: &Process, uid: Option<u32>) -> io::Result<(
             continue;
         }
         let number = entry.file_name().to_string_lossy().parse().map_err(io::Error::other)?;
-        let disk = File::from(pidfd_getfd(process.handle(), number, PidfdGetfdFlags::empty())?);
+        let disk = File::from(pidfd_getfd(&process.handle, number, PidfdGetfdFlags::empty())?);
         // Requests to a block device are asynchronous as it is.
         if disk.metadata()?.is_file() {
             fcntl_setfl(&disk, fcntl_getfl(&disk)? | OFlags::DIRECT)?;
@@ -89,14 +89,9 @@ fn mount(vmm: &OwnedFd, root: &Path, uid: u32, files: Vec<Given>) -> io::Result<
     for Given { name, file, shared } in files {
         let (place, metadata) = (root.join(&name), fs::metadata(&file)?);
         if metadata.file_type().is_block_device() {
-            rustix::fs::mknodat(
-                CWD,
-                &place,
-                FileType::BlockDevice,
-                Mode::RUSR | Mode::WUSR,
-                metadata.rdev(),
-            )?;
-            std::os::unix::fs::chown(place, Some(uid), Some(uid))?;
+            let mode = Mode::RUSR | Mode::WUSR;
+            rustix::fs::mknodat(CWD, &place, FileType::BlockDevice, mode, metadata.rdev())?;
+            chown(place, Some(uid), Some(uid))?;
             continue;
         }
         File::create_new(place)?;

@@ -15,10 +15,12 @@ use async_trait::async_trait;
 
 use self::breakpoint::Breakpoint;
 pub use self::dump::Dump;
+use self::files::{INITRAMFS, KERNEL};
 pub(crate) use self::vm::FirecrackerVm;
 use self::waiting::WaitingFirecracker;
-use crate::{Boot, Files, Known, Runtime, Spec, StartError, Vm, Waiting, cpu};
+use crate::{Boot, Files, Known, Runtime, Spec, StartError, Started, Vm, Waiting, cpu};
 
+/// The [`Runtime`] that starts guests in Firecracker.
 #[derive(Debug)]
 pub struct Firecracker {
     binary: PathBuf,
@@ -63,22 +65,20 @@ impl Runtime for Firecracker {
         &self.platform
     }
 
-    async fn boot(
-        &self,
-        spec: &Spec<'_>,
-        files: &Files<'_>,
-        boot: &Boot,
-    ) -> Result<Box<dyn Vm>, StartError> {
-        let (process, _) = command::spawn(self, spec, false).await?;
-        let vm = FirecrackerVm::connect(self, spec, process).await?;
-        Ok(Box::new(vm.boot(spec.machine, self.cpu_template.clone(), files, boot).await?))
+    async fn boot(&self, spec: &Spec<'_>, files: &Files<'_>, boot: &Boot) -> Started<dyn Vm> {
+        let (mut vm, _) = FirecrackerVm::spawn(self, spec, false).await?;
+        let shared = [(KERNEL, boot.kernel.as_path()), (INITRAMFS, boot.initramfs.as_path())];
+        files::give(&vm.process, vm.uid, files, &shared).await.map_err(StartError::Files)?;
+        let booted = vm.boot(self, files.drives.len()).await;
+        vm.process.explain(booted).await?;
+        files::unblock_disks(&vm.process, vm.uid).map_err(StartError::Files)?;
+        Ok(Box::new(vm))
     }
 
-    async fn spawn(&self, spec: &Spec<'_>, _: Known<'_>) -> Result<Box<dyn Waiting>, StartError> {
+    async fn spawn(&self, spec: &Spec<'_>, _: Known<'_>) -> Started<dyn Waiting> {
         // An unconfined VMM is a benchmark's baseline, and so runs as it would without aenv.
         let with_breakpoint = self.has_breakpoints && spec.uid.is_some();
-        let (process, breakpoint) = command::spawn(self, spec, with_breakpoint).await?;
-        let vm = FirecrackerVm::connect(self, spec, process).await?;
+        let (vm, breakpoint) = FirecrackerVm::spawn(self, spec, with_breakpoint).await?;
         Ok(Box::new(WaitingFirecracker::new(vm, breakpoint)))
     }
 

@@ -4,25 +4,23 @@ use std::fs::{self, File};
 use std::io;
 use std::sync::Arc;
 
-use aenv_types::Machine;
 use aenv_types::network::{TAP_NAME, guest_mac};
 use async_trait::async_trait;
 use hyper::Method;
 use serde_json::{Value, json};
 
-use super::Firecracker;
 use super::api::Api;
+use super::breakpoint::Breakpoint;
 use super::dump::{self, Dump};
-use super::files::{self, CHANGES, DISK, MODULES};
+use super::files::{self, CHANGES, DISK, INITRAMFS, KERNEL, MODULES};
+use super::{Firecracker, command};
 use crate::error::{CALL_LIMIT, SAVE_LIMIT};
-use crate::leftover::Record;
+use crate::jail::Jail;
+use crate::spawn::{Descriptors, spawn};
 use crate::{
-    AdoptError, Boot, CallError, Files, Pages, Process, SaveError, Saved, Spec, StartError, Vm,
-    kernel,
+    AdoptError, CallError, Pages, Process, SaveError, Saved, Spec, StartError, Vm, kernel,
 };
 
-const KERNEL: &str = "kernel";
-const INITRAMFS: &str = "initramfs";
 const DEVICES: &str = "devices";
 const DUMP: &str = "dump";
 /// Firecracker clears its dirty bits as it saves. After a save that failed, or whose server died,
@@ -33,25 +31,34 @@ const IN_DOUBT: &str = "in-doubt";
 pub(crate) struct FirecrackerVm {
     pub(super) process: Process,
     pub(super) api: Api,
-    /// For the files that it is given before it has a guest.
+    /// The VMM's user, if it is confined. It is needed only until the VMM has a guest.
     pub(super) uid: Option<u32>,
 }
 
 impl FirecrackerVm {
-    pub(super) async fn connect(
+    /// Starts a Firecracker that has no guest yet, and connects to its API.
+    pub(super) async fn spawn(
         vmm: &Firecracker,
         spec: &Spec<'_>,
-        process: Process,
-    ) -> Result<Self, StartError> {
+        with_breakpoint: bool,
+    ) -> Result<(Self, Option<Breakpoint>), StartError> {
+        let jail = spec.jails.create(&command::root(vmm)).map_err(StartError::Jail)?;
+        let (give, given) = tokio::sync::oneshot::channel();
+        let prepare = move |_: &Jail| {
+            if with_breakpoint {
+                let _ = give.send(Breakpoint::set()?);
+            }
+            Ok(Descriptors::default())
+        };
+        let process = spawn(command::build(vmm, &jail.dir, spec.uid), jail, spec, prepare).await?;
+        let breakpoint = given.await.ok();
         let api = process.explain(Api::connect(&process).await).await?;
-        let (platform, root) = (vmm.platform.clone(), process.jail.root.clone());
-        let record = Record { platform, machine: spec.machine, root, memory_address: None };
-        record.keep(&process.jail).map_err(StartError::Jail)?;
-        Ok(Self { process, api, uid: spec.uid })
+        process.record(vmm.platform.clone(), None).map_err(StartError::Jail)?;
+        Ok((Self { process, api, uid: spec.uid }, breakpoint))
     }
 
-    /// Also says whether the guest is stopped. A save that is under way is waited out.
-    pub async fn adopt(process: Process) -> Result<(Self, bool), AdoptError> {
+    /// Reconnects to a Firecracker, after any save under way, and says if its guest is stopped.
+    pub async fn adopt(process: Process) -> Result<(Box<dyn Vm>, bool), AdoptError> {
         let asked = async {
             let mut api = Api::reconnect(&process).await?;
             Ok((api.call(Method::GET, "/", Value::Null, CALL_LIMIT).await?, api))
@@ -59,33 +66,15 @@ impl FirecrackerVm {
         let (instance, api) = process.or_ended(asked.await).await?;
         match instance["state"].as_str() {
             Some(state @ ("Running" | "Paused")) => {
-                Ok((Self { process, api, uid: None }, state == "Paused"))
+                Ok((Box::new(Self { process, api, uid: None }), state == "Paused"))
             }
             _ => Err(AdoptError::NoGuest),
         }
     }
 
-    pub(super) async fn boot(
-        mut self,
-        size: Machine,
-        cpu_template: Option<Value>,
-        files: &Files<'_>,
-        boot: &Boot,
-    ) -> Result<Self, StartError> {
-        let shared = [(KERNEL, boot.kernel.as_path()), (INITRAMFS, boot.initramfs.as_path())];
-        files::give(&self.process, self.uid, files, &shared).await.map_err(StartError::Files)?;
-        let started = self.configure_and_start(size, cpu_template, files.drives.len()).await;
-        self.process.explain(started).await?;
-        files::unblock_disks(&self.process, self.uid).map_err(StartError::Files)?;
-        Ok(self)
-    }
-
-    async fn configure_and_start(
-        &mut self,
-        size: Machine,
-        cpu_template: Option<Value>,
-        drives: usize,
-    ) -> Result<(), CallError> {
+    /// Configures the machine and starts its kernel, whose files must be in the jail already.
+    pub async fn boot(&mut self, vmm: &Firecracker, drives: usize) -> Result<(), CallError> {
+        let size = self.process.machine;
         let machine = json!({
             "vcpu_count": size.cpus, "mem_size_mib": size.memory_mib,
             "track_dirty_pages": true,
@@ -96,11 +85,11 @@ impl FirecrackerVm {
             "boot_args": format!("{} reboot=k", kernel::ARGUMENTS),
         });
         self.api.put("/boot-source", source).await?;
-        if let Some(template) = cpu_template {
+        if let Some(template) = vmm.cpu_template.clone() {
             self.api.put("/cpu-config", template).await?;
         }
         self.add_disk(DISK).await?;
-        self.add_drive(MODULES, true, "Sync").await?;
+        self.add_drive(MODULES, "Sync").await?;
         for index in 0..drives {
             self.add_disk(&files::drive(index)).await?;
         }
@@ -116,31 +105,26 @@ impl FirecrackerVm {
     /// A disk may have to wait for a distant store. The `Sync` engine would wait on the thread that
     /// also serves the network and the API, so it is used only on a host that forbids io_uring.
     async fn add_disk(&mut self, name: &str) -> Result<(), CallError> {
-        match self.add_drive(name, false, "Async").await {
+        match self.add_drive(name, "Async").await {
             Err(refusal @ CallError::Refused { .. }) => {
                 tracing::warn!("a guest's disk cannot use io_uring: {refusal}");
-                self.add_drive(name, false, "Sync").await
+                self.add_drive(name, "Sync").await
             }
             added => added,
         }
     }
 
-    async fn add_drive(
-        &mut self,
-        name: &str,
-        read_only: bool,
-        engine: &str,
-    ) -> Result<(), CallError> {
+    async fn add_drive(&mut self, name: &str, engine: &str) -> Result<(), CallError> {
         let drive = json!({
             "drive_id": name, "path_on_host": name, "io_engine": engine,
-            "is_root_device": false, "is_read_only": read_only,
+            "is_root_device": false, "is_read_only": name == MODULES,
         });
         self.api.put(&format!("/drives/{name}"), drive).await
     }
 
-    /// Also when there is no limit, as a saved state has that of the server that saved it.
+    /// Sets the disks' rate limit even if there is none, as a saved state brings its old limit.
     pub(super) async fn limit_disks(&mut self, drives: usize) -> Result<(), CallError> {
-        let rates = self.process.jail.site.disk_limit.rates();
+        let rates = self.process.jail.context.disk_limit.rates();
         let [bytes, operations] = rates.map(|size| json!({"size": size, "refill_time": 1000}));
         let limiter = json!({"bandwidth": bytes, "ops": operations});
         for name in std::iter::once(DISK.to_owned()).chain((0..drives).map(files::drive)) {

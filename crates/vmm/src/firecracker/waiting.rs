@@ -12,7 +12,7 @@ use super::breakpoint::Breakpoint;
 use super::files;
 use super::vm::FirecrackerVm;
 use crate::error::{CALL_LIMIT, within};
-use crate::{CallError, Process, Restore, StartError, Vm, Waiting};
+use crate::{CallError, Process, Restore, StartError, Started, Vm, Waiting};
 
 const MEMORY: &str = "memory";
 const INCOMING: &str = "incoming";
@@ -85,7 +85,7 @@ impl Waiting for WaitingFirecracker {
         Ok(maps.map_err(StartError::Files)?.lines().filter_map(memory_region).collect())
     }
 
-    async fn run(mut self: Box<Self>) -> Result<Box<dyn Vm>, StartError> {
+    async fn run(mut self: Box<Self>) -> Started<dyn Vm> {
         let finished = within(CALL_LIMIT, LOAD, self.finish_load()).await;
         self.vm.process.explain(finished).await?;
         files::unblock_disks(&self.vm.process, self.vm.uid).map_err(StartError::Files)?;

@@ -16,6 +16,10 @@ use crate::error::{CALL_LIMIT, within};
 
 const MOST_LINE_BYTES: u64 = 1 << 20;
 
+type Result<T, E = CallError> = std::result::Result<T, E>;
+/// Says whether an event ends the work that a call began, and if so with what outcome.
+type Ends = fn(&Value) -> Option<Result<(), String>>;
+
 #[derive(Debug)]
 pub(super) struct Api {
     stream: BufReader<UnixStream>,
@@ -25,7 +29,7 @@ pub(super) struct Api {
 }
 
 impl Api {
-    pub async fn connect(stream: UnixStream) -> Result<Self, CallError> {
+    pub async fn connect(stream: UnixStream) -> Result<Self> {
         // A reply that was meant for an earlier server must match no call of ours.
         let last_id = u64::from_ne_bytes(random_bytes()) >> 12;
         let mut api = Self { stream: BufReader::new(stream), line: Vec::new(), last_id };
@@ -33,8 +37,8 @@ impl Api {
         Ok(api)
     }
 
-    pub async fn call(&mut self, name: &str, arguments: Value) -> Result<Value, CallError> {
-        within(CALL_LIMIT, name, self.exchange(name, arguments, |_| Some(Ok(())), true)).await
+    pub async fn call(&mut self, name: &str, arguments: Value) -> Result<Value> {
+        within(CALL_LIMIT, name, self.exchange(name, arguments, None)).await
     }
 
     /// Makes a call that only starts the work, and waits also for the event that `ends` it.
@@ -43,17 +47,13 @@ impl Api {
         name: &str,
         arguments: Value,
         limit: Duration,
-        ends: impl Fn(&Value) -> Option<Result<(), String>> + Send,
-    ) -> Result<(), CallError> {
-        within(limit, name, self.exchange(name, arguments, ends, false)).await.map(drop)
+        ends: Ends,
+    ) -> Result<()> {
+        within(limit, name, self.exchange(name, arguments, Some(ends))).await.map(drop)
     }
 
     /// Sends several calls and a descriptor at once, and waits for the last.
-    pub async fn call_all(
-        &mut self,
-        calls: &[(&str, Value)],
-        file: BorrowedFd<'_>,
-    ) -> Result<(), CallError> {
+    pub async fn call_all(&mut self, calls: &[(&str, Value)], file: BorrowedFd<'_>) -> Result<()> {
         let first_id = self.last_id + 1;
         let text: String =
             calls.iter().map(|(name, arguments)| self.request(name, arguments)).collect();
@@ -64,7 +64,7 @@ impl Api {
                 .await?;
             socket.write_all(&text.as_bytes()[sent..]).await?;
             for ((name, _), id) in calls.iter().zip(first_id..) {
-                self.answer(name, id, |_| None, true).await?;
+                self.answer(name, id, None).await?;
             }
             Ok(())
         };
@@ -80,22 +80,15 @@ impl Api {
         &mut self,
         name: &str,
         arguments: Value,
-        ends: impl Fn(&Value) -> Option<Result<(), String>>,
-        ended: bool,
-    ) -> Result<Value, CallError> {
+        ends: Option<Ends>,
+    ) -> Result<Value> {
         let request = self.request(name, &arguments);
         self.stream.write_all(request.as_bytes()).await?;
-        self.answer(name, self.last_id, ends, ended).await
+        self.answer(name, self.last_id, ends).await
     }
 
-    async fn answer(
-        &mut self,
-        name: &str,
-        id: u64,
-        ends: impl Fn(&Value) -> Option<Result<(), String>>,
-        mut ended: bool,
-    ) -> Result<Value, CallError> {
-        let mut reply = None;
+    async fn answer(&mut self, name: &str, id: u64, ends: Option<Ends>) -> Result<Value> {
+        let (mut reply, mut ended) = (None, ends.is_none());
         loop {
             let mut message = self.read().await?;
             if message["id"] == id {
@@ -103,7 +96,7 @@ impl Api {
                     return Err(CallError::refused(name, error));
                 }
                 reply = message.get_mut("return").map(Value::take);
-            } else if let Some(end) = ends(&message) {
+            } else if let Some(end) = ends.and_then(|ends| ends(&message)) {
                 end.map_err(|message| CallError::refused(name, &message))?;
                 ended = true;
             }

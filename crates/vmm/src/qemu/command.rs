@@ -79,11 +79,8 @@ fn add_devices(command: &mut Command, spec: &Spec<'_>, origin: Origin<'_>) {
             disks::add_without_root(command, spec.machine, modules);
         }
     }
-    let mac = guest_mac();
-    command.args(["-netdev", "tap,id=net,fd=4"]);
-    command
-        .arg("-device")
-        .arg(format!("virtio-net-device,netdev=net,mac={mac},guest_announce=off"));
+    let card = format!("virtio-net-device,netdev=net,mac={},guest_announce=off", guest_mac());
+    command.args(["-netdev", "tap,id=net,fd=4", "-device", &card]);
     command.args(["-device", "virtio-balloon-device,free-page-reporting=on"]);
 }
 

@@ -26,7 +26,7 @@ pub(super) fn begin(root: &Path) -> io::Result<()> {
 /// Takes every mount but its root from a QEMU that has started.
 pub(super) async fn finish(process: &Process, memory: Option<PathBuf>) -> io::Result<()> {
     let (pid, root) = (process.pid(), process.jail.root.clone());
-    let vmm = process.handle().try_clone_to_owned()?;
+    let vmm = process.handle.try_clone()?;
     let work = move || {
         memory.map_or(Ok(()), |memory| check_memory(pid, &memory))?;
         unshare(UnshareFlags::FS)?;

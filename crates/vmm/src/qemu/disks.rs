@@ -41,13 +41,11 @@ pub(super) async fn give_root(api: &mut Api, path: &Path) -> Result<(), StartErr
     });
     let (file, is_device) =
         opened.await.map_err(io::Error::other).flatten().map_err(StartError::Files)?;
+    let reopen = json!({"options": [{"driver": "raw", "node-name": ROOT, "file": "given"}]});
     let calls = [
         ("add-fd", json!({"fdset-id": 1})),
         ("blockdev-add", node("given", "/dev/fdset/1", is_device)),
-        (
-            "blockdev-reopen",
-            json!({"options": [{"driver": "raw", "node-name": ROOT, "file": "given"}]}),
-        ),
+        ("blockdev-reopen", reopen),
     ];
     Ok(api.call_all(&calls, file.as_fd()).await?)
 }

@@ -22,7 +22,7 @@ pub(crate) use self::api::guest_asked_to_end;
 use self::command::Origin;
 pub(crate) use self::vm::QemuVm;
 use self::waiting::WaitingQemu;
-use crate::{Boot, Files, Known, Runtime, Spec, StartError, Vm, Waiting, cpu};
+use crate::{Boot, Files, Known, Runtime, Spec, Started, Vm, Waiting, cpu};
 
 /// Everything that the emulator has, less five-level paging, which lengthens each page walk.
 const EMULATED_CPU: &str = "max,la57=off";
@@ -33,6 +33,7 @@ pub enum Accelerator {
     Emulation,
 }
 
+/// The [`Runtime`] that starts guests in QEMU.
 #[derive(Debug)]
 pub struct Qemu {
     binary: PathBuf,
@@ -83,22 +84,13 @@ impl Runtime for Qemu {
         &self.platform
     }
 
-    async fn boot(
-        &self,
-        spec: &Spec<'_>,
-        files: &Files<'_>,
-        boot: &Boot,
-    ) -> Result<Box<dyn Vm>, StartError> {
+    async fn boot(&self, spec: &Spec<'_>, files: &Files<'_>, boot: &Boot) -> Started<dyn Vm> {
         let mut vm = QemuVm::spawn(self, spec, Origin::Boot { files, boot }).await?;
         vm.proceed().await?;
         Ok(Box::new(vm))
     }
 
-    async fn spawn(
-        &self,
-        spec: &Spec<'_>,
-        known: Known<'_>,
-    ) -> Result<Box<dyn Waiting>, StartError> {
+    async fn spawn(&self, spec: &Spec<'_>, known: Known<'_>) -> Started<dyn Waiting> {
         let vm = QemuVm::spawn(self, spec, Origin::Restore(known)).await?;
         let lacks_disk = matches!(known, Known::Shared { .. });
         Ok(Box::new(WaitingQemu { vm, lacks_disk, accelerator: self.accelerator }))

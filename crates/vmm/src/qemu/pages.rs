@@ -42,7 +42,7 @@ struct Scan {
     returned: u64,
 }
 
-/// Since Linux 6.7. It passes over what is not mapped, so it costs what the guest has touched.
+/// Uses `PAGEMAP_SCAN` (Linux 6.7), which skips unmapped pages, so it costs what the guest touched.
 fn scan(pagemap: &File, address: u64, length: u64) -> io::Result<Vec<Range<u64>>> {
     const PAGEMAP_SCAN: libc::Ioctl = opcode::read_write::<Scan>(b'f', 16) as libc::Ioctl;
     const IS_FILE: u64 = 1 << 2;

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use aenv_types::network::TAP_NAME;
 
-/// From this thread's namespace.
+/// Opens the tap of this thread's network namespace.
 pub(super) fn open() -> io::Result<OwnedFd> {
     let device = File::options().read(true).write(true).open("/dev/net/tun")?;
     // SAFETY: `ifreq` is plain data, for which zeros are valid.

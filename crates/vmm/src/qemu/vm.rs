@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 
-use aenv_types::{MIB, Machine};
+use aenv_types::MIB;
 use async_trait::async_trait;
 use serde_json::{Value, json};
 
@@ -15,7 +15,6 @@ use super::command::{self, Origin};
 use super::{Qemu, confine, disks, filter, pages, tap};
 use crate::error::SAVE_LIMIT;
 use crate::jail::{self, Jail};
-use crate::leftover::Record;
 use crate::spawn::{Descriptors, spawn};
 use crate::{AdoptError, CallError, Pages, Process, SaveError, Saved, Spec, StartError, Vm};
 
@@ -27,11 +26,10 @@ pub(crate) struct QemuVm {
     pub(super) process: Process,
     pub(super) api: Api,
     pub(super) memory_address: u64,
-    pub(super) memory_bytes: u64,
 }
 
 impl QemuVm {
-    /// Its vCPUs do not run yet.
+    /// Starts a QEMU whose vCPUs do not run yet, and connects to its monitor.
     pub(super) async fn spawn(
         qemu: &Qemu,
         spec: &Spec<'_>,
@@ -47,29 +45,20 @@ impl QemuVm {
 
         let ready = async {
             let mut api = connect(&process).await?;
-            disks::limit(&mut api, origin.drives(), process.jail.site.disk_limit).await?;
+            disks::limit(&mut api, origin.drives(), process.jail.context.disk_limit).await?;
             Ok((memory_address(&mut api).await?, api))
         };
         let (memory_address, api) = process.explain(ready.await).await?;
         if confined {
             confine::finish(&process, memory).await.map_err(StartError::Jail)?;
         }
-        let record = Record {
-            platform: qemu.platform.clone(),
-            machine: spec.machine,
-            root: process.jail.root.clone(),
-            memory_address: Some(memory_address),
-        };
-        record.keep(&process.jail).map_err(StartError::Jail)?;
-        Ok(Self { process, api, memory_address, memory_bytes })
+        let platform = qemu.platform.clone();
+        process.record(platform, Some(memory_address)).map_err(StartError::Jail)?;
+        Ok(Self { process, api, memory_address })
     }
 
-    /// Also says whether the guest is stopped.
-    pub async fn adopt(
-        process: Process,
-        memory_address: u64,
-        machine: Machine,
-    ) -> Result<(Self, bool), AdoptError> {
+    /// Reconnects to a QEMU with its guest's memory at `address`, and says if the guest is stopped.
+    pub async fn adopt(process: Process, address: u64) -> Result<(Box<dyn Vm>, bool), AdoptError> {
         let asked = async {
             let mut api = connect(&process).await?;
             Ok((api.call("query-status", json!({})).await?, api))
@@ -78,8 +67,7 @@ impl QemuVm {
         if matches!(state["status"].as_str(), Some("inmigrate" | "prelaunch")) {
             return Err(AdoptError::NoGuest);
         }
-        let vm = Self { process, api, memory_address, memory_bytes: machine.memory_bytes() };
-        Ok((vm, state["running"] != true))
+        Ok((Box::new(Self { process, api, memory_address: address }), state["running"] != true))
     }
 }
 
@@ -139,7 +127,8 @@ impl Vm for QemuVm {
         self.api.call("xen-save-devices-state", to).await?;
         let devices = self.process.jail.take(DEVICES).map_err(SaveError::Devices)?;
 
-        let (pid, address, length) = (self.process.pid(), self.memory_address, self.memory_bytes);
+        let (pid, address) = (self.process.pid(), self.memory_address);
+        let length = self.process.machine.memory_bytes();
         let scan = tokio::task::spawn_blocking(move || pages::written(pid, address, length));
         let ranges = scan.await.map_err(io::Error::other).flatten().map_err(SaveError::Pages)?;
         Ok(Saved { devices, pages: Pages::InProcess { pid, address, ranges } })

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::vm::QemuVm;
 use super::{Accelerator, disks, ioapic, state};
 use crate::error::CALL_LIMIT;
-use crate::{Process, Restore, StartError, Vm, Waiting};
+use crate::{Process, Restore, StartError, Started, Vm, Waiting};
 
 const INCOMING: &str = "incoming";
 
@@ -37,11 +37,11 @@ impl Waiting for WaitingQemu {
     }
 
     fn memory_regions(&self) -> Result<Vec<MemoryRegion>, StartError> {
-        let (length, address) = (self.vm.memory_bytes, self.vm.memory_address);
+        let (length, address) = (self.vm.process.machine.memory_bytes(), self.vm.memory_address);
         Ok(vec![MemoryRegion { offset: 0, length, address }])
     }
 
-    async fn run(self: Box<Self>) -> Result<Box<dyn Vm>, StartError> {
+    async fn run(self: Box<Self>) -> Started<dyn Vm> {
         let mut vm = self.vm;
         let from = json!({"uri": format!("file:{INCOMING}")});
         let resumed = |event: &Value| (event["event"] == "RESUME").then_some(Ok(()));

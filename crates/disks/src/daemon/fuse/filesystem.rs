@@ -13,7 +13,7 @@ use fuser::{
 };
 use rustix::fs::FallocateFlags;
 
-use super::crew::Crew;
+use super::workers::Workers;
 use crate::daemon::files::Files;
 use crate::daemon::janitor::Janitor;
 use crate::daemon::transfers::Transfers;
@@ -31,7 +31,7 @@ pub(super) struct ExportFs {
     pub(super) files: Arc<Files>,
     pub(super) janitor: Janitor,
     pub(super) transfers: Arc<Transfers>,
-    pub(super) crew: Crew,
+    pub(super) workers: Workers,
     /// Set before the first request.
     pub(super) kernel: Arc<OnceLock<Notifier>>,
 }
@@ -154,7 +154,7 @@ impl Filesystem for ExportFs {
         let Some(served) = self.files.get(inode) else { return reply.error(Errno::EIO) };
         let left = u32::try_from(served.size.saturating_sub(offset)).unwrap_or(u32::MAX);
         let (offset, length) = (offset.min(served.size), length.min(left) as usize);
-        let _turn = self.crew.turn();
+        let _busy = self.workers.busy();
         self.transfers.read(&served, offset, length, |read| match read {
             Ok(bytes) => reply.data(bytes),
             Err(error) => reply.error(errno(error)),
@@ -180,14 +180,14 @@ impl Filesystem for ExportFs {
         } else if offset.saturating_add(length.into()) > served.size {
             return reply.error(Errno::ENOSPC);
         }
-        let turn = self.crew.turn();
+        let busy = self.workers.busy();
         self.transfers.write(&served, offset, bytes, move |written| match written {
             Ok(()) => reply.written(length),
             Err(error) => reply.error(errno(error)),
         });
         if length >= LARGE_WRITE {
             drop(served);
-            turn.rest();
+            busy.rest();
         }
     }
 
@@ -214,16 +214,12 @@ impl Filesystem for ExportFs {
         if !mode.intersects(zeroing) || offset >= served.size {
             return reply.ok();
         }
-        let _turn = self.crew.turn();
-        self.transfers.zero(
-            &served,
-            offset,
-            end.min(served.size) - offset,
-            |zeroed| match zeroed {
-                Ok(()) => reply.ok(),
-                Err(error) => reply.error(errno(error)),
-            },
-        );
+        let _busy = self.workers.busy();
+        let length = end.min(served.size) - offset;
+        self.transfers.zero(&served, offset, length, |zeroed| match zeroed {
+            Ok(()) => reply.ok(),
+            Err(error) => reply.error(errno(error)),
+        });
     }
 
     /// The kernel takes this answer for success, and never asks again. Durability comes from
@@ -232,7 +228,7 @@ impl Filesystem for ExportFs {
         reply.error(Errno::ENOSYS);
     }
 
-    /// As for `fsync`.
+    /// The kernel takes this answer for success too, and never asks again.
     fn flush(&self, _: &Request, _: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
         reply.error(Errno::ENOSYS);
     }

@@ -1,7 +1,7 @@
 //! Exports as the files of a FUSE mount.
 
-mod crew;
 mod filesystem;
+mod workers;
 
 use std::fs::{self, File};
 use std::io;
@@ -15,8 +15,8 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags};
 use rustix::process::{getegid, geteuid};
 
-use self::crew::Crew;
 use self::filesystem::ExportFs;
+use self::workers::Workers;
 use super::DaemonError;
 use super::files::Files;
 use super::janitor::Janitor;
@@ -45,8 +45,8 @@ impl Mount {
         // The threads block on the host's disk, so there are more of them than cores.
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let threads = (2 * cores).clamp(8, 64);
-        let (crew, kernel) = (Crew::of(threads), Arc::default());
-        let filesystem = ExportFs { files, janitor, transfers, crew, kernel };
+        let (workers, kernel) = (Workers::new(threads), Arc::default());
+        let filesystem = ExportFs { files, janitor, transfers, workers, kernel };
         Self::start(&path, device, filesystem, threads)
             .map_err(|source| DaemonError::Mount { path, source })
     }
