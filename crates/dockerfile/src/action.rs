@@ -4,17 +4,15 @@ use std::collections::BTreeMap;
 
 use aenv_types::build::ModeChange;
 
-use crate::Origin;
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
     Run(Run),
     Copy(Copy),
     /// Makes the working directory, for the current user.
     MakeDirectory(String),
-    /// It has changed the scope, and nothing on the disk.
+    /// The instruction has changed the scope, and nothing on the disk.
     Nothing,
-    /// It means nothing for a sandbox.
+    /// The instruction means nothing for a sandbox, as `EXPOSE` does.
     Inert,
 }
 
@@ -23,7 +21,7 @@ pub struct Run {
     pub command: Vec<String>,
     /// The text of the program that `command` names, if it is a here-document.
     pub script: Option<String>,
-    /// `ENV` over `ARG`.
+    /// The command's variables. An `ENV` overrides an `ARG` of the same name.
     pub env: BTreeMap<String, String>,
     /// Variables that do not count for the cache.
     pub proxies: BTreeMap<String, String>,
@@ -34,14 +32,14 @@ pub struct Run {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mount {
     pub kind: MountKind,
-    /// Absent for a secret that is only a variable.
+    /// The path to mount at. A secret that is only a variable has none.
     pub target: Option<String>,
     pub writable: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum MountKind {
-    /// Without `from`, of the context.
+    /// Mounts `source` from a stage or an image or, without `from`, from the build context.
     Bind {
         from: Option<Origin>,
         source: String,
@@ -69,7 +67,7 @@ pub enum MountKind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Copy {
     pub sources: Vec<Source>,
-    /// It ends in `/` if it must be a directory.
+    /// The destination ends in `/` if it must be a directory.
     pub destination: String,
     pub owner: Option<String>,
     pub mode: ModeChange,
@@ -77,7 +75,7 @@ pub struct Copy {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
-    /// With `unpacks`, tar archives stand for their contents.
+    /// Files of the build context. With `unpacks`, tar archives stand for their contents.
     Context {
         patterns: Vec<String>,
         unpacks: bool,
@@ -90,4 +88,28 @@ pub enum Source {
         name: String,
         text: String,
     },
+}
+
+/// What a stage starts from, or copies from.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Origin {
+    Scratch,
+    /// An earlier stage, by its position among all stages.
+    Stage(usize),
+    /// A template or an image.
+    Named(String),
+}
+
+/// Resolves `path` against `directory`, to an absolute path with no `.`, `..` or final `/`.
+pub fn join(directory: &str, path: &str) -> String {
+    let start = if path.starts_with('/') { "" } else { directory };
+    let mut parts = Vec::new();
+    for part in start.split('/').chain(path.split('/')) {
+        match part {
+            "" | "." => {}
+            ".." => drop(parts.pop()),
+            _ => parts.push(part),
+        }
+    }
+    format!("/{}", parts.join("/"))
 }

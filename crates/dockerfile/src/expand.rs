@@ -1,4 +1,4 @@
-//! Quotes, escapes and variables in one word.
+//! Expands the quotes, escapes and variables in one word.
 
 use std::iter::Peekable;
 use std::str::Chars;
@@ -42,9 +42,8 @@ pub fn expand_variables(text: &str, variables: Variables<'_>) -> Result<String> 
 }
 
 pub fn expand(text: &str, syntax: Syntax, variables: Variables<'_>) -> Result<String> {
-    Expander { chars: text.chars().peekable(), syntax, variables, depth: 0 }
-        .until(&[], false)
-        .map(|(text, _)| text)
+    let mut expander = Expander { chars: text.chars().peekable(), syntax, variables, depth: 0 };
+    Ok(expander.until(&[], false)?.0)
 }
 
 struct Expander<'a> {

@@ -1,4 +1,4 @@
-//! `.dockerignore`.
+//! Decides which files of a build context a `.dockerignore` file leaves out.
 
 use aenv_types::build::glob;
 

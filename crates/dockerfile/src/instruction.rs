@@ -5,7 +5,7 @@ use crate::lines::{Heredoc, Line};
 use crate::mount::WrittenMount;
 use crate::{Error, Result, words};
 
-/// They describe a container's surroundings, of which a sandbox has its own.
+/// These instructions are ignored: they describe a container's surroundings, not a sandbox's.
 const INERT: [&str; 6] = ["LABEL", "MAINTAINER", "EXPOSE", "VOLUME", "STOPSIGNAL", "HEALTHCHECK"];
 
 #[derive(Clone, Debug)]
@@ -194,7 +194,7 @@ fn copy(line: &Line, flags: &[(&str, &str)], rest: &str, escape: char) -> Result
     Ok(copy)
 }
 
-/// The host would have to fetch it, outside the network policy that steps have.
+/// Refuses `ADD` from a URL, which the host would have to fetch outside the steps' network policy.
 pub fn refuse_url(copy: &WrittenCopy, path: &str) -> Result<()> {
     if copy.is_add && ["http://", "https://", "git@", "git://"].iter().any(|s| path.starts_with(s))
     {

@@ -17,12 +17,12 @@ mod scope;
 mod tests;
 mod words;
 
-pub use action::{Action, Copy, Mount, MountKind, Run, Source};
+pub use action::{Action, Copy, Mount, MountKind, Origin, Run, Source, join};
 pub use expand::{ExpandError, expand_variables};
 pub use ignore::Ignore;
 pub use lines::decode;
-pub use plan::{Dockerfile, Origin, Plan, Stage, Step};
-pub use scope::{DEFAULT_PATH, Scope, Settings, join};
+pub use plan::{Dockerfile, Plan, Stage, Step};
+pub use scope::{DEFAULT_PATH, Scope, Settings};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}{problem}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]

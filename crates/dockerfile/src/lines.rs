@@ -27,7 +27,7 @@ pub fn physical(text: &str) -> impl Iterator<Item = &str> {
 #[derive(Debug)]
 pub struct Line {
     pub number: usize,
-    /// In upper case.
+    /// The instruction's first word, in upper case.
     pub keyword: String,
     pub arguments: String,
     pub heredocs: Vec<Heredoc>,
@@ -36,13 +36,14 @@ pub struct Line {
 #[derive(Clone, Debug)]
 pub struct Heredoc {
     pub name: String,
-    /// Without the tabs that `<<-` strips.
     pub body: String,
-    /// Its name was not quoted.
+    /// Whether it was opened with `<<-`, so that `body` lacks the tabs that began its lines.
+    strips_tabs: bool,
+    /// Whether variables in the body are expanded, which they are unless the name was quoted.
     pub expands: bool,
 }
 
-/// The escape character, and the instructions.
+/// Splits a Dockerfile into its instructions, and returns them after its escape character.
 pub fn read(text: &str) -> Result<(char, Vec<Line>)> {
     if text.len() > MOST_BYTES {
         return Err(Error::new(format!("it is over {MOST_BYTES} bytes")));
@@ -65,9 +66,9 @@ pub fn read(text: &str) -> Result<(char, Vec<Line>)> {
         let (keyword, arguments) = (keyword.to_uppercase(), arguments.trim_start().to_owned());
         let mut heredocs = Vec::new();
         if ["RUN", "COPY", "ADD"].contains(&keyword.as_str()) {
-            for (heredoc, strips) in openings(&arguments) {
-                let mut rest = source.by_ref().map(|(_, line)| line);
-                heredocs.push(fill(heredoc, strips, &mut rest).map_err(|error| error.at(number))?);
+            for heredoc in openings(&arguments) {
+                let rest = source.by_ref().map(|(_, line)| line);
+                heredocs.push(fill(heredoc, rest).map_err(|error| error.at(number))?);
             }
         }
         lines.push(Line { number, keyword, arguments, heredocs });
@@ -94,8 +95,8 @@ fn continued(line: &str, escape: char) -> Option<&str> {
     line.trim_end().strip_suffix(escape).filter(|start| !start.ends_with(escape))
 }
 
-/// Each `<<NAME`, and whether it strips tabs.
-fn openings(arguments: &str) -> Vec<(Heredoc, bool)> {
+/// Finds the here-documents that an instruction opens with `<<NAME`. Their bodies are still empty.
+fn openings(arguments: &str) -> Vec<Heredoc> {
     if words::json_list(words::flags(arguments, '\\').1).is_some() {
         return Vec::new();
     }
@@ -106,24 +107,21 @@ fn openings(arguments: &str) -> Vec<(Heredoc, bool)> {
         in_arithmetic = (in_arithmetic || word.contains("((")) && !word.contains("))");
         let opening = word.trim_start_matches(|c: char| c.is_ascii_digit()).strip_prefix("<<");
         let Some(name) = opening.filter(|_| !in_arithmetic) else { continue };
-        let (strips, name) = name.strip_prefix('-').map_or((false, name), |name| (true, name));
+        let (strips_tabs, name) = name.strip_prefix('-').map_or((false, name), |it| (true, it));
         let written = if name.is_empty() { words.next().unwrap_or_default() } else { name };
         let written = written.split(['<', '>', '|', ';', '&', ')']).next().unwrap_or_default();
         let name = written.replace(['"', '\'', '\\'], "");
         if !name.is_empty() {
-            found.push((Heredoc { expands: name == written, name, body: String::new() }, strips));
+            let expands = name == written;
+            found.push(Heredoc { name, body: String::new(), strips_tabs, expands });
         }
     }
     found
 }
 
-fn fill<'a>(
-    mut heredoc: Heredoc,
-    strips: bool,
-    lines: &mut impl Iterator<Item = &'a str>,
-) -> Result<Heredoc> {
+fn fill<'a>(mut heredoc: Heredoc, lines: impl Iterator<Item = &'a str>) -> Result<Heredoc> {
     for line in lines {
-        let line = if strips { line.trim_start_matches('\t') } else { line };
+        let line = if heredoc.strips_tabs { line.trim_start_matches('\t') } else { line };
         if line.trim_end() == heredoc.name {
             return Ok(heredoc);
         }

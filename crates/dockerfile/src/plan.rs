@@ -5,14 +5,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::expand::{Syntax, expand};
 use crate::instruction::{self, Instruction};
-use crate::{Error, Result, lines};
+use crate::{Error, Origin, Result, lines};
 
 /// A small Dockerfile can use one large value thousands of times.
 const MOST_MADE_MIB: usize = 16;
 const PLATFORMS: [&str; 3] = ["linux/amd64", "linux/x86_64", "linux"];
 const PLATFORM_ARGS: [(&str, &str); 4] =
     [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
-/// They reach `RUN` undeclared, in either case.
+/// These build arguments reach `RUN` without an `ARG`, in upper or lower case.
 const PROXY_ARGS: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PROXY", "ALL_PROXY"];
 
 pub(crate) type Strings = BTreeMap<String, String>;
@@ -31,16 +31,6 @@ pub struct Dockerfile {
     steps: Vec<Step>,
 }
 
-/// What a stage starts from, or copies from.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Origin {
-    Scratch,
-    /// By its position among all stages.
-    Stage(usize),
-    /// A template or an image.
-    Named(String),
-}
-
 #[derive(Debug)]
 pub struct Stage {
     pub position: usize,
@@ -49,9 +39,9 @@ pub struct Stage {
     pub steps: Vec<Step>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Plan {
-    /// Each after those that it needs. The last is the target.
+    /// The stages to build, each after those that it needs. The last is the target.
     pub stages: Vec<Stage>,
     /// Build arguments that no `ARG` declares.
     pub unused_args: Vec<String>,
@@ -82,20 +72,12 @@ impl Dockerfile {
     }
 
     pub fn plan(self, target: Option<&str>, args: &Strings) -> Result<Plan> {
-        let mut plan = Plan {
-            stages: Vec::new(),
-            unused_args: args.keys().filter(|name| !self.declares(name)).cloned().collect(),
-            named: BTreeSet::new(),
-            escape: self.escape,
-            given: args.clone(),
-            globals: Strings::new(),
-            names: Vec::new(),
-            made_bytes: AtomicUsize::new(0),
-        };
-        for (side, (name, value)) in
-            ["BUILD", "TARGET"].into_iter().flat_map(|side| PLATFORM_ARGS.map(|arg| (side, arg)))
-        {
-            plan.globals.insert(format!("{side}{name}"), value.to_owned());
+        let unused_args = args.keys().filter(|name| !self.declares(name)).cloned().collect();
+        let mut plan =
+            Plan { unused_args, escape: self.escape, given: args.clone(), ..Plan::default() };
+        for (name, value) in PLATFORM_ARGS {
+            plan.globals.insert(format!("BUILD{name}"), value.to_owned());
+            plan.globals.insert(format!("TARGET{name}"), value.to_owned());
         }
         for step in self.steps {
             let line = step.line;
@@ -161,14 +143,9 @@ impl Plan {
                 if let Some(name) = name.as_ref().filter(|_| self.names.contains(name)) {
                     return Err(Error::new(format!("an earlier stage is also named `{name}`")));
                 }
-                let position = self.names.len();
+                let (position, origin) = (self.names.len(), Origin::Scratch);
                 self.names.push(name.clone());
-                self.stages.push(Stage {
-                    position,
-                    from: step,
-                    origin: Origin::Scratch,
-                    steps: Vec::new(),
-                });
+                self.stages.push(Stage { position, from: step, origin, steps: Vec::new() });
             }
             (_, Some(stage)) => stage.steps.push(step),
             (Instruction::Arg(args), None) => {

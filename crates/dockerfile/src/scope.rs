@@ -5,7 +5,7 @@ use aenv_types::Defaults;
 use crate::expand::{Syntax, expand};
 use crate::instruction::{Command, Instruction, WrittenCopy, refuse_url};
 use crate::plan::{Strings, is_proxy};
-use crate::{Action, Copy, Error, Plan, Result, Run, Source, Stage, Step};
+use crate::{Action, Copy, Error, Plan, Result, Run, Source, Stage, Step, join};
 
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Where Docker puts a here-document that is a program.
@@ -27,20 +27,6 @@ pub struct Scope<'a> {
     plan: &'a Plan,
     position: usize,
     has_own_cmd: bool,
-}
-
-/// `path` from `directory`, as an absolute path with no `.`, `..` or final `/`.
-pub fn join(directory: &str, path: &str) -> String {
-    let start = if path.starts_with('/') { "" } else { directory };
-    let mut parts = Vec::new();
-    for part in start.split('/').chain(path.split('/')) {
-        match part {
-            "" | "." => {}
-            ".." => drop(parts.pop()),
-            _ => parts.push(part),
-        }
-    }
-    format!("/{}", parts.join("/"))
 }
 
 impl<'a> Scope<'a> {
@@ -68,13 +54,10 @@ impl<'a> Scope<'a> {
                 let mounts = mounts.map(|m| m.resolve(self.workdir(), |w| self.word(w), origin));
                 let (Settings { args, defaults, .. }, given) = (&self.settings, &self.plan.given);
                 let proxies = given.clone().into_iter().filter(|(name, _)| is_proxy(name));
+                let script = if let Command::Script(it) = command { Some(it) } else { None };
                 return Ok(Action::Run(Run {
                     command: self.command(command),
-                    script: if let Command::Script(s) = command {
-                        Some(s.body.clone())
-                    } else {
-                        None
-                    },
+                    script: script.map(|script| script.body.clone()),
                     env: args.clone().into_iter().chain(defaults.env.clone()).collect(),
                     proxies: proxies.collect(),
                     mounts: mounts.collect::<Result<_>>()?,
@@ -163,10 +146,9 @@ impl<'a> Scope<'a> {
         patterns.iter().try_for_each(|path| refuse_url(copy, path))?;
         let mut sources = Vec::new();
         if !patterns.is_empty() {
-            sources.push(match &copy.from {
-                Some(from) => {
-                    Source::Other { from: self.plan.origin(from, self.position)?, patterns }
-                }
+            let origin = |word| self.plan.origin(word, self.position);
+            sources.push(match copy.from.as_deref() {
+                Some(from) => Source::Other { from: origin(from)?, patterns },
                 None => Source::Context { patterns, unpacks: copy.unpacks },
             });
         }
@@ -189,11 +171,7 @@ impl<'a> Scope<'a> {
             Ok(value.filter(|value| !value.is_empty()))
         };
         let mode = option(&copy.mode)?.map(|mode| mode.parse().map_err(Error::new)).transpose()?;
-        Ok(Copy {
-            sources,
-            destination,
-            owner: option(&copy.owner)?,
-            mode: mode.unwrap_or_default(),
-        })
+        let owner = option(&copy.owner)?;
+        Ok(Copy { sources, destination, owner, mode: mode.unwrap_or_default() })
     }
 }

@@ -25,7 +25,7 @@ pub fn split(mut text: &str, escape: char) -> Vec<&str> {
     std::iter::from_fn(next).collect()
 }
 
-/// The exec form. As in Docker, what is not valid JSON is the shell form.
+/// Parses a command's exec form. As in Docker, what is not valid JSON is the shell form.
 pub fn json_list(text: &str) -> Option<Vec<String>> {
     serde_json::from_str(text).ok()
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct User {
-    /// Absent for a number that `/etc/passwd` does not list.
+    /// The name is absent for a uid that `/etc/passwd` does not list.
     pub name: Option<String>,
     pub uid: u32,
     pub gid: u32,
@@ -35,9 +35,9 @@ fn number(text: &str) -> Option<u32> {
 }
 
 impl Accounts {
-    pub fn read(root: &Path) -> Self {
+    pub fn read(root: impl AsRef<Path>) -> Self {
         let read = |path| {
-            String::from_utf8(fs::read(root.join(path)).unwrap_or_default())
+            String::from_utf8(fs::read(root.as_ref().join(path)).unwrap_or_default())
                 .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
         };
         Self { passwd: read("etc/passwd"), group: read("etc/group") }

@@ -1,4 +1,4 @@
-//! Listing how two mounted copies of a disk differ.
+//! Listing how two mounted copies of a disk differ. No link is followed.
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeSet;
@@ -10,25 +10,26 @@ use std::path::{Path, PathBuf};
 use aenv_types::agent::Compare;
 use aenv_types::checkpoint::{Change, ChangeKind, Diff};
 
-use crate::wire::{self, Fault};
+use crate::wire::{self, Fault, Result};
 
-/// Under what the host reads of a reply.
+/// This limit is below the most that the host reads of a reply.
 const MOST_REPLY_BYTES: usize = 1_000_000;
 
 struct Walk<'a> {
     asked: &'a Compare,
     below: PathBuf,
+    /// The paths still to visit, each with whether its parent is a directory on either side.
+    next: Vec<(PathBuf, [bool; 2])>,
     diff: Diff,
     bytes: usize,
 }
 
-pub fn compare(asked: &Compare) -> Result<Diff, Fault> {
+pub fn compare(asked: &Compare) -> Result<Diff> {
     let below = asked.below.trim_start_matches('/').into();
-    let mut walk = Walk { asked, below, diff: Diff::default(), bytes: 0 };
-    // Each path comes with whether its parent is a directory on either side. No link is followed.
-    let mut next = vec![(PathBuf::new(), [true; 2])];
-    while let Some((path, sides)) = next.pop().filter(|_| !walk.diff.truncated) {
-        let visited = walk.visit(&path, sides, &mut next);
+    let next = vec![(PathBuf::new(), [true; 2])];
+    let mut walk = Walk { asked, below, next, diff: Diff::default(), bytes: 0 };
+    while let Some((path, sides)) = walk.next.pop().filter(|_| !walk.diff.truncated) {
+        let visited = walk.visit(&path, sides);
         visited.map_err(|error| Fault::io("compare", &Path::new("/").join(path), &error))?;
     }
     Ok(walk.diff)
@@ -42,12 +43,7 @@ fn stat(path: &Path, may_exist: bool) -> io::Result<Option<Metadata>> {
 }
 
 impl Walk<'_> {
-    fn visit(
-        &mut self,
-        path: &Path,
-        sides: [bool; 2],
-        next: &mut Vec<(PathBuf, [bool; 2])>,
-    ) -> io::Result<()> {
+    fn visit(&mut self, path: &Path, sides: [bool; 2]) -> io::Result<()> {
         let paths = [&self.asked.before, &self.asked.after].map(|root| Path::new(root).join(path));
         let found = [stat(&paths[0], sides[0])?, stat(&paths[1], sides[1])?];
         let directories =
@@ -55,7 +51,7 @@ impl Walk<'_> {
         if let Ok(rest) = self.below.strip_prefix(path)
             && let Some(name) = rest.iter().next()
         {
-            next.push((path.join(name), directories));
+            self.next.push((path.join(name), directories));
             return Ok(());
         }
         let change = match &found {
@@ -71,23 +67,17 @@ impl Walk<'_> {
             self.note(Change { path, change, directory: found.is_dir() });
         }
         let mut names = BTreeSet::new();
-        for (directory, _) in
-            paths.iter().zip(directories).filter(|(_, is_directory)| *is_directory)
-        {
-            for entry in fs::read_dir(directory)? {
+        for side in (0..2).filter(|&side| directories[side]) {
+            for entry in fs::read_dir(&paths[side])? {
                 names.insert(entry?.file_name());
             }
         }
-        next.extend(names.into_iter().rev().map(|name| (path.join(name), directories)));
+        self.next.extend(names.into_iter().rev().map(|name| (path.join(name), directories)));
         Ok(())
     }
 
-    fn differ(
-        &self,
-        [before, after]: &[PathBuf; 2],
-        old: &Metadata,
-        new: &Metadata,
-    ) -> io::Result<bool> {
+    fn differ(&self, paths: &[PathBuf; 2], old: &Metadata, new: &Metadata) -> io::Result<bool> {
+        let [before, after] = paths;
         let nature = |it: &Metadata| (it.mode(), it.uid(), it.gid(), it.rdev());
         let age =
             |it: &Metadata| (it.ino(), it.ctime(), it.ctime_nsec(), it.mtime(), it.mtime_nsec());

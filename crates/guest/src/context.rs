@@ -8,7 +8,7 @@ use aenv_types::sandbox::Mount;
 
 use crate::accounts::{Accounts, User};
 use crate::links::{self, Act, Place};
-use crate::wire::{Code, Fault};
+use crate::wire::{Code, Fault, Result};
 
 #[derive(Debug, Default)]
 pub struct Context {
@@ -19,7 +19,7 @@ pub struct Context {
     /// The extra certificate that is installed, and the variables that lead programs to it.
     pub trust: Option<String>,
     pub trust_env: Vec<(&'static str, String)>,
-    /// Absent until an Init has come, as the disk may have the settings of an earlier life.
+    /// The mirrors are unknown until an Init has come: the disk may have an earlier boot's.
     pub mirrors: Option<Mirrors>,
     pub mounts: Vec<Mount>,
     /// How many extra drives have been mounted in this boot.
@@ -44,15 +44,11 @@ impl Context {
             self.mirrors.iter().flat_map(|it| crate::agent::mirrors::variables(&self.root, it));
         let defaults =
             self.defaults.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-        [("E2B_SANDBOX", "true")]
-            .into_iter()
-            .chain(identity)
-            .chain(trust)
-            .chain(mirrors)
-            .chain(defaults)
+        let sandbox = [("E2B_SANDBOX", "true")].into_iter().chain(identity);
+        sandbox.chain(trust).chain(mirrors).chain(defaults)
     }
 
-    pub fn caller(&self, requested: Option<&str>) -> Result<Caller<'_>, Fault> {
+    pub fn caller(&self, requested: Option<&str>) -> Result<Caller<'_>> {
         let accounts = Accounts::read(&self.root);
         let unknown = |message| Fault::new(Code::Unauthenticated, message);
         let default = || {
@@ -60,14 +56,12 @@ impl Context {
             let missing = || unknown(format!("the default user '{spec}' does not exist"));
             accounts.find(spec).ok_or_else(missing)
         };
-        let user = match requested.filter(|spec| !spec.is_empty()) {
-            None => default()?,
-            Some(spec) => match accounts.find(spec) {
-                Some(user) => user,
-                // Older SDKs name E2B's own default when their caller named nobody.
-                None if spec == "user" => default()?,
-                None => return Err(unknown(format!("invalid username: '{spec}' does not exist"))),
-            },
+        let requested = requested.filter(|spec| !spec.is_empty());
+        let user = match (requested, requested.and_then(|spec| accounts.find(spec))) {
+            (_, Some(user)) => user,
+            // Older SDKs name E2B's own default when their caller named nobody.
+            (None | Some("user"), _) => default()?,
+            (Some(spec), _) => Err(unknown(format!("invalid username: '{spec}' does not exist")))?,
         };
         Ok(Caller { context: self, accounts, user })
     }
@@ -75,7 +69,7 @@ impl Context {
 
 impl Caller<'_> {
     /// An empty path is the working directory. `~` and relative paths start at the user's home.
-    pub fn resolve(&self, path: &str) -> Result<PathBuf, Fault> {
+    pub fn resolve(&self, path: &str) -> Result<PathBuf> {
         let workdir = self.context.defaults.workdir.as_deref().unwrap_or_default();
         let path = if path.is_empty() { workdir } else { path };
         if path.contains('\0') {
@@ -88,9 +82,8 @@ impl Caller<'_> {
             None => path,
             Some(rest) if rest.is_empty() || rest.starts_with('/') => rest,
             Some(_) => {
-                return Err(Fault::invalid(format!(
-                    "cannot expand another user's home in '{path}'"
-                )));
+                let message = format!("cannot expand another user's home in '{path}'");
+                return Err(Fault::invalid(message));
             }
         };
         let mut resolved = self.user.home.clone();
@@ -109,7 +102,7 @@ impl Caller<'_> {
     }
 
     /// Makes a directory and its parents. Those that are new belong to the user.
-    pub fn make_dirs(&self, dir: &Path) -> Result<(), Fault> {
+    pub fn make_dirs(&self, dir: &Path) -> Result<()> {
         let missing: Vec<_> = dir.ancestors().take_while(|path| !path.is_dir()).collect();
         for path in missing.into_iter().rev() {
             let (place, User { uid, gid, .. }) = (self.follow(path, Act::Rename), &self.user);

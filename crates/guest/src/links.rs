@@ -43,12 +43,12 @@ pub struct Place {
 }
 
 impl Place {
-    /// For a call that does not follow a link at the end.
+    /// Returns a path to the last name, for a call that does not follow a link at the end.
     pub fn name(&self) -> PathBuf {
         path_of(&self.dir).join(&self.name)
     }
 
-    /// The very file that was found.
+    /// Returns a path to the very file that was found, even if its name has changed since.
     pub fn found(&self) -> io::Result<PathBuf> {
         Ok(path_of(self.entry.as_ref().ok_or(Errno::NOENT)?))
     }
@@ -63,25 +63,25 @@ fn open(dir: impl rustix::fd::AsFd, name: &OsStr, flags: OFlags) -> rustix::io::
     rustix::fs::openat(dir, name, flags, Mode::empty()).map(File::from)
 }
 
-/// Last name first.
+/// Returns a path's components, last first.
 fn names(path: &Path) -> impl Iterator<Item = OsString> {
     path.components().rev().map(|it| it.as_os_str().to_owned())
 }
 
-/// `path` is absolute.
+/// Follows an absolute path, and fails if the owner of a link on the way could not do `act` there.
 pub fn follow(path: &Path, act: Act, accounts: &Accounts) -> io::Result<Place> {
     if act == Act::Write && path.as_os_str().as_bytes().ends_with(b"/") {
         return Err(Errno::ISDIR.into());
     }
-    let (mut dir, mut ahead) =
-        (open(CWD, "/".as_ref(), OFlags::empty())?, Vec::from_iter(names(path)));
-    let (mut guides, mut links) = (Guides::default(), 0);
+    let mut dir = open(CWD, "/".as_ref(), OFlags::empty())?;
+    let mut ahead = Vec::from_iter(names(path));
+    let (mut owners, mut links) = (LinkOwners::default(), 0);
     loop {
         let name = ahead.pop().ok_or(Errno::NOENT)?;
-        guides.allow(SEARCH, &dir)?;
+        owners.allow(SEARCH, &dir)?;
         let mut entry = match open(&dir, &name, OFlags::NOFOLLOW) {
             Err(Errno::NOENT) if ahead.is_empty() => {
-                return guides.admit(Place { dir, name, entry: None }, act);
+                return owners.admit(Place { dir, name, entry: None }, act);
             }
             opened => opened?,
         };
@@ -91,7 +91,7 @@ pub fn follow(path: &Path, act: Act, accounts: &Accounts) -> io::Result<Place> {
             if links > MOST_LINKS {
                 return Err(Errno::LOOP.into());
             }
-            guides.add(found.uid(), accounts)?;
+            owners.add(found.uid(), accounts)?;
             // The links in /proc lead to open files and other roots, which their text may not name.
             if rustix::fs::fstatfs(&entry)?.f_type != PROC_SUPER_MAGIC {
                 let target = rustix::fs::readlinkat(&entry, c"", Vec::new())?;
@@ -102,22 +102,22 @@ pub fn follow(path: &Path, act: Act, accounts: &Accounts) -> io::Result<Place> {
         }
         if ahead.is_empty() {
             let name = if name == "/" { ".".into() } else { name };
-            return guides.admit(Place { dir, name, entry: Some(entry) }, act);
+            return owners.admit(Place { dir, name, entry: Some(entry) }, act);
         }
         dir = entry;
     }
 }
 
 pub fn cover(path: &str, mount: impl FnOnce(&Path) -> rustix::io::Result<()>) -> io::Result<()> {
-    let place = follow(path.as_ref(), Act::Cover, &Accounts::read(Path::new("/")))?;
+    let place = follow(path.as_ref(), Act::Cover, &Accounts::read("/"))?;
     Ok(mount(&place.found()?)?)
 }
 
 /// The users, other than root, whose links have been followed.
 #[derive(Default)]
-struct Guides(Vec<User>);
+struct LinkOwners(Vec<User>);
 
-impl Guides {
+impl LinkOwners {
     fn add(&mut self, uid: u32, accounts: &Accounts) -> io::Result<()> {
         if uid != 0 {
             let mut user = accounts.find(&uid.to_string()).ok_or(Errno::ACCESS)?;

@@ -16,11 +16,7 @@ fn main() -> ExitCode {
         Some("sudo") => return sudo::run(),
         _ => Err("this program runs only as /init of a sandbox's initramfs".to_owned()),
     };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(cause) => {
-            console::warn(&cause);
-            ExitCode::FAILURE
-        }
-    }
+    let Err(cause) = outcome else { return ExitCode::SUCCESS };
+    console::warn(&cause);
+    ExitCode::FAILURE
 }

@@ -30,7 +30,7 @@ impl Connections {
         self.open.borrow_mut().insert(id, task.abort_handle());
     }
 
-    /// Those that began after a connection that is alive cannot be from before the restore.
+    /// Aborts the connections that began before `id`. Only those can be from before the restore.
     pub fn drop_older_than(&self, id: ConnectionId) {
         let mut open = self.open.borrow_mut();
         while let Some(oldest) = open.first_entry().filter(|oldest| *oldest.key() < id) {

@@ -11,11 +11,11 @@ use super::connections::ConnectionId;
 use super::{Agent, mirrors, open_files, sockets, trust, volumes};
 use crate::context::Context;
 use crate::step::Step;
-use crate::wire::{self, Code, Fault, Request};
+use crate::wire::{self, Fault, Request, Result};
 use crate::{console, disks};
 
 impl Agent {
-    pub(super) async fn init(&self, request: Request, id: ConnectionId) -> Result<(), Fault> {
+    pub(super) async fn init(&self, request: Request, id: ConnectionId) -> Result<()> {
         let text = wire::read_all(&mut request.into_body()).await?;
         let init: Init = serde_json::from_slice(&text)
             .map_err(|error| Fault::invalid(format!("invalid Init: {error}")))?;
@@ -25,12 +25,13 @@ impl Agent {
             self.connections.drop_older_than(id);
         }
         if let Some(machine) = &self.machine {
-            machine.refresh(&init).map_err(|error| Fault::internal(&error))?;
+            machine.refresh(&init)?;
             let has_run = || {
-                previous.identity.is_some() || self.processes.any_alive() || machine.has_orphans()
+                previous.identity.is_some() || self.jobs.table.any_alive() || machine.has_orphans()
             };
             if init.restored && has_run() {
-                console::tolerate(sockets::destroy_outside_connections());
+                let destroyed = sockets::destroy_outside_connections();
+                console::tolerate(destroyed.step("end the connections from before the restore"));
             }
         }
         self.meter.restart();
@@ -41,8 +42,7 @@ impl Agent {
             previous.trust_env.clone()
         } else {
             let (root, trust) = (root.clone(), trust.clone());
-            let install = move || trust::install(&root, trust.as_deref());
-            wire::blocking(move || install().map_err(|error| Fault::internal(&error))).await?
+            wire::blocking(move || Ok(trust::install(&root, trust.as_deref())?)).await?
         };
         if previous.mirrors.as_ref() != Some(&mirrors) || trust != previous.trust {
             let roots = trust_env.iter().find(|(name, _)| *name == "PIP_CERT");
@@ -60,19 +60,11 @@ impl Agent {
             wire::blocking(move || volumes::replace(&mounts)).await
         };
         if restored && !previous.mounts.is_empty() && self.machine.is_some() {
-            wire::blocking(|| open_files::read_anew().map_err(|error| Fault::internal(&error)))
-                .await?;
+            wire::blocking(|| Ok(open_files::read_anew()?)).await?;
         }
-        let context = Context {
-            root,
-            identity,
-            defaults,
-            trust,
-            trust_env,
-            mirrors: Some(mirrors),
-            mounts,
-            drives: drive_count,
-        };
+        let (mirrors, drives) = (Some(mirrors), drive_count);
+        let context =
+            Context { root, identity, defaults, trust, trust_env, mirrors, mounts, drives };
         // A sandbox whose owner put a file in its place must still resume.
         console::tolerate(make_workdir(&context));
         if let Some(machine) = &self.machine {
@@ -85,14 +77,14 @@ impl Agent {
     }
 }
 
-fn mount_drives(drives: &[DriveMount], done: usize) -> Result<(), Fault> {
+fn mount_drives(drives: &[DriveMount], done: usize) -> Result<()> {
     let mount = |(index, drive)| disks::mount_drive(index, drive);
     let outcomes: Vec<_> = drives.iter().enumerate().skip(done).map(mount).collect();
     let outcome: Result<(), _> = outcomes.into_iter().collect();
-    outcome.map_err(|error| Fault::new(Code::AlreadyExists, aenv_types::causes(&error)))
+    outcome.map_err(|error| Fault::already_exists(aenv_types::causes(&error)))
 }
 
-fn make_workdir(context: &Context) -> Result<(), Fault> {
+fn make_workdir(context: &Context) -> Result<()> {
     match &context.defaults.workdir {
         Some(dir) if !(dir.starts_with('/') && std::path::Path::new(dir).is_dir()) => {
             let caller = context.caller(None).or_else(|_| context.caller(Some("0")))?;
@@ -110,13 +102,10 @@ pub fn recall(root: PathBuf, memory: &File) -> Context {
     let init = memory.read_exact_at(&mut text, 0).ok().and_then(|()| {
         serde_json::Deserializer::from_slice(&text).into_iter::<Init>().next()?.ok()
     });
-    let (identity, defaults, mirrors, mounts, drives) = init
-        .map(|init| {
-            (init.identity, init.defaults, Some(init.mirrors), init.mounts, init.drives.len())
-        })
-        .unwrap_or_default();
     // From the disk, which after a boot may hold the certificate of an earlier life.
     let trust = trust::installed(&root);
     let trust_env = trust.as_deref().map(|pem| trust::variables(&root, pem)).unwrap_or_default();
-    Context { root, identity, defaults, trust, trust_env, mirrors, mounts, drives }
+    let fresh = Context { root, trust, trust_env, ..Context::default() };
+    let Some(Init { identity, defaults, mirrors, mounts, drives, .. }) = init else { return fresh };
+    Context { identity, defaults, mirrors: Some(mirrors), mounts, drives: drives.len(), ..fresh }
 }

@@ -17,7 +17,7 @@ use crate::step::{Step, StepError};
 const RNDADDENTROPY: libc::Ioctl = opcode::write::<[libc::c_int; 2]>(b'R', 3) as libc::Ioctl;
 const RNDRESEEDCRNG: libc::Ioctl = opcode::none(b'R', 7) as libc::Ioctl;
 
-/// For programs that were started in the template, before the sandbox had its variables.
+/// This file gives the sandbox's variables to programs that were started earlier, in the template.
 const ENVIRONMENT: &str = "/dev/.aenv/env.json";
 
 /// The kernel's `rand_pool_info`.
@@ -37,7 +37,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Also puts this process out of reach of the OOM killer.
+    /// Opens the files, and puts this process out of reach of the OOM killer.
     pub(super) fn claim() -> Result<Self, StepError> {
         fs::write("/proc/self/oom_score_adj", "-1000").step("shield the agent from OOM kills")?;
         Ok(Self {
@@ -54,9 +54,8 @@ impl Machine {
     /// Gives a restored guest the right time, and random numbers that no clone of it draws.
     pub(super) fn refresh(&self, init: &Init) -> Result<(), StepError> {
         let now = Timespec::try_from(Duration::from_nanos(init.unix_nanos));
-        now.map_err(io::Error::other)
-            .and_then(|now| Ok(clock_settime(ClockId::Realtime, now)?))
-            .step("set the clock")?;
+        let set = |now| Ok(clock_settime(ClockId::Realtime, now)?);
+        now.map_err(io::Error::other).and_then(set).step("set the clock")?;
         let entropy = Entropy { bits: 256, size: 32, bytes: init.entropy };
         let random = self.random.as_raw_fd();
         // SAFETY: the first reads a `rand_pool_info` and `size` bytes; the second takes nothing.

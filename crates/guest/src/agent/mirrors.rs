@@ -15,12 +15,10 @@ const FIRST_LINE: &str = "# aenv writes these lines, and takes them out again\n"
 const UV_FILE: &str = "etc/uv/uv.toml";
 const LAST_LINE: &str = "# end of aenv's lines\n";
 
-/// Each file's name, how many of its directories may be made for it, and its settings.
-fn files(
-    mirrors: &Mirrors,
-    roots: Option<&str>,
-    has_authority: bool,
-) -> [(&'static str, usize, Option<String>); 5] {
+/// A file's name, how many of its directories may be made for it, and its settings.
+type ConfigFile = (&'static str, usize, Option<String>);
+
+fn files(mirrors: &Mirrors, roots: Option<&str>, has_authority: bool) -> [ConfigFile; 5] {
     let apt = |url| format!("Acquire::http::Proxy \"{url}\";\nAcquire::https::Proxy \"DIRECT\";\n");
     let pip = |url: &String| {
         let mut text = format!("[global]\nindex-url = {url}\n");

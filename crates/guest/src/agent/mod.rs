@@ -33,6 +33,7 @@ use hyper::StatusCode;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::net::TcpStream;
 use tokio::runtime::{Builder, LocalOptions};
 
@@ -41,7 +42,7 @@ pub use self::machine::Machine;
 use self::usage::Meter;
 use crate::context::Context;
 use crate::step::{Step, StepError};
-use crate::wire::{self, Fault, Request, Response};
+use crate::wire::{self, Fault, Request, Response, Result};
 use crate::{build, compare, console, files, process};
 
 /// What hyper may hold for one connection, in each direction.
@@ -56,7 +57,7 @@ pub struct Settings {
     pub root: PathBuf,
     /// Keeps the last Init for the agent that follows this one.
     pub memory: File,
-    /// Without it the agent leaves the clock, the generator and others' sockets alone.
+    /// Without a machine the agent leaves the clock, the random generator and other sockets alone.
     pub machine: Option<Machine>,
 }
 
@@ -66,22 +67,16 @@ struct Agent {
     machine: Option<Machine>,
     meter: Meter,
     connections: Rc<Connections>,
-    processes: Rc<process::Table>,
     jobs: Rc<process::Jobs>,
     watchers: files::Watchers,
 }
 
 /// Runs as the child of PID 1, with the descriptors that it hands over.
 pub fn run() -> Result<(), StepError> {
-    let listener = std::io::stdin().as_fd().try_clone_to_owned().step("take the listener")?;
-    let memory = std::io::stdout().as_fd().try_clone_to_owned().step("take the last Init")?;
-    let settings = Settings {
-        listener: listener.into(),
-        peer: GATEWAY_ADDRESS.into(),
-        root: "/".into(),
-        memory: memory.into(),
-        machine: Some(Machine::claim()?),
-    };
+    let listener = std::io::stdin().as_fd().try_clone_to_owned().step("take the listener")?.into();
+    let memory = std::io::stdout().as_fd().try_clone_to_owned().step("take the last Init")?.into();
+    let (peer, machine) = (GATEWAY_ADDRESS.into(), Some(Machine::claim()?));
+    let settings = Settings { listener, peer, root: "/".into(), memory, machine };
     serve(settings, || console::say(READY_LINE))
 }
 
@@ -99,8 +94,7 @@ pub fn serve(settings: Settings, ready: impl FnOnce()) -> Result<(), StepError> 
             memory,
             meter: Meter::new().step("open /proc/stat")?,
             connections: Rc::default(),
-            processes: Rc::new(process::Table::new(machine.as_ref().and_then(Machine::log))),
-            jobs: Rc::default(),
+            jobs: Rc::new(process::Jobs::new(machine.as_ref().and_then(Machine::log))),
             watchers: files::Watchers::default(),
             machine,
         });
@@ -108,7 +102,7 @@ pub fn serve(settings: Settings, ready: impl FnOnce()) -> Result<(), StepError> 
         loop {
             match listener.accept().await {
                 Ok((stream, from)) if from.ip() == peer => {
-                    agent.connections.spawn(|id| agent.clone().converse(stream, id));
+                    agent.connections.spawn(|id| agent.clone().serve(stream, id));
                 }
                 Ok(_) => {}
                 Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => return Ok(()),
@@ -120,7 +114,7 @@ pub fn serve(settings: Settings, ready: impl FnOnce()) -> Result<(), StepError> 
 }
 
 impl Agent {
-    async fn converse(self: Rc<Self>, stream: TcpStream, id: ConnectionId) {
+    async fn serve(self: Rc<Self>, stream: TcpStream, id: ConnectionId) {
         let service = service_fn(|request| {
             let agent = self.clone();
             async move { Ok::<_, Infallible>(agent.route(request, id).await) }
@@ -138,13 +132,13 @@ impl Agent {
         match (request.method().as_str(), request.uri().path()) {
             ("POST", INIT_PATH) => self.init(request, id).await.map(done),
             ("POST", path) if path.starts_with(process::SERVICE) => {
-                Ok(process::call(&self.processes, &context, request).await)
+                Ok(process::call(&self.jobs.table, &context, request).await)
             }
             ("POST", path) if path.starts_with(files::SERVICE) => {
                 Ok(Box::pin(files::call(&self.watchers, context, request)).await)
             }
             (_, path) if path.starts_with(COMMANDS_PATH) || path.starts_with(SESSIONS_PATH) => {
-                Box::pin(self.jobs.serve(&self.processes, &context, request)).await
+                Box::pin(self.jobs.serve(&context, request)).await
             }
             ("POST", SETTLE_PATH) if self.machine.is_some() => {
                 wire::blocking(settle).await.map(done)
@@ -160,7 +154,10 @@ impl Agent {
             ("POST", RECLAIM_PATH) if self.machine.is_some() => {
                 Box::pin(reclaim::run(request)).await.map(done)
             }
-            ("GET", USAGE_PATH) => self.meter.usage().map(|u| wire::json(StatusCode::OK, &u)),
+            ("GET", USAGE_PATH) => {
+                let usage = self.meter.measure().step("measure the guest").map_err(Fault::from);
+                usage.map(|usage| wire::json(StatusCode::OK, &usage))
+            }
             ("GET", TUNNEL_PATH) => Box::pin(tunnel::open(&self.connections, request)).await,
             (_, path) if path.starts_with(build::PREFIX) => {
                 Ok(Box::pin(build::call(context, request)).await)
@@ -178,23 +175,20 @@ impl Agent {
     }
 }
 
-async fn compare(request: Request) -> Result<Response, Fault> {
+async fn compare(request: Request) -> Result<Response> {
     let asked = wire::read_json(request).await?;
     Ok(wire::json(StatusCode::OK, &wire::blocking(move || compare::compare(&asked)).await?))
 }
 
-fn settle() -> Result<(), Fault> {
+fn settle() -> Result<()> {
     // It reaches every process but PID 1 and this one, and fails only if there is none.
-    let _ = rustix::process::kill_process_group(
-        rustix::process::Pid::INIT,
-        rustix::process::Signal::STOP,
-    );
+    let _ = kill_process_group(Pid::INIT, Signal::STOP);
     sync()
 }
 
-fn sync() -> Result<(), Fault> {
+fn sync() -> Result<()> {
     // `sync` covers filesystems that live in files on the disk; only `syncfs` reports a failure.
     rustix::fs::sync();
     let synced = File::open("/").and_then(|root| Ok(rustix::fs::syncfs(root)?));
-    synced.step("sync the disk").map_err(|error| Fault::internal(&error))
+    Ok(synced.step("sync the disk")?)
 }

@@ -9,11 +9,11 @@ use std::time::Duration;
 use aenv_types::agent::Reclaim;
 use tokio::time::sleep;
 
-use crate::wire::{self, Fault, Request};
+use crate::wire::{self, Fault, Request, Result};
 
 const DAMON: &str = "/sys/module/damon_reclaim/parameters";
 const ORDER: &str = "/sys/module/page_reporting/parameters/page_reporting_order";
-/// The kernel's own: blocks of 2 MiB.
+/// By default the kernel reports free memory in blocks of 2 MiB.
 const USUAL_ORDER: u32 = 9;
 /// Times are in microseconds, but for the quota's.
 const DAMON_SETTINGS: [(&str, &str); 10] = [
@@ -44,7 +44,7 @@ impl Drop for Undo {
     }
 }
 
-pub async fn run(request: Request) -> Result<(), Fault> {
+pub async fn run(request: Request) -> Result<()> {
     let text = wire::read_all(&mut request.into_body()).await?;
     let Reclaim { urgent, order } =
         serde_json::from_slice(&text).map_err(|error| Fault::invalid(error.to_string()))?;

@@ -8,8 +8,6 @@ use aenv_types::agent::PORT;
 use aenv_types::network::GUEST_ADDRESS;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 
-use crate::step::{Step, StepError};
-
 const NLMSG_ERROR: u16 = 2;
 const NLMSG_DONE: u16 = 3;
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
@@ -24,11 +22,7 @@ const STATES: u32 = 0b1_0011_1110;
 /// The kernel's `inet_diag_sockid`: two ports, two addresses, an interface and a cookie.
 type SocketId = [u8; 48];
 
-pub fn destroy_outside_connections() -> Result<(), StepError> {
-    destroy().step("end the connections from before the restore")
-}
-
-fn destroy() -> io::Result<()> {
+pub fn destroy_outside_connections() -> io::Result<()> {
     let (kind, protocol) = (SocketType::DGRAM, Some(netlink::SOCK_DIAG));
     let diag = net::socket_with(AddressFamily::NETLINK, kind, SocketFlags::CLOEXEC, protocol)?;
     // A listener on `::` holds its IPv4 connections as IPv6 sockets.
@@ -38,17 +32,12 @@ fn destroy() -> io::Result<()> {
         doomed.extend(sockets.filter(|id| leads_outside(family, id)).map(|id| (family, id)));
     }
     // Only a socket that has closed meanwhile gets an answer, so none is read.
-    doomed.iter().try_for_each(|(family, id)| send(&diag, SOCK_DESTROY, REQUEST, *family, id))
+    doomed.iter().try_for_each(|(family, id)| send(&diag, SOCK_DESTROY, *family, id))
 }
 
 /// Sends an `inet_diag_req_v2`.
-fn send(
-    diag: &OwnedFd,
-    kind: u16,
-    flags: u16,
-    family: AddressFamily,
-    id: &SocketId,
-) -> io::Result<()> {
+fn send(diag: &OwnedFd, kind: u16, family: AddressFamily, id: &SocketId) -> io::Result<()> {
+    let flags = if kind == SOCK_DIAG_BY_FAMILY { REQUEST | DUMP } else { REQUEST };
     let message = [
         &72u32.to_ne_bytes()[..],
         &kind.to_ne_bytes(),
@@ -63,7 +52,7 @@ fn send(
 }
 
 fn list(diag: &OwnedFd, family: AddressFamily) -> io::Result<Vec<SocketId>> {
-    send(diag, SOCK_DIAG_BY_FAMILY, REQUEST | DUMP, family, &[0; 48])?;
+    send(diag, SOCK_DIAG_BY_FAMILY, family, &[0; 48])?;
     let (mut sockets, mut buffer) = (Vec::new(), [0; 8192]);
     loop {
         let (size, _) = net::recv(diag, &mut buffer[..], RecvFlags::empty())?;
@@ -85,9 +74,7 @@ fn list(diag: &OwnedFd, family: AddressFamily) -> io::Result<Vec<SocketId>> {
 
 fn leads_outside(family: AddressFamily, id: &SocketId) -> bool {
     let address = |at: usize| match family {
-        AddressFamily::INET => {
-            Some(Ipv4Addr::from(std::array::from_fn::<u8, 4, _>(|i| id[at + i])))
-        }
+        AddressFamily::INET => Some(Ipv4Addr::new(id[at], id[at + 1], id[at + 2], id[at + 3])),
         _ => Ipv6Addr::from(std::array::from_fn::<u8, 16, _>(|i| id[at + i])).to_ipv4_mapped(),
     };
     let is_the_agents = u16::from_be_bytes([id[0], id[1]]) == PORT;

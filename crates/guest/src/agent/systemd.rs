@@ -7,9 +7,9 @@ use rustix::process::{Pid, kill_process};
 
 use crate::boot::handover::{CGROUP, REQUEST, SIGNAL};
 use crate::step::Step;
-use crate::wire::{self, Fault, Request};
+use crate::wire::{self, Fault, Request, Result};
 
-pub(super) async fn start(request: Request) -> Result<(), Fault> {
+pub(super) async fn start(request: Request) -> Result<()> {
     let words: Vec<String> = wire::read_json(request).await?;
     let program = words.first().map_or("", String::as_str);
     let found = fs::canonicalize(program).ok();
@@ -22,5 +22,5 @@ pub(super) async fn start(request: Request) -> Result<(), Fault> {
         .and_then(|()| fs::write(REQUEST, wire::to_json(&words)))
         .and_then(|()| Ok(kill_process(Pid::INIT, SIGNAL)?))
         .step("hand over to systemd")
-        .map_err(|error| Fault::internal(&error))
+        .map_err(Fault::from)
 }

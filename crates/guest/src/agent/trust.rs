@@ -8,14 +8,14 @@ use crate::step::{Step, StepError};
 
 /// Where `update-ca-certificates` looks, so that a bundle it writes anew still has the certificate.
 const CERTIFICATE: &str = "usr/local/share/ca-certificates/aenv.crt";
-/// Of Debian and Alpine, Fedora, SUSE, and LibreSSL.
+/// The certificate bundles of Debian and Alpine, Fedora, SUSE, and LibreSSL.
 const BUNDLES: [&str; 4] = [
     "etc/ssl/certs/ca-certificates.crt",
     "etc/pki/tls/certs/ca-bundle.crt",
     "etc/ssl/ca-bundle.pem",
     "etc/ssl/cert.pem",
 ];
-/// For clients that bring roots of their own. Each replaces those roots.
+/// These variables point clients that bring their own root certificates at a bundle instead.
 const BUNDLE_VARIABLES: [&str; 5] =
     ["SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT", "REQUESTS_CA_BUNDLE"];
 
@@ -57,7 +57,7 @@ pub fn install(root: &Path, pem: Option<&str>) -> Result<Vec<(&'static str, Stri
     }
 }
 
-/// Takes away the two above it too if they are empty, as they may have been made for it.
+/// Removes a file, and the two directories above it if empty, as they may have been made for it.
 fn remove_with_directories(path: &Path) -> Result<(), StepError> {
     fs::remove_file(path).step(format_args!("remove {}", path.display()))?;
     path.ancestors().skip(1).take(2).for_each(|empty| drop(fs::remove_dir(empty)));
@@ -95,7 +95,7 @@ fn remove(text: &mut Vec<u8>, pem: &str) {
     }
 }
 
-/// By renaming, so that a running program never reads half a bundle.
+/// Replaces the file by a rename, so that a running program never reads half a bundle.
 fn write(path: &Path, bytes: &[u8]) -> Result<(), StepError> {
     let draft = path.with_extension("aenv-new");
     fs::create_dir_all(path.parent().unwrap_or(path))

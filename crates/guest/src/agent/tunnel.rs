@@ -9,11 +9,11 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 
 use super::connections::Connections;
-use crate::wire::{self, Fault, Request, Response};
+use crate::wire::{self, Fault, Request, Response, Result};
 
 const BUFFER: usize = 32 << 10;
 
-pub async fn open(connections: &Rc<Connections>, request: Request) -> Result<Response, Fault> {
+pub async fn open(connections: &Rc<Connections>, request: Request) -> Result<Response> {
     let port = wire::query(&request, "port").and_then(|port| port.parse().ok());
     let port: u16 = port.ok_or_else(|| Fault::invalid("`port` must be a port's number"))?;
     if !wire::header(&request, "upgrade").is_some_and(|to| to.eq_ignore_ascii_case("tcp")) {

@@ -7,9 +7,6 @@ use std::os::unix::fs::FileExt;
 
 use aenv_types::agent::Usage;
 
-use crate::step::Step;
-use crate::wire::Fault;
-
 #[derive(Clone, Copy, Default)]
 struct Ticks {
     busy: u64,
@@ -30,11 +27,8 @@ impl Meter {
         self.last.set(self.ticks().unwrap_or_default());
     }
 
-    pub fn usage(&self) -> Result<Usage, Fault> {
-        self.measure().step("measure the guest").map_err(|error| Fault::internal(&error))
-    }
-
-    fn measure(&self) -> io::Result<Usage> {
+    /// The share of CPU is for the time since the last call or restart.
+    pub fn measure(&self) -> io::Result<Usage> {
         let now = self.ticks()?;
         let last = self.last.replace(now);
         let total = now.total.saturating_sub(last.total).max(1);

@@ -8,10 +8,9 @@ use aenv_types::network::{GATEWAY_ADDRESS, VOLUME_PORT};
 use aenv_types::sandbox::Mount;
 use rustix::mount::{MountFlags, UnmountFlags};
 
-use crate::console;
-use crate::links;
 use crate::step::Step;
-use crate::wire::{Code, Fault};
+use crate::wire::{Fault, Result};
+use crate::{console, links};
 
 /// With `write=wait` a write has reached the host when it returns. So others see it at once, and
 /// no capture holds it back for a fork to write over newer data. The cache settings bound how late
@@ -28,9 +27,9 @@ const WRITEBACK: [(&str, &str, &str); 2] = [
 ];
 
 /// Detaches the volumes that a snapshot came with, and mounts each of `mounts` that it can.
-pub fn replace(mounts: &[Mount]) -> Result<(), Fault> {
-    let table = fs::read("/proc/self/mounts").step("list the mounts");
-    for path in mount_points(&table.map_err(|error| Fault::internal(&error))?).iter().rev() {
+pub fn replace(mounts: &[Mount]) -> Result<()> {
+    let table = fs::read("/proc/self/mounts").step("list the mounts")?;
+    for path in mount_points(&table).iter().rev() {
         let detached = rustix::mount::unmount(path.as_slice(), UnmountFlags::DETACH);
         console::tolerate(detached.step(format_args!("detach {}", path.escape_ascii())));
     }
@@ -42,23 +41,22 @@ pub fn replace(mounts: &[Mount]) -> Result<(), Fault> {
     outcomes.into_iter().collect()
 }
 
-fn mount(Mount { volume, name, path }: &Mount) -> Result<(), Fault> {
+fn mount(Mount { volume, name, path }: &Mount) -> Result<()> {
     let step = format!("mount the volume `{name}` at {path}");
     fs::create_dir_all(path).map_err(|error| {
         let why = match Path::new(path).symlink_metadata() {
             Ok(_) => "it is not a directory".to_owned(),
             Err(_) => error.to_string(),
         };
-        Fault::new(Code::AlreadyExists, format!("cannot {step}: {why}"))
+        Fault::already_exists(format!("cannot {step}: {why}"))
     })?;
     let source = format!("{GATEWAY_ADDRESS}:/{volume}");
     let server = format!("addr={GATEWAY_ADDRESS},port={VOLUME_PORT},mountport={VOLUME_PORT}");
     let options = CString::new(format!("{OPTIONS},{server}")).unwrap_or_default();
     // Another sandbox may have written what is there.
     let flags = MountFlags::NOSUID | MountFlags::NODEV;
-    let mounted =
-        links::cover(path, |at| rustix::mount::mount(source, at, "nfs", flags, &*options));
-    mounted.step(step).map_err(|error| Fault::internal(&error))
+    let mount = |at: &Path| rustix::mount::mount(source, at, "nfs", flags, &*options);
+    Ok(links::cover(path, mount).step(step)?)
 }
 
 /// Where the kernel's table shows volumes, bind mounts of them included.

@@ -1,4 +1,4 @@
-//! From the initramfs to the image's disk.
+//! Finds the image's disk, and switches the root to it from the initramfs.
 
 use std::fs;
 use std::io;
@@ -14,7 +14,7 @@ use crate::{disks, modprobe};
 
 const NEW_ROOT: &str = "/image";
 /// How long the kernel gets to find a device once its driver is loaded.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Drives {
     pub root: PathBuf,
@@ -45,7 +45,7 @@ pub fn find() -> Result<Drives, StepError> {
         if let Some(root) = root {
             return Ok(Drives { root, modules });
         }
-        if started.elapsed() > PATIENCE {
+        if started.elapsed() > TIMEOUT {
             return Err(io::Error::other("no virtio disk is writable")).step("find the root disk");
         }
         std::thread::sleep(Duration::from_millis(10));

@@ -11,10 +11,10 @@ use crate::step::{Step, StepError};
 
 /// The agent writes the words of the command here, and sends the signal.
 pub const REQUEST: &str = "/dev/.aenv/systemd.json";
-/// The agent's own, so that no command counts against a unit's limits or ends with one.
+/// The agent has its own cgroup, so that no command counts against a unit's limits or ends with it.
 pub const CGROUP: &str = "/sys/fs/cgroup/aenv";
 pub const SIGNAL: Signal = Signal::USR1;
-/// As in a container, it then leaves the clock, the devices and the disks alone.
+/// With this variable systemd leaves the clock, the devices and the disks alone, as in a container.
 const ENVIRONMENT: (&str, &str) = ("container", "aenv");
 /// The two units would wait for somebody at the console.
 const ARGUMENTS: [&str; 3] = [

@@ -21,9 +21,11 @@ pub struct Filesystem {
 }
 
 const NO_PROGRAMS: MountFlags = MountFlags::NOSUID.union(MountFlags::NOEXEC);
+const UNPRIVILEGED: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 const INERT: MountFlags = NO_PROGRAMS.union(MountFlags::NODEV);
+const PTY_OPTIONS: &CStr = c"gid=5,mode=620,ptmxmode=666";
 
-/// Mounted in the initramfs and carried over to the image.
+/// These filesystems are mounted in the initramfs and carried over to the image.
 pub const EARLY: [Filesystem; 3] = [
     Filesystem { target: "/dev", kind: "devtmpfs", flags: MountFlags::NOSUID, options: c"" },
     Filesystem { target: "/proc", kind: "proc", flags: INERT, options: c"" },
@@ -31,18 +33,8 @@ pub const EARLY: [Filesystem; 3] = [
 ];
 
 const REQUIRED: [Filesystem; 2] = [
-    Filesystem {
-        target: "/dev/pts",
-        kind: "devpts",
-        flags: NO_PROGRAMS,
-        options: c"gid=5,mode=620,ptmxmode=666",
-    },
-    Filesystem {
-        target: "/dev/shm",
-        kind: "tmpfs",
-        flags: MountFlags::NOSUID.union(MountFlags::NODEV),
-        options: c"mode=1777",
-    },
+    Filesystem { target: "/dev/pts", kind: "devpts", flags: NO_PROGRAMS, options: PTY_OPTIONS },
+    Filesystem { target: "/dev/shm", kind: "tmpfs", flags: UNPRIVILEGED, options: c"mode=1777" },
 ];
 
 /// An operator's own kernel may lack these.

@@ -58,8 +58,7 @@ fn start(listener: &OwnedFd, memory: &OwnedFd) -> io::Result<Pid> {
     // This also keeps std from `posix_spawn`, which leaves two signals ignored in every descendant.
     // SAFETY: it makes one system call.
     unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
-    let child = command.spawn()?;
-    Ok(Pid::from_child(&child))
+    Ok(Pid::from_child(&command.spawn()?))
 }
 
 /// Says how the agent ended.

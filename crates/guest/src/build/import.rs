@@ -1,4 +1,4 @@
-//! Putting another sandbox's file or directory in the place of a path. That one may be hostile.
+//! Replaces a path with a file or directory from another sandbox, which may be hostile.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, ErrorKind, Read};
@@ -13,19 +13,19 @@ use tar::{Archive, Entry, EntryType};
 
 use super::At;
 use super::place::set_time;
-use crate::wire::{Code, Fault};
+use crate::wire::{Fault, Result};
 
 const ACLS: [&str; 2] = ["system.posix_acl_access", "system.posix_acl_default"];
 const SET_ID_BITS: [(u32, &str); 2] = [(0o4000, "the set-uid bit"), (0o2000, "the set-gid bit")];
 const MOST_REPORTED_CHARS: usize = 500;
 
 /// The path changes in one step, or not at all. Returns what the copy lacks.
-pub fn import(destination: &Path, tar: impl Read) -> Result<Vec<Dropped>, Fault> {
+pub fn import(destination: &Path, tar: impl Read) -> Result<Vec<Dropped>> {
     let parent = destination.parent().ok_or_else(|| Fault::invalid("`/` cannot be replaced"))?;
     // An earlier copy may have left one, to steer this one.
     if let Some(link) = parent.ancestors().find(|path| path.is_symlink()) {
         let message = format!("'{}' is a link; name where it leads", link.display());
-        return Err(Fault::new(Code::AlreadyExists, message));
+        return Err(Fault::already_exists(message));
     }
     fs::create_dir_all(parent).at("make the directory", parent)?;
     let staging = parent.join(format!(".aenv-copy-{}", aenv_types::random_hex::<8>()));
@@ -115,10 +115,8 @@ impl Unpacker<'_> {
         Err(io::Error::new(ErrorKind::InvalidInput, "a name in what came leads through a link"))
     }
 
-    fn apply(
-        &self,
-        Description { path, owner, mode, time, attributes }: Description,
-    ) -> io::Result<()> {
+    fn apply(&self, description: Description) -> io::Result<()> {
+        let Description { path, owner, mode, time, attributes } = description;
         self.check(&path)?;
         lchown(&path, Some(owner.0), Some(owner.1))?;
         fs::set_permissions(&path, Permissions::from_mode(mode))?;

@@ -18,7 +18,7 @@ use hyper::StatusCode;
 
 use self::streams::BodyReader;
 use crate::context::Context;
-use crate::wire::{self, Fault, Request, Response};
+use crate::wire::{self, Fault, Request, Response, Result, to_json};
 
 pub const PREFIX: &str = "/aenv/build/";
 const MOST_CALL_BYTES: u64 = 1 << 20;
@@ -49,34 +49,31 @@ pub async fn call(context: Arc<Context>, request: Request) -> Response {
     }
 }
 
-fn answer(context: &Context, body: &mut BodyReader) -> Result<Reply, Fault> {
+fn answer(context: &Context, body: &mut BodyReader) -> Result<Reply> {
     let mut line = Vec::new();
     let read = body.by_ref().take(MOST_CALL_BYTES).read_until(b'\n', &mut line);
     read.map_err(|error| Fault::internal(&error))?;
-    match serde_json::from_slice(&line).map_err(|error| Fault::internal(&error))? {
-        Call::Place(placement) => place::place(context, &placement, body)?,
+    let json = match serde_json::from_slice(&line).map_err(|error| Fault::internal(&error))? {
+        Call::Place(placement) => to_json(&place::place(context, &placement, body)?),
         Call::Pack(patterns) => return pack::Sources::find(&patterns).map(Reply::Bundle),
         Call::Enter { user, workdir, mounts } => {
-            let entered = step::enter(&user, workdir.as_deref(), &mounts)?;
-            return Ok(Reply::Json(wire::to_json(&entered)));
+            to_json(&step::enter(&user, workdir.as_deref(), &mounts)?)
         }
-        Call::Leave(entered) => step::leave(&entered)?,
-        Call::AddUser(user) => users::add(&user)?,
+        Call::Leave(entered) => to_json(&step::leave(&entered)?),
+        Call::AddUser(user) => to_json(&users::add(&user)?),
         Call::Export(path) => return pack::Sources::whole(&path).map(Reply::Bundle),
-        Call::Import(path) => {
-            return Ok(Reply::Json(wire::to_json(&import::import(path.as_ref(), body)?)));
-        }
-    }
-    Ok(Reply::Json(b"null".to_vec()))
+        Call::Import(path) => to_json(&import::import(path.as_ref(), body)?),
+    };
+    Ok(Reply::Json(json))
 }
 
 trait At<T> {
     /// `action` follows "cannot" and takes the path as its object.
-    fn at(self, action: &str, path: impl AsRef<Path>) -> Result<T, Fault>;
+    fn at(self, action: &str, path: impl AsRef<Path>) -> Result<T>;
 }
 
 impl<T, E: Into<std::io::Error>> At<T> for Result<T, E> {
-    fn at(self, action: &str, path: impl AsRef<Path>) -> Result<T, Fault> {
+    fn at(self, action: &str, path: impl AsRef<Path>) -> Result<T> {
         self.map_err(|error| Fault::io(action, path.as_ref(), &error.into()))
     }
 }

@@ -13,7 +13,7 @@ use rustix::fs as sys;
 use tar::{Builder, EntryType, Header, HeaderMode};
 
 use super::At;
-use crate::wire::{Code, Fault};
+use crate::wire::{Fault, Result};
 
 /// The most that Linux lists for one file, and keeps in one attribute.
 const XATTR_BYTES: usize = 64 << 10;
@@ -26,20 +26,20 @@ pub enum Sources {
 
 impl Sources {
     /// What is not on the disk counts as missing, and so does a link that leads nowhere.
-    pub fn whole(path: &str) -> Result<Self, Fault> {
+    pub fn whole(path: &str) -> Result<Self> {
         let disk = fs::metadata("/").at("read", "/")?.dev();
         let is_kept = |it: fs::Metadata| it.dev() == disk && (it.is_file() || it.is_dir());
         let found = fs::canonicalize(path).ok().filter(|it| it.metadata().is_ok_and(is_kept));
-        let missing = || Fault::new(Code::NotFound, format!("'{path}' does not exist"));
+        let missing = || Fault::not_found(format!("'{path}' does not exist"));
         found.map(Self::Whole).ok_or_else(missing)
     }
 
-    pub fn find(patterns: &[String]) -> Result<Self, Fault> {
+    pub fn find(patterns: &[String]) -> Result<Self> {
         let mut sources = Vec::new();
         for pattern in patterns {
             let found = matching(pattern);
             if found.is_empty() && !glob::is_pattern(pattern) {
-                return Err(Fault::new(Code::NotFound, format!("'{pattern}' does not exist")));
+                return Err(Fault::not_found(format!("'{pattern}' does not exist")));
             }
             for path in found {
                 let name = path.file_name().unwrap_or_default().into();
@@ -64,10 +64,9 @@ impl Sources {
             packer.tar.append_dir(".", "/")?;
         }
         for (name, path) in &matched {
-            let added = if path.is_dir() {
-                packer.add_contents(Path::new(""), path)
-            } else {
-                packer.add(name, path)
+            let added = match path.is_dir() {
+                true => packer.add_contents(Path::new(""), path),
+                false => packer.add(name, path),
             };
             added.at("read", path).map_err(io::Error::other)?;
         }
@@ -102,7 +101,7 @@ fn children(directory: &Path) -> io::Result<Vec<PathBuf>> {
 
 struct Packer<'a> {
     tar: Builder<&'a mut dyn Write>,
-    /// The disk's. What is mounted on it is not the image's.
+    /// The root disk's device number. Files on other devices are not the image's, and are left out.
     device: u64,
     /// The first name of each inode that has several.
     links: HashMap<u64, PathBuf>,

@@ -11,7 +11,7 @@ use tar::{Archive, Entry, EntryType};
 
 use super::At;
 use crate::context::Context;
-use crate::wire::Fault;
+use crate::wire::{Fault, Result};
 
 const WRITE_BYTES: usize = 128 << 10;
 
@@ -23,7 +23,7 @@ struct Placer<'a> {
     times: Vec<(PathBuf, u64)>,
 }
 
-pub fn place(context: &Context, placement: &Placement, bundle: impl Read) -> Result<(), Fault> {
+pub fn place(context: &Context, placement: &Placement, bundle: impl Read) -> Result<()> {
     let caller = context.caller(placement.user.as_deref().or(Some("0")))?;
     let owner = placement.owner.as_ref().map(|spec| {
         let unknown = || Fault::invalid(format!("the user or group '{spec}' does not exist"));

@@ -1,4 +1,4 @@
-//! Before and after a `RUN`. One guest runs many steps, and only the disk may outlast each.
+//! Sets up and cleans up a `RUN` step. One guest runs many, and only the disk may outlast each.
 
 use std::ffi::CString;
 use std::fs::{self, Permissions};
@@ -12,14 +12,14 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::At;
 use crate::accounts::Accounts;
-use crate::wire::{Code, Fault};
+use crate::wire::{Code, Fault, Result};
 
-const KILL_PATIENCE: Duration = Duration::from_secs(60);
-/// In the flags of `/proc/PID/stat`.
+const KILL_TIMEOUT: Duration = Duration::from_secs(60);
+/// The bit that marks a kernel thread in the flags of `/proc/PID/stat`.
 const KERNEL_THREAD: u64 = 0x0020_0000;
 
-pub fn enter(user: &str, workdir: Option<&str>, mounts: &[StepMount]) -> Result<Entered, Fault> {
-    if Accounts::read(Path::new("/")).find(user).is_none() {
+pub fn enter(user: &str, workdir: Option<&str>, mounts: &[StepMount]) -> Result<Entered> {
+    if Accounts::read("/").find(user).is_none() {
         let message = format!("invalid username: '{user}' does not exist");
         return Err(Fault::new(Code::Unauthenticated, message));
     }
@@ -69,7 +69,7 @@ fn make_mount_point(target: &Path, is_dir: bool, made: &mut Vec<String>) -> std:
     Ok(())
 }
 
-pub fn leave(entered: &Entered) -> Result<(), Fault> {
+pub fn leave(entered: &Entered) -> Result<()> {
     end_processes()?;
     let added = |table: Vec<(u32, String)>| {
         table.into_iter().rev().filter(|(id, _)| !entered.mounts.contains(id))
@@ -94,7 +94,7 @@ pub fn leave(entered: &Entered) -> Result<(), Fault> {
 }
 
 /// Each mount's id and path.
-fn mount_table() -> Result<Vec<(u32, String)>, Fault> {
+fn mount_table() -> Result<Vec<(u32, String)>> {
     const TABLE: &str = "/proc/self/mountinfo";
     let escapes = [("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")];
     let row = |line: &str| {
@@ -102,13 +102,11 @@ fn mount_table() -> Result<Vec<(u32, String)>, Fault> {
         let (id, path) = (fields.next()?.parse().ok()?, fields.nth(3)?.to_owned());
         Some((id, escapes.iter().fold(path, |path, (code, c)| path.replace(code, c))))
     };
-    Ok(String::from_utf8_lossy(&fs::read(TABLE).at("read", TABLE)?)
-        .lines()
-        .filter_map(row)
-        .collect())
+    let table = fs::read(TABLE).at("read", TABLE)?;
+    Ok(String::from_utf8_lossy(&table).lines().filter_map(row).collect())
 }
 
-fn end_processes() -> Result<(), Fault> {
+fn end_processes() -> Result<()> {
     let began = Instant::now();
     loop {
         let entries = fs::read_dir("/proc").at("list", "/proc")?.flatten();
@@ -117,7 +115,7 @@ fn end_processes() -> Result<(), Fault> {
         if left.is_empty() {
             return Ok(());
         }
-        if began.elapsed() > KILL_PATIENCE {
+        if began.elapsed() > KILL_TIMEOUT {
             return Err(Fault::new(Code::Internal, "a process that the step left will not end"));
         }
         for pid in left {

@@ -58,19 +58,19 @@ impl Options {
         let unknown = |word: &str| format!("this small sudo does not take {word}\n{USAGE}");
         while let Some(word) = words.next_if(|word| word.as_encoded_bytes().starts_with(b"-")) {
             let word = text(word);
-            let letters =
-                match word.strip_prefix("--").map(|l| l.split_once('=').unwrap_or((l, ""))) {
-                    Some(("", _)) => break,
-                    Some(("preserve-env", names)) if !names.is_empty() => {
-                        options.kept.extend(names.split(',').map(str::to_owned));
-                        continue;
-                    }
-                    Some((name, value)) => {
-                        let known = LONG_OPTIONS.iter().find(|(long, _)| *long == name);
-                        format!("{}{value}", known.ok_or_else(|| unknown(&word))?.1)
-                    }
-                    None => word[1..].to_owned(),
-                };
+            let long = word.strip_prefix("--").map(|it| it.split_once('=').unwrap_or((it, "")));
+            let letters = match long {
+                Some(("", _)) => break,
+                Some(("preserve-env", names)) if !names.is_empty() => {
+                    options.kept.extend(names.split(',').map(str::to_owned));
+                    continue;
+                }
+                Some((name, value)) => {
+                    let known = LONG_OPTIONS.iter().find(|(long, _)| *long == name);
+                    format!("{}{value}", known.ok_or_else(|| unknown(&word))?.1)
+                }
+                None => word[1..].to_owned(),
+            };
             let (switches, rest) =
                 letters.split_at(letters.find(['u', 'g']).unwrap_or(letters.len()));
             if !switches.chars().all(|letter| "EHiknSsv".contains(letter)) {
@@ -78,11 +78,8 @@ impl Options {
             }
             options.switches.push_str(switches);
             if let Some((letter, attached)) = rest.split_at_checked(1) {
-                let value = if attached.is_empty() {
-                    words.next().map(text)
-                } else {
-                    Some(attached.into())
-                };
+                let attached = (!attached.is_empty()).then(|| attached.to_owned());
+                let value = attached.or_else(|| words.next().map(text));
                 let value = value.ok_or(USAGE)?.trim_start_matches('#').to_owned();
                 *(if letter == "u" { &mut options.user } else { &mut options.group }) = Some(value);
             }
@@ -100,7 +97,7 @@ impl Options {
     }
 
     fn exec(self) -> Result<Infallible, String> {
-        let accounts = Accounts::read(Path::new("/"));
+        let accounts = Accounts::read("/");
         let name = self.user.as_deref().unwrap_or("root");
         let spec = format!("{name}:{}", self.group.as_deref().unwrap_or_default());
         let user = accounts.find(&spec).ok_or_else(|| format!("unknown user or group {spec}"))?;
@@ -121,11 +118,8 @@ impl Options {
             command.current_dir(&user.home);
         }
         let (uid, name) = (getuid().as_raw(), accounts.user_name(user.uid));
-        command.envs([
-            ("USER", &name),
-            ("LOGNAME", &name),
-            ("SUDO_USER", &accounts.user_name(uid)),
-        ]);
+        command.envs([("USER", &name), ("LOGNAME", &name)]);
+        command.env("SUDO_USER", accounts.user_name(uid));
         command.envs([("SUDO_UID", uid.to_string()), ("SUDO_GID", getgid().as_raw().to_string())]);
         command.envs(self.variables);
 

@@ -9,40 +9,37 @@ use aenv_types::build::guest::NewUser;
 
 use super::At;
 use crate::accounts::Accounts;
-use crate::wire::Fault;
+use crate::wire::{Fault, Result};
 
 /// Where a distribution's package puts it, so that installing that replaces ours.
 const SUDO: &str = "/usr/bin/sudo";
 const OTHER_SUDOS: [&str; 2] = ["/bin/sudo", "/usr/local/bin/sudo"];
 
-fn accounts() -> Accounts {
-    Accounts::read(Path::new("/"))
-}
-
-pub fn add(NewUser { name, privileged }: &NewUser) -> Result<(), Fault> {
+pub fn add(NewUser { name, privileged }: &NewUser) -> Result<()> {
     let fits = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-    if accounts().find(name).is_none() {
-        if !name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
-            || !name.chars().all(fits)
-        {
+    if Accounts::read("/").find(name).is_none() {
+        let starts_well = name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_');
+        if !starts_well || !name.chars().all(fits) {
             return Err(Fault::invalid(format!("{name:?} cannot be the name of a user")));
         }
-        let uid = accounts().free_id(1000..60000).ok_or_else(|| Fault::invalid("no id is free"))?;
+        let uid = Accounts::read("/")
+            .free_id(1000..60000)
+            .ok_or_else(|| Fault::invalid("no id is free"))?;
         let gid = group(name, uid)?;
         let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
         append("/etc/passwd", &format!("{name}:x:{uid}:{gid}::/home/{name}:{shell}"))?;
         append("/etc/shadow", &format!("{name}:*::0:99999:7:::"))?;
         let home = Path::new("/home").join(name);
         fs::create_dir_all(&home)
-            .and_then(|()| furnish(Path::new("/etc/skel"), &home, (uid, gid)))
+            .and_then(|()| copy_missing(Path::new("/etc/skel"), &home, (uid, gid)))
             .at("make", &home)?;
     }
     if *privileged { grant(name) } else { Ok(()) }
 }
 
 /// The group's id, which is `new_id` unless it exists.
-fn group(name: &str, new_id: u32) -> Result<u32, Fault> {
-    if let Some(id) = accounts().group(name) {
+fn group(name: &str, new_id: u32) -> Result<u32> {
+    if let Some(id) = Accounts::read("/").group(name) {
         return Ok(id);
     }
     append("/etc/group", &format!("{name}:x:{new_id}:"))?;
@@ -50,7 +47,7 @@ fn group(name: &str, new_id: u32) -> Result<u32, Fault> {
 }
 
 /// Rewrites a file's lines. An image that lacks the file does not use it.
-fn edit(path: &str, change: impl FnOnce(&mut Vec<Vec<u8>>)) -> Result<(), Fault> {
+fn edit(path: &str, change: impl FnOnce(&mut Vec<Vec<u8>>)) -> Result<()> {
     let Ok(text) = fs::read(path) else { return Ok(()) };
     let lines = text.split_inclusive(|&byte| byte == b'\n');
     let mut lines: Vec<_> = lines.map(|l| l.strip_suffix(b"\n").unwrap_or(l).to_vec()).collect();
@@ -59,7 +56,7 @@ fn edit(path: &str, change: impl FnOnce(&mut Vec<Vec<u8>>)) -> Result<(), Fault>
     fs::write(path, lines.join(&b'\n')).at("write", path)
 }
 
-fn append(path: &str, line: &str) -> Result<(), Fault> {
+fn append(path: &str, line: &str) -> Result<()> {
     edit(path, |lines| {
         if !lines.iter().any(|had| had == line.as_bytes()) {
             lines.push(line.into());
@@ -68,14 +65,14 @@ fn append(path: &str, line: &str) -> Result<(), Fault> {
 }
 
 /// Copies what `home` lacks of `skeleton`.
-fn furnish(skeleton: &Path, home: &Path, owner: (u32, u32)) -> io::Result<()> {
+fn copy_missing(skeleton: &Path, home: &Path, owner: (u32, u32)) -> io::Result<()> {
     for entry in fs::read_dir(skeleton).into_iter().flatten() {
         let entry = entry?;
         let (kind, path) = (entry.file_type()?, home.join(entry.file_name()));
         if path.symlink_metadata().is_ok() {
             continue;
         } else if kind.is_dir() {
-            fs::create_dir(&path).and_then(|()| furnish(&entry.path(), &path, owner))?;
+            fs::create_dir(&path).and_then(|()| copy_missing(&entry.path(), &path, owner))?;
         } else if kind.is_symlink() {
             symlink(fs::read_link(entry.path())?, &path)?;
         } else if kind.is_file() {
@@ -88,8 +85,8 @@ fn furnish(skeleton: &Path, home: &Path, owner: (u32, u32)) -> io::Result<()> {
     lchown(home, Some(owner.0), Some(owner.1))
 }
 
-fn grant(name: &str) -> Result<(), Fault> {
-    let free = accounts().free_id((100..1000).rev());
+fn grant(name: &str) -> Result<()> {
+    let free = Accounts::read("/").free_id((100..1000).rev());
     let gid = group("sudo", free.ok_or_else(|| Fault::invalid("no id is free"))?)?;
     for path in ["/etc/group", "/etc/gshadow"] {
         edit(path, |lines| {
@@ -117,7 +114,7 @@ fn grant(name: &str) -> Result<(), Fault> {
     })
 }
 
-fn make(path: &Path, mode: u32, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<(), Fault> {
+fn make(path: &Path, mode: u32, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
     if path.symlink_metadata().is_ok() {
         return Ok(());
     }

@@ -1,4 +1,4 @@
-//! GET `/files`.
+//! Serves GET `/files`, which sends a file or a range of it.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
@@ -15,7 +15,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use super::{as_caller, entry, tree};
 use crate::context::{Caller, Context};
 use crate::links::Act;
-use crate::wire::{self, Body, Fault, Request, Response};
+use crate::wire::{self, Body, Fault, Request, Response, Result};
 
 const PIECE: usize = 128 << 10;
 /// Below this, setting up the compressor takes longer than sending the file.
@@ -24,39 +24,23 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'
 
 type Content = Box<dyn Read + Send>;
 
-/// A download whose first piece has been read, so that a small file takes one change of threads.
-struct Opened {
-    status: StatusCode,
-    headers: HeaderMap,
-    first: Vec<u8>,
-    rest: Content,
-}
+/// A response with its first piece read and the rest unread, so a small file changes threads once.
+type Opened = hyper::Response<(Vec<u8>, Content)>;
 
-pub async fn download(context: Arc<Context>, request: Request) -> Result<Response, Fault> {
+pub async fn download(context: Arc<Context>, request: Request) -> Result<Response> {
     let path = wire::query(&request, "path").unwrap_or_default();
     let accepted = wire::header(&request, "accept-encoding").unwrap_or_default().to_owned();
     // No validator is ever sent, so an `If-Range` cannot match, and that asks for the whole file.
     let range =
         wire::header(&request, "range").filter(|_| wire::header(&request, "if-range").is_none());
     let range = range.map(str::to_owned);
-    let Opened { status, headers, first, rest } =
-        as_caller(context, wire::query(&request, "username"), move |caller| {
-            open(caller, &caller.resolve(&path)?, range.as_deref(), &accepted)
-        })
-        .await?;
-    let body = if first.len() < PIECE { Body::whole(first) } else { stream(first, rest) };
-    let mut response = Response::new(body);
-    *response.status_mut() = status;
-    *response.headers_mut() = headers;
-    Ok(response)
+    let opened = as_caller(context, wire::query(&request, "username"), move |caller| {
+        open(caller, &caller.resolve(&path)?, range.as_deref(), &accepted)
+    });
+    Ok(opened.await?.map(|(first, rest)| body(first, rest)))
 }
 
-fn open(
-    caller: &Caller<'_>,
-    path: &Path,
-    range: Option<&str>,
-    accepted: &str,
-) -> Result<Opened, Fault> {
+fn open(caller: &Caller<'_>, path: &Path, range: Option<&str>, accepted: &str) -> Result<Opened> {
     let failed = |error| Fault::io("read", path, &error);
     let place = caller.follow(path, Act::Read).map_err(failed)?;
     let held = place.found().map_err(failed)?;
@@ -93,7 +77,9 @@ fn open(
     if let Some(length) = length.filter(|_| first.len() == PIECE) {
         headers.insert(header::CONTENT_LENGTH, length.into());
     }
-    Ok(Opened { status, headers, first, rest })
+    let mut opened = Opened::new((first, rest));
+    (*opened.status_mut(), *opened.headers_mut()) = (status, headers);
+    Ok(opened)
 }
 
 fn common_headers(path: &Path) -> HeaderMap {
@@ -118,7 +104,10 @@ fn read_piece(content: &mut Content) -> io::Result<Vec<u8>> {
 }
 
 /// Holds a thread only while it reads, however slow the client is.
-fn stream(first: Vec<u8>, rest: Content) -> Body {
+fn body(first: Vec<u8>, rest: Content) -> Body {
+    if first.len() < PIECE {
+        return Body::whole(first);
+    }
     let pieces = futures_util::stream::try_unfold((Some(first), rest), |(first, mut rest)| async {
         let (piece, rest) = match first {
             Some(first) => (first, rest),
@@ -145,11 +134,10 @@ fn wants_gzip(accepted: &str, size: u64) -> bool {
 /// An empty range cannot be satisfied. Anything but one range of bytes gets the whole file, as
 /// HTTP allows.
 fn parse_range(header: &str, size: u64) -> Option<Range<u64>> {
+    let after = |last: &str| last.parse().ok().map(|last: u64| last.saturating_add(1));
     match header.strip_prefix("bytes=")?.trim().split_once('-')? {
         ("", last) => Some(size.saturating_sub(last.parse().ok()?)..size),
         (start, "") => Some(start.parse().ok()?..size),
-        (start, end) => {
-            Some(start.parse().ok()?..end.parse::<u64>().ok()?.saturating_add(1).min(size))
-        }
+        (start, end) => Some(start.parse().ok()?..size.min(after(end)?)),
     }
 }

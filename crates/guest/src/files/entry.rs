@@ -19,7 +19,7 @@ const LATEST: i64 = 253_402_300_799;
 #[serde(rename_all = "camelCase")]
 pub struct Entry {
     name: String,
-    /// Of a link's target, if it has one. Devices, sockets and pipes have none.
+    /// The type of the file, or of a link's target. Devices, sockets and pipes have none.
     #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
     kind: Option<&'static str>,
     path: String,
@@ -50,7 +50,8 @@ impl Entry {
         };
         let link = own.is_symlink().then(|| path.canonicalize().or_else(|_| path.read_link()));
         let nanos = u32::try_from(own.mtime_nsec()).unwrap_or(0);
-        let modified = DateTime::from_timestamp(own.mtime().clamp(EARLIEST, LATEST), nanos);
+        let seconds = own.mtime().clamp(EARLIEST, LATEST);
+        let modified = DateTime::from_timestamp(seconds, nanos).unwrap_or_default();
         Ok(Self {
             name: name(path),
             kind,
@@ -60,16 +61,14 @@ impl Entry {
             permissions: permissions(own.mode()),
             owner: accounts.user_name(own.uid()),
             group: accounts.group_name(own.gid()),
-            modified_time: modified
-                .unwrap_or_default()
-                .to_rfc3339_opts(SecondsFormat::AutoSi, true),
+            modified_time: modified.to_rfc3339_opts(SecondsFormat::AutoSi, true),
             symlink_target: link.and_then(Result::ok).map(|to| to.to_string_lossy().into_owned()),
             is_symlink: own.is_symlink(),
             metadata: metadata::read(path),
         })
     }
 
-    /// A directory itself, and not a link to one.
+    /// Whether the entry is a directory itself, and not a link to one.
     pub fn is_directory(&self) -> bool {
         self.permissions.starts_with('d')
     }
@@ -79,7 +78,7 @@ pub fn name(path: &Path) -> String {
     path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
 }
 
-/// As `ls -l` shows them.
+/// Formats a mode as `ls -l` does.
 fn permissions(mode: u32) -> String {
     let mut text = String::from(match mode & libc::S_IFMT {
         libc::S_IFDIR => 'd',

@@ -9,7 +9,7 @@ use hyper::HeaderMap;
 use rustix::buffer::spare_capacity;
 use rustix::fs::{XattrFlags, flistxattr, fremovexattr, fsetxattr, getxattr, listxattr};
 
-use crate::wire::Fault;
+use crate::wire::{Fault, Result};
 
 const HEADER_PREFIX: &str = "x-metadata-";
 const NAMESPACE: &str = "user.e2b.";
@@ -20,7 +20,7 @@ const XATTR_LIMIT: usize = 64 << 10;
 
 pub type Metadata = BTreeMap<String, String>;
 
-pub fn from_headers(headers: &HeaderMap) -> Result<Metadata, Fault> {
+pub fn from_headers(headers: &HeaderMap) -> Result<Metadata> {
     let invalid = |cause: String| Fault::invalid(format!("invalid metadata: {cause}"));
     let (mut metadata, mut total) = (Metadata::new(), 0);
     for name in headers.keys() {

@@ -23,7 +23,7 @@ use self::watch::{Event, Watch};
 pub use self::watchers::Watchers;
 use crate::context::{Caller, Context};
 use crate::wire::connect::{self, Call, Empty, Frames};
-use crate::wire::{self, Fault, Request, Response};
+use crate::wire::{self, Request, Response, Result};
 
 pub const SERVICE: &str = "/filesystem.Filesystem/";
 
@@ -63,7 +63,7 @@ impl Reply {
 
 pub async fn call(watchers: &Watchers, context: Arc<Context>, request: Request) -> Response {
     let method = request.uri().path()[SERVICE.len()..].to_owned();
-    let work: fn(&Caller<'_>, &Query) -> Result<Reply, Fault> = match &*method {
+    let work: fn(&Caller<'_>, &Query) -> Result<Reply> = match &*method {
         "Stat" => |caller, query| tree::stat(caller, &query.path).map(Reply::entry),
         "MakeDir" => |caller, query| tree::make_dir(caller, &query.path).map(Reply::entry),
         "Move" => |caller, q| tree::rename(caller, &q.source, &q.destination).map(Reply::entry),
@@ -88,12 +88,12 @@ pub async fn call(watchers: &Watchers, context: Arc<Context>, request: Request) 
 async fn as_caller<T: Send + 'static>(
     context: Arc<Context>,
     user: Option<String>,
-    work: impl FnOnce(&Caller<'_>) -> Result<T, Fault> + Send + 'static,
-) -> Result<T, Fault> {
+    work: impl FnOnce(&Caller<'_>) -> Result<T> + Send + 'static,
+) -> Result<T> {
     wire::blocking(move || work(&context.caller(user.as_deref())?)).await
 }
 
-async fn watch_dir(context: Arc<Context>, mut call: Call) -> Result<wire::Body, Fault> {
+async fn watch_dir(context: Arc<Context>, mut call: Call) -> Result<wire::Body> {
     let query = call.only_message().await?;
     let watch = as_caller(context, call.user, move |caller| Watch::new(caller, &query)).await?;
     let mut first = Frames::default();
@@ -106,7 +106,7 @@ async fn poll(
     context: Arc<Context>,
     method: &str,
     mut call: Call,
-) -> Result<Reply, Fault> {
+) -> Result<Reply> {
     let query: Query = call.message().await?;
     match method {
         "CreateWatcher" => {

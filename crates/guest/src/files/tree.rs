@@ -7,34 +7,33 @@ use std::path::{Path, PathBuf};
 use super::entry::Entry;
 use crate::context::Caller;
 use crate::links::Act;
-use crate::wire::{Code, Fault};
+use crate::wire::{Fault, Result};
 
-fn entry(caller: &Caller<'_>, path: &Path) -> Result<Entry, Fault> {
+fn entry(caller: &Caller<'_>, path: &Path) -> Result<Entry> {
     Entry::read(path, &caller.accounts).map_err(|error| Fault::io("stat", path, &error))
 }
 
-pub fn stat(caller: &Caller<'_>, path: &str) -> Result<Entry, Fault> {
+pub fn stat(caller: &Caller<'_>, path: &str) -> Result<Entry> {
     entry(caller, &caller.resolve(path)?)
 }
 
-pub fn make_dir(caller: &Caller<'_>, path: &str) -> Result<Entry, Fault> {
+pub fn make_dir(caller: &Caller<'_>, path: &str) -> Result<Entry> {
     let path = caller.resolve(path)?;
     if path.is_dir() {
-        let message = format!("directory already exists: {}", path.display());
-        return Err(Fault::new(Code::AlreadyExists, message));
+        return Err(Fault::already_exists(format!("directory already exists: {}", path.display())));
     }
     caller.make_dirs(&path)?;
     entry(caller, &path)
 }
 
-pub fn rename(caller: &Caller<'_>, source: &str, destination: &str) -> Result<Entry, Fault> {
+pub fn rename(caller: &Caller<'_>, source: &str, destination: &str) -> Result<Entry> {
     let (source, destination) = (caller.resolve(source)?, caller.resolve(destination)?);
     // First, so that a move that cannot happen makes no directories.
     fs::symlink_metadata(&source).map_err(|error| Fault::io("move", &source, &error))?;
     caller.make_dirs(destination.parent().unwrap_or(&destination))?;
-    let moved = caller
-        .follow(&source, Act::Rename)
-        .and_then(|from| fs::rename(from.name(), caller.follow(&destination, Act::Rename)?.name()));
+    let place = |path| caller.follow(path, Act::Rename);
+    let moved =
+        place(&source).and_then(|from| fs::rename(from.name(), place(&destination)?.name()));
     moved.map_err(|error| match error.kind() {
         ErrorKind::NotADirectory => Fault::not_a_directory(&destination),
         _ => Fault::io(&format!("move '{}' to", source.display()), &destination, &error),
@@ -42,7 +41,7 @@ pub fn rename(caller: &Caller<'_>, source: &str, destination: &str) -> Result<En
     entry(caller, &destination)
 }
 
-pub fn remove(caller: &Caller<'_>, path: &str) -> Result<(), Fault> {
+pub fn remove(caller: &Caller<'_>, path: &str) -> Result<()> {
     let path = caller.resolve(path)?;
     let removed = caller.follow(&path, Act::Rename).and_then(|place| {
         match fs::symlink_metadata(place.name())?.is_dir() {
@@ -56,8 +55,8 @@ pub fn remove(caller: &Caller<'_>, path: &str) -> Result<(), Fault> {
     }
 }
 
-/// Depth first, in the order of the names. Only the directory itself may be a link.
-pub fn list(caller: &Caller<'_>, path: &str, depth: u32) -> Result<Vec<Entry>, Fault> {
+/// Lists a directory depth first, in the order of the names. No link below it is followed.
+pub fn list(caller: &Caller<'_>, path: &str, depth: u32) -> Result<Vec<Entry>> {
     let dir = caller.resolve(path)?;
     require_directory(&dir)?;
     let mut entries = Vec::new();
@@ -79,8 +78,8 @@ pub fn list(caller: &Caller<'_>, path: &str, depth: u32) -> Result<Vec<Entry>, F
     Ok(entries)
 }
 
-/// Last name first.
-fn children(dir: &Path) -> Result<Vec<PathBuf>, Fault> {
+/// Lists a directory's entries in reverse order of their names.
+fn children(dir: &Path) -> Result<Vec<PathBuf>> {
     let listing = fs::read_dir(dir).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
     let mut paths: Vec<PathBuf> = match listing {
         Err(error) if is_gone(&error) => Vec::new(),
@@ -90,13 +89,13 @@ fn children(dir: &Path) -> Result<Vec<PathBuf>, Fault> {
     Ok(paths)
 }
 
-pub fn require_directory(path: &Path) -> Result<(), Fault> {
+pub fn require_directory(path: &Path) -> Result<()> {
     let found = fs::metadata(path).map_err(|error| Fault::io("open", path, &error))?;
     if found.is_dir() { Ok(()) } else { Err(Fault::not_a_directory(path)) }
 }
 
 /// Refuses what a transfer could wait on for ever, or would wrongly give a new owner.
-pub fn require_file(path: &Path, found: &fs::Metadata) -> Result<(), Fault> {
+pub fn require_file(path: &Path, found: &fs::Metadata) -> Result<()> {
     let problem = if found.is_dir() { "is a directory" } else { "is not a regular file" };
     match found.is_file() {
         true => Ok(()),

@@ -1,4 +1,4 @@
-//! POST `/files`.
+//! Serves POST `/files`, which writes the request's body, or each file of its form.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -20,7 +20,7 @@ use super::multipart::{self, Form};
 use super::{as_caller, entry, tree};
 use crate::context::{Caller, Context};
 use crate::links::{Act, Place};
-use crate::wire::{self, Fault, Request, Response};
+use crate::wire::{self, Fault, Request, Response, Result};
 
 const WRITE_SIZE: usize = 128 << 10;
 
@@ -37,13 +37,13 @@ struct Written {
 /// What a request's head says.
 struct Upload {
     path: Option<String>,
-    /// Absent if the body is the file itself.
+    /// The form's boundary, which is absent if the body is the file itself.
     boundary: Option<String>,
     gzip: bool,
     metadata: Metadata,
 }
 
-pub async fn upload(context: Arc<Context>, request: Request) -> Result<Response, Fault> {
+pub async fn upload(context: Arc<Context>, request: Request) -> Result<Response> {
     let (upload, user) = (Upload::new(&request), wire::query(&request, "username"));
     let (sender, receiver) = mpsc::channel(2);
     let body = BodyReader { receiver, piece: Bytes::new(), ended: false };
@@ -82,7 +82,7 @@ impl Read for BodyReader {
 }
 
 impl Upload {
-    fn new(request: &Request) -> Result<Self, Fault> {
+    fn new(request: &Request) -> Result<Self> {
         let gzip = match wire::header(request, "content-encoding").unwrap_or("identity") {
             coding if coding.eq_ignore_ascii_case("identity") => false,
             coding if coding.eq_ignore_ascii_case("gzip") => true,
@@ -96,17 +96,15 @@ impl Upload {
                 Some(boundary.ok_or_else(|| Fault::invalid("the form names no boundary"))?)
             }
             other => {
-                return Err(Fault::invalid(format!(
-                    "unsupported content type '{other}': \
-                     send multipart/form-data or application/octet-stream"
-                )));
+                let hint = "send multipart/form-data or application/octet-stream";
+                return Err(Fault::invalid(format!("unsupported content type '{other}': {hint}")));
             }
         };
         let metadata = metadata::from_headers(request.headers())?;
         Ok(Self { path: wire::query(request, "path"), boundary, gzip, metadata })
     }
 
-    fn store(&self, caller: &Caller<'_>, body: BodyReader) -> Result<Vec<Written>, Fault> {
+    fn store(&self, caller: &Caller<'_>, body: BodyReader) -> Result<Vec<Written>> {
         let mut body: Box<dyn Read + Send> =
             if self.gzip { Box::new(MultiGzDecoder::new(body)) } else { Box::new(body) };
         let Some(boundary) = &self.boundary else {
@@ -138,13 +136,8 @@ impl Upload {
         Ok(written)
     }
 
-    /// In place, so that links and open descriptors see the new content.
-    fn write(
-        &self,
-        caller: &Caller<'_>,
-        path: &Path,
-        content: &mut dyn Read,
-    ) -> Result<Written, Fault> {
+    /// Writes the file in place, so that links and open descriptors see the new content.
+    fn write(&self, caller: &Caller<'_>, path: &Path, content: &mut dyn Read) -> Result<Written> {
         let failed = |error| Fault::io("write", path, &error);
         if let Ok(found) = fs::metadata(path) {
             tree::require_file(path, &found)?;
@@ -167,12 +160,8 @@ impl Upload {
         }
         metadata::replace(&file, &self.metadata)
             .map_err(|error| Fault::io("store the metadata of", path, &error))?;
-        Ok(Written {
-            name: entry::name(path),
-            path: path.to_string_lossy().into_owned(),
-            kind: "file",
-            metadata: self.metadata.clone(),
-        })
+        let (name, path) = (entry::name(path), path.to_string_lossy().into_owned());
+        Ok(Written { name, path, kind: "file", metadata: self.metadata.clone() })
     }
 }
 
@@ -180,13 +169,10 @@ fn create(place: Place) -> io::Result<File> {
     // It may have become a FIFO since it was looked at.
     let mut options = File::options();
     options.write(true).truncate(true).custom_flags(libc::O_NONBLOCK);
-    match place.found() {
-        Ok(found) => options.open(found),
-        Err(_) => options
-            .create(true)
-            .custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW)
-            .open(place.name()),
+    if let Ok(found) = place.found() {
+        return options.open(found);
     }
+    options.create(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW).open(place.name())
 }
 
 fn unreadable(error: io::Error) -> Fault {

@@ -17,7 +17,7 @@ use super::entry::Entry;
 use super::{Query, tree};
 use crate::accounts::Accounts;
 use crate::context::Caller;
-use crate::wire::{Code, Fault};
+use crate::wire::{Code, Fault, Result};
 
 /// How many events wait for a client before some are lost.
 const PENDING_LIMIT: usize = 16384;
@@ -59,7 +59,7 @@ pub struct Watch {
     pub inotify: Arc<OwnedFd>,
     root: PathBuf,
     recursive: bool,
-    /// Present if events carry entries.
+    /// The accounts are present only if events carry entries, whose owners they name.
     accounts: Option<Accounts>,
     /// The watched directories, relative to the root.
     dirs: HashMap<i32, PathBuf>,
@@ -69,7 +69,7 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub(super) fn new(caller: &Caller<'_>, query: &Query) -> Result<Self, Fault> {
+    pub(super) fn new(caller: &Caller<'_>, query: &Query) -> Result<Self> {
         let root = caller.resolve(&query.path)?;
         tree::require_directory(&root)?;
         let failed = |errno: rustix::io::Errno| Fault::io("watch", &root, &errno.into());
@@ -94,7 +94,7 @@ impl Watch {
     }
 
     /// Gives the events so far. Where some were lost, the call after that says so.
-    pub fn take(&mut self) -> Result<Vec<Event>, Fault> {
+    pub fn take(&mut self) -> Result<Vec<Event>> {
         match self.gap.take_if(|_| self.pending.is_empty()) {
             Some(fault) => Err(fault),
             None => Ok(std::mem::take(&mut self.pending)),
@@ -124,7 +124,7 @@ impl Watch {
         true
     }
 
-    fn handle(&mut self, id: i32, flags: ReadFlags, name: &OsStr) -> Result<(), Fault> {
+    fn handle(&mut self, id: i32, flags: ReadFlags, name: &OsStr) -> Result<()> {
         if flags.contains(ReadFlags::QUEUE_OVERFLOW) {
             return Err(overflow());
         }
@@ -158,7 +158,7 @@ impl Watch {
 
     /// Watches a directory and, if recursive, those below it. What one that `is_new` already holds
     /// was made before it could be watched, and is reported now.
-    fn add(&mut self, dir: PathBuf, is_new: bool) -> Result<(), Fault> {
+    fn add(&mut self, dir: PathBuf, is_new: bool) -> Result<()> {
         let mut queue = vec![dir];
         while let Some(dir) = queue.pop() {
             let path = self.root.join(&dir);
@@ -214,8 +214,6 @@ fn change(flags: ReadFlags) -> Option<Change> {
 }
 
 fn overflow() -> Fault {
-    Fault::new(
-        Code::ResourceExhausted,
-        "the watcher lost events: they came faster than they were read",
-    )
+    let message = "the watcher lost events: they came faster than they were read";
+    Fault::new(Code::ResourceExhausted, message)
 }

@@ -12,7 +12,7 @@ use tokio::task::AbortHandle;
 use super::watch::{Event, Watch};
 use crate::pollable::{self, Pollable};
 use crate::wire::connect::{Frames, Source};
-use crate::wire::{self, Code, Fault};
+use crate::wire::{self, Fault, Result};
 
 /// A watch, and the task that follows new directories whether or not a client is asking.
 pub struct Watcher {
@@ -22,7 +22,7 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    pub fn start(watch: Watch) -> Result<Self, Fault> {
+    pub fn start(watch: Watch) -> Result<Self> {
         let inotify = pollable::register(watch.inotify.clone(), Interest::READABLE);
         let inotify = inotify.map_err(|error| Fault::internal(&error))?;
         let (watch, news) = (Arc::new(Mutex::new(watch)), Rc::new(Notify::new()));
@@ -46,7 +46,7 @@ async fn follow(inotify: Pollable, watch: Arc<Mutex<Watch>>, news: Rc<Notify>) {
     }
 }
 
-async fn collect(watch: &Arc<Mutex<Watch>>) -> Result<bool, Fault> {
+async fn collect(watch: &Arc<Mutex<Watch>>) -> Result<bool> {
     let mut watch = watch.clone().lock_owned().await;
     wire::blocking(move || Ok(watch.collect())).await
 }
@@ -77,25 +77,25 @@ pub struct Watchers {
 }
 
 impl Watchers {
-    pub(super) fn add(&self, watch: Watch) -> Result<String, Fault> {
+    pub(super) fn add(&self, watch: Watch) -> Result<String> {
         // With the pid, so that an id from before the agent's restart names no other watcher.
         let id = format!("w{}-{}", std::process::id(), self.made.replace(self.made.get() + 1));
         self.all.borrow_mut().insert(id.clone(), Watcher::start(watch)?);
         Ok(id)
     }
 
-    pub(super) async fn events(&self, id: &str) -> Result<Vec<Event>, Fault> {
+    pub(super) async fn events(&self, id: &str) -> Result<Vec<Event>> {
         let watch = self.all.borrow().get(id).ok_or_else(|| unknown(id))?.watch.clone();
         // A client that has just changed a file expects its event in this very answer.
         collect(&watch).await?;
         watch.lock().await.take()
     }
 
-    pub(super) fn remove(&self, id: &str) -> Result<(), Fault> {
+    pub(super) fn remove(&self, id: &str) -> Result<()> {
         self.all.borrow_mut().remove(id).map(drop).ok_or_else(|| unknown(id))
     }
 }
 
 fn unknown(id: &str) -> Fault {
-    Fault::new(Code::NotFound, format!("watcher with id {id} not found"))
+    Fault::not_found(format!("watcher with id {id} not found"))
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use super::messages::Config;
 use super::script::Script;
 use crate::context::Caller;
-use crate::wire::Fault;
+use crate::wire::{Fault, Result};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Linux takes no longer argument, so a shell reads a command of this length from a file.
@@ -26,16 +26,18 @@ if [ -n \"${AENV_PATH-}\" ]; then
 fi
 ";
 
+type Variables<'a> = Vec<(&'a str, &'a str)>;
+
 pub struct Launch {
     pub program: CString,
     pub arguments: Vec<CString>,
     pub environment: Vec<CString>,
     pub directory: CString,
-    /// Must last until the process has ended.
+    /// The file that holds a long command, which must last until the process has ended.
     pub script: Option<Script>,
 }
 
-pub fn plan(caller: &Caller<'_>, config: &Config, terminal: bool) -> Result<Launch, Fault> {
+pub fn plan(caller: &Caller<'_>, config: &Config, terminal: bool) -> Result<Launch> {
     let directory = directory(caller, config)?;
     let mut variables = variables(caller, config, terminal);
     let path = variables.iter().find(|(name, _)| *name == "PATH").map_or("", |(_, value)| value);
@@ -45,10 +47,9 @@ pub fn plan(caller: &Caller<'_>, config: &Config, terminal: bool) -> Result<Laun
     }
     let mut arguments =
         Vec::from_iter(std::iter::once(name).chain(config.args.iter().map(String::as_str)));
+    let is_shell = config.cmd.ends_with("sh");
     let script = match arguments[..] {
-        [.., "-c", command]
-            if config.cmd.ends_with("sh") && command.len() >= MOST_ARGUMENT_BYTES =>
-        {
+        [.., "-c", command] if is_shell && command.len() >= MOST_ARGUMENT_BYTES => {
             let written = Script::write(&caller.context.root, &caller.user, command);
             Some(written.map_err(|error| Fault::internal(&error))?)
         }
@@ -64,23 +65,21 @@ pub fn plan(caller: &Caller<'_>, config: &Config, terminal: bool) -> Result<Laun
         }
         c_string("a variable", [name, "=", value].concat())
     });
+    let arguments = arguments.into_iter().map(|text| c_string("an argument", text));
     Ok(Launch {
         program: c_string("the command", program.as_os_str().as_bytes())?,
-        arguments: arguments
-            .into_iter()
-            .map(|text| c_string("an argument", text))
-            .collect::<Result<_, _>>()?,
+        arguments: arguments.collect::<Result<_, _>>()?,
         environment: environment.collect::<Result<_, _>>()?,
         directory: c_string("the directory", directory.as_os_str().as_bytes())?,
         script,
     })
 }
 
-fn c_string(what: &str, bytes: impl Into<Vec<u8>>) -> Result<CString, Fault> {
+fn c_string(what: &str, bytes: impl Into<Vec<u8>>) -> Result<CString> {
     CString::new(bytes).map_err(|_| Fault::invalid(format!("{what} contains a NUL")))
 }
 
-fn directory(caller: &Caller<'_>, config: &Config) -> Result<PathBuf, Fault> {
+fn directory(caller: &Caller<'_>, config: &Config) -> Result<PathBuf> {
     let asked = config.cwd.as_deref().unwrap_or_default();
     let directory = caller.resolve(asked)?;
     // System accounts have homes such as /nonexistent, and their commands must still run.
@@ -88,11 +87,7 @@ fn directory(caller: &Caller<'_>, config: &Config) -> Result<PathBuf, Fault> {
     Ok(if is_home && !directory.is_dir() { "/".into() } else { directory })
 }
 
-fn variables<'a>(
-    caller: &'a Caller,
-    config: &'a Config,
-    terminal: bool,
-) -> Vec<(&'a str, &'a str)> {
+fn variables<'a>(caller: &'a Caller, config: &'a Config, terminal: bool) -> Variables<'a> {
     let Caller { context, user, .. } = caller;
     let home = user.home.to_str().unwrap_or("/");
     let mut variables = vec![("PATH", DEFAULT_PATH), ("HOME", home)];
@@ -109,7 +104,7 @@ fn variables<'a>(
     variables
 }
 
-fn set<'a>(variables: &mut Vec<(&'a str, &'a str)>, name: &'a str, value: &'a str) {
+fn set<'a>(variables: &mut Variables<'a>, name: &'a str, value: &'a str) {
     match variables.iter_mut().find(|variable| variable.0 == name) {
         Some(variable) => variable.1 = value,
         None => variables.push((name, value)),
@@ -118,9 +113,8 @@ fn set<'a>(variables: &mut Vec<(&'a str, &'a str)>, name: &'a str, value: &'a st
 
 fn is_login_shell(config: &Config) -> bool {
     let mut options = config.args.iter().map_while(|argument| argument.strip_prefix('-'));
-    config.cmd.ends_with("sh")
-        && options
-            .any(|option| option == "-login" || (!option.starts_with('-') && option.contains('l')))
+    let is_login = |it: &str| it == "-login" || (!it.starts_with('-') && it.contains('l'));
+    config.cmd.ends_with("sh") && options.any(is_login)
 }
 
 fn is_executable(path: &Path) -> bool {
@@ -133,23 +127,21 @@ fn find_program<'a>(
     path: &str,
     directory: &Path,
     runs: impl Fn(&Path) -> bool,
-) -> Result<(PathBuf, &'a str), Fault> {
+) -> Result<(PathBuf, &'a str)> {
     let search = |name: &'a str, path: &str| {
         let mut files = path.split(':').map(|dir| directory.join(dir).join(name));
         files.find(|file| runs(file)).map(|file| (file, name))
     };
     if cmd == SDK_SHELL && !runs(Path::new(cmd)) {
         let shell = |name| search(name, path).or_else(|| search(name, DEFAULT_PATH));
-        return shell("bash")
-            .or_else(|| shell("sh"))
-            .ok_or_else(|| Fault::invalid("the image has no shell: neither bash nor sh is in it"));
+        let missing = || Fault::invalid("the image has no shell: neither bash nor sh is in it");
+        return shell("bash").or_else(|| shell("sh")).ok_or_else(missing);
     }
+    let missing = || Fault::invalid(format!("cannot run '{cmd}': not found in PATH ({path})"));
     match cmd {
         "" => Err(Fault::invalid("the request names no command")),
         _ if cmd.contains('/') => Ok((cmd.into(), cmd)),
-        _ => search(cmd, path).ok_or_else(|| {
-            Fault::invalid(format!("cannot run '{cmd}': not found in PATH ({path})"))
-        }),
+        _ => search(cmd, path).ok_or_else(missing),
     }
 }
 
@@ -157,7 +149,7 @@ fn find_program<'a>(
 mod tests {
     use super::*;
 
-    fn shell_among(files: &[&str]) -> Result<(PathBuf, &'static str), Fault> {
+    fn shell_among(files: &[&str]) -> Result<(PathBuf, &'static str)> {
         let runs = |file: &Path| files.iter().any(|known| Path::new(known) == file);
         find_program(SDK_SHELL, "/busybox", Path::new("/"), runs)
     }

@@ -11,7 +11,7 @@ pub struct Start {
     pub process: Config,
     pub pty: Option<Pty>,
     pub tag: Option<String>,
-    /// Absent means yes.
+    /// Whether the process gets a standard input, which it does by default.
     pub stdin: Option<bool>,
 }
 
@@ -45,7 +45,7 @@ pub struct Selected {
     pub process: Selector,
     pub input: Input,
     pub pty: Option<Pty>,
-    /// A name or a number.
+    /// The signal, by name or by number.
     pub signal: serde_json::Value,
 }
 
@@ -55,14 +55,14 @@ pub struct Selector {
     pub tag: Option<String>,
 }
 
-/// In base64.
+/// Input for a process, in base64.
 #[derive(Default, Deserialize)]
 pub struct Input {
     pub stdin: Option<String>,
     pub pty: Option<String>,
 }
 
-/// With neither field it is a keepalive.
+/// One message of `StreamInput`. With neither field it is a keepalive.
 #[derive(Deserialize)]
 pub struct InputEvent {
     pub start: Option<Selected>,

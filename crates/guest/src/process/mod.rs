@@ -22,7 +22,7 @@ use self::running::Process;
 pub use self::table::Table;
 use crate::context::Context;
 use crate::wire::connect::{self, Call, Empty, Frames, Pace};
-use crate::wire::{Body, Fault, Request, Response};
+use crate::wire::{Body, Fault, Request, Response, Result};
 
 pub const SERVICE: &str = "/process.Process/";
 
@@ -47,14 +47,14 @@ async fn call_other(table: &Table, request: Request) -> Response {
     }
 }
 
-async fn start(table: &Rc<Table>, context: &Context, mut call: Call) -> Result<Body, Fault> {
+async fn start(table: &Rc<Table>, context: &Context, mut call: Call) -> Result<Body> {
     let request: Start = call.only_message().await?;
     let caller = context.caller(call.user.as_deref())?;
     let process = Process::start(table, &caller, request, call.pace.deadline)?;
     Ok(events(&process, call.pace))
 }
 
-async fn attach(table: &Table, mut call: Call) -> Result<Body, Fault> {
+async fn attach(table: &Table, mut call: Call) -> Result<Body> {
     let request: Selected = call.only_message().await?;
     Ok(events(&*table.running_or_ended(&request.process)?, call.pace))
 }
@@ -65,12 +65,12 @@ fn events(process: &Process, pace: Pace) -> Body {
     connect::stream(first, process.output.reader(), pace)
 }
 
-async fn list(table: &Table, mut call: Call) -> Result<Listing, Fault> {
+async fn list(table: &Table, mut call: Call) -> Result<Listing> {
     call.message::<serde::de::IgnoredAny>().await?;
     Ok(Listing { processes: table.list() })
 }
 
-async fn act(table: &Table, method: &str, mut call: Call) -> Result<Empty, Fault> {
+async fn act(table: &Table, method: &str, mut call: Call) -> Result<Empty> {
     let request: Selected = call.message().await?;
     let process = table.running(&request.process)?;
     match method {
@@ -82,7 +82,7 @@ async fn act(table: &Table, method: &str, mut call: Call) -> Result<Empty, Fault
     Ok(Empty {})
 }
 
-fn signal(value: &serde_json::Value) -> Result<Signal, Fault> {
+fn signal(value: &serde_json::Value) -> Result<Signal> {
     match (value.as_str(), value.as_u64()) {
         (Some("SIGNAL_SIGKILL"), _) | (_, Some(9)) => Ok(Signal::KILL),
         (Some("SIGNAL_SIGTERM"), _) | (_, Some(15)) => Ok(Signal::TERM),
@@ -90,7 +90,7 @@ fn signal(value: &serde_json::Value) -> Result<Signal, Fault> {
     }
 }
 
-async fn feed(table: &Table, mut call: Call) -> Result<Body, Fault> {
+async fn feed(table: &Table, mut call: Call) -> Result<Body> {
     connect::within(call.pace.deadline, async {
         let mut process = None;
         while let Some(InputEvent { start, data }) = call.next_message().await? {

@@ -11,6 +11,7 @@ use std::io::{ErrorKind, Read};
 
 const REMEMBERED: usize = 64;
 
+#[derive(Default)]
 pub struct OomKills {
     log: Option<File>,
     /// The pids and names of victims that no end event has reported.

@@ -22,21 +22,22 @@ use super::stdio::{self, Input, Sources};
 use super::table::Table;
 use crate::context::Caller;
 use crate::pollable::{self, Pollable};
-use crate::wire::{Code, Fault};
+use crate::wire::{Code, Fault, Result};
 
 /// What a process's children may still add to its output after it has exited, as the `tee` in
 /// `cmd > >(tee log)` does. A daemon delays the end event by no more than this.
 const GRACE: Duration = Duration::from_millis(500);
 const GRACE_BYTES: usize = 2 << 20;
 /// How long a kill waits to see the process gone. One stuck in the kernel can take longer.
-const KILL_PATIENCE: Duration = Duration::from_secs(1);
+const KILL_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Process {
     pub pid: u32,
     pub tag: Option<String>,
     pub input: Input,
     pub output: Rc<Output>,
-    /// Absent once the process is reaped.
+    deadline: Option<Instant>,
+    /// The pidfd is taken away once the process is reaped.
     pidfd: RefCell<Option<Rc<Pollable>>>,
     /// Whether a client or the deadline has sent a signal.
     signalled: Cell<bool>,
@@ -49,54 +50,54 @@ impl Process {
         caller: &Caller<'_>,
         request: Start,
         deadline: Option<Instant>,
-    ) -> Result<Rc<Self>, Fault> {
+    ) -> Result<Rc<Self>> {
         let Start { process: config, pty, tag, stdin } = request;
         let launch = launch::plan(caller, &config, pty.is_some())?;
-        let short =
+        let failed =
             |error| Fault::new(Code::Internal, format!("cannot set up the process: {error}"));
-        let (theirs, input, sources) = match pty {
+        let (ends, input, sources) = match pty {
             Some(pty) => stdio::terminal(&caller.user, pty.size),
             None => stdio::pipes(&caller.user, stdin.unwrap_or(true)),
         }
-        .map_err(short)?;
-        let child = spawn(&launch, &caller.user, theirs.streams(), pty.is_some())
-            .map_err(|error| explain(&error, &launch))?;
-        let pidfd = Arc::new(child.pidfd);
+        .map_err(failed)?;
+        let (pid, pidfd) =
+            spawn(&launch, &caller.user, &ends).map_err(|error| explain(&error, &launch))?;
+        let pidfd = Arc::new(pidfd);
         let pidfd = pollable::register(pidfd.clone(), Interest::READABLE).map_err(|error| {
             let _ = sys::pidfd_send_signal(&pidfd, Signal::KILL);
             let _ = sys::waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED);
-            short(error)
+            failed(error)
         })?;
         let pidfd = Rc::new(pidfd);
         let process = Rc::new(Self {
-            pid: child.pid,
+            pid,
             tag,
             input,
             output: Rc::default(),
+            deadline,
             pidfd: RefCell::new(Some(pidfd.clone())),
             signalled: Cell::new(false),
             reaped: Notify::new(),
         });
         table.add(process.clone(), config);
-        let tend = process.clone().tend(table.clone(), pidfd, sources, deadline, launch.script);
-        tokio::task::spawn_local(tend);
+        let watch = process.clone().watch(table.clone(), pidfd, sources, launch.script);
+        tokio::task::spawn_local(watch);
         Ok(process)
     }
 
     /// Reaches this process alone, as in envd: what it has put in the background goes on.
-    pub async fn signal(&self, signal: Signal) -> Result<(), Fault> {
+    pub async fn signal(&self, signal: Signal) -> Result<()> {
         let reaped = self.reaped.notified();
         if self.send(signal).map_err(|error| Fault::internal(&error))? && signal == Signal::KILL {
-            let _ = timeout(KILL_PATIENCE, reaped).await;
+            let _ = timeout(KILL_TIMEOUT, reaped).await;
         }
         Ok(())
     }
 
     /// Kills it and what it has started, but for those that have left its process group.
     pub fn kill_group(&self) {
-        if let (Ok(true), Some(group)) =
-            (self.send(Signal::KILL), Pid::from_raw(self.pid.cast_signed()))
-        {
+        let group = Pid::from_raw(self.pid.cast_signed());
+        if let (Ok(true), Some(group)) = (self.send(Signal::KILL), group) {
             let _ = sys::kill_process_group(group, Signal::KILL);
         }
     }
@@ -113,15 +114,14 @@ impl Process {
         Ok(true)
     }
 
-    async fn tend(
+    async fn watch(
         self: Rc<Self>,
         table: Rc<Table>,
         pidfd: Rc<Pollable>,
         mut sources: Sources,
-        deadline: Option<Instant>,
         script: Option<Script>,
     ) {
-        let status = self.run(&pidfd, &mut sources, deadline).await;
+        let status = self.run(&pidfd, &mut sources).await;
         drop((pidfd, self.pidfd.take(), script));
         self.reaped.notify_waiters();
         self.input.release();
@@ -144,19 +144,12 @@ impl Process {
         let group = Pid::from_raw(self.pid.cast_signed()).filter(|_| stopped);
         drop(self);
         if group.is_none_or(|group| sys::test_kill_process_group(group).is_err()) {
-            while sources.is_open() {
-                sources.read(|_, _| {}).await;
-            }
+            sources.discard().await;
         }
     }
 
     /// Moves output until the process exits.
-    async fn run(
-        &self,
-        pidfd: &Pollable,
-        sources: &mut Sources,
-        deadline: Option<Instant>,
-    ) -> io::Result<WaitIdStatus> {
+    async fn run(&self, pidfd: &Pollable, sources: &mut Sources) -> io::Result<WaitIdStatus> {
         let pump = async {
             while sources.is_open() {
                 self.output.room().await;
@@ -165,7 +158,7 @@ impl Process {
             std::future::pending().await
         };
         let enforce = async {
-            if let Some(deadline) = deadline {
+            if let Some(deadline) = self.deadline {
                 sleep_until(deadline).await;
                 self.send(Signal::KILL)?;
             }
@@ -214,7 +207,7 @@ fn explain(error: &SpawnError, launch: &Launch) -> Fault {
     })
 }
 
-/// In Go's words, as envd has them.
+/// Describes how a process ended in the words of Go, which envd uses.
 fn describe(status: &io::Result<WaitIdStatus>) -> End {
     let code = status.as_ref().ok().and_then(WaitIdStatus::exit_status);
     let signal = status.as_ref().ok().and_then(WaitIdStatus::terminating_signal);

@@ -11,6 +11,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use rustix::process::{Pid, WaitOptions, waitpid};
 
 use super::launch::Launch;
+use super::stdio::ChildEnds;
 use crate::accounts::User;
 
 const STACK: usize = 32 << 10;
@@ -27,12 +28,6 @@ pub enum SpawnError {
     Exec(#[source] io::Error),
 }
 
-pub struct Child {
-    pub pid: u32,
-    /// Readable once the process has exited.
-    pub pidfd: OwnedFd,
-}
-
 /// Shared with the child, which runs in the agent's memory until it calls `execve`.
 struct Handover<'a> {
     launch: &'a Launch,
@@ -44,13 +39,10 @@ struct Handover<'a> {
     failure: Option<SpawnError>,
 }
 
-/// `streams` must not be descriptors 0 to 2, which holds as long as the agent keeps its own open.
-pub fn spawn(
-    launch: &Launch,
-    user: &User,
-    streams: [BorrowedFd<'_>; 3],
-    terminal: bool,
-) -> Result<Child, SpawnError> {
+/// Returns the child's pid, and a pidfd that is readable once the child has exited.
+/// `ends` must not be descriptors 0 to 2, which holds as long as the agent keeps its own open.
+pub fn spawn(launch: &Launch, user: &User, ends: &ChildEnds) -> Result<(u32, OwnedFd), SpawnError> {
+    let (streams, terminal) = (ends.streams(), matches!(ends, ChildEnds::Terminal(_)));
     let (arguments, environment) = (pointers(&launch.arguments), pointers(&launch.environment));
     let mut handover =
         Handover { launch, arguments, environment, user, streams, terminal, failure: None };
@@ -71,7 +63,7 @@ pub fn spawn(
     // SAFETY: a `clone` that succeeds puts a new descriptor there.
     let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
     match handover.failure {
-        None => Ok(Child { pid, pidfd }),
+        None => Ok((pid, pidfd)),
         Some(error) => {
             let _ = waitpid(Pid::from_raw(pid.cast_signed()), WaitOptions::empty());
             Err(error)

@@ -22,17 +22,17 @@ use super::output::{CHUNK, Stream};
 use crate::accounts::User;
 use crate::pollable::{self, Pollable};
 use crate::wire::connect::decode_base64;
-use crate::wire::{Code, Fault};
+use crate::wire::{Code, Fault, Result};
 
 type Channel = Rc<Pollable>;
 
 /// The process's ends, which the agent closes once the process has them.
-pub enum Theirs {
+pub enum ChildEnds {
     Pipes([OwnedFd; 3]),
     Terminal(OwnedFd),
 }
 
-impl Theirs {
+impl ChildEnds {
     pub fn streams(&self) -> [BorrowedFd<'_>; 3] {
         match self {
             Self::Pipes(pipes) => pipes.each_ref().map(AsFd::as_fd),
@@ -41,7 +41,7 @@ impl Theirs {
     }
 }
 
-pub fn pipes(user: &User, with_stdin: bool) -> io::Result<(Theirs, Input, Sources)> {
+pub fn pipes(user: &User, with_stdin: bool) -> io::Result<(ChildEnds, Input, Sources)> {
     let (stdin, input) = if with_stdin {
         let (read, write) = pipe(user)?;
         (read, Some(channel(write, Interest::WRITABLE)?))
@@ -53,10 +53,10 @@ pub fn pipes(user: &User, with_stdin: bool) -> io::Result<(Theirs, Input, Source
         (Stream::Stdout, channel(out, Interest::READABLE)?),
         (Stream::Stderr, channel(err, Interest::READABLE)?),
     ];
-    Ok((Theirs::Pipes([stdin, stdout, stderr]), Input::new(input, false), Sources(sources)))
+    Ok((ChildEnds::Pipes([stdin, stdout, stderr]), Input::new(input, false), Sources(sources)))
 }
 
-pub fn terminal(user: &User, size: Size) -> io::Result<(Theirs, Input, Sources)> {
+pub fn terminal(user: &User, size: Size) -> io::Result<(ChildEnds, Input, Sources)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let ours = openpt(flags)?;
     unlockpt(&ours)?;
@@ -65,23 +65,22 @@ pub fn terminal(user: &User, size: Size) -> io::Result<(Theirs, Input, Sources)>
     give(&theirs, user)?;
     let ours = channel(ours, Interest::READABLE | Interest::WRITABLE)?;
     let input = Input::new(Some(ours.clone()), true);
-    Ok((Theirs::Terminal(theirs), input, Sources(vec![(Stream::Pty, ours)])))
+    Ok((ChildEnds::Terminal(theirs), input, Sources(vec![(Stream::Pty, ours)])))
 }
 
-/// Makes two named pipes for a shell to open. They stay open at least until their keepers are dropped.
+/// Makes two named pipes for a shell to open. The returned write ends keep them open.
 pub fn fifos(paths: [&Path; 2], user: &User) -> io::Result<(Sources, Vec<OwnedFd>)> {
-    let (mut sources, mut keepers) = (Vec::new(), Vec::new());
+    let (mut sources, mut writers) = (Vec::new(), Vec::new());
     for (stream, path) in [Stream::Stdout, Stream::Stderr].into_iter().zip(paths) {
         rustix::fs::mkfifoat(rustix::fs::CWD, path, Mode::RUSR | Mode::WUSR)?;
-        let open = |access| {
-            rustix::fs::open(path, access | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
-        };
+        let flags = OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let open = |access| rustix::fs::open(path, access | flags, Mode::empty());
         let read = open(OFlags::RDONLY)?;
-        keepers.push(open(OFlags::WRONLY)?);
+        writers.push(open(OFlags::WRONLY)?);
         give(&read, user)?;
         sources.push((stream, channel(read, Interest::READABLE)?));
     }
-    Ok((Sources(sources), keepers))
+    Ok((Sources(sources), writers))
 }
 
 fn pipe(user: &User) -> io::Result<(OwnedFd, OwnedFd)> {
@@ -90,7 +89,7 @@ fn pipe(user: &User) -> io::Result<(OwnedFd, OwnedFd)> {
     Ok((read, write))
 }
 
-/// Only its owner can open it again, as `> /dev/stderr` does.
+/// Gives a pipe or terminal to the user: only its owner can reopen it, as `> /dev/stderr` does.
 fn give(fd: &OwnedFd, user: &User) -> io::Result<()> {
     if user.uid == 0 { Ok(()) } else { std::os::unix::fs::fchown(fd, Some(user.uid), None) }
 }
@@ -127,6 +126,13 @@ impl Sources {
             total.map_or(Poll::Pending, Poll::Ready)
         })
         .await
+    }
+
+    /// Reads and drops all output until every stream has closed.
+    pub async fn discard(&mut self) {
+        while self.is_open() {
+            self.read(|_, _| {}).await;
+        }
     }
 
     /// Takes what has been written so far, however full the output is and whoever writes on.
@@ -171,15 +177,15 @@ pub struct Input {
     channel: RefCell<Option<Channel>>,
     is_terminal: bool,
     /// Keeps writes whole and in order, and a close behind them.
-    turn: Mutex<()>,
+    write_lock: Mutex<()>,
 }
 
 impl Input {
     fn new(channel: Option<Channel>, is_terminal: bool) -> Self {
-        Self { channel: RefCell::new(channel), is_terminal, turn: Mutex::new(()) }
+        Self { channel: RefCell::new(channel), is_terminal, write_lock: Mutex::new(()) }
     }
 
-    pub async fn write(&self, input: messages::Input) -> Result<(), Fault> {
+    pub async fn write(&self, input: messages::Input) -> Result<()> {
         let text = match (input.stdin, input.pty, self.is_terminal) {
             (Some(text), None, false) | (None, Some(text), true) => text,
             (_, _, false) => return Err(refusal("the process has no PTY: send `stdin` input")),
@@ -191,22 +197,22 @@ impl Input {
         self.write_bytes(&bytes).await
     }
 
-    pub async fn write_bytes(&self, bytes: &[u8]) -> Result<(), Fault> {
-        let _turn = self.turn.lock().await;
+    pub async fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
+        let _guard = self.write_lock.lock().await;
         let written = write_all(&self.open()?, bytes).await;
         written.map_err(|error| refusal(&format!("cannot write to the process: {error}")))
     }
 
-    pub async fn close(&self) -> Result<(), Fault> {
+    pub async fn close(&self) -> Result<()> {
         if self.is_terminal {
             return Err(refusal("cannot close the stdin of a PTY: send Ctrl+D (0x04) instead"));
         }
-        let _turn = self.turn.lock().await;
+        let _guard = self.write_lock.lock().await;
         self.release();
         Ok(())
     }
 
-    pub fn resize(&self, size: Size) -> Result<(), Fault> {
+    pub fn resize(&self, size: Size) -> Result<()> {
         if !self.is_terminal {
             return Err(refusal("the process has no PTY to resize"));
         }
@@ -217,7 +223,7 @@ impl Input {
         self.channel.take();
     }
 
-    fn open(&self) -> Result<Channel, Fault> {
+    fn open(&self) -> Result<Channel> {
         self.channel.borrow().clone().ok_or_else(|| refusal("stdin is not enabled, or is closed"))
     }
 }

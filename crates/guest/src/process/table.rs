@@ -10,26 +10,23 @@ use std::time::{Duration, Instant};
 use super::messages::{Config, Listed, Selector};
 use super::oom::OomKills;
 use super::running::Process;
-use crate::wire::{Code, Fault};
+use crate::wire::{Fault, Result};
 
 const RETENTION: Duration = Duration::from_secs(30);
 /// How many of the ended processes keep output that nobody has read.
 const BACKLOGS: usize = 64;
 
+#[derive(Default)]
 pub struct Table {
     running: RefCell<Vec<(Rc<Process>, Rc<Config>)>>,
-    /// Oldest first. It is pruned when it is used, so an idle agent has no timer.
+    /// The ended processes, oldest first. They are pruned on use, so an idle agent has no timer.
     ended: RefCell<VecDeque<(Rc<Process>, Instant)>>,
     pub(super) oom: OomKills,
 }
 
 impl Table {
     pub fn new(kernel_log: Option<File>) -> Self {
-        Self {
-            running: RefCell::default(),
-            ended: RefCell::default(),
-            oom: OomKills::new(kernel_log),
-        }
+        Self { oom: OomKills::new(kernel_log), ..Self::default() }
     }
 
     pub fn any_alive(&self) -> bool {
@@ -56,19 +53,16 @@ impl Table {
     }
 
     pub(super) fn list(&self) -> Vec<Listed> {
-        let listed = |(process, config): &(Rc<Process>, Rc<Config>)| Listed {
-            pid: process.pid,
-            tag: process.tag.clone(),
-            config: config.clone(),
-        };
-        self.running.borrow().iter().map(listed).collect()
+        let running = self.running.borrow();
+        let all = running.iter().cloned();
+        all.map(|(it, config)| Listed { pid: it.pid, tag: it.tag.clone(), config }).collect()
     }
 
-    pub(super) fn running(&self, selector: &Selector) -> Result<Rc<Process>, Fault> {
+    pub(super) fn running(&self, selector: &Selector) -> Result<Rc<Process>> {
         newest(self.running.borrow().iter().map(|entry| &entry.0), selector)
     }
 
-    pub(super) fn running_or_ended(&self, selector: &Selector) -> Result<Rc<Process>, Fault> {
+    pub(super) fn running_or_ended(&self, selector: &Selector) -> Result<Rc<Process>> {
         self.prune();
         let ended = |_| newest(self.ended.borrow().iter().map(|entry| &entry.0), selector);
         self.running(selector).or_else(ended)
@@ -78,13 +72,11 @@ impl Table {
 fn newest<'a>(
     mut processes: impl DoubleEndedIterator<Item = &'a Rc<Process>>,
     selector: &Selector,
-) -> Result<Rc<Process>, Fault> {
+) -> Result<Rc<Process>> {
     let (found, name) = match (selector.pid, &selector.tag) {
         (Some(pid), None) => (processes.rfind(|p| p.pid == pid), format!("pid {pid}")),
         (None, Some(tag)) => (processes.rfind(|p| p.tag == selector.tag), format!("tag {tag}")),
         _ => return Err(Fault::invalid("name the process by either `pid` or `tag`")),
     };
-    found
-        .cloned()
-        .ok_or_else(|| Fault::new(Code::NotFound, format!("process with {name} not found")))
+    found.cloned().ok_or_else(|| Fault::not_found(format!("process with {name} not found")))
 }

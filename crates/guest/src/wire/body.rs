@@ -9,7 +9,7 @@ use futures_util::Stream;
 use http_body_util::BodyExt;
 use hyper::body::{Frame, Incoming, SizeHint};
 
-use super::{Code, Fault};
+use super::{Code, Fault, Result};
 
 /// The most that one message may hold. Files are streamed, and have no limit.
 pub const MESSAGE_LIMIT: usize = 16 << 20;
@@ -54,13 +54,13 @@ impl hyper::body::Body for Body {
 }
 
 /// The next piece of a body, or `None` at its end.
-pub async fn read_more(body: &mut Incoming) -> Result<Option<Bytes>, Fault> {
+pub async fn read_more(body: &mut Incoming) -> Result<Option<Bytes>> {
     let frame = body.frame().await.transpose();
     let frame = frame.map_err(|e| Fault::invalid(format!("cannot read the request: {e}")))?;
     Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
 }
 
-pub async fn read_all(body: &mut Incoming) -> Result<Vec<u8>, Fault> {
+pub async fn read_all(body: &mut Incoming) -> Result<Vec<u8>> {
     let mut buffer = Vec::new();
     while let Some(piece) = read_more(body).await? {
         buffer.extend_from_slice(&piece);
@@ -72,8 +72,6 @@ pub async fn read_all(body: &mut Incoming) -> Result<Vec<u8>, Fault> {
 }
 
 pub fn too_large() -> Fault {
-    Fault::new(
-        Code::ResourceExhausted,
-        format!("the message is larger than {} MiB", MESSAGE_LIMIT >> 20),
-    )
+    let message = format!("the message is larger than {} MiB", MESSAGE_LIMIT >> 20);
+    Fault::new(Code::ResourceExhausted, message)
 }

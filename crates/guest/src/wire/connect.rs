@@ -13,7 +13,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::body::{MESSAGE_LIMIT, read_more, too_large};
-use super::{Body, Code, Fault, Request, Response, header, read_all};
+use super::{Body, Code, Fault, Request, Response, Result, header, read_all, to_json};
 
 const UNARY: &str = "application/json";
 const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(90);
@@ -37,7 +37,7 @@ pub struct Pace {
 }
 
 impl Call {
-    fn new(request: Request) -> Result<Self, Fault> {
+    fn new(request: Request) -> Result<Self> {
         for name in ["content-encoding", "connect-content-encoding"] {
             if let Some(coding) = header(&request, name).filter(|coding| *coding != "identity") {
                 let message = format!("messages compressed with {coding} are not supported");
@@ -50,22 +50,18 @@ impl Call {
             deadline: timeout.map(|timeout| Instant::now() + timeout),
             keepalive: keepalive.unwrap_or(DEFAULT_KEEPALIVE),
         };
-        Ok(Self {
-            user: user(&request)?,
-            pace,
-            body: request.into_body(),
-            unread: Decoder::default(),
-        })
+        let user = user(&request)?;
+        Ok(Self { user, pace, body: request.into_body(), unread: Decoder::default() })
     }
 
     /// The message of a unary call.
-    pub async fn message<T: DeserializeOwned>(&mut self) -> Result<T, Fault> {
+    pub async fn message<T: DeserializeOwned>(&mut self) -> Result<T> {
         let bytes = read_all(&mut self.body).await?;
         parse(if bytes.is_empty() { b"{}" } else { &bytes })
     }
 
     /// The message of a call whose reply is a stream.
-    pub async fn only_message<T: DeserializeOwned>(&mut self) -> Result<T, Fault> {
+    pub async fn only_message<T: DeserializeOwned>(&mut self) -> Result<T> {
         let message = self.next_message().await?;
         // Reading on to the end also lets hyper notice when the client leaves.
         match (message, self.next_message::<IgnoredAny>().await?) {
@@ -74,7 +70,7 @@ impl Call {
         }
     }
 
-    pub async fn next_message<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Fault> {
+    pub async fn next_message<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
         loop {
             match self.unread.pop(MESSAGE_LIMIT).map_err(|_| too_large())? {
                 Some((0, message)) => return parse(message).map(Some),
@@ -92,12 +88,12 @@ impl Call {
     }
 }
 
-fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Fault> {
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     serde_json::from_slice(bytes).map_err(|e| Fault::invalid(format!("invalid message: {e}")))
 }
 
-/// Zero means that there is none. Connect allows ten digits, which no clock overflows on.
-fn positive(request: &Request, name: &str) -> Result<Option<u64>, Fault> {
+/// Reads a header's number, where 0 means none. Connect allows ten digits, so no clock overflows.
+fn positive(request: &Request, name: &str) -> Result<Option<u64>> {
     let Some(text) = header(request, name) else { return Ok(None) };
     match text.parse() {
         Ok(0) => Ok(None),
@@ -106,11 +102,9 @@ fn positive(request: &Request, name: &str) -> Result<Option<u64>, Fault> {
     }
 }
 
-fn user(request: &Request) -> Result<Option<String>, Fault> {
-    let Some(encoded) = header(request, "authorization").and_then(|v| v.strip_prefix("Basic "))
-    else {
-        return Ok(None);
-    };
+fn user(request: &Request) -> Result<Option<String>> {
+    let basic = header(request, "authorization").and_then(|value| value.strip_prefix("Basic "));
+    let Some(encoded) = basic else { return Ok(None) };
     let text = decode_base64(encoded).and_then(|bytes| String::from_utf8(bytes).ok());
     let text =
         text.ok_or_else(|| Fault::new(Code::Unauthenticated, "the user is not in base64"))?;
@@ -135,7 +129,7 @@ fn refuse_codec(request: &Request, wanted: &str) -> Option<Response> {
 
 pub async fn unary<T: Serialize>(
     request: Request,
-    method: impl AsyncFnOnce(Call) -> Result<T, Fault>,
+    method: impl AsyncFnOnce(Call) -> Result<T>,
 ) -> Response {
     if let Some(refusal) = refuse_codec(&request, UNARY) {
         return refusal;
@@ -152,7 +146,7 @@ pub async fn unary<T: Serialize>(
 
 pub async fn streaming(
     request: Request,
-    method: impl AsyncFnOnce(Call) -> Result<Body, Fault>,
+    method: impl AsyncFnOnce(Call) -> Result<Body>,
 ) -> Response {
     if let Some(refusal) = refuse_codec(&request, CONTENT_TYPE) {
         return refusal;
@@ -167,8 +161,8 @@ pub async fn streaming(
 
 pub async fn within<T>(
     deadline: Option<Instant>,
-    work: impl Future<Output = Result<T, Fault>>,
-) -> Result<T, Fault> {
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
     let Some(deadline) = deadline else { return work.await };
     tokio::time::timeout_at(deadline, work).await.unwrap_or_else(|_| Err(too_late()))
 }
@@ -198,9 +192,7 @@ impl Frames {
     pub fn end(&mut self, fault: Option<&Fault>) {
         match fault {
             None => append(&mut self.bytes, END, &[b"{}"]),
-            Some(fault) => {
-                append(&mut self.bytes, END, &[br#"{"error":"#, &super::to_json(fault), b"}"])
-            }
+            Some(fault) => append(&mut self.bytes, END, &[br#"{"error":"#, &to_json(fault), b"}"]),
         }
         self.ended = true;
     }
@@ -225,6 +217,7 @@ pub fn stream<S: Source>(first: Frames, source: S, pace: Pace) -> Body {
     Body::Stream(Box::pin(futures_util::stream::unfold(state, move |state| async move {
         let (mut frames, mut source, mut timer) = state?;
         if frames.bytes.is_empty() {
+            timer.as_mut().reset(pace.next_alarm());
             pace.next(&mut source, &mut frames, timer.as_mut()).await;
         }
         let state = (!frames.ended).then(|| (Frames::default(), source, timer));
@@ -238,13 +231,7 @@ impl Pace {
         self.deadline.map_or(keepalive, |deadline| deadline.min(keepalive))
     }
 
-    async fn next<S: Source>(
-        self,
-        source: &mut S,
-        frames: &mut Frames,
-        mut timer: Pin<&mut Sleep>,
-    ) {
-        timer.as_mut().reset(self.next_alarm());
+    async fn next<S: Source>(self, source: &mut S, frames: &mut Frames, timer: Pin<&mut Sleep>) {
         tokio::select! {
             // A command that its deadline killed must show as late, not as killed.
             biased;

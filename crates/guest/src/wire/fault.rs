@@ -7,6 +7,9 @@ use hyper::StatusCode;
 use serde::Serialize;
 
 use super::Response;
+use crate::step::StepError;
+
+pub type Result<T, E = Fault> = std::result::Result<T, E>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -40,6 +43,14 @@ impl Fault {
 
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(Code::InvalidArgument, message)
+    }
+
+    pub fn not_found(message: String) -> Self {
+        Self::new(Code::NotFound, message)
+    }
+
+    pub fn already_exists(message: String) -> Self {
+        Self::new(Code::AlreadyExists, message)
     }
 
     pub fn internal(error: &dyn std::error::Error) -> Self {
@@ -82,8 +93,14 @@ impl Fault {
         }
     }
 
-    /// As the answer of a route that is not an RPC.
+    /// Turns the fault into the answer of a route that is not an RPC.
     pub fn plain(self) -> Response {
         super::failure(self.status(), &self.message)
+    }
+}
+
+impl From<StepError> for Fault {
+    fn from(error: StepError) -> Self {
+        Self::internal(&error)
     }
 }

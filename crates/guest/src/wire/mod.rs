@@ -10,7 +10,7 @@ use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 
 pub use body::{Body, read_all};
-pub use fault::{Code, Fault};
+pub use fault::{Code, Fault, Result};
 
 pub type Request = hyper::Request<Incoming>;
 pub type Response = hyper::Response<Body>;
@@ -42,10 +42,9 @@ pub fn to_json(value: &impl serde::Serialize) -> Vec<u8> {
     serde_json::to_vec(value).expect("replies have only strings as keys")
 }
 
-pub async fn read_json<T: serde::de::DeserializeOwned>(request: Request) -> Result<T, Fault> {
+pub async fn read_json<T: serde::de::DeserializeOwned>(request: Request) -> Result<T> {
     let text = read_all(&mut request.into_body()).await?;
-    serde_json::from_slice(&text)
-        .map_err(|error| Fault::invalid(format!("invalid request: {error}")))
+    serde_json::from_slice(&text).map_err(|e| Fault::invalid(format!("invalid request: {e}")))
 }
 
 pub fn header<'a>(request: &'a Request, name: &str) -> Option<&'a str> {
@@ -64,8 +63,8 @@ pub fn query(request: &Request, name: &str) -> Option<String> {
 
 /// Runs work that may wait for the disk on another thread, so that no stream stalls.
 pub async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Fault> + Send + 'static,
-) -> Result<T, Fault> {
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     let outcome = tokio::task::spawn_blocking(work).await;
     outcome.map_err(|error| Fault::new(Code::Internal, error.to_string()))?
 }

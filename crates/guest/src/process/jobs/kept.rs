@@ -6,7 +6,7 @@ pub struct Kept {
     limit: usize,
     head: Vec<u8>,
     tail: VecDeque<u8>,
-    written: usize,
+    pub written: usize,
 }
 
 impl Kept {
@@ -34,10 +34,6 @@ impl Kept {
         let start = self.written - self.tail.len();
         let offset = offset.max(start);
         (offset, self.tail.iter().skip(offset - start).take(most).copied().collect())
-    }
-
-    pub fn written(&self) -> usize {
-        self.written
     }
 
     pub fn size(&self) -> usize {

@@ -12,12 +12,13 @@ use super::kept::Kept;
 use crate::process::messages::End;
 use crate::process::output::Stream;
 
-/// Of each stream, in one reply.
+/// The most bytes of each stream that one reply carries.
 const MOST_READ: usize = 256 << 10;
 
 pub struct Record {
-    /// Of the request that started it.
+    /// The hash of the request that started the command.
     pub digest: u64,
+    pub time_limit: Option<Duration>,
     streams: RefCell<[Kept; 2]>,
     end: RefCell<Option<Exit>>,
     must_stop: Cell<bool>,
@@ -33,9 +34,10 @@ pub fn exit_of(end: &End) -> Exit {
 }
 
 impl Record {
-    pub fn new(digest: u64, limit: usize) -> Self {
-        let streams = [Kept::new(limit), Kept::new(limit)].into();
-        Self { digest, streams, end: None.into(), must_stop: false.into(), changed: Notify::new() }
+    pub fn new(digest: u64, output_limit: usize, time_limit: Option<Duration>) -> Self {
+        let streams = [Kept::new(output_limit), Kept::new(output_limit)].into();
+        let (end, must_stop, changed) = Default::default();
+        Self { digest, time_limit, streams, end, must_stop, changed }
     }
 
     pub fn push(&self, stream: Stream, bytes: &[u8]) {
@@ -77,10 +79,8 @@ impl Record {
     /// Resolves when there is something to read at these offsets.
     pub async fn news(&self, offsets: [usize; 2]) {
         let has_bytes = |(kept, offset): (&Kept, usize)| !kept.read(offset, 1, false).1.is_empty();
-        self.until(|| {
-            self.end.borrow().is_some() || self.streams.borrow().iter().zip(offsets).any(has_bytes)
-        })
-        .await;
+        let has_output = || self.streams.borrow().iter().zip(offsets).any(has_bytes);
+        self.until(|| self.end.borrow().is_some() || has_output()).await;
     }
 
     pub fn read(&self, offsets: [usize; 2]) -> Progress {
@@ -88,7 +88,7 @@ impl Record {
         let ended = end.is_some();
         let [stdout, stderr] = [0, 1].map(|n| {
             let (offset, bytes) = streams[n].read(offsets[n], MOST_READ, ended);
-            end.take_if(|_| offset + bytes.len() < streams[n].written());
+            end.take_if(|_| offset + bytes.len() < streams[n].written);
             Piece { offset, data: STANDARD.encode(bytes) }
         });
         Progress { stdout, stderr, end }

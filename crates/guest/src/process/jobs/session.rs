@@ -21,19 +21,21 @@ use crate::process::output::{Reader, Stream};
 use crate::process::running::Process;
 use crate::process::script::Script;
 use crate::process::{Table, stdio};
-use crate::wire::Fault;
+use crate::wire::Result;
 
-/// With it a signal leaves a sourced file, and the shell goes on.
+/// With this trap a signal makes the shell leave a sourced file and go on.
 const PREAMBLE: &str = "trap 'return 137' USR1\n";
 const INTERRUPT_EVERY: Duration = Duration::from_millis(100);
-/// A shell that has not come back after so many is killed.
+/// A shell that has not left its command after this many interrupts is killed.
 const MOST_INTERRUPTS: u32 = 30;
 /// What a shell reports when it cannot run a command.
 const CANNOT_RUN: i32 = 126;
+const KILLED: i32 = 128 + libc::SIGKILL;
 
 pub struct Session {
     pub asked: Shell,
     pub shell: Rc<Process>,
+    table: Rc<Table>,
     user: User,
     root: PathBuf,
     /// The shell's own output, where it reports exit codes. A command waits its turn for it.
@@ -41,47 +43,32 @@ pub struct Session {
 }
 
 impl Session {
-    pub async fn start(table: &Rc<Table>, context: &Context, asked: Shell) -> Result<Self, Fault> {
+    pub async fn start(table: &Rc<Table>, context: &Context, asked: Shell) -> Result<Self> {
         let (shell, user) = super::start_shell(table, context, &asked, &["-s"], true)?;
         let reports = Mutex::new(shell.output.reader());
         shell.input.write_bytes(PREAMBLE.as_bytes()).await?;
-        Ok(Self { asked, shell, user, root: context.root.clone(), reports })
+        Ok(Self { asked, shell, table: table.clone(), user, root: context.root.clone(), reports })
     }
 
-    pub async fn run(
-        &self,
-        table: &Table,
-        record: &Record,
-        command: &str,
-        limit: Option<Duration>,
-    ) -> Exit {
+    pub async fn run(&self, record: &Record, command: &str) -> Exit {
         let mut reports = tokio::select! {
             biased;
             outcome = record.interruption(None) => return Exit { exit_code: CANNOT_RUN, outcome },
             reports = self.reports.lock() => reports,
         };
-        let ran = self.source(table, record, command, limit, &mut reports).await;
+        let ran = self.source(record, command, &mut reports).await;
         ran.unwrap_or_else(|error| {
-            record.push(
-                Stream::Stderr,
-                format!("aenv: cannot run it in the session: {error}\n").as_bytes(),
-            );
+            let message = format!("aenv: cannot run it in the session: {error}\n");
+            record.push(Stream::Stderr, message.as_bytes());
             Exit { exit_code: CANNOT_RUN, outcome: Outcome::Exited }
         })
     }
 
-    async fn source(
-        &self,
-        table: &Table,
-        record: &Record,
-        command: &str,
-        limit: Option<Duration>,
-        reports: &mut Reader,
-    ) -> io::Result<Exit> {
+    async fn source(&self, record: &Record, text: &str, reports: &mut Reader) -> io::Result<Exit> {
         let mark = random_hex::<8>();
-        let files = Script::write(&self.root, &self.user, command)?;
+        let files = Script::write(&self.root, &self.user, text)?;
         let (script, out, err) = (files.path(), files.beside("out"), files.beside("err"));
-        let (mut sources, keepers) = stdio::fifos([&out, &err], &self.user)?;
+        let (mut sources, writers) = stdio::fifos([&out, &err], &self.user)?;
         let older = last_pid();
         let (script, out, err) = (script.display(), out.display(), err.display());
         let line = format!(
@@ -91,7 +78,7 @@ impl Session {
 
         let mut interrupted = None;
         let interrupt = async {
-            interrupted = Some(record.interruption(limit).await);
+            interrupted = Some(record.interruption(record.time_limit).await);
             self.interrupt(older).await;
             std::future::pending().await
         };
@@ -108,16 +95,12 @@ impl Session {
             never = pump => never,
         };
         sources.flush(|stream, bytes| record.push(stream, &bytes));
-        drop(keepers);
+        drop(writers);
         // A closed pipe would kill the jobs that it has left in the background.
-        tokio::task::spawn_local(async move {
-            while sources.is_open() {
-                sources.read(|_, _| {}).await;
-            }
-        });
+        tokio::task::spawn_local(async move { sources.discard().await });
         if let Some(outcome) = interrupted {
-            exit = Exit { exit_code: 128 + libc::SIGKILL, outcome };
-        } else if exit.exit_code == 128 + libc::SIGKILL && table.oom.blame(older, true).is_some() {
+            exit = Exit { exit_code: KILLED, outcome };
+        } else if exit.exit_code == KILLED && self.table.oom.blame(older, true).is_some() {
             exit.outcome = Outcome::OutOfMemory;
         }
         Ok(exit)
@@ -148,10 +131,8 @@ async fn report(reports: &mut Reader, mark: &str) -> Exit {
             return exit_of(&end);
         }
         let text = String::from_utf8_lossy(&said);
-        let code = text
-            .split_once(mark)
-            .and_then(|(_, rest)| rest.split_once('\n')?.0.trim().parse().ok());
-        if let Some(exit_code) = code {
+        let line = text.split_once(mark).and_then(|(_, rest)| rest.split_once('\n'));
+        if let Some(exit_code) = line.and_then(|(code, _)| code.trim().parse().ok()) {
             return Exit { exit_code, outcome: Outcome::Exited };
         }
     }
@@ -162,7 +143,7 @@ fn last_pid() -> u32 {
     load.split_whitespace().last().and_then(|pid| pid.parse().ok()).unwrap_or(0)
 }
 
-/// Those that are younger than `older`, as are all between them and `root`.
+/// Finds the descendants of `root` whose pids, and whose ancestors' below `root`, exceed `older`.
 fn descendants(root: u32, older: u32) -> Vec<u32> {
     let with_parent = |entry: fs::DirEntry| {
         let pid = entry.file_name().to_str()?.parse().ok().filter(|pid| *pid > older)?;
