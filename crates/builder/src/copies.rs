@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_node::{AgentError, Host, InspectError, Inspector, Live};
+use aenv_types::build::guest::Call;
 use aenv_types::copy::{Copied, CopyPath, MOST_BYTES};
 use aenv_types::{Kind, Refusable, SnapshotId, Team, now};
 use tokio::time::{Instant, timeout_at};
 
-use crate::build::calls::{export, import};
+use crate::build::calls::{fetch, import};
 use crate::build::{ArchiveError, StepError};
 
 const TIME_LIMIT: Duration = Duration::from_secs(1500);
@@ -51,7 +52,7 @@ pub struct Copier {
 }
 
 impl Copier {
-    /// Nothing is written until all has been read.
+    /// Copies `paths` from the snapshot into the sandbox. It reads them all before it writes any.
     pub async fn copy(
         &self,
         team: &Team,
@@ -66,8 +67,8 @@ impl Copier {
         let (scratch, deadline) = (&self.host.config.scratch, Instant::now() + TIME_LIMIT);
         let late = |_| Err(AgentError::Silent(TIME_LIMIT).into());
         for wanted in paths {
-            let exported = timeout_at(deadline, export(&helper, &wanted.path, &mut room, scratch));
-            match exported.await.unwrap_or_else(late) {
+            let exported = fetch(&helper, Call::Export(wanted.path.clone()), &mut room, scratch);
+            match timeout_at(deadline, exported).await.unwrap_or_else(late) {
                 Err(StepError::Missing(_)) => copied.missing.push(wanted.path.clone()),
                 bundle => read.push((wanted.destination(), bundle.map_err(CopyError::Read)?)),
             }

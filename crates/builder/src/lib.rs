@@ -16,7 +16,7 @@ use self::build::{Builds, Contexts};
 pub use self::copies::{Copier, CopyError};
 use self::images::{Puller, Pusher};
 
-/// All of that work on one node.
+/// The parts that pull, build, push and copy on one node.
 #[derive(Debug)]
 pub struct Builder {
     pub puller: Puller,

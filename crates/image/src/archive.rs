@@ -13,19 +13,14 @@ use crate::config::Config;
 use crate::fetch::Extent;
 use crate::manifest;
 use crate::unpack::clean;
-use crate::{OpenError, Reference, digest};
+use crate::{ImageConfig, LayerInfo, OpenError, Reference, digest};
 
+/// One image of an archive.
 pub(crate) struct Saved {
-    pub config: Config,
-    /// Of the configuration, as an archive need have no manifest.
-    pub digest: String,
-    pub layers: Vec<SavedLayer>,
-}
-
-pub(crate) struct SavedLayer {
-    pub extent: Extent,
-    /// Known only where the member is named after it.
-    pub digest: Option<String>,
+    pub config: ImageConfig,
+    pub layers: Vec<LayerInfo>,
+    /// Each layer's bytes, and whether its digest is that of those bytes as stored.
+    pub extents: Vec<(Extent, bool)>,
 }
 
 #[derive(Deserialize)]
@@ -59,18 +54,26 @@ pub(crate) fn open(
     if let Some(expected) = digest_in_name(item.config.trim_end_matches(".json")) {
         manifest::verify("configuration", &config, &expected)?;
     }
-    let layers = item.layers.iter().flatten().map(|name| {
-        Ok(SavedLayer { extent: members.get(name).map_err(foreign)?, digest: digest_in_name(name) })
-    });
-    let layers = layers.collect::<Result<_, OpenError>>()?;
-    Ok(Saved {
-        digest: digest::of(&config),
-        config: manifest::parse("configuration", &config)?,
-        layers,
-    })
+    let names = item.layers.unwrap_or_default();
+    let stored: io::Result<Vec<_>> = names.iter().map(|name| members.get(name)).collect();
+    let stored = stored.map_err(foreign)?;
+    // The configuration's digest names the image, as an archive need have no manifest.
+    let parsed: Config = manifest::parse("configuration", &config)?;
+    let (config, diff_ids) = parsed.accept(stored.len(), digest::of(&config))?;
+
+    let mut saved = Saved { config, layers: Vec::new(), extents: Vec::new() };
+    for ((name, extent), diff_id) in names.iter().zip(stored).zip(diff_ids) {
+        let compression = Compression::of(&extent).map_err(unreadable)?;
+        let digest = digest_in_name(name);
+        let has_digest = digest.is_some() || compression == Compression::None;
+        let digest = digest.unwrap_or_else(|| diff_id.clone());
+        saved.layers.push(LayerInfo { digest, diff_id, size: extent.len() });
+        saved.extents.push((extent, has_digest));
+    }
+    Ok(saved)
 }
 
-/// A compressed archive cannot be read in place.
+/// Decompresses the archive into a scratch file, as a compressed one cannot be read in place.
 fn expand(file: Extent, scratch: &Scratch) -> io::Result<Extent> {
     let compression = Compression::of(&file)?;
     if compression == Compression::None {

@@ -1,4 +1,4 @@
-//! A place that is read by digest: a repository or an OCI layout.
+//! Reads an image's documents by digest, from a registry's repository or an OCI layout.
 
 use std::path::PathBuf;
 
@@ -8,11 +8,11 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use crate::config::Config;
 use crate::fetch::{Extent, blocking};
 use crate::manifest::{self, Descriptor, Document};
-use crate::{Mismatch, OpenError, digest, layout, overlaybd};
+use crate::{LayerInfo, Mismatch, OpenError, digest, layout, overlaybd};
 
 /// Indexes may list indexes. Real images have two levels at most.
 const MAX_NESTING: usize = 4;
-const QUESTIONS_AT_ONCE: usize = 8;
+const REQUESTS_AT_ONCE: usize = 8;
 
 #[derive(Debug)]
 pub(crate) enum Blobs {
@@ -28,7 +28,7 @@ pub(crate) struct Found {
 }
 
 impl Blobs {
-    /// `name` is a digest, or in a registry a tag.
+    /// Reads the manifest or index `name`, which is a digest or, in a registry, a tag.
     pub async fn manifest(&self, name: &str) -> Result<Found, OpenError> {
         let (bytes, served) = match self {
             Self::Registry(client, repository) => {
@@ -52,7 +52,7 @@ impl Blobs {
         Ok(Found { document, descriptor, served })
     }
 
-    /// The entry for linux/amd64.
+    /// Reads the document that an index lists for linux/amd64.
     pub async fn choose(&self, entries: &[Descriptor]) -> Result<Found, OpenError> {
         let digest = &manifest::choose(entries)?.digest;
         manifest::check_digest(digest)?;
@@ -87,14 +87,14 @@ impl Blobs {
         manifest::parse("configuration", &bytes)
     }
 
-    /// The size of each blob, which shows that it is there and that this login may read it.
-    /// A size that is given must be the right one.
-    pub async fn sizes(&self, blobs: Vec<(String, Option<u64>)>) -> Result<Vec<u64>, OpenError> {
-        let sizes = stream::iter(blobs).map(|(digest, expected)| self.size(digest, expected));
-        sizes.buffered(QUESTIONS_AT_ONCE).try_collect().await
+    /// Describes layers by asking for each blob's size, which shows that it is there and that this
+    /// login may read it. A size that is given must be the right one.
+    pub async fn probe(&self, of: Vec<(String, Option<u64>)>) -> Result<Vec<LayerInfo>, OpenError> {
+        let layers = stream::iter(of).map(|(digest, expected)| self.layer(digest, expected));
+        layers.buffered(REQUESTS_AT_ONCE).try_collect().await
     }
 
-    async fn size(&self, digest: String, expected: Option<u64>) -> Result<u64, OpenError> {
+    async fn layer(&self, digest: String, expected: Option<u64>) -> Result<LayerInfo, OpenError> {
         let actual = match self {
             Self::Registry(client, repository) => client.blob_size(repository, &digest).await?,
             Self::Layout(dir) => {
@@ -106,8 +106,10 @@ impl Blobs {
             (Some(expected), Some(actual)) if expected != actual => {
                 Err(OpenError::Layer { digest, source: Mismatch::Size { expected, actual } })
             }
-            _ => (expected.or(actual))
-                .ok_or_else(|| OpenError::Invalid(format!("nothing gives the size of {digest}"))),
+            (Some(size), _) | (_, Some(size)) => {
+                Ok(LayerInfo { diff_id: digest.clone(), digest, size })
+            }
+            (None, None) => Err(OpenError::Invalid(format!("nothing gives the size of {digest}"))),
         }
     }
 }
@@ -117,11 +119,8 @@ impl Found {
     pub async fn overlaybd_referrers(&self) -> Result<Vec<Descriptor>, OpenError> {
         let Some(served) = &self.served else { return Ok(Vec::new()) };
         let listed = served.referrers(overlaybd::ARTIFACT_TYPE).await?;
-        Ok(listed
-            .into_iter()
-            .rev()
-            .filter_map(|entry| serde_json::from_value(entry).ok())
-            .collect())
+        let last_first = listed.into_iter().rev();
+        Ok(last_first.filter_map(|entry| serde_json::from_value(entry).ok()).collect())
     }
 }
 

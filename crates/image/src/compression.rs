@@ -1,4 +1,4 @@
-//! Compression is told from the first bytes, as Docker does: media types are often wrong.
+//! Detects compression from a file's first bytes, as Docker does: media types are often wrong.
 
 use std::io::{self, BufRead, Read};
 

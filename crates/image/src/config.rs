@@ -23,12 +23,12 @@ pub struct ImageConfig {
     pub entrypoint: Option<Vec<String>>,
     pub shell: Option<Vec<String>>,
     pub on_build: Vec<String>,
-    /// Of the manifest for linux/amd64, or of an archive's configuration.
+    /// The digest of the manifest for linux/amd64, or of an archive's configuration.
     pub digest: String,
 }
 
 impl ImageConfig {
-    /// It has no time in it, so that the same disk is always the same image.
+    /// The OCI configuration. It has no time in it, so that the same disk is always the same image.
     pub(crate) fn to_document(&self, diff_ids: &[&str]) -> Value {
         let Defaults { user, workdir, env, startup, .. } = &self.defaults;
         let mut labels = BTreeMap::from_iter(workdir.is_none().then_some((HOME_LABEL, "true")));

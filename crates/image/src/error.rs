@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::RegistryError;
 
-/// Bytes that are not the ones that were named.
+/// How a blob differs from the digest or size that its image gives for it.
 #[derive(Debug, thiserror::Error)]
 pub enum Mismatch {
     #[error("its digest is {actual}, not {expected}")]
@@ -52,22 +52,19 @@ pub enum OpenError {
 
 impl OpenError {
     pub fn hint(&self) -> Option<String> {
-        match self {
-            Self::Registry(error) => error.hint(),
+        let hint = match self {
+            Self::Registry(error) => return error.hint(),
             Self::NoSuchName { names, .. } | Self::Ambiguous { names, .. } if !names.is_empty() => {
-                Some(format!("after the path, put a colon and one of: {}", names.join(", ")))
+                &format!("after the path, put a colon and one of: {}", names.join(", "))
             }
-            Self::NotALayout(_) => {
-                Some("for a file from `docker save`, write docker-archive:FILE".to_owned())
-            }
-            Self::NotAnArchive { .. } => Some("for an OCI layout, write oci:DIR".to_owned()),
-            Self::Platform { .. } => Some("build it with `--platform linux/amd64`".to_owned()),
-            Self::Recompressed => Some("copy it with `skopeo copy --preserve-digests`".to_owned()),
-            Self::Filesystem(_) | Self::Mixed => {
-                Some("pull the image that it was converted from".to_owned())
-            }
-            _ => None,
-        }
+            Self::NotALayout(_) => "for a file from `docker save`, write docker-archive:FILE",
+            Self::NotAnArchive { .. } => "for an OCI layout, write oci:DIR",
+            Self::Platform { .. } => "build it with `--platform linux/amd64`",
+            Self::Recompressed => "copy it with `skopeo copy --preserve-digests`",
+            Self::Filesystem(_) | Self::Mixed => "pull the image that it was converted from",
+            _ => return None,
+        };
+        Some(hint.to_owned())
     }
 }
 

@@ -11,12 +11,22 @@ use aenv_disks::Scratch;
 use aenv_registry::{Client, MAX_DOCUMENT, Repository};
 use sha2::{Digest, Sha256};
 
-use crate::{FetchError, LayerInfo, Mismatch, digest};
+use crate::{FetchError, Mismatch, digest};
 
 /// How much is hashed at a time, away from the async threads.
 const STEP: usize = 1 << 20;
 
-/// A layer whose digest has been checked. A download's file has no name, so it ends with this.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LayerInfo {
+    /// The digest of the layer as stored, or its diff id where an archive records no other.
+    pub digest: String,
+    /// The digest of the uncompressed tar, or else `digest` where the image records none.
+    pub diff_id: String,
+    /// The size of the layer as stored, in bytes.
+    pub size: u64,
+}
+
+/// A layer whose digest has been checked. Dropping it deletes the file of a download.
 #[derive(Debug)]
 pub struct FetchedLayer {
     pub(crate) extent: Extent,
@@ -149,7 +159,7 @@ pub(crate) async fn download(
     }
 }
 
-/// A local layer is not copied. Should it change afterwards, its diff id will not match.
+/// Checks a local layer in place. Should it change afterwards, its diff id will not match.
 pub(crate) async fn verify(
     extent: &Extent,
     layer: &LayerInfo,

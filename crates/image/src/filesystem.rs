@@ -33,9 +33,10 @@ pub enum FilesystemError {
     Replay(#[source] io::Error),
 }
 
-struct Start([u8; 2048]);
+/// The first bytes of a disk, which hold its superblock.
+struct DiskHead([u8; 2048]);
 
-impl Start {
+impl DiskHead {
     async fn of_ext4(disk: &Path) -> Result<Self, FilesystemError> {
         let (disk, mut bytes) = (disk.to_owned(), [0; 2048]);
         let read = blocking(move || File::open(disk)?.read_exact_at(&mut bytes, 0).map(|()| bytes));
@@ -54,14 +55,15 @@ impl Start {
     }
 }
 
-/// Most images do not name their filesystem, and a guest that cannot mount its root says little.
+/// Checks that the disk holds ext4. Most images do not name their filesystem, and a guest that
+/// cannot mount its root says little.
 pub async fn check_ext4(
     disks: &Disks,
     layers: &[BlobId],
     disk_bytes: u64,
 ) -> Result<(), FilesystemError> {
     let export = disks.drive(layers, disk_bytes).await?;
-    Start::of_ext4(export.path()).await?;
+    DiskHead::of_ext4(export.path()).await?;
     Ok(export.release().await?)
 }
 
@@ -75,11 +77,11 @@ pub async fn replay_journal(
     disk_bytes: u64,
 ) -> Result<Option<BlobId>, FilesystemError> {
     let export = disks.drive(layers, disk_bytes).await?;
-    let start = Start::of_ext4(export.path()).await?;
-    if start.field(INCOMPATIBLE_FEATURES) & NEEDS_RECOVERY == 0 {
+    let head = DiskHead::of_ext4(export.path()).await?;
+    if head.field(INCOMPATIBLE_FEATURES) & NEEDS_RECOVERY == 0 {
         return Ok(None);
     }
-    let time = start.field(MOUNT_TIME).max(start.field(WRITE_TIME)).max(1);
+    let time = head.field(MOUNT_TIME).max(head.field(WRITE_TIME)).max(1);
     replay(export.path(), time).await.map_err(FilesystemError::Replay)?;
     Ok(export.seal().await?.get(layers.len()).cloned())
 }
@@ -88,27 +90,17 @@ pub async fn replay_journal(
 async fn replay(disk: &Path, time: u32) -> io::Result<()> {
     let disk = tokio::fs::File::options().read(true).write(true).open(disk).await?;
     let mut command = tokio::process::Command::new("e2fsck");
-    command
-        .env_clear()
-        .env("PATH", crate::convert::TOOL_PATH)
-        .env("E2FSCK_CONFIG", "/dev/null")
-        .envs(["E2FSCK_TIME", "E2FSPROGS_FAKE_TIME"].map(|name| (name, time.to_string())))
-        // It also brings the counts of free space up to date, and checks no more unless it must.
-        .args(["-p", "/proc/self/fd/0"])
-        .current_dir("/")
-        .uid(NOBODY)
-        .gid(NOBODY)
-        .stdin(Stdio::from(disk.into_std().await))
-        .kill_on_drop(true);
+    command.env_clear().env("PATH", crate::convert::TOOL_PATH).env("E2FSCK_CONFIG", "/dev/null");
+    command.envs(["E2FSCK_TIME", "E2FSPROGS_FAKE_TIME"].map(|name| (name, time.to_string())));
+    // It also brings the counts of free space up to date, and checks no more unless it must.
+    command.args(["-p", "/proc/self/fd/0"]).stdin(Stdio::from(disk.into_std().await));
+    command.current_dir("/").uid(NOBODY).gid(NOBODY).kill_on_drop(true);
     let output = tokio::time::timeout(REPLAY_LIMIT, command.output()).await??;
     // With 1 it says that it has mended something.
     if matches!(output.status.code(), Some(0 | 1)) {
         return Ok(());
     }
     let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    Err(io::Error::other(format!(
-        "{}: {:.500}",
-        output.status,
-        said.trim().escape_debug().to_string()
-    )))
+    let said = said.trim().escape_debug().to_string();
+    Err(io::Error::other(format!("{}: {said:.500}", output.status)))
 }

@@ -1,6 +1,5 @@
 //! An image whose manifest and configuration have been read, from any source.
 
-use std::path::PathBuf;
 use std::slice;
 
 use aenv_disks::Scratch;
@@ -8,8 +7,7 @@ use aenv_registry::{Registries, RemoteBlob, Repository};
 use aenv_types::{Defaults, causes};
 
 use crate::blobs::{Blobs, Found};
-use crate::compression::Compression;
-use crate::fetch::{self, Extent, blocking};
+use crate::fetch::{self, Extent, LayerInfo, blocking};
 use crate::manifest::Descriptor;
 use crate::overlaybd::{self, Layers};
 use crate::{Credentials, FetchError, FetchedLayer, ImageConfig, OpenError, Reference, Source};
@@ -23,18 +21,8 @@ pub struct PullOptions {
     pub credentials: Option<Credentials>,
     pub registries: Registries,
     pub scratch: Scratch,
-    /// Take the image's own layers, even if an overlaybd image refers to it.
+    /// Whether to take the image's own layers, even if an overlaybd image refers to it.
     pub plain: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct LayerInfo {
-    /// Of the layer as stored, or its diff id where an archive records no other.
-    pub digest: String,
-    /// The digest of the uncompressed tar, or else `digest` where the image records none.
-    pub diff_id: String,
-    /// As stored, in bytes.
-    pub size: u64,
 }
 
 #[derive(Debug)]
@@ -57,7 +45,7 @@ enum Format {
 
 #[derive(Debug)]
 enum Contents {
-    /// With the manifest's own descriptor.
+    /// A registry or a layout, and the descriptor of the image's manifest in it.
     Blobs(Blobs, Descriptor),
     /// Each layer, and whether its digest is that of its bytes as stored.
     Archive(Vec<(Extent, bool)>),
@@ -85,7 +73,11 @@ impl Image {
                 Self::resolve(blobs, top, true, scratch).await
             }
             Source::Archive { file, reference } => {
-                blocking(move || Self::from_archive(file, reference, scratch)).await
+                let spool = scratch.clone();
+                let saved = blocking(move || archive::open(&file, reference.as_ref(), &spool));
+                let archive::Saved { config, layers, extents } = saved.await?;
+                let (contents, source_digest) = (Contents::Archive(extents), config.digest.clone());
+                Ok(Self { contents, config, source_digest, format: Format::Tars, layers, scratch })
             }
         }
     }
@@ -117,7 +109,7 @@ impl Image {
         self.config.defaults.clone()
     }
 
-    /// Bottom first.
+    /// The image's layers, bottom first.
     pub fn layers(&self) -> &[LayerInfo] {
         &self.layers
     }
@@ -225,54 +217,21 @@ impl Image {
         let (config, diff_ids) = config?.accept(count, found.descriptor.digest.clone())?;
         let (format, layers) = match (referred, overlaybd::classify(stored)?) {
             (Some(layers), _) => (Format::Overlaybd, layers),
-            (None, Layers::Blocks(layers)) => (Format::Overlaybd, proven(&blobs, layers).await?),
+            (None, Layers::Blocks(layers)) => (Format::Overlaybd, readable(&blobs, layers).await?),
             (None, Layers::Targets(digests)) => {
                 let wanted = digests.into_iter().map(|digest| (digest, None));
-                (Format::Targets, sized(&blobs, wanted.collect()).await?)
+                (Format::Targets, blobs.probe(wanted.collect()).await?)
             }
             (None, Layers::Tars(layers)) => {
-                let info = |(Descriptor { digest, size, .. }, diff_id)| LayerInfo {
-                    digest,
-                    diff_id,
-                    size,
-                };
-                (Format::Tars, layers.into_iter().zip(diff_ids).map(info).collect())
+                let mut tars = Vec::new();
+                for (Descriptor { digest, size, .. }, diff_id) in layers.into_iter().zip(diff_ids) {
+                    tars.push(LayerInfo { digest, diff_id, size });
+                }
+                (Format::Tars, tars)
             }
         };
-        Ok(Self {
-            contents: Contents::Blobs(blobs, found.descriptor),
-            config,
-            source_digest,
-            format,
-            layers,
-            scratch,
-        })
-    }
-
-    fn from_archive(
-        path: PathBuf,
-        reference: Option<Reference>,
-        scratch: Scratch,
-    ) -> Result<Self, OpenError> {
-        let saved = archive::open(&path, reference.as_ref(), &scratch)?;
-        let (config, diff_ids) = saved.config.accept(saved.layers.len(), saved.digest)?;
-        let (mut layers, mut members) = (Vec::new(), Vec::new());
-        for (layer, diff_id) in saved.layers.into_iter().zip(diff_ids) {
-            let compression = Compression::of(&layer.extent)
-                .map_err(|source| OpenError::Read { path: path.clone(), source })?;
-            let has_digest = layer.digest.is_some() || compression == Compression::None;
-            let digest = layer.digest.unwrap_or_else(|| diff_id.clone());
-            layers.push(LayerInfo { digest, diff_id, size: layer.extent.len() });
-            members.push((layer.extent, has_digest));
-        }
-        Ok(Self {
-            contents: Contents::Archive(members),
-            source_digest: config.digest.clone(),
-            config,
-            format: Format::Tars,
-            layers,
-            scratch,
-        })
+        let contents = Contents::Blobs(blobs, found.descriptor);
+        Ok(Self { contents, config, source_digest, format, layers, scratch })
     }
 }
 
@@ -288,7 +247,7 @@ async fn referred_blocks(blobs: &Blobs, image: &Found) -> Option<Vec<LayerInfo>>
         let layers = async {
             let found = blobs.descend(blobs.choose(&[referrer]).await?).await?;
             match overlaybd::classify(found.document.layers.unwrap_or_default())? {
-                Layers::Blocks(layers) => proven(blobs, layers).await,
+                Layers::Blocks(layers) => readable(blobs, layers).await,
                 _ => Err(OpenError::Invalid("it has no overlaybd layers".to_owned())),
             }
         };
@@ -299,17 +258,7 @@ async fn referred_blocks(blobs: &Blobs, image: &Found) -> Option<Vec<LayerInfo>>
     None
 }
 
-/// A manifest can name any digest, also that of a layer which another's login has linked.
-async fn proven(blobs: &Blobs, layers: Vec<Descriptor>) -> Result<Vec<LayerInfo>, OpenError> {
-    sized(blobs, layers.into_iter().map(|layer| (layer.digest, Some(layer.size))).collect()).await
-}
-
-async fn sized(
-    blobs: &Blobs,
-    wanted: Vec<(String, Option<u64>)>,
-) -> Result<Vec<LayerInfo>, OpenError> {
-    let sizes = blobs.sizes(wanted.clone()).await?;
-    let info =
-        |((digest, _), size): ((String, _), _)| LayerInfo { diff_id: digest.clone(), digest, size };
-    Ok(wanted.into_iter().zip(sizes).map(info).collect())
+/// Checks that this login may read the layers, as a manifest can name those of another login too.
+async fn readable(blobs: &Blobs, layers: Vec<Descriptor>) -> Result<Vec<LayerInfo>, OpenError> {
+    blobs.probe(layers.into_iter().map(|layer| (layer.digest, Some(layer.size))).collect()).await
 }

@@ -22,15 +22,14 @@ mod unpack;
 
 use aenv_registry::digest;
 pub use aenv_registry::{
-    CredentialsError, InvalidSource, Mirror, Reference, Registries, RegistryError, RemoteBlob,
-    Source, docker_credentials,
+    Mirror, Reference, Registries, RegistryError, RemoteBlob, Source, docker_credentials,
 };
 pub use aenv_types::pull::Credentials;
 pub use config::ImageConfig;
 pub use convert::{ConvertError, base_key, convert, format, layer_key};
 pub use error::{FetchError, Mismatch, OpenError};
-pub use fetch::FetchedLayer;
+pub use fetch::{FetchedLayer, LayerInfo};
 pub use filesystem::{FilesystemError, check_ext4, replay_journal};
-pub use image::{Image, LayerInfo, PullOptions};
+pub use image::{Image, PullOptions};
 pub use push::{Destination, Outgoing, PushReport, SendError};
 pub use unpack::UnpackError;

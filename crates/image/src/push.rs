@@ -4,8 +4,7 @@ use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
-use aenv_disks::Scratch;
-use aenv_disks::{Disks, DisksError};
+use aenv_disks::{Disks, DisksError, Scratch};
 use aenv_layers::Descriptor;
 use aenv_registry::{Client, Pusher, RemoteBlob};
 use aenv_types::BlobId;
@@ -15,9 +14,9 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use crate::{FetchError, Image, ImageConfig, LayerInfo, PullOptions, Reference, RegistryError};
 use crate::{fetch, overlaybd};
 
-/// The most that overlaybd's own tools stack.
+/// The most layers that overlaybd's own tools stack.
 const MOST_LAYERS: usize = 255;
-/// One is packed while another is sent. Each takes its packed size in the scratch directory.
+/// One layer is packed while another is sent. Each takes its packed size in the scratch directory.
 const LAYERS_AT_ONCE: usize = 2;
 
 pub type PushReport = Arc<dyn Fn(PushEvent) + Send + Sync>;
@@ -47,9 +46,9 @@ impl SendError {
 /// A disk to push.
 #[derive(Clone, Copy, Debug)]
 pub struct Outgoing<'a> {
-    /// Bottom first.
+    /// The disk's layers, bottom first.
     pub layers: &'a [BlobId],
-    /// From [`replay_journal`](crate::replay_journal). It is packed with the top layer.
+    /// The layer from [`replay_journal`](crate::replay_journal). It is packed with the top layer.
     pub replay: Option<&'a BlobId>,
     pub disk_bytes: u64,
     pub config: &'a ImageConfig,
@@ -74,7 +73,7 @@ impl Destination {
         Ok(Self { reference: reference.clone(), pusher, client, scratch: options.scratch.clone() })
     }
 
-    /// Gives the new image's name, by digest. The manifest comes last, so a failure moves no tag.
+    /// Pushes `disk` and gives its name by digest. The manifest is last, so a failure moves no tag.
     pub async fn send(
         &self,
         disks: &Disks,
@@ -113,7 +112,7 @@ impl Destination {
         let linked = if let [layer] = &group[..] { disks.linked(layer).await? } else { None };
         let (layer, missing) = match linked {
             Some(remote) => {
-                let file = self.unless_at_hand(&remote).await?;
+                let file = self.download_if_missing(&remote).await?;
                 (Descriptor { size: remote.size, digest: remote.digest }, file)
             }
             None => {
@@ -138,7 +137,7 @@ impl Destination {
     }
 
     /// Downloads a linked layer, unless the registry has it in this repository or another.
-    async fn unless_at_hand(&self, remote: &RemoteBlob) -> Result<Option<File>, SendError> {
+    async fn download_if_missing(&self, remote: &RemoteBlob) -> Result<Option<File>, SendError> {
         let RemoteBlob { digest, size, repositories } = remote;
         if self.pusher.has(digest).await? {
             return Ok(None);

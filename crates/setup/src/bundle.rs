@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::rootfs::Recipe;
 
-/// Any of its parts may be absent.
+/// The directory of a package's kernel, Firecracker and images. Any of them may be absent.
 #[derive(Clone, Debug)]
 pub struct Bundle(PathBuf);
 
@@ -13,28 +13,23 @@ impl Bundle {
         Self(dir.to_owned())
     }
 
-    /// That of the running program, which is `PREFIX/bin/aenv`.
-    pub fn installed() -> Option<Self> {
-        let dir = std::env::current_exe().ok()?.parent()?.parent()?.join("lib/aenv");
-        dir.is_dir().then_some(Self(dir))
-    }
-
-    /// The part of the running program's bundle that `part` names, if it has that.
+    /// The path that `part` names in the bundle of the running `PREFIX/bin/aenv`, if it exists.
     pub fn find(part: impl FnOnce(&Self) -> PathBuf) -> Option<PathBuf> {
-        Some(part(&Self::installed()?)).filter(|path| path.exists())
+        let dir = std::env::current_exe().ok()?.parent()?.parent()?.join("lib/aenv");
+        dir.is_dir().then(|| part(&Self(dir))).filter(|path| path.exists())
     }
 
-    /// Laid out as [`Kernel::install`](crate::Kernel::install) does.
+    /// The guest kernel's directory, as [`Kernel::install`](crate::Kernel::install) lays it out.
     pub fn kernel(&self) -> PathBuf {
         self.0.join("kernel")
     }
 
-    /// Has `firecracker` and `jailer`.
+    /// The directory that has `firecracker` and `jailer`.
     pub fn firecracker(&self) -> PathBuf {
         self.0.join("firecracker")
     }
 
-    /// An OCI layout.
+    /// The OCI layout of the recipe's image.
     pub fn image(&self, recipe: Recipe) -> PathBuf {
         self.0.join("images").join(recipe.name())
     }

@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netlink};
+use rustix::process::geteuid;
 
 use crate::Bundle;
 use crate::distribution::Distribution;
@@ -19,19 +20,15 @@ pub struct Check {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
+    /// The host has what is needed. The text says what was found.
     Ok(String),
     /// Sandboxes run, but part of `aenv setup` cannot.
-    Warning {
-        problem: String,
-        mend: String,
-    },
-    Failure {
-        problem: String,
-        mend: String,
-    },
+    Warning { problem: String, mend: String },
+    /// Sandboxes cannot run until the operator does what `mend` says.
+    Failure { problem: String, mend: String },
 }
 
-/// Changes nothing on the host.
+/// Runs every check. It changes nothing on the host.
 pub fn checks() -> Vec<Check> {
     let uname = rustix::system::uname();
     let release = uname.release().to_string_lossy();
@@ -66,7 +63,7 @@ fn failure(problem: impl Into<String>, mend: impl Into<String>) -> Outcome {
 }
 
 fn root() -> Outcome {
-    match rustix::process::geteuid().as_raw() {
+    match geteuid().as_raw() {
         0 => Outcome::Ok("running as root".to_owned()),
         uid => failure(format!("running as the user {uid}, not as root"), "run it with `sudo`"),
     }
@@ -107,7 +104,7 @@ fn device(path: &str, module: &str) -> Outcome {
     match File::options().read(true).write(true).open(path) {
         Ok(_) => Outcome::Ok(path.to_owned()),
         // The check for root has said so already.
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !is_root() => {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !geteuid().is_root() => {
             Outcome::Ok(format!("{path}, for root"))
         }
         Err(error) => failure(
@@ -117,14 +114,9 @@ fn device(path: &str, module: &str) -> Outcome {
     }
 }
 
-fn is_root() -> bool {
-    rustix::process::geteuid().is_root()
-}
-
 /// The kernel loads a module when it is first used, so one that is only installed will do.
 fn kernel_feature(release: &str, module: &str, purpose: &str) -> Outcome {
-    if Path::new("/sys/module").join(module).exists() || Path::new("/sys/fs").join(module).exists()
-    {
+    if ["/sys/module", "/sys/fs"].iter().any(|dir| Path::new(dir).join(module).exists()) {
         return Outcome::Ok("in the running kernel".to_owned());
     }
     let index = |name| fs::read_to_string(format!("/lib/modules/{release}/{name}"));
@@ -171,14 +163,11 @@ fn cgroups() -> Outcome {
     }
 }
 
-/// Before 1.47 it cannot mark inode tables as zeroed without writing them.
+/// Before 1.47, `mke2fs` cannot mark inode tables as zeroed without writing them.
 fn mke2fs() -> Outcome {
     let mend = "install the package e2fsprogs, 1.47 or later";
-    let Some(output) =
-        MKE2FS.command().ok().and_then(|mut command| command.arg("-V").output().ok())
-    else {
-        return failure("it is not installed", mend);
-    };
+    let output = MKE2FS.command().ok().and_then(|mut command| command.arg("-V").output().ok());
+    let Some(output) = output else { return failure("it is not installed", mend) };
     let said = String::from_utf8_lossy(&output.stderr);
     let version = said.split_whitespace().nth(1).unwrap_or("unknown");
     if major_minor(version) < Some((1, 47)) {

@@ -20,7 +20,7 @@ pub(crate) enum Family {
 }
 
 impl Family {
-    /// Also the `Origin` of its archive.
+    /// The distribution's name, which is also the `Origin` of its archive.
     pub fn name(self) -> &'static str {
         match self {
             Self::Debian => "Debian",

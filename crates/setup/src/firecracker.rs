@@ -22,11 +22,11 @@ const STAGING: &str = ".firecracker-staging-";
 pub struct Firecracker {
     pub binary: PathBuf,
     pub jailer: PathBuf,
-    /// Such as `1.16.1`.
+    /// The version that the binary reports, such as `1.16.1`.
     pub version: String,
 }
 
-/// A release's `.tgz`.
+/// Where a release's `.tgz` is, and the checksum that it must have.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Release {
     pub url: String,

@@ -33,7 +33,7 @@ impl KvmProblem {
     }
 }
 
-/// Never opens `/dev/kvm`.
+/// Looks for a reason why KVM would not work here. It never opens `/dev/kvm`.
 pub fn inspect() -> Result<(), KvmProblem> {
     inspect_under(Path::new("/"))
 }

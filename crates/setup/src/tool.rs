@@ -58,10 +58,8 @@ pub(crate) fn is_executable(path: &Path) -> bool {
 /// Runs a command to its end and returns its standard output.
 pub(crate) fn run(command: &mut Command) -> Result<String, ToolError> {
     let program = command.get_program().to_string_lossy().into_owned();
-    let output = match command.output() {
-        Ok(output) => output,
-        Err(source) => return Err(ToolError::Spawn { program, source }),
-    };
+    let cannot_spawn = |source| ToolError::Spawn { program: program.clone(), source };
+    let output = command.output().map_err(cannot_spawn)?;
     if !output.status.success() {
         let said = last_lines(&String::from_utf8_lossy(&output.stderr));
         return Err(ToolError::Failed { program, status: output.status, said });

@@ -17,10 +17,12 @@ use sha2::{Digest, Sha256};
 use tar::{Entry, EntryType, Header};
 
 const MOST_PATH_BYTES: usize = 4096;
-/// What may come between one file's data and the next. The reader holds it in memory.
+/// The most bytes between one file's data and the next. The reader holds them in memory.
 const MOST_HEADER_BYTES: u64 = 256 << 10;
-/// Of names, link targets and attributes together.
+/// The most bytes that names, link targets and attributes may take together.
 const MOST_INDEX_BYTES: usize = 256 << 20;
+
+pub(super) type Result<T> = std::result::Result<T, ArchiveError>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ArchiveError {
@@ -65,7 +67,7 @@ impl Refusable for ArchiveError {
 #[derive(Debug)]
 pub struct Archive {
     data: File,
-    /// By their paths from the root. `None` is a directory that only its contents imply.
+    /// The members by path from the root. `None` is a directory that only its contents imply.
     pub(super) members: BTreeMap<PathBuf, Option<Member>>,
 }
 
@@ -78,7 +80,7 @@ pub(super) struct Member {
     pub device: (u32, u32),
     pub target: PathBuf,
     pub xattrs: Vec<(String, Vec<u8>)>,
-    /// Hard links share it.
+    /// The member's position in the tar. A hard link has that of its target.
     pub number: usize,
     pub offset: u64,
     pub size: u64,
@@ -100,10 +102,10 @@ pub(super) fn decompressed<'a>(mut packed: impl Read + 'a) -> io::Result<Box<dyn
 }
 
 impl Archive {
-    pub(super) fn read(tar: impl Read, scratch: &Scratch) -> Result<Self, ArchiveError> {
+    pub(super) fn read(tar: impl Read, scratch: &Scratch) -> Result<Self> {
         let data = scratch.file().map_err(ArchiveError::Spool)?.file;
         let allowance = Cell::new(MOST_HEADER_BYTES);
-        let mut tar = tar::Archive::new(Rationed(decompressed(tar)?, &allowance));
+        let mut tar = tar::Archive::new(Limited(decompressed(tar)?, &allowance));
         let mut index = Indexer {
             members: BTreeMap::from([(PathBuf::new(), None)]),
             out: BufWriter::with_capacity(1 << 18, scratch.reserve.guard(&data)),
@@ -127,8 +129,8 @@ impl Archive {
         Ok(Self { data, members })
     }
 
-    /// The same less the members that `is_ignored`. A directory stays for what is left in it.
-    pub fn without(&self, is_ignored: impl Fn(&str) -> bool) -> Result<Self, ArchiveError> {
+    /// Copies the archive without the ignored members. A directory stays for what is left in it.
+    pub fn without(&self, is_ignored: impl Fn(&str) -> bool) -> Result<Self> {
         let mut members = BTreeMap::from([(PathBuf::new(), None)]);
         for (path, member) in self.members.iter().skip(1) {
             if !is_ignored(&path.to_string_lossy()) {
@@ -143,7 +145,7 @@ impl Archive {
         Slice { file: &self.data, offset: member.offset }.take(member.size)
     }
 
-    /// Whether `ADD` would unpack it.
+    /// Whether the member is a tar, which `ADD` would unpack.
     pub(super) fn is_tar(&self, member: &Member) -> bool {
         let mut header = Header::new_old();
         let read = decompressed(self.contents(member));
@@ -164,7 +166,7 @@ struct Indexer<'a> {
 }
 
 impl Indexer<'_> {
-    fn add(&mut self, entry: &mut Entry<'_, impl Read>, number: usize) -> Result<(), ArchiveError> {
+    fn add(&mut self, entry: &mut Entry<'_, impl Read>, number: usize) -> Result<()> {
         let path = inside(&entry.path()?)?;
         let target = entry.link_name()?.unwrap_or_default().into_owned();
         let member = match entry.header().entry_type() {
@@ -172,9 +174,8 @@ impl Indexer<'_> {
             EntryType::XGlobalHeader => return Ok(()),
             EntryType::Link => {
                 let first = self.members.get(&inside(&target)?).cloned().flatten();
-                first
-                    .filter(|first| !first.kind.is_dir())
-                    .ok_or_else(|| ArchiveError::Unlinked(path.clone()))?
+                let first = first.filter(|first| !first.kind.is_dir());
+                first.ok_or_else(|| ArchiveError::Unlinked(path.clone()))?
             }
             _ => self.store(entry, target, number)?,
         };
@@ -192,7 +193,7 @@ impl Indexer<'_> {
         self.insert(path, Some(member))
     }
 
-    fn insert(&mut self, path: PathBuf, member: Option<Member>) -> Result<(), ArchiveError> {
+    fn insert(&mut self, path: PathBuf, member: Option<Member>) -> Result<()> {
         self.index_bytes += path.as_os_str().len();
         if let Some(Member { target, xattrs, .. }) = &member {
             self.index_bytes += target.as_os_str().len();
@@ -209,7 +210,7 @@ impl Indexer<'_> {
         entry: &mut Entry<'_, impl Read>,
         target: PathBuf,
         number: usize,
-    ) -> Result<Member, ArchiveError> {
+    ) -> Result<Member> {
         let (header, offset, size) = (entry.header().clone(), self.data_bytes, entry.size());
         self.data_bytes = offset.saturating_add(size);
         if self.data_bytes > MOST_CONTEXT_BYTES {
@@ -257,8 +258,8 @@ impl Indexer<'_> {
     }
 }
 
-/// From the archive's root, which a leading `/` also means.
-fn inside(path: &Path) -> Result<PathBuf, ArchiveError> {
+/// Makes a path relative to the archive's root, which a leading `/` also means.
+fn inside(path: &Path) -> Result<PathBuf> {
     if path.as_os_str().len() > MOST_PATH_BYTES {
         return Err(ArchiveError::TooMany);
     }
@@ -270,10 +271,10 @@ fn inside(path: &Path) -> Result<PathBuf, ArchiveError> {
     path.components().filter_map(part).collect()
 }
 
-/// Fails once it has given the bytes that it was allowed.
-struct Rationed<'a, R>(R, &'a Cell<u64>);
+/// A reader that fails once it has given the bytes that it was allowed.
+struct Limited<'a, R>(R, &'a Cell<u64>);
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for Limited<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.1.get() == 0 && !buffer.is_empty() {
             return Err(io::Error::other("a header is too long"));

@@ -10,7 +10,7 @@ use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use super::StepError;
 
-/// Keeps the volume from being deleted.
+/// A team's cache volume, which cannot be deleted while this value lives.
 #[derive(Debug)]
 pub(super) struct Caches {
     pub volume: VolumeId,

@@ -1,4 +1,4 @@
-//! A build's or a copy's calls to a guest's agent. The guest may have run anything, so every reply is bounded.
+//! Calls to a guest's agent. The guest may have run anything, so every reply is bounded.
 
 use std::fs::File;
 use std::io::{self, Seek};
@@ -16,14 +16,16 @@ use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 
+use super::error::Result;
 use super::{ArchiveError, StepError};
 
 const MOST_REPLY_BYTES: usize = 1 << 20;
 const CHUNK_BYTES: usize = 256 << 10;
 
+/// A tar of files on its way into a guest.
 #[derive(Debug)]
 pub(crate) enum Bundle {
-    /// Secrets travel so, and never touch the host's disk.
+    /// Secrets are sent this way, so that they never touch the host's disk.
     InMemory(Vec<u8>),
     Spooled(File),
 }
@@ -32,7 +34,7 @@ fn failed(error: &dyn std::error::Error) -> StepError {
     AgentError::Failed(aenv_types::causes(error)).into()
 }
 
-async fn send(route: &Route, call: &Call, bundle: Option<Bundle>) -> Result<Incoming, StepError> {
+async fn send(route: &Route, call: &Call, bundle: Option<Bundle>) -> Result<Incoming> {
     let mut start = format!("{}\n", json!(call)).into_bytes();
     let rest = match bundle {
         Some(Bundle::Spooled(file)) => {
@@ -63,16 +65,13 @@ async fn send(route: &Route, call: &Call, bundle: Option<Bundle>) -> Result<Inco
     })
 }
 
-async fn read_json(body: Incoming) -> Result<Value, StepError> {
+async fn read_json(body: Incoming) -> Result<Value> {
     let body = Limited::new(body, MOST_REPLY_BYTES).collect().await.map_err(|e| failed(&*e))?;
     serde_json::from_slice(&body.to_bytes()).map_err(|error| failed(&error))
 }
 
-/// A dead guest closes no connection.
-async fn while_alive<T>(
-    guest: &Guest,
-    work: impl Future<Output = Result<T, StepError>>,
-) -> Result<T, StepError> {
+/// Runs `work` until the guest stops, because a dead guest closes no connection.
+async fn while_alive<T>(guest: &Guest, work: impl Future<Output = Result<T>>) -> Result<T> {
     let began = aenv_types::now();
     let result = tokio::select! {
         biased;
@@ -85,40 +84,12 @@ async fn while_alive<T>(
     }
 }
 
-pub(super) async fn call(
-    guest: &Guest,
-    call: Call,
-    bundle: Option<Bundle>,
-) -> Result<Value, StepError> {
+pub(super) async fn call(guest: &Guest, call: Call, bundle: Option<Bundle>) -> Result<Value> {
     while_alive(guest, async { read_json(send(guest.route(), &call, bundle).await?).await }).await
 }
 
-/// The bundle of a guest's own files. The host passes it on without reading it.
-pub(super) async fn pack(
-    guest: &Guest,
-    patterns: &[String],
-    mut most_bytes: u64,
-    scratch: &Scratch,
-) -> Result<Bundle, StepError> {
-    fetch(guest, Call::Pack(patterns.to_vec()), &mut most_bytes, scratch).await
-}
-
-/// What it takes is subtracted from `room`.
-pub(crate) async fn export(
-    guest: &Guest,
-    path: &str,
-    room: &mut u64,
-    scratch: &Scratch,
-) -> Result<Bundle, StepError> {
-    fetch(guest, Call::Export(path.to_owned()), room, scratch).await
-}
-
-/// Returns what the copy lacks.
-pub(crate) async fn import(
-    route: &Route,
-    path: &str,
-    bundle: Bundle,
-) -> Result<Vec<Dropped>, StepError> {
+/// Writes the bundle at `path` in a running sandbox, and returns what the copy lacks.
+pub(crate) async fn import(route: &Route, path: &str, bundle: Bundle) -> Result<Vec<Dropped>> {
     let call = Call::Import(path.to_owned());
     let reply = tokio::select! {
         biased;
@@ -130,12 +101,13 @@ pub(crate) async fn import(
     Ok(dropped.unwrap_or_default())
 }
 
-async fn fetch(
+/// Spools the bundle that `call` answers with, unread, and subtracts its size from `room`.
+pub(crate) async fn fetch(
     guest: &Guest,
     call: Call,
     room: &mut u64,
     scratch: &Scratch,
-) -> Result<Bundle, StepError> {
+) -> Result<Bundle> {
     let spool = |error: io::Error| StepError::from(ArchiveError::Spool(error));
     while_alive(guest, async {
         let mut body = send(guest.route(), &call, None).await?;

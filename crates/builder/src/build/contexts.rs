@@ -11,23 +11,24 @@ use aenv_snapshots::Failure;
 use aenv_store::Guarded;
 use aenv_types::BlobId;
 
+use super::archive::Result;
 use super::expiring::Expiring;
 use super::{Archive, ArchiveError};
 
-/// Before the user's bytes, so that those cannot pass for another kind of blob.
+/// A blob starts with this, so that the user's bytes cannot pass for another kind of blob.
 const MAGIC: &[u8; 8] = b"aenvctx1";
 
 /// The contexts that were sent for builds.
 #[derive(Debug)]
 pub struct Contexts {
     pub(crate) host: Arc<Host>,
-    /// By their keys, or in a cluster by their blobs.
+    /// The archives by their keys, or in a cluster by their blobs' ids.
     pub(crate) uploads: Expiring<String, Arc<Archive>>,
 }
 
 impl Contexts {
-    /// Looking an upload up keeps it for another hour.
-    pub async fn has(&self, key: &str) -> Result<bool, ArchiveError> {
+    /// Whether a context was sent under `key`. Asking keeps it for another hour.
+    pub async fn has(&self, key: &str) -> Result<bool> {
         let catalog = &self.host.config.catalog;
         if catalog.node().is_none() {
             return Ok(self.get(key).await?.is_some());
@@ -35,7 +36,7 @@ impl Contexts {
         Ok(catalog.contexts.touch(key).await.map_err(share)?.is_some())
     }
 
-    pub async fn get(&self, key: &str) -> Result<Option<Arc<Archive>>, ArchiveError> {
+    pub async fn get(&self, key: &str) -> Result<Option<Arc<Archive>>> {
         let (catalog, uploads) = (&self.host.config.catalog, &self.uploads);
         if catalog.node().is_none() {
             return Ok(uploads.touch(&key.to_owned()));
@@ -50,11 +51,7 @@ impl Contexts {
         Ok(Some(archive))
     }
 
-    pub async fn add(
-        &self,
-        key: &str,
-        tar: impl Read + Send + 'static,
-    ) -> Result<(), ArchiveError> {
+    pub async fn add(&self, key: &str, tar: impl Read + Send + 'static) -> Result<()> {
         self.check_room_for_context()?;
         let scratch = self.host.config.scratch.clone();
         let (name, archive) = match self.host.config.catalog.node() {
@@ -65,16 +62,16 @@ impl Contexts {
         Ok(())
     }
 
-    fn check_room_for_context(&self) -> Result<(), ArchiveError> {
+    fn check_room_for_context(&self) -> Result<()> {
         self.host.snapshots.stores.check_room().map_err(|full| ArchiveError::Spool(full.into()))
     }
 
-    /// Gives the blob's id with the archive.
+    /// Puts the tar in the shared store, and returns the blob's id with the archive.
     async fn store_context(
         &self,
         key: &str,
         tar: impl Read + Send + 'static,
-    ) -> Result<(String, Archive), ArchiveError> {
+    ) -> Result<(String, Archive)> {
         let Config { catalog, disks, store, scratch, .. } = &self.host.config;
         let (hold, blob) = (self.host.snapshots.queue.hold(), BlobId::random());
         catalog.holds.hold_blob(&hold.holder, &blob).await.map_err(share)?;
@@ -94,7 +91,7 @@ impl Contexts {
         Ok((blob.into(), archive))
     }
 
-    async fn fetch_context(&self, blob: &BlobId) -> Result<Archive, ArchiveError> {
+    async fn fetch_context(&self, blob: &BlobId) -> Result<Archive> {
         self.check_room_for_context()?;
         let scratch = self.host.config.scratch.clone();
         let mut copy =
@@ -110,8 +107,8 @@ fn share(failure: impl Into<Failure>) -> ArchiveError {
 }
 
 async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, ArchiveError> + Send + 'static,
-) -> Result<T, ArchiveError> {
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(|error| ArchiveError::Spool(error.into()))?
 }
 

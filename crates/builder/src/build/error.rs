@@ -11,6 +11,8 @@ use aenv_types::{Refusable, causes};
 use super::ArchiveError;
 use crate::images::PullError;
 
+pub(super) type Result<T> = std::result::Result<T, StepError>;
+
 #[derive(Debug, thiserror::Error)]
 pub enum StepError {
     #[error("the build was cancelled")]
@@ -19,12 +21,12 @@ pub enum StepError {
     Stopping,
     #[error("it was still running after {0} hours")]
     TooLong(u64),
-    /// `how` is such as `exit code 3`.
+    /// The command failed. `how` says in what way, such as `exit code 3`.
     #[error("{how}")]
     Exit { how: String, output: Vec<String> },
     #[error("{0}")]
     UnknownUser(String),
-    /// The agent's words, on a path or an owner.
+    /// The agent refused a path or an owner, with this message.
     #[error("{0}")]
     Refused(String),
     #[error("{0}")]

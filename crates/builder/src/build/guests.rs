@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_node::{CapacityError, End, Guest, RestoreError, Start, widest_egress};
+use aenv_node::{CapacityError, End, Guest, RestoreError, Start};
 use aenv_types::agent::Identity;
 use aenv_types::build::LogKind;
 use aenv_types::build::guest::CACHES_DIR;
-use aenv_types::network::Egress;
 use aenv_types::sandbox::Mount;
 use aenv_types::{Defaults, Machine, Manifest, SandboxId, SnapshotId, Team, TemplateId};
 use futures_util::FutureExt;
@@ -16,18 +15,18 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::caches::Caches;
 use super::{Builds, Disk, Log, StepError};
 
-/// The one that runs the step, and one that it copies from.
+/// A build has the guest that runs the step, and one that the step copies from.
 const MOST_GUESTS: usize = 2;
 /// Compilers and package managers need more than most templates have.
 const LEAST_MEMORY_MIB: u32 = 2048;
 pub(super) const RETRY_WHEN_FULL: Duration = Duration::from_secs(1);
 
 pub(super) struct Guests {
-    builds: Arc<Builds>,
+    pub builds: Arc<Builds>,
     pub team: Team,
-    log: Log,
+    pub log: Log,
     machine: Machine,
-    /// The oldest first.
+    /// Each guest with the disk that it has now, the oldest first.
     running: Vec<(Disk, Guest)>,
     slot: Option<OwnedSemaphorePermit>,
     pub has_cache_mounts: bool,
@@ -58,13 +57,12 @@ impl Guests {
     pub fn new(builds: Arc<Builds>, team: Team, template: Machine, log: Log) -> Self {
         let roomy = Machine { memory_mib: template.memory_mib.max(LEAST_MEMORY_MIB), ..template };
         let machine = if builds.check_size(roomy).is_ok() { roomy } else { template };
-        let running = Vec::new();
         Self {
             builds,
             team,
             log,
             machine,
-            running,
+            running: Vec::new(),
             slot: None,
             has_cache_mounts: false,
             caches: None,
@@ -85,17 +83,12 @@ impl Guests {
         Ok(&mut self.running.push_mut((disk.clone(), guest)).1)
     }
 
-    /// What a step may reach now.
-    pub fn egress(&self) -> Egress {
-        widest_egress(&self.builds.host.config.catalog, &self.team)
-    }
-
     pub fn moved(&mut self, from: &Disk, to: &Disk) {
         self.running.iter_mut().filter(|(at, _)| at == from).for_each(|(at, _)| *at = to.clone());
     }
 
-    /// Ends them all, and gives up the build's place.
-    pub fn rest(&mut self) {
+    /// Ends every guest, and gives the build's slot to another build.
+    pub fn release(&mut self) {
         self.end_all();
         self.slot = None;
     }

@@ -33,8 +33,9 @@ pub use self::contexts::Contexts;
 pub use self::error::StepError;
 use self::expiring::Expiring;
 pub use self::operation::{Disk, Files, Mount, Operation, Run};
+pub use self::output::Log;
 pub use self::selection::Selection;
-pub use self::session::{BuildSession, Log};
+pub use self::session::BuildSession;
 use crate::images::Puller;
 
 /// The builds of one node.
@@ -42,9 +43,9 @@ use crate::images::Puller;
 pub struct Builds {
     host: Arc<Host>,
     puller: Puller,
-    /// Tells this run of the server from those before it.
-    server: String,
-    /// One for each build that may have guests at once.
+    /// A random id that tells this instance of the server from those before it.
+    instance: String,
+    /// One permit for each build that may have guests at once.
     slots: Arc<Semaphore>,
     under_way: Mutex<HashMap<BuildId, UnderWay>>,
     /// The steps of builds that have ended, for the next try.
@@ -64,7 +65,7 @@ impl Builds {
         let (cpus, host) =
             (std::thread::available_parallelism().map_or(1, usize::from), puller.host.clone());
         let builds = Arc::new(Self {
-            server: random_hex::<8>(),
+            instance: random_hex::<8>(),
             slots: Arc::new(Semaphore::new(cpus.max(2))),
             under_way: Mutex::default(),
             leftovers: Expiring::default(),
@@ -81,16 +82,16 @@ impl Builds {
         builds
     }
 
-    /// Differs after each restart, which ends the builds under way.
+    /// The id of this instance of the server. A restart changes it, and ends the builds under way.
     pub fn server_id(&self) -> &str {
-        &self.server
+        &self.instance
     }
 
     pub fn check_size(&self, machine: Machine) -> Result<(), CapacityError> {
         self.host.config.capacity.check(machine)
     }
 
-    /// Changes whenever a build under way has news, and closes when it has ended.
+    /// A channel that changes whenever the build has news, and closes when the build has ended.
     pub fn news(&self, build: &BuildId) -> Option<watch::Receiver<()>> {
         let mut news = self.under_way.lock().get(build)?.news.clone();
         news.mark_unchanged();

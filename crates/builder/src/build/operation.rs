@@ -32,12 +32,10 @@ impl Disk {
         Self { layers: manifest.disk, mib: manifest.machine.disk_mib, items }
     }
 
-    /// A result can hold what a secret gave, which is in no key, so teams share none.
+    /// The cache key of `work` on this disk. It names the team, as a result can hold its secrets.
     pub(super) fn key(&self, team: &Team, work: &Value) -> String {
-        format!(
-            "build {VERSION} {team} {}",
-            digest(json!([self.items, self.mib, work]).to_string())
-        )
+        let hash = digest(json!([self.items, self.mib, work]).to_string());
+        format!("build {VERSION} {team} {hash}")
     }
 }
 
@@ -56,11 +54,11 @@ pub enum Operation {
 pub struct Run {
     pub command: Vec<String>,
     pub user: String,
-    /// Absent means the user's home.
+    /// The working directory, or `None` for the user's home.
     pub workdir: Option<String>,
     pub env: BTreeMap<String, String>,
     pub uncached_env: BTreeMap<String, String>,
-    /// Only their names count for the cache, and no log shows their values.
+    /// Secret variables. Only their names count for the cache, and no log shows their values.
     pub secret_env: BTreeMap<String, Secret>,
     pub mounts: Vec<Mount>,
     pub offline: bool,
@@ -68,19 +66,11 @@ pub struct Run {
 
 #[derive(Clone, Debug)]
 pub enum Mount {
-    /// What the step writes there is dropped.
-    Files {
-        files: Files,
-        target: String,
-        writable: bool,
-    },
-    Secret {
-        value: Secret,
-        target: String,
-        mode: u32,
-        uid: u32,
-        gid: u32,
-    },
+    /// Files that the step sees at `target`. What it writes there is dropped.
+    Files { files: Files, target: String, writable: bool },
+    /// A file that holds a secret. The value is in no cache key.
+    Secret { value: Secret, target: String, mode: u32, uid: u32, gid: u32 },
+    /// A directory that the team's builds share. With `exclusive`, one step has it at a time.
     Cache {
         id: String,
         target: String,
@@ -90,28 +80,19 @@ pub enum Mount {
         uid: u32,
         gid: u32,
     },
-    Memory {
-        target: String,
-        size: Option<String>,
-    },
+    /// An empty directory in memory.
+    Memory { target: String, size: Option<String> },
 }
 
 #[derive(Clone, Debug)]
 pub enum Files {
-    /// With `unpacks`, a tar stands for its contents.
-    Uploaded {
-        selection: Selection,
-        unpacks: bool,
-    },
-    OnDisk {
-        disk: Disk,
-        patterns: Vec<String>,
-    },
-    Text {
-        name: String,
-        text: String,
-        mode: u32,
-    },
+    /// Files from a build context. With `unpacks`, a tar stands for its contents.
+    Uploaded { selection: Selection, unpacks: bool },
+    /// The files that match `patterns` on another disk of the build.
+    OnDisk { disk: Disk, patterns: Vec<String> },
+    /// One file whose contents are `text`.
+    Text { name: String, text: String, mode: u32 },
+    /// A directory with nothing in it.
     EmptyDirectory,
 }
 
@@ -132,14 +113,7 @@ impl Operation {
 
     pub(super) fn files(&self) -> Vec<&Files> {
         match self {
-            Self::Run(run) => {
-                let files = run.mounts.iter();
-                files
-                    .filter_map(
-                        |m| if let Mount::Files { files, .. } = m { Some(files) } else { None },
-                    )
-                    .collect()
-            }
+            Self::Run(run) => run.mounts.iter().filter_map(Mount::files).collect(),
             Self::Copy(files, _) => files.iter().collect(),
             Self::AddUser(_) => Vec::new(),
         }
@@ -147,6 +121,10 @@ impl Operation {
 }
 
 impl Mount {
+    fn files(&self) -> Option<&Files> {
+        if let Self::Files { files, .. } = self { Some(files) } else { None }
+    }
+
     fn describe(&self) -> Value {
         match self {
             Self::Files { files, target, writable } => json!([files.describe(), target, writable]),

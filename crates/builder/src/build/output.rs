@@ -1,10 +1,12 @@
 //! A command's output as lines of a log, without its secrets.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use aenv_types::build::LogKind;
 
-use super::Log;
+/// Takes each line of a build's log.
+pub type Log = Arc<dyn Fn(LogKind, String) + Send + Sync>;
 
 const MOST_LINE_BYTES: usize = 4096;
 const LAST_LINES: usize = 20;
@@ -16,7 +18,7 @@ pub(super) struct Output {
     log: Log,
     /// Each line of each secret, longest first.
     hidden: Vec<Vec<u8>>,
-    /// Of standard output and standard error: what may yet turn out to be a secret, and the line.
+    /// For stdout and stderr: the bytes that may yet turn out to be a secret, and the open line.
     streams: [(Vec<u8>, Vec<u8>); 2],
     last: VecDeque<String>,
 }
@@ -38,7 +40,7 @@ impl Output {
         self.advance(stream, false);
     }
 
-    /// The last lines.
+    /// Logs what is still buffered, and returns the last lines.
     pub fn finish(mut self) -> Vec<String> {
         for stream in 0..2 {
             self.advance(stream, true);
@@ -91,8 +93,6 @@ impl Output {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use super::*;
 
     #[test]

@@ -1,38 +1,31 @@
 //! Carrying out one operation in a guest.
 
 use std::collections::BTreeSet;
-use std::io;
 
-use aenv_node::{AgentError, Guest};
+use aenv_node::{AgentError, Guest, widest_egress};
 use aenv_types::build::guest::{Call, MountSource, Placement, STAGING_DIR, StepMount};
 use aenv_types::build::{MOST_CONTEXT_BYTES, ModeChange};
 use aenv_types::network::Egress;
 use serde_json::json;
 use tar::EntryType;
 
-use super::calls::{Bundle, call, pack};
+use super::calls::{Bundle, call, fetch};
+use super::error::Result;
 use super::guests::Guests;
 use super::operation::digest;
 use super::output::Output;
 use super::selection::header;
-use super::{ArchiveError, Builds, Disk, Files, Log, Mount, Operation, Run, StepError};
+use super::{ArchiveError, Disk, Files, Log, Mount, Operation, Run, StepError};
 
-type Result<T> = std::result::Result<T, StepError>;
-
-/// Leaves a guest at `disk` that has done it, with no process or mount left of it.
-pub(super) async fn perform(
-    builds: &Builds,
-    guests: &mut Guests,
-    disk: &Disk,
-    operation: &Operation,
-    log: &Log,
-) -> Result<()> {
-    builds.host.snapshots.stores.check_room()?;
+/// Does the operation in the guest at `disk`, and leaves none of its processes or mounts there.
+pub(super) async fn perform(guests: &mut Guests, disk: &Disk, operation: &Operation) -> Result<()> {
+    let (host, team, log) = (guests.builds.host.clone(), guests.team.clone(), guests.log.clone());
+    host.snapshots.stores.check_room()?;
     let mut gathered = Vec::new();
     for files in operation.files() {
-        gathered.push(gather(builds, guests, disk, files).await?);
+        gathered.push(gather(guests, disk, files).await?);
     }
-    let (team, egress) = (guests.team.clone(), guests.egress());
+    let egress = widest_egress(&host.config.catalog, &team);
     let guest = guests.at(disk, disk).await?;
     match operation {
         Operation::Copy(_, placement) => {
@@ -43,11 +36,12 @@ pub(super) async fn perform(
             // In order, so that two steps cannot each wait for the other's.
             let mut locks = Vec::new();
             for id in exclusive_caches(run) {
-                locks.push(builds.host.locks.lock_here(&format!("build cache {team} {id}")).await);
+                locks.push(host.locks.lock_here(&format!("build cache {team} {id}")).await);
             }
             // The team's policy may have changed since the guest was booted.
             guest.set_egress(&if run.offline { Egress::sealed() } else { egress }).await?;
-            execute(guest, run, gathered, log).await?;
+            let mounts = stage(guest, run, gathered).await?;
+            execute(guest, run, mounts, &log).await?;
             Ok(guest.forget_mirrors().await?)
         }
     }
@@ -60,13 +54,8 @@ fn exclusive_caches(run: &Run) -> BTreeSet<&String> {
     run.mounts.iter().filter_map(id).collect()
 }
 
-async fn gather(
-    builds: &Builds,
-    guests: &mut Guests,
-    at: &Disk,
-    files: &Files,
-) -> Result<Vec<Bundle>> {
-    let scratch = builds.host.config.scratch.clone();
+async fn gather(guests: &mut Guests, at: &Disk, files: &Files) -> Result<Vec<Bundle>> {
+    let scratch = guests.builds.host.config.scratch.clone();
     Ok(match files {
         Files::Uploaded { selection, unpacks } => {
             let (selection, unpacks) = (selection.clone(), *unpacks);
@@ -75,7 +64,8 @@ async fn gather(
             spooled.into_iter().map(Bundle::Spooled).collect()
         }
         Files::OnDisk { disk, patterns } => {
-            vec![pack(guests.at(disk, at).await?, patterns, MOST_CONTEXT_BYTES, &scratch).await?]
+            let (pack, mut room) = (Call::Pack(patterns.clone()), MOST_CONTEXT_BYTES);
+            vec![fetch(guests.at(disk, at).await?, pack, &mut room, &scratch).await?]
         }
         Files::Text { name, text, mode } => {
             vec![single(EntryType::Regular, name, *mode, text.as_bytes())?]
@@ -88,8 +78,7 @@ fn single(kind: EntryType, name: &str, mode: u32, bytes: &[u8]) -> Result<Bundle
     let (mut tar, mut header) =
         (tar::Builder::new(Vec::new()), header(kind, mode, bytes.len() as u64));
     header.set_mtime(aenv_types::now().timestamp().cast_unsigned());
-    let written: io::Result<_> =
-        tar.append_data(&mut header, name, bytes).and_then(|()| tar.into_inner());
+    let written = tar.append_data(&mut header, name, bytes).and_then(|()| tar.into_inner());
     Ok(Bundle::InMemory(written.map_err(|_| ArchiveError::Outside(name.into()))?))
 }
 
@@ -131,13 +120,7 @@ async fn stage(guest: &Guest, run: &Run, gathered: Vec<Vec<Bundle>>) -> Result<V
     Ok(mounts)
 }
 
-async fn execute(
-    guest: &mut Guest,
-    run: &Run,
-    gathered: Vec<Vec<Bundle>>,
-    log: &Log,
-) -> Result<()> {
-    let mounts = stage(guest, run, gathered).await?;
+async fn execute(guest: &mut Guest, run: &Run, mounts: Vec<StepMount>, log: &Log) -> Result<()> {
     let enter = Call::Enter { user: run.user.clone(), workdir: run.workdir.clone(), mounts };
     let entered = serde_json::from_value(call(guest, enter, None).await?);
     let entered = entered.map_err(|error| AgentError::Failed(error.to_string()))?;

@@ -11,9 +11,9 @@ use aenv_types::build::glob;
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
 
-use super::archive::{Archive, ArchiveError, Member};
+use super::archive::{Archive, ArchiveError, Member, Result};
 
-/// As in Linux.
+/// The most symbolic links that one path may go through, as in Linux.
 const MOST_LINKS: usize = 40;
 
 #[derive(Clone, Debug)]
@@ -24,9 +24,9 @@ pub struct Selection {
 }
 
 impl Archive {
-    /// As Docker reads sources: links are followed, though never out of the context, and a pattern
-    /// may match nothing.
-    pub fn select(self: &Arc<Self>, patterns: &[String]) -> Result<Selection, ArchiveError> {
+    /// Selects sources as Docker does: links are followed, though never out of the context, and a
+    /// pattern may match nothing.
+    pub fn select(self: &Arc<Self>, patterns: &[String]) -> Result<Selection> {
         let mut roots = Vec::new();
         for pattern in patterns {
             let found = self.matching(pattern);
@@ -38,9 +38,9 @@ impl Archive {
         Ok(Selection { archive: Arc::clone(self), roots })
     }
 
-    /// As E2B reads a source. Its SDKs send only what matched, so this takes everything under the
+    /// Selects a source as E2B does. Its SDKs send only what matched, so this takes all under the
     /// part before the first pattern, and a link stays a link.
-    pub fn select_matched(self: &Arc<Self>, source: &str) -> Result<Selection, ArchiveError> {
+    pub fn select_matched(self: &Arc<Self>, source: &str) -> Result<Selection> {
         let mut path = PathBuf::new();
         for part in source.split(['/', '\\']) {
             match part {
@@ -129,7 +129,7 @@ impl Selection {
         })
     }
 
-    /// Of names, modes and contents. As under Docker, times do not count.
+    /// A hash of the names, modes and contents. As under Docker, times do not count.
     pub(super) fn digest(&self) -> String {
         let mut all = Sha256::new_with_prefix([u8::from(self.is_tree())]);
         for (name, Member { kind, mode, device, target, xattrs, digest, .. }) in self.members() {
@@ -139,12 +139,8 @@ impl Selection {
         hex::encode(all.finalize())
     }
 
-    /// Nameless files in `scratch`. With `unpacks`, each tar among the sources gives its contents.
-    pub(super) fn bundles(
-        &self,
-        unpacks: bool,
-        scratch: &Scratch,
-    ) -> Result<Vec<File>, ArchiveError> {
+    /// Packs the selection in `scratch`. With `unpacks`, each tar among the sources is unpacked.
+    pub(super) fn bundles(&self, unpacks: bool, scratch: &Scratch) -> Result<Vec<File>> {
         let spool = |selection: &Self, is_tree, keeps_owners| {
             selection.spool(is_tree, keeps_owners, scratch).map_err(ArchiveError::Spool)
         };
@@ -181,9 +177,8 @@ impl Selection {
                 tar.append_link(&mut self::header(EntryType::Link, 0, 0), name, first)?;
                 continue;
             }
-            tar.append_pax_extensions(
-                member.xattrs.iter().map(|(name, value)| (&**name, &**value)),
-            )?;
+            let xattrs = member.xattrs.iter().map(|(name, value)| (&**name, &**value));
+            tar.append_pax_extensions(xattrs)?;
             if member.kind.is_symlink() {
                 tar.append_link(&mut header, name, &member.target)?;
             } else {
@@ -195,7 +190,7 @@ impl Selection {
     }
 }
 
-/// Of a file that belongs to root.
+/// The tar header of a file that belongs to root.
 pub(super) fn header(kind: EntryType, mode: u32, size: u64) -> Header {
     let mut header = Header::new_gnu();
     header.set_entry_type(kind);

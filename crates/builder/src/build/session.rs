@@ -16,18 +16,16 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::error::Result;
 use super::guests::{Guests, RETRY_WHEN_FULL, is_full, manifest};
 use super::perform::perform;
-use super::{Builds, Disk, Files, Operation, StepError, UnderWay};
+use super::{Builds, Disk, Files, Log, Operation, StepError, UnderWay};
 use crate::images::Report;
 
-/// So that a step that hangs does not keep its place for good.
+/// A step's time limit, so that one that hangs does not keep its build's slot for good.
 const MOST_STEP_HOURS: u64 = 6;
 
-pub type Log = Arc<dyn Fn(LogKind, String) + Send + Sync>;
-type Result<T> = std::result::Result<T, StepError>;
-
-/// The build counts as under way until this is dropped.
+/// One build on this node. It counts as under way until this is dropped.
 pub struct BuildSession {
     builds: Arc<Builds>,
     team: Team,
@@ -56,7 +54,7 @@ struct Cancel {
 }
 
 impl Cancel {
-    /// Pulls and boots are large futures, and every caller above would hold copies on its stack.
+    /// Runs `work` unless cancelled. It is boxed, or each caller would copy a large future.
     fn unless<T, E: Into<StepError>>(
         &self,
         work: impl Future<Output = std::result::Result<T, E>>,
@@ -111,17 +109,15 @@ impl BuildSession {
         Tally { boots: self.tally.boots + self.guests.boots, ..self.tally }
     }
 
-    /// Must come before the first step of a build that has any.
+    /// Declares that the build has cache mounts. It must be called before the first step.
     pub fn expect_cache_mounts(&mut self) {
         self.guests.has_cache_mounts = true;
     }
 
     pub async fn scratch(&mut self) -> Result<Disk> {
         let mib = self.machine.disk_mib;
-        Ok(Disk::of_layers(
-            self.cancel.unless(self.builds.puller.scratch_disk(mib, &self.hold)).await?,
-            mib,
-        ))
+        let layers = self.cancel.unless(self.builds.puller.scratch_disk(mib, &self.hold)).await?;
+        Ok(Disk::of_layers(layers, mib))
     }
 
     pub async fn image(
@@ -136,40 +132,33 @@ impl BuildSession {
                 log(LogKind::Note, format!("pulled layer {} ({bytes} bytes)", index + 1));
             }
         });
-        let image = self
-            .cancel
-            .unless(
-                self.builds.puller.image_disk(&self.team, source, login, None, &self.hold, &report),
-            )
-            .await?;
+        let (puller, team, hold) = (&self.builds.puller, &self.team, &self.hold);
+        let pull = async {
+            let image = puller.open_image(source, login, false).await?;
+            puller.disk_of(team, image, None, hold, &report).await
+        };
+        let image = self.cancel.unless(pull).await?;
         Ok((Disk::of_layers(image.layers, image.disk_mib), image.config))
     }
 
-    /// The snapshot's disk must be whole without its memory.
+    /// Starts from a template's disk, which must be whole without the snapshot's memory.
     pub async fn template(&mut self, snapshot: &Manifest) -> Result<Disk> {
-        if !self
-            .builds
-            .host
-            .config
-            .catalog
-            .holds
-            .hold_snapshot(&self.hold.holder, &snapshot.id)
-            .await?
-        {
+        let holds = &self.builds.host.config.catalog.holds;
+        if !holds.hold_snapshot(&self.hold.holder, &snapshot.id).await? {
             return Err(StepError::Gone);
         }
         self.cancel.unless(self.builds.host.snapshots.loader.obtain(snapshot)).await?;
         Ok(Disk::of_layers(snapshot.disk.clone(), snapshot.machine.disk_mib))
     }
 
-    /// With `force`, it runs even if its result is known.
+    /// Returns the disk that `operation` makes of `disk`. With `force`, a cached result is ignored.
     pub async fn apply(&mut self, disk: &Disk, operation: &Operation, force: bool) -> Result<Disk> {
         let key = disk.key(&self.team, &operation.describe());
         if let Some(result) = self.find_or_claim(&key, force).await? {
             self.tally.steps_cached += 1;
             return Ok(Disk::of_step(result));
         }
-        let work = Box::pin(perform(&self.builds, &mut self.guests, disk, operation, &self.log));
+        let work = Box::pin(perform(&mut self.guests, disk, operation));
         let limited = tokio::time::timeout(Duration::from_hours(MOST_STEP_HOURS), work);
         let limited = async { limited.await.unwrap_or(Err(StepError::TooLong(MOST_STEP_HOURS))) };
         self.cancel.unless(limited).await?;
@@ -177,11 +166,8 @@ impl BuildSession {
         let (host, guest) = (&self.builds.host, self.guests.at(disk, disk).await?);
         let stopped = Instant::now();
         let result = Manifest { parent: None, ..Box::pin(guest.capture(false)).await? };
-        host.config
-            .catalog
-            .snapshots
-            .add(&result, &host.snapshots.stores.boot_id, &self.hold.holder)
-            .await?;
+        let boot_id = &host.snapshots.stores.boot_id;
+        host.config.catalog.snapshots.add(&result, boot_id, &self.hold.holder).await?;
         guest.recorded(&result);
         guest.proceed(stopped).await.map_err(CaptureError::Stop)?;
         if guest.is_behind() {
@@ -199,7 +185,7 @@ impl BuildSession {
         Ok(result)
     }
 
-    /// The template's snapshot. Its memory is that of a fresh boot, so nothing of a step is in it.
+    /// Makes the template's snapshot. Its memory is from a fresh boot, with nothing of any step.
     pub async fn finish(
         &mut self,
         disk: &Disk,
@@ -207,7 +193,7 @@ impl BuildSession {
         lazy: bool,
         force: bool,
     ) -> Result<SnapshotId> {
-        self.guests.rest();
+        self.guests.release();
         let key = disk.key(&self.team, &json!(["template", self.machine, defaults, lazy]));
         if let Some(known) = self.find_or_claim(&key, force).await? {
             return Ok(known.id);
@@ -225,15 +211,11 @@ impl BuildSession {
     }
 
     fn boot_and_capture(&self, image: &Manifest) -> impl Future<Output = Result<Manifest>> {
-        let (builds, team, hold) = (&self.builds, &self.team, &self.hold);
+        let (variants, team, hold) = (&self.builds.puller.variants, &self.team, &self.hold);
         async move {
             loop {
-                match builds
-                    .puller
-                    .variants
-                    .prepare(team, &image.disk, image.machine, image.defaults.clone(), hold)
-                    .await
-                {
+                let defaults = image.defaults.clone();
+                match variants.prepare(team, &image.disk, image.machine, defaults, hold).await {
                     Err(PrepareError::Boot(error)) if is_full(&error) => {
                         tokio::time::sleep(RETRY_WHEN_FULL).await;
                     }
@@ -243,7 +225,7 @@ impl BuildSession {
         }
     }
 
-    /// The known result, or else the lock to make it.
+    /// Returns the cached result for `key`, or else takes the lock to make it.
     async fn find_or_claim(&mut self, key: &str, force: bool) -> Result<Option<Manifest>> {
         let (host, previous) = (Arc::clone(&self.builds.host), self.lock.take());
         if force {
@@ -264,12 +246,9 @@ impl BuildSession {
             let lock = match at_once {
                 Some(lock) => lock,
                 None => {
-                    // The other build may need this one's place.
-                    self.guests.rest();
-                    (self.log)(
-                        LogKind::Note,
-                        "waiting for a build that is at the same step".into(),
-                    );
+                    // The other build may need this one's slot.
+                    self.guests.release();
+                    self.log(LogKind::Note, "waiting for a build that is at the same step");
                     self.cancel.unless(host.locks.lock(key)).await?
                 }
             };
@@ -286,9 +265,9 @@ impl BuildSession {
         Ok(catalog.results.remember_step(key, result, &inputs, &self.hold.holder).await?)
     }
 
-    /// Ends its guests. Its steps stay in the cache for a while, even if no template keeps them.
+    /// Ends the build's guests. Its steps stay cached for a while, even if no template keeps them.
     pub fn close(&mut self) {
-        self.guests.rest();
+        self.guests.release();
         self.lock = None;
         if !self.cancel.server.is_cancelled() {
             self.builds.leftovers.insert(self.id.clone(), Arc::clone(&self.hold));

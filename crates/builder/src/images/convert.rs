@@ -128,7 +128,7 @@ impl Puller {
         }
     }
 
-    /// Runs `make` and remembers its layer. The caller must have the turn for `key`.
+    /// Runs `make` and remembers its layer. The caller must hold the lock for `key`.
     async fn make_layer(
         &self,
         key: &str,
@@ -143,9 +143,8 @@ impl Puller {
             self.host.config.disks.sync(slice::from_ref(&layer)).await.map_err(PullError::Sync)?;
             Ok(catalog.results.remember_layer(key, &layer, &hold.holder).await?)
         };
-        let remembered: Result<(), PullError> = remembered.await;
-        remembered
-            .inspect_err(|_| self.host.snapshots.queue.delete_if_unheld(vec![layer.clone()]))?;
+        let undo = |_: &PullError| self.host.snapshots.queue.delete_if_unheld(vec![layer.clone()]);
+        remembered.await.inspect_err(undo)?;
         Ok(layer)
     }
 }

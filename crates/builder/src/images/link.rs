@@ -10,7 +10,7 @@ use super::convert::{MOST_DISK_MIB, own_key};
 use super::{PullError, Puller, Report};
 
 impl Puller {
-    /// Gives the layers and the disk's size, which must be `asked` if there is one.
+    /// Links or copies the layers. Gives them with the disk's size, which must match `asked`.
     pub(super) async fn adopt(
         &self,
         team: &Team,

@@ -5,5 +5,5 @@ mod link;
 mod pull;
 mod push;
 
-pub use self::pull::{ImageDisk, Pull, PullError, Pulled, Puller, Report};
+pub use self::pull::{Pull, PullError, Pulled, Puller, Report};
 pub use self::push::{Push, PushError, Pusher};

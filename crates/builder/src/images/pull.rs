@@ -25,9 +25,9 @@ pub struct Pull {
     pub cpus: u32,
     pub memory_mib: u32,
     pub disk_mib: Option<u32>,
-    /// In place of the image's own, which only an image from `aenv push` has.
+    /// A start command in place of the image's own, which only an image from `aenv push` has.
     pub startup: Option<Startup>,
-    /// Pass over the overlaybd images that refer to it.
+    /// Whether to ignore the overlaybd images that refer to this image.
     pub plain: bool,
 }
 
@@ -42,8 +42,8 @@ pub struct Pulled {
 
 /// An image as a disk that has never been booted.
 #[derive(Clone, Debug)]
-pub struct ImageDisk {
-    /// Bottom first. They may be a registry's own blocks, so the host must not mount them.
+pub(crate) struct ImageDisk {
+    /// The layers, bottom first. The host must not mount them, as they may be a registry's blocks.
     pub layers: Vec<BlobId>,
     pub disk_mib: u32,
     pub config: ImageConfig,
@@ -118,8 +118,8 @@ impl Refusable for PullError {
 }
 
 impl PullError {
-    /// Whether the host's disk had no room for it.
-    pub fn is_full(&self) -> bool {
+    /// Whether the host's disk had no room for the image.
+    fn is_full(&self) -> bool {
         match self {
             Self::NoRoom(_) | Self::Convert(ConvertError::NoRoom(_)) => true,
             Self::Open(_) | Self::Fetch(_) | Self::Copy(_) => Fault::of(self) == Some(Fault::Full),
@@ -128,7 +128,7 @@ impl PullError {
     }
 
     /// Whether a registry or the store did not answer, and may later.
-    pub fn is_unavailable(&self) -> bool {
+    fn is_unavailable(&self) -> bool {
         match self {
             Self::Layers(error) | Self::Filesystem(FilesystemError::Disks(error)) => {
                 error.fault() == Some(Fault::Unavailable)
@@ -155,7 +155,7 @@ pub struct Puller {
 }
 
 impl Puller {
-    /// Converts what no earlier pull has, and boots it.
+    /// Converts the layers that no earlier pull has, and boots the disk to make a snapshot.
     pub async fn pull(&self, pull: Pull, report: Report) -> Result<Pulled, PullError> {
         let Pull { team, source, credentials, cpus, memory_mib, disk_mib, startup, plain } = pull;
         let machine = Machine { cpus, memory_mib, ..Machine::default() };
@@ -163,19 +163,19 @@ impl Puller {
         // A task of its own, so that a conversion or a boot is never abandoned halfway.
         let puller = self.clone();
         let pulled = self.host.tasks.spawn(async move {
-            let image =
-                puller.open_image(&source, credentials, plain || disk_mib.is_some()).await?;
-            let (digest, hold) =
-                (image.source_digest().to_owned(), puller.host.snapshots.queue.hold());
+            // A referrer's disk has a size of its own.
+            let plain = plain || disk_mib.is_some();
+            let image = puller.open_image(&source, credentials, plain).await?;
+            let digest = image.source_digest().to_owned();
+            let hold = puller.host.snapshots.queue.hold();
             let ImageDisk { layers, disk_mib, config } =
                 puller.disk_of(&team, image, disk_mib, &hold, &report).await?;
             report(PullEvent::Booting);
             let startup = startup.or(config.defaults.startup);
             let defaults = Defaults { startup, ..config.defaults };
-            let manifest = puller
-                .variants
-                .prepare(&team, &layers, Machine { disk_mib, ..machine }, defaults, &hold)
-                .await?;
+            let machine = Machine { disk_mib, ..machine };
+            let manifest =
+                puller.variants.prepare(&team, &layers, machine, defaults, &hold).await?;
             Ok(Pulled { snapshot: manifest.id, digest, _hold: hold })
         });
         pulled.await.unwrap_or(Err(PrepareError::Stopping.into()))
@@ -191,23 +191,7 @@ impl Puller {
         Ok(self.host.unless_stopping(Image::current_digest(source, &options)).await??)
     }
 
-    /// Converts or links an image's layers, which last as long as the hold. Without `disk_mib`, the
-    /// disk has the usual size, or that of an overlaybd image.
-    pub async fn image_disk(
-        &self,
-        team: &Team,
-        source: &Source,
-        credentials: Option<Credentials>,
-        disk_mib: Option<u32>,
-        hold: &Hold,
-        report: &Report,
-    ) -> Result<ImageDisk, PullError> {
-        // A referrer's disk has a size of its own.
-        let image = self.open_image(source, credentials, disk_mib.is_some()).await?;
-        self.disk_of(team, image, disk_mib, hold, report).await
-    }
-
-    async fn open_image(
+    pub(crate) async fn open_image(
         &self,
         source: &Source,
         credentials: Option<Credentials>,
@@ -217,7 +201,9 @@ impl Puller {
         Ok(Arc::new(self.host.unless_stopping(Image::open(source, &options)).await??))
     }
 
-    async fn disk_of(
+    /// Converts or links an image's layers, which last as long as the hold. Without `disk_mib`, the
+    /// disk has the usual size, or that of an overlaybd image.
+    pub(crate) async fn disk_of(
         &self,
         team: &Team,
         image: Arc<Image>,

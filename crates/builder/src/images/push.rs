@@ -20,11 +20,11 @@ use super::pull::pull_options;
 pub struct Push {
     pub team: Team,
     pub snapshot: Manifest,
-    /// Its guest wrote out its disk before it was captured, as a template's does.
+    /// Whether the guest wrote out its disk before it was captured, as a template's does.
     pub is_flushed: bool,
     pub reference: Reference,
     pub credentials: Option<Credentials>,
-    /// `reference` is the image that it was pulled from, which gains a referrer.
+    /// Whether `reference` is the image that the snapshot was pulled from, and gains a referrer.
     pub referrer: bool,
 }
 

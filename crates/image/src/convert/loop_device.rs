@@ -16,7 +16,7 @@ const LOOP_CTL_GET_FREE: libc::Ioctl = 0x4c82;
 const LO_FLAGS_AUTOCLEAR: u32 = 4;
 const LO_FLAGS_DIRECT_IO: u32 = 16;
 const BLOCK: usize = 4096;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// `struct loop_config` of linux/loop.h, with names only for the fields in use.
 #[repr(C, align(8))]
@@ -59,7 +59,7 @@ impl LoopDevice {
             flags: LO_FLAGS_AUTOCLEAR | LO_FLAGS_DIRECT_IO,
             after_flags: [0; _],
         };
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             // SAFETY: this request takes no argument.
             let number = check(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE) })?;
@@ -73,11 +73,8 @@ impl LoopDevice {
                 Ok(device) => {
                     let attribute = format!("/sys/block/loop{number}/loop/backing_file").into();
                     let backing = fs::read(&attribute).ok();
-                    return Ok(Self {
-                        device,
-                        path,
-                        _detachment: Detachment { attribute, backing },
-                    });
+                    let _detachment = Detachment { attribute, backing };
+                    return Ok(Self { device, path, _detachment });
                 }
                 // Someone else took it first, or has not quite let go of it.
                 Err(error)
@@ -103,7 +100,7 @@ impl LoopDevice {
         self.device.sync_all()
     }
 
-    /// As the backing file has it, whatever is cached.
+    /// Reads the first block from the backing file, bypassing the page cache.
     pub fn first_block(&self) -> io::Result<[u8; BLOCK]> {
         #[repr(align(4096))]
         struct Aligned([u8; BLOCK]);
@@ -141,7 +138,7 @@ fn check(result: libc::c_int) -> io::Result<libc::c_int> {
 }
 
 fn wait_until(condition: impl Fn() -> bool) -> bool {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !condition() {
         if Instant::now() > deadline {
             return false;

@@ -9,7 +9,7 @@ use super::{ConvertError, TOOL_PATH};
 
 const SMALLEST_DISK: u64 = 64 * MIB;
 const JOURNAL_MIB: u64 = 64;
-/// All of them known to Linux 5.10. `resize_inode` is left out for the 4 MiB that it writes.
+/// Linux 5.10 knows all of these features. `resize_inode` is left out for the 4 MiB that it writes.
 const FEATURES: &str = "none,has_journal,ext_attr,dir_index,filetype,extent,64bit,flex_bg,\
     sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum";
 /// A new drive reads as zeros, so the inode tables and the journal count as zeroed unwritten.
@@ -25,19 +25,15 @@ pub(super) fn check_size(disk_bytes: u64) -> Result<(), ConvertError> {
 
 pub(super) fn run(disk: &Path, disk_bytes: u64) -> Result<(), ConvertError> {
     let journal_mib = JOURNAL_MIB.min(disk_bytes / MIB / 16);
-    let output = Command::new("mke2fs")
-        .env_clear()
-        .env("PATH", TOOL_PATH)
-        // An empty configuration and the plainest type, so that the host decides nothing.
-        .env("MKE2FS_CONFIG", "/dev/null")
-        .args(["-qF", "-t", "ext2", "-T", "default", "-O", FEATURES, "-E", EXTENDED])
-        .args(["-b", "4096", "-I", "256", "-i", "16384", "-m", "0", "-e", "remount-ro"])
-        .args(["-J", &format!("size={journal_mib}")])
-        .arg(disk)
-        .arg((disk_bytes / 4096).to_string())
-        .stdin(Stdio::null())
-        .output()
-        .map_err(ConvertError::NoMkfs)?;
+    let mut command = Command::new("mke2fs");
+    command.env_clear().env("PATH", TOOL_PATH).stdin(Stdio::null());
+    // An empty configuration and the plainest type, so that the host decides nothing.
+    command.env("MKE2FS_CONFIG", "/dev/null");
+    command.args(["-qF", "-t", "ext2", "-T", "default", "-O", FEATURES, "-E", EXTENDED]);
+    command.args(["-b", "4096", "-I", "256", "-i", "16384", "-m", "0", "-e", "remount-ro"]);
+    command.args(["-J", &format!("size={journal_mib}")]);
+    command.arg(disk).arg((disk_bytes / 4096).to_string());
+    let output = command.output().map_err(ConvertError::NoMkfs)?;
     if !output.status.success() {
         let said = String::from_utf8_lossy(&output.stderr).trim().to_owned();
         return Err(ConvertError::Mkfs { status: output.status, said });

@@ -1,4 +1,4 @@
-//! From a tar to a block layer: the host's kernel writes the files into a stack's top.
+//! Converts a tar to a block layer: the host's kernel writes the files into a drive's top layer.
 
 mod loop_device;
 mod mkfs;
@@ -114,9 +114,9 @@ pub async fn convert(
     progress: impl Fn(u64) + Send + Sync + 'static,
 ) -> Result<BlobId, ConvertError> {
     add_layer(disks, parents, disk_bytes, move |disk, cancel| {
-        stream::feed(layer, &progress, cancel, |tar| {
+        stream::feed(layer, &progress, cancel, |chunks| {
             mount::with_root(disk, move |root, flusher| {
-                let tar = tar.on_chunk(|bytes| flusher.wrote(bytes));
+                let tar = stream::reader(chunks, |bytes| flusher.wrote(bytes));
                 unpack::apply(root, tar).map_err(|error| explain(error, disk_bytes))
             })
         })

@@ -12,7 +12,7 @@ use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
 use super::ConvertError;
 use super::loop_device::LoopDevice;
 
-/// For the deepest tree that unpacking will walk.
+/// The unpacking thread's stack, which is enough for the deepest tree that it will walk.
 const STACK_BYTES: usize = 32 << 20;
 const FLUSH_BYTES: usize = 64 << 20;
 const STATE_OFFSET: usize = 1024 + 0x3a;

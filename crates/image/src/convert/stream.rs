@@ -21,7 +21,7 @@ pub(super) fn feed(
     layer: FetchedLayer,
     progress: &(dyn Fn(u64) + Sync),
     cancel: &CancellationToken,
-    consume: impl FnOnce(Chunks) -> Result<(), ConvertError>,
+    consume: impl FnOnce(Receiver<Vec<u8>>) -> Result<(), ConvertError>,
 ) -> Result<(), ConvertError> {
     let FetchedLayer { extent, diff_id } = layer;
     let (plain, to_hash) = mpsc::sync_channel(2);
@@ -29,7 +29,7 @@ pub(super) fn feed(
     thread::scope(|scope| {
         let decompressor = scope.spawn(move || decompress(extent, &plain, progress, cancel));
         let hasher = scope.spawn(move || hash(to_hash, &hashed));
-        let consumed = consume(Chunks(to_consume));
+        let consumed = consume(to_consume);
         // Where this fails the stream just ends, so its error is the cause of the consumer's.
         decompressor.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;
         consumed?;
@@ -88,15 +88,10 @@ impl Read for Counted<'_> {
     }
 }
 
-/// The stream's end, which holds no descriptor.
-pub(super) struct Chunks(Receiver<Vec<u8>>);
-
-impl Chunks {
-    /// A reader that tells `observe` the length of each chunk that it starts on.
-    pub fn on_chunk(self, observe: impl Fn(usize)) -> impl BufRead {
-        let chunks = self.0.into_iter().inspect(move |chunk| observe(chunk.len()));
-        ChunkReader { chunks, current: io::Cursor::default() }
-    }
+/// Reads the tar from `chunks`, and tells `observe` each chunk's length. It holds no descriptor.
+pub(super) fn reader(chunks: Receiver<Vec<u8>>, observe: impl Fn(usize)) -> impl BufRead {
+    let chunks = chunks.into_iter().inspect(move |chunk| observe(chunk.len()));
+    ChunkReader { chunks, current: io::Cursor::default() }
 }
 
 struct ChunkReader<I> {

@@ -47,11 +47,11 @@ pub(super) fn restore_times(dir: BorrowedFd<'_>, before: &Stat) -> Result<(), Er
 }
 
 /// Whether what is made in `dir` inherits an ACL.
-pub(super) fn bequeaths_acl(dir: BorrowedFd<'_>) -> bool {
+pub(super) fn has_default_acl(dir: BorrowedFd<'_>) -> bool {
     fs::fgetxattr(dir, "system.posix_acl_default", &mut [0u8; 0]).is_ok()
 }
 
-/// These describe the machine that built the image, not the file.
+/// Whether an attribute describes the machine that built the image, and not the file.
 fn is_builders_own(name: &[u8]) -> bool {
     matches!(name, b"security.selinux" | b"system.nfs4_acl")
         || name.starts_with(b"trusted.overlay.")

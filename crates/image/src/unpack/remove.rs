@@ -24,7 +24,7 @@ impl Written {
         self.remove(dir, fs::fstat(dir)?.st_ino, name, 0)
     }
 
-    /// The same for every name in `dir`.
+    /// Does what [`Self::remove_rest`] does, for every name in `dir`.
     pub fn clear_rest(&self, dir: BorrowedFd<'_>) -> Result<()> {
         self.clear(dir, 0)
     }

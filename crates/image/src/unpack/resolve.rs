@@ -5,7 +5,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use rustix::fs::{self, AtFlags, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
 
-/// As deep as a path of 4096 bytes can go.
+/// The most directories that a path of 4096 bytes can go through.
 pub(super) const MAX_DEPTH: usize = 2048;
 const DIRECTORY: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 

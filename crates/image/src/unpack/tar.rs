@@ -3,7 +3,7 @@
 //! The `tar` crate does not serve here: it splits PAX records at newlines, which capabilities
 //! and ACLs contain, does not know PAX sparse files, and reads extension headers of any size.
 
-use std::io::{self, BufRead, Read};
+use std::io::{self, BufRead, Read, Write};
 use std::ops::Range;
 
 use rustix::fs::{FileType, Timespec};
@@ -109,10 +109,7 @@ impl<R: BufRead> Reader<R> {
             }
             self.begin(size);
             let mut data = Vec::new();
-            self.copy(size, |bytes| {
-                data.extend_from_slice(bytes);
-                Ok(())
-            })?;
+            self.copy(size, |bytes| data.write_all(bytes))?;
             match header[TYPE] {
                 b'x' => records.parse(&data).ok_or_else(|| invalid("a PAX record is malformed"))?,
                 b'L' => records.0.push((b"path".to_vec(), text(&data).to_vec())),

@@ -1,4 +1,4 @@
-//! One entry at a time, onto the tree that the lower layers left.
+//! Applies a tar's entries, one at a time, to the tree that the lower layers left.
 //!
 //! Only an entry's directory is resolved. Its own name is one component, and never followed.
 
@@ -30,13 +30,13 @@ struct Parent {
     path: Vec<u8>,
     fd: OwnedFd,
     before: Stat,
-    bequeaths_acl: bool,
+    has_default_acl: bool,
 }
 
 impl Parent {
     fn new(path: &[u8], fd: OwnedFd) -> io::Result<Self> {
-        let (before, bequeaths_acl) = (fs::fstat(&fd)?, metadata::bequeaths_acl(fd.as_fd()));
-        Ok(Self { path: path.to_vec(), fd, before, bequeaths_acl })
+        let (before, has_default_acl) = (fs::fstat(&fd)?, metadata::has_default_acl(fd.as_fd()));
+        Ok(Self { path: path.to_vec(), fd, before, has_default_acl })
     }
 
     /// A directory's time is what its own entry said, whatever is done in it afterwards.
@@ -84,7 +84,7 @@ impl<'a> Tree<'a> {
         }
         // A hard link has its target's metadata, and its own header may be blank.
         if !matches!(entry.kind, Kind::HardLink(_)) {
-            metadata::apply(fd, name, entry, merged || parent.bequeaths_acl)?;
+            metadata::apply(fd, name, entry, merged || parent.has_default_acl)?;
         }
         self.written.insert(parent.before.st_ino, name);
         // What was replaced may have been a link on the way to this very directory.

@@ -41,7 +41,7 @@ pub struct Kernel {
     pub image: PathBuf,
     /// An ext4 whose root is the contents of `/lib/modules/RELEASE`.
     pub modules_image: PathBuf,
-    /// Random, and made anew whenever `modules_image` is.
+    /// A random id, which is made anew whenever `modules_image` is.
     pub modules_id: BlobId,
     home: PathBuf,
 }
@@ -189,10 +189,8 @@ fn assemble(
 ) -> Result<String, InstallError> {
     files::make_dir(home)?;
     let (image, modules) = match source {
-        KernelSource::Distribution => {
-            let unpacked = package::unpack(scratch, home, progress)?;
-            (unpacked.image, Some(unpacked.modules))
-        }
+        KernelSource::Distribution => package::unpack(scratch, home, progress)
+            .map(|(image, modules)| (image, Some(modules)))?,
         KernelSource::Files { image, modules } => (image.clone(), modules.clone()),
     };
     let elf = elf::extract(fs::read(&image).at("read", &image)?)

@@ -37,7 +37,7 @@ impl Tree {
         Ok(Self { dir, release: release.to_owned(), modular: from.is_some() })
     }
 
-    /// Writes them decompressed, named so that name order is load order.
+    /// Writes the boot modules, decompressed and named so that name order is load order.
     pub fn write_boot_modules(&self, to: &Path) -> Result<(), InstallError> {
         files::make_dir(to)?;
         if !self.modular {
@@ -109,11 +109,9 @@ fn load_order<'a>(dependencies: &'a str, built_in: &str) -> Result<Vec<&'a str>,
         if built_in.lines().any(|path| module_name(path) == wanted) {
             continue;
         }
-        let (module, needs) = dependencies
-            .lines()
-            .filter_map(|line| line.split_once(':'))
-            .find(|(path, _)| module_name(path) == wanted)
-            .ok_or(InstallError::MissingModule(wanted))?;
+        let mut entries = dependencies.lines().filter_map(|line| line.split_once(':'));
+        let entry = entries.find(|(path, _)| module_name(path) == wanted);
+        let (module, needs) = entry.ok_or(InstallError::MissingModule(wanted))?;
         for path in needs.split_whitespace().rev().chain([module]) {
             if !order.contains(&path) {
                 order.push(path);

@@ -8,17 +8,13 @@ use crate::distribution::{Distribution, Family, field};
 use crate::files::{self, At};
 use crate::tool::{self, APT_CACHE, APT_GET, DPKG_DEB};
 
-pub(super) struct Unpacked {
-    pub image: PathBuf,
-    pub modules: PathBuf,
-}
-
-/// Puts the kernel's licence and the way to its source in `home`, for those who pass it on.
+/// Unpacks the package in `scratch`, and returns the paths of the kernel's image and its modules.
+/// It puts the kernel's licence and the way to its source in `home`, for those who pass it on.
 pub(super) fn unpack(
     scratch: &Path,
     home: &Path,
     progress: &dyn Fn(&str),
-) -> Result<Unpacked, InstallError> {
+) -> Result<(PathBuf, PathBuf), InstallError> {
     let family = Distribution::of_host()?.family;
     let (meta_packages, wanted) = match family {
         Family::Debian => {
@@ -64,7 +60,7 @@ pub(super) fn unpack(
     };
     let modules = [format!("usr/lib/modules/{release}"), format!("lib/modules/{release}")];
     let images = [format!("boot/vmlinuz-{release}"), format!("{}/vmlinuz", modules[0])];
-    Ok(Unpacked { image: find("vmlinuz", images)?, modules: find("modules", modules)? })
+    Ok((find("vmlinuz", images)?, find("modules", modules)?))
 }
 
 /// A signed kernel's own source package has only signatures, so the one that it used comes first.

@@ -46,7 +46,7 @@ pub(super) fn sources(host: &Distribution) -> Result<BTreeSet<Source>, BuildErro
     Ok(sources)
 }
 
-/// By what each archive's release file says of itself, so that any mirror counts.
+/// Picks the host's own suites by what each release file says of itself, so that any mirror counts.
 fn select(host: &Distribution, targets: &str) -> BTreeSet<Source> {
     let suites = ["", "-updates", "-security"].map(|pocket| format!("{}{pocket}", host.codename));
     let source = |target: &str| {
@@ -65,9 +65,8 @@ pub(super) fn download_options() -> Result<String, BuildError> {
     let dump = tool::run(APT_CONFIG.command()?.args(["dump", "--no-empty", "Acquire"]))?;
     let matters = |line: &&str| {
         let key = line.split(' ').next().unwrap_or_default().to_ascii_lowercase();
-        ["proxy", "check-valid-until", "check-date", "forceipv"]
-            .iter()
-            .any(|part| key.contains(part))
+        let parts = ["proxy", "check-valid-until", "check-date", "forceipv"];
+        parts.iter().any(|part| key.contains(part))
     };
     let logins = [
         r#"Dir::Etc::netrc "/etc/apt/auth.conf";"#,

@@ -1,4 +1,4 @@
-//! Running mmdebstrap.
+//! Makes the base image's root filesystem with mmdebstrap.
 
 use std::io::{self, BufRead, BufReader};
 use std::path::Path;
@@ -30,7 +30,7 @@ pub(super) fn run<T: Send>(
     let (tar, messages) = child.stdout.take().zip(child.stderr.take()).expect("both are piped");
     let mut log = String::new();
     let kept = thread::scope(|scope| {
-        let keeper = scope.spawn(|| keep(tar));
+        let writer = scope.spawn(|| keep(tar));
         for line in BufReader::new(messages).split(b'\n').map_while(Result::ok) {
             let line = String::from_utf8_lossy(&line);
             match line.strip_prefix("I: ") {
@@ -39,7 +39,7 @@ pub(super) fn run<T: Send>(
                 None => log.extend([&line, "\n"]),
             }
         }
-        keeper.join().unwrap_or_else(|payload| panic::resume_unwind(payload))
+        writer.join().unwrap_or_else(|payload| panic::resume_unwind(payload))
     });
     let status = child.wait().map_err(lost)?;
     // If the layer could not be written, mmdebstrap failed only for the closed pipe.
@@ -67,23 +67,17 @@ fn command(host: &Distribution, scratch: &Path) -> Result<Command, BuildError> {
     ] {
         fs::write(inputs.join(name), text).at("write to", &inputs)?;
     }
+    // In a mount namespace of its own, so that no end of it leaves /dev bound in `scratch`.
+    command.args(["--mode=unshare", "--variant=apt", "--format=tar", "--architectures=amd64"]);
+    command.args(PACKAGES.split(' ').map(|name| format!("--include={name}")));
     // A pattern that matches nothing is no error.
-    let optional =
-        OPTIONAL_PACKAGES.split(' ').map(|name| format!("--include=?exact-name({name})"));
+    command.args(OPTIONAL_PACKAGES.split(' ').map(|name| format!("--include=?exact-name({name})")));
+    command.arg("--aptopt").arg(inputs.join("apt.conf"));
+    command.arg("--dpkgopt").arg(inputs.join("dpkg.cfg"));
     command
-        // In a mount namespace of its own, so that no end of it leaves /dev bound in `scratch`.
-        .args(["--mode=unshare", "--variant=apt", "--format=tar", "--architectures=amd64"])
-        .args(PACKAGES.split(' ').map(|name| format!("--include={name}")))
-        .args(optional)
-        .arg("--aptopt")
-        .arg(inputs.join("apt.conf"))
-        .arg("--dpkgopt")
-        .arg(inputs.join("dpkg.cfg"))
         .args(["--customize-hook", LAST_HOOK, &host.codename, "-"])
-        .arg(inputs.join("host.list"))
-        .env("TMPDIR", scratch)
-        .env("AENV_INPUTS", &inputs)
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
+        .arg(inputs.join("host.list"));
+    command.env("TMPDIR", scratch).env("AENV_INPUTS", &inputs);
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
     Ok(command)
 }

@@ -54,18 +54,12 @@ pub(super) fn run(
     for (name, text) in extension.files {
         files::publish(&directory.join(name), text.as_bytes())?;
     }
-    tool::run(
-        UNSHARE
-            .command()?
-            // No mount and no process outlives it, and no package's script reaches a network.
-            .args(["--mount", "--net", "--pid", "--kill-child", "sh", "-euc", INSTALL, "sh"])
-            .args([&root, &packages])
-            .arg(extension.customize)
-            .env_clear()
-            .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
-            .env("LC_ALL", "C.UTF-8")
-            .env("DEBIAN_FRONTEND", "noninteractive"),
-    )?;
+    let mut install = UNSHARE.command()?;
+    // No mount and no process outlives it, and no package's script reaches a network.
+    install.args(["--mount", "--net", "--pid", "--kill-child", "sh", "-euc", INSTALL, "sh"]);
+    install.args([&root, &packages]).arg(extension.customize);
+    install.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("LC_ALL", "C.UTF-8");
+    tool::run(install.env("DEBIAN_FRONTEND", "noninteractive"))?;
 
     progress("packing the layer");
     let list = scratch.join("changes");
@@ -79,7 +73,7 @@ pub(super) fn run(
     })
 }
 
-/// With the host's apt, keys and proxy, for what the image lacks.
+/// Downloads the packages that the image lacks, with the host's apt, keys and proxy.
 fn download(
     names: &str,
     host: &Distribution,
@@ -136,12 +130,8 @@ fn unpack(mut layer: impl Read, root: &Path) -> Result<(), BuildError> {
 fn tar(root: &Path) -> Result<Command, ToolError> {
     let mut command = TAR.command()?;
     command.env_remove("TAR_OPTIONS").current_dir(root);
-    command.args([
-        "--file=-",
-        "--numeric-owner",
-        "--xattrs",
-        "--xattrs-include=security.capability",
-    ]);
+    command.args(["--file=-", "--numeric-owner"]);
+    command.args(["--xattrs", "--xattrs-include=security.capability"]);
     Ok(command)
 }
 

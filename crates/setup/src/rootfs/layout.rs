@@ -46,11 +46,10 @@ fn layers(dir: &Path) -> Option<Vec<Layer>> {
     let manifest = document(&read(dir.join("index.json"))?["manifests"][0])?;
     let config = document(&manifest["config"])?;
     let pairs = manifest["layers"].as_array()?.iter().zip(config["rootfs"]["diff_ids"].as_array()?);
-    pairs
-        .map(|(descriptor, diff_id)| {
-            Some(Layer { descriptor: descriptor.clone(), diff_id: diff_id.as_str()?.to_owned() })
-        })
-        .collect()
+    let layer = |(descriptor, diff_id): (&Value, &Value)| {
+        Some(Layer { descriptor: descriptor.clone(), diff_id: diff_id.as_str()?.to_owned() })
+    };
+    pairs.map(layer).collect()
 }
 
 impl Layer {

@@ -21,7 +21,7 @@ pub(super) const PACKAGES: &str = "build-essential ca-certificates curl git ipro
 /// Ubuntu has these in `universe`, which a host may have turned off.
 pub(super) const OPTIONAL_PACKAGES: &str = "gh nodejs npm python3-pip python3-venv socat yarnpkg";
 
-/// They stay in the image. Some packages fail to install without the directories of `man`.
+/// dpkg's options, which stay in the image. Some packages need the directories of `man` to install.
 pub(super) const DPKG_OPTIONS: &str = "force-unsafe-io
 path-exclude=/usr/share/doc/*
 path-include=/usr/share/doc/*/copyright
@@ -31,7 +31,7 @@ path-exclude=/usr/share/man/*
 path-include=/usr/share/man/man[1-9]
 ";
 
-/// Runs inside the image, after the last package.
+/// A script that runs inside the image, after the last package.
 pub(super) const CUSTOMIZE: &str = include_str!("../../../../templates/base/customize.sh");
 
 /// One layer on top of `base`.
@@ -40,7 +40,7 @@ pub(super) struct Extension {
     /// Where `files` go, below the image's root.
     pub directory: &'static str,
     pub files: &'static [(&'static str, &'static str)],
-    /// Runs inside the image, after the last package.
+    /// A script that runs inside the image, after the last package.
     pub customize: &'static str,
 }
 
@@ -122,17 +122,15 @@ impl Recipe {
     /// The `config` object of the image's configuration.
     pub(super) fn settings(self) -> Value {
         let path = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-        match self {
-            Self::Base | Self::CodeInterpreter | Self::Docker => json!({
-                "User": "user",
-                "WorkingDir": "/home/user",
-                "Env": [path, "LANG=C.UTF-8"],
-                "Cmd": ["/bin/bash"],
-            }),
-        }
+        json!({
+            "User": "user",
+            "WorkingDir": "/home/user",
+            "Env": [path, "LANG=C.UTF-8"],
+            "Cmd": ["/bin/bash"],
+        })
     }
 
-    /// Changes with anything that goes into the image, and with the host's release.
+    /// A hash that changes with anything that goes into the image, and with the host's release.
     pub(super) fn fingerprint(self, host: &Distribution) -> String {
         let settings = self.settings().to_string();
         let mut parts =
