@@ -17,10 +17,10 @@ use futures_util::future::{join_all, try_join_all};
 use tempfile::TempDir;
 
 use crate::direct::Agent;
-use crate::measure::Measure;
+use crate::measure::{COMMAND, Measure, start};
 use crate::report::Samples;
-use crate::rig::{COMMAND, start};
 
+/// Restores guests straight on the VMM, to compare the server's times with.
 pub struct Baseline {
     runtime: Arc<dyn Runtime>,
     machine: Machine,
@@ -48,11 +48,8 @@ impl Baseline {
         }
         let runtime = runtime::choose(&args, data_dir, None).await?.runtime;
         if *runtime.platform() != memory.platform {
-            let problem = format!(
-                "the server runs {}, and the baselines would run {}",
-                memory.platform,
-                runtime.platform()
-            );
+            let (served, own) = (&memory.platform, runtime.platform());
+            let problem = format!("the server runs {served}, and the baselines would run {own}");
             return Err(hinted(problem, "give this command the server's runtime options"));
         }
 
@@ -98,21 +95,16 @@ impl Baseline {
         Ok(self.network.take(&Egress::closed()).await?)
     }
 
-    /// Gives a guest that has run the first command, and when its vCPUs began to run.
+    /// Restores a guest and runs the first command. Also returns when its vCPUs began to run.
     async fn restore(&self, link: Link) -> Result<(Bare, Instant)> {
         let file = |name| self.files.path().join(name);
         let (disk, modules, memory, changes) =
             (file("disk"), file("modules"), file("memory"), file("changes"));
-        let spec = Spec {
-            machine: self.machine,
-            jails: &self.jails,
-            uid: None,
-            namespace: link.namespace(),
-        };
+        let (machine, devices) = (self.machine, &self.devices);
+        let spec = Spec { machine, jails: &self.jails, uid: None, namespace: link.namespace() };
         let files = Files { disk: &disk, modules: &modules, drives: Vec::new(), changes: &changes };
         let mut waiting =
             self.runtime.spawn(&spec, Known::Everything { files: &files, memory: &memory }).await?;
-        let (machine, devices) = (self.machine, &self.devices);
         waiting.map(Restore { machine, files: &files, memory: &memory, devices }).await?;
         let vm = waiting.run().await?;
         let running = Instant::now();
@@ -121,7 +113,7 @@ impl Baseline {
         Ok((Bare { vm, agent, _link: link }, running))
     }
 
-    /// A guest that has run the first command. All bare guests have the same disk file, so only
+    /// Returns a guest that has run the first command. All bare guests share one disk file, so only
     /// the last may write to it.
     pub async fn used_guest(&self) -> Result<Bare> {
         Ok(self.restore(self.link().await?).await?.0)
@@ -167,6 +159,7 @@ impl Baseline {
     }
 }
 
+/// A guest that runs without the server.
 pub struct Bare {
     vm: Box<dyn Vm>,
     pub agent: Agent,

@@ -6,9 +6,9 @@ use aenv_types::pull::PullRequest;
 use anyhow::{Context, Result};
 use futures_util::future::try_join_all;
 
-use crate::measure::Measure;
+use crate::measure::{COMMAND, Measure, start};
 use crate::report::Samples;
-use crate::rig::{COMMAND, Rig, run, start};
+use crate::rig::{Rig, run};
 
 const BURST: u32 = 16;
 const SIBLINGS: usize = 4;
@@ -57,15 +57,10 @@ pub async fn fork(
 
 async fn new_templates(args: &Args, rig: &Rig, samples: &mut Samples) -> Result<()> {
     let filter = BuildFilter { template: Some(&rig.template), ..BuildFilter::default() };
-    let build = rig
-        .catalog
-        .templates
-        .builds(&Default::default(), &filter, &PageRequest::ALL)
-        .await?
-        .items
-        .pop();
-    let (image, machine) =
-        (build.context("give the template without a tag")?.source, rig.manifest.machine);
+    let (team, page) = (Default::default(), PageRequest::ALL);
+    let build = rig.catalog.templates.builds(&team, &filter, &page).await?.items.pop();
+    let image = build.context("give the template without a tag")?.source;
+    let machine = rig.manifest.machine;
     for index in 0..args.templates {
         let name = format!("{}-{index}", rig.mark);
         let request = PullRequest {

@@ -8,9 +8,9 @@ use aenv_types::storage::Level;
 use anyhow::{Result, bail};
 use indicatif::ProgressBar;
 
-use crate::measure::Measure;
+use crate::measure::{Measure, start};
 use crate::report::Samples;
-use crate::rig::{Rig, run, start};
+use crate::rig::{Rig, run};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -90,7 +90,7 @@ pub async fn snapshot(
     Ok(())
 }
 
-/// Beside the store, and like a capture not synced.
+/// Times writing a file beside the store. Like a capture, the file is not synced.
 async fn write_file(rig: &Rig, samples: &mut Samples, mib: u32) -> Result<()> {
     let bytes = vec![1; usize::try_from(u64::from(mib) * MIB)?];
     let mut file = tempfile::tempfile_in(rig.server.data_dir.private())?;

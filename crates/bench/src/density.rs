@@ -8,9 +8,10 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::sleep;
 
 use crate::host;
-use crate::measure::Target;
+use crate::measure::COMMAND;
+use crate::measure::Target::{AtLeast, AtMost};
 use crate::report::{Samples, percentile};
-use crate::rig::{COMMAND, Rig, run};
+use crate::rig::{Rig, run};
 
 /// Longer than a burst of reclaim and the quiet before it.
 const STEADY_AFTER: Duration = Duration::from_secs(75);
@@ -29,11 +30,8 @@ async fn each<'a, F: Future<Output = Result<()>>>(
     sandboxes: &'a [Sandbox],
     work: impl Fn(&'a Sandbox) -> F,
 ) -> Result<()> {
-    stream::iter(sandboxes)
-        .map(work)
-        .buffer_unordered(std::thread::available_parallelism()?.get())
-        .try_collect()
-        .await
+    let cores = std::thread::available_parallelism()?.get();
+    stream::iter(sandboxes).map(work).buffer_unordered(cores).try_collect().await
 }
 
 pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
@@ -71,24 +69,12 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
     }
     let (after, touched) = (used()?, count * f64::from(2 * half));
     samples.figure("they idled for", began.elapsed().as_secs_f64(), "s", None);
-    samples.figure(
-        "touched memory that is back with the host",
-        100.0 * (1.0 - (after - before) / touched),
-        "%",
-        Some(Target::AtLeast(85.0)),
-    );
-    samples.figure(
-        "the host's real use for each, emulator and cache included",
-        after / count,
-        "MiB",
-        None,
-    );
-    samples.figure(
-        "granted memory over real use, less the bare emulator's",
-        density(after),
-        "x",
-        Some(Target::AtLeast(10.0)),
-    );
+    let returned = 100.0 * (1.0 - (after - before) / touched);
+    samples.figure("touched memory that is back with the host", returned, "%", Some(AtLeast(85.0)));
+    let name = "the host's real use for each, emulator and cache included";
+    samples.figure(name, after / count, "MiB", None);
+    let name = "granted memory over real use, less the bare emulator's";
+    samples.figure(name, density(after), "x", Some(AtLeast(10.0)));
 
     let cycle = async |sandbox: &Sandbox| {
         sandbox.pause().await?;
@@ -98,12 +84,8 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
     each(&sandboxes, cycle).await?;
     sleep(Duration::from_secs(5)).await;
     samples.figure("after a pause and a resume: real use for each", used()? / count, "MiB", None);
-    samples.figure(
-        "after a pause and a resume: granted over real use, whole",
-        density(used()? + count * emulator),
-        "x",
-        None,
-    );
+    let whole = density(used()? + count * emulator);
+    samples.figure("after a pause and a resume: granted over real use, whole", whole, "x", None);
     Ok(samples)
 }
 
@@ -135,19 +117,11 @@ async fn idle_beside_bare(
     pids.pop();
     let private =
         pids.iter().map(|&pid| host::private_to_guest(pid, machine)).collect::<Result<_>>()?;
-    samples.figure(
-        "private guest memory of an idle sandbox",
-        percentile(private, 50),
-        "MiB",
-        Some(Target::AtMost(10.0)),
-    );
+    let private = percentile(private, 50);
+    samples.figure("private guest memory of an idle sandbox", private, "MiB", Some(AtMost(10.0)));
     samples.figure("processor use of a bare idle guest", of_bare, "% of a core", None);
-    samples.figure(
-        "processor use of an idle sandbox, over that",
-        percentile(shares, 50) / of_bare,
-        "x",
-        Some(Target::AtMost(1.5)),
-    );
+    let ratio = percentile(shares, 50) / of_bare;
+    samples.figure("processor use of an idle sandbox, over that", ratio, "x", Some(AtMost(1.5)));
     rig.delete_sandboxes().await?;
 
     bare.agent.run(touch).await?;

@@ -14,7 +14,7 @@ use tokio::net::TcpStream;
 pub struct Agent(pub TcpStream);
 
 impl Agent {
-    /// That of the guest whose VMM has this process id.
+    /// Connects to the agent of the guest whose VMM has this process id.
     pub fn of(pid: u32) -> Result<Self> {
         let namespace = File::open(format!("/proc/{pid}/ns/net"))?;
         let connect = std::thread::spawn(move || {
@@ -27,7 +27,7 @@ impl Agent {
         Ok(Self(TcpStream::from_std(stream)?))
     }
 
-    /// Returns at the event that says how it ended, as the SDKs do.
+    /// Runs `script`, and returns at its exit event, as the SDKs do.
     pub async fn run(&mut self, script: &str) -> Result<()> {
         let message =
             json!({"process": {"cmd": "/bin/bash", "args": ["-l", "-c", script]}, "stdin": false})

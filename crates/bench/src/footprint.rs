@@ -3,8 +3,9 @@
 use anyhow::Result;
 
 use crate::host;
+use crate::measure::COMMAND;
 use crate::report::{Samples, percentile};
-use crate::rig::{COMMAND, Rig, run};
+use crate::rig::{Rig, run};
 
 const FIGURES: [(&str, &str); 3] =
     [("memory that it alone holds", "MiB"), ("minor page faults", ""), ("major page faults", "")];

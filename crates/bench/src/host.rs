@@ -12,11 +12,12 @@ fn mib(text: &str, field: &str) -> Result<f64> {
     Ok(kib.with_context(|| format!("the kernel does not give {field}"))? / 1024.0)
 }
 
-/// Not even in use as a cache.
+/// Returns the memory that is not in use, not even as a cache.
 pub fn free() -> Result<f64> {
     mib(&fs::read_to_string("/proc/meminfo")?, "MemFree:")
 }
 
+/// Returns the resident anonymous memory of a process.
 pub fn private(pid: u32) -> Result<f64> {
     mib(&fs::read_to_string(format!("/proc/{pid}/status"))?, "RssAnon:")
 }
@@ -49,9 +50,8 @@ pub fn processor_time(pid: u32) -> Result<Duration> {
     let threads = fs::read_dir(format!("/proc/{pid}/task"))?.flatten();
     let stats =
         threads.filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
-    Ok(Duration::from_nanos(
-        stats.filter_map(|stat| stat.split(' ').next()?.parse::<u64>().ok()).sum(),
-    ))
+    let nanos = stats.filter_map(|stat| stat.split(' ').next()?.parse::<u64>().ok());
+    Ok(Duration::from_nanos(nanos.sum()))
 }
 
 /// The processes that `pid` has started.
@@ -60,17 +60,15 @@ pub fn children(pid: u32) -> Result<Vec<u32>> {
         let status = fs::read_to_string(format!("/proc/{child}/status")).ok()?;
         status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
     };
-    let all = fs::read_dir("/proc")?
-        .flatten()
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let entries = fs::read_dir("/proc")?.flatten();
+    let all = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     Ok(all.filter(|child| parent_of(child) == Some(pid)).collect())
 }
 
 pub fn is_daemon(pid: u32) -> bool {
     let arguments = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-    arguments
-        .split(|&byte| byte == 0)
-        .any(|argument| argument == b"disk-daemon" || argument == b"services-daemon")
+    let mut arguments = arguments.split(|&byte| byte == 0);
+    arguments.any(|argument| argument == b"disk-daemon" || argument == b"services-daemon")
 }
 
 pub fn mounts() -> Result<usize> {

@@ -11,9 +11,9 @@ use futures_util::future::try_join_all;
 use indicatif::ProgressBar;
 
 use crate::direct::Agent;
-use crate::measure::{Measure, Target};
+use crate::measure::{COMMAND, Measure, Target, start};
 use crate::report::{Samples, percentile};
-use crate::rig::{COMMAND, Rig, latest_snapshot, run, start};
+use crate::rig::{Rig, latest_snapshot, run};
 use crate::{bursts, captures, footprint};
 
 /// Rounds that fill caches and are not counted, for the baselines and the server alike.
@@ -69,18 +69,13 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
     pooled(rig, &mut samples, starts, Duration::from_secs(60) / args.rate, &bar).await?;
     bar.finish_and_clear();
 
-    let p99 = samples
-        .percentile(Measure::PooledStart, 99)
-        .zip(samples.percentile(Measure::BareRestore, 50));
-    let p99 = p99.map_or(0.0, |(start, bare)| start / bare);
+    let bare = samples.percentile(Measure::BareRestore, 50);
+    let p99 = samples.percentile(Measure::PooledStart, 99);
+    let p99 = p99.zip(bare).map_or(0.0, |(start, bare)| start / bare);
     samples.figure("pooled starts arrived at", args.rate.into(), "a minute", None);
     samples.figure("p99 of a pooled start", p99, "R", Some(Target::AtMost(1.0)));
-    samples.figure(
-        "second snapshot of an idle sandbox, at most",
-        percentile(stored, 100),
-        "MiB",
-        Some(Target::AtMost(10.0)),
-    );
+    let (most, target) = (percentile(stored, 100), Some(Target::AtMost(10.0)));
+    samples.figure("second snapshot of an idle sandbox, at most", most, "MiB", target);
     Ok(samples)
 }
 
@@ -111,9 +106,8 @@ async fn to_first_result(
 }
 
 async fn pause_and_resume(rig: &Rig, samples: &mut Samples) -> Result<()> {
-    let sandbox =
-        to_first_result(rig, samples, [Measure::Start, Measure::StartToFirstResult], rig.create())
-            .await?;
+    let measures = [Measure::Start, Measure::StartToFirstResult];
+    let sandbox = to_first_result(rig, samples, measures, rig.create()).await?;
     rig.time(samples, Measure::Pause, sandbox.pause()).await?;
     let resume = async { Ok(rig.client.connect(sandbox.id(), None).await?) };
     to_first_result(rig, samples, [Measure::Resume, Measure::ResumeToFirstResult], resume).await?;
@@ -139,16 +133,11 @@ async fn snapshot_and_fork(rig: &Rig, samples: &mut Samples) -> Result<f64> {
     let older: HashSet<_> = older.blobs().collect();
     start().await;
     sandbox.snapshot(name).await?;
-    let (newer, store) = (
-        latest_snapshot(&rig.catalog, sandbox.id()).await?,
-        Store::open(&rig.server.data_dir.store())?,
-    );
-    // One that has already left for a shared store was small.
-    let stored: u64 = newer
-        .blobs()
-        .filter(|blob| !older.contains(blob))
-        .filter_map(|blob| store.size(blob).ok())
-        .sum();
+    let newer = latest_snapshot(&rig.catalog, sandbox.id()).await?;
+    let store = Store::open(&rig.server.data_dir.store())?;
+    let added = newer.blobs().filter(|blob| !older.contains(blob));
+    // A blob that has already left for a shared store was small.
+    let stored: u64 = added.filter_map(|blob| store.size(blob).ok()).sum();
     sandbox.kill().await?;
     rig.client.delete_template(&rig.mark).await?;
 

@@ -89,27 +89,13 @@ enum Suite {
 pub async fn run(args: &Args, global: &Global) -> Result<()> {
     claim::require_root("bench")?;
     match &args.suite {
-        None => {
-            args.subject.run(global, async |rig| latency::measure(&args.latency, rig).await).await
-        }
-        Some(Suite::Rollouts(on)) => {
-            on.subject.run(global, async |rig| rollouts::measure(&on.args, rig).await).await
-        }
-        Some(Suite::Captures(on)) => {
-            on.subject.run(global, async |rig| captures::measure(&on.args, rig).await).await
-        }
-        Some(Suite::Bursts(on)) => {
-            on.subject.run(global, async |rig| bursts::measure(&on.args, rig).await).await
-        }
-        Some(Suite::Density(on)) => {
-            on.subject.run(global, async |rig| density::measure(&on.args, rig).await).await
-        }
-        Some(Suite::Scale(on)) => {
-            on.subject.run(global, async |rig| scale::measure(&on.args, rig).await).await
-        }
-        Some(Suite::Search(on)) => {
-            on.subject.run(global, async |rig| search::measure(&on.args, rig).await).await
-        }
+        None => args.subject.run(latency::measure, &args.latency, global).await,
+        Some(Suite::Rollouts(on)) => on.subject.run(rollouts::measure, &on.args, global).await,
+        Some(Suite::Captures(on)) => on.subject.run(captures::measure, &on.args, global).await,
+        Some(Suite::Bursts(on)) => on.subject.run(bursts::measure, &on.args, global).await,
+        Some(Suite::Density(on)) => on.subject.run(density::measure, &on.args, global).await,
+        Some(Suite::Scale(on)) => on.subject.run(scale::measure, &on.args, global).await,
+        Some(Suite::Search(on)) => on.subject.run(search::measure, &on.args, global).await,
         Some(Suite::Loading(args)) => loading::run(args, global).await,
         Some(Suite::Disk(args)) => disk::run(args, global).await,
         Some(Suite::Cluster(args)) => cluster::run(args, global).await,
@@ -118,17 +104,18 @@ pub async fn run(args: &Args, global: &Global) -> Result<()> {
 }
 
 impl Subject {
-    async fn run(
+    async fn run<A>(
         &self,
+        measure: impl AsyncFnOnce(&A, &Rig) -> Result<Samples>,
+        args: &A,
         global: &Global,
-        measure: impl AsyncFnOnce(&Rig) -> Result<Samples>,
     ) -> Result<()> {
         let server = LocalServer::find(global.data_dir.as_deref())
             .context("the baselines need the server's own machine")?;
-        let stop = aenv_server::serve::stop_signal()?;
+        let stop = aenv_server::signals::stop()?;
         let rig = Rig::prepare(server, &self.template, &self.runtime).await?;
         let samples = tokio::select! {
-            samples = measure(&rig) => samples,
+            samples = measure(args, &rig) => samples,
             () = stop => Err(anyhow!("interrupted")),
         };
         let (machine, platform) = (rig.manifest.machine, rig.baseline.platform().clone());

@@ -1,9 +1,21 @@
 //! What is timed, what it is compared with, and what it should be.
 
 use std::fmt;
+use std::time::{Duration, Instant};
 
 use aenv_types::RuntimeKind;
 use serde::Serialize;
+
+/// The first command of every guest, bare or not. The SDKs run it as `bash -l -c true`.
+pub const COMMAND: &str = "true";
+/// Left before each timed step, so that it does not pay for tidying up after the one before.
+pub const GAP: Duration = Duration::from_millis(200);
+
+/// Waits for [`GAP`], and then starts timing.
+pub async fn start() -> Instant {
+    tokio::time::sleep(GAP).await;
+    Instant::now()
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]

@@ -20,11 +20,8 @@ pub fn svg(report: &Report) -> String {
     let mut draw = |element: String| writeln!(body, "{element}").expect("a string takes any text");
     for ((measure, row), y) in report.measures.iter().zip((40..).step_by(ROW)) {
         let (width, line) = (row.p50_ms / longest * WIDEST, y + 12);
-        draw(format!(
-            r#"<text x="{}" y="{line}" text-anchor="end">{}</text>"#,
-            LEFT - 8.0,
-            measure.name()
-        ));
+        let (end, name) = (LEFT - 8.0, measure.name());
+        draw(format!(r#"<text x="{end}" y="{line}" text-anchor="end">{name}</text>"#));
         draw(format!(r##"<rect x="{LEFT}" y="{y}" width="{width:.1}" height="16" fill="#bbb"/>"##));
         let mut x = LEFT;
         for (name, ms) in &row.phases_ms {
@@ -40,11 +37,8 @@ pub fn svg(report: &Report) -> String {
             }
             x += part;
         }
-        draw(format!(
-            r#"<text x="{:.1}" y="{line}">{:.1} ms</text>"#,
-            LEFT + width + 6.0,
-            row.p50_ms
-        ));
+        let (start, median) = (LEFT + width + 6.0, row.p50_ms);
+        draw(format!(r#"<text x="{start:.1}" y="{line}">{median:.1} ms</text>"#));
     }
     let y = 50 + ROW * report.measures.len();
     for ((name, colour), x) in legend.iter().zip(COLOURS.iter().cycle()).zip((20..).step_by(80)) {

@@ -30,13 +30,9 @@ pub struct Figure {
     target: Option<Target>,
 }
 
-pub fn ms(time: Duration) -> f64 {
-    time.as_secs_f64() * 1000.0
-}
-
 impl Samples {
     pub fn add(&mut self, measure: Measure, time: Duration) {
-        self.times.entry(measure).or_default().push(ms(time));
+        self.times.entry(measure).or_default().push(time.as_secs_f64() * 1000.0);
     }
 
     pub fn add_phases(&mut self, measure: Measure, phases: Phases) {
@@ -67,13 +63,11 @@ impl Samples {
     }
 }
 
-/// By nearest rank, so it is always one of the samples.
+/// Returns a percentile by nearest rank, so the result is always one of the samples.
 pub fn percentile(mut samples: Vec<f64>, percent: usize) -> f64 {
     samples.sort_unstable_by(f64::total_cmp);
-    samples
-        .get((samples.len() * percent).div_ceil(100).saturating_sub(1))
-        .copied()
-        .unwrap_or_default()
+    let rank = (samples.len() * percent).div_ceil(100);
+    samples.get(rank.saturating_sub(1)).copied().unwrap_or_default()
 }
 
 #[derive(Debug, Serialize)]
@@ -83,12 +77,12 @@ pub struct Row {
     p99_ms: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     baseline: Option<Measure>,
-    /// Of the medians.
+    /// This measure's median over the baseline's.
     #[serde(skip_serializing_if = "Option::is_none")]
     ratio: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     target: Option<Target>,
-    /// The median of each.
+    /// The median of each phase.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub phases_ms: Phases,
 }

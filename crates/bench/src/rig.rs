@@ -15,16 +15,13 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 
 use crate::baseline::Baseline;
-use crate::measure::Measure;
+use crate::measure::{COMMAND, GAP, Measure, start};
 use crate::report::{Phases, Samples};
 
-/// The first command of every guest, bare or not. The SDKs run it as `bash -l -c true`.
-pub const COMMAND: &str = "true";
-/// Left before each timed step, so that it does not pay for tidying up after the one before.
-const GAP: Duration = Duration::from_millis(200);
 const SETTLE_LIMIT: Duration = Duration::from_secs(10);
 const LABEL: &str = "aenv-bench";
 
+/// The running server, the template under test, and the baseline for that template.
 pub struct Rig {
     pub client: Client,
     pub catalog: Catalog,
@@ -33,14 +30,8 @@ pub struct Rig {
     /// What sandboxes really start from, which may be a variant of the template.
     pub manifest: Manifest,
     pub baseline: Baseline,
-    /// Marks the sandboxes and templates of this run.
+    /// The label of this benchmark's sandboxes, and the prefix of its templates' names.
     pub mark: String,
-}
-
-/// Rests, and starts a clock.
-pub async fn start() -> Instant {
-    tokio::time::sleep(GAP).await;
-    Instant::now()
 }
 
 pub async fn run(sandbox: &Sandbox, script: &str) -> Result<()> {
@@ -50,11 +41,8 @@ pub async fn run(sandbox: &Sandbox, script: &str) -> Result<()> {
 }
 
 pub async fn latest_snapshot(catalog: &Catalog, sandbox: &str) -> Result<Manifest> {
-    let sandbox = catalog
-        .sandboxes
-        .get(&sandbox.parse::<SandboxId>()?)
-        .await?
-        .context("the sandbox has gone")?;
+    let id: SandboxId = sandbox.parse()?;
+    let sandbox = catalog.sandboxes.get(&id).await?.context("the sandbox has gone")?;
     Ok(catalog.snapshots.get(&sandbox.snapshot).await?.context("its snapshot has gone")?.manifest)
 }
 
@@ -86,14 +74,14 @@ impl Rig {
         Ok(self.client.create(template, options).await?)
     }
 
-    /// One that has run one command.
+    /// Creates a sandbox, and runs the first command in it.
     pub async fn used_sandbox(&self) -> Result<Sandbox> {
         let sandbox = self.create().await?;
         run(&sandbox, COMMAND).await?;
         Ok(sandbox)
     }
 
-    /// `None` follows demand.
+    /// Sets the size of the template's pool. With `None`, the size follows demand.
     pub async fn pool(&self, size: Option<u32>) -> Result<()> {
         Ok(self.client.set_pool(&self.template, PoolSize { size, restricted: false }).await?)
     }
@@ -120,10 +108,8 @@ impl Rig {
         let parse = |line: &str| {
             let labels = line.strip_prefix("aenv_phase_seconds_sum{")?;
             let words: Vec<_> = labels.split(['"', ' ']).collect();
-            Some((
-                (words.get(1)?.to_string(), words.get(3)?.to_string()),
-                words.last()?.parse().ok()?,
-            ))
+            let key = (words.get(1)?.to_string(), words.get(3)?.to_string());
+            Some((key, words.last()?.parse().ok()?))
         };
         Ok(self.client.metrics().await?.lines().filter_map(parse).collect())
     }
@@ -137,9 +123,8 @@ impl Rig {
         for (key, seconds) in self.spent().await? {
             let new = seconds - before.get(&key).unwrap_or(&0.0);
             if new > 0.0 {
-                *phases
-                    .entry((ORDER.iter().position(|name| *name == key.1), key.1))
-                    .or_default() += new * 1000.0;
+                let place = ORDER.iter().position(|name| *name == key.1);
+                *phases.entry((place, key.1)).or_default() += new * 1000.0;
             }
         }
         Ok(phases.into_iter().map(|((_, name), ms)| (name, ms)).collect())
@@ -162,19 +147,14 @@ impl Rig {
     }
 
     pub async fn delete_sandboxes(&self) -> Result<()> {
-        let filter = SandboxFilter {
-            metadata: vec![(LABEL.into(), self.mark.clone())],
-            ..SandboxFilter::default()
-        };
+        let metadata = vec![(LABEL.into(), self.mark.clone())];
+        let filter = SandboxFilter { metadata, ..SandboxFilter::default() };
         let kill = async |found: aenv_types::e2b::Listed| {
             let path = format!("/sandboxes/{}", found.identity.sandbox_id);
             self.client.request(aenv_client::Method::DELETE, &path, None).await.map(drop)
         };
-        Ok(stream::iter(self.client.sandboxes(&filter).await?)
-            .map(kill)
-            .buffer_unordered(8)
-            .try_collect()
-            .await?)
+        let found = self.client.sandboxes(&filter).await?;
+        Ok(stream::iter(found).map(kill).buffer_unordered(8).try_collect().await?)
     }
 
     /// Leaves the server as it was, also after a failure.

@@ -9,9 +9,9 @@ use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 use indicatif::ProgressBar;
 
-use crate::measure::Measure;
+use crate::measure::{Measure, start};
 use crate::report::Samples;
-use crate::rig::{Rig, start};
+use crate::rig::Rig;
 use crate::runc::Container;
 
 const COMPILE: &str = r#"cd "$(mktemp -d)" && printf '%s\n' '#include <math.h>' '#include <stdio.h>' \

@@ -12,7 +12,7 @@ use tokio::process::Command;
 
 use crate::rig::Rig;
 
-/// Dropping it ends the container and deletes its files.
+/// A running container. Dropping it ends the container and deletes its files.
 pub struct Container {
     name: String,
     bundle: TempDir,
@@ -70,12 +70,8 @@ impl Container {
             hinted(format!("cannot run {program}: {error}"), "install runc and e2fsprogs")
         })?;
         let said = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
-        ensure!(
-            output.status.success(),
-            "`{program} {}` failed: {}",
-            arguments.join(" "),
-            said.concat()
-        );
+        let (succeeded, arguments) = (output.status.success(), arguments.join(" "));
+        ensure!(succeeded, "`{program} {arguments}` failed: {}", said.concat());
         Ok(output.stdout)
     }
 }

@@ -9,9 +9,9 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 
 use crate::host;
-use crate::measure::{Measure, Target};
+use crate::measure::{COMMAND, Measure, Target};
 use crate::report::Samples;
-use crate::rig::{COMMAND, Rig, run};
+use crate::rig::{Rig, run};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -41,20 +41,16 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
         });
     }
     let none = Some(Target::AtMost(0.0));
-    samples.figure(
-        "creates at once that failed, or did not then answer",
-        failures.into(),
-        "",
-        none,
-    );
+    let name = "creates at once that failed, or did not then answer";
+    samples.figure(name, failures.into(), "", none);
     let mut paused = 0;
     for sandbox in created.into_iter().filter_map(|created| created.0.ok()) {
         sandbox.pause().await?;
         paused += 1;
     }
 
-    let (bar, cores) =
-        (ProgressBar::new(args.paused.into()), std::thread::available_parallelism()?.get());
+    let bar = ProgressBar::new(args.paused.into());
+    let cores = std::thread::available_parallelism()?.get();
     for (measure, count) in [
         (Measure::StartBesideFewPaused, args.paused / 10),
         (Measure::StartBesideManyPaused, args.paused),
@@ -65,11 +61,8 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
             sandbox.pause().await?;
             anyhow::Ok(sandbox.wait_for(Level::Synced).await.map(drop)?)
         };
-        stream::iter(paused..count)
-            .map(add)
-            .buffer_unordered(cores + 1)
-            .try_collect::<()>()
-            .await?;
+        let added = stream::iter(paused..count).map(add).buffer_unordered(cores + 1);
+        added.try_collect::<()>().await?;
         paused = paused.max(count);
         for _ in 0..args.samples {
             rig.time(&mut samples, measure, rig.create()).await?.kill().await?;
@@ -87,11 +80,7 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
     samples.figure("paused sandboxes", paused.into(), "", None);
     samples.figure("processes that they hold", vmms.len() as f64 - known as f64, "", none);
     samples.figure("mounts that they hold", host::mounts()? as f64 - mounts as f64, "", none);
-    samples.figure(
-        "private memory of the server and its daemons",
-        private,
-        "MiB",
-        Some(Target::AtMost(300.0)),
-    );
+    let target = Some(Target::AtMost(300.0));
+    samples.figure("private memory of the server and its daemons", private, "MiB", target);
     Ok(samples)
 }

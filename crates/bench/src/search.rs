@@ -5,9 +5,9 @@ use aenv_types::checkpoint::CheckpointFork;
 use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 
-use crate::measure::{Measure, Target};
+use crate::measure::{Measure, Target, start};
 use crate::report::Samples;
-use crate::rig::{Rig, start};
+use crate::rig::Rig;
 
 const WIDTH: u32 = 4;
 
@@ -39,15 +39,13 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
     Ok(samples)
 }
 
-/// Takes a second, and gives a score that depends on every step that the sandbox has taken.
+/// Runs a one-second step, and returns a score that depends on all the sandbox's steps so far.
 async fn step(sandbox: &Sandbox, choice: u32) -> Result<u128> {
     let script = format!("sleep 1; echo {choice} >> /tmp/path; md5sum < /tmp/path");
     let output = sandbox.run(&script).await?;
     let said = String::from_utf8_lossy(&output.stdout).into_owned();
-    said.split(' ')
-        .next()
-        .and_then(|sum| u128::from_str_radix(sum, 16).ok())
-        .with_context(|| format!("a step said {said:?}"))
+    let score = said.split(' ').next().and_then(|sum| u128::from_str_radix(sum, 16).ok());
+    score.with_context(|| format!("a step said {said:?}"))
 }
 
 async fn by_replay(rig: &Rig, depth: u32) -> Result<Vec<u32>> {

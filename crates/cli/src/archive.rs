@@ -14,7 +14,7 @@ use crate::failure::hinted;
 
 const CHUNK_BYTES: usize = 256 << 10;
 
-/// The file appears whole or not at all. Only its owner can read it: it has the guest's secrets.
+/// Writes a snapshot to `file`, atomically. Only its owner can read it: it has the guest's secrets.
 pub async fn export(client: &Client, name: &str, file: &Path) -> Result<()> {
     if file == "-" {
         if std::io::stdout().is_terminal() {
@@ -43,18 +43,15 @@ async fn download(client: &Client, name: &str, out: &mut (impl AsyncWrite + Unpi
     out.flush().await.context("cannot write the snapshot")
 }
 
-/// Gives the new snapshot's id.
+/// Uploads an exported file, and returns the new snapshot's id.
 pub async fn import(client: &Client, file: &Path, name: Option<&str>) -> Result<String> {
     let input: Box<dyn AsyncRead + Send + Unpin> = if file == "-" {
         Box::new(tokio::io::stdin())
     } else if file.is_dir() {
         bail!("cannot read {}: it is a directory", file.display());
     } else {
-        Box::new(
-            tokio::fs::File::open(file)
-                .await
-                .with_context(|| format!("cannot read {}", file.display()))?,
-        )
+        let opened = tokio::fs::File::open(file).await;
+        Box::new(opened.with_context(|| format!("cannot read {}", file.display()))?)
     };
     Ok(client.import_snapshot(name, ReaderStream::with_capacity(input, CHUNK_BYTES)).await?)
 }

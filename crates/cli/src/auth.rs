@@ -1,19 +1,17 @@
 //! `aenv auth`.
 
-use std::io::{self, ErrorKind, IsTerminal, Read, Write};
-use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
-use std::{env, fs};
+use std::fs;
+use std::io::{self, ErrorKind, IsTerminal, Read};
 
 use aenv_client::Client;
 use anyhow::{Context, Result, bail};
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::attach::terminal::Mode;
+use crate::discover::{self, Saved};
 use crate::failure::hinted;
 use crate::global::Global;
-use crate::{discover, print};
+use crate::print;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -22,48 +20,6 @@ pub struct Args {
     /// Remove what was saved
     #[arg(long, conflicts_with = "url")]
     forget: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Saved {
-    pub url: String,
-    pub key: String,
-}
-
-impl Saved {
-    fn path() -> Option<PathBuf> {
-        let chosen = env::var_os("XDG_CONFIG_HOME").map(PathBuf::from);
-        let chosen = chosen.filter(|dir| dir.is_absolute());
-        Some(chosen.or_else(|| Some(env::home_dir()?.join(".config")))?.join("aenv/auth.json"))
-    }
-
-    pub fn load() -> Result<Option<Self>> {
-        let Some(path) = Self::path().filter(|path| path.exists()) else { return Ok(None) };
-        let unreadable = |why: &dyn std::fmt::Display| {
-            hinted(
-                format!("cannot read {}: {why}", path.display()),
-                "`aenv auth --forget` removes it",
-            )
-        };
-        let bytes = fs::read(&path).map_err(|error| unreadable(&error))?;
-        // Without the parser's words, which may quote the key.
-        serde_json::from_slice(&bytes).map(Some).map_err(|_| unreadable(&"it is damaged"))
-    }
-
-    fn store(&self) -> Result<PathBuf> {
-        let path = Self::path().context("there is no home directory: set XDG_CONFIG_HOME")?;
-        let write = || -> Result<()> {
-            let dir = path.parent().unwrap_or(&path);
-            fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-            // It is made with mode 0600.
-            let mut file = tempfile::NamedTempFile::new_in(dir)?;
-            file.write_all(&serde_json::to_vec(self)?)?;
-            file.persist(&path)?;
-            Ok(())
-        };
-        write().with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(path)
-    }
 }
 
 pub async fn run(args: &Args, global: &Global) -> Result<()> {

@@ -77,13 +77,8 @@ pub async fn run(client: &Client, command: Command, global: &Global) -> Result<(
         Command::List { name } => {
             let headings = ["ID", "NAME", "TREE", "CREATED", "LABELS"];
             table::list(global, client.checkpoints(name.as_deref()).await?, headings, |it| {
-                [
-                    text(&it.id),
-                    text(&it.name),
-                    text(&it.tree),
-                    when(it.created_at),
-                    text(&it.labels),
-                ]
+                let created = when(it.created_at);
+                [text(&it.id), text(&it.name), text(&it.tree), created, text(&it.labels)]
             })
         }
         Command::Fork { checkpoint, count, timeout } => {
@@ -93,10 +88,8 @@ pub async fn run(client: &Client, command: Command, global: &Global) -> Result<(
         }
         Command::Delete { checkpoint, sandboxes } => {
             let pruned = client.delete_checkpoint(&checkpoint, sandboxes).await?;
-            let said = format!(
-                "deleted {} checkpoints and {} sandboxes",
-                pruned.checkpoints, pruned.sandboxes
-            );
+            let (checkpoints, sandboxes) = (pruned.checkpoints, pruned.sandboxes);
+            let said = format!("deleted {checkpoints} checkpoints and {sandboxes} sandboxes");
             print::plain(global, said, &pruned)
         }
     }

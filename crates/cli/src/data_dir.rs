@@ -9,7 +9,7 @@ pub const DEFAULT: &str = "/var/lib/aenv";
 /// The name of the authority, in [`DataDir::authorities`], behind the server's own HTTPS.
 pub const SERVER_AUTHORITY: &str = "server";
 
-/// Others may pass through the directory itself, to the key, the address and the certificate.
+/// A server's data directory. Other users may enter it for the key, address and certificate.
 /// Everything else is under `private`.
 #[derive(Clone, Debug)]
 pub struct DataDir(PathBuf);
@@ -33,7 +33,7 @@ impl DataDir {
         self.0.join("api-key")
     }
 
-    /// Where the running server listens.
+    /// The file that says where the running server listens.
     pub fn address(&self) -> PathBuf {
         self.0.join("server.json")
     }
@@ -51,7 +51,7 @@ impl DataDir {
         self.private().join("catalog.db")
     }
 
-    /// Who it is in a cluster.
+    /// The file that holds this server's node id in a cluster.
     pub fn node_id(&self) -> PathBuf {
         self.private().join("node-id")
     }
@@ -60,7 +60,7 @@ impl DataDir {
         self.private().join("store")
     }
 
-    /// The shared store and the cache's size.
+    /// The file that remembers the shared store and the cache's size.
     pub fn storage(&self) -> PathBuf {
         self.private().join("storage.json")
     }

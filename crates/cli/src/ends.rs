@@ -42,14 +42,7 @@ pub async fn run(client: &Client, args: Args, global: &Global) -> Result<()> {
     table::list(global, ends, headings, |end| {
         let (id, template) = (end.sandbox.clone(), end.alias.as_ref().unwrap_or(&end.template));
         let [cause, fault] = [end.cause.name(), end.fault.name()].map(Into::into);
-        [
-            id,
-            template.clone(),
-            when(end.ended_at),
-            cause,
-            fault,
-            text(&end.metadata),
-            text(&end.detail),
-        ]
+        let (metadata, detail) = (text(&end.metadata), text(&end.detail));
+        [id, template.clone(), when(end.ended_at), cause, fault, metadata, detail]
     })
 }

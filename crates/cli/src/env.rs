@@ -10,7 +10,7 @@ use crate::global::{Global, Output};
 use crate::local::LocalServer;
 use crate::{discover, print};
 
-/// Each would send a sandbox's traffic elsewhere, if it were left from another server.
+/// Variables that would send a sandbox's traffic elsewhere, if they were left from another server.
 const OVERRIDES: [&str; 2] = ["E2B_DEBUG", "E2B_SANDBOX_URL"];
 
 pub async fn run(global: &Global) -> Result<()> {

@@ -7,7 +7,7 @@ use crate::failure;
 use crate::pairs::{self, Pair};
 use crate::{attach, explain, ids};
 
-/// As shells have them.
+/// The exit codes that shells give to a program that does not start.
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 

@@ -2,9 +2,10 @@
 
 use aenv_client::{Error, StatusCode};
 use aenv_types::causes;
-use anyhow::{Result, anyhow};
+use anyhow::Result;
+use futures_util::{StreamExt, stream};
 
-use crate::failure::{self, hinted};
+use crate::failure::{self, maybe_hinted};
 use crate::print::escaped;
 
 /// The proxy starts with these words for the SDKs' sake, even of a sandbox that is only paused.
@@ -14,10 +15,7 @@ const NOT_RUNNING: &str = "The sandbox was not found: ";
 pub fn explain(error: anyhow::Error) -> anyhow::Error {
     let message = escaped(&causes(error.as_ref()).replacen(NOT_RUNNING, "", 1));
     let of_client = || error.chain().find_map(|cause| hint_for(cause.downcast_ref()?));
-    match failure::hint(&error).or_else(of_client) {
-        Some(hint) => hinted(message, escaped(hint)),
-        None => anyhow!(message),
-    }
+    maybe_hinted(message, failure::hint(&error).or_else(of_client).map(escaped))
 }
 
 fn hint_for(error: &Error) -> Option<&str> {
@@ -45,4 +43,13 @@ pub fn all(results: impl IntoIterator<Item = Result<()>>) -> Result<()> {
         later
     });
     last.map_or(Ok(()), Err)
+}
+
+/// Runs `act` on every name, `at_once` at a time, even if some fail. Failures go to [`all`].
+pub async fn each(
+    names: &[String],
+    at_once: usize,
+    act: impl AsyncFn(&str) -> Result<()>,
+) -> Result<()> {
+    all(stream::iter(names).map(|name| act(name)).buffered(at_once).collect::<Vec<_>>().await)
 }

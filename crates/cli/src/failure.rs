@@ -5,22 +5,24 @@ use std::fmt;
 use aenv_types::causes;
 
 /// An error that knows what would mend it. It may be anywhere in a chain of causes.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 struct Hinted {
     message: String,
     hint: String,
 }
 
-impl fmt::Display for Hinted {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.message.fmt(f)
-    }
-}
-
-impl std::error::Error for Hinted {}
-
+/// Makes an error that [`report`] follows with a `hint:` line.
 pub fn hinted(message: impl fmt::Display, hint: impl Into<String>) -> anyhow::Error {
     Hinted { message: message.to_string(), hint: hint.into() }.into()
+}
+
+/// Makes an error of `message`, with a hint if there is one.
+pub fn maybe_hinted(message: String, hint: Option<String>) -> anyhow::Error {
+    match hint {
+        Some(hint) => hinted(message, hint),
+        None => anyhow::anyhow!(message),
+    }
 }
 
 pub fn hint(error: &anyhow::Error) -> Option<&str> {

@@ -8,6 +8,7 @@ use aenv_types::agent;
 use anyhow::{Context, Result, bail};
 use futures_util::future::try_join_all;
 use serde_json::json;
+use tokio::io::copy_bidirectional_with_sizes;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
@@ -50,10 +51,8 @@ pub async fn run(client: &Client, args: &Args, global: &Global) -> Result<()> {
     for &Ports { local, guest } in &args.ports {
         let address = SocketAddr::new(args.address, local);
         let listener = TcpListener::bind(address).await.map_err(|error| {
-            hinted(
-                format!("cannot listen on {address}: {error}"),
-                format!("`0:{guest}` takes any free port"),
-            )
+            let hint = format!("`0:{guest}` takes any free port");
+            hinted(format!("cannot listen on {address}: {error}"), hint)
         })?;
         listeners.push((listener, guest));
     }
@@ -88,12 +87,6 @@ async fn carry(mut local: TcpStream, sandbox: Sandbox, port: u16) -> Result<(), 
     let mut guest = sandbox.dial(port).await?;
     let _ = local.set_nodelay(true);
     // A reset by either end is those two programs' business.
-    let _ = tokio::io::copy_bidirectional_with_sizes(
-        &mut local,
-        &mut guest,
-        BUFFER_BYTES,
-        BUFFER_BYTES,
-    )
-    .await;
+    let _ = copy_bidirectional_with_sizes(&mut local, &mut guest, BUFFER_BYTES, BUFFER_BYTES).await;
     Ok(())
 }

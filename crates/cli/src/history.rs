@@ -11,7 +11,7 @@ use crate::{ids, print, shell};
 
 const LAST_LINES: usize = 10;
 /// The sandbox of `--shell` is deleted this many seconds after the shell ends.
-const SHELL_LEASE: u32 = 300;
+const SHELL_TIMEOUT: u32 = 300;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -28,9 +28,9 @@ pub struct Args {
 pub async fn run(client: &Client, args: Args, global: &Global) -> Result<u8> {
     let id = ids::complete(client, &args.id).await?;
     if args.shell {
-        let sandbox = client.start_last_state(&id, SHELL_LEASE).await?;
+        let sandbox = client.start_last_state(&id, SHELL_TIMEOUT).await?;
         print::note(format_args!("started sandbox {} from the last state of {id}", sandbox.id()));
-        return shell::shell(&sandbox, SHELL_LEASE, args.user).await;
+        return shell::shell(&sandbox, SHELL_TIMEOUT, args.user).await;
     }
     let report = client.history(&id).await?;
     if global.output == Some(Output::Json) {
@@ -41,10 +41,8 @@ pub async fn run(client: &Client, args: Args, global: &Global) -> Result<u8> {
     Ok(0)
 }
 
-fn lines(
-    id: &str,
-    Report { history, events, disturbances, end, last_state_until }: Report,
-) -> Vec<String> {
+fn lines(id: &str, report: Report) -> Vec<String> {
+    let Report { history, events, disturbances, end, last_state_until } = report;
     let mut timeline: Vec<(Time, Vec<String>)> = Vec::new();
     timeline.extend(events.into_iter().map(|event| (event.at, vec![event.message])));
     timeline.extend(history.commands.iter().map(|it| (it.started_at, command(it))));
@@ -58,20 +56,12 @@ fn lines(
         (refused.at, vec![format!("{what} {}", refused.to)])
     }));
     timeline.extend(disturbances.into_iter().map(|Reported { disturbance: it, .. }| {
-        (
-            it.from,
-            vec![format!(
-                "disturbed for {:.1} s: {}",
-                (it.until - it.from).as_seconds_f64(),
-                it.detail
-            )],
-        )
+        let seconds = (it.until - it.from).as_seconds_f64();
+        (it.from, vec![format!("disturbed for {seconds:.1} s: {}", it.detail)])
     }));
     timeline.extend(end.map(|end| {
-        (
-            end.at,
-            vec![format!("ended: {}", end.cause.name())].into_iter().chain(end.detail).collect(),
-        )
+        let heading = format!("ended: {}", end.cause.name());
+        (end.at, [heading].into_iter().chain(end.detail).collect())
     }));
     timeline.sort_by_key(|(at, _)| *at);
 
@@ -102,9 +92,8 @@ fn command(it: &Command) -> Vec<String> {
     let mut lines = vec![format!("{}$ {text}", who.unwrap_or_default())];
     for (mark, output) in [('|', &it.stdout), ('!', &it.stderr)] {
         let older = output.lines().count().saturating_sub(LAST_LINES);
-        lines.extend(
-            output.lines().skip(older).map(|line| format!("{mark} {}", line.replace('\t', "    "))),
-        );
+        let last = output.lines().skip(older);
+        lines.extend(last.map(|line| format!("{mark} {}", line.replace('\t', "    "))));
     }
     let how = [it.exit_code.map(|code| format!("exit {code}")), it.error.clone()];
     lines.push(match it.ended_at {

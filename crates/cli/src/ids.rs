@@ -39,6 +39,7 @@ pub async fn find(client: &Client, text: &str) -> Result<Sandbox> {
     }
 }
 
+/// Expands the start of a sandbox's id to the whole id. A whole id is not looked up.
 pub async fn complete(client: &Client, text: &str) -> Result<String> {
     if text.parse::<SandboxId>().is_ok() {
         return Ok(text.to_owned());
@@ -61,8 +62,6 @@ fn choose(prefix: &str, ids: impl Iterator<Item = String>) -> Result<String> {
 }
 
 fn unknown(text: &str) -> anyhow::Error {
-    hinted(
-        format!("there is no sandbox `{text}`"),
-        "`aenv list` shows them all, and `aenv ends` those that are gone",
-    )
+    let hint = "`aenv list` shows them all, and `aenv ends` those that are gone";
+    hinted(format!("there is no sandbox `{text}`"), hint)
 }

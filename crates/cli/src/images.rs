@@ -5,7 +5,6 @@ use aenv_types::pull::PushRequest;
 use anyhow::Result;
 use serde_json::json;
 
-use crate::discover::connect;
 use crate::global::Global;
 use crate::pull::progress::Progress;
 use crate::{print, pull};
@@ -30,10 +29,10 @@ pub struct PushArgs {
     referrer: bool,
 }
 
-pub async fn run(command: Command, global: &Global) -> Result<()> {
+pub async fn run(client: &Client, command: Command, global: &Global) -> Result<()> {
     match command {
-        Command::Pull(args) => pull::run(&connect(global)?, *args, global).await,
-        Command::Push(args) => push(&connect(global)?, args, global).await,
+        Command::Pull(args) => pull::run(client, *args, global).await,
+        Command::Push(args) => push(client, args, global).await,
     }
 }
 

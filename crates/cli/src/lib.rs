@@ -142,7 +142,7 @@ pub fn run(command: Command, global: &Global) -> Result<ExitCode> {
     }))
 }
 
-/// Gives the exit code.
+/// Runs `command`, and returns the exit code.
 async fn dispatch(command: Command, global: &Global) -> Result<u8> {
     let client = || connect(global);
     match command {
@@ -150,7 +150,7 @@ async fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Connect(args) => return shell::connect(&client()?, &args).await,
         Command::Exec(args) => return exec::run(&client()?, args).await,
         Command::History(args) => return history::run(&client()?, args, global).await,
-        Command::Images(command) => images::run(command, global).await,
+        Command::Images(command) => images::run(&client()?, command, global).await,
         Command::Build(args) => build::run(&client()?, *args, global).await,
         Command::List(args) => list::list(&client()?, args, global).await,
         Command::Inspect(args) => list::inspect(&client()?, &args, global).await,

@@ -1,9 +1,8 @@
 //! `aenv pause`, `resume`, `timeout`, `fork` and `delete`.
 
-use aenv_client::Client;
+use aenv_client::{Client, Error, Sandbox};
 use aenv_types::e2b::Status;
 use anyhow::{Context, Result};
-use futures_util::{StreamExt, stream};
 use serde_json::json;
 
 use crate::global::{Global, Output};
@@ -49,35 +48,28 @@ pub struct ForkArgs {
     timeout: u32,
 }
 
-/// One that fails does not spare the rest.
-async fn each(sandboxes: &ids::Many, act: impl AsyncFn(&str) -> Result<()>) -> Result<()> {
-    let results = stream::iter(&sandboxes.ids).map(|id| act(id)).buffered(AT_ONCE);
-    explain::all(results.collect::<Vec<_>>().await)
-}
-
 pub async fn pause(client: &Client, args: &PauseArgs) -> Result<()> {
     let level = args.wait.checked(client).await?;
-    each(&args.sandboxes, async |id| {
+    explain::each(&args.sandboxes.ids, AT_ONCE, async |id| {
         let sandbox = ids::find(client, id).await?;
         let Some(level) = level else { return Ok(sandbox.pause().await?) };
         // So that a wait that failed can be repeated.
         if sandbox.info().await?.listed.state != Status::Paused {
             sandbox.pause().await?;
         }
-        let waited = sandbox.wait_for(level).await;
-        waited
-            .map(drop)
-            .with_context(|| format!("sandbox {} is paused, but not {level}", sandbox.id()))
+        let waited = sandbox.wait_for(level).await.map(drop);
+        waited.with_context(|| format!("sandbox {} is paused, but not {level}", sandbox.id()))
     })
     .await
 }
 
 pub async fn delete(client: &Client, sandboxes: &ids::Many) -> Result<()> {
-    each(sandboxes, async |id| Ok(ids::find(client, id).await?.kill().await?)).await
+    let kill = async |id: &str| Ok(ids::find(client, id).await?.kill().await?);
+    explain::each(&sandboxes.ids, AT_ONCE, kill).await
 }
 
 pub async fn resume(client: &Client, args: &ResumeArgs) -> Result<()> {
-    each(&args.sandboxes, async |id| {
+    explain::each(&args.sandboxes.ids, AT_ONCE, async |id| {
         client.connect(&ids::complete(client, id).await?, Some(args.timeout)).await?;
         Ok(())
     })
@@ -93,10 +85,7 @@ pub async fn fork(client: &Client, args: &ForkArgs, global: &Global) -> Result<(
     print_children(parent.fork_for(args.count, Some(args.timeout)).await?, global)
 }
 
-pub fn print_children(
-    children: Vec<Result<aenv_client::Sandbox, aenv_client::Error>>,
-    global: &Global,
-) -> Result<()> {
+pub fn print_children(children: Vec<Result<Sandbox, Error>>, global: &Global) -> Result<()> {
     let mut ids = children.iter().flatten().map(|child| child.id());
     if global.output == Some(Output::Json) {
         print::json(&ids.map(|id| json!({"sandboxID": id})).collect::<Vec<_>>())?;

@@ -50,10 +50,8 @@ impl LocalServer {
         }
         let start = "start one with `sudo aenv serve`, or name one with AENV_URL and AENV_API_KEY";
         if given.is_some() {
-            return Err(hinted(
-                format!("no server is running on {}", data_dir.path().display()),
-                start,
-            ));
+            let problem = format!("no server is running on {}", data_dir.path().display());
+            return Err(hinted(problem, start));
         }
         let links = fs::read_dir(LINKS).into_iter().flatten().flatten();
         let mut servers: Vec<_> =
@@ -61,10 +59,8 @@ impl LocalServer {
         if servers.len() > 1 {
             let dirs: Vec<_> =
                 servers.iter().map(|server| server.data_dir.path().display().to_string()).collect();
-            return Err(hinted(
-                "several servers are running here",
-                format!("give --data-dir as one of {}", dirs.join(", ")),
-            ));
+            let hint = format!("give --data-dir as one of {}", dirs.join(", "));
+            return Err(hinted("several servers are running here", hint));
         }
         servers.pop().ok_or_else(|| hinted("no server is running on this machine", start))
     }

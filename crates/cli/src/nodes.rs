@@ -7,8 +7,7 @@ use indicatif::HumanBytes;
 
 use crate::failure::hinted;
 use crate::global::Global;
-use crate::print;
-use crate::table::{Table, wants_table};
+use crate::{print, table};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
@@ -32,7 +31,7 @@ pub struct Named {
 
 pub async fn run(client: &Client, command: Command, global: &Global) -> Result<()> {
     match command {
-        Command::List => list(&client.nodes().await?, global),
+        Command::List => list(client.nodes().await?, global),
         Command::Undrain(Named { node }) => Ok(client.undrain(&node).await?),
         Command::Remove(Named { node }) => Ok(client.give_up_node(&node).await?),
         Command::Drain(Named { node }) => {
@@ -52,17 +51,13 @@ pub async fn run(client: &Client, command: Command, global: &Global) -> Result<(
     }
 }
 
-fn list(nodes: &[NodeEntry], global: &Global) -> Result<()> {
-    if !wants_table(global) {
-        return print::json(&nodes);
-    }
-    let mut table = Table::new([
-        "NAME", "STATE", "RUNNING", "FREE", "SEEN", "ADDRESS", "RUNTIME", "VERSION", "ID",
-    ]);
-    for node in nodes {
+fn list(nodes: Vec<NodeEntry>, global: &Global) -> Result<()> {
+    let headings =
+        ["NAME", "STATE", "RUNNING", "FREE", "SEEN", "ADDRESS", "RUNTIME", "VERSION", "ID"];
+    table::list(global, nodes, headings, |node| {
         let report = node.report.as_ref();
         let live = report.filter(|_| node.state.is_live());
-        table.row([
+        [
             node.name.clone(),
             format!("{}{}", node.state.name(), if node.drained { ", drained" } else { "" }),
             live.map(|it| it.running.to_string()).unwrap_or_default(),
@@ -72,7 +67,6 @@ fn list(nodes: &[NodeEntry], global: &Global) -> Result<()> {
             report.map(|it| it.platform.to_string()).unwrap_or_default(),
             report.map(|it| it.version.clone()).unwrap_or_default(),
             node.id.to_string(),
-        ]);
-    }
-    table.print()
+        ]
+    })
 }

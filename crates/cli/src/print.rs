@@ -1,6 +1,6 @@
 //! Results go to standard output, and everything else to standard error.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 
 use anyhow::{Context, Result};
@@ -9,17 +9,10 @@ use serde_json::{Value, json};
 
 use crate::global::{Global, Output};
 
-/// Whoever read standard output has had enough, which is no failure.
-#[derive(Debug)]
+/// The reader of standard output has closed it, which is no failure.
+#[derive(Debug, thiserror::Error)]
+#[error("standard output is closed")]
 pub struct Closed;
-
-impl Display for Closed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("standard output is closed")
-    }
-}
-
-impl std::error::Error for Closed {}
 
 pub fn bytes(bytes: &[u8]) -> Result<()> {
     let mut stdout = io::stdout().lock();
@@ -37,7 +30,7 @@ pub fn json(value: &impl Serialize) -> Result<()> {
     line(format_args!("{:#}", json!(value)))
 }
 
-/// For a result that scripts take as it is, and so is JSON only when that is asked for.
+/// Prints a result that scripts take as it is: `text`, or `value` if JSON was asked for.
 pub fn plain(global: &Global, text: impl Display, value: &impl Serialize) -> Result<()> {
     if global.output == Some(Output::Json) {
         line(json!(value))
@@ -50,7 +43,7 @@ pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{}", escaped(&text.to_string()));
 }
 
-/// Text that cannot move the cursor, start a line, or reorder what is around it.
+/// Escapes `text` so that it cannot move the cursor, start a line, or reorder what is around it.
 pub fn escaped(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
@@ -63,7 +56,7 @@ pub fn escaped(text: &str) -> String {
     safe
 }
 
-/// A field as a person reads it.
+/// Formats a field for a person to read.
 pub fn text(value: &impl Serialize) -> String {
     match &json!(value) {
         Value::Null => String::new(),
@@ -86,7 +79,7 @@ pub fn span(seconds: i64) -> String {
     }
 }
 
-/// Such as `3m ago` or `in 45s`.
+/// Formats a time relative to now, such as `3m ago` or `in 45s`.
 pub fn when(time: impl Into<Option<aenv_types::Time>>) -> String {
     let Some(time) = time.into() else { return String::new() };
     match (time - aenv_types::now()).num_seconds() {

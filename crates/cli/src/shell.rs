@@ -14,9 +14,9 @@ use crate::pull::{Image, pull};
 use crate::{attach, ids, pairs, print};
 
 /// A shorter timeout could run out between two renewals.
-const LEAST_LEASE: u32 = 5;
+const LEAST_TIMEOUT: u32 = 5;
 /// A server that has stopped answering must not hold up the exit.
-const FAREWELL_PATIENCE: Duration = Duration::from_secs(3);
+const LAST_RENEWAL_LIMIT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, clap::Args)]
 pub struct StartArgs {
@@ -79,7 +79,7 @@ fn drive(text: &str) -> Result<Drive, &'static str> {
 
 pub async fn start(client: &Client, args: StartArgs, global: &Global) -> Result<u8> {
     let options = NewSandbox {
-        timeout: Some(if args.detach { args.timeout } else { args.timeout.max(LEAST_LEASE) }),
+        timeout: Some(if args.detach { args.timeout } else { args.timeout.max(LEAST_TIMEOUT) }),
         cpu_count: args.cpu,
         memory_mb: args.memory,
         disk_size_mb: args.disk.map(|gib| gib * 1024),
@@ -101,7 +101,7 @@ pub async fn start(client: &Client, args: StartArgs, global: &Global) -> Result<
         return Ok(0);
     }
     print::note(format_args!("started sandbox {}", sandbox.id()));
-    shell(&sandbox, args.timeout.max(LEAST_LEASE), None).await
+    shell(&sandbox, args.timeout.max(LEAST_TIMEOUT), None).await
 }
 
 async fn from_image(client: &Client, image: Image, options: NewSandbox) -> Result<Sandbox> {
@@ -118,12 +118,13 @@ async fn from_image(client: &Client, image: Image, options: NewSandbox) -> Resul
 }
 
 pub async fn connect(client: &Client, args: &ConnectArgs) -> Result<u8> {
-    let lease = args.timeout.max(LEAST_LEASE);
-    let sandbox = client.connect(args.sandbox.find(client).await?.id(), Some(lease)).await?;
-    shell(&sandbox, lease, args.user.clone()).await
+    let timeout = args.timeout.max(LEAST_TIMEOUT);
+    let sandbox = client.connect(args.sandbox.find(client).await?.id(), Some(timeout)).await?;
+    shell(&sandbox, timeout, args.user.clone()).await
 }
 
-pub async fn shell(sandbox: &Sandbox, lease: u32, user: Option<String>) -> Result<u8> {
+/// Attaches a shell, and keeps renewing the sandbox's `timeout` until the shell ends.
+pub async fn shell(sandbox: &Sandbox, timeout: u32, user: Option<String>) -> Result<u8> {
     // A script on a pipe gets no terminal, so that its output has no prompts and no echo.
     let terminal = std::io::stdin().is_terminal();
     let args = if terminal { &["-i", "-l"][..] } else { &["-l"] };
@@ -131,8 +132,8 @@ pub async fn shell(sandbox: &Sandbox, lease: u32, user: Option<String>) -> Resul
     let renew = async {
         loop {
             // If the sandbox is gone, the shell's own stream says why.
-            let _ = sandbox.keep_alive(lease).await;
-            tokio::time::sleep(Duration::from_secs(lease.min(60).into()) / 4).await;
+            let _ = sandbox.keep_alive(timeout).await;
+            tokio::time::sleep(Duration::from_secs(timeout.min(60).into()) / 4).await;
         }
     };
     let ended = tokio::select! {
@@ -140,7 +141,8 @@ pub async fn shell(sandbox: &Sandbox, lease: u32, user: Option<String>) -> Resul
         never = renew => never,
     };
     let id = sandbox.id();
-    if let Ok(Ok(left)) = tokio::time::timeout(FAREWELL_PATIENCE, sandbox.keep_alive(lease)).await {
+    let renewed = tokio::time::timeout(LAST_RENEWAL_LIMIT, sandbox.keep_alive(timeout)).await;
+    if let Ok(Ok(left)) = renewed {
         let state = left.map(|left| format!("runs for another {}", print::span(left.into())));
         print::note(format_args!("sandbox {id} {}", state.as_deref().unwrap_or("is paused")));
         print::note(format_args!("  reconnect: aenv connect {id}"));

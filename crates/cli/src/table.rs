@@ -10,12 +10,12 @@ use unicode_width::UnicodeWidthStr;
 use crate::global::{Global, Output};
 use crate::print;
 
-/// Otherwise JSON is wanted.
+/// Whether results are to be printed as a table, and not as JSON.
 pub fn wants_table(global: &Global) -> bool {
     global.output.map_or_else(|| std::io::stdout().is_terminal(), |asked| asked == Output::Table)
 }
 
-/// Escapes the control characters in its cells.
+/// A table of `N` columns, which escapes the control characters in its cells.
 #[derive(Debug)]
 pub struct Table<const N: usize>(Vec<[String; N]>);
 

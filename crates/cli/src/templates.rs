@@ -4,13 +4,13 @@ use std::path::PathBuf;
 
 use aenv_client::Client;
 use aenv_types::storage::Expiry;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::json;
 
 use crate::failure::hinted;
 use crate::global::Global;
 use crate::print::{text, when};
-use crate::wait::Wait;
+use crate::wait::{Wait, reach};
 use crate::{archive, explain, ids, print, table, units};
 
 #[derive(Debug, clap::Subcommand)]
@@ -107,12 +107,7 @@ async fn make_snapshot(
     let level = wait.checked(client).await?;
     let id = make.await?;
     print::plain(global, &id, &json!({"snapshotID": id}))?;
-    let Some(level) = level else { return Ok(()) };
-    client
-        .wait_for(&id, level)
-        .await
-        .map(drop)
-        .with_context(|| format!("`{id}` is made, but not {level}"))
+    reach(client, &id, level).await
 }
 
 pub async fn snapshot(client: &Client, command: SnapshotCommand, global: &Global) -> Result<()> {
@@ -135,21 +130,12 @@ pub async fn snapshot(client: &Client, command: SnapshotCommand, global: &Global
             let headings = ["SNAPSHOT", "SANDBOX", "HOLDS", "LEVEL", "TAKEN"];
             table::list(global, snapshots, headings, |it| {
                 let holds = if it.memory { "memory and disk" } else { "disk" }.into();
-                [
-                    text(&it.snapshot_id),
-                    text(&it.sandbox_id),
-                    holds,
-                    text(&it.level),
-                    when(it.created_at),
-                ]
+                let (id, sandbox) = (text(&it.snapshot_id), text(&it.sandbox_id));
+                [id, sandbox, holds, text(&it.level), when(it.created_at)]
             })
         }
         SnapshotCommand::Delete { names } => {
-            let mut results = Vec::new();
-            for name in &names {
-                results.push(delete_snapshot(client, name).await);
-            }
-            explain::all(results)
+            explain::each(&names, 1, async |name| delete_snapshot(client, name).await).await
         }
     }
 }
@@ -183,19 +169,11 @@ pub async fn template(client: &Client, command: TemplateCommand, global: &Global
             })
         }
         TemplateCommand::Expire { names, after } => {
-            let mut results = Vec::new();
-            for name in &names {
-                results.push(client.set_expiry(name, after).await.map_err(Into::into));
-            }
-            explain::all(results)
+            explain::each(&names, 1, async |name| Ok(client.set_expiry(name, after).await?)).await
         }
         TemplateCommand::Share { name, stop } => Ok(client.share_template(&name, !stop).await?),
         TemplateCommand::Delete { names } => {
-            let mut results = Vec::new();
-            for name in &names {
-                results.push(client.delete_template(name).await.map_err(Into::into));
-            }
-            explain::all(results)
+            explain::each(&names, 1, async |name| Ok(client.delete_template(name).await?)).await
         }
     }
 }

@@ -42,10 +42,8 @@ fn draw(tree: &Tree) -> Vec<String> {
         let origin =
             it.forked_from.as_ref().map(|id| format!("  forked from {id}")).unwrap_or_default();
         let parent = it.checkpoint.as_ref().filter(|id| known.contains(id));
-        below
-            .entry(parent)
-            .or_default()
-            .push((None, format!("sandbox {}  {state}{origin}", it.id)));
+        let label = format!("sandbox {}  {state}{origin}", it.id);
+        below.entry(parent).or_default().push((None, label));
     }
 
     let mut lines = vec![format!("tree {}", tree.id)];
@@ -59,10 +57,8 @@ fn draw(tree: &Tree) -> Vec<String> {
             if siblings.len() == 0 { ("└─ ", "   ") } else { ("├─ ", "│  ") };
         lines.push(format!("{indent}{branch}{text}"));
         let indent = format!("{indent}{stem}");
-        open.extend(
-            id.and_then(|id| below.remove(&Some(id)))
-                .map(|children| (indent, children.into_iter())),
-        );
+        let children = id.and_then(|id| below.remove(&Some(id)));
+        open.extend(children.map(|children| (indent, children.into_iter())));
     }
     lines
 }

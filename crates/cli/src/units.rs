@@ -8,23 +8,18 @@ fn scaled(text: &str, unit: impl Fn(&str) -> Option<u64>) -> Option<u64> {
     number.parse::<u64>().ok()?.checked_mul(unit(&name.trim_start().to_ascii_lowercase())?)
 }
 
-/// Such as `512M` or `20GiB`. Every unit is a power of 1,024.
+/// Parses a size such as `512M` or `20GiB`. Every unit is a power of 1,024.
 pub fn bytes(text: &str) -> Result<u64> {
     let unit = |name: &str| {
-        let letter = name
-            .strip_suffix("ib")
-            .filter(|letter| !letter.is_empty())
-            .or(name.strip_suffix('b'))
-            .unwrap_or(name);
-        ["", "k", "m", "g", "t"]
-            .iter()
-            .position(|known| *known == letter)
-            .map(|power| 1 << (10 * power))
+        let letter = name.strip_suffix("ib").filter(|letter| !letter.is_empty());
+        let letter = letter.or(name.strip_suffix('b')).unwrap_or(name);
+        let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == letter)?;
+        Some(1 << (10 * power))
     };
     scaled(text, unit).context("write a whole number of bytes, or of K, M, G or T")
 }
 
-/// Such as `90s` or `7d`.
+/// Parses a length of time such as `90s` or `7d`.
 pub fn seconds(text: &str) -> Result<u32> {
     let units = [("s", 1), ("m", 60), ("h", 3600), ("d", 86_400)];
     let seconds = scaled(text, |name| Some(units.iter().find(|(known, _)| *known == name)?.1));

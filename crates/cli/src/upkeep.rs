@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use aenv_client::Client;
 use aenv_types::storage::{CacheUsage, Tally, Usage};
 use anyhow::{Context, Result};
-use futures_util::{StreamExt, stream};
 use indicatif::HumanBytes;
 use serde_json::json;
 
@@ -74,11 +73,8 @@ async fn df(client: &Client, global: &Global) -> Result<()> {
     }
     let mut table = Table::new(["WHERE", "SIZE", "BLOBS", "NOTE"]);
     let (free, reserved) = (HumanBytes(usage.free_bytes), HumanBytes(usage.reserved_bytes));
-    table.row(tally_row(
-        "local",
-        usage.local,
-        format!("{free} free, of which {reserved} in reserve"),
-    ));
+    let space = format!("{free} free, of which {reserved} in reserve");
+    table.row(tally_row("local", usage.local, space));
     if let Some(store) = usage.shared_store {
         table.row(tally_row("to upload", usage.pending, usage.upload_problem.unwrap_or_default()));
         table.row(tally_row("stored", usage.stored, format!("before compression, in {store}")));
@@ -108,18 +104,14 @@ async fn gc(client: &Client, unknown: bool, global: &Global) -> Result<()> {
     if !wants_table(global) {
         return print::json(&collected);
     }
-    collected
-        .expired
-        .iter()
-        .try_for_each(|name| print::line(format_args!("expired {}", print::escaped(name))))?;
-    for (place, Tally { blobs, bytes }) in
-        [("locally", collected.local), ("in the shared store", collected.shared)]
-    {
+    for name in &collected.expired {
+        print::line(format_args!("expired {}", print::escaped(name)))?;
+    }
+    let places = [("locally", collected.local), ("in the shared store", collected.shared)];
+    for (place, Tally { blobs, bytes }) in places {
         if blobs > 0 {
-            print::line(format_args!(
-                "deleted {blobs} stray blobs {place}, {}",
-                HumanBytes(bytes)
-            ))?;
+            let size = HumanBytes(bytes);
+            print::line(format_args!("deleted {blobs} stray blobs {place}, {size}"))?;
         }
     }
     match collected.unknown {
@@ -151,23 +143,17 @@ async fn verify(client: &Client, names: &[String], global: &Global) -> Result<()
     Ok(())
 }
 
-async fn prefetch(
-    client: &Client,
-    PrefetchArgs { mut names, file, whole }: PrefetchArgs,
-) -> Result<()> {
+async fn prefetch(client: &Client, args: PrefetchArgs) -> Result<()> {
+    let PrefetchArgs { mut names, file, whole } = args;
     if let Some(file) = file {
         let text = match file.to_str() {
             Some("-") => std::io::read_to_string(std::io::stdin()),
             _ => std::fs::read_to_string(&file),
         };
         let text = text.with_context(|| format!("cannot read {}", file.display()))?;
-        let lines = text.lines().map(str::trim);
-        names.extend(
-            lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(str::to_owned),
-        );
+        let lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
+        names.extend(lines.filter(|line| !line.starts_with('#')).map(str::to_owned));
     }
-    let fetch = async |name: &String| Ok(client.prefetch(name, whole).await?);
-    explain::all(
-        stream::iter(&names).map(fetch).buffered(PREFETCHED_AT_ONCE).collect::<Vec<_>>().await,
-    )
+    let fetch = async |name: &str| Ok(client.prefetch(name, whole).await?);
+    explain::each(&names, PREFETCHED_AT_ONCE, fetch).await
 }

@@ -2,7 +2,7 @@
 
 use aenv_client::Client;
 use aenv_types::storage::Level;
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub struct Wait {
@@ -20,4 +20,11 @@ impl Wait {
         }
         Ok(self.wait)
     }
+}
+
+/// Waits until the template or snapshot `name` has reached `level`, if one is given.
+pub async fn reach(client: &Client, name: &str, level: Option<Level>) -> Result<()> {
+    let Some(level) = level else { return Ok(()) };
+    let reached = client.wait_for(name, level).await;
+    reached.map(drop).with_context(|| format!("`{name}` is made, but not {level}"))
 }

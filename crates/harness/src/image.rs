@@ -43,9 +43,8 @@ impl Layer {
     pub fn program(mut self, path: &str, program: impl AsRef<Path>) -> Self {
         let listed = Command::new("ldd").arg(program.as_ref()).output().unwrap().stdout;
         let listed = String::from_utf8(listed).unwrap();
-        for library in
-            listed.split_whitespace().filter(|word| word.starts_with('/')).collect::<BTreeSet<_>>()
-        {
+        let libraries = listed.split_whitespace().filter(|word| word.starts_with('/'));
+        for library in BTreeSet::from_iter(libraries) {
             if !self.0.iter().any(|(had, ..)| had == &library[1..]) {
                 self = self.file(library, 0o755, fs::read(library).unwrap());
             }
@@ -117,17 +116,14 @@ impl Image {
 
     /// Stands in for a distribution's image: bash, busybox, accounts and a profile, and no sudo.
     pub fn distribution() -> Self {
+        let profile = "PATH=/usr/bin:/bin\nfor f in /etc/profile.d/*; do . $f; done\n";
         let layer = Layer::busybox()
             .program("bin/bash", "/bin/bash")
             .program("usr/bin/install", "/usr/bin/install")
             .link("usr/bin/env", "/bin/busybox")
             .file("etc/passwd", 0o644, "root:x:0:0:root:/root:/bin/bash\n")
             .file("etc/group", 0o644, "root:x:0:\n")
-            .file(
-                "etc/profile",
-                0o644,
-                "PATH=/usr/bin:/bin\nfor f in /etc/profile.d/*; do . $f; done\n",
-            )
+            .file("etc/profile", 0o644, profile)
             .file("etc/skel/.bashrc", 0o644, "# from the skeleton\n")
             .file("root/.bashrc", 0o644, "");
         Self::of([layer]).config(json!({"Cmd": ["/bin/bash"], "Env": ["FROM_IMAGE=yes"]}))
@@ -138,7 +134,7 @@ impl Image {
         self
     }
 
-    /// `Env`, `User`, `WorkingDir` and so on.
+    /// Sets the image's configuration: `Env`, `User`, `WorkingDir` and so on.
     pub fn config(self, config: Value) -> Self {
         Self { config, ..self }
     }
@@ -166,11 +162,8 @@ impl Image {
         let manifest = json!({"schemaVersion": 2, "config": config, "layers": layers});
         let mut manifest = blob("manifest.v1+json", manifest.to_string().as_bytes());
         manifest["annotations"] = json!({"org.opencontainers.image.ref.name": "latest"});
-        fs::write(
-            dir.join("index.json"),
-            json!({"schemaVersion": 2, "manifests": [manifest]}).to_string(),
-        )
-        .unwrap();
+        let index = json!({"schemaVersion": 2, "manifests": [manifest]});
+        fs::write(dir.join("index.json"), index.to_string()).unwrap();
         fs::write(dir.join("oci-layout"), r#"{"imageLayoutVersion": "1.0.0"}"#).unwrap();
         format!("oci:{}:latest", dir.display())
     }

@@ -38,9 +38,8 @@ impl Internet {
         ip("link set outside up");
         for arguments in ["address add 203.0.113.2/24 dev inside", "link set inside up"] {
             let mut there = Command::new("nsenter");
-            crate::output_of(
-                there.arg(format!("--net=/proc/{pid}/ns/net")).arg("ip").args(arguments.split(' ')),
-            );
+            there.arg(format!("--net=/proc/{pid}/ns/net")).arg("ip");
+            crate::output_of(there.args(arguments.split(' ')));
         }
         // Only these ranges lead anywhere: there is still no default route.
         for range in ["198.51.100.0/24", "10.99.0.0/24"] {

@@ -49,7 +49,7 @@ impl Lab {
         lab
     }
 
-    /// Gives it KVM, and keeps its programs off the first of its two or more vCPUs.
+    /// Gives the lab KVM, and keeps its programs off the first of its two or more vCPUs.
     ///
     /// Whenever any vCPU restores its FPU, QEMU's `cpu_clear_ignne` rewrites a word of the first
     /// one's flags without a lock. That word also says whether nested paging is on, so a guest
@@ -73,7 +73,7 @@ impl Lab {
         self.machine.sh(&format!("{modprobe} -q -- {module}; test -e {device}")).await;
     }
 
-    /// Ends it unwarned, and boots its disk as it was at that instant, without its page cache.
+    /// Ends the lab unwarned, and boots its disk as it was at that instant, without its page cache.
     pub async fn cut_power(&self) {
         // The program may not live to exit, as its own file goes with the rest.
         self.machine.run("workload cut-power").await.unwrap();

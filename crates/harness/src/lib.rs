@@ -14,7 +14,7 @@
 //!
 //! | Variable | Meaning |
 //! |---|---|
-//! | `AENV_TEST_CACHE` | where kernels, images and prepared data directories are kept between runs |
+//! | `AENV_TEST_CACHE` | where kernels, images and prepared data directories are kept |
 //! | `AENV_TEST_BINARY` | the `aenv` to test, if not the one beside the test |
 #![allow(clippy::unwrap_used, reason = "a failure here is a failure of the test")]
 
@@ -42,8 +42,9 @@ pub use namespace::isolate;
 pub use postgres::Postgres;
 pub use program::{Background, output_of};
 pub use registry::Registry;
-pub use seed::{Seed, binary, cache, copy_kernel_to};
+pub use seed::{Seed, binary, copy_kernel_to};
 pub use server::{Server, kill, runs};
 pub use shell::Shell;
+pub use storage::cache;
 pub use swap::Swap;
 pub use wait::eventually;

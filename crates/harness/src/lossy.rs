@@ -20,7 +20,7 @@ pub enum Loss {
     Commits,
 }
 
-/// It spares the connections that renew leases, as their nodes would be taken for dead.
+/// The proxy. It spares the connections that renew leases, or their nodes would be taken for dead.
 #[derive(Clone, Debug, Default)]
 pub struct LossyProxy(Arc<State>);
 

@@ -11,10 +11,10 @@ use tempfile::{NamedTempFile, TempDir};
 use crate::seed::lock;
 use crate::{cache, eventually, isolate, output_of};
 
-/// It refuses to run as root.
+/// The user that PostgreSQL runs as, because it refuses to run as root.
 const NOBODY: u32 = 65534;
 
-/// It listens on every address of the test's namespace, and has an empty database.
+/// A PostgreSQL with an empty database, which listens on every address of the test's namespace.
 #[derive(Debug)]
 pub struct Postgres {
     process: Option<Child>,
@@ -109,11 +109,8 @@ impl Postgres {
 
     pub fn restore(&self, dump: &Path) {
         let mut command = Command::new(programs().join("pg_restore"));
-        output_of(
-            command
-                .args(["--clean", "--if-exists", "--single-transaction", "--dbname", &self.url()])
-                .arg(dump),
-        );
+        command.args(["--clean", "--if-exists", "--single-transaction", "--dbname", &self.url()]);
+        output_of(command.arg(dump));
     }
 
     pub fn log(&self) -> String {

@@ -2,16 +2,12 @@
 
 use std::process::{Child, Command};
 
-/// Runs it, and fails the test unless it succeeds.
+/// Returns the standard output of `command`, and fails the test unless the command succeeds.
 pub fn output_of(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-    let (stdout, stderr) =
-        (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-    assert!(
-        output.status.success(),
-        "{command:?} failed with {}:\n{stdout}{stderr}",
-        output.status
-    );
+    let (status, stdout) = (output.status, String::from_utf8_lossy(&output.stdout));
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(status.success(), "{command:?} failed with {status}:\n{stdout}{stderr}");
     stdout.into_owned()
 }
 

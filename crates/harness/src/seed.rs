@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use crate::{Image, Server, output_of};
+use crate::{Image, Server, cache, output_of};
 
-/// Those of older builds are kept this long, for a run that is still using them.
+/// How long the seeds of older builds are kept, for tests that are still using them.
 const KEPT_FOR: Duration = Duration::from_secs(3600);
 
 /// The templates that a test's server starts with.
@@ -22,11 +22,6 @@ pub enum Seed {
     CodeInterpreter,
     /// `base` and `docker`.
     Docker,
-}
-
-pub fn cache() -> PathBuf {
-    let usual = || std::env::home_dir().unwrap().join(".cache/aenv/tests");
-    std::env::var_os("AENV_TEST_CACHE").map_or_else(usual, PathBuf::from)
 }
 
 /// The `aenv` under test.
@@ -100,10 +95,8 @@ impl Seed {
     async fn make(self, dir: &Path) {
         if matches!(self, Self::CodeInterpreter | Self::Docker) {
             Self::Base.copy_to(dir).await;
-            return setup(
-                dir,
-                &[if self == Self::Docker { "--docker" } else { "--code-interpreter" }],
-            );
+            let flag = if self == Self::Docker { "--docker" } else { "--code-interpreter" };
+            return setup(dir, &[flag]);
         }
         copy_kernel_to(dir);
 

@@ -3,7 +3,7 @@
 mod leftovers;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs::{self, DirEntry, File};
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
@@ -18,7 +18,7 @@ pub use self::leftovers::{kill, runs};
 use crate::storage::{point_at_minio, scratch};
 use crate::{Image, Seed, binary, eventually, isolate};
 
-/// It is also a [`Client`] of itself. Dropping it stops it and deletes its directory.
+/// A test's server, and a [`Client`] of it. Dropping it stops it and deletes its directory.
 #[derive(Debug)]
 pub struct Server {
     dir: PathBuf,
@@ -38,12 +38,12 @@ impl Deref for Server {
 }
 
 impl Server {
-    /// One that has the template `tiny`.
+    /// Starts a server that has the template `tiny`.
     pub async fn start() -> Self {
         Self::with(Seed::Tiny, &[]).await
     }
 
-    /// `flags` are for `aenv serve`.
+    /// Starts a server that has the templates of `seed`. `flags` are for `aenv serve`.
     pub async fn with(seed: Seed, flags: &[&str]) -> Self {
         // Beside the seeds, so that their blobs can be linked.
         let dir = scratch("server-");
@@ -52,13 +52,13 @@ impl Server {
         server
     }
 
-    /// One in an empty directory that the test looks after.
+    /// Starts a server in an empty directory that the test looks after.
     pub async fn in_dir(dir: &Path, seed: Seed, flags: &[&str]) -> Self {
         seed.copy_to(dir).await;
         Self::on(dir, seed, flags.iter().map(|&flag| flag.to_owned()).collect()).await
     }
 
-    /// One in a data directory that the test has filled, and looks after.
+    /// Starts a server in a data directory that the test has filled, and looks after.
     pub async fn on_existing(dir: &Path, flags: &[&str]) -> Self {
         Self::on(dir, Seed::Tiny, flags.iter().map(|&flag| flag.to_owned()).collect()).await
     }
@@ -118,25 +118,23 @@ impl Server {
         let mut command = Command::new(binary());
         point_at_minio(&mut command);
         command.env_remove("AENV_URL").env_remove("AENV_API_KEY").env("AENV_DATA_DIR", &self.dir);
-        command
-            .env("AENV_CONFIG", "/dev/null")
-            .env("XDG_CONFIG_HOME", self.dir.join("config"))
-            .env("DOCKER_CONFIG", self.dir.join("docker"));
+        command.env("AENV_CONFIG", "/dev/null").env("XDG_CONFIG_HOME", self.dir.join("config"));
+        command.env("DOCKER_CONFIG", self.dir.join("docker"));
         command
     }
 
-    /// Stops it as Ctrl-C would, and fails the test unless that goes well.
+    /// Stops the server as Ctrl-C would, and fails the test unless that goes well.
     pub fn stop(&mut self) {
         let status = self.signal(Signal::INT);
         assert!(status.success(), "the server ended with {status}");
     }
 
-    /// Kills it, and only it.
+    /// Kills the server, and leaves its daemons and VMMs running.
     pub fn crash(&mut self) {
         self.signal(Signal::KILL);
     }
 
-    /// Starts it again after a stop or a crash, at the same address.
+    /// Starts the server again after a stop or a crash, at the same address.
     pub async fn restart(&mut self) {
         let (process, client) = launch(&self.dir, &self.flags).await;
         (self.process, self.client) = (Some(process), client);
@@ -160,11 +158,9 @@ impl Server {
     /// The size of each stored blob, by its name.
     pub fn blobs(&self) -> BTreeMap<String, u64> {
         let entries = fs::read_dir(self.blob_dir()).unwrap().flatten();
-        entries
-            .filter_map(|entry| {
-                Some((entry.file_name().into_string().ok()?, entry.metadata().ok()?.len()))
-            })
-            .collect()
+        let size =
+            |it: DirEntry| Some((it.file_name().into_string().ok()?, it.metadata().ok()?.len()));
+        entries.filter_map(size).collect()
     }
 
     /// The process ids of its VMMs.
@@ -191,12 +187,9 @@ async fn launch(dir: &Path, flags: &[String]) -> (Child, Client) {
     let mut url = None;
     eventually("the server listens", async || {
         assert!(process.try_wait().unwrap().is_none(), "the server did not start:\n{}", log(dir));
-        let address: Option<Value> = fs::read(dir.join("server.json"))
-            .ok()
-            .and_then(|text| serde_json::from_slice(&text).ok());
-        url = address
-            .filter(|address| address["pid"] == process.id())
-            .map(|address| address["url"].clone());
+        let text = fs::read(dir.join("server.json")).ok();
+        let address: Option<Value> = text.and_then(|text| serde_json::from_slice(&text).ok());
+        url = address.filter(|it| it["pid"] == process.id()).map(|it| it["url"].clone());
         url.is_some()
     })
     .await;

@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use rustix::process::{Pid, Signal};
 use tempfile::TempDir;
 
-use crate::{Background, cache, eventually, isolate, output_of};
+use crate::{Background, eventually, isolate, output_of};
 
 const ADDRESS: &str = "127.0.0.1:9000";
 const USER: &str = "aenv-tests";
@@ -17,9 +17,8 @@ const PASSWORD: &str = "only-in-its-namespace";
 
 /// Given to every `aenv` of a test, so that none looks for S3 or for keys anywhere else.
 pub fn point_at_minio(command: &mut Command) -> &mut Command {
-    for (name, _) in
-        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"AWS_"))
-    {
+    let names = std::env::vars_os().map(|(name, _)| name);
+    for name in names.filter(|name| name.as_encoded_bytes().starts_with(b"AWS_")) {
         command.env_remove(name);
     }
     command.env("AWS_ENDPOINT_URL", format!("http://{ADDRESS}")).env("AWS_REGION", "us-east-1");
@@ -41,14 +40,14 @@ impl SharedStore {
         Self { minio: None, location: dir.path().join("bucket").display().to_string(), dir }
     }
 
-    /// A test that calls it has `minio_` in its name.
+    /// Starts MinIO with an empty bucket. A test that calls this has `minio_` in its name.
     pub async fn minio() -> Self {
         let mut store = Self { location: "s3://bucket/some/prefix".into(), ..Self::directory() };
         store.start().await;
         store
     }
 
-    /// For `--store`.
+    /// Returns the value for `--store`.
     pub fn location(&self) -> &str {
         &self.location
     }
@@ -68,7 +67,7 @@ impl SharedStore {
         eventually("MinIO is ready", async || is_ready().unwrap_or(false)).await;
     }
 
-    /// MinIO then refuses connections.
+    /// Kills MinIO, so that connections to it are refused.
     pub fn stop(&mut self) {
         self.minio = None;
     }
@@ -130,9 +129,8 @@ impl SmallDisk {
     pub fn new(mib: u32) -> Self {
         let dir = scratch("disk-");
         let options = format!("size={mib}m,mode=755");
-        output_of(
-            Command::new("mount").args(["-t", "tmpfs", "-o", &options, "tmpfs"]).arg(dir.path()),
-        );
+        let arguments = ["-t", "tmpfs", "-o", &options, "tmpfs"];
+        output_of(Command::new("mount").args(arguments).arg(dir.path()));
         Self(dir)
     }
 
@@ -153,10 +151,8 @@ impl SmallDisk {
         filler.set_len(filler.metadata().unwrap().len().saturating_sub(lacking)).unwrap();
         let excess = self.free().saturating_sub(bytes);
         // Whoever else is writing may get the last of it first.
-        let _ = std::io::copy(
-            &mut std::io::repeat(0).take(excess),
-            &mut std::io::BufWriter::with_capacity(1 << 20, filler),
-        );
+        let mut filler = std::io::BufWriter::with_capacity(1 << 20, filler);
+        let _ = std::io::copy(&mut std::io::repeat(0).take(excess), &mut filler);
     }
 }
 
@@ -164,4 +160,10 @@ impl Drop for SmallDisk {
     fn drop(&mut self) {
         let _ = rustix::mount::unmount(self.path(), rustix::mount::UnmountFlags::DETACH);
     }
+}
+
+/// The directory in which kernels, images and seeds are kept from one test to the next.
+pub fn cache() -> PathBuf {
+    let usual = || std::env::home_dir().unwrap().join(".cache/aenv/tests");
+    std::env::var_os("AENV_TEST_CACHE").map_or_else(usual, PathBuf::from)
 }

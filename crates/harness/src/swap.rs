@@ -9,7 +9,7 @@ use tempfile::NamedTempFile;
 
 use crate::{cache, output_of};
 
-/// It is turned off when this is dropped.
+/// A swap file, which is turned off when this is dropped.
 #[derive(Debug)]
 pub struct Swap(NamedTempFile);
 

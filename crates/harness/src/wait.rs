@@ -10,9 +10,7 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let start = Instant::now();
     while !holds().await {
         assert!(start.elapsed() < LIMIT, "gave up waiting until {what}");
-        tokio::time::sleep(
-            (start.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_secs(1)),
-        )
-        .await;
+        let pause = (start.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_secs(1));
+        tokio::time::sleep(pause).await;
     }
 }

@@ -44,8 +44,9 @@ pub struct Args {
     client_timeout: u64,
 }
 
+/// A secret option. It is parsed later, because clap would print a value that it refuses.
 #[derive(Clone)]
-struct Hidden(String);
+pub struct Hidden(pub String);
 
 impl From<String> for Hidden {
     fn from(text: String) -> Self {

@@ -7,7 +7,7 @@ use aenv_setup::{Bundle, Kernel, KernelSource, firecracker};
 use anyhow::Result;
 use tokio::task::block_in_place;
 
-use crate::setup::say;
+use crate::log::say;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -27,9 +27,8 @@ pub async fn run(args: &Args) -> Result<()> {
     let bundle = Bundle::at(&std::path::absolute(&args.dir)?);
     match args.part {
         Part::Kernel => {
-            block_in_place(|| {
-                Kernel::install(&bundle.kernel(), &KernelSource::Distribution, &say)
-            })?;
+            let source = KernelSource::Distribution;
+            block_in_place(|| Kernel::install(&bundle.kernel(), &source, &say))?;
         }
         Part::Firecracker => {
             firecracker::bundle(&firecracker::Release::pinned(), &bundle.firecracker()).await?;

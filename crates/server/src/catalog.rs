@@ -12,12 +12,9 @@ use anyhow::{Context, Result};
 use tempfile::NamedTempFile;
 
 use crate::claim::Claim;
-use crate::setup::say;
-use crate::storage::Remembered;
+use crate::log::say;
+use crate::storage::{OWNER, Remembered};
 use crate::{claim, storage};
-
-/// The name under which a catalog has the mark that its stores have too.
-pub const OWNER: &str = "store owner";
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
@@ -71,10 +68,8 @@ pub async fn open(data_dir: &DataDir) -> Result<Catalog> {
         catalog.close().await;
         return Err(refusal(if is_blank { "is empty" } else { "is another server's" }));
     }
-    let owner = catalog
-        .agreements
-        .agree(OWNER, &marks.into_iter().next().unwrap_or_else(random_hex::<16>))
-        .await?;
+    let proposed = marks.into_iter().next().unwrap_or_else(random_hex::<16>);
+    let owner = catalog.agreements.agree(OWNER, &proposed).await?;
     catalog.sync().await?;
     storage::save(&mark, &owner)?;
     Ok(catalog)

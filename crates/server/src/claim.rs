@@ -21,7 +21,7 @@ pub fn require_root(command: &str) -> Result<()> {
     Ok(())
 }
 
-/// Each sandbox and each connection holds descriptors.
+/// Raises the limit on open files, because each sandbox and each connection holds descriptors.
 pub fn allow_many_files() -> Result<()> {
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
     Ok(rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?)
@@ -35,7 +35,7 @@ pub fn create(data_dir: &DataDir) -> Result<()> {
     create().with_context(|| format!("cannot make {}", data_dir.path().display()))
 }
 
-/// Held for as long as this process is the directory's server.
+/// The lock on a data directory, held for as long as this process is its server.
 #[derive(Debug)]
 pub struct Claim {
     _lock: File,

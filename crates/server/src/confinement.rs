@@ -45,7 +45,7 @@ fn parent(text: &str) -> Result<PathBuf> {
 }
 
 impl Args {
-    /// It ends none of the VMMs that an earlier server has left.
+    /// Opens the jails, without ending any VMM that an earlier instance has left.
     pub fn jails(&self, data_dir: &DataDir) -> Result<Jails> {
         let disk_limit = DiskLimit {
             bytes_per_second: self.disk_limit,
@@ -64,10 +64,9 @@ impl Args {
         }
         let name = format!("aenv-{}", data_dir.instance());
         Cgroups::open(parent, &name, self.cpu_limit).map(Some).map_err(|error| {
-            hinted(
-                format!("cannot make control groups for the VMMs: {error}"),
-                "/sys/fs/cgroup must be writable; --cgroup-parent names another place, or `none`",
-            )
+            let hint =
+                "/sys/fs/cgroup must be writable; --cgroup-parent names another place, or `none`";
+            hinted(format!("cannot make control groups for the VMMs: {error}"), hint)
         })
     }
 }

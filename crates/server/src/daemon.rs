@@ -7,11 +7,11 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use aenv_cli::data_dir::DataDir;
-use aenv_cli::failure::hinted;
+use aenv_cli::failure::{hinted, maybe_hinted};
 use aenv_disks::{DaemonError, Disks, DisksError, Replacer};
 use aenv_types::{MIB, causes};
 use aenv_vmm::Jails;
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use tokio::io::AsyncReadExt;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
@@ -20,7 +20,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::log::Args as Logging;
 use crate::storage;
 
-/// For one that is starting or ending, or waits for a shared store on behalf of a dead server.
+/// How long to wait for a daemon that is starting, ending, or held up by a shared store.
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 const EXIT_LIMIT: Duration = Duration::from_secs(5);
 const LOOK_EVERY: Duration = Duration::from_millis(5);
@@ -35,7 +35,7 @@ pub fn run(log: &Logging, data_dir: &DataDir) -> Result<()> {
     let config = storage::daemon_config(data_dir)?;
     aenv_disks::run_daemon(&config, announce_ready).map_err(|error| {
         let hint = if let DaemonError::Store(error) = &error { error.hint() } else { None };
-        hint.map_or_else(|| anyhow!(causes(&error)), |hint| hinted(causes(&error), hint))
+        maybe_hinted(causes(&error), hint)
     })
 }
 
@@ -44,13 +44,13 @@ pub fn announce_ready() {
     let _ = std::io::Write::write_all(&mut std::io::stdout(), b"ready\n");
 }
 
-/// Dropping it leaves the daemon running.
+/// The server's handle on the disk daemon. Dropping it leaves the daemon running.
 #[derive(Debug)]
 pub struct Daemon {
     pub disks: Disks,
     /// An earlier server started it, so guests may be using it.
     pub inherited: bool,
-    /// That server gave it other settings than this one has.
+    /// An earlier instance gave the daemon other settings than this one has.
     pub outdated: bool,
     watching: DropGuard,
     watcher: JoinHandle<()>,
@@ -84,17 +84,11 @@ impl Daemon {
         let silent = || format!("the disk daemon does not answer; see {}", log(data_dir).display());
         let (current, disks, replacer) =
             timeout(ANSWER_LIMIT, take_over).await.with_context(silent)??;
-        shelter(&disks, jails.clone()).await;
+        give_cgroup(&disks, jails.clone()).await;
 
         let stopping = CancellationToken::new();
-        let watch = watch(
-            data_dir.clone(),
-            logging.clone(),
-            disks.clone(),
-            replacer,
-            jails,
-            stopping.clone(),
-        );
+        let (dir, stop) = (data_dir.clone(), stopping.clone());
+        let watch = watch(dir, logging.clone(), disks.clone(), replacer, jails, stop);
         let (watching, watcher) = (stopping.drop_guard(), tokio::spawn(watch));
         let daemon = Self { disks, inherited, outdated: inherited && !current, watching, watcher };
         if !daemon.outdated
@@ -105,7 +99,7 @@ impl Daemon {
         Ok(daemon)
     }
 
-    /// For a server that cannot start. It must not take down what the last one left running.
+    /// Cleans up after a failed start: stops the daemon, unless an earlier instance left it.
     pub async fn abandon(self) -> Result<()> {
         if self.inherited { Ok(()) } else { self.stop().await }
     }
@@ -126,7 +120,7 @@ impl Daemon {
     }
 }
 
-/// Its first thread may be dead while others are still ending.
+/// Whether any thread of the process is left. The first may be dead while others are still ending.
 fn runs(pid: u32) -> bool {
     let mut threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     threads.any(|thread| {
@@ -156,7 +150,7 @@ async fn watch(
             anyhow::Ok(())
         };
         match replace.await {
-            Ok(()) => shelter(&disks, jails.clone()).await,
+            Ok(()) => give_cgroup(&disks, jails.clone()).await,
             Err(error) => {
                 tracing::error!("{error:#}");
                 stopping.run_until_cancelled(sleep(REST_AFTER_FAILURE)).await;
@@ -165,7 +159,7 @@ async fn watch(
     }
 }
 
-async fn shelter(disks: &Disks, jails: Option<Jails>) {
+async fn give_cgroup(disks: &Disks, jails: Option<Jails>) {
     let Some((pid, jails)) = disks.pid().zip(jails) else { return };
     if let Ok(Err(error)) = tokio::task::spawn_blocking(move || jails.shelter(pid)).await {
         tracing::warn!("cannot give the disk daemon a control group: {error}");
@@ -198,7 +192,7 @@ pub fn command(
     Ok(command)
 }
 
-/// False if there is another, which is still starting or has yet to end.
+/// Starts a daemon. Returns false if there is another, which is still starting or has yet to end.
 async fn spawn(data_dir: &DataDir, logging: &Logging) -> Result<bool> {
     let log = log(data_dir);
     let command = command("disk-daemon", data_dir, logging, &log)?;

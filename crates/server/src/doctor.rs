@@ -24,16 +24,11 @@ pub async fn run(args: &runtime::Args, data_dir: &DataDir, global: &Global) -> R
         }
     };
     checks.push(Check { name: "guest kernel", outcome });
-    checks.push(Check {
-        name: "runtime",
-        outcome: runtime_outcome(args, data_dir, kernel.ok().as_ref()).await,
-    });
-    let server =
-        LocalServer::on(data_dir.clone()).map_or("not running".into(), |server| server.url);
-    checks.push(Check {
-        name: "server",
-        outcome: Outcome::Ok(format!("{server}, on {}", data_dir.path().display())),
-    });
+    let outcome = runtime_outcome(args, data_dir, kernel.ok().as_ref()).await;
+    checks.push(Check { name: "runtime", outcome });
+    let server = LocalServer::on(data_dir.clone()).map_or("not running".into(), |it| it.url);
+    let outcome = Outcome::Ok(format!("{server}, on {}", data_dir.path().display()));
+    checks.push(Check { name: "server", outcome });
 
     let rows = checks.iter().map(|Check { name, outcome }| match outcome {
         Outcome::Ok(detail) => (name, "ok", detail, None),

@@ -55,10 +55,9 @@ impl Args {
     pub fn bind(&self) -> Result<TcpListener> {
         let is_local = self.listen.ip().to_canonical().is_loopback();
         if !is_local && self.domain.is_none() && !self.access.allow_plain_http {
-            return Err(hinted(
-                format!("on {}, keys would cross the network in plain HTTP", self.listen),
-                "give --domain for HTTPS, or --allow-plain-http if the network is trusted",
-            ));
+            let problem = format!("on {}, keys would cross the network in plain HTTP", self.listen);
+            let hint = "give --domain for HTTPS, or --allow-plain-http if the network is trusted";
+            return Err(hinted(problem, hint));
         }
         listen(self.listen, "--listen")
     }
@@ -84,7 +83,7 @@ impl Args {
     }
 }
 
-/// `flag` is the one that gave the address.
+/// Listens on `address`. `flag` is the option that gave the address, for the error's hint.
 pub fn listen(address: SocketAddr, flag: &str) -> Result<TcpListener> {
     let bind = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
@@ -104,11 +103,8 @@ pub fn listen(address: SocketAddr, flag: &str) -> Result<TcpListener> {
 /// The plain URL by which this machine reaches `bound`.
 pub fn local_url(mut bound: SocketAddr) -> String {
     if bound.ip().is_unspecified() {
-        bound.set_ip(if bound.is_ipv4() {
-            Ipv4Addr::LOCALHOST.into()
-        } else {
-            Ipv6Addr::LOCALHOST.into()
-        });
+        let (v4, v6) = (Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
+        bound.set_ip(if bound.is_ipv4() { v4 } else { v6 });
     }
     format!("http://{bound}")
 }

@@ -24,7 +24,7 @@ use ipnet::IpNet;
 use sha2::{Digest, Sha256};
 
 use crate::claim::Claim;
-use crate::cluster::{Enrolled, Joining};
+use crate::cluster::node::{Enrolled, Joining};
 use crate::daemon::Daemon;
 use crate::{
     AGENT, confinement, export, log, mirrors, registries, runtime, services, sharing, storage,
@@ -102,6 +102,7 @@ fn resolver(text: &str) -> Result<SocketAddr> {
     Ok(text.parse().or_else(|_| text.parse::<IpAddr>().map(|address| (address, 53).into()))?)
 }
 
+/// All the running parts of a server that has sandboxes, but for its listeners.
 #[derive(Debug)]
 pub struct Engine {
     pub control: ControlPlane,
@@ -133,7 +134,7 @@ impl Engine {
         }
         super::claim::allow_many_files()?;
 
-        let disk_export = options.export.choose(platform.runtime)?;
+        let disk_export = options.export.choose()?;
         let registries = options.registries.config()?;
         let (catalog, identity) = match &joining {
             Some(joining) => {
@@ -181,6 +182,7 @@ impl Engine {
             Err(error) => return daemon.abandon().await.and(Err(error)),
         };
         let (memory, bytes) = (&options.memory, |mib| u64::from(mib) * MIB);
+        let duration = |seconds: u32| Duration::from_secs(seconds.into());
         let config = aenv_node::Config {
             catalog: catalog.clone(),
             store,
@@ -194,14 +196,10 @@ impl Engine {
             tuning: Tuning {
                 pool_bytes: memory.pool_memory.map(bytes),
                 idle_seconds: memory.idle_pause,
-                admission_wait: Duration::from_secs(memory.admission_wait.into()),
-                keep_checkpoints: options
-                    .keep_checkpoints
-                    .map(|seconds| Duration::from_secs(seconds.into())),
-                keep_history: options
-                    .keep_history
-                    .map(|seconds| Duration::from_secs(seconds.into())),
-                keep_ends: options.keep_ends.map(|seconds| Duration::from_secs(seconds.into())),
+                admission_wait: duration(memory.admission_wait),
+                keep_checkpoints: options.keep_checkpoints.map(duration),
+                keep_history: options.keep_history.map(duration),
+                keep_ends: options.keep_ends.map(duration),
             },
             boot,
             system,

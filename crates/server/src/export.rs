@@ -3,7 +3,7 @@
 use aenv_cli::failure::hinted;
 use aenv_disks::DiskExport;
 use aenv_disks::export::UblkError;
-use aenv_types::{RuntimeKind, causes};
+use aenv_types::causes;
 use anyhow::Result;
 
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -24,7 +24,7 @@ enum Wanted {
 
 impl Args {
     /// On no runtime has ublk measured better in both speed and memory, so none has it by default.
-    pub fn choose(&self, _: RuntimeKind) -> Result<DiskExport> {
+    pub fn choose(&self) -> Result<DiskExport> {
         match self.disk_export {
             Some(Wanted::Ublk) => ublk("or serve with `--disk-export fuse`"),
             Some(Wanted::Fuse) | None => Ok(DiskExport::Fuse),

@@ -1,7 +1,7 @@
 //! The commands that work on this machine itself: the server's options, and how its parts are built,
 //! started and stopped.
 
-mod access;
+pub mod access;
 pub mod bundle;
 pub mod catalog;
 pub mod claim;
@@ -12,6 +12,7 @@ pub mod doctor;
 mod edge;
 mod engine;
 pub mod export;
+mod flags;
 pub mod log;
 mod mirrors;
 mod registries;
@@ -20,6 +21,7 @@ pub mod serve;
 pub mod services;
 pub mod setup;
 mod sharing;
+pub mod signals;
 mod storage;
 mod supervisor;
 

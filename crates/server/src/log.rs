@@ -29,14 +29,12 @@ enum Format {
 }
 
 impl Args {
-    /// For a child that is to log in the same way.
+    /// Returns the flags with which a child process logs in the same way.
     pub fn flags(&self) -> Vec<String> {
         let format = self.log_format.to_possible_value();
         let format = format.map(|format| format!("--log-format={}", format.get_name()));
-        format
-            .into_iter()
-            .chain(self.log_level.map(|level| format!("--log-level={level}")))
-            .collect()
+        let level = self.log_level.map(|level| format!("--log-level={level}"));
+        format.into_iter().chain(level).collect()
     }
 
     pub fn start(&self, usual: Level) -> Result<()> {
@@ -50,4 +48,9 @@ impl Args {
         let targets = targets.with_target("aenv", self.log_level.unwrap_or(usual));
         Ok(tracing_subscriber::registry().with(lines).with(targets).try_init()?)
     }
+}
+
+/// Tells the user of a step of a command, whatever the log level is.
+pub fn say(step: &str) {
+    eprintln!("{step}");
 }

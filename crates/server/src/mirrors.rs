@@ -40,7 +40,7 @@ impl Args {
         Mirrors { apt_proxy, python_index, npm_registry }
     }
 
-    /// Written anew, so that a key in the same file reaches no guest.
+    /// Returns the certificates of `--mirror-ca` encoded anew, so that no key there reaches a guest.
     pub fn roots(&self) -> Result<Option<String>> {
         let pem = |root: &CertificateDer| {
             let lines =

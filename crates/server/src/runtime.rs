@@ -56,7 +56,7 @@ pub enum Wanted {
 pub struct Choice {
     pub runtime: Arc<dyn Runtime>,
     pub why: String,
-    /// How to get a better one.
+    /// How to get a better runtime.
     pub mend: Option<String>,
 }
 
@@ -64,7 +64,7 @@ pub fn boot_files(kernel: &Kernel) -> Result<Boot> {
     Ok(Boot { kernel: kernel.image.clone(), initramfs: kernel.initramfs(AGENT)? })
 }
 
-/// With a kernel, KVM is trusted only once it has booted that.
+/// Chooses the runtime. If `kernel` is given, KVM is trusted only once it has booted that kernel.
 pub async fn choose(args: &Args, data_dir: &DataDir, kernel: Option<&Kernel>) -> Result<Choice> {
     let emulated = |why: String, mend| {
         Ok(Choice { runtime: find_qemu(args, Accelerator::Emulation)?, why, mend })
@@ -106,11 +106,8 @@ fn on_kvm(args: &Args, data_dir: &DataDir) -> Result<Choice> {
             "add --runtime qemu",
         )),
         Some(found) => {
-            let mut runtime = Firecracker::new(
-                found.binary.canonicalize()?,
-                found.jailer.canonicalize()?,
-                &found.version,
-            );
+            let (binary, jailer) = (found.binary.canonicalize()?, found.jailer.canonicalize()?);
+            let mut runtime = Firecracker::new(binary, jailer, &found.version);
             if let Some(file) = &args.cpu_template {
                 let template = read_template(file).map_err(|error| {
                     let problem = format!("cannot read the CPU template {file}: {error}");
@@ -134,10 +131,8 @@ fn find_qemu(args: &Args, accelerator: Accelerator) -> Result<Arc<dyn Runtime>> 
     let version = (found.version.0, found.version.1);
     if version < OLDEST_QEMU {
         let ((major, minor), (least_major, least_minor)) = (version, OLDEST_QEMU);
-        return Err(hinted(
-            format!("QEMU {major}.{minor} is older than {least_major}.{least_minor}"),
-            GET_QEMU,
-        ));
+        let problem = format!("QEMU {major}.{minor} is older than {least_major}.{least_minor}");
+        return Err(hinted(problem, GET_QEMU));
     }
     let qemu = Qemu::new(found.binary, version, accelerator, args.qemu_cpu.as_deref());
     let Some(template) = &args.cpu_template else { return Ok(Arc::new(qemu)) };
@@ -168,12 +163,8 @@ async fn confirm(runtime: &dyn Runtime, data_dir: &DataDir, kernel: &Kernel) -> 
     let blank = scratch.path().join("blank");
     File::create(&blank)?.set_len(MIB)?;
     let (jails, namespace) = (Jails::mount(&scratch.path().join("jails"))?, empty_namespace()?);
-    let spec = Spec {
-        machine: Machine { memory_mib: 256, ..Machine::default() },
-        jails: &jails,
-        uid: None,
-        namespace: namespace.as_fd(),
-    };
+    let machine = Machine { memory_mib: 256, ..Machine::default() };
+    let spec = Spec { machine, jails: &jails, uid: None, namespace: namespace.as_fd() };
     let files =
         Files { disk: &blank, modules: &kernel.modules_image, drives: Vec::new(), changes: &blank };
     let vm = runtime.boot(&spec, &files, &boot_files(kernel)?).await?;
@@ -194,7 +185,6 @@ fn empty_namespace() -> Result<OwnedFd> {
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
         File::open("/proc/thread-self/ns/net").map(OwnedFd::from)
     });
-    made.join()
-        .map_err(|_| anyhow!("the thread panicked"))?
-        .context("cannot make a network namespace")
+    let namespace = made.join().map_err(|_| anyhow!("the thread panicked"))?;
+    namespace.context("cannot make a network namespace")
 }

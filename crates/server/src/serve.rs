@@ -5,19 +5,23 @@ use std::os::unix::process::CommandExt;
 
 use aenv_cli::data_dir::{DataDir, SERVER_AUTHORITY};
 use aenv_cli::local::Announcement;
+use aenv_cluster::Lease;
 use aenv_net::Authority;
+use aenv_types::fleet::NodeState;
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::cluster::Role;
+use crate::cluster::node::{Enrolled, Joining};
 use crate::engine::{Engine, Options};
-use crate::{claim, cluster, edge, runtime, setup, supervisor};
+use crate::{claim, cluster, edge, flags, runtime, setup, signals, supervisor};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     // First, as the others take their values out of the matches.
     #[command(flatten)]
-    pub given: cluster::Given,
+    pub given: flags::Given,
     #[command(flatten)]
     pub edge: edge::Args,
     #[command(flatten)]
@@ -28,31 +32,17 @@ pub struct Args {
     pub cluster: cluster::Args,
 }
 
-/// Resolves when the process is asked to end. From this call on, no such signal ends it.
-pub fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut hangup = signal(SignalKind::hangup())?;
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-            _ = hangup.recv() => {}
-        }
-    })
-}
-
 pub async fn run(args: &Args, data_dir: &DataDir) -> Result<()> {
     let role = args.cluster.role;
     args.given.check(role)?;
     args.options.log.start(tracing::Level::INFO)?;
     if role == Some(Role::Gateway) {
-        return cluster::gateway::run(args, data_dir).await;
+        return cluster::gateway::run(&args.edge, &args.cluster, data_dir).await;
     }
     claim::require_root("serve")?;
     match role {
         _ if supervisor::is_needed() => supervisor::run().await,
-        Some(_) => cluster::node::run(args, data_dir).await,
+        Some(_) => as_node(args, data_dir).await,
         None => alone(args, data_dir).await,
     }
 }
@@ -61,7 +51,7 @@ async fn alone(args: &Args, data_dir: &DataDir) -> Result<()> {
     let listener = args.edge.bind()?;
     let bound = listener.local_addr()?;
     let kernel = setup::kernel(data_dir)?;
-    let stop = stop_signal()?;
+    let stop = signals::stop()?;
     let mut upgrade = signal(SignalKind::user_defined2())?;
     let engine = Engine::start(data_dir, &kernel, &args.runtime, &args.options, None).await?;
     if engine.daemon.outdated {
@@ -107,15 +97,77 @@ async fn alone(args: &Args, data_dir: &DataDir) -> Result<()> {
     served.and(stopped)
 }
 
-/// A disk daemon takes its settings only when it starts, and no guest runs without one.
-pub async fn start_afresh(engine: Engine) -> Result<()> {
+/// Serves as a node of a cluster, until it is stopped, upgraded or loses its lease.
+async fn as_node(args: &Args, data_dir: &DataDir) -> Result<()> {
+    let members = edge::listen(args.cluster.node.cluster_listen, "--cluster-listen")?;
+    let probes = edge::listen(args.edge.listen, "--listen")?;
+    let joining = Joining { args: &args.cluster, bound: members.local_addr()? };
+    let kernel = setup::kernel(data_dir)?;
+    let stop = signals::stop()?;
+    let mut upgrade = signal(SignalKind::user_defined2())?;
+    let engine =
+        Engine::start(data_dir, &kernel, &args.runtime, &args.options, Some(joining)).await?;
+    if engine.daemon.outdated {
+        return start_afresh(engine).await;
+    }
+    let Enrolled { identity, lease } = engine.enrolled.clone().context("the node has no lease")?;
+
+    let gate = engine.gate(None, Default::default());
+    let (api, held) = (engine.api(gate, Default::default(), String::new(), false), lease.clone());
+    // Both go on through the stop: other nodes fetch from this one until its last upload.
+    let _serving = [
+        tokio::spawn(async move { aenv_api::serve_node(members, &identity, api, held).await }),
+        tokio::spawn(aenv_api::serve_probes(probes, engine.node.clone(), lease.clone())),
+    ]
+    .map(AbortOnDropHandle::new);
+    let served = async {
+        let node = engine.node.clone();
+        engine.control.attend().await?;
+        lease.open(move || node.report()).await?;
+        tracing::info!("serving as a node with {}", engine.platform);
+        let _ = aenv_cli::local::tell_systemd();
+        tokio::select! {
+            () = stop => drain(&engine, &lease).await,
+            _ = upgrade.recv() => {
+                tracing::info!("leaving every sandbox running for the next server");
+                engine.node.leave().await;
+                std::process::exit(0);
+            }
+            () = lease.lost() => {
+                // Its builds have lost their holds too, so nothing of this instance can be trusted.
+                tracing::error!("the cluster has taken this node for dead; it joins again");
+                start_again()?;
+            }
+        }
+        anyhow::Ok(())
+    };
+    let served = served.await;
+    let stopped = engine.stop().await;
+    served.and(stopped)
+}
+
+async fn drain(engine: &Engine, lease: &Lease) {
+    tracing::info!("moving every sandbox to other nodes");
+    let drained = async {
+        lease.enter(NodeState::Leaving).await?;
+        anyhow::Ok(engine.control.cluster.drain().await?.stayed.len())
+    };
+    match drained.await {
+        Ok(0) => {}
+        Ok(count) => tracing::info!("{count} sandboxes found no other node, and are paused here"),
+        Err(error) => tracing::warn!("cannot move the sandboxes: {error:#}"),
+    }
+}
+
+/// Restarts everything, as a disk daemon takes settings only at its start, and guests need one.
+async fn start_afresh(engine: Engine) -> Result<()> {
     tracing::info!("the store's settings have changed: pausing every sandbox for a moment");
     engine.stop_or_exit(1).await?;
     start_again()
 }
 
-/// Becomes a new run of the server, which takes over whatever this one has running.
-pub fn start_again() -> Result<()> {
+/// Becomes a new instance of the server, which takes over whatever this one has running.
+fn start_again() -> Result<()> {
     let mut again = std::process::Command::new(super::daemon::program());
     let mut line = std::env::args_os();
     again.arg0(line.next().unwrap_or_default()).args(line);

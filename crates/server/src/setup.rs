@@ -19,8 +19,9 @@ use tokio::task::block_in_place;
 
 use crate::claim::Claim;
 use crate::engine::{Engine, Options};
+use crate::log::say;
 use crate::runtime::Wanted;
-use crate::{claim, edge, log, runtime, serve};
+use crate::{claim, edge, log, runtime, signals};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -43,10 +44,6 @@ pub struct Args {
     docker: bool,
     #[command(flatten)]
     log: log::Args,
-}
-
-pub fn say(step: &str) {
-    eprintln!("{step}");
 }
 
 pub async fn run(args: &Args, data_dir: &DataDir) -> Result<()> {
@@ -106,16 +103,14 @@ fn install_kernel(args: &Args, data_dir: &DataDir) -> Result<Kernel> {
         },
         // It would replace the files from which that server boots guests.
         (Some(_), _) if is_served => {
-            return Err(hinted(
-                "cannot change the kernel under a running server",
-                "stop the server first",
-            ));
+            let hint = "stop the server first";
+            return Err(hinted("cannot change the kernel under a running server", hint));
         }
-        (Some(image), _) => Kernel::install(
-            &dir,
-            &KernelSource::Files { image: image.clone(), modules: args.modules.clone() },
-            &say,
-        )?,
+        (Some(image), _) => {
+            let source =
+                KernelSource::Files { image: image.clone(), modules: args.modules.clone() };
+            Kernel::install(&dir, &source, &say)?
+        }
     };
     runtime::boot_files(&kernel)?;
     say(&format!("guest kernel: {}", kernel.release));
@@ -129,13 +124,10 @@ async fn install_firecracker(args: &runtime::Args, data_dir: &DataDir) -> Result
         return Ok(());
     }
     say(&format!("downloading Firecracker {}", firecracker::VERSION));
-    match firecracker::install(&firecracker::Release::pinned(), &data_dir.programs()).await {
-        Ok(_) => Ok(()),
-        Err(error) => Err(hinted(
-            causes(&error),
-            "install it by hand and give --firecracker, or use --runtime qemu",
-        )),
-    }
+    let hint = "install it by hand and give --firecracker, or use --runtime qemu";
+    let installed =
+        firecracker::install(&firecracker::Release::pinned(), &data_dir.programs()).await;
+    installed.map(drop).map_err(|error| hinted(causes(&error), hint))
 }
 
 /// Goes through the server if one is running, and otherwise stands in for it.
@@ -151,7 +143,7 @@ async fn with_server(
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let key = random_hex::<20>();
     let client = Client::new(&edge::local_url(listener.local_addr()?), &key)?;
-    let stop = serve::stop_signal()?;
+    let stop = signals::stop()?;
     let engine = Engine::start(data_dir, kernel, &args.runtime, &Options::default(), None).await?;
     let gate = engine.gate(Some(&key), Default::default());
     let api = engine.api(gate.clone(), Default::default(), "localhost".into(), false);

@@ -23,6 +23,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::sharing;
 
+/// The catalog's key for the random mark that it shares with its stores.
+pub const OWNER: &str = "store owner";
 const MOST_USUAL_RESERVE: u64 = 2 << 30;
 
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -77,10 +79,10 @@ impl Args {
         catalog: &Catalog,
         membership: Option<Membership>,
     ) -> Result<(Config, Volumes)> {
-        let owner = catalog.agreements.agree(super::catalog::OWNER, &random_hex::<16>()).await?;
+        let owner = catalog.agreements.agree(OWNER, &random_hex::<16>()).await?;
         let Some(membership) = membership else {
             let volumes = self.volumes.clone().unwrap_or_else(|| data_dir.volumes());
-            return Ok((self.settle(data_dir, owner)?, Volumes::open(&volumes)?));
+            return Ok((self.configure_alone(data_dir, owner)?, Volumes::open(&volumes)?));
         };
         let location = self.store.clone().ok_or_else(|| {
             hinted("a node needs a shared store", "give every node the same --store")
@@ -91,12 +93,12 @@ impl Args {
         let volumes = self.volumes.clone().unwrap_or_else(|| home.join("volumes"));
         let volumes = Volumes::open_shared(&volumes, &membership.node)?;
 
-        let mut shared = self.patient(SharedStore::new(location, owner));
+        let mut shared = self.with_timeout(SharedStore::new(location, owner));
         // A daemon is taken over only if nothing in its configuration has changed.
         let earlier = daemon_config(data_dir)?.shared;
-        shared.in_use = match earlier
-            .filter(|earlier| earlier.owner == shared.owner && earlier.location == shared.location)
-        {
+        let earlier =
+            earlier.filter(|it| it.owner == shared.owner && it.location == shared.location);
+        shared.in_use = match earlier {
             Some(earlier) => earlier.in_use,
             None => catalog.uploads.has_any().await?,
         };
@@ -109,7 +111,7 @@ impl Args {
         Ok((config, volumes))
     }
 
-    fn settle(&self, data_dir: &DataDir, owner: String) -> Result<Config> {
+    fn configure_alone(&self, data_dir: &DataDir, owner: String) -> Result<Config> {
         let first = Remembered { owner, store: None, cache_size: DEFAULT_CACHE_SIZE };
         let mut remembered = load(&data_dir.storage())?.unwrap_or(first);
         let shared = self.shared_store(data_dir, &remembered)?;
@@ -150,13 +152,10 @@ impl Args {
         let location = match (&self.store, &remembered.store) {
             (Some(given), Some(known)) if given.to_string() != *known => {
                 let dir = data_dir.path().display();
-                return Err(hinted(
-                    format!("the snapshots of {dir} are in {known}, not in {given}"),
-                    format!(
-                        "leave out --store; to move to a whole copy of it, edit {}",
-                        data_dir.storage().display()
-                    ),
-                ));
+                let file = data_dir.storage().display().to_string();
+                let hint = format!("leave out --store; to move to a whole copy of it, edit {file}");
+                let problem = format!("the snapshots of {dir} are in {known}, not in {given}");
+                return Err(hinted(problem, hint));
             }
             (Some(given), _) => given.clone(),
             (None, Some(known)) => known.parse()?,
@@ -165,24 +164,20 @@ impl Args {
             }
             (None, None) => return Ok(None),
         };
-        Ok(Some(self.patient(SharedStore::new(location, remembered.owner.clone()))))
+        Ok(Some(self.with_timeout(SharedStore::new(location, remembered.owner.clone()))))
     }
 
-    fn patient(&self, mut shared: SharedStore) -> SharedStore {
-        shared.patience = self
-            .store_timeout
-            .map_or(shared.patience, |seconds| Duration::from_secs(seconds.into()));
+    fn with_timeout(&self, mut shared: SharedStore) -> SharedStore {
+        let given = self.store_timeout.map(|seconds| Duration::from_secs(seconds.into()));
+        shared.patience = given.unwrap_or(shared.patience);
         shared
     }
 }
 
-fn local_only(data_dir: &DataDir) -> DaemonConfig {
-    DaemonConfig::new(data_dir.store(), data_dir.run())
-}
-
 /// What [`Args::open`] last left for the daemon.
 pub fn daemon_config(data_dir: &DataDir) -> Result<DaemonConfig> {
-    Ok(load(&data_dir.daemon_config())?.unwrap_or_else(|| local_only(data_dir)))
+    let local_only = || DaemonConfig::new(data_dir.store(), data_dir.run());
+    Ok(load(&data_dir.daemon_config())?.unwrap_or_else(local_only))
 }
 
 /// Runs once the daemon has accepted the shared store, so that a mistyped one is not kept.

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::serve;
+use crate::signals;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -21,7 +21,7 @@ pub fn is_needed() -> bool {
 }
 
 pub async fn run() -> Result<()> {
-    let mut stop = std::pin::pin!(serve::stop_signal()?);
+    let mut stop = std::pin::pin!(signals::stop()?);
     let mut restart = signal(SignalKind::user_defined2())?;
     let mut child_ended = signal(SignalKind::child())?;
     let (mut stopping, mut pause) = (false, SHORTEST_PAUSE);

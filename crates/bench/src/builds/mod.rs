@@ -44,7 +44,7 @@ struct Sharing {
     templates: u32,
     copies_of_base: usize,
     base_bytes: u64,
-    /// Of the disks of all the templates, the base included.
+    /// The size of all the templates' disks, the base included.
     total_bytes: u64,
 }
 
@@ -62,7 +62,7 @@ struct Bench {
     server: LocalServer,
     client: Client,
     image: Source,
-    /// The one template that it makes, with a tag for each build.
+    /// The one template that the benchmark makes, with a tag for each build.
     name: String,
 }
 
@@ -78,7 +78,7 @@ pub async fn run(args: &Args, global: &Global) -> Result<()> {
     };
     let report = tokio::select! {
         report = bench.measure(args) => report,
-        () = aenv_server::serve::stop_signal()? => Err(anyhow!("interrupted")),
+        () = aenv_server::signals::stop()? => Err(anyhow!("interrupted")),
     };
     // It does not exist if the first pull failed.
     let _ = bench.client.delete_template(&bench.name).await;
@@ -108,8 +108,8 @@ impl Bench {
     }
 
     async fn build(&self, tag: &str, steps: &str, lazy: bool) -> Result<Timed> {
-        let (name, dockerfile) =
-            (format!("{}:{tag}", self.name), format!("FROM {}\n{steps}", self.image));
+        let name = format!("{}:{tag}", self.name);
+        let dockerfile = format!("FROM {}\n{steps}", self.image);
         let clock = Instant::now();
         let request = BuildRequest { name, dockerfile, lazy, ..BuildRequest::default() };
         let started = self.client.start_build(&request).await?;
@@ -123,13 +123,9 @@ impl Bench {
         let disk = async |tag: &str| {
             let filter =
                 BuildFilter { template: Some(&self.name), tag: Some(tag), ..Default::default() };
-            let build = catalog
-                .templates
-                .builds(&Default::default(), &filter, &PageRequest::ALL)
-                .await?
-                .items
-                .pop();
-            Ok::<_, anyhow::Error>(build.context("a template has gone")?.snapshot.manifest.disk)
+            let (team, page) = (Default::default(), PageRequest::ALL);
+            let build = catalog.templates.builds(&team, &filter, &page).await?.items.pop();
+            anyhow::Ok(build.context("a template has gone")?.snapshot.manifest.disk)
         };
         let one = async |number| {
             let tag = format!("task-{number}");

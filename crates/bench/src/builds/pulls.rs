@@ -12,7 +12,7 @@ use tokio::process::Command;
 
 use super::Bench;
 
-/// Medians.
+/// The median times of our pull, and of skopeo and umoci.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Pulls {
     pub seconds: f64,
@@ -32,7 +32,7 @@ pub(super) async fn measure(bench: &Bench, rounds: u32) -> Result<Pulls> {
     Ok(Pulls { seconds: median(own), baseline_seconds: median(baselines) })
 }
 
-/// Until the boot begins.
+/// Times a pull until its boot begins.
 async fn pull(bench: &Bench, round: u32) -> Result<Duration> {
     let request = PullRequest {
         image: bench.image.to_string(),
@@ -60,14 +60,8 @@ async fn baseline(bench: &Bench) -> Result<Duration> {
         Source::Registry(_) => format!("docker://{}", bench.image),
         local => local.to_string(),
     };
-    let copy = [
-        "skopeo",
-        "copy",
-        "--insecure-policy",
-        "--src-tls-verify=false",
-        &source,
-        "oci:layout:image",
-    ];
+    let layout = "oci:layout:image";
+    let copy = ["skopeo", "copy", "--insecure-policy", "--src-tls-verify=false", &source, layout];
     let clock = Instant::now();
     for words in [&copy[..], &["umoci", "unpack", "--image", "layout:image", "bundle"]] {
         let (program, mut command) = (words[0], Command::new(words[0]));
@@ -75,11 +69,8 @@ async fn baseline(bench: &Bench) -> Result<Duration> {
         let output = output.map_err(|e| {
             hinted(format!("cannot run {program}: {e}"), "install skopeo and umoci")
         })?;
-        ensure!(
-            output.status.success(),
-            "{program} failed: {}",
-            String::from_utf8_lossy(&output.stderr).trim()
-        );
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "{program} failed: {}", stderr.trim());
     }
     Ok(clock.elapsed())
 }

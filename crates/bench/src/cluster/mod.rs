@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use aenv_catalog::Catalog;
 use aenv_cli::{Global, Table, wants_table};
 use aenv_client::{Client, Method};
-use aenv_server::cluster::Unparsed;
-use aenv_server::setup::say;
-use aenv_server::{claim, daemon};
+use aenv_server::access::Hidden;
+use aenv_server::log::say;
+use aenv_server::{claim, cluster, daemon};
 use aenv_types::random_hex;
 use anyhow::{Result, ensure};
 use clap::value_parser;
@@ -31,7 +31,7 @@ const TIMED: [&str; 3] = ["create", "list of 100", "list of one run, by label"];
 pub struct Args {
     /// An empty PostgreSQL database, which is left full
     #[arg(long, value_name = "URL")]
-    database: Unparsed,
+    database: Hidden,
     /// How many gateways to start
     #[arg(long, default_value_t = 2, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     gateways: u32,
@@ -57,7 +57,7 @@ impl Gateways {
             command.env_clear().envs(std::env::vars().filter(|(name, _)| name.starts_with("PG")));
             command.args(["serve", "--role=gateway", "--log-level=warn", "--config=/dev/null"]);
             command.arg(format!("--listen={address}")).stdin(Stdio::null()).kill_on_drop(true);
-            let command = command.env("AENV_DATABASE", args.database.text());
+            let command = command.env("AENV_DATABASE", &args.database.0);
             let mut process = command.env("AENV_ADMIN_KEY", &key).spawn()?;
             let client = Client::new(&format!("http://{address}"), &key)?;
             while client.nodes().await.is_err() {
@@ -79,7 +79,7 @@ impl Gateways {
         Ok(self.nth(n).create(nodes::TEMPLATE, options).await.map(drop)?)
     }
 
-    /// Gives how many were placed each second.
+    /// Creates a sandbox for each number, and returns how many were placed each second.
     async fn fill(&self, numbers: std::ops::Range<u32>) -> Result<f64> {
         say(&format!("creating up to {}", numbers.end));
         let (began, count) = (Instant::now(), numbers.len());
@@ -95,10 +95,8 @@ impl Gateways {
             let list = async |query: String| {
                 let path = format!("/v2/sandboxes?limit={RUN_SIZE}{query}");
                 let (_, page) = self.nth(n).request(Method::GET, &path, None).await?;
-                ensure!(
-                    page.as_array().map(Vec::len) == Some(RUN_SIZE as usize),
-                    "{path} is short"
-                );
+                let listed = page.as_array().map(Vec::len);
+                ensure!(listed == Some(RUN_SIZE as usize), "{path} is short");
                 Ok(())
             };
             for (which, times) in times.iter_mut().enumerate() {
@@ -118,10 +116,11 @@ impl Gateways {
 
 pub async fn run(args: &Args, global: &Global) -> Result<()> {
     claim::allow_many_files()?;
-    let catalog = Catalog::connect(&args.database.parse()?, CREATES_AT_ONCE / 2).await?;
+    let url = cluster::database_url(&args.database)?;
+    let catalog = Catalog::connect(&url, CREATES_AT_ONCE / 2).await?;
     let is_empty = catalog.agreements.get("cluster authority").await?.is_none();
     ensure!(is_empty, "a cluster has used that database; give an empty one");
-    nodes::simulate(&catalog, &args.database.parse()?, args.nodes).await?;
+    nodes::simulate(&catalog, &url, args.nodes).await?;
     let gateways = Gateways::start(args).await?;
 
     let (tenth, all) = (args.sandboxes / 10, args.sandboxes);
@@ -149,23 +148,12 @@ pub async fn run(args: &Args, global: &Global) -> Result<()> {
     };
     let mut table =
         Table::new(["MEASURE", &format!("AT {tenth}"), &format!("AT {all}"), "RATIO", "TARGET"]);
-    let rated = judged(Target::AtLeast(1000.0), rate);
-    table.row([
-        "placements a second".into(),
-        String::new(),
-        format!("{rate:.0}"),
-        String::new(),
-        rated,
-    ]);
+    let (verdict, rate) = (judged(Target::AtLeast(1000.0), rate), format!("{rate:.0}"));
+    table.row(["placements a second".into(), String::new(), rate, String::new(), verdict]);
     for (name, (few, many)) in TIMED.into_iter().zip(few.into_iter().zip(many)) {
         let (ratio, ms) = (many / few, |ms| format!("{ms:.2} ms"));
-        table.row([
-            name.into(),
-            ms(few),
-            ms(many),
-            format!("{ratio:.2}"),
-            judged(Target::AtMost(1.5), ratio),
-        ]);
+        let verdict = judged(Target::AtMost(1.5), ratio);
+        table.row([name.into(), ms(few), ms(many), format!("{ratio:.2}"), verdict]);
     }
     table.print()
 }

@@ -47,10 +47,8 @@ pub async fn simulate(catalog: &Catalog, url: &DatabaseUrl, count: u32) -> Resul
             let node = Arc::clone(&node);
             async move {
                 let failed = |error| {
-                    (
-                        StatusCode::INTERNAL_SERVER_ERROR,
-                        Json(json!({"message": format!("{error:#}")})),
-                    )
+                    let body = json!({"message": format!("{error:#}")});
+                    (StatusCode::INTERNAL_SERVER_ERROR, Json(body))
                 };
                 let started = node.create(request).await.map_err(failed);
                 started.map(|started| (StatusCode::CREATED, Json(started))).into_response()
@@ -61,7 +59,7 @@ pub async fn simulate(catalog: &Catalog, url: &DatabaseUrl, count: u32) -> Resul
     Ok(())
 }
 
-/// Gives the summary of a cache that has it.
+/// Publishes [`TEMPLATE`], and returns the summary of a cache that holds its layers.
 async fn add_template(catalog: &Catalog) -> Result<Cached> {
     let manifest = Manifest {
         version: Manifest::VERSION,
@@ -116,12 +114,8 @@ impl Node {
         let body = axum::body::to_bytes(request.into_body(), usize::MAX).await?;
         let NewSandbox { template_id, timeout, metadata, .. } = serde_json::from_slice(&body)?;
         let (timeout, metadata) = (timeout.unwrap_or_default(), metadata.unwrap_or_default());
-        let filter = BuildFilter {
-            template: template_id.as_deref(),
-            tag: Some("default"),
-            uncounted: true,
-            ..Default::default()
-        };
+        let (template, tag) = (template_id.as_deref(), Some("default"));
+        let filter = BuildFilter { template, tag, uncounted: true, ..Default::default() };
         let mut builds =
             self.catalog.templates.builds(&Team::default(), &filter, &PageRequest::ALL).await?;
         let build = builds.items.pop().context("the template has gone")?;

@@ -31,8 +31,8 @@ pub struct Fio {
 }
 
 impl Fio {
-    /// In MiB/s. The cold run touches no block twice. Before the warm one, the whole disk is read
-    /// or written once. What is not `direct` is timed up to the end of an `fsync`, as a capture
+    /// Measures MiB/s. The cold job touches no block twice. Before the warm one, the disk is read
+    /// or written whole. What is not `direct` is timed up to the end of an `fsync`, as a capture
     /// has to wait for one.
     pub async fn cold_then_warm(
         &self,
@@ -73,11 +73,8 @@ impl Fio {
         fio.args(options.split(' ')).stdin(File::open(disk)?).kill_on_drop(true);
         let output =
             fio.output().await.map_err(|error| super::not_started("fio", "fio", &error))?;
-        ensure!(
-            output.status.success(),
-            "fio failed: {}",
-            String::from_utf8_lossy(&output.stderr).trim()
-        );
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "fio failed: {}", stderr.trim());
         serde_json::from_slice(&output.stdout).context("cannot understand fio's results")
     }
 }

@@ -20,7 +20,7 @@ pub struct Image {
 }
 
 impl Image {
-    /// It has no holes or zeros for anybody to skip.
+    /// Writes random bytes, so that there are no holes or zeros for an export to skip.
     pub fn random(path: &Path, bytes: u64) -> Result<Self> {
         let mut file = File::create_new(path)?;
         io::copy(&mut File::open("/dev/urandom")?.take(bytes), &mut file)

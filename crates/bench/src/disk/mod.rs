@@ -14,7 +14,7 @@ use aenv_cli::data_dir::DataDir;
 use aenv_cli::failure::hinted;
 use aenv_disks::Disks;
 use aenv_server::daemon::Daemon;
-use aenv_server::{claim, export, serve};
+use aenv_server::{claim, export, signals};
 use aenv_types::MIB;
 use anyhow::{Context, Result, anyhow};
 use indicatif::ProgressBar;
@@ -65,7 +65,7 @@ pub async fn run(args: &Args, global: &Global) -> Result<()> {
     let scratch = scratch(&args.dir)?;
     let data_dir = DataDir::new(Some(scratch.path()))?;
     claim::create(&data_dir)?;
-    let stop = serve::stop_signal()?;
+    let stop = signals::stop()?;
     let daemon = Daemon::start(&data_dir, &Default::default(), None).await?;
     let report = tokio::select! {
         report = measure(args, &daemon.disks, &data_dir) => report,
@@ -124,8 +124,6 @@ async fn measure(args: &Args, disks: &Disks, data_dir: &DataDir) -> Result<Repor
 
 /// The error for a program that could not be started.
 fn not_started(program: &str, package: &str, error: &std::io::Error) -> anyhow::Error {
-    hinted(
-        format!("cannot run {program}: {error}"),
-        format!("`apt-get install {package}` provides it"),
-    )
+    let hint = format!("`apt-get install {package}` provides it");
+    hinted(format!("cannot run {program}: {error}"), hint)
 }

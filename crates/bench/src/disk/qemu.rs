@@ -15,7 +15,7 @@ use super::not_started;
 
 const DAEMON: &str = "qemu-storage-daemon";
 
-/// Its file names are relative to its directory, as commas in them would mean something to QEMU.
+/// A qcow2 chain. Its file names are relative, as QEMU would parse commas in the directory's path.
 #[derive(Debug)]
 pub struct Chain {
     dir: PathBuf,
@@ -23,7 +23,7 @@ pub struct Chain {
     pub aio: &'static str,
 }
 
-/// Dropping it ends the daemon, and deletes what was written.
+/// An export of a [`Chain`]. Dropping it ends the daemon, and deletes what was written.
 #[derive(Debug)]
 pub struct Export {
     pub path: PathBuf,

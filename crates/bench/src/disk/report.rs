@@ -11,13 +11,13 @@ use super::fio::Pattern;
 use super::subjects::Subject;
 use super::{Args, READERS};
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 struct Cell {
     pattern: &'static str,
     cache: &'static str,
     /// The median of the rounds.
     mib_per_second: BTreeMap<Subject, f64>,
-    /// Ascending.
+    /// The speed of each round, in ascending order.
     rounds: BTreeMap<Subject, Vec<f64>>,
 }
 
@@ -30,19 +30,14 @@ pub struct Report {
     make_ms: BTreeMap<Subject, f64>,
     release_ms: BTreeMap<Subject, f64>,
     readers: u32,
-    /// Of the image, once that many exports have each read all of it.
+    /// The copies of the image in the host's cache, once `readers` exports have each read it all.
     copies_in_memory: BTreeMap<Subject, f64>,
 }
 
 impl Report {
     pub fn new(args: &Args, qemu_aio: Option<&'static str>) -> Self {
-        Self {
-            image_mib: args.mib,
-            depth: args.depth,
-            qemu_aio,
-            readers: READERS,
-            ..Self::default()
-        }
+        let Args { mib, depth, .. } = *args;
+        Self { image_mib: mib, depth, qemu_aio, readers: READERS, ..Self::default() }
     }
 
     pub fn add(&mut self, pattern: Pattern, subject: Subject, speeds: [f64; 2]) {
@@ -51,12 +46,7 @@ impl Report {
             let known =
                 self.cells.iter().position(|cell| (cell.pattern, cell.cache) == (pattern, cache));
             let at = known.unwrap_or_else(|| {
-                self.cells.push(Cell {
-                    pattern,
-                    cache,
-                    mib_per_second: BTreeMap::new(),
-                    rounds: BTreeMap::new(),
-                });
+                self.cells.push(Cell { pattern, cache, ..Cell::default() });
                 self.cells.len() - 1
             });
             let cell = &mut self.cells[at];
@@ -87,10 +77,8 @@ impl Report {
                 subjects.iter().map(|subject| format!("{:>18}", cell(subject).unwrap_or_default()));
             println!("{name:30}{}", cells.collect::<String>().trim_end());
         };
-        println!(
-            "{} MiB, queue depth {}; in brackets, as a share of FUSE's\n",
-            self.image_mib, self.depth
-        );
+        let Self { image_mib, depth, .. } = self;
+        println!("{image_mib} MiB, queue depth {depth}; in brackets, as a share of FUSE's\n");
         row("MiB/s", &|subject| Some(subject.heading().to_owned()));
         for Cell { pattern, cache, mib_per_second: speeds, .. } in &self.cells {
             row(&format!("{pattern}, {cache}"), &|subject| {

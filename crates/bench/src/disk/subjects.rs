@@ -105,7 +105,7 @@ impl<'a> Subjects<'a> {
         Ok(subjects)
     }
 
-    /// With nothing written to it yet.
+    /// Makes a new export, to which nothing has been written.
     pub async fn export(&self, subject: Subject) -> Result<Exported> {
         let (export, layers) = match subject {
             Subject::Fuse => (DiskExport::Fuse, &self.one_layer),
@@ -163,7 +163,7 @@ impl<'a> Subjects<'a> {
     }
 }
 
-/// Of files and of block devices, on the whole host.
+/// Returns the size of the whole host's page cache, for files and for block devices.
 fn cached_bytes() -> Result<f64> {
     let text = fs::read_to_string("/proc/meminfo")?;
     let kib = |name| {

@@ -20,7 +20,7 @@ use serde_json::json;
 use self::proxy::Proxy;
 use self::report::{Cost, Report, Round};
 use self::scratch::Scratch;
-use super::rig::COMMAND;
+use crate::measure::COMMAND;
 
 const TEMPLATE: &str = "bench";
 const NO_DELAY: &str = "give --delay-ms 0 to measure it as it is";
@@ -49,7 +49,7 @@ pub struct Args {
 
 pub async fn run(args: &Args, global: &Global) -> Result<()> {
     let data_dir = DataDir::new(global.data_dir.as_deref())?;
-    let interrupted = aenv_server::serve::stop_signal()?;
+    let interrupted = aenv_server::signals::stop()?;
     let base = || format!("oci:{}", data_dir.images().join("base").display());
     let mut image = args.image.clone().unwrap_or_else(base);
     let mut server = Scratch::beside(&data_dir)?;
@@ -88,10 +88,8 @@ async fn delay(args: &Args, server: &mut Scratch, image: &mut String) -> Result<
         return Ok(Some(proxy));
     };
     let names = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"];
-    let endpoint = names
-        .iter()
-        .find_map(|name| std::env::var(name).ok())
-        .filter(|_| store.starts_with("s3://"));
+    let endpoint = names.iter().find_map(|name| std::env::var(name).ok());
+    let endpoint = endpoint.filter(|_| store.starts_with("s3://"));
     let host = endpoint.as_deref().and_then(|endpoint| endpoint.strip_prefix("http://"));
     let host = host.ok_or_else(|| {
         hinted("only S3 with an http:// AWS_ENDPOINT_URL can be delayed", NO_DELAY)
@@ -121,10 +119,8 @@ async fn measure(args: &Args, server: &mut Scratch, image: String) -> Result<Rep
     if args.store.is_some() {
         client.wait_for(TEMPLATE, Level::Stored).await?;
     } else if pull_fetched_bytes == 0 {
-        return Err(hinted(
-            "the image was converted, not read on demand",
-            "`aenv push` makes one that is; or give --store",
-        ));
+        let hint = "`aenv push` makes one that is; or give --store";
+        return Err(hinted("the image was converted, not read on demand", hint));
     }
     // An image that is read on demand stays in its registry, also with a store.
     let in_registry = if pull_fetched_bytes > 0 { layer_bytes } else { 0 };
@@ -174,11 +170,8 @@ async fn cold_start(client: &Client, command: &str) -> Result<(Round, Sandbox)> 
 
 async fn output_of(sandbox: &Sandbox, script: &str) -> Result<String> {
     let output = sandbox.run(script).await?;
-    ensure!(
-        output.code == 0,
-        "`{script}` failed: {}",
-        String::from_utf8_lossy(&output.stderr).trim()
-    );
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.code == 0, "`{script}` failed: {}", stderr.trim());
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 

@@ -6,7 +6,7 @@ use indicatif::HumanBytes;
 use serde::Serialize;
 use serde_json::json;
 
-/// From the request to start a sandbox until some result.
+/// What it took from the request to start a sandbox until a command's result.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Cost {
     pub ms: u64,
@@ -16,14 +16,14 @@ pub struct Cost {
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Round {
-    /// Of an empty command.
+    /// The cost until the result of an empty command.
     pub first_result: Cost,
-    /// Of the command that follows it.
+    /// The cost until the result of the command that follows the empty one.
     pub command: Cost,
 }
 
 impl Round {
-    /// Of each figure by itself. There must be a round.
+    /// Takes the median of each figure by itself. `rounds` must not be empty.
     pub fn median(rounds: &[Self]) -> Self {
         let median = |figure: &dyn Fn(&Self) -> u64| {
             let mut figures: Vec<_> = rounds.iter().map(figure).collect();
@@ -34,10 +34,7 @@ impl Round {
             requests: median(&|round| of(round).requests),
             fetched_bytes: median(&|round| of(round).fetched_bytes),
         };
-        Self {
-            first_result: cost(|round| round.first_result),
-            command: cost(|round| round.command),
-        }
+        Self { first_result: cost(|it| it.first_result), command: cost(|it| it.command) }
     }
 }
 
@@ -79,17 +76,11 @@ impl Report {
         );
         let mut table = Table::new(["COLD START TO", "PREFETCH", "MS", "REQUESTS", "FETCHED"]);
         for (prefetch, round) in [("yes", self.with_prefetch), ("no", self.without_prefetch)] {
-            for (what, cost) in
-                [("first result", round.first_result), (&self.command, round.command)]
-            {
-                let fetched = HumanBytes(cost.fetched_bytes).to_string();
-                table.row([
-                    what.into(),
-                    prefetch.into(),
-                    cost.ms.to_string(),
-                    cost.requests.to_string(),
-                    fetched,
-                ]);
+            let costs = [("first result", round.first_result), (&self.command, round.command)];
+            for (what, Cost { ms, requests, fetched_bytes }) in costs {
+                let fetched = HumanBytes(fetched_bytes).to_string();
+                let (ms, requests) = (ms.to_string(), requests.to_string());
+                table.row([what.into(), prefetch.into(), ms, requests, fetched]);
             }
         }
         table.print()?;

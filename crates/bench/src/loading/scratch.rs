@@ -15,7 +15,7 @@ use tokio::process::{Child, Command};
 #[derive(Debug)]
 pub struct Scratch {
     data_dir: DataDir,
-    /// For `aenv serve`.
+    /// Further flags for `aenv serve`.
     pub flags: Vec<String>,
     /// Replaces the S3 endpoint of the environment.
     pub endpoint: Option<String>,
@@ -24,7 +24,7 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// It borrows the kernel and the programs that `aenv setup` put in `real`.
+    /// Makes a data directory that links to the kernel and the programs in `real`.
     pub fn beside(real: &DataDir) -> Result<Self> {
         aenv_setup::Kernel::load(&real.kernel())?;
         let dir = TempDir::with_prefix_in("bench-", real.path())?;
@@ -36,7 +36,7 @@ impl Scratch {
         Ok(Self { data_dir, flags: Vec::new(), endpoint: None, process: None, _dir: dir })
     }
 
-    /// Starts it afresh, with nothing in its cache or in its memory.
+    /// Starts the server afresh, with nothing in its cache or in its memory.
     pub async fn start_cold(&mut self, prefetch: bool) -> Result<Client> {
         self.stop().await?;
         match fs::remove_dir_all(self.data_dir.store().join("cache")) {
@@ -50,10 +50,8 @@ impl Scratch {
         command.args(["--pool-memory", "0"]);
         command.args(&self.flags).args((!prefetch).then_some("--no-prefetch"));
         if let Some(endpoint) = &self.endpoint {
-            command
-                .env_remove("AWS_ENDPOINT")
-                .env_remove("AWS_ENDPOINT_URL_S3")
-                .env("AWS_ENDPOINT_URL", endpoint);
+            command.env_remove("AWS_ENDPOINT").env_remove("AWS_ENDPOINT_URL_S3");
+            command.env("AWS_ENDPOINT_URL", endpoint);
         }
         let process = command.env_remove("AENV_DOMAIN").stderr(File::create(&log)?).spawn()?;
         let process = self.process.insert(process);

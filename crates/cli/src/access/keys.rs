@@ -55,32 +55,20 @@ pub async fn run(client: &Client, command: Command, global: &Global) -> Result<(
             };
             let new = NewKey { team, role, name: name.unwrap_or_default() };
             let issued = client.create_key(&new).await?;
-            print::note(format_args!(
-                "made the {role} key {} of team {}",
-                issued.about.id, new.team
-            ));
+            let id = &issued.about.id;
+            print::note(format_args!("made the {role} key {id} of team {}", new.team));
             print::plain(global, &issued.key, &issued)
         }
         Command::List { team } => {
             let headings = ["ID", "TEAM", "ROLE", "NAME", "CREATED", "REVOKED"];
             table::list(global, client.keys(team.as_ref()).await?, headings, |key| {
                 let [created, revoked] = [key.created_at, key.revoked_at].map(print::when);
-                [
-                    text(&key.id),
-                    text(&key.team),
-                    text(&key.role),
-                    key.name.clone(),
-                    created,
-                    revoked,
-                ]
+                let name = key.name.clone();
+                [text(&key.id), text(&key.team), text(&key.role), name, created, revoked]
             })
         }
         Command::Revoke { ids } => {
-            let mut results = Vec::new();
-            for id in ids {
-                results.push(client.revoke_key(&id).await.map_err(Into::into));
-            }
-            explain::all(results)
+            explain::each(&ids, 1, async |id| Ok(client.revoke_key(id).await?)).await
         }
     }
 }

@@ -96,7 +96,7 @@ fn time(text: &str) -> Result<Limit> {
     Ok(Limit((text != "none").then(|| units::seconds(text)).transpose()?))
 }
 
-/// Such as `3/10`, or `3` where there is no limit.
+/// Formats the use of a quota, such as `3/10`, or `3` where there is no limit.
 fn share(team: &Value, field: &str) -> String {
     let parts = [&team["usage"][field], &team["settings"]["quota"][field]];
     Vec::from_iter(parts.into_iter().filter(|part| !part.is_null()).map(print::text)).join("/")

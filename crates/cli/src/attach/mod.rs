@@ -80,7 +80,7 @@ pub async fn run(sandbox: &Sandbox, mut command: Command, tty: bool) -> Result<u
 
 enum Outcome {
     Ended(End),
-    /// This process `got` a signal to leave, and the command is to be sent its last.
+    /// This process is exiting on the signal `got`, and ends the command with `send`.
     Left {
         got: Signal,
         send: Signal,

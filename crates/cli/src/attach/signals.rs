@@ -10,8 +10,8 @@ use tokio::signal::unix::{self, SignalKind};
 /// How long leaving waits for a sandbox that may not be answering.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// In the agent's words, with the guest's numbers, which are not all those of macOS. It gives any
-/// other by its number.
+/// The agent's names for signals, with the guest's numbers, which are not all those of macOS. The
+/// agent reports any other signal by its number.
 const NAMES: [(&str, i32); 11] = [
     ("hangup", 1),
     ("interrupt", 2),
@@ -30,7 +30,7 @@ pub fn exit_code(signal: Signal) -> u8 {
     code_of_number(signal.as_raw())
 }
 
-/// From a status such as `signal: killed`.
+/// Returns a shell's exit code for a status such as `signal: killed`.
 pub fn exit_code_of(status: &str) -> u8 {
     let name = status.trim_start_matches("signal: ");
     let named = NAMES.iter().find(|known| known.0 == name).map(|known| known.1);
@@ -49,7 +49,7 @@ pub struct Target<'a> {
 }
 
 impl Target<'_> {
-    /// To the whole process group, as a terminal does. envd's protocol has only SIGTERM and
+    /// Signals the whole process group, as a terminal does. envd's protocol has only SIGTERM and
     /// SIGKILL for one process, so that is for images without a shell.
     async fn send(self, signal: Signal) {
         let script = format!("kill -{} -{}", signal.as_raw(), self.process.pid());
@@ -66,7 +66,7 @@ impl Target<'_> {
     }
 }
 
-/// While this exists, these signals do not end the process.
+/// Catches SIGINT, SIGTERM, SIGHUP and SIGQUIT, so that they do not end this process.
 pub struct Signals {
     streams: [unix::Signal; 4],
     first: Option<Signal>,

@@ -40,7 +40,7 @@ pub fn read() -> mpsc::Receiver<io::Result<Vec<u8>>> {
     receiver
 }
 
-/// On another thread, so that signals are still forwarded while a reader is slow.
+/// Writes on another thread, so that signals are still forwarded while a reader is slow.
 pub async fn write(fd: impl AsFd + Send + 'static, bytes: Vec<u8>) -> io::Result<()> {
     tokio::task::spawn_blocking(move || {
         let mut rest = &bytes[..];

@@ -52,7 +52,7 @@ pub fn kind() -> String {
     if is_dumb { "dumb" } else { "xterm-256color" }.into()
 }
 
-/// A job that reads its terminal from the background is stopped.
+/// Whether this process is a background job, which reading its terminal would stop.
 pub fn is_in_background() -> bool {
     termios::tcgetpgrp(io::stdin()).is_ok_and(|front| front != rustix::process::getpgrp())
 }

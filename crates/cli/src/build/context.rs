@@ -15,9 +15,9 @@ use crate::failure::hinted;
 
 pub struct Context {
     root: PathBuf,
-    /// By their paths from the root.
+    /// The files, with paths that are relative to the root.
     files: Vec<(PathBuf, Metadata)>,
-    /// Of names, modes and contents.
+    /// The SHA-256 of the files' names, modes and contents.
     pub digest: String,
 }
 
@@ -25,9 +25,8 @@ fn ignore_file(root: &Path, dockerfile: &Path) -> Result<Ignore> {
     for path in [dockerfile.with_added_extension("dockerignore"), root.join(".dockerignore")] {
         let read = || Ok::<_, anyhow::Error>(decode(&fs::read(&path)?)?);
         if !path.metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
-            return Ok(Ignore::parse(
-                &read().with_context(|| format!("cannot read {}", path.display()))?,
-            ));
+            let text = read().with_context(|| format!("cannot read {}", path.display()))?;
+            return Ok(Ignore::parse(&text));
         }
     }
     Ok(Ignore::default())
@@ -70,7 +69,7 @@ impl Context {
         Ok(())
     }
 
-    /// A nameless file.
+    /// Writes the context as a tar archive to an unlinked temporary file.
     pub fn tar(&self) -> Result<File> {
         let mut file = tempfile::tempfile().context("cannot make a temporary file")?;
         let mut tar = Builder::new(BufWriter::with_capacity(1 << 18, file.try_clone()?));
@@ -82,7 +81,7 @@ impl Context {
         Ok(file)
     }
 
-    /// The digest, and into `tar` the very bytes that it is of.
+    /// Returns the digest of the files, and appends the very bytes that were hashed to `tar`.
     fn walk(&self, mut tar: Option<&mut Builder<BufWriter<File>>>) -> Result<String> {
         let mut digest = Sha256::new();
         for (name, found) in &self.files {

@@ -19,7 +19,7 @@ use crate::global::Global;
 use crate::table::wants_table;
 use crate::{explain, failure, print};
 
-/// As in `set/task/environment/Dockerfile`.
+/// How deep tasks are looked for, which is enough for `set/task/environment/Dockerfile`.
 const MOST_DEPTH: usize = 3;
 
 /// The Dockerfile of each task, by the name of its template.
@@ -43,11 +43,8 @@ fn find(args: &Args, task: &Path, tasks: &mut Tasks) -> Result<()> {
         {
             Entry::Vacant(free) => drop(free.insert(file)),
             Entry::Occupied(other) => {
-                bail!(
-                    "{} and {} would both be named `{name}`",
-                    other.get().display(),
-                    file.display()
-                )
+                let (first, second) = (other.get().display(), file.display());
+                bail!("{first} and {second} would both be named `{name}`")
             }
         }
     } else if task.iter().count() < MOST_DEPTH {
@@ -131,10 +128,8 @@ fn report(outcomes: Vec<Value>, total: usize, global: &Global) -> Result<()> {
         print::json(&outcomes)?;
     }
     if missing > 0 {
-        return Err(hinted(
-            format!("{missing} of {total} tasks were not built"),
-            "the same command builds only those",
-        ));
+        let hint = "the same command builds only those";
+        return Err(hinted(format!("{missing} of {total} tasks were not built"), hint));
     }
     Ok(())
 }

@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use self::task::Task;
 use super::pairs::{Pair, variable};
 use super::print;
-use crate::failure::hinted;
+use crate::failure::{hinted, maybe_hinted};
 use crate::global::Global;
 
 const MOST_SECRET_BYTES: usize = 256 << 10;
@@ -89,9 +89,8 @@ fn secret(text: &str) -> Result<(String, Secret)> {
         }
         None => {
             let name = variable.or(file).unwrap_or(id);
-            std::env::var_os(name)
-                .with_context(|| format!("{name} is not set"))?
-                .into_encoded_bytes()
+            let value = std::env::var_os(name).with_context(|| format!("{name} is not set"))?;
+            value.into_encoded_bytes()
         }
     };
     if value.len() > MOST_SECRET_BYTES {
@@ -101,7 +100,7 @@ fn secret(text: &str) -> Result<(String, Secret)> {
 }
 
 impl Args {
-    /// What all of its builds have in common.
+    /// Returns the options that all builds of this command have in common.
     fn request(&self) -> BuildRequest {
         BuildRequest {
             args: self.build_arg.iter().cloned().collect(),
@@ -142,7 +141,7 @@ pub async fn run(client: &Client, args: Args, global: &Global) -> Result<()> {
     let (build, tally) = built.map_err(|failure| {
         // The log has it too, unless it was cut short.
         failure.output.iter().for_each(|line| print::note(format_args!("  ! {}", plain(line))));
-        task::error_of(failure).context(format!("cannot build `{name}`"))
+        maybe_hinted(failure.message, failure.hint).context(format!("cannot build `{name}`"))
     })?;
     task.reach(client, args.wait, &interrupted).await?;
     print::note(format_args!(
@@ -166,7 +165,7 @@ fn interruption() -> Result<CancellationToken> {
     Ok(token)
 }
 
-/// Without colours, which would otherwise be shown as escapes.
+/// Removes colour codes, which would otherwise be shown as escapes.
 fn plain(line: &str) -> String {
     let mut parts = line.split("\x1b[");
     let start = parts.next().unwrap_or_default().to_owned();

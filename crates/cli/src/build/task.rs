@@ -18,7 +18,7 @@ use tokio_util::io::ReaderStream;
 use tokio_util::sync::CancellationToken;
 
 use super::context::Context;
-use crate::failure::hinted;
+use crate::failure::maybe_hinted;
 use crate::print;
 
 pub struct Task {
@@ -27,10 +27,8 @@ pub struct Task {
 }
 
 pub fn dockerfile_in(dir: &Path) -> Option<PathBuf> {
-    ["Dockerfile", "dockerfile", "Containerfile"]
-        .into_iter()
-        .map(|name| dir.join(name))
-        .find(|f| f.is_file())
+    let names = ["Dockerfile", "dockerfile", "Containerfile"];
+    names.into_iter().map(|name| dir.join(name)).find(|file| file.is_file())
 }
 
 /// A directory's name or path, as one that a template may have.
@@ -40,17 +38,6 @@ pub fn name_for(path: impl AsRef<OsStr>) -> String {
     name.trim_start_matches(['.', '_', '-']).to_owned()
 }
 
-fn with_hint(message: String, hint: Option<String>) -> anyhow::Error {
-    match hint {
-        Some(hint) => hinted(message, hint),
-        None => anyhow!(message),
-    }
-}
-
-pub fn error_of(failure: Failure) -> anyhow::Error {
-    with_hint(failure.message, failure.hint)
-}
-
 impl Task {
     pub async fn read(dir: PathBuf, file: PathBuf, request: BuildRequest) -> Result<Self> {
         spawn_blocking(move || Self::read_here(&dir, &file, request)).await?
@@ -58,7 +45,8 @@ impl Task {
 
     fn read_here(dir: &Path, file: &Path, mut request: BuildRequest) -> Result<Self> {
         let mut plan = || -> Result<Plan> {
-            let explain = |error: aenv_dockerfile::Error| with_hint(error.to_string(), error.hint);
+            let explain =
+                |error: aenv_dockerfile::Error| maybe_hinted(error.to_string(), error.hint);
             request.dockerfile = decode(&std::fs::read(file)?).map_err(explain)?;
             let parsed = Dockerfile::parse(&request.dockerfile).map_err(explain)?;
             parsed.plan(request.target.as_deref(), &request.args).map_err(explain)
@@ -70,10 +58,8 @@ impl Task {
         // Everything that decides the template, but for what a registry holds.
         let lasting =
             BuildRequest { no_cache: false, secrets: Default::default(), ..request.clone() };
-        request.source = Some(format!(
-            "Dockerfile@{}",
-            hex::encode(&Sha256::digest(json!(lasting).to_string())[..12])
-        ));
+        let digest = Sha256::digest(json!(lasting).to_string());
+        request.source = Some(format!("Dockerfile@{}", hex::encode(&digest[..12])));
         for source in plan.named.iter().filter_map(|name| name.parse::<Source>().ok()) {
             let Some(host) = source.registry() else { continue };
             match docker_credentials(host) {
@@ -85,17 +71,15 @@ impl Task {
         Ok(Self { request, context: context.map(Arc::new) })
     }
 
-    /// An interruption cancels the build on the server.
+    /// Runs the build to its end. An interruption cancels the build on the server.
     pub async fn build(
         &self,
         client: &Client,
         interrupted: &CancellationToken,
         on_line: impl FnMut(&LogLine),
     ) -> Result<Result<(BuildId, Tally), Failure>> {
-        interrupted
-            .run_until_cancelled(self.send_context(client))
-            .await
-            .context("interrupted")??;
+        let sent = interrupted.run_until_cancelled(self.send_context(client)).await;
+        sent.context("interrupted")??;
         let build = client.start_build(&self.request).await?.build;
         match interrupted.run_until_cancelled(client.follow_build(&build, on_line)).await {
             Some(ended) => Ok(ended?.map(|tally| (build, tally))),

@@ -8,13 +8,14 @@ use std::{fs, io};
 use aenv_client::{Client, Error};
 use aenv_types::pull::{PullEvent, PullRequest};
 use aenv_types::storage::Level;
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
-use super::{Args, reach, with_login};
+use super::{Args, with_login};
 use crate::failure::hinted;
 use crate::global::Global;
+use crate::wait::reach;
 use crate::{explain, failure, print};
 
 /// How many of the failed lines the last error lists.
@@ -27,19 +28,14 @@ pub async fn pull_all(
     level: Option<Level>,
     global: &Global,
 ) -> Result<()> {
-    let text = if file == Path::new("-") {
-        io::read_to_string(io::stdin())
-    } else {
-        fs::read_to_string(file)
-    };
+    let is_stdin = file == Path::new("-");
+    let text = if is_stdin { io::read_to_string(io::stdin()) } else { fs::read_to_string(file) };
     let text = text.with_context(|| format!("cannot read {}", file.display()))?;
     let requests = requests(&text, args);
     let total = requests.len();
     if total == 0 {
-        return Err(hinted(
-            format!("{} names no image", file.display()),
-            "write `REF [NAME]` on each line",
-        ));
+        let hint = "write `REF [NAME]` on each line";
+        return Err(hinted(format!("{} names no image", file.display()), hint));
     }
     let pulls = stream::iter(requests)
         .map(async |(line, request)| (line, pull(client, request, level).await));
@@ -50,11 +46,8 @@ pub async fn pull_all(
             Ok((PullRequest { image, name, .. }, was_there)) => {
                 let what = if was_there { "was pulled before" } else { "is ready" };
                 print::note(format_args!("[{}/{total}] {image} {what}", done + 1));
-                print::plain(
-                    global,
-                    &name,
-                    &json!({"name": name, "image": image, "pulled": !was_there}),
-                )?;
+                let fields = json!({"name": name, "image": image, "pulled": !was_there});
+                print::plain(global, &name, &fields)?;
             }
             // Every other line would fail in the same way.
             Err(error) if error.downcast_ref().is_some_and(is_general) => return Err(error),
@@ -71,7 +64,7 @@ fn is_general(error: &Error) -> bool {
     matches!(error, Error::Unreachable { .. }) || error.status().is_some_and(|status| status == 401)
 }
 
-/// Also says whether its template was there already.
+/// Pulls one image, and also returns whether its template was there already.
 async fn pull(
     client: &Client,
     request: Result<PullRequest>,
@@ -105,7 +98,7 @@ fn lines(text: &str) -> impl Iterator<Item = (usize, Vec<&str>)> {
     (1..).zip(words).filter(|(_, words)| !words.is_empty())
 }
 
-/// A line that repeats another is left out.
+/// Makes a request of each line, with the line's number. A line that repeats another is left out.
 fn requests(text: &str, args: &Args) -> Vec<(usize, Result<PullRequest>)> {
     let mut named = HashMap::new();
     let mut request = |line: usize, words: &[&str]| {
@@ -117,11 +110,8 @@ fn requests(text: &str, args: &Args) -> Vec<(usize, Result<PullRequest>)> {
             Entry::Vacant(free) => drop(free.insert((line, request.image.clone()))),
             Entry::Occupied(first) if first.get().1 == request.image => return Ok(None),
             Entry::Occupied(first) => {
-                return Err(anyhow!(
-                    "line {} gives the name `{}` to another image",
-                    first.get().0,
-                    first.key()
-                ));
+                let (line, name) = (first.get().0, first.key());
+                bail!("line {line} gives the name `{name}` to another image");
             }
         }
         Ok(Some(PullRequest { if_missing: !args.again, ..request }))

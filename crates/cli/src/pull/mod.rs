@@ -9,16 +9,15 @@ use std::path::PathBuf;
 use aenv_client::Client;
 use aenv_registry::{Source, docker_credentials};
 use aenv_types::pull::{Credentials, PullRequest};
-use aenv_types::storage::Level;
 use aenv_types::{Startup, causes};
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use self::progress::Progress;
-use super::wait::Wait;
+use super::wait::{Wait, reach};
 use super::{explain, print};
-use crate::failure::hinted;
+use crate::failure::maybe_hinted;
 use crate::global::Global;
 
 const MOST_DISK_GIB: i64 = 8192;
@@ -88,12 +87,6 @@ pub async fn run(client: &Client, args: Args, global: &Global) -> Result<()> {
     reach(client, &request.name, level).await
 }
 
-async fn reach(client: &Client, name: &str, level: Option<Level>) -> Result<()> {
-    let Some(level) = level else { return Ok(()) };
-    let reached = client.wait_for(name, level).await;
-    reached.map(drop).with_context(|| format!("`{name}` is made, but not {level}"))
-}
-
 /// An image, and the size of the template to make of it.
 pub struct Image {
     pub source: Source,
@@ -110,12 +103,11 @@ impl Image {
         Ok(Self { source: source.absolute(&here), cpus, memory_mib, disk_mib: None, startup: None })
     }
 
-    /// Readable, and with a hash so that it replaces no template of another image or size.
+    /// Returns a readable name, whose hash keeps it apart from those of other images or sizes.
     pub fn template_name(&self) -> String {
         let full = self.source.to_string();
-        let hash = Sha256::digest(
-            json!([full, self.cpus, self.memory_mib, self.disk_mib, self.startup]).to_string(),
-        );
+        let inputs = json!([full, self.cpus, self.memory_mib, self.disk_mib, self.startup]);
+        let hash = Sha256::digest(inputs.to_string());
         self.source.name_prefix() + &hex::encode(&hash[..4])
     }
 
@@ -137,21 +129,17 @@ impl Image {
 }
 
 fn parse(image: &str) -> Result<Source> {
-    image.parse::<Source>().map_err(|error| with_hint(&error, error.hint()))
+    image.parse::<Source>().map_err(|error| maybe_hinted(causes(&error), error.hint()))
 }
 
 /// Docker's login for the registry of `image`.
 pub fn login_for(image: &str) -> Result<Option<Credentials>> {
     let login = parse(image)?.registry().map_or(Ok(None), docker_credentials);
-    login.map_err(|error| with_hint(&error, error.hint()))
+    login.map_err(|error| maybe_hinted(causes(&error), error.hint()))
 }
 
 fn with_login(request: PullRequest) -> Result<PullRequest> {
     Ok(PullRequest { credentials: login_for(&request.image)?, ..request })
-}
-
-fn with_hint(error: &dyn std::error::Error, hint: Option<String>) -> anyhow::Error {
-    hint.map_or_else(|| anyhow!(causes(error)), |hint| hinted(causes(error), hint))
 }
 
 /// Shows bars on a terminal, and otherwise a line for each step.

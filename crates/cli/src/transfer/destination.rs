@@ -26,7 +26,7 @@ pub struct Dir {
     is_new: bool,
 }
 
-/// Never set-id or sticky.
+/// Keeps only the permission bits, so that no copy is set-id or sticky.
 fn permissions(mode: u32) -> Mode {
     Mode::from_raw_mode((mode & 0o777) as RawMode)
 }
@@ -47,7 +47,7 @@ impl Dir {
         made.with_context(|| format!("cannot write {}", self.path.join(name).display()))
     }
 
-    /// Makes it unless it is there.
+    /// Opens the subdirectory `name`, after making it if it is missing.
     pub fn dir(&self, name: &str) -> Result<Self> {
         self.make(name, || {
             let made = fs::mkdirat(&self.fd, name, Mode::RWXU);
@@ -57,7 +57,7 @@ impl Dir {
         })
     }
 
-    /// One that was there keeps its mode.
+    /// Sets the directory's mode, unless the directory was there before.
     pub fn finish(self, mode: u32) -> Result<()> {
         let set = if self.is_new { fs::fchmod(&self.fd, permissions(mode)) } else { Ok(()) };
         set.with_context(|| format!("cannot set the mode of {}", self.path.display()))
@@ -101,7 +101,7 @@ impl Drop for Partial<'_> {
     }
 }
 
-/// It takes its name only when it is whole.
+/// A file that is being written, and gets its name only when it is whole.
 pub struct NewFile<'a> {
     file: File,
     partial: Partial<'a>,

@@ -17,7 +17,7 @@ use crate::{ids, print};
 
 /// Each level holds a descriptor, and a guest could list levels without end.
 const MOST_DEPTH: usize = 128;
-/// Each of these holds one too.
+/// The most [`Unfinished`] directories, each of which also holds a descriptor.
 const MOST_WAITING: usize = 128;
 
 #[derive(Debug, clap::Args)]
@@ -48,7 +48,7 @@ pub async fn run(client: &Client, args: &Args) -> Result<()> {
     let source = files.stat(&args.remote).await?.with_context(missing)?;
     ensure!(source.kind() != Kind::Other, "{} is neither a file nor a directory", args.remote);
     let (parent, name) = place(args)?;
-    let copy = Copier { sandbox: &sandbox, files, root: &source, bar: super::bar(0) };
+    let copy = Copier { sandbox: &sandbox, files, root: &source, bar: super::bar() };
     let copied = async {
         let dir = Dir::open(&parent)?;
         match (source.kind(), name) {
@@ -137,10 +137,8 @@ impl Copier<'_> {
                 Kind::File => files.push(entry),
                 Kind::Directory => dirs.push(entry),
                 Kind::Other => {
-                    warn(
-                        &self.bar,
-                        format_args!("{} is left out: it is a special file", entry.path),
-                    );
+                    let path = entry.path;
+                    warn(&self.bar, format_args!("{path} is left out: it is a special file"));
                 }
             }
         }

@@ -6,9 +6,10 @@ pub mod download;
 mod script;
 pub mod upload;
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 
-use super::print;
+use crate::print;
+use crate::pull::progress::style;
 
 /// How many files are on their way at a time.
 const AT_ONCE: usize = 8;
@@ -23,11 +24,9 @@ fn join(dir: &str, name: &str) -> String {
     format!("{}/{name}", dir.trim_end_matches('/'))
 }
 
-/// Drawn only on a terminal, and gone when it is dropped.
-fn bar(bytes: u64) -> ProgressBar {
-    let style = ProgressStyle::with_template("[{bar:24}] {bytes}/{total_bytes} {bytes_per_sec}");
-    let style = style.unwrap_or_else(|_| ProgressStyle::default_bar());
-    ProgressBar::new(bytes).with_style(style.progress_chars("=> "))
+/// Makes a progress bar that is drawn only on a terminal, and is cleared when it is dropped.
+fn bar() -> ProgressBar {
+    ProgressBar::new(0).with_style(style("[{bar:24}] {bytes}/{total_bytes} {bytes_per_sec}"))
 }
 
 fn warn(bar: &ProgressBar, text: std::fmt::Arguments<'_>) {

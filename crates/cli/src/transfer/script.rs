@@ -8,7 +8,7 @@ pub const MOST_ARGUMENTS: usize = 256;
 const MOST_OUTPUT_BYTES: usize = MOST_ARGUMENTS * 4098;
 const NOT_FOUND: i32 = 127;
 
-/// Gives its output, or `None` if the image has no shell or lacks a program.
+/// Runs `script` and returns its output, or `None` if the image has no shell or lacks a program.
 /// Names go in `args`, which the shell never parses.
 pub async fn run<'a>(
     sandbox: &Sandbox,

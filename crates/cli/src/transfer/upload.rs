@@ -15,7 +15,7 @@ use super::{AT_ONCE, join, own_name, script, warn};
 use crate::ids;
 
 const READ_BYTES: usize = 256 << 10;
-/// What the agent gives to what it makes.
+/// The modes that the agent gives to new files and directories.
 const NEW_FILE_MODE: u32 = 0o644;
 const NEW_DIR_MODE: u32 = 0o755;
 const ROOT: Option<&str> = Some("0");
@@ -58,7 +58,7 @@ pub async fn run(client: &Client, args: &Args) -> Result<()> {
     let (user, files) = (args.user.as_deref(), sandbox.files(args.user.as_deref()));
     let target = target(files, args).await?;
     let is_new = files.stat(&target).await?.is_none();
-    let bar = super::bar(0);
+    let bar = super::bar();
     let plan = Plan::of(args.local.as_ref(), source, target.clone(), &bar)?;
 
     let mut modes: BTreeMap<u32, Vec<&str>> = BTreeMap::new();
@@ -142,7 +142,7 @@ async fn send(files: Files<'_>, item: &Item, bar: &ProgressBar) -> Result<()> {
     sent.await.with_context(|| format!("cannot upload {}", item.local.display()))
 }
 
-/// False if the image lacks the means.
+/// Returns false if the image lacks the shell or the program for this.
 async fn make_links(sandbox: &Sandbox, user: Option<&str>, links: &[[String; 2]]) -> Result<bool> {
     const SCRIPT: &str = r#"while [ $# -gt 0 ]; do ln -sfT -- "$1" "$2" || exit; shift 2; done"#;
     for batch in links.chunks(script::MOST_ARGUMENTS / 2) {
@@ -159,7 +159,7 @@ async fn make_links(sandbox: &Sandbox, user: Option<&str>, links: &[[String; 2]]
     Ok(true)
 }
 
-/// False if the image lacks the means.
+/// Returns false if the image lacks the shell or the program for this.
 async fn set_modes(sandbox: &Sandbox, modes: &BTreeMap<u32, Vec<&str>>) -> Result<bool> {
     for (mode, paths) in modes {
         let chmod = format!(r#"chmod {mode:o} "$@""#);

@@ -16,7 +16,7 @@ use crate::server::Leftovers;
 use crate::storage::{point_at_minio, scratch};
 use crate::{Background, binary, eventually, output_of};
 
-/// Dropping it kills all that runs on it.
+/// A gateway or a node of a test's cluster. Dropping it kills all that runs on it.
 #[derive(Debug)]
 pub struct Machine {
     number: usize,
@@ -50,7 +50,7 @@ impl Machine {
         machine
     }
 
-    /// Runs a program there.
+    /// Makes a command that runs in this machine's network namespace.
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new("nsenter");
         command.arg(format!("--net=/proc/{}/ns/net", self.namespace.0.id())).arg(program);
@@ -113,7 +113,7 @@ impl Machine {
         Leftovers { dir: self.dir() }.remove();
     }
 
-    /// Its processes, mounts and control groups besides the server.
+    /// Describes the machine's processes, mounts and control groups besides the server.
     pub fn leftovers(&self) -> Vec<String> {
         Leftovers { dir: self.dir() }.describe()
     }

@@ -20,7 +20,7 @@ pub const KEY: &str = "e2b_0123456789abcdef0123456789abcdef01234567";
 /// The test's own address, as the machines reach it.
 pub const HUB: &str = "192.0.2.254";
 
-/// It is also a [`Client`] of its first gateway.
+/// A test's cluster, which is also a [`Client`] of its first gateway.
 #[derive(Debug)]
 pub struct Cluster {
     pub gateways: Vec<Machine>,
@@ -43,7 +43,7 @@ impl Deref for Cluster {
 }
 
 impl Cluster {
-    /// Its nodes are called `node-0` and so on. It has no template.
+    /// Starts a cluster with no template, whose nodes are called `node-0` and so on.
     pub async fn start(
         store: SharedStore,
         gateway_flags: &[&[&str]],
@@ -130,7 +130,7 @@ impl Cluster {
         self.client.clone().on_node(&format!("node-{node}"))
     }
 
-    /// Makes `tiny` or `base`.
+    /// Makes the template `tiny` or `base`.
     pub async fn pull(&self, seed: Seed) {
         let layout = scratch("layout-");
         let request = if seed == Seed::Tiny {
@@ -142,7 +142,7 @@ impl Cluster {
         self.client.pull(&serde_json::from_value(request).unwrap(), |_| {}).await.unwrap();
     }
 
-    /// One of `tiny`. `options` are fields of E2B's create request.
+    /// Starts a sandbox of `tiny` on `node`. `options` are fields of E2B's create request.
     pub async fn sandbox_on(&self, node: usize, mut options: Value) -> Sandbox {
         options["timeout"] = json!(3600);
         self.on(node).create("tiny", options).await.unwrap()
@@ -153,9 +153,8 @@ impl Cluster {
         let mut hosts = Vec::new();
         for &node in among {
             let guests = self.on(node).node_status().await.unwrap().guests;
-            hosts.extend(
-                guests.iter().filter(|it| it.sandbox.as_str() == sandbox.id()).map(|_| node),
-            );
+            let own = guests.iter().filter(|it| it.sandbox.as_str() == sandbox.id());
+            hosts.extend(own.map(|_| node));
         }
         hosts
     }

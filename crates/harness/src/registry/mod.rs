@@ -30,7 +30,7 @@ impl Registry {
         registry
     }
 
-    /// Kills it, and keeps its images.
+    /// Kills the registry, and keeps its images.
     pub fn stop(&mut self) {
         self.process = None;
     }

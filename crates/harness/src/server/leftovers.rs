@@ -38,7 +38,7 @@ fn stat(process: &Path) -> Vec<String> {
 }
 
 impl Server {
-    /// Has it exit as for an upgrade, and fails the test unless that goes well.
+    /// Has the server exit as for an upgrade, and fails the test unless that goes well.
     pub fn leave(&mut self) {
         let status = self.signal(Signal::USR2);
         assert!(status.success(), "the server ended with {status}");
@@ -57,7 +57,7 @@ impl Server {
     }
 }
 
-/// Those of the server whose data directory is `dir`.
+/// The processes, mounts and control groups of the server whose data directory is `dir`.
 pub(crate) struct Leftovers<'a> {
     pub dir: &'a Path,
 }
@@ -77,9 +77,8 @@ impl Leftovers<'_> {
 
     pub fn vmms(&self) -> BTreeSet<u32> {
         let jails = fs::read_dir(self.dir.join("private/run/jails")).unwrap().flatten();
-        jails
-            .filter_map(|jail| fs::read_to_string(jail.path().join("pid")).ok()?.parse().ok())
-            .collect()
+        let pids = jails.filter_map(|jail| fs::read_to_string(jail.path().join("pid")).ok());
+        pids.filter_map(|pid| pid.parse().ok()).collect()
     }
 
     /// Its processes, mounts and control groups, in words. A server that has stopped has none.
@@ -130,12 +129,8 @@ impl Leftovers<'_> {
     fn cgroups(&self) -> Vec<PathBuf> {
         let dir = self.dir.canonicalize().unwrap_or_else(|_| self.dir.to_owned());
         let digest = Sha256::digest(dir.as_os_str().as_encoded_bytes());
-        let mut found = Vec::new();
-        find_groups(
-            Path::new("/sys/fs/cgroup"),
-            &format!("aenv-{}", hex::encode(&digest[..4])),
-            &mut found,
-        );
+        let (name, mut found) = (format!("aenv-{}", hex::encode(&digest[..4])), Vec::new());
+        find_groups(Path::new("/sys/fs/cgroup"), &name, &mut found);
         found
     }
 }

@@ -10,20 +10,20 @@ use aenv_control::access::Gate;
 use anyhow::Result;
 use tokio_util::task::TaskTracker;
 
-use crate::{claim, serve};
+use crate::{claim, edge, signals};
 
 const CONNECTIONS: u16 = 16;
-/// For the requests that are under way at a stop. Streams are not waited for.
+/// How long a stop waits for the requests that are under way. Streams are not waited for.
 const FINISH_LIMIT: Duration = Duration::from_secs(15);
 
-pub async fn run(args: &serve::Args, data_dir: &DataDir) -> Result<()> {
-    let (access, stop) = (&args.edge.access, serve::stop_signal()?);
+pub async fn run(edge: &edge::Args, cluster: &super::Args, data_dir: &DataDir) -> Result<()> {
+    let (access, stop) = (&edge.access, signals::stop()?);
     let first_key = access.given_key()?.ok_or_else(|| {
         hinted("a gateway needs the first admin key", "give every gateway the same AENV_ADMIN_KEY")
     })?;
     claim::allow_many_files()?;
-    let listener = args.edge.bind()?;
-    let catalog = args.cluster.connect(CONNECTIONS).await?;
+    let listener = edge.bind()?;
+    let catalog = cluster.connect(CONNECTIONS).await?;
     let identity = Identity::obtain(&catalog).await?;
     let own = async || {
         let authority = agreed_authority(&catalog, SERVER_AUTHORITY).await?;
@@ -34,7 +34,7 @@ pub async fn run(args: &serve::Args, data_dir: &DataDir) -> Result<()> {
         }
         Ok(authority)
     };
-    let tls = args.edge.tls(own).await?;
+    let tls = edge.tls(own).await?;
     let fleet = Fleet::new(catalog.clone(), identity.dialer.clone());
     fleet.read(Duration::ZERO).await?;
     tokio::spawn(fleet.clone().watch_forever());
@@ -46,7 +46,7 @@ pub async fn run(args: &serve::Args, data_dir: &DataDir) -> Result<()> {
         fleet,
         identity,
         limits: access.edge_limits(),
-        domain: args.edge.sandbox_domain(bound),
+        domain: edge.sandbox_domain(bound),
         requests: requests.clone(),
     };
     tracing::info!("serving as a gateway on {bound}");

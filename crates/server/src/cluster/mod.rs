@@ -1,17 +1,16 @@
 //! `aenv serve --role`.
 
-mod flags;
 pub mod gateway;
 pub mod node;
 
 use std::net::SocketAddr;
 
-pub use self::flags::Given;
-pub use self::node::{Enrolled, Joining};
 use aenv_catalog::{Catalog, DatabaseUrl};
 use aenv_cli::units;
 use anyhow::{Context, Result, anyhow};
 use clap::{ValueEnum, value_parser};
+
+use crate::access::Hidden;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Role {
@@ -30,20 +29,20 @@ pub struct Args {
     pub role: Option<Role>,
     /// The cluster's PostgreSQL; give it as the variable if it has a password
     #[arg(long, value_name = "URL")]
-    database: Option<Unparsed>,
+    database: Option<Hidden>,
     /// The most connections to it, besides two for leases [default: 16 on a gateway, 4 on a node]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(2..))]
     database_connections: Option<u16>,
     #[command(flatten)]
-    node: NodeArgs,
+    pub(crate) node: NodeArgs,
 }
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Cluster")]
-struct NodeArgs {
+pub(crate) struct NodeArgs {
     /// Where a node listens for gateways and other nodes
     #[arg(long, default_value = "0.0.0.0:7000", value_name = "ADDR")]
-    cluster_listen: SocketAddr,
+    pub cluster_listen: SocketAddr,
     /// Where they reach it [default: that port, on the address from which it reaches the database]
     #[arg(long, value_name = "HOST:PORT", value_parser = node::address)]
     advertise: Option<String>,
@@ -55,35 +54,14 @@ struct NodeArgs {
     lease: u32,
 }
 
-/// Clap would repeat a value that it refuses, password and all.
-#[derive(Clone)]
-pub struct Unparsed(String);
-
-impl From<String> for Unparsed {
-    fn from(text: String) -> Self {
-        Self(text)
-    }
-}
-
-impl std::fmt::Debug for Unparsed {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("..")
-    }
-}
-
-impl Unparsed {
-    pub fn text(&self) -> &str {
-        &self.0
-    }
-
-    pub fn parse(&self) -> Result<DatabaseUrl> {
-        self.0.parse().map_err(|why| anyhow!("cannot use --database: {why}"))
-    }
+/// Parses `--database`, without repeating its password in an error.
+pub fn database_url(option: &Hidden) -> Result<DatabaseUrl> {
+    option.0.parse().map_err(|why| anyhow!("cannot use --database: {why}"))
 }
 
 impl Args {
     fn database(&self) -> Result<DatabaseUrl> {
-        self.database.as_ref().context("a cluster needs --database")?.parse()
+        database_url(self.database.as_ref().context("a cluster needs --database")?)
     }
 
     async fn connect(&self, usual_connections: u16) -> Result<Catalog> {

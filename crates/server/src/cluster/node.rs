@@ -1,4 +1,4 @@
-//! `aenv serve --role node`.
+//! How a node joins a cluster and leaves it.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
@@ -10,12 +10,9 @@ use aenv_types::fleet::NodeState;
 use aenv_types::{NodeId, causes};
 use anyhow::{Context, Result, ensure};
 use tokio::net::UdpSocket;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::task::AbortOnDropHandle;
 
 use super::Args;
-use crate::engine::Engine;
-use crate::{edge, serve, setup, storage};
+use crate::storage;
 
 const CONNECTIONS: u16 = 4;
 
@@ -38,8 +35,8 @@ pub fn address(text: &str) -> Result<String> {
 /// What an engine needs in order to be a node.
 #[derive(Debug)]
 pub struct Joining<'a> {
-    args: &'a Args,
-    bound: SocketAddr,
+    pub args: &'a Args,
+    pub bound: SocketAddr,
 }
 
 #[derive(Clone, Debug)]
@@ -97,66 +94,5 @@ impl Enrolled {
         if let Err(error) = self.lease.enter(NodeState::Stopped).await {
             tracing::warn!("cannot give up the lease: {}", causes(&error));
         }
-    }
-}
-
-pub async fn run(args: &serve::Args, data_dir: &DataDir) -> Result<()> {
-    let members = edge::listen(args.cluster.node.cluster_listen, "--cluster-listen")?;
-    let probes = edge::listen(args.edge.listen, "--listen")?;
-    let joining = Joining { args: &args.cluster, bound: members.local_addr()? };
-    let kernel = setup::kernel(data_dir)?;
-    let stop = serve::stop_signal()?;
-    let mut upgrade = signal(SignalKind::user_defined2())?;
-    let engine =
-        Engine::start(data_dir, &kernel, &args.runtime, &args.options, Some(joining)).await?;
-    if engine.daemon.outdated {
-        return serve::start_afresh(engine).await;
-    }
-    let Enrolled { identity, lease } = engine.enrolled.clone().context("the node has no lease")?;
-
-    let gate = engine.gate(None, Default::default());
-    let (api, held) = (engine.api(gate, Default::default(), String::new(), false), lease.clone());
-    // Both go on through the stop: other nodes fetch from this one until its last upload.
-    let _serving = [
-        tokio::spawn(async move { aenv_api::serve_node(members, &identity, api, held).await }),
-        tokio::spawn(aenv_api::serve_probes(probes, engine.node.clone(), lease.clone())),
-    ]
-    .map(AbortOnDropHandle::new);
-    let served = async {
-        let node = engine.node.clone();
-        engine.control.attend().await?;
-        lease.open(move || node.report()).await?;
-        tracing::info!("serving as a node with {}", engine.platform);
-        let _ = aenv_cli::local::tell_systemd();
-        tokio::select! {
-            () = stop => drain(&engine, &lease).await,
-            _ = upgrade.recv() => {
-                tracing::info!("leaving every sandbox running for the next server");
-                engine.node.leave().await;
-                std::process::exit(0);
-            }
-            () = lease.lost() => {
-                // Its builds have lost their holds too, so nothing of this run can be trusted.
-                tracing::error!("the cluster has taken this node for dead; it joins again");
-                serve::start_again()?;
-            }
-        }
-        anyhow::Ok(())
-    };
-    let served = served.await;
-    let stopped = engine.stop().await;
-    served.and(stopped)
-}
-
-async fn drain(engine: &Engine, lease: &Lease) {
-    tracing::info!("moving every sandbox to other nodes");
-    let drained = async {
-        lease.enter(NodeState::Leaving).await?;
-        anyhow::Ok(engine.control.cluster.drain().await?.stayed.len())
-    };
-    match drained.await {
-        Ok(0) => {}
-        Ok(count) => tracing::info!("{count} sandboxes found no other node, and are paused here"),
-        Err(error) => tracing::warn!("cannot move the sandboxes: {error:#}"),
     }
 }

@@ -5,7 +5,7 @@ use anyhow::Result;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 
-use super::{NodeArgs, Role};
+use crate::cluster::{self, NodeArgs, Role};
 use crate::{edge, engine, log, runtime};
 
 /// The ids of the arguments that have more than their default.
@@ -40,7 +40,7 @@ fn ids<T: Args>() -> Vec<String> {
 impl Given {
     pub fn check(&self, role: Option<Role>) -> Result<()> {
         let (foreign, kept, whose) = match role {
-            None => (ids::<super::Args>(), Vec::new(), "a server with --role"),
+            None => (ids::<cluster::Args>(), Vec::new(), "a server with --role"),
             Some(Role::Node) => (ids::<edge::Args>(), vec!["listen".into()], "gateways"),
             Some(Role::Gateway) => {
                 let all = [ids::<runtime::Args>(), ids::<engine::Options>(), ids::<NodeArgs>()];
