@@ -1,4 +1,4 @@
-//! Values that one member of a cluster makes up, and all use.
+//! Values that one member of a cluster generates, and that all members then use.
 
 use aenv_types::BlobId;
 
@@ -25,7 +25,7 @@ impl Agreements {
         let mut tx = self.db.begin().await?;
         let insert =
             sql("INSERT INTO agreements (name, value) VALUES ($1, $2) ON CONFLICT DO NOTHING");
-        if insert.bind(name).bind(proposal.as_str()).run(&mut tx).await? == 1 {
+        if insert.bind(name).bind(proposal).run(&mut tx).await? == 1 {
             hold(&mut tx, &Holder::cluster(), &[proposal.as_str()]).await?;
         }
         tx.commit().await?;

@@ -22,7 +22,7 @@ pub struct Attempt {
     pub tags: Vec<String>,
     pub machine: Machine,
     pub state: State,
-    /// The server process that is building it.
+    /// The id of the server instance that is building it.
     pub server: Option<String>,
     pub snapshot: Option<SnapshotId>,
     pub created_at: Time,
@@ -67,8 +67,8 @@ impl Attempts {
         };
         let insert = sql("INSERT INTO attempts (id, template, ended, updated_at, record)
              VALUES ($1, $2, FALSE, $3, $4)");
-        let insert = insert.bind(attempt.id.as_str()).bind(&template);
-        insert.bind(time.timestamp_micros()).bind(encode(&attempt)).run(&mut tx).await?;
+        let insert = insert.bind(&attempt.id).bind(&template).bind(time);
+        insert.bind(encode(&attempt)).run(&mut tx).await?;
         self.quotas.check_templates(&mut tx, owner.team, before).await?;
         tx.commit().await?;
         Ok(Some(attempt))
@@ -85,7 +85,7 @@ impl Attempts {
              WHERE (t.id = $1 OR t.name = $1) AND ($2 OR NOT a.ended) AND t.team = $3
              ORDER BY a.updated_at DESC");
         let rows: Vec<(String, String)> =
-            query.bind(template).bind(ended_too).bind(team.as_str()).rows(self.db.reader()).await?;
+            query.bind(template).bind(ended_too).bind(team).rows(self.db.reader()).await?;
         Ok(rows.iter().filter_map(|(id, record)| set_aside(decode(id, record))).collect())
     }
 
@@ -118,41 +118,36 @@ impl Attempts {
         Ok(Some(garbage))
     }
 
-    /// `first` is how many lines it has already.
+    /// Appends `lines` to a build's log, which has `first` lines already.
     pub async fn append_log(&self, id: &BuildId, first: u32, lines: &[LogLine]) -> Result<()> {
         let insert = sql("INSERT INTO attempt_logs (attempt, position, record)
              SELECT id, $2 + key, value FROM attempts, each($3) WHERE id = $1");
-        insert
-            .bind(id.as_str())
-            .bind(first)
-            .bind_list(lines.iter().map(encode))
-            .run(self.db.writer())
-            .await?;
-        Ok(())
+        let insert = insert.bind(id).bind(first).bind_list(lines.iter().map(encode));
+        insert.execute(self.db.writer()).await
     }
 
     pub async fn log(&self, id: &BuildId, first: u32, limit: u32) -> Result<Vec<LogLine>> {
         let query = sql("SELECT record FROM attempt_logs WHERE attempt = $1 AND position >= $2
              ORDER BY position LIMIT $3");
         let records: Vec<String> =
-            query.bind(id.as_str()).bind(first).bind(limit).values(self.db.reader()).await?;
+            query.bind(id).bind(first).bind(limit).values(self.db.reader()).await?;
         records.iter().map(|record| decode(id.as_str(), record)).collect()
     }
 }
 
 /// The transaction must be a serial one, so that the record cannot change after it has been compared.
 async fn update(tx: &mut Tx, old: &Attempt, new: &Attempt) -> Result<bool> {
-    if find(&mut *tx, &old.id).await?.as_ref() != Some(old) {
+    if find(On::Tx(tx), &old.id).await?.as_ref() != Some(old) {
         return Ok(false);
     }
     let update = sql("UPDATE attempts SET ended = $1, updated_at = $2, record = $3 WHERE id = $4");
-    let update = update.bind(new.state.is_final()).bind(new.updated_at.timestamp_micros());
-    Ok(update.bind(encode(new)).bind(old.id.as_str()).run(tx).await? == 1)
+    let update = update.bind(new.state.is_final()).bind(new.updated_at);
+    Ok(update.bind(encode(new)).bind(&old.id).run(tx).await? == 1)
 }
 
-async fn find(on: impl Into<On<'_>>, id: &BuildId) -> Result<Option<Attempt>> {
-    let query = sql("SELECT record FROM attempts WHERE id = $1").bind(id.as_str());
-    query.value::<String>(on).await?.map(|record| decode(id.as_str(), &record)).transpose()
+async fn find(on: On<'_>, id: &BuildId) -> Result<Option<Attempt>> {
+    let query = sql("SELECT record FROM attempts WHERE id = $1").bind(id);
+    query.record(id.as_str(), on).await
 }
 
 async fn forget_old(tx: &mut Tx, time: Time) -> Result<()> {
@@ -162,6 +157,5 @@ async fn forget_old(tx: &mut Tx, time: Time) -> Result<()> {
     let empty = sql("DELETE FROM templates WHERE id = ANY($1)
          AND NOT EXISTS (SELECT 1 FROM builds WHERE template = templates.id)
          AND NOT EXISTS (SELECT 1 FROM attempts WHERE template = templates.id)");
-    empty.bind_list(templates).run(&mut *tx).await?;
-    Ok(())
+    empty.bind_list(templates).execute(tx).await
 }

@@ -4,8 +4,8 @@ use aenv_types::access::AuditEntry;
 use aenv_types::{KeyId, Team, Time};
 use sha2::{Digest, Sha256};
 
-use crate::database::{Database, Result, decode, encode, set_aside, sql};
-use crate::page::{Cursor, Page, PageRequest};
+use crate::database::{Database, Result, encode, sql};
+use crate::page::{Page, PageRequest};
 
 /// A delete holds SQLite's one writer, which a start needs too.
 const DELETED_AT_ONCE: u32 = 256;
@@ -30,14 +30,12 @@ impl Audit {
             return Ok(());
         }
         let mut tx = self.db.begin().await?;
-        // Of few lengths, since each length is a statement to prepare and keep.
+        // Chunks are short, since each number of rows is another statement to prepare and keep.
         for part in entries.chunks(16) {
             let mut insert = sql("INSERT INTO audit (at, id, team, api_key, record) VALUES ");
             for (n, entry) in part.iter().enumerate() {
                 let record = encode(entry);
-                insert
-                    .push(if n == 0 { "(" } else { ", (" })
-                    .push_bind(entry.at.timestamp_micros());
+                insert.push(if n == 0 { "(" } else { ", (" }).push_bind(entry.at);
                 insert.push(", ").push_bind(hex::encode(&Sha256::digest(&record)[..8]));
                 insert.push(", ").push_bind(entry.team.as_ref().map_or("", Team::as_str));
                 insert.push(", ").push_bind(entry.key.as_ref().map_or("", KeyId::as_str));
@@ -58,28 +56,20 @@ impl Audit {
         };
         let delete = sql("DELETE FROM audit WHERE (at, id) IN
              (SELECT at, id FROM audit WHERE team = $1 AND at <= $2 ORDER BY at LIMIT $3)");
-        let delete = delete.bind(team).bind(last).bind(DELETED_AT_ONCE);
-        while delete.clone().run(self.db.writer()).await? > 0 {}
-        Ok(())
+        delete.bind(team).bind(last).bind(DELETED_AT_ONCE).run_in_batches(&self.db).await
     }
 
     pub async fn list(&self, filter: &AuditFilter, page: &PageRequest) -> Result<Page<AuditEntry>> {
         let mut query = sql("SELECT at, id, record FROM audit WHERE TRUE");
         if let Some(team) = &filter.team {
-            query.push(" AND team = ").push_bind(team.as_str());
+            query.push(" AND team = ").push_bind(team);
         }
         if let Some(key) = &filter.key {
-            query.push(" AND api_key = ").push_bind(key.as_str());
+            query.push(" AND api_key = ").push_bind(key);
         }
         if let Some(since) = filter.since {
-            query.push(" AND at >= ").push_bind(since.timestamp_micros());
+            query.push(" AND at >= ").push_bind(since);
         }
-        page.finish(&mut query, "at", "id");
-        let rows: Vec<(i64, String, String)> = query.rows(self.db.reader()).await?;
-        Ok(page.page(
-            rows,
-            |(micros, id, _)| Cursor { micros: *micros, id: id.clone() },
-            |(_, id, record)| set_aside(decode(&id, &record)),
-        ))
+        page.records(query, "at", "id", &self.db).await
     }
 }

@@ -3,7 +3,7 @@
 use aenv_types::BlobId;
 
 use crate::database::{Database, Result, sql};
-use crate::holds::{Garbage, Holder, hold, release};
+use crate::holds::{Garbage, Holder, hold, release_and_commit};
 
 /// What lets a server run safely on a catalog that was restored from a backup.
 #[derive(Clone, Debug)]
@@ -12,7 +12,7 @@ pub struct Backups {
 }
 
 impl Backups {
-    /// False until a server has started with it.
+    /// Whether any server has started with this catalog.
     pub async fn has_been_used(&self) -> Result<bool> {
         sql("SELECT 1 FROM holds LIMIT 1").exists(self.db.reader()).await
     }
@@ -36,14 +36,13 @@ impl Backups {
     pub async fn keep(&self, blobs: &[BlobId]) -> Result<()> {
         for blobs in blobs.chunks(10_000) {
             let mut tx = self.db.begin_serial().await?;
-            let blobs: Vec<_> = blobs.iter().map(BlobId::as_str).collect();
-            hold(&mut tx, &Holder::kept(), &blobs).await?;
+            hold(&mut tx, &Holder::kept(), blobs).await?;
             tx.commit().await?;
         }
         Ok(())
     }
 
-    /// Does the same for every blob that this catalog knows, as a newer one may need any of them.
+    /// Keeps every blob that this catalog knows, as a newer catalog may need any of them.
     pub async fn keep_all_known(&self) -> Result<()> {
         let mut tx = self.db.begin_serial().await?;
         let keep = sql("INSERT INTO holds (holder, item) SELECT $1, item
@@ -62,9 +61,6 @@ impl Backups {
     }
 
     pub async fn release_kept(&self) -> Result<Garbage> {
-        let mut tx = self.db.begin_serial().await?;
-        let garbage = release(&mut tx, vec![Holder::kept()]).await?;
-        tx.commit().await?;
-        Ok(garbage)
+        release_and_commit(self.db.begin_serial().await?, vec![Holder::kept()]).await
     }
 }

@@ -124,7 +124,7 @@ impl Catalog {
         Self::new(self.db.with_own_connection(), self.teams.clone())
     }
 
-    /// The node that uses it. `None` on a single machine and on a gateway.
+    /// The node that uses this handle. `None` on a single machine and on a gateway.
     pub fn node(&self) -> Option<&NodeId> {
         self.db.node()
     }
@@ -134,11 +134,11 @@ impl Catalog {
         self.db.sync().await
     }
 
-    /// Each connection to PostgreSQL leaves a receipt, and nobody waits for thirty days to read one.
+    /// Deletes the commit receipts of PostgreSQL connections that have been unused for thirty days.
     pub async fn forget_old_receipts(&self) -> Result<(), CatalogError> {
         let before = now() - Duration::from_hours(30 * 24);
-        let forget = sql("DELETE FROM receipts WHERE at < $1").bind(before.timestamp_micros());
-        forget.run(self.db.writer()).await.map(drop)
+        let forget = sql("DELETE FROM receipts WHERE at < $1").bind(before);
+        forget.execute(self.db.writer()).await
     }
 
     pub async fn close(&self) {

@@ -2,8 +2,8 @@
 
 use aenv_types::{BlobId, Time, now};
 
-use crate::database::{Database, Result, indexable, parse, sql};
-use crate::holds::{Garbage, Holder, hold, release};
+use crate::database::{Database, Result, indexable, sql};
+use crate::holds::{Garbage, Holder, hold, release_and_commit};
 
 /// The build contexts of a cluster.
 #[derive(Clone, Debug)]
@@ -16,28 +16,22 @@ impl Contexts {
     pub async fn add(&self, key: &str, blob: &BlobId) -> Result<()> {
         let mut tx = self.db.begin().await?;
         let insert = sql("INSERT INTO contexts (blob, key, used_at) VALUES ($1, $2, $3)");
-        let insert = insert.bind(blob.as_str()).bind(indexable(key));
-        insert.bind(now().timestamp_micros()).run(&mut tx).await?;
+        insert.bind(blob).bind(indexable(key)).bind(now()).run(&mut tx).await?;
         hold(&mut tx, &Holder::context(blob.as_str()), &[blob.as_str()]).await?;
         tx.commit().await
     }
 
-    /// Finding it counts as a use.
+    /// Finds the newest context under `key`, and records that it was used now.
     pub async fn touch(&self, key: &str) -> Result<Option<BlobId>> {
         let touch = sql("UPDATE contexts SET used_at = $2 WHERE blob =
              (SELECT blob FROM contexts WHERE key = $1 ORDER BY used_at DESC LIMIT 1) RETURNING blob");
-        let touch = touch.bind(indexable(key)).bind(now().timestamp_micros());
-        touch.value::<String>(self.db.writer()).await?.as_deref().map(parse).transpose()
+        touch.bind(indexable(key)).bind(now()).id(self.db.writer()).await
     }
 
     pub async fn forget(&self, unused_since: Time) -> Result<Garbage> {
         let mut tx = self.db.begin_serial().await?;
         let delete = sql("DELETE FROM contexts WHERE used_at < $1 RETURNING blob");
-        let blobs: Vec<String> =
-            delete.bind(unused_since.timestamp_micros()).values(&mut tx).await?;
-        let garbage =
-            release(&mut tx, blobs.iter().map(|blob| Holder::context(blob)).collect()).await?;
-        tx.commit().await?;
-        Ok(garbage)
+        let blobs: Vec<String> = delete.bind(unused_since).values(&mut tx).await?;
+        release_and_commit(tx, blobs.iter().map(|blob| Holder::context(blob)).collect()).await
     }
 }

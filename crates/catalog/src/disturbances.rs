@@ -5,24 +5,23 @@ use aenv_types::{SandboxId, Time};
 
 use crate::database::{Database, On, Result, Tx, decode, encode, set_aside, sql};
 
-/// Only the newest are read, and sleeps give way to all other kinds.
+/// How many of a sandbox's newest disturbances are read. Sleeps are the first to be left out.
 const MOST_READ: u32 = 1000;
 
-/// One that began at the same time and is of the same kind is replaced, if this one is longer.
+/// Records a disturbance. It replaces a shorter one of the same kind that began at the same time.
 pub(crate) async fn add(tx: &mut Tx, sandbox: &SandboxId, new: &Disturbance) -> Result<()> {
     let insert = sql("INSERT INTO disturbances (sandbox, kind, began, ended, record)
          VALUES ($1, $2, $3, $4, $5) ON CONFLICT (sandbox, kind, began)
          DO UPDATE SET ended = excluded.ended, record = excluded.record
          WHERE disturbances.ended < excluded.ended");
-    let insert = insert.bind(sandbox.as_str()).bind(new.kind.name());
-    let insert = insert.bind(new.from.timestamp_micros()).bind(new.until.timestamp_micros());
-    insert.bind(encode(new)).run(tx).await.map(drop)
+    let insert = insert.bind(sandbox).bind(new.kind.name()).bind(new.from).bind(new.until);
+    insert.bind(encode(new)).execute(tx).await
 }
 
 pub(crate) async fn of(on: impl Into<On<'_>>, sandbox: &SandboxId) -> Result<Vec<Disturbance>> {
     let query = sql("SELECT record FROM disturbances WHERE sandbox = $1
          ORDER BY kind = 'sleep', ended DESC LIMIT $2");
-    let records: Vec<String> = query.bind(sandbox.as_str()).bind(MOST_READ).values(on).await?;
+    let records: Vec<String> = query.bind(sandbox).bind(MOST_READ).values(on).await?;
     let read = |record: &String| set_aside(decode::<Disturbance>(sandbox.as_str(), record));
     let mut all = Vec::from_iter(records.iter().filter_map(read));
     all.sort_by_key(|disturbance| disturbance.from);
@@ -54,6 +53,6 @@ impl Disturbances {
         let delete = sql("DELETE FROM disturbances WHERE ended < $1
              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = disturbances.sandbox)
              AND NOT EXISTS (SELECT 1 FROM ends WHERE ends.sandbox = disturbances.sandbox)");
-        delete.bind(before.timestamp_micros()).run(self.db.writer()).await.map(drop)
+        delete.bind(before).execute(self.db.writer()).await
     }
 }

@@ -22,8 +22,8 @@ pub enum OpenError {
 #[derive(Debug, thiserror::Error)]
 pub enum CatalogError {
     #[error("the catalog failed")]
-    Database(#[source] sqlx::Error),
-    /// A change that met this was not made.
+    Database(#[from] sqlx::Error),
+    /// A change that fails with this error was not made.
     #[error("the database cannot be reached")]
     Unreachable(#[source] sqlx::Error),
     #[error("the catalog's record of {id} is damaged: {reason}")]
@@ -53,14 +53,8 @@ impl Refusable for CatalogError {
     }
 }
 
-impl From<sqlx::Error> for CatalogError {
-    fn from(error: sqlx::Error) -> Self {
-        Self::Database(error)
-    }
-}
-
 impl CatalogError {
-    /// Its disk has no room for the change.
+    /// Whether the database's disk had no room for the change.
     pub fn is_full(&self) -> bool {
         const SQLITE_FULL: &str = "13";
         const POSTGRES_FULL: &str = "53100";
@@ -73,7 +67,7 @@ impl CatalogError {
     }
 }
 
-pub(crate) type Result<T> = std::result::Result<T, CatalogError>;
+pub(crate) type Result<T, E = CatalogError> = std::result::Result<T, E>;
 
 /// A change was refused because it would take a team past one of its quotas.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -3,22 +3,16 @@
 use aenv_types::history::LastState;
 use aenv_types::{MIB, SandboxId, Team, now};
 
-use crate::database::{Database, Result, Tx, decode, encode, parse, set_aside, sql};
-use crate::holds::{Garbage, Holder, hold, release};
+use crate::database::{Database, Result, Tx, encode, parse, set_aside, sql};
+use crate::holds::{Garbage, Holder, hold, release_and_commit};
 use crate::teams::Teams;
 
-/// Its sandbox must still be holding the snapshot.
+/// Records a last state. Its sandbox must still be holding the snapshot.
 pub(crate) async fn record(tx: &mut Tx, last: &LastState) -> Result<()> {
-    sql("INSERT INTO last_states (sandbox, team, ended_at, until, bytes, record)
-         VALUES ($1, $2, $3, $4, $5, $6)")
-    .bind(last.sandbox.as_str())
-    .bind(last.team.as_str())
-    .bind(now().timestamp_micros())
-    .bind(last.until.timestamp_micros())
-    .bind(last.bytes.cast_signed())
-    .bind(encode(last))
-    .run(&mut *tx)
-    .await?;
+    let insert = sql("INSERT INTO last_states (sandbox, team, ended_at, until, bytes, record)
+         VALUES ($1, $2, $3, $4, $5, $6)");
+    let insert = insert.bind(&last.sandbox).bind(&last.team).bind(now()).bind(last.until);
+    insert.bind(last.bytes.cast_signed()).bind(encode(last)).run(&mut *tx).await?;
     hold(tx, &Holder::last_state(last.sandbox.as_str()), &[last.snapshot.as_str()]).await
 }
 
@@ -33,9 +27,7 @@ impl LastStates {
     pub async fn get(&self, team: &Team, id: &SandboxId) -> Result<Option<LastState>> {
         let query =
             sql("SELECT record FROM last_states WHERE sandbox = $1 AND team = $2 AND until > $3");
-        let query = query.bind(id.as_str()).bind(team.as_str()).bind(now().timestamp_micros());
-        let record: Option<String> = query.value(self.db.reader()).await?;
-        record.map(|record| decode(id.as_str(), &record)).transpose()
+        query.bind(id).bind(team).bind(now()).record(id.as_str(), self.db.reader()).await
     }
 
     /// Removes those of the team that are too old, or that newer ones leave no room for.
@@ -46,20 +38,15 @@ impl LastStates {
                  SUM(bytes) OVER (ORDER BY ended_at DESC, sandbox) AS total
                  FROM last_states WHERE team = $1) AS kept
              WHERE total > $2 OR until <= $3");
-        let doomed = doomed.bind(team.as_str()).bind(most).bind(now().timestamp_micros());
+        let doomed = doomed.bind(team).bind(most).bind(now());
         let doomed: Vec<String> = doomed.values(self.db.reader()).await?;
         if doomed.is_empty() {
             return Ok(Garbage::default());
         }
         let mut tx = self.db.begin_serial().await?;
-        sql("DELETE FROM last_states WHERE sandbox = ANY($1)")
-            .bind_list(&doomed)
-            .run(&mut tx)
-            .await?;
-        let holders = doomed.iter().map(|id| Holder::last_state(id)).collect();
-        let garbage = release(&mut tx, holders).await?;
-        tx.commit().await?;
-        Ok(garbage)
+        let delete = sql("DELETE FROM last_states WHERE sandbox = ANY($1)");
+        delete.bind_list(&doomed).run(&mut tx).await?;
+        release_and_commit(tx, doomed.iter().map(|id| Holder::last_state(id)).collect()).await
     }
 
     pub async fn teams(&self) -> Result<Vec<Team>> {

@@ -20,24 +20,23 @@ impl Locks {
         let take = sql("INSERT INTO turns (key, token, until) VALUES ($1, $2, $3)
              ON CONFLICT (key) DO UPDATE SET token = excluded.token, until = excluded.until
              WHERE turns.token = excluded.token OR turns.until < $4");
-        let (time, take) = (now(), take.bind(indexable(key)).bind(token));
-        let take = take.bind((time + length).timestamp_micros()).bind(time.timestamp_micros());
+        let time = now();
+        let take = take.bind(indexable(key)).bind(token).bind(time + length).bind(time);
         Ok(take.run(self.db.writer()).await? == 1)
     }
 
     pub async fn release(&self, key: &str, token: &str) -> Result<()> {
         let end = sql("DELETE FROM turns WHERE key = $1 AND token = $2");
-        end.bind(indexable(key)).bind(token).run(self.db.writer()).await.map(drop)
+        end.bind(indexable(key)).bind(token).execute(self.db.writer()).await
     }
 
     pub async fn is_taken(&self, key: &str) -> Result<bool> {
         let query = sql("SELECT 1 FROM turns WHERE key = $1 AND until >= $2");
-        query.bind(indexable(key)).bind(now().timestamp_micros()).exists(self.db.reader()).await
+        query.bind(indexable(key)).bind(now()).exists(self.db.reader()).await
     }
 
     /// Forgets the locks that lapsed without being released.
     pub async fn forget_lapsed(&self) -> Result<()> {
-        let forget = sql("DELETE FROM turns WHERE until < $1").bind(now().timestamp_micros());
-        forget.run(self.db.writer()).await.map(drop)
+        sql("DELETE FROM turns WHERE until < $1").bind(now()).execute(self.db.writer()).await
     }
 }

@@ -17,7 +17,7 @@ impl Logins {
     pub async fn set(&self, link: &BlobId, login: &impl Serialize) -> Result<()> {
         let set = sql("INSERT INTO logins (blob, record) VALUES ($1, $2)
              ON CONFLICT (blob) DO UPDATE SET record = excluded.record");
-        set.bind(link.as_str()).bind(encode(login)).run(self.db.writer()).await.map(drop)
+        set.bind(link).bind(encode(login)).execute(self.db.writer()).await
     }
 
     /// Those of `blobs` that are uploaded links, with their logins.

@@ -19,5 +19,5 @@ pub(crate) async fn insert(
         insert.push(if n == 0 { "($1, " } else { ", ($1, " }).push_bind(indexable(key));
         insert.push(", ").push_bind(indexable(value)).push(")");
     }
-    insert.run(tx).await.map(drop)
+    insert.execute(tx).await
 }

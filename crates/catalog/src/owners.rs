@@ -22,11 +22,11 @@ pub struct Owners {
 
 impl Owners {
     pub async fn of(&self, id: &SandboxId) -> Result<Option<Owned>> {
-        let query = sql("SELECT id, record, node FROM sandboxes WHERE id = $1").bind(id.as_str());
+        let query = sql("SELECT id, record, node FROM sandboxes WHERE id = $1").bind(id);
         query.row(self.db.reader()).await?.map(read).transpose()
     }
 
-    /// In the order of their ids.
+    /// A node's sandboxes, in the order of their ids. `None` gives those that a gateway is ending.
     pub async fn sandboxes_of(
         &self,
         node: Option<&NodeId>,
@@ -42,13 +42,12 @@ impl Owners {
         Ok(rows.iter().filter_map(|(id, record)| set_aside(decode(id, record))).collect())
     }
 
-    /// False unless it is this node's, and has no guest.
+    /// Gives a sandbox to the node `to`. False unless the sandbox is this node's and has no guest.
     pub async fn give(&self, id: &SandboxId, to: &NodeId) -> Result<bool> {
         let update = sql(
             "UPDATE sandboxes SET node = $3 WHERE id = $1 AND node = $2 AND state IN ('paused', 'asleep')",
         );
-        let update = update.bind(id.as_str()).bind(self.db.here()).bind(to.as_str());
-        Ok(update.run(self.db.writer()).await? == 1)
+        Ok(update.bind(id).bind(self.db.here()).bind(to).run(self.db.writer()).await? == 1)
     }
 
     /// Makes a sandbox of the node `from` this one's, as `new`. False if that node is live, or the
@@ -60,11 +59,11 @@ impl Owners {
         if is_live(&mut tx, from).await? {
             return Ok(false);
         }
-        // The sandbox's end may have it locked, and be waiting for its turn to be serial.
+        // The sandbox's end may have it locked, and be waiting for the serial lock.
         let take = sql("UPDATE sandboxes SET node = $3 WHERE id = (
                  SELECT id FROM sandboxes WHERE id = $1 AND node = $2 FOR UPDATE SKIP LOCKED)
              RETURNING record");
-        let take = take.bind(old.id.as_str()).bind(from.as_str()).bind(self.db.here());
+        let take = take.bind(&old.id).bind(from).bind(self.db.here());
         let Some(record) = take.value::<String>(&mut tx).await? else { return Ok(false) };
         if decode::<Sandbox>(old.id.as_str(), &record)? != *old {
             return Ok(false);
@@ -85,7 +84,7 @@ impl Owners {
 
     /// Releases the operations of a node, unless it is live.
     pub async fn release_work_of(&self, node: &NodeId) -> Result<()> {
-        let work = || sql("SELECT DISTINCT holder FROM holds WHERE node = $1").bind(node.as_str());
+        let work = || sql("SELECT DISTINCT holder FROM holds WHERE node = $1").bind(node);
         if !work().exists(self.db.reader()).await? {
             return Ok(());
         }
@@ -98,8 +97,8 @@ impl Owners {
     }
 }
 
-/// If it is not, it cannot enrol again before the transaction ends.
+/// Whether the node is live. One that is not cannot enrol again before the transaction ends.
 async fn is_live(tx: &mut Tx, node: &NodeId) -> Result<bool> {
     let query = sql("SELECT state NOT IN ('dead', 'stopped') FROM nodes WHERE id = $1 FOR SHARE");
-    Ok(query.bind(node.as_str()).value(tx).await?.unwrap_or(false))
+    Ok(query.bind(node).value(tx).await?.unwrap_or(false))
 }

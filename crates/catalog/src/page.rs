@@ -3,7 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::database::Query;
+use serde::de::DeserializeOwned;
+
+use crate::database::{Database, Query, Result, decode, set_aside};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Order {
@@ -57,6 +59,21 @@ impl PageRequest {
         }
         query.push(" ORDER BY ").push(time).push(direction).push(", ").push(id).push(direction);
         query.push(" LIMIT ").push_bind(i64::from(self.limit) + 1);
+    }
+
+    /// Reads one page of a query that selects the columns `time` and `id`, and then a JSON record.
+    pub(crate) async fn records<T: DeserializeOwned>(
+        &self,
+        mut query: Query,
+        time: &'static str,
+        id: &'static str,
+        db: &Database,
+    ) -> Result<Page<T>> {
+        self.finish(&mut query, time, id);
+        let rows: Vec<(i64, String, String)> = query.rows(db.reader()).await?;
+        let cursor =
+            |(micros, id, _): &(i64, String, _)| Cursor { micros: *micros, id: id.clone() };
+        Ok(self.page(rows, cursor, |(_, id, record)| set_aside(decode(&id, &record))))
     }
 
     pub(crate) fn page<R, T>(

@@ -18,15 +18,12 @@ impl Replies {
     pub async fn keep(&self, name: &str, reply: &str) -> Result<()> {
         let insert = sql("INSERT INTO replies (name, at, reply) VALUES ($1, $2, $3)
              ON CONFLICT (name) DO NOTHING");
-        let insert = insert.bind(name).bind(now().timestamp_micros()).bind(reply);
-        insert.run(self.db.writer()).await.map(drop)
+        insert.bind(name).bind(now()).bind(reply).execute(self.db.writer()).await
     }
 
     pub async fn forget(&self, before: Time) -> Result<()> {
         let delete = sql("DELETE FROM replies WHERE name IN
              (SELECT name FROM replies WHERE at < $1 LIMIT $2 FOR UPDATE SKIP LOCKED)");
-        let delete = delete.bind(before.timestamp_micros()).bind(FORGOTTEN_AT_ONCE);
-        while delete.clone().run(self.db.writer()).await? > 0 {}
-        Ok(())
+        delete.bind(before).bind(FORGOTTEN_AT_ONCE).run_in_batches(&self.db).await
     }
 }

@@ -23,25 +23,25 @@ impl Runs {
         let renew =
             sql("INSERT INTO run_leases (team, run, seconds, renewal) VALUES ($1, $2, $3, $4)
              ON CONFLICT (team, run) DO UPDATE SET seconds = $3, renewal = $4");
-        let renew = renew.bind(team.as_str()).bind(run).bind(seconds).bind(random_hex::<8>());
-        renew.run(self.db.writer()).await.map(drop)
+        let renew = renew.bind(team).bind(run).bind(seconds).bind(random_hex::<8>());
+        renew.execute(self.db.writer()).await
     }
 
     pub async fn lease_seconds(&self, team: &Team, run: &str) -> Result<Option<i64>> {
         let query = sql("SELECT seconds FROM run_leases WHERE team = $1 AND run = $2");
-        query.bind(team.as_str()).bind(run).value(self.db.reader()).await
+        query.bind(team).bind(run).value(self.db.reader()).await
     }
 
     pub async fn release(&self, team: &Team, run: &str) -> Result<()> {
         let delete = sql("DELETE FROM run_leases WHERE team = $1 AND run = $2");
-        delete.bind(team.as_str()).bind(run).run(self.db.writer()).await.map(drop)
+        delete.bind(team).bind(run).execute(self.db.writer()).await
     }
 
-    /// It does nothing if the lease has been renewed since.
+    /// Deletes a lease, unless it has been renewed since it was read.
     pub async fn forget(&self, lease: &RunLease) -> Result<()> {
         let delete = sql("DELETE FROM run_leases WHERE team = $1 AND run = $2 AND renewal = $3");
-        let delete = delete.bind(lease.team.as_str()).bind(&lease.run).bind(&lease.renewal);
-        delete.run(self.db.writer()).await.map(drop)
+        let delete = delete.bind(&lease.team).bind(&lease.run).bind(&lease.renewal);
+        delete.execute(self.db.writer()).await
     }
 
     pub async fn leases(&self) -> Result<Vec<RunLease>> {

@@ -27,26 +27,19 @@ impl Secret {
 
 type Row = (String, String, i64, String, i64, i64);
 
-macro_rules! with_columns {
-    ($before:literal, $after:literal) => {
-        concat!($before, " id, name, version, metadata, created_at, updated_at ", $after)
-    };
-}
+const SELECT: &str = "SELECT id, name, version, metadata, created_at, updated_at FROM secrets ";
+const RETURNING: &str = " RETURNING id, name, version, metadata, created_at, updated_at";
 
 fn read((id, name, version, metadata, created_at, updated_at): Row) -> Result<Secret> {
     let metadata = decode(&id, &metadata)?;
-    Ok(Secret {
-        id,
-        name,
-        version,
-        metadata,
-        created_at: time(created_at),
-        updated_at: time(updated_at),
-    })
+    let (created_at, updated_at) = (time(created_at), time(updated_at));
+    Ok(Secret { id, name, version, metadata, created_at, updated_at })
 }
 
-async fn change(mut tx: Tx, team: &Team, query: Query) -> Result<Option<Secret>> {
-    let Some(row) = query.bind(team.as_str()).row(&mut tx).await? else { return Ok(None) };
+/// Runs and commits a change to one secret, binding `team` as the query's last parameter.
+async fn change(mut tx: Tx, team: &Team, mut query: Query) -> Result<Option<Secret>> {
+    query.push(RETURNING);
+    let Some(row) = query.bind(team).row(&mut tx).await? else { return Ok(None) };
     teams::secrets_changed(&mut tx, team).await?;
     tx.commit().await?;
     read(row).map(Some)
@@ -60,7 +53,7 @@ pub struct Secrets {
 }
 
 impl Secrets {
-    /// `None` if the name is taken.
+    /// Adds a secret. `None` if the name is taken.
     pub async fn add(
         &self,
         team: &Team,
@@ -70,29 +63,25 @@ impl Secrets {
     ) -> Result<Option<Secret>> {
         let mut tx = self.db.begin().await?;
         self.quotas.admit(&mut tx, team, Stock::Secrets).await?;
-        let rows = sql(with_columns!(
+        let insert = sql(
             "INSERT INTO secrets (id, name, value, version, metadata, created_at, updated_at, team)
-             VALUES ($1, $2, $3, 1, $4, $5, $5, $6) ON CONFLICT DO NOTHING RETURNING",
-            ""
-        ))
-        .bind(format!("{}{}", Secret::ID_PREFIX, random_hex::<12>()))
-        .bind(name)
-        .bind(value)
-        .bind(encode(metadata))
-        .bind(now().timestamp_micros());
-        change(tx, team, rows).await
+             VALUES ($1, $2, $3, 1, $4, $5, $5, $6) ON CONFLICT DO NOTHING",
+        );
+        let id = format!("{}{}", Secret::ID_PREFIX, random_hex::<12>());
+        let insert = insert.bind(id).bind(name).bind(value).bind(encode(metadata)).bind(now());
+        change(tx, team, insert).await
     }
 
     /// `which` is an id or a name, here and below.
     pub async fn get(&self, team: &Team, which: &str) -> Result<Option<Secret>> {
-        let query =
-            sql(with_columns!("SELECT", "FROM secrets WHERE (id = $1 OR name = $1) AND team = $2"));
-        query.bind(which).bind(team.as_str()).row(self.db.reader()).await?.map(read).transpose()
+        let mut query = sql(SELECT);
+        query.push("WHERE (id = $1 OR name = $1) AND team = $2");
+        query.bind(which).bind(team).row(self.db.reader()).await?.map(read).transpose()
     }
 
     pub async fn value(&self, team: &Team, name: &str) -> Result<Option<String>> {
         let query = sql("SELECT value FROM secrets WHERE name = $1 AND team = $2");
-        query.bind(name).bind(team.as_str()).value(self.db.reader()).await
+        query.bind(name).bind(team).value(self.db.reader()).await
     }
 
     pub async fn update(
@@ -103,34 +92,24 @@ impl Secrets {
         metadata: Option<&BTreeMap<String, String>>,
     ) -> Result<Option<Secret>> {
         let tx = self.db.begin().await?;
-        let rows = sql(with_columns!(
+        let update = sql(
             "UPDATE secrets SET value = $2, version = version + 1, metadata = COALESCE($3, metadata),
-             updated_at = $4 WHERE (id = $1 OR name = $1) AND team = $5 RETURNING",
-            ""
-        ))
-        .bind(which)
-        .bind(value)
-        .bind(metadata.map(encode))
-        .bind(now().timestamp_micros());
-        change(tx, team, rows).await
+             updated_at = $4 WHERE (id = $1 OR name = $1) AND team = $5",
+        );
+        let update = update.bind(which).bind(value).bind(metadata.map(encode)).bind(now());
+        change(tx, team, update).await
     }
 
     pub async fn remove(&self, team: &Team, which: &str) -> Result<bool> {
-        let delete = sql(with_columns!(
-            "DELETE FROM secrets WHERE (id = $1 OR name = $1) AND team = $2 RETURNING",
-            ""
-        ));
+        let delete = sql("DELETE FROM secrets WHERE (id = $1 OR name = $1) AND team = $2");
         Ok(change(self.db.begin().await?, team, delete.bind(which)).await?.is_some())
     }
 
     pub async fn list(&self, team: &Team, page: &PageRequest) -> Result<Page<Secret>> {
-        let mut query =
-            sql(with_columns!("SELECT", "FROM secrets WHERE team = $1")).bind(team.as_str());
+        let mut query = sql(SELECT);
+        query.push("WHERE team = ").push_bind(team);
         page.finish(&mut query, "created_at", "id");
-        Ok(page.page(
-            query.rows(self.db.reader()).await?,
-            |row: &Row| Cursor { micros: row.4, id: row.0.clone() },
-            |row| set_aside(read(row)),
-        ))
+        let cursor = |(id, .., micros, _): &Row| Cursor { micros: *micros, id: id.clone() };
+        Ok(page.page(query.rows(self.db.reader()).await?, cursor, |row| set_aside(read(row))))
     }
 }

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use aenv_types::storage::Level;
-use aenv_types::{BlobId, Manifest, NodeId, SandboxId, SnapshotId};
+use aenv_types::{BlobId, Manifest, NodeId, SandboxId, SnapshotId, Team};
 
 use crate::database::{Database, Result, Tx, damaged, decode, encode, parse, set_aside, sql};
-use crate::holds::{Garbage, Holder, hold, release};
+use crate::holds::{Garbage, Holder, hold, release_and_commit};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Snapshot {
@@ -37,28 +37,27 @@ impl Snapshots {
 
     pub async fn get(&self, id: &SnapshotId) -> Result<Option<Snapshot>> {
         let query = sql("SELECT record, level, node FROM snapshots WHERE id = $1");
-        let row: Option<(String, String, String)> =
-            query.bind(id.as_str()).row(self.db.reader()).await?;
+        let row: Option<(String, String, String)> = query.bind(id).row(self.db.reader()).await?;
         row.map(|(record, level, node)| read(id.as_str(), &record, &level, &node)).transpose()
     }
 
     pub async fn level(&self, id: &SnapshotId) -> Result<Option<Level>> {
         let query = sql("SELECT level FROM snapshots WHERE id = $1");
-        let level: Option<String> = query.bind(id.as_str()).value(self.db.reader()).await?;
+        let level: Option<String> = query.bind(id).value(self.db.reader()).await?;
         level.map(|level| read_level(id.as_str(), &level)).transpose()
     }
 
     /// The level of each sandbox's latest capture. One that does not exist is left out.
     pub async fn sandbox_levels(
         &self,
-        team: &aenv_types::Team,
+        team: &Team,
         ids: &[SandboxId],
     ) -> Result<BTreeMap<SandboxId, Level>> {
         let query =
             sql("SELECT x.id, s.level FROM sandboxes x JOIN snapshots s ON s.id = x.snapshot
              WHERE x.id = ANY($1) AND x.team || '' = $2");
         let rows: Vec<(String, String)> =
-            query.bind_list(ids).bind(team.as_str()).rows(self.db.reader()).await?;
+            query.bind_list(ids).bind(team).rows(self.db.reader()).await?;
         rows.iter().map(|(id, level)| Ok((parse(id)?, read_level(id, level)?))).collect()
     }
 
@@ -67,7 +66,7 @@ impl Snapshots {
     pub async fn mark_synced(&self, id: &SnapshotId) -> Result<Garbage> {
         let mut tx = self.db.begin_serial().await?;
         let update = "UPDATE snapshots SET level = 'synced' WHERE id = $1 AND level = 'written'";
-        if sql(update).bind(id.as_str()).run(&mut tx).await? == 0 {
+        if sql(update).bind(id).run(&mut tx).await? == 0 {
             return Ok(Garbage::default());
         }
         let keep_stored = sql("WITH RECURSIVE earlier (id, level) AS (
@@ -79,10 +78,8 @@ impl Snapshots {
              INSERT INTO holds (holder, item)
              SELECT 'unstored:' || $1, id FROM earlier WHERE level = 'stored'
              ON CONFLICT DO NOTHING");
-        keep_stored.bind(id.as_str()).run(&mut tx).await?;
-        let garbage = release(&mut tx, vec![Holder::unsynced(id.as_str())]).await?;
-        tx.commit().await?;
-        Ok(garbage)
+        keep_stored.bind(id).run(&mut tx).await?;
+        release_and_commit(tx, vec![Holder::unsynced(id.as_str())]).await
     }
 
     /// Marks as torn what an earlier boot left unsynced, and returns what this boot has yet to sync.
@@ -96,7 +93,7 @@ impl Snapshots {
 
     /// A snapshot's level, and the other node that has it if this one cannot read it yet.
     pub async fn whereabouts(&self, id: &SnapshotId) -> Result<Option<(Level, Option<NodeId>)>> {
-        let query = sql("SELECT level, node FROM snapshots WHERE id = $1").bind(id.as_str());
+        let query = sql("SELECT level, node FROM snapshots WHERE id = $1").bind(id);
         let Some((level, node)) = query.row::<(String, String)>(self.db.reader()).await? else {
             return Ok(None);
         };
@@ -108,7 +105,7 @@ impl Snapshots {
     /// The nodes that have snapshots which are not stored.
     pub async fn unstored_nodes(&self) -> Result<Vec<NodeId>> {
         let query = sql("SELECT DISTINCT node FROM snapshots WHERE level IN ('written', 'synced')");
-        query.values::<String>(self.db.reader()).await?.iter().map(|node| parse(node)).collect()
+        query.ids(self.db.reader()).await
     }
 
     /// The snapshot itself if it is stored, or else the latest generation before it that is.
@@ -120,20 +117,16 @@ impl Snapshots {
                  WHERE h.holder IN ('unsynced:' || e.id, 'unstored:' || e.id)
                  AND s.id = h.item AND e.level <> 'stored')
              SELECT id FROM earlier WHERE level = 'stored' ORDER BY position DESC LIMIT 1");
-        let id: Option<String> = query.bind(id.as_str()).value(self.db.reader()).await?;
-        id.as_deref().map(parse).transpose()
+        query.bind(id).id(self.db.reader()).await
     }
 }
 
 pub(crate) async fn add(tx: &mut Tx, manifest: &Manifest, boot: &str) -> Result<()> {
     let id = manifest.id.as_str();
-    sql("INSERT INTO snapshots (id, record, level, boot, node) VALUES ($1, $2, 'written', $3, $4)")
-        .bind(id)
-        .bind(encode(manifest))
-        .bind(boot)
-        .bind(tx.here())
-        .run(&mut *tx)
-        .await?;
+    let insert = sql(
+        "INSERT INTO snapshots (id, record, level, boot, node) VALUES ($1, $2, 'written', $3, $4)",
+    );
+    insert.bind(id).bind(encode(manifest)).bind(boot).bind(tx.here()).run(&mut *tx).await?;
     let blobs: Vec<_> = manifest.blobs().map(BlobId::as_str).collect();
     hold(tx, &Holder::snapshot(id), &blobs).await
 }
@@ -146,7 +139,7 @@ pub(crate) fn read(id: &str, record: &str, level: &str, node: &str) -> Result<Sn
     Ok(Snapshot { manifest, level: read_level(id, level)?, node: node.parse().ok() })
 }
 
-pub(crate) fn read_level(id: &str, level: &str) -> Result<Level> {
+fn read_level(id: &str, level: &str) -> Result<Level> {
     if level == Level::Torn.name() {
         return Ok(Level::Torn);
     }
@@ -160,6 +153,5 @@ async fn pin(tx: &mut Tx, manifest: &Manifest) -> Result<()> {
         "INSERT INTO tiers (blob) SELECT DISTINCT value FROM each($1) WHERE TRUE ORDER BY value
          ON CONFLICT (blob) DO UPDATE SET tier = NULL WHERE tiers.tier IS NOT NULL",
     );
-    insert.bind_list(layers).run(&mut *tx).await?;
-    Ok(())
+    insert.bind_list(layers).execute(tx).await
 }

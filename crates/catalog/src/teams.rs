@@ -78,7 +78,7 @@ impl Teams {
         self.known.roster.subscribe()
     }
 
-    /// Has the roster show all that other servers have done so far.
+    /// Updates the roster with all that other servers have changed so far.
     pub async fn catch_up(&self) -> Result<()> {
         if self.db.is_shared() { self.read_roster().await } else { Ok(()) }
     }
@@ -125,9 +125,8 @@ impl Teams {
             let Some(team) = set_aside(parse::<Team>(&name)) else { continue };
             // What it was forbidden is not known, so it is forbidden everything.
             let shut = || TeamRecord { egress: Some(Egress::closed()), ..TeamRecord::default() };
-            roster
-                .teams
-                .insert(team.clone(), set_aside(decode(&name, &record)).unwrap_or_else(shut));
+            let record = set_aside(decode(&name, &record)).unwrap_or_else(shut);
+            roster.teams.insert(team.clone(), record);
             roster.team_revisions.insert(team, revision);
         }
         let keys = sql("SELECT id, hash, record FROM api_keys WHERE revision > $1");
@@ -141,22 +140,17 @@ impl Teams {
         Ok(roster)
     }
 
-    /// Adds or replaces it, and makes its team if that is new.
+    /// Adds or replaces a key, and makes its team if that is new.
     pub async fn put_key(&self, hash: &KeyHash, key: &Key) -> Result<()> {
         let mut tx = self.db.begin().await?;
         let revision = next_revision(&mut tx).await?;
         let team = sql(
             "INSERT INTO teams (name, revision, record) VALUES ($1, $2, '{}') ON CONFLICT DO NOTHING",
         );
-        team.bind(key.team.as_str()).bind(revision).run(&mut tx).await?;
+        team.bind(&key.team).bind(revision).run(&mut tx).await?;
         let put = sql("INSERT INTO api_keys (id, hash, revision, record) VALUES ($1, $2, $3, $4)
              ON CONFLICT (id) DO UPDATE SET revision = $3, record = $4");
-        put.bind(key.id.as_str())
-            .bind(&hash.0)
-            .bind(revision)
-            .bind(encode(key))
-            .run(&mut tx)
-            .await?;
+        put.bind(&key.id).bind(&hash.0).bind(revision).bind(encode(key)).run(&mut tx).await?;
         self.commit_roster(tx).await
     }
 
@@ -165,11 +159,11 @@ impl Teams {
         let revision = next_revision(&mut tx).await?;
         let put = sql("INSERT INTO teams (name, revision, record) VALUES ($1, $2, $3)
              ON CONFLICT (name) DO UPDATE SET revision = $2, record = $3");
-        put.bind(team.as_str()).bind(revision).bind(encode(record)).run(&mut tx).await?;
+        put.bind(team).bind(revision).bind(encode(record)).run(&mut tx).await?;
         self.commit_roster(tx).await
     }
 
-    /// A task of its own, so that a dropped request cannot leave a revoked key in force.
+    /// Commits in a task of its own, so that a dropped request cannot leave a revoked key in force.
     async fn commit_roster(&self, tx: Tx) -> Result<()> {
         let teams = self.clone();
         let committed = tokio::spawn(async move {
@@ -196,7 +190,7 @@ pub(crate) async fn secrets_changed(tx: &mut Tx, team: &Team) -> Result<()> {
     if tx.is_shared() {
         let revision = next_revision(tx).await?;
         let touch = sql("UPDATE teams SET revision = $1 WHERE name = $2");
-        touch.bind(revision).bind(team.as_str()).run(tx).await?;
+        touch.bind(revision).bind(team).run(tx).await?;
     }
     Ok(())
 }

@@ -3,8 +3,8 @@
 use aenv_types::storage::Tally;
 use aenv_types::{BlobId, SnapshotId};
 
-use crate::database::{Database, Result, parse, parse_all, sql};
-use crate::holds::{Garbage, Holder, is_held, release};
+use crate::database::{Database, Result, parse, sql};
+use crate::holds::{Garbage, Holder, is_held, release_and_commit};
 
 /// Of the items that a snapshot holds, only blobs have a hyphen.
 const NOT_UPLOADED: &str = "SELECT item FROM holds WHERE holder = $1 AND item LIKE '%-%'
@@ -34,7 +34,7 @@ impl Uploads {
 
     pub async fn missing_of(&self, snapshot: &SnapshotId) -> Result<Vec<BlobId>> {
         let query = sql(NOT_UPLOADED).bind(Holder::snapshot(snapshot.as_str()).0);
-        parse_all(&query.values(self.db.reader()).await?)
+        query.ids(self.db.reader()).await
     }
 
     /// The blobs that keep any of this node's snapshots from being stored.
@@ -44,28 +44,25 @@ impl Uploads {
              WHERE holder = 'snapshot:' || s.id AND s.node = $1 AND s.level IN ('written', 'synced') AND item LIKE '%-%'
              AND NOT EXISTS (SELECT 1 FROM uploads WHERE blob = item)",
         );
-        parse_all(&query.bind(self.db.here()).values(self.db.reader()).await?)
+        query.bind(self.db.here()).ids(self.db.reader()).await
     }
 
     pub async fn has(&self, blob: &BlobId) -> Result<bool> {
-        let query = sql("SELECT 1 FROM uploads WHERE blob = $1").bind(blob.as_str());
-        query.exists(self.db.reader()).await
+        sql("SELECT 1 FROM uploads WHERE blob = $1").bind(blob).exists(self.db.reader()).await
     }
 
-    /// False if the blob has lost its last holder meanwhile, and is to be deleted there.
+    /// Records an upload. False if the blob has lost its last holder, and must be deleted again.
     pub async fn add(&self, blob: &BlobId, bytes: u64) -> Result<bool> {
         let mut tx = self.db.begin().await?;
-        sql("INSERT INTO uploads (blob, bytes) VALUES ($1, $2) ON CONFLICT DO NOTHING")
-            .bind(blob.as_str())
-            .bind(bytes.cast_signed())
-            .run(&mut tx)
-            .await?;
+        let insert =
+            sql("INSERT INTO uploads (blob, bytes) VALUES ($1, $2) ON CONFLICT DO NOTHING");
+        insert.bind(blob).bind(bytes.cast_signed()).run(&mut tx).await?;
         let held = is_held(&mut tx, blob.as_str()).await?;
         tx.commit().await?;
         Ok(held)
     }
 
-    /// Frees the stored generation before it. `None` if it has a blob that is not uploaded.
+    /// Marks a snapshot as stored, and frees the one before. `None` if a blob is not uploaded yet.
     pub async fn mark_stored(&self, id: &SnapshotId) -> Result<Option<Garbage>> {
         let mut tx = self.db.begin_serial().await?;
         let missing = sql(NOT_UPLOADED).bind(Holder::snapshot(id.as_str()).0);
@@ -73,10 +70,8 @@ impl Uploads {
             return Ok(None);
         }
         let update = "UPDATE snapshots SET level = 'stored' WHERE id = $1 AND level = 'synced'";
-        sql(update).bind(id.as_str()).run(&mut tx).await?;
-        let garbage = release(&mut tx, vec![Holder::unstored(id.as_str())]).await?;
-        tx.commit().await?;
-        Ok(Some(garbage))
+        sql(update).bind(id).run(&mut tx).await?;
+        release_and_commit(tx, vec![Holder::unstored(id.as_str())]).await.map(Some)
     }
 
     /// The size that each of `blobs` had here, for those that are uploaded, in the same order.
@@ -91,26 +86,25 @@ impl Uploads {
         let query = sql(
             "SELECT blob FROM uploads WHERE NOT EXISTS (SELECT 1 FROM holds WHERE item = blob)",
         );
-        parse_all(&query.values(self.db.reader()).await?)
+        query.ids(self.db.reader()).await
     }
 
     /// Records that they have been deleted from the shared store.
     pub async fn forget(&self, blobs: &[BlobId]) -> Result<()> {
         let delete = sql("DELETE FROM uploads WHERE blob = ANY($1)");
-        delete.bind_list(blobs).run(self.db.writer()).await?;
-        Ok(())
+        delete.bind_list(blobs).execute(self.db.writer()).await
     }
 
-    /// Counts a blob as local alone, unless a snapshot has it. Says whether none has.
+    /// Forgets that a blob is uploaded. False, with no change, if a snapshot needs it or it is kept.
     pub async fn withdraw(&self, blob: &BlobId) -> Result<bool> {
         let mut tx = self.db.begin_serial().await?;
         let needed = sql(
             "SELECT 1 FROM holds WHERE item = $1 AND (holder LIKE 'snapshot:%' OR holder = 'kept:') LIMIT 1",
         );
-        if needed.bind(blob.as_str()).exists(&mut tx).await? {
+        if needed.bind(blob).exists(&mut tx).await? {
             return Ok(false);
         }
-        sql("DELETE FROM uploads WHERE blob = $1").bind(blob.as_str()).run(&mut tx).await?;
+        sql("DELETE FROM uploads WHERE blob = $1").bind(blob).run(&mut tx).await?;
         tx.commit().await?;
         Ok(true)
     }

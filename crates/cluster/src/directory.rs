@@ -91,7 +91,7 @@ impl Directory {
 
     /// The first sandbox that a node answers `call` with, and that node.
     pub async fn search(&self, call: &Call) -> Option<(SandboxId, Member)> {
-        let _turn = self.searches.acquire().await.ok()?;
+        let _permit = self.searches.acquire().await.ok()?;
         let live = Vec::from_iter(self.fleet.members().values().filter(|it| it.is_live()).cloned());
         let ask = |member: Member| async move {
             let found: Option<SandboxId> =

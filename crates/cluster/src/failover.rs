@@ -20,9 +20,9 @@ type Result<T> = std::result::Result<T, CatalogError>;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Fate {
-    /// It has moved or ended, or will in a moment.
+    /// The sandbox has moved or ended, or will in a moment.
     Settled,
-    /// No other node can have it, for this reason.
+    /// No other node can take the sandbox, for this reason.
     Waits(&'static str),
 }
 
@@ -79,17 +79,14 @@ impl Fleet {
     }
 
     async fn settle_all(&self, from: &Member) -> Result<()> {
-        let (catalog, mut after) = (self.catalog(), None);
+        let (catalog, node, mut after) = (self.catalog(), &from.entry.id, None);
         loop {
-            let page = catalog
-                .owners
-                .sandboxes_of(Some(&from.entry.id), after.as_ref(), AT_A_TIME)
-                .await?;
+            let page = catalog.owners.sandboxes_of(Some(node), after.as_ref(), AT_A_TIME).await?;
             for sandbox in &page {
                 self.settle(from, sandbox, false).await?;
             }
             let Some(last) = page.last() else {
-                return catalog.owners.release_work_of(&from.entry.id).await;
+                return catalog.owners.release_work_of(node).await;
             };
             after = Some(last.id.clone());
         }
@@ -132,7 +129,7 @@ impl Fleet {
         }
     }
 
-    /// False if the sandbox has changed or its node is back.
+    /// Ends a sandbox whose node is not live. False if the sandbox has changed or its node is back.
     pub async fn end(&self, from: &Member, sandbox: &Sandbox, end: &End) -> Result<bool> {
         let taken = self.catalog().owners.take(&from.entry.id, sandbox, sandbox).await?;
         if taken {

@@ -20,6 +20,7 @@ const LONGEST_GAP: Duration = Duration::from_secs(3);
 
 type Members = Arc<BTreeMap<NodeId, Member>>;
 
+/// One node, as of the last read of the fleet.
 #[derive(Clone, Debug)]
 pub struct Member(Arc<Seen>);
 
@@ -44,7 +45,7 @@ impl std::ops::Deref for Member {
 }
 
 impl Member {
-    /// For a call that it did not answer, and that it may or may not have carried out.
+    /// The refusal for a call that the node did not answer, and may or may not have carried out.
     pub fn silent(&self, error: &PeerError) -> Refusal {
         let message = format!("cannot ask node {}: {error}", self.entry.name);
         Refusal::midway(Refusal::new(Kind::Down, message))
@@ -52,16 +53,17 @@ impl Member {
 
     /// `gap` is the time since `earlier` was read.
     pub(crate) fn new(entry: NodeEntry, earlier: Option<&Self>, gap: Duration) -> Self {
-        let same_run = earlier.filter(|earlier| {
+        let same_instance = earlier.filter(|earlier| {
             entry.state.is_live() && earlier.is_live() && earlier.entry.address == entry.address
         });
-        let same_report = same_run.filter(|earlier| earlier.entry.renewals == entry.renewals);
+        let same_report = same_instance.filter(|earlier| earlier.entry.renewals == entry.renewals);
         let watched = same_report.filter(|_| gap < LONGEST_GAP);
-        let gone = same_run.map_or_else(CancellationToken::new, |earlier| earlier.gone.clone());
+        let gone =
+            same_instance.map_or_else(CancellationToken::new, |earlier| earlier.gone.clone());
         if !entry.state.is_live() {
             gone.cancel();
         }
-        if let (Some(earlier), None) = (earlier, same_run) {
+        if let (Some(earlier), None) = (earlier, same_instance) {
             earlier.gone.cancel();
         }
         Self(Arc::new(Seen {
@@ -84,17 +86,18 @@ impl Member {
             && !self.is_shunned.load(Ordering::Relaxed)
     }
 
-    /// It gets no new work until its next report.
+    /// Keeps new work away from the node until its next report.
     pub fn shun(&self) {
         self.is_shunned.store(true, Ordering::Relaxed);
     }
 
-    /// Resolves once it is dead or stopped. A machine that vanishes closes no connection.
+    /// Resolves once the node is dead or stopped. A machine that vanishes closes no connection.
     pub fn gone(&self) -> WaitForCancellationFutureOwned {
         self.gone.clone().cancelled_owned()
     }
 }
 
+/// All nodes of the cluster, and the means to call them.
 #[derive(Clone, Debug)]
 pub struct Fleet(Arc<Inner>);
 
@@ -108,7 +111,7 @@ struct Inner {
 }
 
 impl Fleet {
-    /// It knows no node until it is first read.
+    /// The fleet knows no node until [`Self::read`] is first called.
     pub fn new(catalog: Catalog, dialer: Dialer) -> Self {
         let reading = (None, catalog.with_own_connection()).into();
         Self(Arc::new(Inner { catalog, dialer, members: Mutex::default(), reading }))
@@ -145,7 +148,7 @@ impl Fleet {
         Ok(())
     }
 
-    /// By its id or its name. Of those that have had a name, the live one counts.
+    /// Finds a node by its id or its name. If several have had the name, a live one comes first.
     pub fn named(&self, text: &str) -> Option<Member> {
         let members = self.members();
         let named =

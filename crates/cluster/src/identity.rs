@@ -1,5 +1,5 @@
-//! How the members of a cluster know each other. Its authority is in the database, so whoever can
-//! read that is a member, and an operator has no certificates to hand out.
+//! How the members of a cluster know each other. Its certificate authority is in the database, so
+//! whoever can read that is a member, and an operator has no certificates to hand out.
 
 use std::error::Error;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ fn unusable(error: impl Error + Send + Sync + 'static) -> IdentityError {
     IdentityError::Certificate(error.into())
 }
 
-/// The authority of this name that the first member to ask made.
+/// Gives the cluster's certificate authority of this name. The first member to ask makes it.
 pub async fn agreed_authority(catalog: &Catalog, name: &str) -> Result<Authority, IdentityError> {
     let (proposal, name) =
         (Authority::propose(name).map_err(unusable)?, format!("{name} authority"));
@@ -41,7 +41,7 @@ pub struct Identity {
     pub membership: Membership,
     pub dialer: Dialer,
     pub dialling: Arc<ClientConfig>,
-    /// It lets none but members in.
+    /// The TLS settings for a listener that accepts only members.
     pub listening: Arc<ServerConfig>,
 }
 

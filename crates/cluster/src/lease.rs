@@ -49,7 +49,8 @@ struct Inner {
     dialer: Dialer,
     node: NodeId,
     length: Duration,
-    run: String,
+    /// A random id for this instance of the server.
+    instance: String,
     /// The number of the last renewal. One is under way at a time.
     renewals: tokio::sync::Mutex<i64>,
     known: Mutex<Known>,
@@ -60,7 +61,7 @@ struct Inner {
 struct Known {
     state: NodeState,
     reporter: Option<Reporter>,
-    /// All that the database may have, as a renewal that failed may still have been made.
+    /// Every witness that the database may have, as a failed renewal may still have been made.
     witnesses: Vec<Peer>,
     /// The last renewal failed.
     is_cut_off: bool,
@@ -73,14 +74,14 @@ impl std::fmt::Debug for Lease {
 }
 
 impl Lease {
-    /// It is renewed from now on. `catalog` should have a connection that nothing else waits for.
+    /// Takes the lease, and keeps renewing it. `catalog` should have a connection of its own.
     pub async fn take(
         catalog: Catalog,
         dialer: Dialer,
         enrolment: &Enrolment,
     ) -> Result<Self, LeaseError> {
-        let (run, began) = (random_hex::<8>(), Instant::now());
-        if !catalog.nodes.enrol(enrolment, &run).await? {
+        let (instance, began) = (random_hex::<8>(), Instant::now());
+        if !catalog.nodes.enrol(enrolment, &instance).await? {
             return Err(LeaseError::Taken);
         }
         let (state, witnesses) = (NodeState::Starting, Vec::new());
@@ -90,7 +91,7 @@ impl Lease {
             dialer,
             node: enrolment.id.clone(),
             length: enrolment.lease,
-            run,
+            instance,
             renewals: 0.into(),
             known: Mutex::new(Known { state, reporter: None, witnesses, is_cut_off: false }),
             standing: watch::Sender::new(standing),
@@ -117,7 +118,7 @@ impl Lease {
         *witness == self.0.node && self.0.known.lock().is_cut_off
     }
 
-    /// From now on gateways send it work.
+    /// Marks the node as ready, so that gateways send it work.
     pub async fn open(
         &self,
         reporter: impl Fn() -> Report + Send + Sync + 'static,
@@ -126,7 +127,7 @@ impl Lease {
         self.enter(NodeState::Ready).await
     }
 
-    /// If this fails, the next renewal says it.
+    /// Records the node's new state. If this fails, the next renewal records it.
     pub async fn enter(&self, state: NodeState) -> Result<(), LeaseError> {
         self.0.known.lock().state = state;
         self.renew().await
@@ -161,7 +162,7 @@ impl Lease {
             (known.state, known.reporter.clone())
         };
         let renewal = Renewal {
-            run: &self.0.run,
+            instance: &self.0.instance,
             number,
             state,
             witnesses: witnesses.iter().map(|witness| witness.id.as_str()).collect(),

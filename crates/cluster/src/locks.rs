@@ -79,7 +79,7 @@ impl Locks {
         Ok(self.widen(key, here).await?.ok())
     }
 
-    /// Gives `here` back if another node has the lock.
+    /// Extends the local lock `here` to the cluster, or gives it back if another node has the lock.
     async fn widen(
         &self,
         key: &str,
@@ -98,7 +98,7 @@ impl Locks {
     }
 }
 
-/// A lock that cannot be renewed or ended lapses by itself.
+/// Renews a lock until `ended`, and releases it. After a failure the lock lapses by itself.
 async fn keep(catalog: Catalog, key: String, token: String, ended: CancellationToken) {
     while ended.run_until_cancelled(tokio::time::sleep(RENEWED_EVERY)).await.is_some() {
         let _ = catalog.locks.take(&key, &token, LASTS).await;

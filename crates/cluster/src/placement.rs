@@ -7,7 +7,7 @@ use aenv_types::{MIB, Machine, Manifest, NodeId, Platform, Wanted, random_bytes}
 
 use crate::{Fleet, Member};
 
-/// A node's score is the share of its memory that is free, and then these.
+/// A node's score is the share of its memory that is free, plus the terms that follow.
 const FOR_ALL_CACHED: f32 = 0.3;
 /// So a burst stays on the nodes that have its image only until they have four starts for each CPU.
 const PER_START_AND_CPU: f32 = -FOR_ALL_CACHED / 4.0;
@@ -49,7 +49,7 @@ impl Member {
         self.score(demand).is_some_and(|score| score > FOR_NO_ROOM / 2.0)
     }
 
-    /// `None` if it cannot have the sandbox.
+    /// How well the node suits the sandbox. `None` if it cannot run it.
     fn score(&self, demand: &Demand) -> Option<f32> {
         let is_open = self.is_serving() && !self.entry.drained;
         let report = self.entry.report.as_ref().filter(|report| is_open && demand.fits(report))?;
@@ -64,7 +64,7 @@ impl Member {
     }
 }
 
-/// Numbers from 0 to 1.
+/// Generates pseudo-random numbers from 0 to 1.
 fn luck() -> impl FnMut() -> f32 {
     let mut state = u32::from_le_bytes(random_bytes());
     move || {

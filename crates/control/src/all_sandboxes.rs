@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use crate::Result;
 use crate::signed_urls::SignedUrl;
 
-/// Beyond this they are forgotten, and read again as they are needed.
+/// How many sandboxes' teams are cached. A full cache is emptied.
 const MOST_OWNERS: usize = 200_000;
 
 /// How a guest's agent has refused a request about a command.
@@ -96,10 +96,9 @@ impl AllSandboxes {
     pub fn signer(&self, query: &str, writes: bool) -> Option<SandboxId> {
         let signed = SignedUrl::parse(query)?;
         let is_signer = |token: &str| signed.is_by(token, writes);
-        let mut running = self.node.unpaused().into_iter();
-        running
-            .find(|it| it.settings.agent_token.as_deref().is_some_and(is_signer))
-            .map(|it| it.id.clone())
+        let has_signed =
+            |sandbox: &Sandbox| sandbox.settings.agent_token.as_deref().is_some_and(is_signer);
+        self.node.unpaused().into_iter().find(|it| has_signed(it)).map(|it| it.id.clone())
     }
 
     pub(crate) async fn owner(&self, id: &SandboxId) -> Result<Team> {

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use aenv_catalog::{Build, TemplateKind};
 use aenv_node::{Inspector, Keep};
+use aenv_types::SandboxId;
 use aenv_types::checkpoint::Lineage;
 use aenv_types::peers::Child;
 use aenv_types::sandbox::{Sandbox, Settings};
-use futures_util::StreamExt;
 
 use crate::cluster::Cluster;
 use crate::sandboxes::Sandboxes;
@@ -27,33 +27,21 @@ subject! {
 
 impl Captures {
     pub async fn snapshot(&self, id: &str, name: Option<&str>, keep: Keep) -> Result<Build> {
-        self.sandboxes
-            .on(id, "snapshot", async |id| {
-                let name = match name {
-                    Some(name) => {
-                        Some(self.templates.check_name(name, TemplateKind::Snapshot).await?)
-                    }
-                    None => None,
-                };
-                let captured = self.node.snapshot(&id, keep).await?;
-                // A paused sandbox's newest files may be in its saved memory alone.
-                let settled = match (keep, &captured.manifest.memory) {
-                    (Keep::Disk, Some(_)) => {
-                        Some(self.inspector.settled_disk(self.team(), &captured.manifest.id).await?)
-                    }
-                    _ => None,
-                };
-                let manifest = settled.as_ref().map_or(&*captured.manifest, |(disk, _hold)| disk);
-                let published = self.templates.publish(
-                    name.as_ref(),
-                    TemplateKind::Snapshot,
-                    id.as_str(),
-                    &manifest.id,
-                    None,
-                );
-                published.await
-            })
-            .await
+        let take = async |id: SandboxId| {
+            let name = self.templates.check_snapshot_name(name).await?;
+            let captured = self.node.snapshot(&id, keep).await?;
+            // A paused sandbox's newest files may be in its saved memory alone.
+            let settled = match (keep, &captured.manifest.memory) {
+                (Keep::Disk, Some(_)) => {
+                    Some(self.inspector.settled_disk(self.team(), &captured.manifest.id).await?)
+                }
+                _ => None,
+            };
+            let manifest = settled.as_ref().map_or(&*captured.manifest, |(disk, _hold)| disk);
+            let (name, kind) = (name.as_ref(), TemplateKind::Snapshot);
+            self.templates.publish(name, kind, id.as_str(), &manifest.id, None).await
+        };
+        self.sandboxes.on(id, "snapshot", take).await
     }
 
     /// Captures once, and gives the outcome of each child.
@@ -66,10 +54,8 @@ impl Captures {
     ) -> Result<Vec<Result<Arc<Sandbox>>>> {
         limits::forks(count, limits::MOST_FORKS)?;
         limits::timeout(timeout_seconds)?;
-        let captured = self
-            .sandboxes
-            .on(id, "fork", async |id| self.node.snapshot(&id, Keep::Everything).await)
-            .await?;
+        let capture = async |id| self.node.snapshot(&id, Keep::Everything).await;
+        let captured = self.sandboxes.on(id, "fork", capture).await?;
         let parent = &captured.sandbox;
         let child = Child {
             team: parent.team.clone(),
@@ -84,7 +70,7 @@ impl Captures {
             },
             key: key.map(|key| format!("fork {id} {key}")),
         };
-        let children = self.cluster.start_children(&child, count).await.into_iter();
+        let children = self.cluster.start_many(&child, count).await.into_iter();
         let action = format!("fork sandbox {id}");
         Ok(children.map(|child| child.map_err(|refusal| refusal.cannot(&action))).collect())
     }

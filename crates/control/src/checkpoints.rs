@@ -43,12 +43,11 @@ impl Checkpoints {
     }
 
     pub async fn roll_back(&self, id: &str, checkpoint: &str) -> Result<Arc<Sandbox>> {
-        self.sandboxes
-            .on(id, "roll back", async |id| {
-                let checkpoint = self.find_checkpoint(checkpoint).await?;
-                Result::Ok(self.node.roll_back(&id, checkpoint).await?)
-            })
-            .await
+        let roll_back = async |id| {
+            let checkpoint = self.find_checkpoint(checkpoint).await?;
+            Result::Ok(self.node.roll_back(&id, checkpoint).await?)
+        };
+        self.sandboxes.on(id, "roll back", roll_back).await
     }
 
     /// Gives the outcome of each child. `metadata` is laid over what they inherit.
@@ -72,12 +71,12 @@ impl Checkpoints {
             Lineage { tree: Some(info.tree), checkpoint: Some(info.id), forked_from: None };
         let key = key.map(|key| format!("fork {id} {key}"));
         let child = Child { team, template, alias, manifest, settings, lineage, key };
-        let children = self.cluster.start_children(&child, count).await.into_iter();
+        let children = self.cluster.start_many(&child, count).await.into_iter();
         let action = format!("fork checkpoint {id}");
         Ok(children.map(|child| child.map_err(|refusal| refusal.cannot(&action))).collect())
     }
 
-    /// Deletes it and all that descend from it, and with `sandboxes` those that stand on one of them.
+    /// Deletes a checkpoint and its descendants, and with `sandboxes` the sandboxes based on them.
     pub async fn delete_subtree(&self, id: &str, sandboxes: bool) -> Result<Pruned> {
         let CheckpointInfo { id, tree, .. } = self.find_checkpoint(id).await?.info;
         let (removed, garbage) = self.catalog.checkpoints.remove_subtree(&tree, &id).await?;
@@ -102,10 +101,8 @@ impl Checkpoints {
     }
 
     pub async fn diff(&self, before: &str, after: &str, below: &str) -> Result<Diff> {
-        if !below.starts_with('/')
-            || below.contains('\0')
-            || below.split('/').any(|part| part == "..")
-        {
+        let goes_up = below.split('/').any(|part| part == "..");
+        if !below.starts_with('/') || below.contains('\0') || goes_up {
             return Err(Refusal::invalid("the path must be absolute, with no `..` in it"));
         }
         let (a, b) = (self.find_checkpoint(before).await?, self.find_checkpoint(after).await?);

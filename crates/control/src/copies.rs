@@ -25,16 +25,14 @@ fn check(paths: &[CopyPath]) -> Result<()> {
         let path = Path::new(text);
         let is_plain = path.components().skip(1).all(|part| matches!(part, Component::Normal(_)));
         if !path.is_absolute() || !is_plain || text.contains('\0') || text.len() > MOST_PATH_BYTES {
-            return Err(Refusal::invalid(format!(
-                "{text:.200?} is not an absolute path with no `..`"
-            )));
+            let message = format!("{text:.200?} is not an absolute path with no `..`");
+            return Err(Refusal::invalid(message));
         }
     }
     for (at, this) in paths.iter().map(|it| Path::new(it.destination())).enumerate() {
         if this.parent().is_none() {
-            return Err(
-                Refusal::invalid("`/` cannot be replaced").hint("give another path as `to`")
-            );
+            let refusal = Refusal::invalid("`/` cannot be replaced");
+            return Err(refusal.hint("give another path as `to`"));
         }
         let mut earlier = paths[..at].iter().map(|it| Path::new(it.destination()));
         if let Some(other) = earlier.find(|it| it.starts_with(this) || this.starts_with(it)) {
@@ -60,9 +58,8 @@ impl Copies {
             let snapshot = match &from {
                 CopySource::Checkpoint(id) => self.find_checkpoint(id).await?.snapshot,
                 CopySource::Sandbox(id) => {
-                    self.sandboxes
-                        .on(id, "copy from", async |id| self.cluster.capture(&id).await)
-                        .await?
+                    let capture = async |id| self.cluster.capture(&id).await;
+                    self.sandboxes.on(id, "copy from", capture).await?
                 }
             };
             match self.builder.copier.copy(self.team(), &snapshot, &to, &paths).await {

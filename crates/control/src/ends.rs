@@ -7,7 +7,7 @@ use aenv_types::{Kind, Refusal, Team};
 use crate::records::Records;
 use crate::{Result, limits};
 
-/// Another team's is as good as none.
+/// Finds a sandbox's end. With a `team`, another team's end counts as none.
 async fn find(catalog: &Catalog, id: &str, team: Option<&Team>) -> Result<Option<Ended>> {
     let Ok(id) = id.parse() else { return Ok(None) };
     Ok(catalog.ends.get(&id).await?.filter(|ended| team.is_none_or(|team| *team == ended.team)))

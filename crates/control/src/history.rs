@@ -26,7 +26,7 @@ impl History {
         Ok(Report { disturbances: self.disturbances(id, None).await?, ..self.report(id).await? })
     }
 
-    /// Its history without its disturbances.
+    /// A sandbox's history without its disturbances.
     pub(crate) async fn report(&self, id: &str) -> Result<Report> {
         match self.sandboxes.journal(id, false).await {
             Err(Refusal { kind: Kind::Ended(..), .. }) => {}
@@ -34,19 +34,15 @@ impl History {
         }
         let ended = self.end_of(id).await?;
         let last_state = self.catalog.last_states.get(self.team(), &ended.sandbox).await?;
+        let (at, cause, fault) = (ended.ended_at, ended.cause, ended.blame());
         Ok(Report {
-            end: Some(Ending {
-                at: ended.ended_at,
-                cause: ended.cause,
-                fault: ended.blame(),
-                detail: ended.detail,
-            }),
+            end: Some(Ending { at, cause, fault, detail: ended.detail }),
             last_state_until: last_state.map(|last| last.until),
             ..self.catalog.ends.history(&ended.sandbox).await?.unwrap_or_default()
         })
     }
 
-    /// It has no volumes and none of the old labels, so that it disturbs no run.
+    /// Starts a sandbox from a last state, without its volumes and labels, so that it joins no run.
     pub async fn start_last_state(
         &self,
         id: &str,
@@ -71,7 +67,7 @@ impl History {
         let manifest = self.whole_manifest(&snapshot).await?.ok_or_else(none)?;
         let (lineage, key) = (Lineage::default(), key.map(|key| format!("last state {id} {key}")));
         let child = Child { team, template, alias, manifest, settings, lineage, key };
-        let started = self.cluster.start_children(&child, 1).await.remove(0);
+        let started = self.cluster.start_many(&child, 1).await.remove(0);
         started.map_err(|refusal| refusal.cannot(format_args!("start the last state of {id}")))
     }
 
@@ -84,10 +80,8 @@ impl History {
             }
             Err(Refusal { kind: Kind::Ended(..), .. }) => {
                 let ended = self.end_of(id).await?;
-                reported(
-                    self.catalog.disturbances.list(&ended.sandbox).await?,
-                    ended.rolled_back_at,
-                )
+                let all = self.catalog.disturbances.list(&ended.sandbox).await?;
+                reported(all, ended.rolled_back_at)
             }
             Err(refusal) => return Err(refusal),
         };

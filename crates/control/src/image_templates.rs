@@ -43,7 +43,6 @@ subject! {
         templates: Templates,
         host: Arc<Host>,
         builder: Arc<Builder>,
-        builds: Arc<aenv_builder::build::Builds>,
         image_policy: ImagePolicy,
         image_flights: Flights<Build>,
     }
@@ -60,7 +59,7 @@ impl ImageTemplates {
             return Ok(build);
         }
         // Other creates may join this one, and must not fail because of its size.
-        self.builds.check_size(machine)?;
+        self.builder.builds.check_size(machine)?;
         self.catalog.quotas.check_size(self.team(), machine)?;
         let key = format!("image {} {source}", self.team());
         let (control, source, lock_key) = (self.clone(), source.clone(), key.clone());
@@ -99,7 +98,7 @@ impl ImageTemplates {
             Some(build) if !self.is_outdated(source, &build, login.clone()).await? => build,
             _ => self.pull_template(source, login, machine).await?,
         };
-        // A lock that nobody ends tells every node, until it lapses, that the tag has been checked.
+        // A lock that nobody releases tells every node, until it lapses, that the tag has been checked.
         let remaining = self.image_policy.recheck_after.saturating_sub(asked_at.elapsed());
         self.catalog.locks.take(&checked_key(&build), "", remaining).await?;
         Ok(build)
@@ -114,12 +113,8 @@ impl ImageTemplates {
         login: Option<Credentials>,
     ) -> Result<bool> {
         // Layers that are loaded on demand keep the login of their pull, which may soon lapse.
-        if self
-            .builder
-            .puller
-            .links_with_other_login(&build.snapshot.manifest.disk, login.as_ref())
-            .await?
-        {
+        let disk = &build.snapshot.manifest.disk;
+        if self.builder.puller.links_with_other_login(disk, login.as_ref()).await? {
             return Ok(true);
         }
         if source.has_digest() {
@@ -166,9 +161,8 @@ impl ImageTemplates {
         let pulled = self.builder.puller.pull(pull, Arc::new(drop)).await;
         let pulled = pulled.map_err(|error| refusal(source, error))?;
         let (image, keep) = (pinned(source, &pulled.digest), self.image_policy.keep_seconds);
-        self.templates
-            .publish(Some(&name), TemplateKind::Image, &image, &pulled.snapshot, Some(keep))
-            .await
+        let kind = TemplateKind::Image;
+        self.templates.publish(Some(&name), kind, &image, &pulled.snapshot, Some(keep)).await
     }
 
     /// The team's login for the image's registry, which is kept as a secret.

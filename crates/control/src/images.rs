@@ -52,10 +52,8 @@ impl Images {
                     return Ok(build);
                 }
                 let pulled = control.builder.puller.pull(pull, report).await?;
-                control
-                    .templates
-                    .publish(Some(&name), TemplateKind::Image, &image, &pulled.snapshot, None)
-                    .await
+                let (templates, snapshot) = (&control.templates, &pulled.snapshot);
+                templates.publish(Some(&name), TemplateKind::Image, &image, snapshot, None).await
             };
             let last = match pulled.await.map_err(|refusal| refusal.cannot(format!("pull {image}")))
             {

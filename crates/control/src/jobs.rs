@@ -8,10 +8,10 @@ use parking_lot::Mutex;
 
 use crate::Result;
 
-/// Most of them only wait for a processor.
+/// The default limit of a team's builds. It is high, as most of them only wait for a CPU.
 const MOST_BUILDS: u32 = 4096;
 const MOST_TRANSFERS: u32 = 128;
-/// Each may hold a thread, of which the runtime has 512 for all that blocks.
+/// Each transfer may hold one of the runtime's 512 blocking threads.
 const MOST_TRANSFERS_OF_ALL: u32 = 320;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

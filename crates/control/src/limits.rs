@@ -44,14 +44,13 @@ pub(crate) fn lease(seconds: u32) -> Result<()> {
     within("the lease, in seconds,", seconds, 1..=7 * 24 * HOUR)
 }
 
-/// Of a checkpoint or a run.
+/// Checks the name of a checkpoint or a run.
 pub(crate) fn name(text: &str) -> Result<()> {
     if (1..=MOST_NAME_BYTES).contains(&text.len()) && !text.contains(char::is_control) {
         return Ok(());
     }
-    Err(Refusal::invalid(format!(
-        "a name has 1 to {MOST_NAME_BYTES} bytes, and no control character"
-    )))
+    let message = format!("a name has 1 to {MOST_NAME_BYTES} bytes, and no control character");
+    Err(Refusal::invalid(message))
 }
 
 fn bytes(map: &BTreeMap<String, String>) -> usize {
@@ -70,20 +69,17 @@ pub(crate) fn metadata(metadata: &BTreeMap<String, String>) -> Result<()> {
 pub(crate) fn env(env: &BTreeMap<String, String>) -> Result<()> {
     for (name, value) in env {
         if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
-            return Err(Refusal::invalid(format!(
-                "{name:?} and its value cannot be an environment variable"
-            )));
+            let message = format!("{name:?} and its value cannot be an environment variable");
+            return Err(Refusal::invalid(message));
         }
         if name.len() + value.len() > MOST_VARIABLE_BYTES {
-            return Err(Refusal::invalid(format!(
-                "the variable {name:.40} is over {MOST_VARIABLE_BYTES} bytes"
-            )));
+            let message = format!("the variable {name:.40} is over {MOST_VARIABLE_BYTES} bytes");
+            return Err(Refusal::invalid(message));
         }
     }
     if bytes(env) > MOST_ENV_BYTES {
-        return Err(Refusal::invalid(format!(
-            "the variables are over {MOST_ENV_BYTES} bytes together"
-        )));
+        let message = format!("the variables are over {MOST_ENV_BYTES} bytes together");
+        return Err(Refusal::invalid(message));
     }
     Ok(())
 }
@@ -95,9 +91,8 @@ pub(crate) fn settings(settings: &Settings) -> Result<()> {
     metadata(&settings.metadata)?;
     env(&settings.env)?;
     if settings.auto_resume && settings.on_timeout == OnTimeout::PauseDisk {
-        return Err(Refusal::invalid(
-            "traffic cannot resume a sandbox that pauses without its memory",
-        ));
+        let message = "traffic cannot resume a sandbox that pauses without its memory";
+        return Err(Refusal::invalid(message));
     }
     let ingress = &settings.ingress;
     if let Some(port) = ingress.https_ports.iter().find(|port| [0, agent::PORT].contains(port)) {

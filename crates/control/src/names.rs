@@ -11,7 +11,7 @@ const MOST_TAGS: usize = 100;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct TemplateRef {
-    /// Absent is the caller's, or else whichever shares a template of this name.
+    /// `None` means the caller's team, or else whichever team shares a template of this name.
     pub team: Option<Team>,
     /// A name or an id.
     pub template: String,
@@ -20,7 +20,7 @@ pub(crate) struct TemplateRef {
 }
 
 impl TemplateRef {
-    /// For looking one up. What could not be a name simply matches nothing.
+    /// Parses a name for a lookup. What could not be a name simply matches nothing.
     pub fn of(text: &str) -> Self {
         let text = text.to_lowercase();
         let prefixed =
@@ -32,7 +32,7 @@ impl TemplateRef {
         Self { team, template: template.to_owned(), tag: tag.map(str::to_owned) }
     }
 
-    /// For giving one.
+    /// Parses a name that is to be given to a template, and refuses an invalid one.
     pub fn checked(text: &str) -> Result<Self> {
         let parsed = Self::of(text);
         if is_word(&parsed.template) && parsed.tag.as_deref().is_none_or(is_word) {
@@ -59,7 +59,7 @@ impl TemplateRef {
     }
 }
 
-/// In lower case, and each once.
+/// Checks tags, and gives them in lower case without repeats.
 pub(crate) fn checked_tags<'a>(tags: impl IntoIterator<Item = &'a String>) -> Result<Vec<String>> {
     let mut checked = Vec::new();
     for tag in tags.into_iter().map(|tag| tag.to_lowercase()) {
@@ -95,7 +95,7 @@ pub fn qualified_name(build: &Build) -> Option<String> {
     build.name.as_deref().map(|name| team_name(&build.team, name))
 }
 
-/// What names this very tag.
+/// Gives `TEAM/NAME:TAG` for the build, or `ID:TAG` if its template has no name.
 pub fn full_name(build: &Build) -> String {
     format!("{}:{}", qualified_name(build).unwrap_or_else(|| build.template.to_string()), build.tag)
 }

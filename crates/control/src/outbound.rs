@@ -29,9 +29,8 @@ pub(crate) fn check(update: NetworkUpdate) -> Result<Outbound> {
     let servers = dns_servers.as_deref().unwrap_or_default();
     let header_count: usize = headers.iter().map(|(_, headers)| headers.len().max(1)).sum();
     if allow.len() + deny.len() + servers.len() + header_count > MOST_ENTRIES {
-        return Err(Refusal::invalid(format!(
-            "a network policy may have {MOST_ENTRIES} entries at most"
-        )));
+        let message = format!("a network policy may have {MOST_ENTRIES} entries at most");
+        return Err(Refusal::invalid(message));
     }
     let mut egress = if internet == Some(false) { Egress::closed() } else { Egress::default() };
     egress.hides_mirrors = update.allow_mirrors == Some(false);
@@ -83,9 +82,8 @@ fn domain(text: &str) -> Result<String> {
     let is_numeric =
         name.rsplit('.').next().is_some_and(|last| last.chars().all(|c| c.is_ascii_digit()));
     if name.len() > 253 || is_numeric || !name.split('.').all(is_label) {
-        return Err(Refusal::invalid(format!(
-            "{text:?} is not an address, a range, a domain or `*.` and a domain"
-        )));
+        let message = format!("{text:?} is not an address, a range, a domain or `*.` and a domain");
+        return Err(Refusal::invalid(message));
     }
     Ok(lower)
 }
@@ -97,9 +95,8 @@ fn header(name: &str, value: &str) -> Result<()> {
         return Err(Refusal::invalid(format!("the header {name:?} cannot be injected")));
     }
     if HeaderValue::try_from(value).is_err() {
-        return Err(Refusal::invalid(format!(
-            "the value of the header {name} has a control character"
-        )));
+        let message = format!("the value of the header {name} has a control character");
+        return Err(Refusal::invalid(message));
     }
     Ok(())
 }

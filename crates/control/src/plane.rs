@@ -98,93 +98,59 @@ impl ControlPlane {
     /// Gives the caller's view of the server, if its key has what the route needs.
     pub fn bind(&self, caller: Caller, need: Need) -> Result<Control> {
         require(&caller, need)?;
-        let node = &self.node;
-        let records = Records { caller: caller.into(), catalog: node.host.config.catalog.clone() };
-        let jobs = Jobs::new(&records, &self.busy);
-        let sources = Sources::new(&records, &node.host);
-        let attempts = Attempts::new(&records, &self.builder.builds);
-        let templates =
-            Templates::new(&records, &attempts, &node.host.snapshots.queue, &self.builder.builds);
-        let tags = Tags::new(&records, &attempts, &templates, &node.host.snapshots.queue);
-        let contexts = Contexts::new(&records, &jobs, &self.builder);
-        let builds = Builds::new(
-            &records,
-            &jobs,
-            &sources,
-            &attempts,
-            &templates,
-            &contexts,
-            &node.host,
-            &node.host.snapshots.queue,
-            &self.builder,
-        );
-        let images = Images::new(&records, &jobs, &sources, &templates, &self.builder);
+        let Self { node, sandboxes: all, cluster, builder, image_policy, image_flights, .. } = self;
+        let Node { host, sandboxes: local, variants, inspector, .. } = node;
+        let queue = &host.snapshots.queue;
+        let records = &Records { caller: caller.into(), catalog: host.config.catalog.clone() };
+        let jobs = &Jobs::new(records, &self.busy);
+        let sources = &Sources::new(records, host);
+        let attempts = Attempts::new(records, &builder.builds);
+        let templates = Templates::new(records, &attempts, queue, &builder.builds);
+        let contexts = Contexts::new(records, jobs, builder);
         let image_templates = ImageTemplates::new(
-            &records,
-            &jobs,
-            &sources,
-            &templates,
-            &node.host,
-            &self.builder,
-            &self.builder.builds,
-            &self.image_policy,
-            &self.image_flights,
-        );
-        let volumes = Volumes::new(&records, &self.volumes);
-        let sandboxes = Sandboxes::new(&records, &node.sandboxes, &self.sandboxes);
-        let starts = Starts::new(
-            &records,
-            &templates,
-            &image_templates,
-            &volumes,
-            &sandboxes,
-            &node.variants,
-            &node.inspector,
-            &self.sandboxes,
-        );
-        let captures = Captures::new(
-            &records,
-            &templates,
-            &sandboxes,
-            &node.sandboxes,
-            &node.inspector,
-            &self.cluster,
-        );
-        let checkpoints = Checkpoints::new(
-            &records,
-            &jobs,
-            &sandboxes,
-            &node.sandboxes,
-            &node.host.snapshots.queue,
-            &node.inspector,
-            &self.cluster,
-        );
-        let copies = Copies::new(&records, &jobs, &sandboxes, &self.builder, &self.cluster);
-        let history = History::new(&records, &sandboxes, &node.sandboxes, &self.cluster);
-        let runs = Runs::new(&records, &self.cluster);
-        let secrets = Secrets::new(&records, &node.sandboxes);
-        let storage =
-            Storage::new(&records, &jobs, &templates, &sandboxes, &node.host, &self.cluster);
-        let pools = Pools::new(&records, &templates, &node.variants, &node.pools);
-        Ok(Control {
             records,
+            jobs,
+            sources,
+            &templates,
+            host,
+            builder,
+            image_policy,
+            image_flights,
+        );
+        let volumes = Volumes::new(records, &self.volumes);
+        let sandboxes = Sandboxes::new(records, local, all);
+        Ok(Control {
+            tags: Tags::new(records, &attempts, &templates, queue),
+            builds: Builds::new(
+                records, jobs, sources, &attempts, &templates, &contexts, host, queue, builder,
+            ),
+            images: Images::new(records, jobs, sources, &templates, builder),
+            starts: Starts::new(
+                records,
+                &templates,
+                &image_templates,
+                &volumes,
+                &sandboxes,
+                variants,
+                inspector,
+                all,
+            ),
+            captures: Captures::new(records, &templates, &sandboxes, local, inspector, cluster),
+            checkpoints: Checkpoints::new(
+                records, jobs, &sandboxes, local, queue, inspector, cluster,
+            ),
+            copies: Copies::new(records, jobs, &sandboxes, builder, cluster),
+            history: History::new(records, &sandboxes, local, cluster),
+            runs: Runs::new(records, cluster),
+            secrets: Secrets::new(records, local),
+            storage: Storage::new(records, jobs, &templates, &sandboxes, host, cluster),
+            pools: Pools::new(records, &templates, variants, &node.pools),
+            records: records.clone(),
             attempts,
             templates,
-            tags,
             contexts,
-            builds,
-            images,
             volumes,
             sandboxes,
-            starts,
-            captures,
-            checkpoints,
-            copies,
-            history,
-            runs,
-            secrets,
-            storage,
-            pools,
         })
     }
 }

@@ -17,17 +17,13 @@ subject! {
 }
 
 impl Pools {
-    pub async fn set_pool(
-        &self,
-        template: &str,
-        PoolSize { size, restricted }: PoolSize,
-    ) -> Result<()> {
+    pub async fn set_pool(&self, template: &str, pool: PoolSize) -> Result<()> {
+        let PoolSize { size, restricted } = pool;
         let set = async {
             let (build, budget) = (self.templates.resolve(template).await?, self.filler.budget());
             if build.kind != TemplateKind::Image {
-                return Err(Refusal::invalid(
-                    "a snapshot's processes must not run before it is started",
-                ));
+                let message = "a snapshot's processes must not run before it is started";
+                return Err(Refusal::invalid(message));
             }
             if size.is_some_and(|size| u64::from(size) * LEAST_GUEST_BYTES > budget) {
                 let message = format!("that many do not fit in the pools' {} MiB", budget / MIB);

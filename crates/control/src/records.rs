@@ -39,10 +39,14 @@ impl Records {
         &self.caller.team
     }
 
+    /// Every build that matches, among the team's own templates and the shared ones.
+    pub(crate) async fn all_builds(&self, filter: &BuildFilter<'_>) -> Result<Vec<Build>> {
+        Ok(self.catalog.templates.builds(self.team(), filter, &PageRequest::ALL).await?.items)
+    }
+
     pub(crate) async fn find(&self, wanted: &TemplateRef) -> Result<Option<Build>> {
         let filter = BuildFilter { tag: Some(wanted.tag()), uncounted: true, ..wanted.filter() };
-        let mut found =
-            self.catalog.templates.builds(self.team(), &filter, &PageRequest::ALL).await?.items;
+        let mut found = self.all_builds(&filter).await?;
         // A name may look like another template's id, and must not take its place.
         found.sort_by_key(|build| build.template.as_str() == wanted.template);
         Ok(found.pop())

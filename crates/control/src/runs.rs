@@ -19,15 +19,12 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 const MOST_ROUNDS: usize = 5;
 
 fn filter(run: &str, running: Option<bool>) -> SandboxFilter {
-    SandboxFilter {
-        running,
-        metadata: vec![(RUN_KEY.into(), run.into())],
-        ..SandboxFilter::default()
-    }
+    let metadata = vec![(RUN_KEY.into(), run.into())];
+    SandboxFilter { running, metadata, ..SandboxFilter::default() }
 }
 
 impl Records {
-    /// Its sandboxes, and the length of its lease in seconds.
+    /// Gives a run's sandboxes, and the length of its lease in seconds.
     pub async fn run(&self, run: &str) -> Result<(Vec<Sandbox>, Option<i64>)> {
         limits::name(run)?;
         let page =
@@ -109,7 +106,7 @@ impl Actor {
         }
     }
 
-    /// If a sandbox is left, so is the lease, and this is tried again.
+    /// Ends a run whose lease has lapsed. If a sandbox is left the lease stays, for another try.
     async fn abandon(self, lease: RunLease) -> RunLease {
         let RunLease { team, run, .. } = &lease;
         let ended = async {

@@ -24,14 +24,13 @@ impl Sandboxes {
         action: &str,
         work: impl FnOnce(SandboxId) -> F,
     ) -> Result<T> {
-        self.all
-            .on(id, Some(self.team()), action, |id| async move {
-                if self.all.owner(&id).await? != *self.team() {
-                    return Err(Refusal::from(aenv_node::CommandError::NotFound));
-                }
-                work(id).await.map_err(Into::into)
-            })
-            .await
+        let if_own = |id| async move {
+            if self.all.owner(&id).await? != *self.team() {
+                return Err(Refusal::from(aenv_node::CommandError::NotFound));
+            }
+            work(id).await.map_err(Into::into)
+        };
+        self.all.on(id, Some(self.team()), action, if_own).await
     }
 
     pub(crate) async fn check_outbound(&self, request: NetworkUpdate) -> Result<Outbound> {
@@ -50,10 +49,9 @@ impl Sandboxes {
     }
 
     pub async fn kill(&self, id: &str) -> Result<()> {
-        self.on(id, "delete", async |id| {
-            self.node.end(&id, End::Killed).await.map(|()| self.all.forget_owner(&id))
-        })
-        .await
+        let end =
+            async |id| self.node.end(&id, End::Killed).await.map(|()| self.all.forget_owner(&id));
+        self.on(id, "delete", end).await
     }
 
     pub async fn set_timeout(&self, id: &str, seconds: u32) -> Result<()> {

@@ -43,23 +43,16 @@ impl Secrets {
         check_value(value)?;
         limits::metadata(metadata)?;
         let taken = || Refusal::new(Kind::Conflict, format!("the secret `{name}` already exists"));
-        let secret = self
-            .catalog
-            .secrets
-            .add(self.team(), &name, value, metadata)
-            .await?
-            .ok_or_else(taken)?;
+        let added = self.catalog.secrets.add(self.team(), &name, value, metadata).await?;
+        let secret = added.ok_or_else(taken)?;
         self.node.enforce_outbound(self.team()).await.map_err(Refusal::midway)?;
         Ok(secret)
     }
 
     /// `which` is an id or a name, here and below.
     pub async fn secret(&self, which: &str) -> Result<Secret> {
-        self.catalog
-            .secrets
-            .get(self.team(), &which.to_lowercase())
-            .await?
-            .ok_or_else(|| not_found(which))
+        let secret = self.catalog.secrets.get(self.team(), &which.to_lowercase()).await?;
+        secret.ok_or_else(|| not_found(which))
     }
 
     /// Running sandboxes use the new value once this has returned.
@@ -71,17 +64,14 @@ impl Secrets {
     ) -> Result<Secret> {
         check_value(value)?;
         metadata.map_or(Ok(()), limits::metadata)?;
-        let secret = self
-            .catalog
-            .secrets
-            .update(self.team(), &which.to_lowercase(), value, metadata)
-            .await?;
+        let lower = which.to_lowercase();
+        let secret = self.catalog.secrets.update(self.team(), &lower, value, metadata).await?;
         let secret = secret.ok_or_else(|| not_found(which))?;
         self.node.enforce_outbound(self.team()).await?;
         Ok(secret)
     }
 
-    /// Headers that named it are no longer injected.
+    /// Deletes a secret. Headers that named it are no longer injected.
     pub async fn delete_secret(&self, which: &str) -> Result<()> {
         if !self.catalog.secrets.remove(self.team(), &which.to_lowercase()).await? {
             return Err(not_found(which));

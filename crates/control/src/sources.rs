@@ -9,7 +9,7 @@ use aenv_types::{Kind, Refusal};
 
 use crate::Result;
 
-/// The result must pass [`Control::check_source`] before anything is read from it.
+/// The result must pass [`Sources::check_source`] before anything is read from it.
 pub(crate) fn parse_source(text: &str) -> Result<Source> {
     text.parse::<Source>()
         .map_err(|error| Refusal { hint: error.hint(), ..Refusal::invalid(error.to_string()) })

@@ -105,10 +105,8 @@ impl Starts {
                     (build.snapshot.manifest.machine, build)
                 }
                 StartFrom::Image(source) => {
-                    let build = self
-                        .image_templates
-                        .image_template(source, sized(Machine::default()))
-                        .await?;
+                    let size = sized(Machine::default());
+                    let build = self.image_templates.image_template(source, size).await?;
                     // The template has the vCPUs and the memory of whichever create came first,
                     // which must not become the default of later ones.
                     let disk_mib = build.snapshot.manifest.machine.disk_mib;
@@ -118,9 +116,8 @@ impl Starts {
             let machine = sized(own);
             if machine.disk_mib < own.disk_mib {
                 let message = format!("its disk has {} MiB, and can only grow", own.disk_mib);
-                return Err(
-                    Refusal::invalid(message).hint("`aenv pull --disk` makes a smaller one")
-                );
+                let hint = "`aenv pull --disk` makes a smaller one";
+                return Err(Refusal::invalid(message).hint(hint));
             }
             // The quota is taken later. This only spares a boot in a size that could never start.
             self.catalog.quotas.check_size(self.team(), machine)?;
@@ -172,15 +169,14 @@ impl Starts {
         }
     }
 
-    pub(crate) async fn check_drives(
+    async fn check_drives(
         &self,
         requests: Vec<Drive>,
         volumes: &[Mount],
     ) -> Result<(Vec<(Manifest, DriveMount)>, Vec<Hold>)> {
         if requests.len() > MOST_DRIVES {
-            return Err(Refusal::invalid(format!(
-                "a sandbox may have {MOST_DRIVES} drives at most"
-            )));
+            let message = format!("a sandbox may have {MOST_DRIVES} drives at most");
+            return Err(Refusal::invalid(message));
         }
         let mut drives: Vec<(Manifest, DriveMount)> = Vec::new();
         let mut holds = Vec::new();
@@ -189,10 +185,8 @@ impl Starts {
                 return Err(Refusal::invalid("a drive has either `template` or `checkpoint`"));
             };
             let check = async {
-                let taken = volumes
-                    .iter()
-                    .map(|volume| &volume.path)
-                    .chain(drives.iter().map(|drive| &drive.1.path));
+                let taken = volumes.iter().map(|volume| &volume.path);
+                let taken = taken.chain(drives.iter().map(|(_, mount)| &mount.path));
                 check_path(&path, taken.map(String::as_str)).map_err(|why| {
                     Refusal::invalid(format!("it cannot be mounted at {path:?}: {why}"))
                 })?;

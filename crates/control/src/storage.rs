@@ -8,7 +8,7 @@ use aenv_catalog::{Build, TemplateKind};
 use aenv_node::Host;
 use aenv_snapshots::Failure;
 use aenv_types::storage::{Collected, Level, Safety, Usage, Verified};
-use aenv_types::{Refusal, SandboxId, SnapshotId};
+use aenv_types::{Manifest, Refusal, SandboxId, SnapshotId};
 use tokio::io::AsyncRead;
 
 use crate::Result;
@@ -23,7 +23,7 @@ const MOST_WAIT: Duration = Duration::from_secs(600);
 /// Whose snapshot is meant.
 #[derive(Clone, Copy, Debug)]
 pub enum Subject<'a> {
-    /// Its latest capture.
+    /// The latest capture of the sandbox with this id.
     Sandbox(&'a str),
     Template(&'a str),
 }
@@ -56,10 +56,8 @@ impl Storage {
         if let Some((wanted, limit)) = wait {
             self.check_level(wanted)?;
             if limit > MOST_WAIT {
-                return Err(Refusal::invalid(format!(
-                    "one request waits at most {} s",
-                    MOST_WAIT.as_secs()
-                )));
+                let most = MOST_WAIT.as_secs();
+                return Err(Refusal::invalid(format!("one request waits at most {most} s")));
             }
         }
         let (start, mut gone) = (Instant::now(), None);
@@ -68,16 +66,9 @@ impl Storage {
             let level = match wait {
                 None => self.catalog.snapshots.level(&snapshot).await?,
                 Some((wanted, limit)) => {
-                    let reached = self
-                        .host
-                        .snapshots
-                        .levels
-                        .reach(&snapshot, wanted, limit.saturating_sub(start.elapsed()))
-                        .await;
-                    reached.map_err(|error| {
-                        Refusal::from(error)
-                            .cannot(format_args!("make snapshot {snapshot} {wanted}"))
-                    })?
+                    let left = limit.saturating_sub(start.elapsed());
+                    let reached = self.host.snapshots.levels.reach(&snapshot, wanted, left).await;
+                    reached.map_err(cannot(format_args!("make snapshot {snapshot} {wanted}")))?
                 }
             };
             match level {
@@ -89,11 +80,14 @@ impl Storage {
         }
     }
 
+    /// The manifest of a template or a snapshot. `action` is what a refusal says has failed.
+    async fn manifest(&self, name: &str, action: &str) -> Result<Manifest> {
+        Ok(self.templates.named(name, action).await?.snapshot.manifest)
+    }
+
     async fn snapshot_of(&self, subject: Subject<'_>) -> Result<SnapshotId> {
         match subject {
-            Subject::Template(name) => {
-                Ok(self.templates.named(name, "find").await?.snapshot.manifest.id)
-            }
+            Subject::Template(name) => Ok(self.manifest(name, "find").await?.id),
             Subject::Sandbox(id) => {
                 let sandbox = self.sandboxes.sandbox(id).await?;
                 // The catalog has a capture a moment before a running sandbox shows it.
@@ -120,56 +114,38 @@ impl Storage {
     pub async fn verify(&self, names: &[String]) -> Result<Verified> {
         let mut blobs = BTreeSet::new();
         for name in names {
-            blobs.extend(
-                self.templates.named(name, "verify").await?.snapshot.manifest.blobs().cloned(),
-            );
+            blobs.extend(self.manifest(name, "verify").await?.blobs().cloned());
         }
         let only = (!names.is_empty()).then(|| Vec::from_iter(blobs));
         self.host.snapshots.reports.verify(only).await.map_err(cannot("verify the store"))
     }
 
     pub async fn prefetch(&self, name: &str, whole: bool) -> Result<()> {
-        let manifest = self.templates.named(name, "prefetch").await?.snapshot.manifest;
-        self.host
-            .snapshots
-            .loader
-            .prefetch(&manifest, whole)
-            .await
-            .map_err(cannot(format!("prefetch `{name}`")))
+        let manifest = self.manifest(name, "prefetch").await?;
+        let fetched = self.host.snapshots.loader.prefetch(&manifest, whole).await;
+        fetched.map_err(cannot(format!("prefetch `{name}`")))
     }
 
     pub async fn export(&self, name: &str) -> Result<Archive> {
-        let manifest = self.templates.named(name, "export").await?.snapshot.manifest;
+        let manifest = self.manifest(name, "export").await?;
         let _slot = self.jobs.begin(Job::Transfer)?;
-        self.host
-            .snapshots
-            .archives
-            .export(manifest)
-            .await
-            .map_err(cannot(format!("export `{name}`")))
+        let archive = self.host.snapshots.archives.export(manifest).await;
+        archive.map_err(cannot(format!("export `{name}`")))
     }
 
     pub async fn import(&self, name: Option<&str>, file: impl AsyncRead + Unpin) -> Result<Build> {
         let imported = async {
-            let name = match name {
-                Some(name) => Some(self.templates.check_name(name, TemplateKind::Snapshot).await?),
-                None => None,
-            };
+            let name = self.templates.check_snapshot_name(name).await?;
             let _slot = self.jobs.begin(Job::Transfer)?;
-            let (manifest, _hold) = self
-                .host
-                .snapshots
-                .archives
-                .import(file, |machine| self.host.config.capacity.check(machine))
-                .await?;
-            self.templates
-                .publish(name.as_ref(), TemplateKind::Snapshot, "imported", &manifest.id, None)
-                .await
+            let check_size = |machine| self.host.config.capacity.check(machine);
+            let (manifest, _hold) = self.host.snapshots.archives.import(file, check_size).await?;
+            let kind = TemplateKind::Snapshot;
+            self.templates.publish(name.as_ref(), kind, "imported", &manifest.id, None).await
         };
         imported.await.map_err(|refusal| refusal.cannot("import a snapshot"))
     }
 }
 
-fn cannot(action: impl std::fmt::Display) -> impl FnOnce(Failure) -> Refusal {
-    move |failure| Refusal::from(failure).cannot(action)
+fn cannot<E: Into<Refusal>>(action: impl std::fmt::Display) -> impl FnOnce(E) -> Refusal {
+    move |error| error.into().cannot(action)
 }

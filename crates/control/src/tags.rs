@@ -22,7 +22,7 @@ pub struct Summary {
     pub id: BuildId,
     pub state: State,
     pub machine: Machine,
-    /// Those that point at it now.
+    /// The tags that point at the build now.
     pub tags: Vec<String>,
     pub created_at: Time,
     pub updated_at: Time,
@@ -44,11 +44,8 @@ impl Tags {
         for attempt in under_way {
             for name in attempt.tags {
                 if tags.iter().all(|tag| tag.name != name) {
-                    tags.push(Tag {
-                        name,
-                        build: attempt.id.clone(),
-                        created_at: attempt.created_at,
-                    });
+                    let (build, created_at) = (attempt.id.clone(), attempt.created_at);
+                    tags.push(Tag { name, build, created_at });
                 }
             }
         }
@@ -58,18 +55,11 @@ impl Tags {
     /// Gives the build that `target` names, and the tags as they are kept.
     pub async fn add_tags(&self, target: &str, tags: &[String]) -> Result<(BuildId, Vec<String>)> {
         let tags = at_least_one(tags)?;
-        let build = self
-            .templates
-            .resolve(target)
-            .await
-            .map_err(|e| e.cannot(format!("tag `{target:.200}`")))?;
+        let build = self.templates.resolve(target).await;
+        let build = build.map_err(|e| e.cannot(format!("tag `{target:.200}`")))?;
         self.check_changeable(&build)?;
-        match self
-            .catalog
-            .templates
-            .add_tags(&build.id, &Vec::from_iter(tags.iter().map(String::as_str)))
-            .await?
-        {
+        let names = Vec::from_iter(tags.iter().map(String::as_str));
+        match self.catalog.templates.add_tags(&build.id, &names).await? {
             Some(garbage) => self.queue.delete(garbage),
             None => return Err(self.templates.unknown_template(target).await),
         }
@@ -84,9 +74,8 @@ impl Tags {
         };
         self.check_changeable(&build)?;
         for tag in &tags {
-            if let Some(garbage) =
-                self.catalog.templates.remove_tags(&build.template, Some(tag)).await?
-            {
+            let removed = self.catalog.templates.remove_tags(&build.template, Some(tag)).await?;
+            if let Some(garbage) = removed {
                 self.queue.delete(garbage);
             }
         }
@@ -104,9 +93,8 @@ impl Tags {
             created_at: attempt.created_at,
             updated_at: attempt.updated_at,
         }));
-        for Build { id, tag, created_at, snapshot, .. } in
-            self.templates.tagged_builds(text).await?
-        {
+        let tagged = self.templates.tagged_builds(text).await?;
+        for Build { id, tag, created_at, snapshot, .. } in tagged {
             match all.iter_mut().find(|summary| summary.id == id) {
                 Some(summary) => summary.tags.push(tag),
                 None => all.push(Summary {

@@ -1,5 +1,6 @@
 //! Finding, making and deleting templates. A user's snapshot is one too.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use aenv_catalog::{
@@ -35,17 +36,16 @@ impl Templates {
             found => found,
         };
         match found {
-            Some(build) if build.snapshot.level == Level::Torn => Err(Refusal::new(
-                Kind::Fault,
-                "it is torn: the host went down before it was on the disk",
-            )
-            .hint("delete it and make it again")),
+            Some(build) if build.snapshot.level == Level::Torn => {
+                let message = "it is torn: the host went down before it was on the disk";
+                Err(Refusal::new(Kind::Fault, message).hint("delete it and make it again"))
+            }
             Some(build) => Ok(build),
             None => Err(self.no_such_template(&wanted).await?),
         }
     }
 
-    pub(crate) async fn no_such_template(&self, wanted: &TemplateRef) -> Result<Refusal> {
+    async fn no_such_template(&self, wanted: &TemplateRef) -> Result<Refusal> {
         const ALL: &str = "`aenv template list` shows them all";
         let names = self.catalog.templates.names(self.team(), MOST_CANDIDATES).await?;
         let start: String = wanted.template.chars().take(200).collect();
@@ -63,11 +63,8 @@ impl Templates {
     /// Each template that was made from an image, with the builds of its tags, newest first.
     pub async fn templates(&self) -> Result<Vec<Vec<Build>>> {
         let filter = BuildFilter { kind: Some(TemplateKind::Image), ..BuildFilter::default() };
-        let mut builds =
-            self.catalog.templates.builds(self.team(), &filter, &PageRequest::ALL).await?.items;
-        builds.sort_by_key(|build| {
-            std::cmp::Reverse((build.template_created_at, build.template.clone()))
-        });
+        let mut builds = self.all_builds(&filter).await?;
+        builds.sort_by_key(|build| Reverse((build.template_created_at, build.template.clone())));
         Ok(builds.chunk_by(|a, b| a.template == b.template).map(<[Build]>::to_vec).collect())
     }
 
@@ -118,7 +115,7 @@ impl Templates {
         Ok(())
     }
 
-    /// Refuses a name before the work is done that it could not be given to.
+    /// Checks that the caller may publish under a name, before the work of building is done.
     pub(crate) async fn check_name(&self, text: &str, kind: TemplateKind) -> Result<TemplateRef> {
         let (name, team) = (TemplateRef::checked(text)?, self.team());
         if !name.may_be_of(team) {
@@ -133,6 +130,15 @@ impl Templates {
             None => {}
         }
         Ok(TemplateRef { team: Some(team.clone()), ..name })
+    }
+
+    /// Like [`Self::check_name`] for a snapshot, which need not have a name.
+    pub(crate) async fn check_snapshot_name(
+        &self,
+        text: Option<&str>,
+    ) -> Result<Option<TemplateRef>> {
+        let Some(text) = text else { return Ok(None) };
+        self.check_name(text, TemplateKind::Snapshot).await.map(Some)
     }
 
     /// With `unused_seconds`, the template expires after that long unless it has its own setting.
@@ -165,13 +171,7 @@ impl Templates {
 
     /// One entry for each tag of the template, newest first.
     pub async fn tagged_builds(&self, text: &str) -> Result<Vec<Build>> {
-        let wanted = TemplateRef::of(text);
-        Ok(self
-            .catalog
-            .templates
-            .builds(self.team(), &wanted.filter(), &PageRequest::ALL)
-            .await?
-            .items)
+        self.all_builds(&TemplateRef::of(text).filter()).await
     }
 
     pub async fn unknown_template(&self, text: &str) -> Refusal {
@@ -180,7 +180,7 @@ impl Templates {
     }
 
     /// The template that `text` names, which may have no build yet, if the caller may change it.
-    pub(crate) async fn changeable(&self, text: &str) -> Result<Option<TemplateId>> {
+    async fn changeable(&self, text: &str) -> Result<Option<TemplateId>> {
         let own = self.attempts.attempts(text, true).await?.pop().map(|attempt| attempt.template);
         match self.template(text).await? {
             Some(build) if own.is_none() || build.team == *self.team() => {
@@ -190,7 +190,7 @@ impl Templates {
         }
     }
 
-    /// Gives any build of the template.
+    /// Sets whether every team may start the template, and gives any one of its builds.
     pub async fn share(&self, text: &str, shared: Option<bool>) -> Result<Build> {
         let Some(build) = self.template(text).await? else {
             return Err(self.unknown_template(text).await);
@@ -213,9 +213,8 @@ impl Templates {
 
     pub async fn set_expiry(&self, name: &str, expiry: Expiry) -> Result<()> {
         if name.contains(':') {
-            return Err(
-                Refusal::invalid("a template expires with all its tags").hint("leave out the tag")
-            );
+            let refusal = Refusal::invalid("a template expires with all its tags");
+            return Err(refusal.hint("leave out the tag"));
         }
         let build = match self.template(name).await? {
             Some(build) => build,
@@ -227,9 +226,8 @@ impl Templates {
 
     /// As [`Self::resolve`], with the `action` that failed in the refusal.
     pub(crate) async fn named(&self, name: &str, action: &str) -> Result<Build> {
-        self.resolve(name)
-            .await
-            .map_err(|refusal| refusal.cannot(format_args!("{action} `{name}`")))
+        let build = self.resolve(name).await;
+        build.map_err(|refusal| refusal.cannot(format_args!("{action} `{name}`")))
     }
 }
 

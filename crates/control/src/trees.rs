@@ -16,11 +16,8 @@ fn no_such_checkpoint(id: &str) -> Refusal {
 impl Records {
     pub async fn find_checkpoint(&self, id: &str) -> Result<Checkpoint> {
         let parsed = id.parse().map_err(|_| no_such_checkpoint(id))?;
-        self.catalog
-            .checkpoints
-            .get(self.team(), &parsed)
-            .await?
-            .ok_or_else(|| no_such_checkpoint(id))
+        let found = self.catalog.checkpoints.get(self.team(), &parsed).await?;
+        found.ok_or_else(|| no_such_checkpoint(id))
     }
 
     pub(crate) async fn manifest_of(&self, checkpoint: &Checkpoint) -> Result<Manifest> {
@@ -36,7 +33,7 @@ impl Records {
         Ok(Some(snapshot.manifest))
     }
 
-    /// What a copy of it needs of a node.
+    /// What a fork of the checkpoint needs of its node.
     pub async fn checkpoint_demand(&self, id: &str) -> Result<Demand> {
         Ok(Demand::of(&self.manifest_of(&self.find_checkpoint(id).await?).await?, true))
     }
@@ -64,9 +61,8 @@ impl Records {
             };
         let filter = CheckpointFilter { tree: Some(tree.clone()), name: None };
         let page = PageRequest { order: Order::OldestFirst, ..PageRequest::ALL };
-        let checkpoints = Vec::from_iter(
-            self.checkpoints(&filter, &page).await?.items.into_iter().map(|it| it.info),
-        );
+        let checkpoints = self.checkpoints(&filter, &page).await?.items;
+        let checkpoints = Vec::from_iter(checkpoints.into_iter().map(|it| it.info));
         let mut sandboxes =
             self.catalog.sandboxes.in_tree(self.team(), &tree, Tree::MOST_LISTED + 1).await?;
         if checkpoints.is_empty() && sandboxes.is_empty() {

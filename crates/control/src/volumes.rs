@@ -71,9 +71,8 @@ impl AllVolumes {
     }
 
     pub async fn content(&self, volume: Volume) -> Result<Content> {
-        Ok(Content(Arc::new(
-            self.on_disk(move |volumes| volumes.for_team(&volume.team).volume(&volume.id)).await?,
-        )))
+        let opened = self.on_disk(move |volumes| volumes.for_team(&volume.team).volume(&volume.id));
+        Ok(Content(Arc::new(opened.await?)))
     }
 
     async fn on_disk<T: Send + 'static>(
@@ -88,12 +87,12 @@ impl AllVolumes {
     }
 
     fn check_volumes(&self) -> Result<()> {
-        (!self.host.config.storage.lacks_volumes).then_some(()).ok_or_else(|| {
-            Refusal::invalid(
-                "this cluster has no volumes, as its nodes share no directory for them",
-            )
-            .hint("give every node --volumes with one directory on a shared filesystem")
-        })
+        if self.host.config.storage.lacks_volumes {
+            let message = "this cluster has no volumes, as its nodes share no directory for them";
+            let hint = "give every node --volumes with one directory on a shared filesystem";
+            return Err(Refusal::invalid(message).hint(hint));
+        }
+        Ok(())
     }
 }
 
@@ -122,10 +121,8 @@ impl Volumes {
             }
             control.all_volumes.on_disk(move |volumes| volumes.delete(&volume.id)).await?;
             added?;
-            Err(Refusal::new(
-                Kind::Conflict,
-                format!("the volume `{}` already exists", volume.name),
-            ))
+            let message = format!("the volume `{}` already exists", volume.name);
+            Err(Refusal::new(Kind::Conflict, message))
         });
         added.await.map_err(crashed)?
     }

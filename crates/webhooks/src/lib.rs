@@ -25,7 +25,7 @@ const AT_ONCE: u32 = 64;
 const ANSWER_LIMIT: Duration = Duration::from_secs(10);
 const LONGEST_REST: Duration = Duration::from_secs(600);
 const LOOK_EVERY: Duration = Duration::from_millis(250);
-/// For a node that is not the one to send.
+/// How often a node tries to become the one that sends a team's events.
 const TRY_LOCK_EVERY: Duration = Duration::from_secs(10);
 
 fn signature(secret: &str, id: &str, seconds: i64, body: &str) -> String {
@@ -36,7 +36,7 @@ fn signature(secret: &str, id: &str, seconds: i64, body: &str) -> String {
     format!("v1,{}", BASE64_STANDARD.encode(mac.finalize().into_bytes()))
 }
 
-/// The error does not have the URL, which may hold a token.
+/// Posts one event. The error leaves out the URL, which may hold a token.
 async fn send(client: &Client, url: &str, secret: &str, event: &Due) -> Result<(), String> {
     let seconds = now().timestamp();
     let request = (client.post(url).header("content-type", "application/json"))

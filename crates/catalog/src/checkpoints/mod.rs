@@ -37,41 +37,35 @@ pub struct Checkpoints {
 }
 
 impl Checkpoints {
-    /// Records it and its sandbox as one step. The caller must be holding its snapshot. It loses
-    /// its parent if that has been deleted.
+    /// Records a checkpoint and its sandbox as one step. The caller must be holding its snapshot.
+    /// The checkpoint loses its parent if that has been deleted.
     pub async fn add(&self, new: &mut Checkpoint, sandbox: &Sandbox) -> Result<()> {
         let mut tx = self.db.begin().await?;
-        let tree = new.info.tree.clone();
+        let tree = &new.info.tree;
         trees::lock(&mut tx, tree.as_str()).await?;
         self.quotas.admit(&mut tx, &new.team, Stock::Templates).await?;
-        let count = sql("SELECT COUNT(*) FROM checkpoints WHERE tree = $1").bind(tree.as_str());
+        let count = sql("SELECT COUNT(*) FROM checkpoints WHERE tree = $1").bind(tree);
         let most = Tree::MOST_CHECKPOINTS;
         if count.value::<i64>(&mut tx).await?.unwrap_or(0) >= most.into() {
             return Err(OverQuota::for_good(&new.team, "checkpoints in a tree", most).into());
         }
         let note = sql("INSERT INTO trees (id) VALUES ($1)
              ON CONFLICT (id) DO UPDATE SET empty_since = NULL");
-        note.bind(tree.as_str()).run(&mut tx).await?;
+        note.bind(tree).run(&mut tx).await?;
+        let by_id = sql("SELECT 1 FROM checkpoints WHERE id = $1");
         if let Some(parent) = &new.info.parent
-            && !sql("SELECT 1 FROM checkpoints WHERE id = $1")
-                .bind(parent.as_str())
-                .exists(&mut tx)
-                .await?
+            && !by_id.bind(parent).exists(&mut tx).await?
         {
             new.info.parent = None;
         }
         let info = &new.info;
-        sql("INSERT INTO checkpoints (id, team, tree, parent, name, created_at, record)
-             VALUES ($1, $2, $3, $4, $5, $6, $7)")
-        .bind(info.id.as_str())
-        .bind(new.team.as_str())
-        .bind(tree.as_str())
-        .bind(info.parent.as_ref().map(CheckpointId::to_string))
-        .bind(info.name.as_deref().map(indexable))
-        .bind(info.created_at.timestamp_micros())
-        .bind(encode(new))
-        .run(&mut tx)
-        .await?;
+        let insert =
+            sql("INSERT INTO checkpoints (id, team, tree, parent, name, created_at, record)
+             VALUES ($1, $2, $3, $4, $5, $6, $7)");
+        let parent = info.parent.as_ref().map(CheckpointId::as_str);
+        let insert = insert.bind(&info.id).bind(&new.team).bind(tree).bind(parent);
+        let insert = insert.bind(info.name.as_deref().map(indexable)).bind(info.created_at);
+        insert.bind(encode(new)).run(&mut tx).await?;
         hold(&mut tx, &Holder::checkpoint(info.id.as_str()), &[new.snapshot.as_str()]).await?;
         sandboxes::update(&mut tx, sandbox).await?;
         tx.commit().await
@@ -79,7 +73,7 @@ impl Checkpoints {
 
     pub async fn get(&self, team: &Team, id: &CheckpointId) -> Result<Option<Checkpoint>> {
         let mut query = sql(SELECT);
-        query.push("id = ").push_bind(id.as_str());
+        query.push("id = ").push_bind(id);
         let found = query.row(self.db.reader()).await?.map(read).transpose()?;
         Ok(found.filter(|found| found.team == *team))
     }
@@ -93,10 +87,10 @@ impl Checkpoints {
         let mut query = sql(SELECT);
         match &filter.tree {
             // So that the tree's index is walked, and not the team's.
-            Some(tree) => query.push("tree = ").push_bind(tree.as_str()).push(" AND team || '' = "),
+            Some(tree) => query.push("tree = ").push_bind(tree).push(" AND team || '' = "),
             None => query.push("team = "),
         };
-        query.push_bind(team.as_str());
+        query.push_bind(team);
         if let Some(name) = &filter.name {
             query.push(" AND name = ").push_bind(indexable(name));
         }

@@ -8,7 +8,7 @@ use super::Checkpoints;
 use crate::database::{Result, Tx, parse, sql};
 use crate::holds::{Garbage, Holder, release};
 
-/// Keeps its checkpoints from changing. A serial transaction is one before it takes this.
+/// Locks a tree's checkpoints. A transaction that needs to be serial must become so first.
 pub(crate) async fn lock(tx: &mut Tx, tree: &str) -> Result<()> {
     tx.lock(&format!("tree {tree}")).await
 }
@@ -22,7 +22,7 @@ async fn links(tx: &mut Tx, tree: &str) -> Result<Vec<Link>> {
     query.bind(tree).rows(tx).await
 }
 
-/// Each that is left gets its nearest ancestor that is left as its parent.
+/// Removes the `doomed` checkpoints. Each survivor's parent becomes its nearest surviving ancestor.
 async fn remove(tx: &mut Tx, links: &[Link], doomed: &HashSet<&str>) -> Result<Garbage> {
     let parents: HashMap<_, _> =
         links.iter().map(|(id, parent, _)| (&**id, parent.as_deref())).collect();
@@ -64,30 +64,25 @@ impl Checkpoints {
         Ok((doomed.into_iter().map(parse).collect::<Result<_>>()?, garbage))
     }
 
-    /// Removes those with no name, of each tree that has had no sandbox since `empty_before`.
+    /// Removes the unnamed checkpoints of each tree that has had no sandbox since `empty_before`.
     pub async fn expire(&self, empty_before: Time) -> Result<Garbage> {
         const HAS_SANDBOX: &str = "EXISTS (SELECT 1 FROM sandboxes WHERE tree = trees.id)";
-        let time = now().timestamp_micros();
-        let mut mark =
-            sql("UPDATE trees SET empty_since = $1 WHERE empty_since IS NULL AND NOT ").bind(time);
+        let mut mark = sql("UPDATE trees SET empty_since = $1 WHERE empty_since IS NULL AND NOT ");
         let mut unmark =
             sql("UPDATE trees SET empty_since = NULL WHERE empty_since IS NOT NULL AND ");
         mark.push(HAS_SANDBOX);
         unmark.push(HAS_SANDBOX);
-        mark.run(self.db.writer()).await?;
+        mark.bind(now()).run(self.db.writer()).await?;
         unmark.run(self.db.writer()).await?;
 
         let mut garbage = Garbage::default();
-        let before = empty_before.timestamp_micros();
-        let empty = sql("SELECT id FROM trees WHERE empty_since <= $1").bind(before);
+        let empty = sql("SELECT id FROM trees WHERE empty_since <= $1").bind(empty_before);
         for tree in empty.values::<String>(self.db.reader()).await? {
             let mut tx = self.db.begin_serial().await?;
             let links = links(&mut tx, &tree).await?;
-            let mut forget = sql("DELETE FROM trees WHERE id = $1 AND empty_since <= $2 AND NOT ")
-                .bind(&tree)
-                .bind(before);
+            let mut forget = sql("DELETE FROM trees WHERE id = $1 AND empty_since <= $2 AND NOT ");
             forget.push(HAS_SANDBOX);
-            if forget.run(&mut tx).await? == 1 {
+            if forget.bind(&tree).bind(empty_before).run(&mut tx).await? == 1 {
                 let doomed = links.iter().filter(|link| link.2).map(|link| &*link.0).collect();
                 garbage.0.extend(remove(&mut tx, &links, &doomed).await?.0);
                 tx.commit().await?;

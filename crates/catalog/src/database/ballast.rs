@@ -15,7 +15,7 @@ const SHORT: u64 = 8 * MIB;
 
 #[derive(Debug)]
 pub(super) struct Ballast {
-    /// It has no name, so its space is free again when the process ends.
+    /// The file has no name, so its space is free again when the process ends.
     file: File,
     state: Mutex<State>,
 }

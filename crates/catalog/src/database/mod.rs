@@ -1,6 +1,7 @@
 //! Opening the database, and what all queries share.
 
 mod ballast;
+mod locking;
 mod postgres;
 mod query;
 mod schema;
@@ -36,15 +37,13 @@ enum Engine {
 }
 
 impl Database {
-    pub async fn open(path: &Path) -> std::result::Result<Self, OpenError> {
+    pub async fn open(path: &Path) -> Result<Self, OpenError> {
         Ok(Self { engine: Engine::Sqlite(sqlite::File::open(path).await?.into()), node: None })
     }
 
-    pub async fn connect(url: &DatabaseUrl, size: usize) -> std::result::Result<Self, OpenError> {
-        Ok(Self {
-            engine: Engine::Postgres(postgres::Pool::open(url, size).await?.into()),
-            node: None,
-        })
+    pub async fn connect(url: &DatabaseUrl, size: usize) -> Result<Self, OpenError> {
+        let pool = postgres::Pool::open(url, size).await?;
+        Ok(Self { engine: Engine::Postgres(pool.into()), node: None })
     }
 
     pub fn for_node(&self, node: NodeId) -> Self {
@@ -61,7 +60,7 @@ impl Database {
         self.node.as_deref()
     }
 
-    /// What columns named `node` hold for this one.
+    /// This node's id as the columns named `node` store it. It is empty if there is no node.
     pub(crate) fn here(&self) -> &str {
         self.node().map_or("", NodeId::as_str)
     }
@@ -136,7 +135,7 @@ pub(crate) fn damaged(id: &str, reason: impl ToString) -> CatalogError {
     CatalogError::Damaged { id: id.to_owned(), reason: reason.to_string() }
 }
 
-/// For lists, where one damaged record must not hide the rest.
+/// Logs and skips a damaged record, which must not hide the rest of a list.
 pub(crate) fn set_aside<T>(record: Result<T>) -> Option<T> {
     record.inspect_err(|error| tracing::error!("{error}")).ok()
 }
@@ -145,9 +144,5 @@ pub(crate) fn time(micros: i64) -> Time {
     Time::from_timestamp_micros(micros).unwrap_or_default()
 }
 
-pub(crate) fn parse_all<T: std::str::FromStr<Err: ToString>>(ids: &[String]) -> Result<Vec<T>> {
-    ids.iter().map(|id| parse(id)).collect()
-}
-
-/// How many old rows one statement deletes. They are few, so that starts do not wait long for SQLite's one writer.
+/// How many old rows one statement deletes: few, so that starts soon get SQLite's one writer.
 pub(crate) const FORGOTTEN_AT_ONCE: u32 = 500;

@@ -41,7 +41,7 @@ pub struct DatabaseUrl(Box<PgConnectOptions>);
 impl FromStr for DatabaseUrl {
     type Err = String;
 
-    fn from_str(text: &str) -> std::result::Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, String> {
         if !["postgres://", "postgresql://"].iter().any(|scheme| text.starts_with(scheme)) {
             return Err("it must look like postgres://USER:PASSWORD@HOST/DATABASE".to_owned());
         }
@@ -84,10 +84,7 @@ struct Receipt {
 }
 
 impl Pool {
-    pub(super) async fn open(
-        url: &DatabaseUrl,
-        size: usize,
-    ) -> std::result::Result<Self, OpenError> {
+    pub(super) async fn open(url: &DatabaseUrl, size: usize) -> Result<Self, OpenError> {
         let place = url.to_string();
         let failed = |source| OpenError::Database { place: place.clone(), source };
         let mut connection = within(TO_CONNECT, url.0.connect()).await.map_err(failed)?;
@@ -192,7 +189,7 @@ async fn within<T>(
     tokio::time::timeout(limit, work).await.map_err(|_| late())?
 }
 
-/// A connection on loan. One that breaks, or whose caller gives up half way, is closed.
+/// A connection that is borrowed from the pool. One that breaks, or whose caller gives up half way, is closed.
 #[derive(Debug)]
 pub(super) struct Lent {
     connection: Option<PgConnection>,
@@ -263,7 +260,7 @@ impl Lent {
 }
 
 fn is_loss(error: &sqlx::Error) -> bool {
-    /// A lock that a vanished client still has, or a primary that has become a standby.
+    /// The codes for a lock that a vanished client still has, and for a primary turned standby.
     const PASSING: [&str; 2] = ["55P03", "25006"];
     let refusal = error.as_database_error().and_then(|e| e.try_downcast_ref::<PgDatabaseError>());
     refusal.is_none_or(|e| e.severity() != PgSeverity::Error || PASSING.contains(&e.code()))

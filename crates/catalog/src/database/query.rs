@@ -10,15 +10,19 @@
 //! Columns are read as `String`, `i64`, `bool`, or an `Option` of one. A sum needs
 //! `CAST(… AS BIGINT)`.
 
+use std::str::FromStr;
 use std::sync::Arc;
 
+use aenv_types::{BlobId, BuildId, CheckpointId, KeyId, NodeId, SandboxId, SnapshotId};
+use aenv_types::{Team, TemplateId, Time, VolumeId};
+use serde::de::DeserializeOwned;
 use sqlx::postgres::{PgArguments, PgRow};
 use sqlx::sqlite::{SqliteArguments, SqliteRow};
 use sqlx::{Arguments, AssertSqlSafe, FromRow, SqlitePool};
 
 use super::postgres::Pool;
 use super::tx::{Open, Tx};
-use super::{Database, Result, encode};
+use super::{Database, Result, decode, encode, parse};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Value {
@@ -29,26 +33,27 @@ pub(crate) enum Value {
 }
 
 macro_rules! values {
-    ($($from:ty => |$it:ident| $value:expr,)*) => {$(
+    ($($($from:ty),+ => |$it:ident| $value:expr;)*) => {$($(
         impl From<$from> for Value {
             fn from($it: $from) -> Self {
                 $value
             }
         }
-    )*};
+    )+)*};
 }
 
 values! {
-    &str => |it| Self::Text(Some(it.to_owned())),
-    &String => |it| Self::Text(Some(it.clone())),
-    String => |it| Self::Text(Some(it)),
-    Option<&str> => |it| Self::Text(it.map(str::to_owned)),
-    Option<String> => |it| Self::Text(it),
-    i64 => |it| Self::Integer(Some(it)),
-    u32 => |it| Self::Integer(Some(it.into())),
-    Option<i64> => |it| Self::Integer(it),
-    Option<u32> => |it| Self::Integer(it.map(i64::from)),
-    bool => |it| Self::Truth(it),
+    &str, &String, &Team, &BlobId, &BuildId, &CheckpointId, &KeyId, &NodeId, &SandboxId,
+    &SnapshotId, &TemplateId, &VolumeId => |it| Self::Text(Some(it.to_string()));
+    String => |it| Self::Text(Some(it));
+    Option<String> => |it| Self::Text(it);
+    Option<&str> => |it| Self::Text(it.map(str::to_owned));
+    i64 => |it| Self::Integer(Some(it));
+    u32 => |it| Self::Integer(Some(it.into()));
+    Option<i64> => |it| Self::Integer(it);
+    Option<u32> => |it| Self::Integer(it.map(i64::from));
+    Time => |it| Self::Integer(Some(it.timestamp_micros()));
+    bool => |it| Self::Truth(it);
 }
 
 /// Where a query runs: [`super::Database::reader`], [`super::Database::writer`] or `&mut` a [`Tx`].
@@ -81,7 +86,7 @@ pub(crate) struct Query {
     values: Vec<Value>,
 }
 
-/// No user's text can be part of a query, but as a bound value.
+/// Begins a query. The text is `'static`, so a user's text can enter only as a bound value.
 pub(crate) fn sql(text: &'static str) -> Query {
     Query { text: text.to_owned(), values: Vec::new() }
 }
@@ -114,6 +119,17 @@ impl Query {
         self.change(on.into()).await
     }
 
+    /// Like [`Self::run`], for a caller that does not need the count.
+    pub async fn execute(self, on: impl Into<On<'_>>) -> Result<()> {
+        self.change(on.into()).await.map(drop)
+    }
+
+    /// Repeats a change that has a `LIMIT`, each time in a new transaction, until no row is left.
+    pub async fn run_in_batches(self, db: &Database) -> Result<()> {
+        while self.clone().run(db.writer()).await? > 0 {}
+        Ok(())
+    }
+
     pub async fn rows<T: Row>(self, on: impl Into<On<'_>>) -> Result<Vec<T>> {
         let rows: sqlx::Result<_> = match self.fetch(on.into()).await? {
             Rows::Sqlite(rows) => rows.iter().map(T::from_row).collect(),
@@ -140,6 +156,21 @@ impl Query {
         (T,): Row,
     {
         Ok(self.values(on).await?.pop())
+    }
+
+    /// Decodes the one JSON record that the query gives. `id` names the record in an error.
+    pub async fn record<T: DeserializeOwned>(self, id: &str, on: On<'_>) -> Result<Option<T>> {
+        self.value::<String>(on).await?.map(|record| decode(id, &record)).transpose()
+    }
+
+    /// Parses the one id that the query gives.
+    pub async fn id<T: FromStr<Err: ToString>>(self, on: On<'_>) -> Result<Option<T>> {
+        self.value::<String>(on).await?.as_deref().map(parse).transpose()
+    }
+
+    /// Parses a column of ids.
+    pub async fn ids<T: FromStr<Err: ToString>>(self, on: On<'_>) -> Result<Vec<T>> {
+        self.values::<String>(on).await?.iter().map(|id| parse(id)).collect()
     }
 
     /// Whether it gives a row. All are fetched, so it needs a `LIMIT 1` if there can be many.

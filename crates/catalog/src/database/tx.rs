@@ -1,7 +1,4 @@
-//! Transactions.
-//!
-//! SQLite runs one at a time. PostgreSQL runs them side by side, and each statement sees what has
-//! been committed by then, so one that acts on what it has read takes a lock first.
+//! Beginning and committing transactions.
 
 use std::sync::Arc;
 
@@ -10,14 +7,14 @@ use sqlx::{Sqlite, Transaction};
 
 use super::ballast::Loan;
 use super::postgres::Lent;
-use super::{Database, Engine, Result, sql};
+use super::{Database, Engine, Result};
 
-/// It is rolled back unless it is committed.
+/// A transaction, which is rolled back unless it is committed.
 #[derive(Debug)]
 pub(crate) struct Tx {
     pub(super) open: Open,
     node: Option<Arc<NodeId>>,
-    serial: bool,
+    pub is_serial: bool,
     _room: Option<Loan>,
 }
 
@@ -40,46 +37,16 @@ impl Database {
                 (Open::Postgres(lent.into()), None)
             }
         };
-        Ok(Tx { open, node: self.node.clone(), serial: !self.is_shared(), _room })
-    }
-
-    /// Begins one of those that run one at a time in the whole cluster: all that change templates
-    /// or levels, or may collect. Starting a sandbox is never one of them.
-    pub(crate) async fn begin_serial(&self) -> Result<Tx> {
-        let mut tx = self.begin().await?;
-        tx.become_serial().await?;
-        Ok(tx)
+        Ok(Tx { open, node: self.node.clone(), is_serial: !self.is_shared(), _room })
     }
 }
 
 impl Tx {
-    /// Waits until no other transaction has locked `name`, and keeps it to the end.
-    pub async fn lock(&mut self, name: &str) -> Result<()> {
-        if self.is_shared() {
-            let lock = sql("SELECT pg_advisory_xact_lock(hashtextextended($1, 0))");
-            lock.bind(name).run(self).await?;
-        }
-        Ok(())
-    }
-
-    pub fn is_serial(&self) -> bool {
-        self.serial
-    }
-
-    /// It must have locked no row that a serial transaction could be waiting for.
-    pub async fn become_serial(&mut self) -> Result<()> {
-        if !self.serial {
-            self.lock("serial").await?;
-            self.serial = true;
-        }
-        Ok(())
-    }
-
     pub fn is_shared(&self) -> bool {
         matches!(self.open, Open::Postgres(_))
     }
 
-    /// What columns named `node` hold for the one that began it.
+    /// Gives [`Database::here`] of the node that began the transaction.
     pub fn here(&self) -> &str {
         self.node.as_deref().map_or("", NodeId::as_str)
     }

@@ -1,7 +1,7 @@
 //! Who needs which snapshots and blobs, and what is left when they let go.
 //!
 //! ```text
-//! sandbox ────┐              ┌─▶ blob ─▶ blob (a merged run that ends with it)
+//! sandbox ────┐              ┌─▶ blob ─▶ blob (a merge of layers that end with it)
 //! checkpoint ─┼─▶ snapshot ──┼─▶ snapshot (a variant of it)
 //! last state ─┤              │
 //! build ──────┤              └─▶ snapshot (the one before, until this one is as safe)
@@ -13,19 +13,22 @@
 
 mod needs;
 
+use std::fmt::Display;
+
 use aenv_types::{BlobId, BuildId, SandboxId, SnapshotId, random_hex};
 
-use crate::database::{Database, On, Result, Tx, parse_all, sql};
+use crate::database::{Database, On, Result, Tx, sql};
 
 const WORK: &str = "work:";
 const ORPHANS: &str =
     "SELECT DISTINCT value FROM each($1) WHERE NOT EXISTS (SELECT 1 FROM holds WHERE item = value)";
 
+/// The name under which a sandbox, a build or an operation holds snapshots and blobs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Holder(pub(crate) String);
 
 impl Holder {
-    /// An operation under way. A server that starts releases those of the one before.
+    /// A new holder for an operation under way. A new instance releases those of the one before.
     pub fn work() -> Self {
         Self(format!("{WORK}{}", random_hex::<12>()))
     }
@@ -66,17 +69,17 @@ impl Holder {
         Self(format!("context:{blob}"))
     }
 
-    /// It never lets go.
+    /// The holder of what the cluster has agreed on, which is never released.
     pub(crate) fn cluster() -> Self {
         Self("cluster:".to_owned())
     }
 
-    /// Has the blobs that a newer catalog may need, until an operator gives them up.
+    /// The holder of the blobs that a newer catalog may need, until an operator gives them up.
     pub(crate) fn kept() -> Self {
         Self("kept:".to_owned())
     }
 
-    /// For the column `node`.
+    /// The value of the column `node`, which only an operation's holds have.
     fn place(&self, tx: &Tx) -> Option<String> {
         self.0.starts_with(WORK).then(|| tx.here().to_owned())
     }
@@ -103,19 +106,17 @@ impl Holds {
     /// Keeps blobs that something holds already until the sandbox's next capture or its end.
     pub async fn hold_for_sandbox(&self, id: &SandboxId, blobs: &[BlobId]) -> Result<()> {
         let mut tx = self.db.begin_serial().await?;
-        let blobs: Vec<_> = blobs.iter().map(BlobId::as_str).collect();
-        hold(&mut tx, &Holder::sandbox(id), &blobs).await?;
+        hold(&mut tx, &Holder::sandbox(id), blobs).await?;
         tx.commit().await
     }
 
     /// Holds all of `blobs`, or none if one of them has lost its last holder.
     pub async fn hold_living(&self, holder: &Holder, blobs: &[BlobId]) -> Result<bool> {
         let mut tx = self.db.begin_serial().await?;
-        let blobs: Vec<_> = blobs.iter().map(BlobId::as_str).collect();
-        if sql(ORPHANS).bind_list(&blobs).exists(&mut tx).await? {
+        if sql(ORPHANS).bind_list(blobs).exists(&mut tx).await? {
             return Ok(false);
         }
-        hold(&mut tx, holder, &blobs).await?;
+        hold(&mut tx, holder, blobs).await?;
         tx.commit().await?;
         Ok(true)
     }
@@ -129,10 +130,7 @@ impl Holds {
     }
 
     pub async fn release(&self, holder: &Holder) -> Result<Garbage> {
-        let mut tx = self.db.begin().await?;
-        let garbage = release(&mut tx, vec![holder.clone()]).await?;
-        tx.commit().await?;
-        Ok(garbage)
+        release_and_commit(self.db.begin().await?, vec![holder.clone()]).await
     }
 
     /// Releases the operations of this node, whose server is no longer running.
@@ -140,17 +138,14 @@ impl Holds {
         let mut tx = self.db.begin_serial().await?;
         let holders = sql("SELECT DISTINCT holder FROM holds WHERE node = $1").bind(self.db.here());
         let holders = holders.values(&mut tx).await?;
-        let garbage = release(&mut tx, holders.into_iter().map(Holder).collect()).await?;
-        tx.commit().await?;
-        Ok(garbage)
+        release_and_commit(tx, holders.into_iter().map(Holder).collect()).await
     }
 
     /// Those of `blobs` that nothing holds.
     pub async fn unheld(&self, blobs: impl IntoIterator<Item = BlobId>) -> Result<Garbage> {
         let (blobs, mut garbage) = (Vec::from_iter(blobs), Vec::new());
         for blobs in blobs.chunks(1000) {
-            garbage
-                .extend(parse_all(&sql(ORPHANS).bind_list(blobs).values(self.db.reader()).await?)?);
+            garbage.extend(sql(ORPHANS).bind_list(blobs).ids::<BlobId>(self.db.reader()).await?);
         }
         Ok(Garbage(garbage))
     }
@@ -160,12 +155,11 @@ pub(crate) async fn is_held(on: impl Into<On<'_>>, item: &str) -> Result<bool> {
     sql("SELECT 1 FROM holds WHERE item = $1 LIMIT 1").bind(item).exists(on).await
 }
 
-pub(crate) async fn hold(tx: &mut Tx, holder: &Holder, items: &[&str]) -> Result<()> {
+pub(crate) async fn hold(tx: &mut Tx, holder: &Holder, items: &[impl Display]) -> Result<()> {
     let insert =
         sql("INSERT INTO holds (holder, item, node) SELECT $1, value, $3 FROM each($2) WHERE TRUE
          ON CONFLICT DO NOTHING");
-    insert.bind(&holder.0).bind_list(items).bind(holder.place(tx)).run(tx).await?;
-    Ok(())
+    insert.bind(&holder.0).bind_list(items).bind(holder.place(tx)).execute(tx).await
 }
 
 pub(crate) async fn hold_snapshot(tx: &mut Tx, holder: &Holder, id: &SnapshotId) -> Result<bool> {
@@ -173,21 +167,20 @@ pub(crate) async fn hold_snapshot(tx: &mut Tx, holder: &Holder, id: &SnapshotId)
         "INSERT INTO holds (holder, item, node) SELECT $1, id, $3 FROM snapshots WHERE id = $2 FOR KEY SHARE
          ON CONFLICT (holder, item) DO UPDATE SET node = excluded.node",
     );
-    Ok(insert.bind(&holder.0).bind(id.as_str()).bind(holder.place(tx)).run(tx).await? == 1)
+    Ok(insert.bind(&holder.0).bind(id).bind(holder.place(tx)).run(tx).await? == 1)
 }
 
 /// Gives everything that `from` holds to `to`.
 pub(crate) async fn hand_over(tx: &mut Tx, from: &Holder, to: &Holder) -> Result<()> {
     let update = sql("UPDATE holds SET holder = $1, node = $3 WHERE holder = $2");
-    update.bind(&to.0).bind(&from.0).bind(to.place(tx)).run(tx).await?;
-    Ok(())
+    update.bind(&to.0).bind(&from.0).bind(to.place(tx)).execute(tx).await
 }
 
 /// Those of `freed` that have no holder, and can get none before the transaction ends.
 async fn orphans(tx: &mut Tx, freed: &[String]) -> Result<Vec<String>> {
     // Most sandboxes end with one hold, on a template's snapshot. Whoever removes the hold that is
     // locked here must wait, and then sees that this one is gone.
-    if let ([item], false) = (freed, tx.is_serial()) {
+    if let ([item], false) = (freed, tx.is_serial) {
         let other = sql(
             "SELECT 1 FROM holds WHERE item = $1 ORDER BY holder LIMIT 1 FOR KEY SHARE SKIP LOCKED",
         );
@@ -207,7 +200,14 @@ async fn orphans(tx: &mut Tx, freed: &[String]) -> Result<Vec<String>> {
     sql(ORPHANS).bind_list(&orphans).values(tx).await
 }
 
-/// For any holder but a sandbox or work, the transaction must be serial from its start.
+pub(crate) async fn release_and_commit(mut tx: Tx, holders: Vec<Holder>) -> Result<Garbage> {
+    let garbage = release(&mut tx, holders).await?;
+    tx.commit().await?;
+    Ok(garbage)
+}
+
+/// Drops the holds of `holders`, and then those of each item that is left without a holder. For
+/// any holder but a sandbox or work, the transaction must be serial from its start.
 pub(crate) async fn release(tx: &mut Tx, mut holders: Vec<Holder>) -> Result<Garbage> {
     let mut garbage = Vec::new();
     while !holders.is_empty() {
@@ -238,9 +238,8 @@ pub(crate) async fn release(tx: &mut Tx, mut holders: Vec<Holder>) -> Result<Gar
                 garbage.push(blob);
                 holders.push(Holder::blob(&item));
             } else {
-                holders.extend(
-                    [Holder::snapshot, Holder::unsynced, Holder::unstored].map(|of| of(&item)),
-                );
+                let roles = [Holder::snapshot, Holder::unsynced, Holder::unstored];
+                holders.extend(roles.map(|role| role(&item)));
             }
         }
     }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use aenv_types::BlobId;
 
 use super::Holds;
-use crate::database::{Result, parse_all, sql};
+use crate::database::{Result, sql};
 
 /// A base layer may be under a million templates.
 const MOST_NAMED: usize = 100;
@@ -16,11 +16,10 @@ impl Holds {
     pub async fn held_blobs(&self, after: Option<&BlobId>, limit: u32) -> Result<Vec<BlobId>> {
         let query = sql("SELECT DISTINCT item FROM holds WHERE item > $1 AND item LIKE '%-%'
              ORDER BY item LIMIT $2");
-        let query = query.bind(after.map_or("", BlobId::as_str)).bind(limit);
-        parse_all(&query.values(self.db.reader()).await?)
+        query.bind(after.map_or("", BlobId::as_str)).bind(limit).ids(self.db.reader()).await
     }
 
-    /// Some of the sandboxes, templates and snapshots that hold `blob`, at whatever remove.
+    /// Some of the sandboxes, templates and snapshots that hold `blob`, directly or not.
     pub async fn needed_by(&self, blob: &BlobId) -> Result<Vec<String>> {
         let (mut seen, mut items) = (HashSet::new(), vec![blob.to_string()]);
         let (mut names, mut builds) = (Vec::new(), Vec::new());

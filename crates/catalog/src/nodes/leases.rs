@@ -19,20 +19,20 @@ pub struct Enrolment {
 
 #[derive(Debug)]
 pub struct Renewal<'a> {
-    /// As given to [`Nodes::enrol`].
-    pub run: &'a str,
-    /// Higher than any before, so that one which was delayed on its way does nothing.
+    /// The instance's id, as it was given to [`Nodes::enrol`].
+    pub instance: &'a str,
+    /// Each renewal has a higher number, so that one which was delayed on its way does nothing.
     pub number: i64,
     pub state: NodeState,
     pub witnesses: Vec<&'a str>,
-    /// It has told another node that it was cut off.
+    /// Whether the last renewal failed, so that the node may have told another that it is cut off.
     pub after_break: bool,
     pub report: Option<Report>,
 }
 
 impl Nodes {
-    /// Takes the lease from any earlier run. False if a node of another name is renewing it.
-    pub async fn enrol(&self, node: &Enrolment, run: &str) -> Result<bool> {
+    /// Takes the lease from any earlier instance. False if a node of another name is renewing it.
+    pub async fn enrol(&self, node: &Enrolment, instance: &str) -> Result<bool> {
         let insert = sql(
             "INSERT INTO nodes (id, name, address, state, run, lease, renewals, renewed_at, steady_since, witnesses)
              VALUES ($1, $2, $3, 'starting', $4, $5, 0, clock_micros(), clock_micros(), '')
@@ -43,28 +43,24 @@ impl Nodes {
                  OR nodes.renewed_at < clock_micros() - nodes.lease",
         );
         let lease = i64::try_from(node.lease.as_micros()).unwrap_or(i64::MAX);
-        let insert = insert.bind(node.id.as_str()).bind(&node.name).bind(&node.address);
-        Ok(insert.bind(run).bind(lease).run(self.db.writer()).await? == 1)
+        let insert = insert.bind(&node.id).bind(&node.name).bind(&node.address);
+        Ok(insert.bind(instance).bind(lease).run(self.db.writer()).await? == 1)
     }
 
-    /// Says whether the node is drained, or `None` if this run has lost the lease.
+    /// Says whether the node is drained, or `None` if this instance has lost the lease.
     pub async fn renew(&self, node: &NodeId, renewal: Renewal<'_>) -> Result<Option<bool>> {
-        sql(
+        let renew = sql(
             "UPDATE nodes SET renewals = $3, state = $4, witnesses = $5, report = COALESCE($7, report),
                  steady_since = CASE WHEN $6 OR renewed_at < clock_micros() - lease * 3 / 4
                      THEN clock_micros() ELSE steady_since END,
                  renewed_at = clock_micros()
              WHERE id = $1 AND run = $2 AND renewals < $3 AND state <> 'dead' RETURNING drained",
-        )
-        .bind(node.as_str())
-        .bind(renewal.run)
-        .bind(renewal.number)
-        .bind(renewal.state.name())
-        .bind(renewal.witnesses.join(" "))
-        .bind(renewal.after_break)
-        .bind(renewal.report.as_ref().map(encode))
-        .value(self.db.unsure_writer())
-        .await
+        );
+        let Renewal { instance, number, state, witnesses, after_break, report } = renewal;
+        let renew = renew.bind(node).bind(instance).bind(number).bind(state.name());
+        let renew =
+            renew.bind(witnesses.join(" ")).bind(after_break).bind(report.as_ref().map(encode));
+        renew.value(self.db.unsure_writer()).await
     }
 
     /// Up to `count` ready nodes that follow this one in the ring of ids.
@@ -75,24 +71,24 @@ impl Nodes {
              (SELECT id, address FROM nodes WHERE id < $1 AND state = 'ready' ORDER BY id LIMIT $2)
              LIMIT $2",
         );
-        self.peers(query.bind(node.as_str()).bind(count)).await
+        self.peers(query.bind(node).bind(count)).await
     }
 
-    /// False if it has renewed its lease within twice its length.
+    /// Marks a node as dead. False if it has renewed its lease within twice the lease's length.
     pub async fn declare_dead(&self, node: &NodeId) -> Result<bool> {
         let update = sql(
             "UPDATE nodes SET state = 'dead' WHERE id = $1 AND state NOT IN ('dead', 'stopped')
              AND renewed_at < clock_micros() - 2 * lease",
         );
-        Ok(update.bind(node.as_str()).run(self.db.writer()).await? == 1)
+        Ok(update.bind(node).run(self.db.writer()).await? == 1)
     }
 
-    /// Marks the dead nodes that a witness has left without its word for longer than their lease.
+    /// Fences each dead node whose lease must have lapsed, as a witness has since renewed steadily.
     pub async fn fence(&self) -> Result<()> {
         let update =
             sql("UPDATE nodes n SET fenced = TRUE WHERE state = 'dead' AND NOT fenced AND EXISTS (
                  SELECT 1 FROM nodes w WHERE w.id = ANY(string_to_array(n.witnesses, ' '))
                  AND w.renewed_at - GREATEST(w.steady_since, n.renewed_at) > n.lease + w.lease)");
-        update.run(self.db.writer()).await.map(drop)
+        update.execute(self.db.writer()).await
     }
 }

@@ -1,4 +1,4 @@
-//! The nodes of a cluster. Its leases are for PostgreSQL alone.
+//! The nodes of a cluster. Their leases exist only on PostgreSQL.
 
 mod leases;
 
@@ -56,23 +56,23 @@ impl Nodes {
     }
 
     pub async fn set_drained(&self, id: &NodeId, drained: bool) -> Result<()> {
-        let update = sql("UPDATE nodes SET drained = $2 WHERE id = $1").bind(id.as_str());
-        update.bind(drained).run(self.db.writer()).await.map(drop)
+        let update = sql("UPDATE nodes SET drained = $2 WHERE id = $1").bind(id);
+        update.bind(drained).execute(self.db.writer()).await
     }
 
     /// Takes an operator's word that a node which is not live will never serve again.
     pub async fn give_up(&self, id: &NodeId) -> Result<bool> {
         let update = sql("UPDATE nodes SET state = 'dead', fenced = TRUE, given_up = TRUE
              WHERE id = $1 AND state IN ('dead', 'stopped')");
-        Ok(update.bind(id.as_str()).run(self.db.writer()).await? == 1)
+        Ok(update.bind(id).run(self.db.writer()).await? == 1)
     }
 
-    /// Those that are not live, and still own a sandbox or an operation.
+    /// The nodes that are not live, and still own a sandbox or an operation.
     pub async fn dead_owners(&self) -> Result<Vec<NodeId>> {
         let query = sql("SELECT id FROM nodes WHERE state IN ('dead', 'stopped')
              AND (EXISTS (SELECT 1 FROM sandboxes WHERE node = nodes.id)
                  OR EXISTS (SELECT 1 FROM holds WHERE node = nodes.id))");
-        query.values::<String>(self.db.reader()).await?.iter().map(|id| parse(id)).collect()
+        query.ids(self.db.reader()).await
     }
 
     /// Forgets the nodes that have been gone for a day, or given up, and own nothing.
@@ -81,6 +81,6 @@ impl Nodes {
              AND (given_up OR renewed_at < clock_micros() - 86400000000)
              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE node = nodes.id)
              AND NOT EXISTS (SELECT 1 FROM holds WHERE node = nodes.id)");
-        delete.run(self.db.writer()).await.map(drop)
+        delete.execute(self.db.writer()).await
     }
 }

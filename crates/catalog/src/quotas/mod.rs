@@ -5,7 +5,7 @@ mod stored;
 
 use aenv_types::access::{Quota, TeamUsage};
 use aenv_types::sandbox::{Sandbox, State};
-use aenv_types::{MIB, Machine, Refusable, SandboxId, Team, now};
+use aenv_types::{MIB, Machine, SandboxId, Team, now};
 
 use crate::database::{Database, On, Result, Tx, sql};
 use crate::error::OverQuota;
@@ -47,11 +47,12 @@ impl Stock {
             Self::Volumes => "SELECT COUNT(*) FROM volumes WHERE team = $1",
             Self::Secrets => "SELECT COUNT(*) FROM secrets WHERE team = $1",
         });
-        Ok(query.bind(team.as_str()).value(on).await?.unwrap_or(0))
+        Ok(query.bind(team).value(on).await?.unwrap_or(0))
     }
 }
 
-/// One that a stop of the server has paused keeps its place, for the next start to resume it.
+/// Until when a sandbox counts as running. One that a shutdown has paused still counts, so that
+/// the next instance can resume it.
 pub(crate) fn counts_until(sandbox: &Sandbox) -> i64 {
     match &sandbox.state {
         State::Paused(pause) if !pause.asleep && !pause.by_shutdown => 0,
@@ -62,7 +63,7 @@ pub(crate) fn counts_until(sandbox: &Sandbox) -> i64 {
 async fn running(on: impl Into<On<'_>>, team: &Team, but: &str) -> Result<(i64, i64, i64)> {
     let query = sql("SELECT COUNT(*), CAST(COALESCE(SUM(cpus), 0) AS BIGINT), CAST(COALESCE(SUM(memory_mib), 0) AS BIGINT)
          FROM sandboxes WHERE team = $1 AND counts_until > $2");
-    let mut query = query.bind(team.as_str()).bind(now().timestamp_micros());
+    let mut query = query.bind(team).bind(now());
     if !but.is_empty() {
         query.push(" AND id <> ").push_bind(but);
     }
@@ -116,7 +117,7 @@ impl Quotas {
         limits_running(&quota) || quota.total_sandboxes.or(quota.stored_mib).is_some()
     }
 
-    /// Comes before the insert of a new sandbox.
+    /// Refuses a sandbox that the team's quota has no room for. Call it before the insert.
     pub(crate) async fn admit_sandbox(&self, tx: &mut Tx, sandbox: &Sandbox) -> Result<()> {
         let quota = self.teams.roster().quota(&sandbox.team);
         if limits_running(&quota) {
@@ -126,7 +127,7 @@ impl Quotas {
         self.admit(tx, &sandbox.team, Stock::Sandboxes).await
     }
 
-    /// Comes before the insert of one more.
+    /// Refuses one more of `stock` if the team's quota has no room. Call it before the insert.
     pub(crate) async fn admit(&self, tx: &mut Tx, team: &Team, stock: Stock) -> Result<()> {
         if !matches!(stock, Stock::Secrets) {
             self.check_stored(&mut *tx, team).await?;
@@ -162,7 +163,7 @@ impl Quotas {
         }
     }
 
-    /// Refuses a change that has grown them beyond the quota. One that moves a name grows nothing.
+    /// Refuses a change that has raised the number of templates above both `before` and the quota.
     pub(crate) async fn check_templates(
         &self,
         tx: &mut Tx,
@@ -189,8 +190,7 @@ impl Quotas {
         lock(&mut tx, &sandbox.team).await?;
         let reserve = sql("UPDATE sandboxes SET counts_until = $2, cpus = $3, memory_mib = $4
              WHERE id = $1 AND (counts_until < $5 OR cpus <> $3 OR memory_mib <> $4)");
-        let reserve =
-            reserve.bind(sandbox.id.as_str()).bind(now().timestamp_micros() + RESERVED_MICROS);
+        let reserve = reserve.bind(&sandbox.id).bind(now().timestamp_micros() + RESERVED_MICROS);
         let reserve = reserve.bind(sandbox.machine.cpus).bind(sandbox.machine.memory_mib);
         if reserve.bind(FOR_GOOD).run(&mut tx).await? == 0 {
             return Ok(false);
@@ -203,7 +203,7 @@ impl Quotas {
     pub async fn unreserve(&self, id: &SandboxId) -> Result<()> {
         let release =
             sql("UPDATE sandboxes SET counts_until = 0 WHERE id = $1 AND counts_until < $2");
-        release.bind(id.as_str()).bind(FOR_GOOD).run(self.db.writer()).await.map(drop)
+        release.bind(id).bind(FOR_GOOD).execute(self.db.writer()).await
     }
 
     pub async fn usage(&self, team: &Team) -> Result<TeamUsage> {

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use aenv_types::{BlobId, MIB, Team};
 
 use super::Quotas;
-use crate::database::{On, Result, parse_all, sql};
+use crate::database::{On, Result, parse, sql};
 use crate::error::OverQuota;
 
 /// The blobs under the holders that `$holders` selects.
@@ -32,18 +32,17 @@ const SHARED_BY_OTHERS: &str = blobs_under!(
 );
 
 async fn measured(on: impl Into<On<'_>>, team: &Team) -> Result<u64> {
-    let query = sql("SELECT bytes FROM stored_bytes WHERE team = $1").bind(team.as_str());
+    let query = sql("SELECT bytes FROM stored_bytes WHERE team = $1").bind(team);
     Ok(query.value::<i64>(on).await?.unwrap_or(0).cast_unsigned())
 }
 
 impl Quotas {
     /// The blobs that count against a team: all that it needs, less other teams' shared templates.
     pub async fn blobs_of_team(&self, team: &Team) -> Result<Vec<BlobId>> {
-        let list = |query| sql(query).bind(team.as_str()).values::<String>(self.db.reader());
-        let (mut own, free) =
-            (list(OWN).await?, HashSet::<_>::from_iter(list(SHARED_BY_OTHERS).await?));
-        own.retain(|blob| !free.contains(blob));
-        parse_all(&own)
+        let list = |query| sql(query).bind(team).values::<String>(self.db.reader());
+        let own = list(OWN).await?;
+        let free: HashSet<_> = list(SHARED_BY_OTHERS).await?.into_iter().collect();
+        own.iter().filter(|blob| !free.contains(*blob)).map(|blob| parse(blob)).collect()
     }
 
     pub async fn stored_bytes(&self, team: &Team) -> Result<u64> {
@@ -53,7 +52,7 @@ impl Quotas {
     pub async fn set_stored_bytes(&self, team: &Team, bytes: u64) -> Result<()> {
         let set = sql("INSERT INTO stored_bytes (team, bytes) VALUES ($1, $2)
              ON CONFLICT (team) DO UPDATE SET bytes = excluded.bytes");
-        set.bind(team.as_str()).bind(bytes.cast_signed()).run(self.db.writer()).await.map(drop)
+        set.bind(team).bind(bytes.cast_signed()).execute(self.db.writer()).await
     }
 
     /// Refuses if the team has used up its quota of stored bytes.

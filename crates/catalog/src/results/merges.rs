@@ -1,17 +1,16 @@
-//! Runs of layers that have been merged into one.
+//! Adjacent layers that have been merged into one.
 
 use aenv_types::BlobId;
 
-use super::Results;
+use super::{Results, lookup, remember};
 use crate::database::{Result, encode, parse, sql};
 use crate::holds::Holder;
-use crate::results::{lookup, remember};
 
 /// How many rounds of merging made a layer. `None` for a template's, which many chains share.
 pub type Tier = Option<u32>;
 
-fn key(run: &[BlobId]) -> String {
-    format!("merged {}", encode(&run))
+fn key(layers: &[BlobId]) -> String {
+    format!("merged {}", encode(&layers))
 }
 
 impl Results {
@@ -22,17 +21,18 @@ impl Results {
         Ok(tiers.into_iter().map(|tier| tier?.try_into().ok()).collect())
     }
 
-    pub async fn merged(&self, run: &[BlobId]) -> Result<Option<BlobId>> {
-        lookup(self.db.reader(), &key(run)).await?.as_deref().map(parse).transpose()
+    pub async fn merged(&self, layers: &[BlobId]) -> Result<Option<BlobId>> {
+        lookup(self.db.reader(), &key(layers)).await?.as_deref().map(parse).transpose()
     }
 
-    /// `merged` then lives at least as long as the top of `run`, which the caller must be holding.
-    pub async fn remember_merged(&self, run: &[BlobId], merged: &BlobId, tier: u32) -> Result<()> {
-        let Some(top) = run.last() else { return Ok(()) };
+    /// Remembers that `merged` replaces the layers `old`. It then lives at least as long as the top
+    /// one of those, which the caller must be holding.
+    pub async fn remember_merged(&self, old: &[BlobId], merged: &BlobId, tier: u32) -> Result<()> {
+        let Some(top) = old.last() else { return Ok(()) };
         let mut tx = self.db.begin().await?;
-        remember(&mut tx, &key(run), merged.as_str(), &Holder::blob(top.as_str())).await?;
+        remember(&mut tx, &key(old), merged.as_str(), &Holder::blob(top.as_str())).await?;
         let insert = sql("INSERT INTO tiers (blob, tier) VALUES ($1, $2)");
-        insert.bind(merged.as_str()).bind(tier).run(&mut tx).await?;
+        insert.bind(merged).bind(tier).run(&mut tx).await?;
         tx.commit().await
     }
 }

@@ -31,7 +31,7 @@ impl Results {
         remember(&mut tx, key, layer.as_str(), holder).await?;
         if let Some(node) = self.db.node() {
             let insert = sql("INSERT INTO makers (blob, node) VALUES ($1, $2)");
-            insert.bind(layer.as_str()).bind(node.as_str()).run(&mut tx).await?;
+            insert.bind(layer).bind(node).run(&mut tx).await?;
         }
         tx.commit().await
     }
@@ -66,8 +66,7 @@ impl Results {
     pub async fn layer_whereabouts(&self, layer: &BlobId) -> Result<Option<NodeId>> {
         let query = sql("SELECT node FROM makers WHERE blob = $1 AND node <> $2
              AND NOT EXISTS (SELECT 1 FROM uploads WHERE uploads.blob = $1)");
-        let query = query.bind(layer.as_str()).bind(self.db.here());
-        query.value::<String>(self.db.reader()).await?.as_deref().map(parse).transpose()
+        query.bind(layer).bind(self.db.here()).id(self.db.reader()).await
     }
 }
 

@@ -3,12 +3,10 @@
 use aenv_types::SnapshotId;
 use aenv_types::storage::Level;
 
-use super::Results;
+use super::{Results, remember};
 use crate::database::{Result, indexable, sql};
 use crate::holds::{Holder, hold, hold_snapshot};
-use crate::results::remember;
-use crate::snapshots;
-use crate::snapshots::Snapshot;
+use crate::snapshots::{self, Snapshot};
 
 impl Results {
     /// The snapshot remembered under `key`, which `holder` then holds.
@@ -16,9 +14,9 @@ impl Results {
         let query =
             sql("SELECT s.id, s.record, s.level, s.node FROM results r JOIN snapshots s ON s.id = r.item
              WHERE r.key = $1");
-        let row: Option<(String, String, String, String)> =
-            query.bind(indexable(key)).row(self.db.reader()).await?;
-        let Some((id, record, level, node)) = row else { return Ok(None) };
+        let row =
+            query.bind(indexable(key)).row::<(String, String, String, String)>(self.db.reader());
+        let Some((id, record, level, node)) = row.await? else { return Ok(None) };
         let snapshot = snapshots::read(&id, &record, &level, &node)?;
         let whole = snapshot.level != Level::Torn;
         let mut tx = self.db.begin().await?;

@@ -3,14 +3,13 @@
 use aenv_types::sandbox::Sandbox;
 use aenv_types::{SandboxId, random_bytes};
 
-use super::Sandboxes;
+use super::{Sandboxes, state_name};
 use crate::database::{Query, Result, encode, indexable, parse, sql};
 use crate::holds::{Holder, hold_snapshot};
 use crate::quotas::counts_until;
-use crate::sandboxes::state_name;
 use crate::{metadata, volumes};
 
-/// So that a cluster's starts of one template do not queue for one row.
+/// How many rows count a template's starts, so that a cluster's starts do not queue for one.
 const STRIPES: u8 = 64;
 
 const INSERT: &str = "INSERT INTO sandboxes (id, state, node, snapshot, template, started_at,
@@ -28,7 +27,7 @@ pub enum Admission {
     Repeats(SandboxId),
 }
 
-/// `template`, `stripe` and `time` are the numbers of its parameters.
+/// The statement that counts a template's start. The arguments are its parameters' numbers.
 macro_rules! count_spawn {
     ($template:literal, $stripe:literal, $time:literal) => {
         concat!(
@@ -72,8 +71,8 @@ impl Sandboxes {
         }
         self.quotas.admit_sandbox(&mut tx, sandbox).await?;
         // The template before its snapshot: the order in which deleting them locks them.
-        let count = sql(count_spawn!(1, 2, 3)).bind(sandbox.template.as_str()).bind(self.stripe());
-        count.bind(sandbox.started_at.timestamp_micros()).run(&mut tx).await?;
+        let count = sql(count_spawn!(1, 2, 3)).bind(&sandbox.template).bind(self.stripe());
+        count.bind(sandbox.started_at).run(&mut tx).await?;
         if !hold_snapshot(&mut tx, &Holder::sandbox(&sandbox.id), &sandbox.snapshot).await? {
             return Ok(Admission::SnapshotGone);
         }
@@ -98,11 +97,8 @@ impl Sandboxes {
             labels.map(|(key, value)| (indexable(key), indexable(value))).unzip();
         let query = self.bind_row(query, sandbox, None).bind(self.stripe());
         let query = query.bind(Holder::sandbox(&sandbox.id).0).bind_list(&keys).bind_list(&values);
-        Ok(if query.run(self.db.writer()).await? == 1 {
-            Admission::Added
-        } else {
-            Admission::SnapshotGone
-        })
+        let is_added = query.run(self.db.writer()).await? == 1;
+        Ok(if is_added { Admission::Added } else { Admission::SnapshotGone })
     }
 
     fn stripe(&self) -> i64 {
@@ -111,18 +107,18 @@ impl Sandboxes {
 
     fn bind_row(&self, query: Query, sandbox: &Sandbox, key: Option<String>) -> Query {
         query
-            .bind(sandbox.id.as_str())
+            .bind(&sandbox.id)
             .bind(state_name(&sandbox.state))
             .bind(self.db.here())
-            .bind(sandbox.snapshot.as_str())
-            .bind(sandbox.template.as_str())
-            .bind(sandbox.started_at.timestamp_micros())
+            .bind(&sandbox.snapshot)
+            .bind(&sandbox.template)
+            .bind(sandbox.started_at)
             .bind(key)
             .bind(encode(sandbox))
-            .bind(sandbox.team.as_str())
+            .bind(&sandbox.team)
             .bind(counts_until(sandbox))
             .bind(sandbox.machine.cpus)
             .bind(sandbox.machine.memory_mib)
-            .bind(sandbox.tree().as_str())
+            .bind(sandbox.tree())
     }
 }

@@ -1,4 +1,4 @@
-//! Sandboxes.
+//! The records of sandboxes, from their admission to their end.
 
 mod admission;
 
@@ -14,7 +14,7 @@ use aenv_types::{Blame, Manifest, SandboxId, Team, TemplateId, Time};
 use crate::database::{Database, On, Result, Tx, decode, encode, indexable, parse, set_aside, sql};
 use crate::error::CatalogError;
 use crate::holds::{Garbage, Holder, hand_over, hold, hold_snapshot, release};
-use crate::page::{Cursor, Page, PageRequest};
+use crate::page::{Page, PageRequest};
 use crate::quotas::{Quotas, counts_until};
 use crate::teams::Teams;
 use crate::{disturbances, ends, events, last_states, snapshots};
@@ -41,7 +41,7 @@ pub struct FinalRecords {
 
 async fn journal(on: impl Into<On<'_>>, id: &SandboxId) -> Result<Journal> {
     let query = sql("SELECT record FROM sandbox_journals WHERE sandbox = $1");
-    let record: Option<String> = query.bind(id.as_str()).value(on).await?;
+    let record: Option<String> = query.bind(id).value(on).await?;
     Ok(record.and_then(|record| set_aside(decode(id.as_str(), &record))).unwrap_or_default())
 }
 
@@ -65,13 +65,12 @@ pub struct Sandboxes {
 impl Sandboxes {
     pub async fn get(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
         let query = sql("SELECT record FROM sandboxes WHERE id = $1");
-        let record: Option<String> = query.bind(id.as_str()).value(self.db.reader()).await?;
-        record.map(|record| decode(id.as_str(), &record)).transpose()
+        query.bind(id).record(id.as_str(), self.db.reader()).await
     }
 
     /// Like [`Self::get`], but fails if another node owns the sandbox.
     pub async fn get_own(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
-        let query = sql("SELECT record, node FROM sandboxes WHERE id = $1").bind(id.as_str());
+        let query = sql("SELECT record, node FROM sandboxes WHERE id = $1").bind(id);
         match query.row::<(String, String)>(self.db.reader()).await? {
             Some((_, owner)) if owner != self.db.here() => Err(CatalogError::Fenced(id.clone())),
             found => found.map(|(record, _)| decode(id.as_str(), &record)).transpose(),
@@ -106,7 +105,7 @@ impl Sandboxes {
         tx.commit().await
     }
 
-    /// Records its end, if it had started. `None` if there is no such sandbox.
+    /// Deletes a sandbox, and records its end if it had started. `None` if there is no such sandbox.
     pub async fn remove(&self, id: &SandboxId, end: &End) -> Result<Option<Garbage>> {
         Ok(self.end(id, end, FinalRecords::default()).await?.map(|(garbage, _)| garbage))
     }
@@ -122,9 +121,9 @@ impl Sandboxes {
         let mut whole = journal(&mut tx, id).await?;
         whole.append(last_records.journal);
         let delete = sql("DELETE FROM sandboxes WHERE id = $1 AND node = $2 RETURNING record");
-        let delete = delete.bind(id.as_str()).bind(self.db.here());
+        let delete = delete.bind(id).bind(self.db.here());
         let Some(record) = delete.value::<String>(&mut tx).await? else {
-            let elsewhere = sql("SELECT 1 FROM sandboxes WHERE id = $1").bind(id.as_str());
+            let elsewhere = sql("SELECT 1 FROM sandboxes WHERE id = $1").bind(id);
             let is_elsewhere = elsewhere.exists(&mut tx).await?;
             return if is_elsewhere { Err(CatalogError::Fenced(id.clone())) } else { Ok(None) };
         };
@@ -168,25 +167,19 @@ impl Sandboxes {
         // SQLite would walk the whole team's index in place of the metadata's.
         let by_metadata = !self.db.is_shared() && !filter.metadata.is_empty();
         query.push(if by_metadata { " AND team || '' = " } else { " AND team = " });
-        query.push_bind(team.as_str());
+        query.push_bind(team);
         if let Some(template) = &filter.template {
-            query.push(" AND template = ").push_bind(template.as_str());
+            query.push(" AND template = ").push_bind(template);
         }
         if let Some(from) = filter.started_from {
-            query.push(" AND started_at >= ").push_bind(from.timestamp_micros());
+            query.push(" AND started_at >= ").push_bind(from);
         }
         for (key, value) in &filter.metadata {
             query.push(" AND id IN (SELECT sandbox FROM sandbox_metadata WHERE key = ");
             query.push_bind(indexable(key)).push(" AND value = ");
             query.push_bind(indexable(value)).push(")");
         }
-        page.finish(&mut query, "started_at", "id");
-        let rows: Vec<(i64, String, String)> = query.rows(self.db.reader()).await?;
-        Ok(page.page(
-            rows,
-            |(micros, id, _)| Cursor { micros: *micros, id: id.clone() },
-            |(_, id, record)| set_aside(decode(&id, &record)),
-        ))
+        page.records(query, "started_at", "id", &self.db).await
     }
 
     /// This node's sandboxes that are recorded as having a guest, or as about to have one.
@@ -201,11 +194,8 @@ impl Sandboxes {
     /// This node's paused sandboxes whose [`Sandbox::due_at`] has come.
     pub async fn due(&self, now: Time) -> Result<Vec<SandboxId>> {
         let query = sql("SELECT id FROM sandboxes WHERE due_at <= $1 AND node = $2");
-        let ids: Vec<String> = query
-            .bind(now.timestamp_micros())
-            .bind(self.db.here())
-            .values(self.db.reader())
-            .await?;
+        let ids: Vec<String> =
+            query.bind(now).bind(self.db.here()).values(self.db.reader()).await?;
         Ok(ids.iter().filter_map(|id| set_aside(parse(id))).collect())
     }
 
@@ -218,13 +208,7 @@ impl Sandboxes {
             "INSERT INTO sandbox_journals (sandbox, record) SELECT id, $2 FROM sandboxes WHERE id = $1 AND node = $3 FOR KEY SHARE
              ON CONFLICT (sandbox) DO UPDATE SET record = excluded.record",
         );
-        insert
-            .bind(id.as_str())
-            .bind(encode(journal))
-            .bind(self.db.here())
-            .run(self.db.writer())
-            .await?;
-        Ok(())
+        insert.bind(id).bind(encode(journal)).bind(self.db.here()).execute(self.db.writer()).await
     }
 
     /// Records a sandbox as having another snapshot, and gives what it held to `leftovers`. False
@@ -240,11 +224,11 @@ impl Sandboxes {
         Ok(true)
     }
 
-    /// Oldest first.
+    /// The team's sandboxes in a tree of checkpoints, oldest first.
     pub async fn in_tree(&self, team: &Team, tree: &SandboxId, limit: u32) -> Result<Vec<Sandbox>> {
         let query = sql("SELECT id, record FROM sandboxes WHERE tree = $1 AND team || '' = $2
              AND state <> 'starting' ORDER BY started_at, id LIMIT $3");
-        let query = query.bind(tree.as_str()).bind(team.as_str()).bind(limit);
+        let query = query.bind(tree).bind(team).bind(limit);
         let rows: Vec<(String, String)> = query.rows(self.db.reader()).await?;
         Ok(rows.iter().filter_map(|(id, record)| set_aside(decode(id, record))).collect())
     }
@@ -256,17 +240,12 @@ pub(crate) async fn update(tx: &mut Tx, sandbox: &Sandbox) -> Result<()> {
         "UPDATE sandboxes SET state = $1, started_at = $2, due_at = $3, record = $4, snapshot = $5,
              counts_until = $8, cpus = $9, memory_mib = $10
              WHERE id = $6 AND node = $7",
-    )
-    .bind(state_name(&sandbox.state))
-    .bind(sandbox.started_at.timestamp_micros())
-    .bind(sandbox.due_at().map(|at| at.timestamp_micros()))
-    .bind(encode(sandbox))
-    .bind(sandbox.snapshot.as_str())
-    .bind(sandbox.id.as_str())
-    .bind(tx.here())
-    .bind(counts_until(sandbox))
-    .bind(sandbox.machine.cpus)
-    .bind(sandbox.machine.memory_mib);
+    );
+    let Sandbox { id, state, started_at, snapshot, machine, .. } = sandbox;
+    let due_at = sandbox.due_at().map(|at| at.timestamp_micros());
+    let update = update.bind(state_name(state)).bind(*started_at).bind(due_at);
+    let update = update.bind(encode(sandbox)).bind(snapshot).bind(id).bind(tx.here());
+    let update = update.bind(counts_until(sandbox)).bind(machine.cpus).bind(machine.memory_mib);
     if update.run(&mut *tx).await? == 0 && tx.is_shared() {
         return Err(CatalogError::Fenced(sandbox.id.clone()));
     }

@@ -7,22 +7,19 @@ use super::Templates;
 use crate::database::{Result, parse, sql};
 
 impl Templates {
-    /// Setting it counts as a use.
+    /// Sets when a template expires. Setting it counts as a use of the template.
     pub async fn set_expiry(&self, template: &TemplateId, expiry: Expiry) -> Result<()> {
         let set = sql(
             "INSERT INTO expiries (template, seconds, set_at) SELECT id, $2, $3 FROM templates WHERE id = $1 FOR KEY SHARE
              ON CONFLICT (template) DO UPDATE SET seconds = $2, set_at = $3",
         );
-        let set = set.bind(template.as_str());
+        let set = set.bind(template);
         let query = match expiry {
-            Expiry::Default => {
-                sql("DELETE FROM expiries WHERE template = $1").bind(template.as_str())
-            }
-            Expiry::Never => set.bind(None::<u32>).bind(now().timestamp_micros()),
-            Expiry::AfterSeconds(seconds) => set.bind(seconds).bind(now().timestamp_micros()),
+            Expiry::Default => sql("DELETE FROM expiries WHERE template = $1").bind(template),
+            Expiry::Never => set.bind(None::<u32>).bind(now()),
+            Expiry::AfterSeconds(seconds) => set.bind(seconds).bind(now()),
         };
-        query.run(self.db.writer()).await?;
-        Ok(())
+        query.execute(self.db.writer()).await
     }
 
     /// Templates, with their names, that have no running sandbox and have been neither started nor
@@ -44,7 +41,7 @@ impl Templates {
              AND t.id NOT IN (SELECT template FROM sandboxes WHERE state IN ('starting', 'running', 'asleep'))",
         );
         let rows: Vec<(String, Option<String>)> =
-            query.bind(usual).bind(now.timestamp_micros()).rows(self.db.reader()).await?;
+            query.bind(usual).bind(now).rows(self.db.reader()).await?;
         rows.into_iter().map(|(id, name)| Ok((parse(&id)?, name))).collect()
     }
 }

@@ -46,7 +46,7 @@ pub struct Build {
     pub last_spawned_at: Option<Time>,
 }
 
-/// Who gives a name.
+/// The team that names a template, and whether the caller may replace a shared one.
 #[derive(Clone, Copy, Debug)]
 pub struct Owner<'a> {
     pub team: &'a Team,
@@ -60,13 +60,13 @@ pub struct NewBuild<'a> {
     pub tag: &'a str,
     pub kind: TemplateKind,
     pub source: &'a str,
-    /// The caller must be holding it.
+    /// The caller must be holding this snapshot.
     pub snapshot: &'a SnapshotId,
 }
 
 #[derive(Debug)]
 pub enum Published {
-    /// With what the tag's previous build leaves behind.
+    /// The new build, and the blobs that only the tag's previous build needed.
     As(Box<Build>, Garbage),
     /// The name belongs to a template of the other kind, or to a shared one.
     NameTaken,
@@ -150,7 +150,7 @@ impl Templates {
         let garbage = prune(&mut tx, &template).await?;
         self.quotas.check_templates(&mut tx, new.owner.team, before).await?;
         let mut query = select(false);
-        query.push(" AND b.id = ").push_bind(build.as_str());
+        query.push(" AND b.id = ").push_bind(&build);
         let build = read(query.row(&mut tx).await?.ok_or(sqlx::Error::RowNotFound)?)?;
         tx.commit().await?;
         Ok(Published::As(build.into(), garbage))
@@ -163,10 +163,10 @@ impl Templates {
         filter: &BuildFilter<'_>,
         page: &PageRequest,
     ) -> Result<Page<Build>> {
-        let mut query = select(filter.uncounted).bind(team.as_str());
+        let mut query = select(filter.uncounted).bind(team);
         query.push(" AND (t.team = $1 OR t.shared)");
         if let Some(owner) = filter.owner {
-            query.push(" AND t.team = ").push_bind(owner.as_str());
+            query.push(" AND t.team = ").push_bind(owner);
         }
         if let Some(kind) = filter.kind {
             query.push(" AND t.kind = ").push_bind(kind.name());
@@ -177,42 +177,35 @@ impl Templates {
             query.push(if filter.owner.is_some() { ")" } else { UNLESS_HIDDEN });
         }
         if let Some(tag) = filter.tag {
-            query
-                .push(" AND (g.tag = ")
-                .push_bind(tag)
-                .push(" OR b.id = ")
-                .push_bind(tag)
-                .push(")");
+            query.push(" AND (g.tag = ").push_bind(tag);
+            query.push(" OR b.id = ").push_bind(tag).push(")");
         }
         if let Some(source) = filter.source {
             query.push(" AND b.source = ").push_bind(source);
         }
         page.finish(&mut query, "b.created_at", "b.id || g.tag");
-        Ok(page.page(
-            query.rows(self.db.reader()).await?,
-            |(id, tag, _, micros, ..): &Row| Cursor { micros: *micros, id: format!("{id}{tag}") },
-            |row| set_aside(read(row)),
-        ))
+        let cursor = |(id, tag, _, at, ..): &Row| Cursor { micros: *at, id: format!("{id}{tag}") };
+        Ok(page.page(query.rows(self.db.reader()).await?, cursor, |row| set_aside(read(row))))
     }
 
-    /// Names, in no order, for suggesting one.
+    /// The names of the templates that the team can see, in no order, for correcting a typo.
     pub async fn names(&self, team: &Team, limit: u32) -> Result<Vec<String>> {
         let query = sql(
             "SELECT name FROM templates WHERE name IS NOT NULL AND (team = $1 OR shared) LIMIT $2",
         );
-        query.bind(team.as_str()).bind(limit).values(self.db.reader()).await
+        query.bind(team).bind(limit).values(self.db.reader()).await
     }
 
-    /// False if another template of the same name is shared.
+    /// Shares a template or stops sharing it. False if another template of the same name is shared.
     pub async fn set_shared(&self, template: &TemplateId, shared: bool) -> Result<bool> {
         let mut tx = self.db.begin_serial().await?;
         let taken = sql("SELECT 1 FROM templates t JOIN templates other ON other.name = t.name
              WHERE t.id = $1 AND other.id <> $1 AND other.shared");
-        if shared && taken.bind(template.as_str()).exists(&mut tx).await? {
+        if shared && taken.bind(template).exists(&mut tx).await? {
             return Ok(false);
         }
         let set = sql("UPDATE templates SET shared = $2 WHERE id = $1");
-        set.bind(template.as_str()).bind(shared).run(&mut tx).await?;
+        set.bind(template).bind(shared).run(&mut tx).await?;
         tx.commit().await?;
         Ok(true)
     }
@@ -221,7 +214,7 @@ impl Templates {
     pub async fn add_tags(&self, build: &BuildId, tags: &[&str]) -> Result<Option<Garbage>> {
         let mut tx = self.db.begin_serial().await?;
         let query = sql("SELECT template FROM builds WHERE id = $1");
-        let template: Option<String> = query.bind(build.as_str()).value(&mut tx).await?;
+        let template: Option<String> = query.bind(build).value(&mut tx).await?;
         let Some(template) = template else { return Ok(None) };
         point(&mut tx, &template, build, tags).await?;
         let garbage = prune(&mut tx, &template).await?;
@@ -239,11 +232,10 @@ impl Templates {
         let mut tx = self.db.begin_serial().await?;
         let tags = sql("DELETE FROM tags WHERE template = $1
              AND ($2 IS NULL OR tag = $2 OR build = $2) RETURNING template");
-        let mut removed: Vec<String> =
-            tags.bind(template.as_str()).bind(tag).values(&mut tx).await?;
+        let mut removed: Vec<String> = tags.bind(template).bind(tag).values(&mut tx).await?;
         if tag.is_none() {
             let attempts = sql("DELETE FROM attempts WHERE template = $1 RETURNING template");
-            removed.extend(attempts.bind(template.as_str()).values::<String>(&mut tx).await?);
+            removed.extend(attempts.bind(template).values::<String>(&mut tx).await?);
         }
         let Some(template) = removed.first() else { return Ok(None) };
         let garbage = prune(&mut tx, template).await?;
@@ -268,7 +260,7 @@ pub(crate) async fn claim_name(
          AND NOT EXISTS (SELECT 1 FROM attempts WHERE template = templates.id AND NOT ended))
          RETURNING id");
     let claim = claim.bind(String::from(TemplateId::random())).bind(name).bind(kind.name());
-    let claim = claim.bind(now().timestamp_micros()).bind(owner.team.as_str());
+    let claim = claim.bind(now()).bind(owner.team);
     claim.bind(owner.may_change_shared).value(&mut *tx).await
 }
 
@@ -283,8 +275,8 @@ pub(crate) async fn add_build(
     let insert = sql(
         "INSERT INTO builds (id, template, snapshot, source, created_at) VALUES ($1, $2, $3, $4, $5)",
     );
-    let insert = insert.bind(build.as_str()).bind(template).bind(snapshot.as_str());
-    insert.bind(source).bind(now().timestamp_micros()).run(&mut *tx).await?;
+    let insert = insert.bind(build).bind(template).bind(snapshot);
+    insert.bind(source).bind(now()).run(&mut *tx).await?;
     hold(tx, &Holder::build(build), &[snapshot.as_str()]).await?;
     point(tx, template, build, tags).await
 }
@@ -293,18 +285,16 @@ async fn point(tx: &mut Tx, template: &str, build: &BuildId, tags: &[&str]) -> R
     for tag in tags {
         let insert = sql("INSERT INTO tags (template, tag, build) VALUES ($1, $2, $3)
              ON CONFLICT (template, tag) DO UPDATE SET build = excluded.build");
-        insert.bind(template).bind(*tag).bind(build.as_str()).run(&mut *tx).await?;
+        insert.bind(template).bind(*tag).bind(build).run(&mut *tx).await?;
     }
     Ok(())
 }
 
 /// Removes the builds that have no tag, and the template if it has none left or under way.
 pub(crate) async fn prune(tx: &mut Tx, template: &str) -> Result<Garbage> {
-    let builds: Vec<String> = sql("DELETE FROM builds WHERE template = $1
-         AND id NOT IN (SELECT build FROM tags WHERE template = $1) RETURNING id")
-    .bind(template)
-    .values(&mut *tx)
-    .await?;
+    let untagged = sql("DELETE FROM builds WHERE template = $1
+         AND id NOT IN (SELECT build FROM tags WHERE template = $1) RETURNING id");
+    let builds: Vec<String> = untagged.bind(template).values(&mut *tx).await?;
     let empty = "DELETE FROM templates WHERE id = $1
                  AND NOT EXISTS (SELECT 1 FROM builds WHERE template = $1)
                  AND NOT EXISTS (SELECT 1 FROM attempts WHERE template = $1 AND NOT ended)";

@@ -18,7 +18,7 @@ fn id(node: &Catalog) -> &NodeId {
 /// False if it has lost its lease.
 async fn renew(node: &Catalog, number: i64, witnesses: &[&Catalog], after_break: bool) -> bool {
     let (state, witnesses) = (NodeState::Ready, witnesses.iter().map(|it| it.db.here()).collect());
-    let renewal = Renewal { run: "run", number, state, witnesses, after_break, report: None };
+    let renewal = Renewal { instance: "run", number, state, witnesses, after_break, report: None };
     node.nodes.renew(id(node), renewal).await.unwrap().is_some()
 }
 

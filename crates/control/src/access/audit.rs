@@ -14,7 +14,7 @@ use super::rate::Bucket;
 use super::{Gate, require};
 use crate::Result;
 
-/// What waits while the database is slow or down.
+/// How many entries may wait while the database is slow or down.
 const MOST_QUEUED: usize = 65_536;
 /// A batch holds SQLite's one writer, which a start needs too.
 const MOST_IN_BATCH: usize = 256;
@@ -111,7 +111,7 @@ impl Gate {
         self.0.audit.record(entry);
     }
 
-    /// It has all that this server has answered so far.
+    /// Reads the audit log, including every request that this server has answered so far.
     pub async fn audit(
         &self,
         caller: &Caller,

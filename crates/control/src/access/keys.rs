@@ -35,21 +35,19 @@ impl Gate {
         self.0.catalog.teams.roster().keys.get(id).cloned().or_else(first)
     }
 
-    /// Revoked ones too.
+    /// Finds a key by its id, even if it is revoked.
     pub async fn key_with_id(&self, id: &KeyId) -> Result<Option<(KeyHash, Key)>> {
         if let Some(known) = self.known(id) {
             return Ok(Some(known));
         }
-        match tokio::time::timeout(PATIENCE, self.0.catalog.teams.catch_up()).await {
-            Ok(Ok(())) => Ok(self.known(id)),
-            _ => Err(Refusal::new(
-                Kind::Unavailable,
-                "the key is not known here, and the database does not answer",
-            )),
+        if let Ok(Ok(())) = tokio::time::timeout(PATIENCE, self.0.catalog.teams.catch_up()).await {
+            return Ok(self.known(id));
         }
+        let message = "the key is not known here, and the database does not answer";
+        Err(Refusal::new(Kind::Unavailable, message))
     }
 
-    /// Revoked ones too. Only hashes are compared, so the time taken says nothing of a key.
+    /// Finds a key, even if it is revoked. Only hashes are compared, so timing reveals no key.
     pub async fn key(&self, presented: &[u8]) -> Result<Option<(KeyHash, Key)>> {
         let hash = hash_of(presented);
         Ok(self.key_with_id(&id_of(&hash)).await?.filter(|(known, _)| *known == hash))
@@ -81,7 +79,7 @@ impl Gate {
         Ok(IssuedKey { key, about })
     }
 
-    /// By team, and then oldest first.
+    /// Lists the keys by team, and then oldest first.
     pub async fn keys(&self, caller: &Caller, team: Option<&Team>) -> Result<Vec<Key>> {
         require(caller, Need::Admin)?;
         self.0.catalog.teams.catch_up().await?;

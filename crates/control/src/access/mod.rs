@@ -38,13 +38,14 @@ impl Default for Limits {
     }
 }
 
+/// Checks keys and request rates, manages teams, and keeps the audit log.
 #[derive(Clone, Debug)]
 pub struct Gate(Arc<Inner>);
 
 #[derive(Debug)]
 struct Inner {
     catalog: Catalog,
-    /// It comes from the settings, and is in the catalog only once it is revoked.
+    /// The first admin key comes from the settings, and is in the catalog only once it is revoked.
     first: Option<(KeyHash, Key)>,
     node: Option<Sandboxes>,
     limits: Limits,

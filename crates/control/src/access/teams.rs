@@ -17,7 +17,7 @@ fn no_such_team(name: &Team) -> Refusal {
 }
 
 impl Gate {
-    /// The team that a request acts within, if it names one.
+    /// Switches the caller to the team that its request names. Only an admin may name another.
     pub async fn act_within(&self, caller: &mut Caller, team: Team) -> Result<()> {
         if team != caller.team {
             require(caller, Need::Admin)?;
@@ -31,7 +31,7 @@ impl Gate {
         Ok(())
     }
 
-    /// All for an admin, and else the caller's own.
+    /// Lists all teams for an admin, and for anybody else only their own.
     pub async fn teams(&self, caller: &Caller) -> Result<Vec<TeamStatus>> {
         self.0.catalog.teams.catch_up().await?;
         let mut teams = Vec::new();
@@ -83,13 +83,11 @@ impl Gate {
             return Err(Refusal::invalid("`requests_per_second` must be at least 1")
                 .hint("to shut a team out, revoke its keys"));
         }
-        if settings
-            .last_states
-            .is_some_and(|it| it.mib == 0 || !(1..=MOST_KEPT_SECONDS).contains(&it.seconds))
+        if let Some(kept) = settings.last_states
+            && (kept.mib == 0 || !(1..=MOST_KEPT_SECONDS).contains(&kept.seconds))
         {
-            return Err(Refusal::invalid(
-                "last states are kept for 1 second to 30 days, in 1 MiB or more",
-            ));
+            let message = "last states are kept for 1 second to 30 days, in 1 MiB or more";
+            return Err(Refusal::invalid(message));
         }
         // One whose secret has been deleted must not stand in the way of other changes.
         if let Some(webhook) = &settings.webhook
@@ -98,11 +96,8 @@ impl Gate {
             self.check_webhook(name, webhook).await?;
         }
         let check = |TeamNetwork { allow, deny }| {
-            outbound::check(NetworkUpdate {
-                allow_out: Some(allow),
-                deny_out: Some(deny),
-                ..Default::default()
-            })
+            let (allow_out, deny_out) = (Some(allow), Some(deny));
+            outbound::check(NetworkUpdate { allow_out, deny_out, ..Default::default() })
         };
         let egress = settings.network.clone().map(check).transpose()?.map(|policy| policy.egress);
         let record = TeamRecord { egress: egress.filter(|e| *e != Egress::default()), settings };

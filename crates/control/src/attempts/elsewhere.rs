@@ -6,9 +6,8 @@ use aenv_catalog::Attempt;
 use aenv_types::build::State;
 use aenv_types::{BuildId, now};
 
-use super::{Attempts, PATIENCE};
+use super::{Attempts, PATIENCE, failure};
 use crate::Result;
-use crate::attempts::failure;
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 const BUILDER_LOOKS_EVERY: Duration = Duration::from_secs(1);
@@ -36,15 +35,7 @@ impl Attempts {
         Ok(self.catalog.attempts.get(&attempt.id).await?)
     }
 
-    pub(crate) async fn all_settled(&self, attempts: Vec<Attempt>) -> Result<Vec<Attempt>> {
-        let mut settled = Vec::new();
-        for attempt in attempts {
-            settled.extend(self.settled(attempt).await?);
-        }
-        Ok(settled)
-    }
-
-    /// It does nothing if the record has changed since.
+    /// Records the build as failed, unless its record has changed since it was read.
     pub(crate) async fn fail(&self, attempt: &Attempt, why: &str) -> Result<()> {
         let failed =
             Attempt { state: State::Failed(failure(why)), updated_at: now(), ..attempt.clone() };

@@ -5,10 +5,9 @@ pub(crate) mod elsewhere;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{Attempt, Build, BuildFilter, PageRequest};
+use aenv_catalog::{Attempt, Build, BuildFilter};
 use aenv_types::build::{Failure, Progress, State, Tally};
 use aenv_types::{Kind, Refusal, TemplateId, now};
-use sha2::Digest;
 
 use crate::Result;
 use crate::names::TemplateRef;
@@ -42,19 +41,20 @@ impl Attempts {
         }
     }
 
-    /// Those of the team's own template that `text` names, newest first.
+    /// The builds of the team's own template that `text` names, newest first.
     pub(crate) async fn attempts(&self, text: &str, ended_too: bool) -> Result<Vec<Attempt>> {
         let wanted = TemplateRef::of(text);
         if !wanted.may_be_of(self.team()) {
             return Ok(Vec::new());
         }
-        self.all_settled(
-            self.catalog.attempts.list(self.team(), &wanted.template, ended_too).await?,
-        )
-        .await
+        let mut settled = Vec::new();
+        for attempt in self.catalog.attempts.list(self.team(), &wanted.template, ended_too).await? {
+            settled.extend(self.settled(attempt).await?);
+        }
+        Ok(settled)
     }
 
-    /// Its state, allowing for those that nobody will ever finish.
+    /// The build's state. One that nobody will ever finish counts as failed.
     pub(crate) fn state_of(&self, attempt: &Attempt) -> State {
         let age = (now() - attempt.created_at).num_seconds();
         match &attempt.state {
@@ -77,7 +77,7 @@ impl Attempts {
         wait: bool,
     ) -> Result<(TemplateId, Progress)> {
         let news = id.parse().ok().and_then(|id| self.builds.news(&id));
-        let known = self.read_progress(id, first, limit).await?;
+        let known = self.progress(id, first, limit).await?;
         if !wait || !known.1.lines.is_empty() || known.1.state.is_final() {
             return Ok(known);
         }
@@ -88,21 +88,15 @@ impl Attempts {
             }
             _ => return Ok(known),
         }
-        self.read_progress(id, first, limit).await
+        self.progress(id, first, limit).await
     }
 
-    async fn read_progress(
-        &self,
-        id: &str,
-        first: u32,
-        limit: u32,
-    ) -> Result<(TemplateId, Progress)> {
+    async fn progress(&self, id: &str, first: u32, limit: u32) -> Result<(TemplateId, Progress)> {
         let Some(attempt) = self.attempt(id).await? else {
             // A pull has no record but its result, and neither has an old build.
             let filter = BuildFilter { tag: Some(id), ..BuildFilter::default() };
-            let builds =
-                self.catalog.templates.builds(self.team(), &filter, &PageRequest::ALL).await?.items;
-            let build = builds.into_iter().find(|build| build.id.as_str() == id);
+            let build =
+                self.all_builds(&filter).await?.into_iter().find(|build| build.id.as_str() == id);
             let progress = Progress { state: State::Ready(Tally::default()), lines: Vec::new() };
             return Ok((build.ok_or_else(|| no_such_build(id))?.template, progress));
         };
@@ -111,7 +105,7 @@ impl Attempts {
         Ok((attempt.template.clone(), Progress { state: self.state_of(&attempt), lines }))
     }
 
-    /// Returns once it has ended.
+    /// Cancels a build, and waits for it to end.
     pub async fn cancel_build(&self, id: &str) -> Result<()> {
         let attempt = self.attempt(id).await?.ok_or_else(|| no_such_build(id))?;
         if attempt.state == State::Waiting || self.is_elsewhere(&attempt) {
@@ -142,7 +136,7 @@ impl Attempts {
         Ok(attempts)
     }
 
-    /// What a name that has no build stands for, if anything.
+    /// Resolves a name that no tag matches: a build that just lost its tag, or one under way.
     pub(crate) async fn find_recent(&self, wanted: &TemplateRef) -> Result<Option<Build>> {
         if !wanted.may_be_of(self.team()) {
             return Ok(None);

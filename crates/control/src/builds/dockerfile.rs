@@ -22,7 +22,7 @@ use crate::names::TemplateRef;
 const MOST_SOURCE_BYTES: usize = 1024;
 const MOST_IGNORE_BYTES: usize = 64 << 10;
 
-pub(super) struct Recipe {
+struct Recipe {
     request: BuildRequest,
     plan: Plan,
     context: Option<Arc<Archive>>,
@@ -41,13 +41,12 @@ async fn without_ignored(context: Arc<Archive>, text: &str) -> Result<Archive> {
 impl Builds {
     /// A Dockerfile with a syntax error is refused, and starts no build.
     pub async fn build(&self, request: BuildRequest) -> Result<Started> {
-        let plan = Dockerfile::parse(&request.dockerfile)
-            .and_then(|file| file.plan(request.target.as_deref(), &request.args))
-            .map_err(|error| Refusal {
-                hint: error.hint.clone(),
-                ..Refusal::invalid(error.to_string())
-            })
-            .map_err(|refusal| refusal.cannot("read the Dockerfile"))?;
+        let file = Dockerfile::parse(&request.dockerfile);
+        let plan = file.and_then(|file| file.plan(request.target.as_deref(), &request.args));
+        let plan = plan.map_err(|error| {
+            let refusal = Refusal::invalid(error.to_string()).cannot("read the Dockerfile");
+            Refusal { hint: error.hint.clone(), ..refusal }
+        })?;
         let mut context = match &request.context {
             Some(digest) => self.contexts.uploaded(digest).await?,
             None => None,
@@ -56,10 +55,8 @@ impl Builds {
             context = Some(Arc::new(without_ignored(whole, text).await?));
         }
         if context.is_none() && plan.reads_context() {
-            return Err(Refusal::invalid(
-                "the Dockerfile reads a context, and the server has none",
-            )
-            .hint("send it first; it is kept for an hour"));
+            let message = "the Dockerfile reads a context, and the server has none";
+            return Err(Refusal::invalid(message).hint("send it first; it is kept for an hour"));
         }
         let source = request.source.clone().unwrap_or_else(|| "Dockerfile".into());
         if source.len() > MOST_SOURCE_BYTES {
@@ -74,37 +71,29 @@ impl Builds {
         let slot = self.jobs.begin(Job::Build)?;
         let attempt = self.request_build(&request.name, &[], machine).await?;
         let started = Started { template: attempt.template.clone(), build: attempt.id.clone() };
-        self.launch(
-            attempt,
-            slot,
-            source,
-            Work::Dockerfile(Recipe { request, plan, context }.into()),
-        )
-        .await?;
+        self.launch(attempt, slot, source, Recipe { request, plan, context }).await?;
         Ok(started)
     }
+}
 
-    pub(super) async fn follow_recipe(
-        &self,
-        recipe: &Recipe,
-        session: &mut BuildSession,
-    ) -> Outcome<SnapshotId> {
-        for name in &recipe.plan.unused_args {
+impl Work for Recipe {
+    async fn perform(&self, builds: &Builds, session: &mut BuildSession) -> Outcome<SnapshotId> {
+        for name in &self.plan.unused_args {
             session.log(LogKind::Warning, format!("no ARG declares the build argument {name}"));
         }
-        if recipe.plan.has_cache_mounts() {
+        if self.plan.has_cache_mounts() {
             session.expect_cache_mounts();
         }
-        let mut stages = Stages { control: self, recipe, session, known: BTreeMap::new() };
+        let mut stages = Stages { builds, recipe: self, session, known: BTreeMap::new() };
         let mut last = Origin::Scratch;
-        for stage in &recipe.plan.stages {
+        for stage in &self.plan.stages {
             last = Origin::Stage(stage.position);
             let built = stages.stage(stage).await?;
             stages.known.insert(last.clone(), built);
         }
         let (disk, settings) = stages.origin(&last).await?;
-        let BuildRequest { lazy, no_cache, .. } = recipe.request;
-        bases::finish(session, &disk, recipe.defaults(settings), lazy, no_cache).await
+        let BuildRequest { lazy, no_cache, .. } = self.request;
+        bases::finish(session, &disk, self.defaults(settings), lazy, no_cache).await
     }
 }
 
@@ -123,7 +112,7 @@ impl Recipe {
 }
 
 struct Stages<'a> {
-    control: &'a Builds,
+    builds: &'a Builds,
     recipe: &'a Recipe,
     session: &'a mut BuildSession,
     known: BTreeMap<Origin, (Disk, Settings)>,
@@ -150,9 +139,8 @@ impl Stages<'_> {
         for step in &stage.steps {
             self.announce(step);
             let done = async {
-                let action = scope
-                    .apply(step)
-                    .map_err(|e| Failure { hint: e.hint, ..failure(e.problem) })?;
+                let action = scope.apply(step);
+                let action = action.map_err(|e| Failure { hint: e.hint, ..failure(e.problem) })?;
                 Ok(match self.operation(action, &scope.settings.defaults).await? {
                     Some(work) => {
                         self.session.apply(&disk, &work, self.recipe.request.no_cache).await?
@@ -172,13 +160,13 @@ impl Stages<'_> {
             return Ok(known.clone());
         }
         let found = match origin {
-            Origin::Named(name) if self.control.find(&TemplateRef::of(name)).await?.is_some() => {
-                bases::from_template(self.session, &self.control.templates.resolve(name).await?)
+            Origin::Named(name) if self.builds.find(&TemplateRef::of(name)).await?.is_some() => {
+                bases::from_template(self.session, &self.builds.templates.resolve(name).await?)
                     .await?
             }
             Origin::Named(name) => {
                 let login = |host: &str| self.recipe.request.logins.get(host).cloned();
-                bases::from_image(self.session, &self.control.sources.source(name)?, login).await?
+                bases::from_image(self.session, &self.builds.sources.source(name)?, login).await?
             }
             Origin::Scratch | Origin::Stage(_) => {
                 let defaults = Defaults { workdir: Some("/".into()), ..Defaults::default() };
@@ -210,10 +198,8 @@ impl Stages<'_> {
                 for source in sources {
                     files.push(self.files(source).await?);
                 }
-                Operation::Copy(
-                    files,
-                    Placement { destination, owner, mode, ..Placement::default() },
-                )
+                let placement = Placement { destination, owner, mode, ..Placement::default() };
+                Operation::Copy(files, placement)
             }
             Action::Run(run) => Operation::Run(self.run(run, defaults).await?),
         }))

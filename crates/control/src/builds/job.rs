@@ -5,26 +5,29 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use aenv_builder::build::{BuildSession, Log};
 use aenv_catalog::{Attempt, CatalogError};
-use aenv_types::build::{Failure, LogKind, LogLine, State};
+use aenv_types::build::{LogKind, LogLine, State};
 use aenv_types::{BuildId, Kind, Refusal, SnapshotId, causes, now};
 use tokio::sync::{mpsc, watch};
 
 use super::Builds;
-use super::dockerfile::Recipe;
-use super::steps::Prepared;
+use super::bases::Outcome;
 use crate::Result;
 use crate::attempts::elsewhere::lock_key;
 use crate::jobs::JobSlot;
 
-/// Of commands' output. The rest is dropped, though a failure still has its last lines.
+/// How much of commands' output is logged. A failure still has its last lines.
 const MOST_OUTPUT_BYTES: usize = 8 << 20;
 /// What a line takes in the catalog besides its text.
 const LINE_OVERHEAD: usize = 128;
 const LINES_PER_WRITE: usize = 1000;
 
-pub(super) enum Work {
-    Dockerfile(Box<Recipe>),
-    Steps(Box<Prepared>),
+/// The instructions of a build, which are a Dockerfile or a list of steps.
+pub(super) trait Work: Send + Sync + 'static {
+    fn perform(
+        &self,
+        builds: &Builds,
+        session: &mut BuildSession,
+    ) -> impl Future<Output = Outcome<SnapshotId>> + Send;
 }
 
 /// `None` ends the log.
@@ -49,13 +52,13 @@ fn bounded_log(lines: Lines) -> Log {
 }
 
 impl Builds {
-    /// From here the build goes on whether or not anybody follows it.
+    /// Starts the build's task, which goes on whether or not anybody follows it.
     pub(super) async fn launch(
         &self,
         waiting: Attempt,
         slot: JobSlot,
         source: String,
-        work: Work,
+        work: impl Work,
     ) -> Result<()> {
         let control = self.clone();
         // A task, so that a dropped request cannot leave it recorded and not running.
@@ -75,21 +78,12 @@ impl Builds {
             let ((sender, lines), (news, listener)) =
                 (mpsc::unbounded_channel(), watch::channel(()));
             let id = (attempt.template.clone(), attempt.id.clone());
-            let mut session = control.builder.builds.begin(
-                attempt.team.clone(),
-                id,
-                attempt.machine,
-                bounded_log(sender.clone()),
-                listener,
-            );
+            let (team, log) = (attempt.team.clone(), bounded_log(sender.clone()));
+            let mut session =
+                control.builder.builds.begin(team, id, attempt.machine, log, listener);
             tokio::spawn(async move {
                 let built = async {
-                    let built = match &work {
-                        Work::Dockerfile(recipe) => {
-                            control.follow_recipe(recipe, &mut session).await
-                        }
-                        Work::Steps(steps) => control.follow_steps(steps, &mut session).await,
-                    };
+                    let built = work.perform(&control, &mut session).await;
                     session.close();
                     let _ = sender.send(None);
                     built
@@ -135,7 +129,7 @@ impl Builds {
         &self,
         attempt: &Attempt,
         source: &str,
-        built: std::result::Result<SnapshotId, Failure>,
+        built: Outcome<SnapshotId>,
         session: &BuildSession,
     ) -> Result<()> {
         let ended =

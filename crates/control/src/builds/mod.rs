@@ -10,7 +10,6 @@ mod dockerfile;
 mod job;
 mod steps;
 
-use std::io::Read;
 use std::sync::Arc;
 
 use aenv_builder::Builder;

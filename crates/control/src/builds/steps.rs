@@ -19,13 +19,13 @@ use crate::{Result, limits};
 
 const USER: &str = "user";
 const HOME: &str = "/home/user";
-/// E2B's, for a start command that comes with no ready command.
+/// E2B's default for a start command that comes with no ready command.
 const DEFAULT_READY: &str = "sleep 20";
 
 #[derive(Debug)]
 pub struct StepList {
     pub base: Base,
-    /// Each with whether it, and so all after it, must run even if cached.
+    /// The steps in order. From the first whose flag is set, none is taken from the cache.
     pub steps: Vec<(Step, bool)>,
     pub force: bool,
     pub start_command: Option<String>,
@@ -71,7 +71,7 @@ impl Step {
     }
 }
 
-pub(super) struct Prepared {
+struct Prepared {
     list: StepList,
     uploads: BTreeMap<String, Arc<Archive>>,
 }
@@ -90,30 +90,26 @@ impl Builds {
             if let Step::Copy { upload, source, .. } = step {
                 let missing =
                     || Refusal::invalid(format!("the files of `{source}` were not uploaded"));
-                uploads.insert(
-                    upload.clone(),
-                    self.contexts.uploaded(upload).await?.ok_or_else(missing)?,
-                );
+                let archive = self.contexts.uploaded(upload).await?.ok_or_else(missing)?;
+                uploads.insert(upload.clone(), archive);
             }
         }
         let (Base::Image(base, _) | Base::Template(base)) = &list.base;
         let source = format!("steps on {base:.500}");
         let slot = self.jobs.begin(Job::Build)?;
-        self.launch(attempt, slot, source, Work::Steps(Prepared { list, uploads }.into())).await
+        self.launch(attempt, slot, source, Prepared { list, uploads }).await
     }
+}
 
-    pub(super) async fn follow_steps(
-        &self,
-        work: &Prepared,
-        session: &mut BuildSession,
-    ) -> Outcome<SnapshotId> {
-        let StepList { base, steps, start_command, ready_command, .. } = &work.list;
-        let (mut disk, mut defaults) = self.provide(base, session).await.map_err(at("base"))?;
-        let (mut force, base_env) = (work.list.force, defaults.env.clone());
+impl Work for Prepared {
+    async fn perform(&self, builds: &Builds, session: &mut BuildSession) -> Outcome<SnapshotId> {
+        let StepList { base, steps, start_command, ready_command, .. } = &self.list;
+        let (mut disk, mut defaults) = provide(builds, base, session).await.map_err(at("base"))?;
+        let (mut force, base_env) = (self.list.force, defaults.env.clone());
         for (number, (step, forced)) in (1..).zip(steps) {
             force |= forced;
             session.log(LogKind::Step, format!("[{number}/{}] {:.500}", steps.len(), step.text()));
-            if let Some(operation) = work.operation(step, &mut defaults).map_err(at(number))? {
+            if let Some(operation) = self.operation(step, &mut defaults).map_err(at(number))? {
                 let applied = session.apply(&disk, &operation, force).await;
                 disk = applied.map_err(|error| explain(step, error)).map_err(at(number))?;
             }
@@ -129,37 +125,37 @@ impl Builds {
         }
         bases::finish(session, &disk, defaults, false, force).await.map_err(at("finalize"))
     }
-
-    /// The base with E2B's user, who is the default unless the base names another.
-    async fn provide(&self, base: &Base, session: &mut BuildSession) -> Outcome<(Disk, Defaults)> {
-        let (Base::Image(name, _) | Base::Template(name)) = base;
-        session.log(LogKind::Step, format!("FROM {name:.500}"));
-        let (disk, settings) = match base {
-            Base::Image(_, login) => {
-                bases::from_image(session, &self.sources.source(name)?, |_| login.clone()).await?
-            }
-            Base::Template(_) => {
-                let build = self
-                    .templates
-                    .resolve(name)
-                    .await
-                    .map_err(|e| e.cannot(format!("build on `{name}`")))?;
-                bases::from_template(session, &build).await?
-            }
-        };
-        let mut defaults = settings.defaults;
-        defaults.env.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
-        if defaults.user.is_none() {
-            defaults.user = Some(USER.into());
-            defaults.workdir.take_if(|workdir| workdir == "/");
-        }
-        session.log(LogKind::Step, format!("adding the user `{USER}`, with sudo"));
-        let user = Operation::AddUser(NewUser { name: USER.into(), privileged: true });
-        Ok((session.apply(&disk, &user, false).await?, defaults))
-    }
 }
 
-/// In the words of E2B's own builder, which programs look for.
+/// Gives the base with E2B's user added, who is the default unless the base names another.
+async fn provide(
+    builds: &Builds,
+    base: &Base,
+    session: &mut BuildSession,
+) -> Outcome<(Disk, Defaults)> {
+    let (Base::Image(name, _) | Base::Template(name)) = base;
+    session.log(LogKind::Step, format!("FROM {name:.500}"));
+    let (disk, settings) = match base {
+        Base::Image(_, login) => {
+            bases::from_image(session, &builds.sources.source(name)?, |_| login.clone()).await?
+        }
+        Base::Template(_) => {
+            let build = builds.templates.named(name, "build on").await?;
+            bases::from_template(session, &build).await?
+        }
+    };
+    let mut defaults = settings.defaults;
+    defaults.env.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
+    if defaults.user.is_none() {
+        defaults.user = Some(USER.into());
+        defaults.workdir.take_if(|workdir| workdir == "/");
+    }
+    session.log(LogKind::Step, format!("adding the user `{USER}`, with sudo"));
+    let user = Operation::AddUser(NewUser { name: USER.into(), privileged: true });
+    Ok((session.apply(&disk, &user, false).await?, defaults))
+}
+
+/// Describes a failed step in the words of E2B's own builder, which programs look for.
 fn explain(step: &Step, error: StepError) -> Failure {
     let code = if let StepError::UnknownUser(_) = error { "unauthenticated: " } else { "" };
     let cause = Failure::from(error);
@@ -208,10 +204,8 @@ impl Prepared {
                     mode: *mode,
                     spares_directories: true,
                 };
-                Some(Operation::Copy(
-                    vec![Files::Uploaded { selection, unpacks: false }],
-                    placement,
-                ))
+                let files = vec![Files::Uploaded { selection, unpacks: false }];
+                Some(Operation::Copy(files, placement))
             }
             Step::Env(pairs) => {
                 let (mut env, mut added) = (defaults.env.clone(), 0);
@@ -221,9 +215,8 @@ impl Prepared {
                     // One large value, used many times over, would fill the server's memory.
                     if added > limits::MOST_ENV_BYTES {
                         let most = limits::MOST_ENV_BYTES;
-                        return Err(failure(format!(
-                            "the variables are over {most} bytes together"
-                        )));
+                        let message = format!("the variables are over {most} bytes together");
+                        return Err(failure(message));
                     }
                     env.insert(name.clone(), value);
                 }

@@ -10,14 +10,13 @@ use aenv_types::runs::Swept;
 use aenv_types::{Kind, Refusal, SandboxId};
 use futures_util::{StreamExt, stream};
 
-use super::FRESH;
+use super::{Cluster, FRESH};
 use crate::Result;
-use crate::cluster::Cluster;
 
 const AT_ONCE: usize = 32;
 const ANSWER_LIMIT: Duration = Duration::from_secs(600);
 
-/// It checks no team. Callers give it only ids that they have listed within one.
+/// Pauses and ends sandboxes of any team. Callers must check access themselves.
 #[derive(Clone, Debug)]
 pub enum Actor {
     Alone(Catalog, Sandboxes),
@@ -55,7 +54,7 @@ impl Actor {
         }
     }
 
-    /// One that is gone or paused already counts as neither done nor failed.
+    /// Acts on each sandbox. One that is gone or paused already counts as neither done nor failed.
     pub(crate) async fn act_on_all(&self, ids: Vec<SandboxId>, act: Act) -> Swept {
         let one = |id| async move { (self.act(&id, act).await, id) };
         let (mut outcomes, mut swept) =

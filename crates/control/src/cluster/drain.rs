@@ -11,20 +11,19 @@ use aenv_types::sandbox::Sandbox;
 use aenv_types::{Kind, NodeId, Refusal, SandboxId};
 use futures_util::{StreamExt, stream};
 
-use super::FRESH;
+use super::{Cluster, FRESH};
 use crate::Result;
-use crate::cluster::Cluster;
 
 const AT_ONCE: usize = 16;
 const ATTEND_LIMIT: Duration = Duration::from_secs(5);
-/// Those that are in use go last, and the second round also finds any that were starting.
+/// Sandboxes that are in use go last, and the second round also finds any that were starting.
 const ROUNDS: [Patience; 2] = [
     Patience { wait: Duration::from_secs(5), insists: false },
     Patience { wait: Duration::from_secs(10), insists: true },
 ];
 
 impl Cluster {
-    /// For a node that takes no new sandbox.
+    /// Moves this node's sandboxes to others. The node must already be closed to new ones.
     pub async fn drain(&self) -> Result<Drained> {
         let (mut moved, mut stayed) = (0, BTreeMap::new());
         let Some(fleet) = &self.fleet else { return Ok(Drained::default()) };
@@ -67,7 +66,7 @@ impl Cluster {
         Ok(())
     }
 
-    /// For a paused sandbox that is to resume on the node `to`.
+    /// Hands a paused sandbox to the node `to`, where it is to resume.
     pub(super) async fn give(&self, id: &SandboxId, to: NodeId) -> Result<()> {
         if self.node.live(id).is_some() {
             return Ok(());

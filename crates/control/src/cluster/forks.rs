@@ -9,10 +9,9 @@ use aenv_types::peers::{Call, Child};
 use aenv_types::sandbox::Sandbox;
 use futures_util::{StreamExt, stream};
 
-use super::FRESH;
+use super::{Cluster, FRESH};
 use crate::Result;
 use crate::all_sandboxes::with_new_tokens;
-use crate::cluster::Cluster;
 
 /// Siblings on one node share their memory, and each further node must first fetch it.
 const CHILDREN_TOGETHER: u32 = 8;
@@ -21,11 +20,8 @@ const AT_ONCE: usize = 100;
 const START_LIMIT: Duration = Duration::from_secs(600);
 
 impl Cluster {
-    pub(crate) async fn start_children(
-        &self,
-        child: &Child,
-        count: u32,
-    ) -> Vec<Result<Arc<Sandbox>>> {
+    /// Starts `count` copies of `child`, and gives the outcome of each.
+    pub(crate) async fn start_many(&self, child: &Child, count: u32) -> Vec<Result<Arc<Sandbox>>> {
         let start = |(number, place): (usize, Option<Member>)| async move {
             let key = child.key.as_ref().map(|key| format!("{key} {number}"));
             let child = Child { key, ..child.clone() };
@@ -36,15 +32,11 @@ impl Cluster {
             let answer = fleet.ask(&member, &call, START_LIMIT).await;
             answer.unwrap_or_else(|error| Err(member.silent(&error)))
         };
-        stream::iter(self.places(child, count).await)
-            .enumerate()
-            .map(start)
-            .buffered(AT_ONCE)
-            .collect()
-            .await
+        let places = self.places(child, count).await;
+        stream::iter(places).enumerate().map(start).buffered(AT_ONCE).collect().await
     }
 
-    /// A node for each child. `None` is this one.
+    /// Chooses a node for each child. `None` stands for this node.
     async fn places(&self, child: &Child, count: u32) -> Vec<Option<Member>> {
         let here = if self.node.is_closed() { 0 } else { count.min(CHILDREN_TOGETHER) };
         let mut places = vec![None; count as usize];

@@ -22,7 +22,7 @@ pub(super) async fn measure_forever(host: Arc<Host>) {
         services.allow(team, bytes).await.is_ok()
     };
     let mut changes = catalog.teams.changes();
-    // An earlier server may have left a limit in the daemon for any of them.
+    // An earlier instance may have left a limit in the daemon for any of them.
     let mut limited = BTreeSet::from_iter(changes.borrow().teams.keys().cloned());
     let token = random_hex::<12>();
     loop {
