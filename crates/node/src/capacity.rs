@@ -41,6 +41,7 @@ impl Refusable for CapacityError {
     }
 }
 
+/// Admits starts by the node's free memory, and limits how many are under way at once.
 #[derive(Debug)]
 pub struct Capacity {
     cpus: u32,
@@ -54,17 +55,17 @@ pub struct Capacity {
     /// Starts of new sandboxes that wait for memory.
     for_room: FairQueue,
     /// Starts that have their memory, and wait for a processor.
-    for_turn: FairQueue,
+    for_cpu: FairQueue,
     closed: CancellationToken,
 }
 
 #[derive(Debug, Default)]
 struct Ledger {
-    /// As last measured, less the starts that have ended since.
+    /// The free bytes as last measured, less the starts that have ended since.
     free: u64,
-    /// To starts under way, and to loans.
+    /// The bytes promised to starts under way, and to loans.
     promised: u64,
-    /// By sandboxes that wait for room.
+    /// The bytes wanted by resumes that wait for room.
     wanted: u64,
 }
 
@@ -101,7 +102,7 @@ impl Drop for Wanting<'_> {
 }
 
 impl Capacity {
-    /// `limit` bounds the private memory of all VMMs together, in bytes.
+    /// Measures this host. `limit` bounds the private memory of all VMMs together, in bytes.
     pub fn of_this_host(limit: Option<u64>) -> Self {
         let cpus = std::thread::available_parallelism().map_or(1, usize::from);
         let info = rustix::system::sysinfo();
@@ -120,7 +121,7 @@ impl Capacity {
             // Enough to keep every core busy, and few enough that none of them times out.
             starting: Semaphore::new(4 * cpus as usize),
             for_room: FairQueue::default(),
-            for_turn: FairQueue::default(),
+            for_cpu: FairQueue::default(),
             closed: CancellationToken::new(),
         }
     }
@@ -222,8 +223,8 @@ impl Capacity {
         }
     }
 
-    /// For a new sandbox. Nobody is put to sleep for it.
-    pub(crate) async fn reserve_in_turn(
+    /// Waits for room for a new sandbox, fairly among teams. No other is put to sleep for it.
+    pub(crate) async fn reserve_for_new(
         &self,
         team: Option<&Team>,
         limit: Duration,
@@ -232,21 +233,21 @@ impl Capacity {
         self.within(limit, self.for_room.wait_for(team, room)).await
     }
 
-    /// For a sandbox that exists. While it waits, idler ones are put to sleep for it.
-    pub(crate) async fn reserve_patiently(&self) -> Result<Reservation, CapacityError> {
+    /// Waits for room for a sandbox that resumes. Idler ones are put to sleep for it meanwhile.
+    pub(crate) async fn reserve_for_resume(&self) -> Result<Reservation, CapacityError> {
         self.ledger.lock().wanted += ALLOWANCE;
         let _wanting = Wanting(&self.ledger);
         self.within(PATIENCE, self.reserve_when_free(Pressure::Critical)).await
     }
 
-    /// From now on nobody waits for memory, which would hold up a stop.
+    /// Ends all waits for memory, now and later, as they would hold up a stop.
     pub(crate) fn close(&self) {
         self.closed.cancel();
     }
 
     /// How many starts wait for memory or for a processor.
     pub(crate) fn waiting(&self) -> usize {
-        self.for_room.length() + self.for_turn.length()
+        self.for_room.length() + self.for_cpu.length()
     }
 
     /// Whether a start that somebody waits for is under way.
@@ -254,11 +255,9 @@ impl Capacity {
         self.starting.available_permits() < 4 * self.cpus()
     }
 
-    pub(crate) async fn turn_to_start(&self, team: Option<&Team>) -> SemaphorePermit<'_> {
-        self.for_turn
-            .wait_for(team, self.starting.acquire())
-            .await
-            .expect("the semaphore is never closed")
+    pub(crate) async fn start_permit(&self, team: Option<&Team>) -> SemaphorePermit<'_> {
+        let permit = self.for_cpu.wait_for(team, self.starting.acquire()).await;
+        permit.expect("the semaphore is never closed")
     }
 }
 
@@ -298,6 +297,6 @@ mod tests {
             assert_eq!(capacity.pressure(), Pressure::Critical);
             capacity.measure(200 * MIB);
         };
-        assert!(tokio::join!(biased; capacity.reserve_patiently(), make_room).0.is_ok());
+        assert!(tokio::join!(biased; capacity.reserve_for_resume(), make_room).0.is_ok());
     }
 }

@@ -66,7 +66,7 @@ pub struct Config {
 pub struct Tuning {
     /// The most that pools may hold. Absent is a tenth of the node's memory.
     pub pool_bytes: Option<u64>,
-    /// For sandboxes that do not say. Zero is never.
+    /// How long a sandbox with no setting of its own is idle before it sleeps. Zero is never.
     pub idle_seconds: u32,
     /// How long a new sandbox may wait for memory.
     pub admission_wait: Duration,
@@ -90,13 +90,22 @@ pub struct Host {
     /// How many guests have been ended and have yet to give everything back.
     pub(crate) ending: watch::Sender<usize>,
     pub locks: Arc<Locks>,
-    /// Is cancelled when the server begins to stop.
+    /// Cancelled when the server begins to stop.
     pub stopping: CancellationToken,
     /// Everything that must finish before the node has stopped.
     pub tasks: TaskTracker,
 }
 
 impl Host {
+    pub(crate) fn catalog(&self) -> &Catalog {
+        &self.config.catalog
+    }
+
+    /// Spawns background work that is dropped when the server begins to stop.
+    pub(crate) fn spawn_until_stop(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(work));
+    }
+
     /// Waits a while for guests that have been ended to give back what they held.
     pub async fn settled(&self) {
         let mut ending = self.ending.subscribe();

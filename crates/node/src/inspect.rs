@@ -66,7 +66,7 @@ impl From<CatalogError> for InspectError {
 
 type Result<T> = std::result::Result<T, InspectError>;
 
-/// Ends its guest however the work ends.
+/// A helper guest, which is ended when this is dropped.
 #[derive(Debug)]
 pub struct Helper(Option<Guest>);
 
@@ -100,7 +100,7 @@ impl Inspector {
     /// A snapshot without memory whose disk has every file of `id`, those that were still in its
     /// page cache too. It is made once, and lasts at least as long as the hold.
     pub async fn settled_disk(&self, team: &Team, id: &SnapshotId) -> Result<(Manifest, Hold)> {
-        let (catalog, hold) = (&self.host.config.catalog, self.host.snapshots.queue.hold());
+        let (catalog, hold) = (self.host.catalog(), self.host.snapshots.queue.hold());
         if !catalog.holds.hold_snapshot(&hold.holder, id).await? {
             return Err(InspectError::Gone);
         }

@@ -25,11 +25,11 @@ pub use guest::{
 };
 pub use host::{Config, Host, Tuning};
 pub use inspect::{Helper, InspectError, Inspector};
-pub use node::{Node, OpenError, Stopped};
+pub use node::Node;
 pub use placeholders::{PlaceholderError, resolve_secrets, widest_egress};
 pub use pool::PoolFiller;
 pub use sandbox::{
-    Captured, CommandError, CommandLog, Connected, Keep, Live, NewSandbox, Origin, Patience,
-    Resume, Sandboxes,
+    Captured, CommandError, CommandLog, Connected, Keep, Live, NewSandbox, OpenError, Origin,
+    Patience, Resume, Sandboxes, Stopped,
 };
 pub use variants::{PrepareError, Variants};

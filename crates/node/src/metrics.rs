@@ -40,7 +40,7 @@ impl Default for Metrics {
 }
 
 impl Metrics {
-    /// For an operation that has succeeded.
+    /// Records the phases of an operation that has succeeded.
     pub fn observe(&self, operation: &'static str, phases: &Phases) {
         let operation = ("operation", operation);
         for &(phase, spent) in &phases.spent {
@@ -66,7 +66,7 @@ impl Metrics {
         self.disturbances.get_or_create(&[("kind", kind.name())]).inc();
     }
 
-    /// In the OpenMetrics text format.
+    /// Renders all metrics in the OpenMetrics text format.
     pub fn text(&self, status: &NodeStatus) -> String {
         let mut registry = Registry::with_prefix("aenv");
         registry.register("operation_seconds", "Operations on sandboxes", self.operations.clone());
@@ -74,11 +74,8 @@ impl Metrics {
         registry.register("events", "What the node did or refused for memory", self.events.clone());
         registry.register("ends", "Sandboxes that have ended", self.ends.clone());
         registry.register("failures", "Requests that have failed", self.failures.clone());
-        registry.register(
-            "disturbances",
-            "What sandboxes may have felt",
-            self.disturbances.clone(),
-        );
+        let disturbances = self.disturbances.clone();
+        registry.register("disturbances", "What sandboxes may have felt", disturbances);
         let pooled = |guests: bool| {
             let pools = status.pools.iter().filter(|pool| pool.snapshot.is_some() == guests);
             pools.map(|pool| pool.ready as u64).sum()

@@ -19,7 +19,7 @@ use crate::inspect::Inspector;
 use crate::memory::{private_bytes, watch_memory};
 use crate::metrics::Metrics;
 use crate::pool::{PoolFiller, Pools};
-use crate::sandbox::{Live, Recovery, Sandboxes, Tasks};
+use crate::sandbox::{Live, OpenError, Recovery, Sandboxes, Stopped, Tasks};
 use crate::variants::Variants;
 use crate::watch::Watch;
 
@@ -27,28 +27,6 @@ use crate::watch::Watch;
 const LOOK_FOR_DUE_EVERY: Duration = Duration::from_secs(30);
 /// What takes longer than this when the server leaves, the next one finishes or undoes.
 const LEAVE_LIMIT: Duration = Duration::from_secs(5);
-
-#[derive(Debug, thiserror::Error)]
-pub enum OpenError {
-    #[error("cannot read the host's boot id")]
-    BootId(#[source] std::io::Error),
-    #[error(transparent)]
-    Catalog(#[from] CatalogError),
-    #[error("cannot prepare the store")]
-    Store(#[source] Box<dyn std::error::Error + Send + Sync>),
-    #[error("cannot ask the disk daemon what it serves")]
-    Disks(#[from] aenv_disks::DisksError),
-    #[error("a newer aenv has left sandboxes running (format {0}); only it can pause them")]
-    NewerGuests(u64),
-}
-
-/// The sandboxes that a stop could not pause.
-#[derive(Clone, Copy, Debug)]
-pub struct Stopped {
-    pub lost: usize,
-    /// If there are any, the process must exit without dropping anything, as after [`Node::leave`].
-    pub left_running: usize,
-}
 
 /// One machine that runs sandboxes.
 #[derive(Clone, Debug)]
@@ -102,7 +80,7 @@ impl Node {
             pools: PoolFiller { host: host.clone() },
             host,
         };
-        recovery.take_up(&node.sandboxes).await;
+        recovery.take_over(&node.sandboxes).await;
         let watch = Arc::clone(&node.host.watch);
         tokio::spawn(
             node.host.stopping.clone().run_until_cancelled_owned(async move { watch.run().await }),
@@ -110,7 +88,7 @@ impl Node {
         Ok(node)
     }
 
-    /// Resumes what the last stop paused, and begins the work that nobody asks for.
+    /// Resumes what the last stop paused, and starts the background work.
     pub async fn attend(&self) -> Result<(), CatalogError> {
         self.host.snapshots.attend();
         self.pools.begin();
@@ -130,7 +108,7 @@ impl Node {
     }
 
     async fn queue_due(&self) -> Result<(), CatalogError> {
-        for id in self.host.config.catalog.sandboxes.due(now()).await? {
+        for id in self.host.catalog().sandboxes.due(now()).await? {
             drop(self.sandboxes.act_when_due(&id));
         }
         Ok(())
@@ -141,7 +119,7 @@ impl Node {
         self.host.metrics.count_failure(blame);
     }
 
-    fn take_no_more(&self) {
+    fn refuse_new_work(&self) {
         self.host.stopping.cancel();
         self.host.config.capacity.close();
         self.host.pools.close();
@@ -150,7 +128,7 @@ impl Node {
     /// Lets the commands under way finish. The process must then exit without dropping anything,
     /// which leaves every sandbox running for the next server.
     pub async fn leave(&self) {
-        self.take_no_more();
+        self.refuse_new_work();
         let finished = async {
             self.sandboxes.tasks.leave().await;
             self.host.watch.save().await;
@@ -161,7 +139,7 @@ impl Node {
 
     /// Pauses every sandbox that it can, and syncs it.
     pub async fn stop(&self) -> Stopped {
-        self.take_no_more();
+        self.refuse_new_work();
         let stopped = self.sandboxes.tasks.stop().await;
         let _ = tokio::time::timeout(LEAVE_LIMIT, self.host.watch.save()).await;
         self.host.tasks.close();
@@ -192,20 +170,20 @@ impl Node {
             memory_free: capacity.free(),
             pressure: capacity.pressure(),
             waiting: capacity.waiting(),
-            guests: self.sandboxes.all_live().into_iter().map(describe).collect(),
+            guests: self.sandboxes.tasks.all_live().into_iter().map(describe).collect(),
             pools: self.host.pools.status(),
         }
     }
 
-    /// For Prometheus.
+    /// Renders the node's metrics for Prometheus.
     pub fn metrics(&self) -> String {
         self.host.metrics.text(&self.status())
     }
 
     /// What the node says of itself to its cluster.
     pub fn report(&self) -> Report {
-        let (capacity, count) =
-            (&self.host.config.capacity, |n| u32::try_from(n).unwrap_or(u32::MAX));
+        let capacity = &self.host.config.capacity;
+        let count = |n| u32::try_from(n).unwrap_or(u32::MAX);
         Report {
             version: env!("CARGO_PKG_VERSION").into(),
             platform: self.host.config.runtime.platform().clone(),
@@ -213,7 +191,7 @@ impl Node {
             memory_total: capacity.total,
             memory_free: capacity.free(),
             room: count(capacity.room()),
-            running: count(self.sandboxes.all_live().len() as u64),
+            running: count(self.sandboxes.tasks.all_live().len() as u64),
             cached: self.host.snapshots.loader.cached(),
         }
     }

@@ -54,7 +54,7 @@ pub fn widest_egress(catalog: &Catalog, team: &Team) -> Egress {
     Egress { within: bounds(catalog, team), ..Egress::default() }
 }
 
-/// Like [`fill`], for a policy that is being given, where a missing secret is a mistake.
+/// Fills a new policy's secrets in, and fails if one of them does not exist.
 pub async fn resolve_secrets(
     catalog: &Catalog,
     team: &Team,

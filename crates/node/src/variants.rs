@@ -56,6 +56,8 @@ impl Refusable for PrepareError {
     }
 }
 
+type Result<T, E = PrepareError> = std::result::Result<T, E>;
+
 /// Makes the snapshots with memory that sandboxes start from, by booting a disk once.
 #[derive(Clone, Debug)]
 pub struct Variants {
@@ -70,7 +72,7 @@ impl Variants {
         team: &Team,
         template: Manifest,
         machine: Machine,
-    ) -> Result<Manifest, PrepareError> {
+    ) -> Result<Manifest> {
         self.variant_with_slots(team, template, machine, 0).await
     }
 
@@ -82,8 +84,8 @@ impl Variants {
         template: Manifest,
         machine: Machine,
         drives: Vec<(Manifest, DriveMount)>,
-    ) -> Result<(Manifest, Hold), PrepareError> {
-        let (catalog, hold) = (&self.host.config.catalog, self.host.snapshots.queue.hold());
+    ) -> Result<(Manifest, Hold)> {
+        let (catalog, hold) = (self.host.catalog(), self.host.snapshots.queue.hold());
         for needed in drives.iter().map(|drive| &drive.0).chain([&template]) {
             if !catalog.holds.hold_snapshot(&hold.holder, &needed.id).await? {
                 return Err(PrepareError::Gone);
@@ -109,7 +111,7 @@ impl Variants {
         template: Manifest,
         machine: Machine,
         slots: usize,
-    ) -> Result<Manifest, PrepareError> {
+    ) -> Result<Manifest> {
         let config = &self.host.config;
         config.capacity.check(machine)?;
         let (platform, system) = (config.runtime.platform(), &config.system);
@@ -136,8 +138,8 @@ impl Variants {
         machine: Machine,
         slots: usize,
         key: &str,
-    ) -> Result<Manifest, PrepareError> {
-        let catalog = &self.host.config.catalog;
+    ) -> Result<Manifest> {
+        let catalog = self.host.catalog();
         if let Some(variant) = find_variant(&self.host, template, key).await? {
             return Ok(variant);
         }
@@ -151,16 +153,8 @@ impl Variants {
             return Err(PrepareError::Gone);
         }
         self.host.snapshots.loader.obtain(template).await?;
-        let variant = self
-            .boot_and_capture(
-                team,
-                &template.disk,
-                machine,
-                template.defaults.clone(),
-                slots,
-                &hold,
-            )
-            .await?;
+        let image = bare_disk(&template.disk, machine, template.defaults.clone(), slots);
+        let variant = self.boot_and_capture(team, image, &hold).await?;
         catalog.results.remember_variant(&template.id, key, &variant.id).await?;
         Ok(variant)
     }
@@ -173,41 +167,26 @@ impl Variants {
         machine: Machine,
         defaults: Defaults,
         hold: &Hold,
-    ) -> Result<Manifest, PrepareError> {
-        self.boot_and_capture(team, disk, machine, defaults, 0, hold).await
+    ) -> Result<Manifest> {
+        self.boot_and_capture(team, bare_disk(disk, machine, defaults, 0), hold).await
     }
 
     async fn boot_and_capture(
         &self,
         team: &Team,
-        disk: &[BlobId],
-        machine: Machine,
-        defaults: Defaults,
-        slots: usize,
+        image: Manifest,
         hold: &Hold,
-    ) -> Result<Manifest, PrepareError> {
-        let image = Manifest {
-            version: Manifest::VERSION,
-            id: SnapshotId::random(),
-            parent: None,
-            machine,
-            defaults,
-            disk: disk.to_vec(),
-            memory: None,
-            drives: vec![Drive { layers: Vec::new(), path: String::new(), writable: true }; slots],
-            prefetch: None,
-        };
+    ) -> Result<Manifest> {
         // A start command may fetch things, as a build's steps do.
         let egress = match image.defaults.startup {
-            Some(_) => widest_egress(&self.host.config.catalog, team),
+            Some(_) => widest_egress(self.host.catalog(), team),
             None => Egress::sealed(),
         };
         let start = Start { egress: &egress, ..Start::anonymous(&image) };
-        let starting = self.host.stopping.run_until_cancelled(Guest::start(&self.host, start));
-        let mut guest = starting.await.ok_or(PrepareError::Stopping)??;
+        let mut guest = self.host.unless_stopping(Guest::start(&self.host, start)).await??;
         let captured = async {
-            let ready = self.host.stopping.run_until_cancelled(guest.wait_for_services()).await;
-            ready.ok_or(PrepareError::Stopping)?.map_err(RestoreError::Agent)?;
+            let ready = self.host.unless_stopping(guest.wait_for_services()).await?;
+            ready.map_err(RestoreError::Agent)?;
             guest.forget_mirrors().await.map_err(RestoreError::Agent)?;
             if let Err(error) = guest.warm_up().await {
                 tracing::warn!("a template starts cold: {}", causes(&error));
@@ -216,12 +195,8 @@ impl Variants {
             guest.flush().await.map_err(CaptureError::Flush)?;
             let manifest = guest.capture(true).await?;
             let manifest = self.record_prefetch(manifest, hold).await;
-            self.host
-                .config
-                .catalog
-                .snapshots
-                .add(&manifest, &self.host.snapshots.stores.boot_id, &hold.holder)
-                .await?;
+            let boot_id = &self.host.snapshots.stores.boot_id;
+            self.host.catalog().snapshots.add(&manifest, boot_id, &hold.holder).await?;
             guest.recorded(&manifest);
             Ok(manifest)
         };
@@ -230,7 +205,7 @@ impl Variants {
         captured
     }
 
-    /// Runs on a template's snapshot before it is recorded.
+    /// Traces what a start of a new template reads, if its layers may have to be fetched.
     async fn record_prefetch(&self, mut manifest: Manifest, hold: &Hold) -> Manifest {
         if !self.can_be_remote(&manifest).await {
             return manifest;
@@ -266,7 +241,7 @@ impl Variants {
         manifest: &Manifest,
         layers: &[BlobId],
         hold: &Hold,
-    ) -> std::result::Result<BlobId, Box<dyn std::error::Error + Send + Sync>> {
+    ) -> Result<BlobId, Box<dyn std::error::Error + Send + Sync>> {
         let (config, blob) = (&self.host.config, BlobId::random());
         let trace = config.disks.start_trace(layers).await?;
         let rehearsed =
@@ -278,12 +253,27 @@ impl Variants {
     }
 }
 
+/// Describes `disk` with no memory, and with `slots` empty drives.
+fn bare_disk(disk: &[BlobId], machine: Machine, defaults: Defaults, slots: usize) -> Manifest {
+    Manifest {
+        version: Manifest::VERSION,
+        id: SnapshotId::random(),
+        parent: None,
+        machine,
+        defaults,
+        disk: disk.to_vec(),
+        memory: None,
+        drives: vec![Drive { layers: Vec::new(), path: String::new(), writable: true }; slots],
+        prefetch: None,
+    }
+}
+
 pub(crate) async fn find_variant(
     host: &Host,
     template: &Manifest,
     key: &str,
-) -> Result<Option<Manifest>, PrepareError> {
-    let catalog = &host.config.catalog;
+) -> Result<Option<Manifest>> {
+    let catalog = host.catalog();
     if let Some(id) = catalog.results.variant(&template.id, key).await?
         && let Some(variant) = catalog.snapshots.get(&id).await?
         && variant.level != Level::Torn
@@ -296,15 +286,12 @@ pub(crate) async fn find_variant(
 
 impl Host {
     /// Runs `work` until it ends or the server begins to stop.
-    pub async fn unless_stopping<T>(
-        &self,
-        work: impl Future<Output = T>,
-    ) -> Result<T, PrepareError> {
+    pub async fn unless_stopping<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         self.stopping.run_until_cancelled(work).await.ok_or(PrepareError::Stopping)
     }
 
     /// Waits until nobody in the cluster has the lock for `key`, and takes it.
-    pub async fn lock(&self, key: &str) -> Result<WorkLock, PrepareError> {
+    pub async fn lock(&self, key: &str) -> Result<WorkLock> {
         Ok(self.unless_stopping(self.locks.lock(key)).await??)
     }
 }

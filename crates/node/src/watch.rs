@@ -8,14 +8,15 @@ use aenv_catalog::{Catalog, CatalogError};
 use aenv_disks::{Disks, Lease};
 use aenv_services::{LinkId, Services};
 use aenv_types::disturbance::{Disturbance, Kind, Log};
+use aenv_types::end::End;
 use aenv_types::sandbox::Sandbox;
 use aenv_types::{Blame, Refusable, SandboxId, Time, causes, now};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
+use crate::AgentError;
 use crate::memory::is_stopped;
 use crate::metrics::Metrics;
-use crate::{AgentError, End};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// A daemon that takes longer than this many steps to answer has stalled. Steps are counted, and
@@ -156,17 +157,11 @@ impl Watch {
         };
         for guest in guests {
             match &of_disks {
-                Some(all) => all
-                    .iter()
-                    .filter(|(lease, _)| guest.leases.contains(lease))
-                    .for_each(|(_, it)| guest.add(it.clone())),
+                Some(all) => guest.add_own(all, |lease| guest.leases.contains(lease)),
                 None => guest.add(stall("the disk daemon did not answer")),
             }
             match &of_services {
-                Some(all) => all
-                    .iter()
-                    .filter(|(link, _)| *link == guest.link)
-                    .for_each(|(_, it)| guest.add(it.clone())),
+                Some(all) => guest.add_own(all, |link| *link == guest.link),
                 None => guest.add(stall("the services daemon did not answer")),
             }
         }
@@ -193,7 +188,7 @@ impl Watch {
         }
     }
 
-    /// Those of `sandbox` that the catalog may not have.
+    /// The disturbances of `sandbox` that the catalog may not have.
     pub fn unsaved(&self, sandbox: &Sandbox) -> Vec<Disturbance> {
         let mut all = Vec::from_iter(self.absences.lock().since(sandbox.started_at));
         all.extend(self.unsaved.lock().get(&sandbox.id).into_iter().flat_map(Log::all));
@@ -246,6 +241,10 @@ impl Watched {
         self.watch.unsaved.lock().entry(sandbox).or_default().add(joined);
     }
 
+    fn add_own<K>(&self, all: &[(K, Disturbance)], is_own: impl Fn(&K) -> bool) {
+        all.iter().filter(|(key, _)| is_own(key)).for_each(|(_, it)| self.add(it.clone()));
+    }
+
     fn look_at_vmm(&self) {
         if is_stopped(self.vmm) {
             self.add(Disturbance::at(now(), Kind::Stall, "its VMM was stopped by a signal"));
@@ -259,7 +258,7 @@ impl Watched {
     }
 
     /// A failure of the guest is its own only if it has been run and served ever since `began`.
-    /// `ended` resolves if its run ends.
+    /// `ended` resolves if the guest ends.
     pub async fn judge(
         &self,
         error: AgentError,

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use aenv_catalog::Garbage;
+use aenv_store::Store;
 use aenv_types::{BlobId, causes};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -13,8 +14,8 @@ use crate::stores::{Stores, backoff};
 
 const BATCH: usize = 1000;
 
-/// A run and what it was merged into, by the run's top layer.
-pub(crate) type MergedRuns = HashMap<BlobId, (Vec<BlobId>, BlobId)>;
+/// A span and what it was merged into, by the span's top layer.
+pub(crate) type MergedSpans = HashMap<BlobId, (Vec<BlobId>, BlobId)>;
 
 /// Deletes blobs, and what this node remembers of them.
 #[derive(Debug)]
@@ -23,15 +24,15 @@ pub(crate) struct Deleter {
     /// The blobs that wait to be deleted from the shared store.
     queue: Mutex<Vec<BlobId>>,
     wanted: Notify,
-    pub merged_runs: Mutex<MergedRuns>,
+    pub merged_spans: Mutex<MergedSpans>,
     /// The local blobs that have been seen to be held. Any other may be about to be recorded.
     pub recorded: Mutex<HashSet<BlobId>>,
 }
 
 impl Deleter {
     pub fn new(stores: Arc<Stores>) -> Self {
-        let (queue, wanted, merged_runs, recorded) = Default::default();
-        Self { stores, queue, wanted, merged_runs, recorded }
+        let (queue, wanted, merged_spans, recorded) = Default::default();
+        Self { stores, queue, wanted, merged_spans, recorded }
     }
 
     /// Has `blobs` deleted from the shared store in the background.
@@ -40,10 +41,10 @@ impl Deleter {
         self.wanted.notify_one();
     }
 
-    /// Forgets the merged runs whose top layers have gone.
-    pub fn forget_runs(&self, garbage: &[BlobId]) {
-        let mut runs = self.merged_runs.lock();
-        garbage.iter().for_each(|top| drop(runs.remove(top)));
+    /// Forgets the merged spans whose top layers have gone.
+    pub fn forget_spans(&self, garbage: &[BlobId]) {
+        let mut spans = self.merged_spans.lock();
+        garbage.iter().for_each(|top| drop(spans.remove(top)));
     }
 
     pub fn note_recorded(&self, blobs: impl IntoIterator<Item = BlobId>) {
@@ -57,7 +58,7 @@ impl Deleter {
         if blobs.is_empty() {
             return Ok(());
         }
-        self.forget_runs(&blobs);
+        self.forget_spans(&blobs);
         // A loss of power must not bring back a record whose blobs have gone.
         self.stores.catalog.sync().await?;
         if self.stores.config.shared.is_none() {
@@ -65,10 +66,8 @@ impl Deleter {
         }
         self.stores.disks.forget(&blobs).await?;
         let local = blobs.clone();
-        let removed = self
-            .stores
-            .locally(move |store| local.iter().try_for_each(|blob| store.remove(blob)))
-            .await;
+        let remove = move |store: &Store| local.iter().try_for_each(|blob| store.remove(blob));
+        let removed = self.stores.locally(remove).await;
         self.remove_later(blobs);
         removed
     }
@@ -89,7 +88,8 @@ impl Deleter {
         }
     }
 
-    /// The catalog forgets them last, so that the next server finds what this one did not get to.
+    /// Deletes `blobs` here and in the shared store. The catalog forgets them last, so that the
+    /// next server finds what this one did not get to.
     pub async fn remove_everywhere(&self, blobs: &[BlobId]) -> Result<()> {
         // MinIO's answer to a request that names an object twice cannot be parsed.
         let blobs = Vec::from_iter(BTreeSet::from_iter(blobs.iter().cloned()));

@@ -51,7 +51,7 @@ impl Refusable for Failure {
 }
 
 impl Failure {
-    /// There is no room for it, on the disk or in the cache.
+    /// Whether the disk or the cache had no room.
     pub fn is_full(&self) -> bool {
         match self {
             Self::NoRoom(_) => true,
@@ -61,7 +61,7 @@ impl Failure {
         }
     }
 
-    /// The store, a registry, another node or the database does not answer, and may later.
+    /// Whether the store, a registry, a node or the database did not answer, and may later.
     pub fn is_unavailable(&self) -> bool {
         match self {
             Self::Away(_) | Self::Peer { .. } => true,

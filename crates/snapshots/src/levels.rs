@@ -59,6 +59,7 @@ pub struct Levels {
 }
 
 impl Levels {
+    /// Refuses a level that this server can never reach.
     pub fn check_level(&self, wanted: Level) -> Result<(), WaitError> {
         if wanted == Level::Stored && self.stores.config.shared.is_none() {
             return Err(WaitError::NoSharedStore);
@@ -91,33 +92,32 @@ impl Levels {
         Ok(level)
     }
 
-    /// Only the node that wrote a snapshot can raise it.
-    pub async fn raise(&self, id: &SnapshotId, wanted: Level) -> Result<(), Failure> {
-        let writer = match self.stores.catalog.snapshots.whereabouts(id).await? {
+    /// Has the node that wrote a snapshot raise it to `wanted`, as no other node can.
+    pub(crate) async fn raise(&self, id: &SnapshotId, wanted: Level) -> Result<(), Failure> {
+        let snapshots = &self.stores.catalog.snapshots;
+        let writer = match snapshots.whereabouts(id).await? {
             Some((level, Some(writer))) if level != Level::Torn && level < wanted => writer,
             Some((_, None)) => return self.raise_own(id, wanted).await,
             _ => return Ok(()),
         };
         let raised = self.peers.ask(&writer, &Call::Raise(id.clone(), wanted), LONG).await;
         // A node that is stopping uploads what it has, and answers nobody.
-        if raised.is_err()
-            && self.stores.catalog.snapshots.level(id).await?.is_none_or(|level| level >= wanted)
-        {
+        if raised.is_err() && snapshots.level(id).await?.is_none_or(|level| level >= wanted) {
             return Ok(());
         }
         raised
     }
 
+    /// Raises a snapshot that this node wrote.
     pub async fn raise_own(&self, id: &SnapshotId, wanted: Level) -> Result<(), Failure> {
+        let snapshots = &self.stores.catalog.snapshots;
         if wanted >= Level::Synced
             && let Err(error) = self.sync(id).await
-            && self.stores.catalog.snapshots.level(id).await? == Some(Level::Written)
+            && snapshots.level(id).await? == Some(Level::Written)
         {
             return Err(error);
         }
-        if wanted == Level::Stored
-            && self.stores.catalog.snapshots.level(id).await? == Some(Level::Synced)
-        {
+        if wanted == Level::Stored && snapshots.level(id).await? == Some(Level::Synced) {
             self.uploader.store_snapshot(id, Urgency::Awaited).await?;
         }
         Ok(())
@@ -125,13 +125,14 @@ impl Levels {
 
     /// Syncs a snapshot's blobs to the disk, unless that has been done.
     pub async fn sync(&self, id: &SnapshotId) -> Result<(), Failure> {
-        let snapshot = self.stores.catalog.snapshots.get(id).await?;
+        let Stores { config, catalog, disks, .. } = &*self.stores;
+        let snapshot = catalog.snapshots.get(id).await?;
         let Some(snapshot) = snapshot.filter(|snapshot| snapshot.level == Level::Written) else {
             return Ok(());
         };
         let mut blobs: HashSet<_> = snapshot.manifest.blobs().cloned().collect();
         if let Some(parent) = &snapshot.manifest.parent
-            && let Some(parent) = self.stores.catalog.snapshots.get(parent).await?
+            && let Some(parent) = catalog.snapshots.get(parent).await?
             && parent.level >= Level::Synced
         {
             for synced in parent.manifest.blobs() {
@@ -139,20 +140,18 @@ impl Levels {
             }
         }
         // The daemon would look for these in the shared store, which may be slow.
-        if self.stores.config.shared.is_some() {
-            for (uploaded, _) in
-                self.stores.catalog.uploads.sizes(&Vec::from_iter(blobs.clone())).await?
-            {
+        if config.shared.is_some() {
+            for (uploaded, _) in catalog.uploads.sizes(&Vec::from_iter(blobs.clone())).await? {
                 blobs.remove(&uploaded);
             }
         }
         self.deleter.note_recorded(blobs.iter().cloned());
-        self.stores.disks.sync(&Vec::from_iter(blobs)).await?;
-        let generation = self.stores.catalog.backups.next_generation(0).await?;
-        let garbage = self.stores.catalog.snapshots.mark_synced(id).await?;
+        disks.sync(&Vec::from_iter(blobs)).await?;
+        let generation = catalog.backups.next_generation(0).await?;
+        let garbage = catalog.snapshots.mark_synced(id).await?;
         self.stores.sync_catalog(generation).await?;
-        self.uploader.uploads.wake();
-        self.merger.merges.consider(snapshot.manifest);
+        self.uploader.wake();
+        self.merger.consider(snapshot.manifest);
         self.deleter.delete(garbage).await
     }
 }

@@ -66,12 +66,10 @@ impl Snapshots {
         stopping: CancellationToken,
     ) -> Result<Self, CertificateError> {
         let stores = Arc::new(stores);
-        let (peers, deleter) =
-            (Arc::new(Peers::new(stores.clone())?), Arc::new(Deleter::new(stores.clone())));
-        let (uploads, merges, loaded, reached) = Default::default();
-        let uploader =
-            Arc::new(Uploader { stores: stores.clone(), deleter: deleter.clone(), uploads });
-        let merger = Arc::new(Merger { stores: stores.clone(), deleter: deleter.clone(), merges });
+        let peers = Arc::new(Peers::new(stores.clone())?);
+        let deleter = Arc::new(Deleter::new(stores.clone()));
+        let uploader = Arc::new(Uploader::new(stores.clone(), deleter.clone()));
+        let merger = Arc::new(Merger::new(stores.clone(), deleter.clone()));
         let levels = Arc::new(Levels {
             stores: stores.clone(),
             peers: peers.clone(),
@@ -80,13 +78,7 @@ impl Snapshots {
             merger: merger.clone(),
             stopping,
         });
-        let loader = Arc::new(Loader {
-            stores: stores.clone(),
-            peers: peers.clone(),
-            levels: levels.clone(),
-            loaded,
-            reached,
-        });
+        let loader = Arc::new(Loader::new(levels.clone()));
         let queue = SyncQueue::start(loader.clone());
         let collector = Arc::new(Collector {
             stores: stores.clone(),
@@ -97,31 +89,26 @@ impl Snapshots {
             queue: queue.clone(),
         });
         let reports = Reports { stores: stores.clone(), peers, uploader: uploader.clone() };
-        let archives = Arc::new(Archives {
-            stores: stores.clone(),
-            loader: loader.clone(),
-            queue: queue.clone(),
-            scratch,
-        });
+        let archives = Arc::new(Archives { stores: stores.clone(), queue: queue.clone(), scratch });
         Ok(Self { stores, queue, levels, loader, uploader, collector, reports, archives })
     }
 
-    /// Begins the work in the background. What a stop cuts short is found again at the next start.
+    /// Starts the background work. What a stop cuts short is found again at the next start.
     pub fn attend(&self) {
         let Levels { merger, deleter, stopping, .. } = &*self.levels;
-        let mut chores = vec![
+        let mut loops = vec![
             merger.clone().merge_forever().boxed(),
             self.collector.clone().expire_forever().boxed(),
         ];
         if self.stores.config.shared.is_some() {
-            chores.push(self.uploader.clone().upload_forever().boxed());
-            chores.push(deleter.clone().remove_forever().boxed());
+            loops.push(self.uploader.clone().upload_forever().boxed());
+            loops.push(deleter.clone().remove_forever().boxed());
         }
         if self.stores.is_clustered() {
-            chores.push(self.collector.clone().look_for_strays_forever().boxed());
+            loops.push(self.collector.clone().look_for_strays_forever().boxed());
         }
-        for chore in chores {
-            tokio::spawn(stopping.clone().run_until_cancelled_owned(chore));
+        for work in loops {
+            tokio::spawn(stopping.clone().run_until_cancelled_owned(work));
         }
     }
 }

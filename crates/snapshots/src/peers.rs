@@ -13,11 +13,11 @@ use tokio::sync::Mutex;
 use crate::error::{Failure, Result};
 use crate::stores::Stores;
 
-/// For calls to every node, and for noticing that the node which was called has died.
+/// The age allowed of the node list for calls to all, and how often a called node is checked.
 const FRESH: Duration = Duration::from_secs(1);
-/// For a list that is only used to notice that a node has died.
-pub(crate) const STALE: Duration = Duration::from_secs(5);
-/// For a call that takes as long as its work does. It also ends when its node dies.
+/// The age allowed of a node list that is only used to notice that a node has died.
+const STALE: Duration = Duration::from_secs(5);
+/// The limit of a call that takes as long as its work does. It also ends when its node dies.
 pub(crate) const LONG: Duration = Duration::from_hours(24);
 const NODES_AT_ONCE: usize = 64;
 

@@ -33,7 +33,7 @@ pub struct Reports {
 }
 
 impl Reports {
-    /// It asks nothing of the shared store, so it also answers when that does not.
+    /// Sums up every node's storage. It also answers when the shared store does not.
     pub async fn usage(&self) -> Result<Usage> {
         let (own, stored) = (self.own_usage().await?, self.stores.catalog.uploads.tally().await?);
         let Some(node) = self.stores.catalog.node() else { return Ok(Usage { stored, ..own }) };
@@ -80,7 +80,7 @@ impl Reports {
         Ok(Usage {
             shared_store: self.stores.config.shared.clone(),
             local: Tally { blobs: local_blobs, bytes: used.local_bytes },
-            upload_problem: self.uploader.uploads.problem().filter(|_| pending.blobs > 0),
+            upload_problem: self.uploader.problem().filter(|_| pending.blobs > 0),
             pending,
             stored: Tally::default(),
             uploaded_bytes: used.uploaded_bytes,
@@ -105,19 +105,11 @@ impl Reports {
         only: Option<&[BlobId]>,
         verified: &mut Verified,
     ) -> Result<HashSet<BlobId>> {
-        let (Some(own), mut all) = (self.stores.catalog.node(), HashSet::new()) else {
-            return Ok(HashSet::new());
-        };
-        for node in self
-            .stores
-            .catalog
-            .snapshots
-            .unstored_nodes()
-            .await?
-            .into_iter()
-            .filter(|node| node != own)
+        let (catalog, mut all) = (&self.stores.catalog, HashSet::new());
+        let Some(own) = catalog.node() else { return Ok(all) };
+        for node in catalog.snapshots.unstored_nodes().await?.into_iter().filter(|node| node != own)
         {
-            let mut blobs = self.stores.catalog.for_node(node.clone()).uploads.pending().await?;
+            let mut blobs = catalog.for_node(node.clone()).uploads.pending().await?;
             blobs.retain(|blob| only.is_none_or(|only| only.contains(blob)));
             for blobs in blobs.chunks(PAGE as usize) {
                 match self.peers.ask(&node, &Call::Verify(blobs.to_vec()), LONG).await {
@@ -138,11 +130,9 @@ impl Reports {
     /// Leaves out what other nodes have made since they were asked, or have put in no snapshot.
     async fn readable_here(&self, mut blobs: Vec<BlobId>) -> Result<Vec<BlobId>> {
         if self.stores.is_clustered() {
-            let mut readable =
-                HashSet::<BlobId>::from_iter(self.stores.catalog.uploads.pending().await?);
-            readable.extend(
-                self.stores.catalog.uploads.sizes(&blobs).await?.into_iter().map(|(blob, _)| blob),
-            );
+            let uploads = &self.stores.catalog.uploads;
+            let mut readable = HashSet::<BlobId>::from_iter(uploads.pending().await?);
+            readable.extend(uploads.sizes(&blobs).await?.into_iter().map(|(blob, _)| blob));
             blobs.retain(|blob| readable.contains(blob) || self.stores.store.contains(blob));
         }
         Ok(blobs)
@@ -167,7 +157,7 @@ impl Reports {
         Ok(verified)
     }
 
-    /// `None` if it has just been deleted, or is still being made.
+    /// Describes a bad blob. Returns `None` if it has just been deleted, or is still being made.
     async fn bad(&self, blob: BlobId, problem: String) -> Result<Option<BadBlob>> {
         let mut needed_by = self.stores.catalog.holds.needed_by(&blob).await?;
         needed_by.extend((blob == self.stores.modules).then(|| "this server's kernel".to_owned()));

@@ -31,20 +31,25 @@ pub enum Urgency {
     Awaited,
 }
 
+/// Uploads snapshots to the shared store.
 #[derive(Debug)]
-pub(crate) struct Uploads {
+pub struct Uploader {
+    stores: Arc<Stores>,
+    deleter: Arc<Deleter>,
     wanted: Notify,
     background: Semaphore,
     awaited: Semaphore,
     /// Held while a blob is sent.
-    pub sending_locks: KeyedLock,
+    pub(crate) sending_locks: KeyedLock,
     sending: Mutex<HashSet<BlobId>>,
     problem: Mutex<Option<String>>,
 }
 
-impl Default for Uploads {
-    fn default() -> Self {
+impl Uploader {
+    pub(crate) fn new(stores: Arc<Stores>, deleter: Arc<Deleter>) -> Self {
         Self {
+            stores,
+            deleter,
             wanted: Notify::new(),
             background: Semaphore::new(4),
             awaited: Semaphore::new(8),
@@ -53,33 +58,21 @@ impl Default for Uploads {
             problem: Mutex::default(),
         }
     }
-}
 
-impl Uploads {
-    pub fn wake(&self) {
+    pub(crate) fn wake(&self) {
         self.wanted.notify_one();
     }
 
     /// Why the last round left something out, if it did.
-    pub fn problem(&self) -> Option<String> {
+    pub(crate) fn problem(&self) -> Option<String> {
         self.problem.lock().clone()
     }
 
     pub fn under_way(&self) -> Vec<BlobId> {
         self.sending.lock().iter().cloned().collect()
     }
-}
 
-/// Uploads snapshots to the shared store.
-#[derive(Debug)]
-pub struct Uploader {
-    pub(crate) stores: Arc<Stores>,
-    pub(crate) deleter: Arc<Deleter>,
-    pub(crate) uploads: Uploads,
-}
-
-impl Uploader {
-    /// Before a node of a cluster stops, so that other nodes can go on from what it wrote.
+    /// Uploads what is left before a cluster's node stops, so that other nodes can go on from it.
     pub async fn upload_the_rest(&self) {
         if self.stores.is_clustered()
             && let Err(error) = self.upload_round().await
@@ -88,14 +81,14 @@ impl Uploader {
         }
     }
 
-    pub async fn upload_forever(self: Arc<Self>) {
+    pub(crate) async fn upload_forever(self: Arc<Self>) {
         let mut failures = 0;
         loop {
             let failure = self.upload_round().await.err();
-            *self.uploads.problem.lock() = failure.as_ref().map(|error| causes(error));
+            *self.problem.lock() = failure.as_ref().map(|error| causes(error));
             let Some(error) = failure else {
                 failures = 0;
-                self.uploads.wanted.notified().await;
+                self.wanted.notified().await;
                 tokio::time::sleep(SETTLE).await;
                 continue;
             };
@@ -104,7 +97,7 @@ impl Uploader {
             // One bad blob must not slow the uploads of all the snapshots that come later.
             tokio::select! {
                 () = tokio::time::sleep(backoff(failures)) => {}
-                () = self.uploads.wanted.notified(), if !error.is_unavailable() => {
+                () = self.wanted.notified(), if !error.is_unavailable() => {
                     tokio::time::sleep(SETTLE).await;
                 }
             }
@@ -134,7 +127,7 @@ impl Uploader {
     }
 
     /// Makes a synced snapshot stored. Nothing holds it meanwhile, so deleting it waits for nothing.
-    pub async fn store_snapshot(&self, id: &SnapshotId, urgency: Urgency) -> Result<()> {
+    pub(crate) async fn store_snapshot(&self, id: &SnapshotId, urgency: Urgency) -> Result<()> {
         loop {
             let blobs = self.stores.catalog.uploads.missing_of(id).await?;
             let sent = join_all(blobs.iter().map(|blob| self.upload(blob, urgency))).await;
@@ -145,13 +138,14 @@ impl Uploader {
         }
     }
 
+    /// Sends one blob to the shared store, unless it is there already or has become garbage.
     pub async fn upload(&self, blob: &BlobId, urgency: Urgency) -> Result<()> {
-        let _place = match urgency {
-            Urgency::Background => self.uploads.background.acquire().await,
-            Urgency::Awaited => self.uploads.awaited.acquire().await,
+        let _permit = match urgency {
+            Urgency::Background => self.background.acquire().await,
+            Urgency::Awaited => self.awaited.acquire().await,
         };
-        let _only_sender = self.uploads.sending_locks.lock(blob.as_str()).await;
-        let _sending = Sending::note(&self.uploads, blob);
+        let _only_sender = self.sending_locks.lock(blob.as_str()).await;
+        let _sending = Sending::note(self, blob);
         if self.stores.catalog.uploads.has(blob).await? || self.is_garbage(blob).await? {
             return Ok(());
         }
@@ -176,12 +170,12 @@ impl Uploader {
 }
 
 /// Lists a blob as under way until it is dropped.
-struct Sending<'a>(&'a Uploads, &'a BlobId);
+struct Sending<'a>(&'a Uploader, &'a BlobId);
 
 impl<'a> Sending<'a> {
-    fn note(uploads: &'a Uploads, blob: &'a BlobId) -> Self {
-        uploads.sending.lock().insert(blob.clone());
-        Self(uploads, blob)
+    fn note(uploader: &'a Uploader, blob: &'a BlobId) -> Self {
+        uploader.sending.lock().insert(blob.clone());
+        Self(uploader, blob)
     }
 }
 

@@ -1,9 +1,9 @@
-//! Whether anybody is using a run of a sandbox.
+//! Whether anybody is using a running sandbox.
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Activity(Arc<Mutex<Use>>);
@@ -17,49 +17,44 @@ pub(crate) struct Use {
     closed: bool,
 }
 
-/// One open request.
 #[derive(Debug)]
-pub(super) struct Visit(Activity);
+pub(super) struct OpenRequest(Activity);
 
 impl Activity {
     pub(super) fn new() -> Self {
         Self(Arc::new(Mutex::new(Use { open: 0, last: Instant::now(), closed: false })))
     }
 
-    fn lock(&self) -> MutexGuard<'_, Use> {
-        self.0.lock()
-    }
-
     pub fn read(&self) -> Use {
-        *self.lock()
+        *self.0.lock()
     }
 
     /// `None` if the sandbox is falling asleep.
-    pub(super) fn visit(&self) -> Option<Visit> {
-        let mut state = self.lock();
+    pub(super) fn open_request(&self) -> Option<OpenRequest> {
+        let mut state = self.0.lock();
         if state.closed {
             return None;
         }
         (state.open, state.last) = (state.open + 1, Instant::now());
-        Some(Visit(self.clone()))
+        Some(OpenRequest(self.clone()))
     }
 
     /// Lets no more requests in, if none has come or gone since `seen` was read.
     pub fn close(&self, seen: Use) -> bool {
-        let mut state = self.lock();
+        let mut state = self.0.lock();
         state.closed = (state.open, state.last) == (seen.open, seen.last);
         state.closed
     }
 
     pub fn reopen(&self) {
-        let mut state = self.lock();
+        let mut state = self.0.lock();
         (state.closed, state.last) = (false, Instant::now());
     }
 }
 
-impl Drop for Visit {
+impl Drop for OpenRequest {
     fn drop(&mut self) {
-        let mut state = self.0.lock();
+        let mut state = self.0.0.lock();
         (state.open, state.last) = (state.open - 1, Instant::now());
     }
 }

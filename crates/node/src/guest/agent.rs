@@ -56,16 +56,12 @@ impl Refusable for AgentError {
 }
 
 impl Guest {
-    /// The first words after a boot or a restore.
-    pub(super) async fn greet(&mut self) -> Result<(), AgentError> {
-        self.init(true, START_LIMIT).await
-    }
-
     /// Brings the clock and the settings of a guest that has kept running up to date.
     pub(super) async fn refresh(&self) -> Result<(), AgentError> {
         self.init(false, ANSWER_LIMIT).await
     }
 
+    /// Sends the agent its identity, the time, entropy and settings. `restored` marks a new VM.
     pub(super) async fn init(&self, restored: bool, limit: Duration) -> Result<(), AgentError> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let mount =
@@ -76,6 +72,7 @@ impl Guest {
             config.mirror_roots.as_ref().filter(|_| self.uses_mirrors),
         ];
         let roots = Vec::from_iter(roots.into_iter().flatten().map(String::as_str));
+        let filled_drives = self.drives.iter().filter(|drive| !drive.layers.is_empty());
         let init = Init {
             restored,
             identity: self.identity.clone(),
@@ -86,47 +83,35 @@ impl Guest {
             trust: (!roots.is_empty()).then(|| roots.concat()),
             mirrors: if self.uses_mirrors { config.mirrors.clone() } else { Mirrors::default() },
             mounts: self.mounts.clone(),
-            drives: self
-                .drives
-                .iter()
-                .filter(|drive| !drive.layers.is_empty())
-                .map(mount)
-                .collect(),
+            drives: filled_drives.map(mount).collect(),
         };
         let body = serde_json::to_vec(&init).map_err(failed)?;
-        self.ask(Method::POST, INIT_PATH, "application/json", body, limit).await.map(drop)
+        self.ask(Method::POST, INIT_PATH, body, limit).await.map(drop)
     }
 
     pub async fn flush(&self) -> Result<(), AgentError> {
-        self.ask(Method::POST, SYNC_PATH, "application/json", Vec::new(), FLUSH_LIMIT)
-            .await
-            .map(drop)
+        self.ask(Method::POST, SYNC_PATH, Vec::new(), FLUSH_LIMIT).await.map(drop)
     }
 
-    /// Nothing but its agent runs afterwards.
+    /// Has the guest write out its files for good. Nothing but its agent runs afterwards.
     pub async fn settle(&self) -> Result<(), AgentError> {
-        self.ask(Method::POST, SETTLE_PATH, "application/json", Vec::new(), FLUSH_LIMIT)
-            .await
-            .map(drop)
+        self.ask(Method::POST, SETTLE_PATH, Vec::new(), FLUSH_LIMIT).await.map(drop)
     }
 
     pub async fn compare(&self, compare: &Compare) -> Result<Diff, AgentError> {
         let body = serde_json::to_vec(compare).map_err(failed)?;
-        let reply = self.ask(Method::POST, COMPARE_PATH, "application/json", body, COMPARE_LIMIT);
+        let reply = self.ask(Method::POST, COMPARE_PATH, body, COMPARE_LIMIT);
         serde_json::from_slice(&reply.await?).map_err(failed)
     }
 
-    pub async fn check_health(&self) -> Result<(), AgentError> {
-        self.ask(Method::GET, "/health", "application/json", Vec::new(), ANSWER_LIMIT)
-            .await
-            .map(drop)
+    pub(crate) async fn check_health(&self) -> Result<(), AgentError> {
+        self.ask(Method::GET, "/health", Vec::new(), ANSWER_LIMIT).await.map(drop)
     }
 
     pub(super) async fn ask(
         &self,
         method: Method,
         path: &str,
-        kind: &str,
         body: Vec<u8>,
         limit: Duration,
     ) -> Result<Bytes, AgentError> {
@@ -140,7 +125,7 @@ impl Guest {
                 biased;
                 end = self.stopped() => Err(AgentError::Ended(end)),
                 () = holds_up_stop => Err(AgentError::Stopping),
-                reply = self.route.ask(method, path, kind, body, limit) => reply,
+                reply = self.route.ask(method, path, body, limit) => reply,
             }
         };
         let began = now();
@@ -159,11 +144,11 @@ impl Guest {
 impl Route {
     pub(crate) async fn reclaim(&self, reclaim: Reclaim) -> Result<(), AgentError> {
         let body = serde_json::to_vec(&reclaim).map_err(failed)?;
-        self.ask(Method::POST, RECLAIM_PATH, "application/json", body, FLUSH_LIMIT).await.map(drop)
+        self.ask(Method::POST, RECLAIM_PATH, body, FLUSH_LIMIT).await.map(drop)
     }
 
     pub(crate) async fn usage(&self) -> Result<Usage, AgentError> {
-        let reply = self.ask(Method::GET, USAGE_PATH, "application/json", Vec::new(), ANSWER_LIMIT);
+        let reply = self.ask(Method::GET, USAGE_PATH, Vec::new(), ANSWER_LIMIT);
         serde_json::from_slice(&reply.await?).map_err(failed)
     }
 
@@ -171,13 +156,12 @@ impl Route {
         &self,
         method: Method,
         path: &str,
-        kind: &str,
         body: Vec<u8>,
         limit: Duration,
     ) -> Result<Bytes, AgentError> {
         let exchange = async {
-            let request =
-                Request::builder().method(method).uri(path).header(header::CONTENT_TYPE, kind);
+            let request = Request::builder().method(method).uri(path);
+            let request = request.header(header::CONTENT_TYPE, "application/json");
             let request = request.body(whole(body.into())).map_err(failed)?;
             let (head, body) = self.send_to_agent(request).await.map_err(failed)?.into_parts();
             let body = Limited::new(body, MOST_REPLY_BYTES).collect().await;
@@ -186,18 +170,16 @@ impl Route {
                 return Ok(body);
             }
             let text: String = String::from_utf8_lossy(&body).chars().take(500).collect();
-            let explained = match (path, head.status) {
-                (INIT_PATH, StatusCode::CONFLICT) => Some(AgentError::MountPoint as fn(_) -> _),
-                (SYSTEMD_PATH, StatusCode::BAD_REQUEST) => Some(AgentError::Startup as fn(_) -> _),
-                _ => None,
+            let error = match (path, head.status) {
+                (INIT_PATH, StatusCode::CONFLICT) => AgentError::MountPoint,
+                (SYSTEMD_PATH, StatusCode::BAD_REQUEST) => AgentError::Startup,
+                (_, status) => {
+                    return Err(AgentError::Failed(format!("{status} {}", text.escape_debug())));
+                }
             };
-            if let Some(error) = explained {
-                let fault: serde_json::Value = serde_json::from_slice(&body).map_err(failed)?;
-                let message = fault["message"].as_str().unwrap_or_default().chars();
-                let printable = message.filter(|c| !c.is_control());
-                return Err(error(printable.take(2000).collect()));
-            }
-            Err(AgentError::Failed(format!("{} {}", head.status, text.escape_debug())))
+            let fault: serde_json::Value = serde_json::from_slice(&body).map_err(failed)?;
+            let message = fault["message"].as_str().unwrap_or_default().chars();
+            Err(error(message.filter(|c| !c.is_control()).take(2000).collect()))
         };
         tokio::time::timeout(limit, exchange).await.map_err(|_| AgentError::Silent(limit))?
     }

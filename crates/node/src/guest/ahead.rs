@@ -14,7 +14,7 @@ use crate::metrics::Phases;
 impl Guest {
     /// Restores a template, and takes it through a start and commands: that faults its pages in,
     /// and has an emulator translate the code. Unless it is `restricted` it has the default policy.
-    pub async fn start_ahead(
+    pub(crate) async fn start_ahead(
         host: &Arc<Host>,
         template: &Manifest,
         restricted: bool,
@@ -69,9 +69,5 @@ impl Guest {
         let fits = self.drives.is_empty() && !self.files.mapped.is_empty();
         (fits || !self.host.config.runtime.maps_ahead())
             .then(|| SpareKind::new(&self.host, self.machine, &self.system, &self.files.mapped))
-    }
-
-    pub async fn page_out(&self) -> Result<(), aenv_disks::DisksError> {
-        self.files.page_out().await
     }
 }

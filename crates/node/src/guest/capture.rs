@@ -47,10 +47,12 @@ impl Refusable for CaptureError {
     }
 }
 
+type Result<T, E = CaptureError> = std::result::Result<T, E>;
+
 impl Guest {
     /// Saves the disk, and the memory of the same instant if asked. Whether it succeeds or not,
     /// the guest may be left stopped: call [`Self::proceed`] or [`Self::end`].
-    pub async fn capture(&mut self, with_memory: bool) -> Result<Manifest, CaptureError> {
+    pub async fn capture(&mut self, with_memory: bool) -> Result<Manifest> {
         self.capture_timed(with_memory, &mut Phases::begin()).await
     }
 
@@ -58,7 +60,7 @@ impl Guest {
         &mut self,
         with_memory: bool,
         phases: &mut Phases,
-    ) -> Result<Manifest, CaptureError> {
+    ) -> Result<Manifest> {
         // Stopping a guest waits for its writes, which may be waiting for room.
         let starved = self.starved();
         let end = tokio::select! {
@@ -71,11 +73,7 @@ impl Guest {
         Err(CaptureError::Ended(end))
     }
 
-    async fn save(
-        &mut self,
-        with_memory: bool,
-        phases: &mut Phases,
-    ) -> Result<Manifest, CaptureError> {
+    async fn save(&mut self, with_memory: bool, phases: &mut Phases) -> Result<Manifest> {
         if !with_memory {
             // With memory, what the guest has not yet written is captured in its page cache.
             self.flush().await.map_err(CaptureError::Flush)?;
@@ -107,7 +105,7 @@ impl Guest {
         Ok(self.host.snapshots.queue.shorten(manifest, &mut self.hold).await)
     }
 
-    async fn save_memory(&mut self, phases: &mut Phases) -> Result<Memory, CaptureError> {
+    async fn save_memory(&mut self, phases: &mut Phases) -> Result<Memory> {
         let volumes_as_of = self.serves_volumes.then(now);
         // Each changed page is private to the VMM, so this covers all that are not swapped out.
         let loan = self.host.config.capacity.lend(private_bytes(self.process().pid()));
@@ -168,7 +166,7 @@ impl Guest {
 }
 
 /// Has the daemon take in whichever changed pages the VMM has not written to `recorder` itself.
-async fn record(recorder: &Export, pages: &Pages, mapped: usize) -> Result<(), CaptureError> {
+async fn record(recorder: &Export, pages: &Pages, mapped: usize) -> Result<()> {
     let (pid, address, ranges) = match pages {
         Pages::Written => return Ok(()),
         Pages::InProcess { pid, address, ranges } => (*pid, *address, ranges),

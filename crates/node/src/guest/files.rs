@@ -6,13 +6,13 @@ use aenv_types::{BlobId, MIB, Memory, causes};
 use futures_util::FutureExt;
 use futures_util::future::{select_all, try_join_all};
 
-use super::{End, Guest, Start};
+use super::{End, Start};
 use crate::host::Host;
 
 /// Up to this much of a snapshot's own memory is written over the file that its siblings map.
 /// More would take longer than loading it on demand.
 const MOST_WRITTEN_ON_RESUME: u64 = 32 * MIB;
-/// For a snapshot that many may start from, each of which would have a copy.
+/// The limit is lower for a start, as each of the many sandboxes of a snapshot would have a copy.
 const MOST_WRITTEN_ON_START: u64 = 6 * MIB;
 
 #[derive(Debug)]
@@ -101,10 +101,8 @@ impl Files {
 
 impl<E> Files<E> {
     pub fn all(&self) -> impl Iterator<Item = &E> {
-        [&self.disk, &self.modules, &self.recorder]
-            .into_iter()
-            .chain(&self.drives)
-            .chain(&self.memory)
+        let fixed = [&self.disk, &self.modules, &self.recorder];
+        fixed.into_iter().chain(&self.drives).chain(&self.memory)
     }
 }
 
@@ -122,14 +120,7 @@ impl Files<Leased> {
     }
 }
 
-impl Guest {
-    /// Whether the daemon that served its disk and memory has died.
-    pub fn has_lost_files(&self) -> bool {
-        self.files.all().any(Export::is_lost)
-    }
-}
-
-/// The page cache is per file, so mapping the template's own keeps its pages shared and warm.
+/// Picks the layers of memory to map. The template's own are best: their page cache is shared.
 async fn to_map<'a>(
     host: &Host,
     start: &Start<'_>,

@@ -22,7 +22,7 @@ use crate::host::Host;
 pub(crate) struct Note {
     version: u32,
     pub sandbox: SandboxId,
-    /// The VMM of a sandbox's last run may still be dying when its next run begins.
+    /// Tells a sandbox's notes apart, as its last VMM may still be dying when the next one starts.
     pub written: Time,
     slot: u32,
     leases: Leases,
@@ -87,7 +87,7 @@ fn fault(error: impl std::error::Error) -> End {
 
 impl Guest {
     /// Lets a later server find the guest. It comes before the record that the sandbox is running.
-    pub fn leave_note(&self, sandbox: &SandboxId) -> std::io::Result<()> {
+    pub(crate) fn leave_note(&self, sandbox: &SandboxId) -> std::io::Result<()> {
         let (files, lease) = (&self.files, |export: &Export| export.lease().clone());
         let note = Note {
             version: Note::VERSION,
@@ -137,6 +137,7 @@ impl Guest {
         if stopped {
             vm.proceed().await.map_err(fault)?;
         }
+        let identity = Identity { sandbox: sandbox.id.clone(), template: sandbox.template.clone() };
         let (end, ended) = watch::channel(None);
         Ok(Self {
             host: Arc::clone(host),
@@ -150,10 +151,7 @@ impl Guest {
             machine: sandbox.machine,
             platform,
             system: note.system,
-            identity: Some(Identity {
-                sandbox: sandbox.id.clone(),
-                template: sandbox.template.clone(),
-            }),
+            identity: Some(identity),
             defaults: note.defaults,
             trusts_egress: !egress.headers.is_empty(),
             uses_mirrors: !egress.hides_mirrors,

@@ -22,7 +22,7 @@ pub(crate) struct Spare {
     waiting: Box<dyn Waiting>,
     link: ServedLink,
     /// The exports that the VMM has opened.
-    files: [Export; 2],
+    pub files: [Export; 2],
 }
 
 /// What a spare VMM is spawned for.
@@ -48,10 +48,6 @@ impl Spare {
     pub fn process(&self) -> &Process {
         self.waiting.process()
     }
-
-    pub fn has_lost_files(&self) -> bool {
-        self.files.iter().any(Export::is_lost)
-    }
 }
 
 impl SpareKind {
@@ -75,7 +71,7 @@ async fn take_link(host: &Host, egress: &Egress) -> Result<ServedLink, RestoreEr
 }
 
 /// The guest's network with its policy in force, and a VMM in it if one was ready.
-pub(super) async fn place(
+pub(super) async fn link_and_spare(
     host: &Host,
     start: &Start<'_>,
     files: &Files,
@@ -151,9 +147,8 @@ impl Launch<'_> {
             }
             Err(_) => {
                 let (limit, output) = (BOOT_LIMIT.as_secs(), console.last_lines(5).join(" | "));
-                return Err(RestoreError::Boot(format!(
-                    "not up after {limit} s; last output: {output}"
-                )));
+                let detail = format!("not up after {limit} s; last output: {output}");
+                return Err(RestoreError::Boot(detail));
             }
         }
         Ok(vm)

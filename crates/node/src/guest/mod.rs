@@ -35,8 +35,7 @@ pub use self::agent::AgentError;
 pub use self::capture::CaptureError;
 pub(crate) use self::handover::{Note, Survivor};
 pub(crate) use self::launch::{Spare, SpareKind};
-pub use self::restore::RestoreError;
-pub use self::restore::Start;
+pub use self::restore::{RestoreError, Start};
 pub use self::route::{RequestBody, Route, RouteError};
 pub(crate) use self::starvation::Starvation;
 
@@ -48,15 +47,15 @@ const USUAL_TIME_TO_DIE: Duration = Duration::from_millis(200);
 pub struct Guest {
     host: Arc<Host>,
     vm: Box<dyn Vm>,
-    files: Files,
+    pub(crate) files: Files,
     link: ServedLink,
     serves_volumes: bool,
-    watched: Arc<Watched>,
+    pub(crate) watched: Arc<Watched>,
     route: Route,
     end: watch::Sender<Option<End>>,
 
     machine: Machine,
-    /// Its VMM's, which an earlier server may have started.
+    /// The platform of its VMM, which an earlier server may have started.
     platform: Platform,
     system: System,
     identity: Option<Identity>,
@@ -65,7 +64,7 @@ pub struct Guest {
     /// Its package managers are pointed at the mirrors, if there are any.
     uses_mirrors: bool,
     mounts: Vec<Mount>,
-    /// As it started with them.
+    /// The extra drives, with the layers that they had at the start.
     drives: Vec<Drive>,
     /// What the next capture is a child of.
     parent: Option<SnapshotId>,
@@ -77,7 +76,7 @@ pub struct Guest {
     /// How long its clock has stood still for captures since it was last set.
     behind: Duration,
     /// A capture has stopped its vCPUs.
-    is_stopped: bool,
+    pub(crate) is_stopped: bool,
 }
 
 impl Guest {
@@ -89,21 +88,13 @@ impl Guest {
         self.vm.process()
     }
 
-    pub(crate) fn watched(&self) -> &Arc<Watched> {
-        &self.watched
-    }
-
-    pub fn is_stopped(&self) -> bool {
-        self.is_stopped
-    }
-
-    /// Who a command runs as unless it says.
+    /// The user that a command runs as unless it names one.
     pub fn default_user(&self) -> &str {
         self.defaults.user.as_deref().unwrap_or("root")
     }
 
-    /// Its console and its refused connections, of this run.
-    pub async fn observed(&self) -> History {
+    /// The guest's last console lines and its refused connections.
+    pub(crate) async fn observed(&self) -> History {
         History {
             console: self.process().console().last_lines(MOST_CONSOLE_LINES).into(),
             refused: self.link.refused().await,

@@ -15,6 +15,7 @@ use aenv_types::{
 };
 use tokio::sync::{SemaphorePermit, watch};
 
+use super::agent::START_LIMIT;
 use super::launch::{self, Launch};
 use super::{AgentError, End, Files, Guest, Route};
 use crate::CapacityError;
@@ -22,7 +23,7 @@ use crate::host::Host;
 use crate::metrics::Phases;
 
 /// A guest can delay its first answer, so it keeps other starts waiting for only this long.
-const TURN_TO_GREET: Duration = Duration::from_secs(2);
+const PERMIT_HELD_FOR: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum RestoreError {
@@ -45,13 +46,13 @@ pub enum RestoreError {
     /// Its own kernel or init ended the boot.
     #[error("the guest did not boot ({0})")]
     Halted(String),
-    /// The same, from a disk that a sandbox has written to.
+    /// The guest halted while booting a disk that a sandbox has written to.
     #[error("the guest did not boot ({0})")]
     Unbootable(String),
-    /// Nobody's programs have run in the guest yet, so they cannot be the cause.
+    /// The agent failed before any user's program had run in the guest.
     #[error(transparent)]
     Agent(#[from] AgentError),
-    /// The same, in a guest where they have.
+    /// The agent failed in a guest where a user's programs have run.
     #[error(transparent)]
     Used(AgentError),
 }
@@ -79,7 +80,7 @@ impl Refusable for RestoreError {
 }
 
 impl RestoreError {
-    /// For a snapshot of a sandbox, whose programs may have broken its agent or its disk.
+    /// Shifts the blame to a sandbox's programs, which may have broken its agent or its disk.
     pub(crate) fn of_used_guest(self) -> Self {
         match self {
             Self::Agent(error) => Self::Used(error),
@@ -109,7 +110,7 @@ pub struct Start<'a> {
 }
 
 impl<'a> Start<'a> {
-    /// Nobody has given this guest a policy, so it gets no network.
+    /// Describes a start with no identity, no team and no network.
     pub fn anonymous(snapshot: &'a Manifest) -> Self {
         static SEALED: std::sync::LazyLock<Egress> = std::sync::LazyLock::new(Egress::sealed);
         Self {
@@ -126,10 +127,7 @@ impl<'a> Start<'a> {
         }
     }
 
-    pub(super) fn system<'b>(&self, host: &'b Host) -> &'b System
-    where
-        'a: 'b,
-    {
+    pub(super) fn system(&self, host: &'a Host) -> &'a System {
         self.memory.map_or(&host.config.system, |memory| &memory.system)
     }
 }
@@ -145,7 +143,7 @@ impl Host {
 }
 
 impl Guest {
-    /// Returns once the agent has its identity, the time and fresh entropy.
+    /// Starts a guest, and returns once its agent has its identity, the time and fresh entropy.
     pub async fn start(host: &Arc<Host>, start: Start<'_>) -> Result<Self, RestoreError> {
         Self::start_timed(host, start, &mut Phases::begin()).await
     }
@@ -155,26 +153,24 @@ impl Guest {
         start: Start<'_>,
         phases: &mut Phases,
     ) -> Result<Self, RestoreError> {
-        let config = &host.config;
+        let capacity = &host.config.capacity;
         host.check_platform(start.memory)?;
-        config.capacity.check(start.machine)?;
-        let _room = match start.resumes {
-            true => config.capacity.reserve_patiently().await,
-            false => {
-                config.capacity.reserve_in_turn(start.team, config.tuning.admission_wait).await
-            }
-        }
-        .inspect_err(|_| host.metrics.count("refused"))?;
+        capacity.check(start.machine)?;
+        let room = match start.resumes {
+            true => capacity.reserve_for_resume().await,
+            false => capacity.reserve_for_new(start.team, host.config.tuning.admission_wait).await,
+        };
+        let _room = room.inspect_err(|_| host.metrics.count("refused"))?;
         host.snapshots.loader.before_restore(start.snapshot).await?;
-        let turn = config.capacity.turn_to_start(start.team).await;
+        let permit = capacity.start_permit(start.team).await;
         phases.ended("admit");
-        Self::start_admitted(host, start, Some(turn), phases).await
+        Self::start_admitted(host, start, Some(permit), phases).await
     }
 
     pub(super) async fn start_admitted(
         host: &Arc<Host>,
         start: Start<'_>,
-        turn: Option<SemaphorePermit<'_>>,
+        permit: Option<SemaphorePermit<'_>>,
         phases: &mut Phases,
     ) -> Result<Self, RestoreError> {
         let began = now();
@@ -186,7 +182,7 @@ impl Guest {
         };
         let (files, devices) = tokio::try_join!(files, devices)?;
         phases.ended("files");
-        let (link, spare) = launch::place(host, &start, &files).await?;
+        let (link, spare) = launch::link_and_spare(host, &start, &files).await?;
         let serves_volumes = serve_volumes(&start, &link).await?;
         phases.ended("network");
         let launch = Launch { host, machine: start.machine, link: &link, files: &files, phases };
@@ -205,7 +201,7 @@ impl Guest {
 
         let is_sandbox = start.identity.is_some();
         let (end, ended) = watch::channel(None);
-        let mut guest = Self {
+        let guest = Self {
             host: Arc::clone(host),
             route: Route::new(link.link().dialer(), ended),
             watched: host.watch.add(vm.process().pid(), files.leases(), link.id(), began),
@@ -231,7 +227,7 @@ impl Guest {
             is_stopped: false,
         };
         let greeted = async {
-            match guest.greet().await {
+            match guest.init(true, START_LIMIT).await {
                 // A sandbox whose owner put a file in a volume's place must still resume.
                 Err(AgentError::MountPoint(why)) if start.resumes => tracing::warn!("{why}"),
                 greeted => greeted?,
@@ -242,14 +238,14 @@ impl Guest {
             }
             Ok::<_, RestoreError>(())
         };
-        let give_up_turn = async move {
-            tokio::time::sleep(TURN_TO_GREET).await;
-            drop(turn);
+        let release_permit = async move {
+            tokio::time::sleep(PERMIT_HELD_FOR).await;
+            drop(permit);
             std::future::pending::<Infallible>().await
         };
         let greeted = tokio::select! {
             greeted = greeted => greeted,
-            never = give_up_turn => match never {},
+            never = release_permit => match never {},
         };
         if let Err(error) = greeted {
             guest.end(End::PlatformFault(error.to_string()));
@@ -265,7 +261,10 @@ impl Guest {
     }
 
     /// Restores `snapshot` with no identity and no network, runs an empty command, and ends it.
-    pub async fn rehearse(host: &Arc<Host>, snapshot: &Manifest) -> Result<(), RestoreError> {
+    pub(crate) async fn rehearse(
+        host: &Arc<Host>,
+        snapshot: &Manifest,
+    ) -> Result<(), RestoreError> {
         let guest = Self::start(host, Start::anonymous(snapshot)).await?;
         let warmed = guest.warm_up().await;
         guest.end(End::Killed);
@@ -277,18 +276,22 @@ impl Guest {
     pub async fn set_egress(&mut self, egress: &Egress) -> Result<(), RestoreError> {
         self.link.set_egress(egress).await?;
         let trusts_egress = self.trusts_egress || !egress.headers.is_empty();
-        if let Err(error) = self.tell(trusts_egress, !egress.hides_mirrors).await {
+        if let Err(error) = self.tell_agent(trusts_egress, !egress.hides_mirrors).await {
             tracing::warn!("cannot tell a guest of its new network policy: {}", causes(&error));
         }
         Ok(())
     }
 
-    /// Takes their settings off its disk, which may become an image that is used anywhere.
+    /// Takes the mirrors' settings off the disk, which may become an image that is used anywhere.
     pub async fn forget_mirrors(&mut self) -> Result<(), AgentError> {
-        self.tell(self.trusts_egress, false).await
+        self.tell_agent(self.trusts_egress, false).await
     }
 
-    async fn tell(&mut self, trusts_egress: bool, uses_mirrors: bool) -> Result<(), AgentError> {
+    async fn tell_agent(
+        &mut self,
+        trusts_egress: bool,
+        uses_mirrors: bool,
+    ) -> Result<(), AgentError> {
         let config = &self.host.config;
         let has_mirrors = !config.mirrors.is_empty() || config.mirror_roots.is_some();
         let is_news = trusts_egress != self.trusts_egress

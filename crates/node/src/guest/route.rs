@@ -1,4 +1,4 @@
-//! The way into one run of a guest: its agent and its ports.
+//! The way into a running guest: its agent and its ports.
 
 use std::error::Error;
 use std::io;
@@ -24,7 +24,7 @@ use tokio::sync::watch;
 use tokio_util::either::Either;
 
 use super::End;
-use super::activity::{Activity, Visit};
+use super::activity::{Activity, OpenRequest};
 
 const DIAL_LIMIT: Duration = Duration::from_secs(45);
 const MOST_IDLE_CONNECTIONS: usize = 8;
@@ -71,7 +71,7 @@ pub struct Route {
     end: watch::Receiver<Option<End>>,
     pub(crate) activity: Activity,
     /// Keeps the sandbox awake, as do this route's clones and its [`Route::ended`].
-    visit: Option<Arc<Visit>>,
+    request: Option<Arc<OpenRequest>>,
 }
 
 impl Route {
@@ -80,19 +80,19 @@ impl Route {
             .pool_idle_timeout(None)
             .pool_max_idle_per_host(MOST_IDLE_CONNECTIONS)
             .build(AgentConnector(dialer.clone()));
-        Self { dialer, agent, end, activity: Activity::new(), visit: None }
+        Self { dialer, agent, end, activity: Activity::new(), request: None }
     }
 
     /// The same way in, for a user's request. `None` if the sandbox is falling asleep.
-    pub(crate) fn visiting(&self) -> Option<Self> {
-        Some(Self { visit: Some(Arc::new(self.activity.visit()?)), ..self.clone() })
+    pub(crate) fn for_request(&self) -> Option<Self> {
+        Some(Self { request: Some(Arc::new(self.activity.open_request()?)), ..self.clone() })
     }
 
-    /// Waits for this run to end. A dead guest closes no connection, so every user of one must.
+    /// Waits for the guest to end. A dead guest closes no connection, so every user of one must.
     pub fn ended(&self) -> impl Future<Output = End> + Send + use<> {
-        let (mut end, visit) = (self.end.clone(), self.visit.clone());
+        let (mut end, request) = (self.end.clone(), self.request.clone());
         async move {
-            let _visit = visit;
+            let _request = request;
             let end = end.wait_for(Option::is_some).await.ok().and_then(|end| end.clone());
             end.unwrap_or_else(|| End::PlatformFault("its task ended".into()))
         }

@@ -50,10 +50,8 @@ impl Starvation {
             let Some(Starving { taken, is_greedy, .. }) = picked else {
                 return std::future::pending().await;
             };
-            end(
-                is_greedy,
-                format!("{NO_ROOM}, and this guest had filled {} MiB of it", taken / MIB),
-            )
+            let mib = taken / MIB;
+            end(is_greedy, format!("{NO_ROOM}, and this guest had filled {mib} MiB of it"))
         }
     }
 }

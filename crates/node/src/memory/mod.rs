@@ -1,6 +1,6 @@
 //! The controller that takes memory back, and presses harder as the host fills.
 //!
-//! | Pressure | It |
+//! | Pressure | The controller |
 //! |---|---|
 //! | none | has quiet guests free their cold cache, and puts idle ones to sleep if they chose that |
 //! | tight | empties the pools, and has guests free all of their cache, sooner |
@@ -43,32 +43,27 @@ struct Controller {
 
 /// Runs the controller until the server stops.
 pub(crate) fn watch_memory(sandboxes: &Sandboxes) {
-    let host = &sandboxes.host;
     let mut controller = Controller {
         sandboxes: sandboxes.clone(),
         guests: HashMap::new(),
         looked_at: Instant::now(),
         passed_over: HashMap::new(),
     };
-    host.tasks.spawn(host.stopping.clone().run_until_cancelled_owned(async move {
+    sandboxes.host.spawn_until_stop(async move {
         loop {
             controller.step().await;
             tokio::time::sleep(MEASURE_EVERY).await;
         }
-    }));
+    });
 }
 
 impl Controller {
     fn measure(&self) {
-        let capacity = &self.sandboxes.host.config.capacity;
+        let Sandboxes { host, tasks } = &self.sandboxes;
+        let capacity = &host.config.capacity;
         let mut free = proc::available_bytes().unwrap_or(capacity.total);
         if capacity.limited {
-            let pids = self
-                .sandboxes
-                .all_live()
-                .into_iter()
-                .map(|live| live.pid)
-                .chain(self.sandboxes.host.pools.pids());
+            let pids = tasks.all_live().into_iter().map(|live| live.pid).chain(host.pools.pids());
             free = free.min(capacity.total.saturating_sub(pids.map(private_bytes).sum()));
         }
         capacity.measure(free);
@@ -77,7 +72,7 @@ impl Controller {
     async fn step(&mut self) {
         self.measure();
         let pressure = self.sandboxes.host.config.capacity.pressure();
-        if pressure > Pressure::None && self.sandboxes.host.pools.give_way() {
+        if pressure > Pressure::None && self.sandboxes.host.pools.empty_all() {
             return self.sandboxes.host.metrics.count("pools_emptied");
         }
         if pressure == Pressure::Critical {
@@ -92,8 +87,8 @@ impl Controller {
     fn look(&mut self, tight: bool) {
         let (sandboxes, mut earlier) = (&self.sandboxes, std::mem::take(&mut self.guests));
         let config = &sandboxes.host.config;
-        let mut bursts = config.capacity.cpus();
-        for live in sandboxes.all_live() {
+        let mut reclaims = config.capacity.cpus();
+        for live in sandboxes.tasks.all_live() {
             let mut observed = earlier.remove(&live.pid).unwrap_or_else(|| Observed::new(&live));
             observed.look(&live);
             let used = live.route.activity.read();
@@ -103,12 +98,12 @@ impl Controller {
                 (idle > 0 && used.open == 0).then(|| Duration::from_secs(idle.into()));
             if sleeps_after.is_some_and(|idle| quiet >= idle) && !proc::is_working(live.pid) {
                 drop(sandboxes.put_to_sleep(&live.sandbox.id, used));
-            } else if bursts > 0
+            } else if reclaims > 0
                 && quiet >= if tight { QUIET_WHEN_TIGHT } else { QUIET_BEFORE_RECLAIM }
                 && sleeps_after.is_none_or(|idle| idle > SLEEPS_SOON)
                 && observed.has_grown(&live)
             {
-                bursts -= 1;
+                reclaims -= 1;
                 observed.reclaim(sandboxes, &live, tight);
             }
             self.guests.insert(live.pid, observed);
@@ -123,7 +118,7 @@ impl Controller {
         let desperate = proc::available_bytes()
             .is_some_and(|left| left < capacity.floor(Pressure::Critical) / 2);
         self.passed_over.retain(|_, since| since.elapsed() < PASS_OVER_FOR);
-        let mut candidates: Vec<_> = (self.sandboxes.all_live().into_iter())
+        let mut candidates: Vec<_> = (self.sandboxes.tasks.all_live().into_iter())
             .filter(|live| !self.passed_over.contains_key(&live.pid))
             .map(|live| (live.route.activity.read(), live))
             .filter(|(used, _)| desperate || used.open == 0 && used.last.elapsed() > GRACE)

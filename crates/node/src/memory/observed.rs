@@ -12,38 +12,33 @@ use crate::sandbox::Sandboxes;
 
 /// An idle guest takes about a hundredth of a core when it is emulated.
 const BUSY_SHARE: f64 = 0.05;
-/// For less than this, a burst would cost more than it brings back.
+/// For less than this, a reclaim would cost more than it brings back.
 const WORTH_RECLAIMING: u64 = 32 * MIB;
 
 #[derive(Debug)]
 pub(super) struct Observed {
     seen: (Instant, Duration),
-    /// When it last used the processor, other than for a burst.
+    /// When it last used a CPU, other than for a reclaim.
     busy_at: Instant,
-    /// The least that it has held since its start or its last burst.
+    /// The least that it has held since its start or its last reclaim.
     settled: u64,
-    burst: Option<(Instant, AbortOnDropHandle<()>)>,
+    reclaiming: Option<(Instant, AbortOnDropHandle<()>)>,
 }
 
 impl Observed {
     pub fn new(live: &Live) -> Self {
-        let now = Instant::now();
-        Self {
-            seen: (now, processor_time(live.pid)),
-            busy_at: now,
-            settled: live.first_bytes,
-            burst: None,
-        }
+        let (now, time) = (Instant::now(), processor_time(live.pid));
+        Self { seen: (now, time), busy_at: now, settled: live.first_bytes, reclaiming: None }
     }
 
     pub fn look(&mut self, live: &Live) {
         let (now, time) = (Instant::now(), processor_time(live.pid));
         let (then, before) = std::mem::replace(&mut self.seen, (now, time));
-        match &self.burst {
+        match &self.reclaiming {
             Some((_, task)) if task.is_finished() => {
-                (self.burst, self.settled) = (None, private_bytes(live.pid))
+                (self.reclaiming, self.settled) = (None, private_bytes(live.pid))
             }
-            Some((began, _)) if live.route.activity.read().last > *began => self.burst = None,
+            Some((began, _)) if live.route.activity.read().last > *began => self.reclaiming = None,
             Some(_) => {}
             None if time.saturating_sub(before) > (now - then).mul_f64(BUSY_SHARE) => {
                 self.busy_at = now
@@ -60,18 +55,18 @@ impl Observed {
     pub fn has_grown(&mut self, live: &Live) -> bool {
         let held = private_bytes(live.pid);
         self.settled = self.settled.min(held);
-        self.burst.is_none() && held > self.settled + WORTH_RECLAIMING
+        self.reclaiming.is_none() && held > self.settled + WORTH_RECLAIMING
     }
 
     pub fn reclaim(&mut self, sandboxes: &Sandboxes, live: &Live, urgent: bool) {
         let order = sandboxes.host.config.runtime.least_reported_order(live.sandbox.machine);
         let (sandboxes, live) = (sandboxes.clone(), live.clone());
         sandboxes.host.metrics.count("reclaim");
-        let burst = async move {
+        let reclaiming = async move {
             // A guest that refuses keeps its memory, and is the first to sleep under pressure.
             let _ = live.route.reclaim(Reclaim { urgent, order }).await;
             let _ = sandboxes.page_out(&live.sandbox.id).await;
         };
-        self.burst = Some((Instant::now(), AbortOnDropHandle::new(tokio::spawn(burst))));
+        self.reclaiming = Some((Instant::now(), AbortOnDropHandle::new(tokio::spawn(reclaiming))));
     }
 }

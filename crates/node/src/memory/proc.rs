@@ -17,14 +17,12 @@ pub(crate) fn runnable_threads() -> usize {
     text.split([' ', '/']).nth(3).and_then(|count| count.parse().ok()).unwrap_or(0)
 }
 
-/// What is resident and belongs to no file.
+/// The process's resident memory that belongs to no file.
 pub(crate) fn private_bytes(pid: u32) -> u64 {
     let text = fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();
     let pages: Vec<u64> = text.split(' ').skip(1).take(2).filter_map(|n| n.parse().ok()).collect();
-    pages
-        .first()
-        .zip(pages.get(1))
-        .map_or(0, |(all, shared)| all.saturating_sub(*shared) * PAGE_SIZE)
+    let [resident, shared] = pages[..] else { return 0 };
+    resident.saturating_sub(shared) * PAGE_SIZE
 }
 
 /// The fields after the name, which may hold anything.
@@ -32,7 +30,7 @@ fn fields(stat: &str) -> impl Iterator<Item = &str> {
     stat.rsplit(')').next().unwrap_or_default().split_whitespace()
 }
 
-/// Whether a signal or a debugger has stopped it.
+/// Whether a signal or a debugger has stopped the process.
 pub(crate) fn is_stopped(pid: u32) -> bool {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
     matches!(fields(&stat).next(), Some("T" | "t"))

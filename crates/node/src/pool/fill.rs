@@ -31,7 +31,11 @@ pub struct PoolFiller {
 impl PoolFiller {
     /// Keeps `size` guests of `template` ready whatever the demand, or follows demand again.
     pub fn pin(&self, template: Manifest, restricted: bool, size: Option<usize>) {
-        self.host.pools.pin(Arc::new(template), restricted, size);
+        let mut state = self.host.pools.state.lock();
+        let pool = state.pool(Recipe::Guest { template: Arc::new(template), restricted });
+        pool.pinned = size;
+        pool.keep(pool.wanted());
+        self.host.pools.changed.notify_waiters();
     }
 
     /// The most that pools may hold.
@@ -42,18 +46,15 @@ impl PoolFiller {
 
     pub(crate) fn begin(&self) {
         for _ in 0..self.host.config.capacity.cpus().div_ceil(2) {
-            let filler = self.clone();
-            self.host
-                .tasks
-                .spawn(self.host.stopping.clone().run_until_cancelled_owned(filler.fill()));
+            self.host.spawn_until_stop(self.clone().fill());
         }
         let filler = self.clone();
-        self.host.tasks.spawn(self.host.stopping.clone().run_until_cancelled_owned(async move {
+        self.host.spawn_until_stop(async move {
             loop {
                 tokio::time::sleep(TRIM_EVERY).await;
                 filler.trim().await;
             }
-        }));
+        });
     }
 
     async fn fill(self) {
@@ -68,7 +69,7 @@ impl PoolFiller {
                 }
             };
             let made = self.make(&recipe).await;
-            let mut state = pools.lock();
+            let mut state = pools.state.lock();
             let closed = state.closed;
             let pool = state.pool(recipe);
             pool.making -= 1;
@@ -97,12 +98,12 @@ impl PoolFiller {
         let now = Instant::now();
         let is_short =
             |pool: &Pool| pool.ready.len() + pool.making < pool.wanted() && pool.rests_until <= now;
-        if !pools.lock().pools.values().any(is_short) {
+        if !pools.state.lock().pools.values().any(is_short) {
             return Next::Wait(TRIM_EVERY);
         }
         let held: u64 = pools.pids().into_iter().map(private_bytes).sum();
         let runnable = runnable_threads();
-        let mut state = pools.lock();
+        let mut state = pools.state.lock();
         let making: usize = state.pools.values().map(|pool| pool.making).sum();
         let quiet = state.last_taken.map_or(Duration::MAX, |at| now.saturating_duration_since(at));
         // The emptiest first, and of those the cheapest.
@@ -129,7 +130,7 @@ impl PoolFiller {
     async fn trim(&self) {
         let (pools, now) = (&self.host.pools, Instant::now());
         let mut wanted = Vec::new();
-        pools.lock().pools.retain(|key, pool| {
+        pools.state.lock().pools.retain(|key, pool| {
             pool.demand.forget_old(now);
             pool.keep(pool.wanted());
             if let Key::Guests { snapshot, .. } = key
@@ -140,8 +141,8 @@ impl PoolFiller {
             pool.making > 0 || pool.pinned.is_some() || !pool.demand.is_over()
         });
         for (key, snapshot) in wanted {
-            if let Ok(None) = self.host.config.catalog.snapshots.get(&snapshot).await
-                && let Some(pool) = pools.lock().pools.get_mut(&key)
+            if let Ok(None) = self.host.catalog().snapshots.get(&snapshot).await
+                && let Some(pool) = pools.state.lock().pools.get_mut(&key)
             {
                 (pool.pinned, pool.demand) = Default::default();
                 pool.keep(0);

@@ -11,10 +11,11 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
+use aenv_disks::Export;
 use aenv_types::server::PoolStatus;
 use aenv_types::{BlobId, Machine, Manifest, SnapshotId};
 use aenv_vmm::Process;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use self::demand::Demand;
@@ -72,8 +73,8 @@ impl Item {
 
     fn is_dead(&self) -> bool {
         let has_lost_files = match self {
-            Self::Guest(guest) => guest.has_lost_files(),
-            Self::Vmm(spare) => spare.has_lost_files(),
+            Self::Guest(guest) => guest.files.all().any(Export::is_lost),
+            Self::Vmm(spare) => spare.files.iter().any(Export::is_lost),
         };
         has_lost_files || self.process().has_ended()
     }
@@ -93,7 +94,7 @@ struct Pool {
     pinned: Option<usize>,
     ready: VecDeque<Item>,
     making: usize,
-    /// It is not filled before this, after a failure.
+    /// The pool is not filled before this, after a failure.
     rests_until: Instant,
 }
 
@@ -144,12 +145,8 @@ pub(crate) struct Pools {
 }
 
 impl Pools {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock()
-    }
-
     fn take(&self, recipe: Recipe) -> Option<Item> {
-        let (mut state, now) = (self.lock(), Instant::now());
+        let (mut state, now) = (self.state.lock(), Instant::now());
         state.last_taken = Some(now);
         let pool = state.pool(recipe);
         pool.demand.note(now);
@@ -175,8 +172,8 @@ impl Pools {
     }
 
     /// Has a spare VMM spawned now, because a paused sandbox is usually resumed soon.
-    pub fn expect(&self, kind: SpareKind) {
-        let mut state = self.lock();
+    pub fn expect_resume(&self, kind: SpareKind) {
+        let mut state = self.state.lock();
         let pool = state.pool(Recipe::Vmm(kind));
         if pool.demand.is_over() {
             pool.demand.note(Instant::now());
@@ -184,30 +181,22 @@ impl Pools {
         }
     }
 
-    pub fn pin(&self, template: Arc<Manifest>, restricted: bool, size: Option<usize>) {
-        let mut state = self.lock();
-        let pool = state.pool(Recipe::Guest { template, restricted });
-        pool.pinned = size;
-        pool.keep(pool.wanted());
-        self.changed.notify_waiters();
-    }
-
     /// Empties every pool, and says whether there was anything in them.
-    pub fn give_way(&self) -> bool {
-        let mut state = self.lock();
+    pub fn empty_all(&self) -> bool {
+        let mut state = self.state.lock();
         let any = state.pools.values().any(|pool| !pool.ready.is_empty());
         state.pools.values_mut().for_each(|pool| pool.keep(0));
         any
     }
 
     pub fn close(&self) {
-        self.lock().closed = true;
-        self.give_way();
+        self.state.lock().closed = true;
+        self.empty_all();
     }
 
     /// The process ids of all that is ready.
     pub fn pids(&self) -> Vec<u32> {
-        let state = self.lock();
+        let state = self.state.lock();
         state.pools.values().flat_map(|pool| &pool.ready).map(|item| item.process().pid()).collect()
     }
 
@@ -220,6 +209,7 @@ impl Pools {
             ready: pool.ready.len(),
             wanted: pool.wanted(),
         };
-        self.lock().pools.iter().map(describe).filter(|pool| pool.ready + pool.wanted > 0).collect()
+        let state = self.state.lock();
+        state.pools.iter().map(describe).filter(|pool| pool.ready + pool.wanted > 0).collect()
     }
 }

@@ -10,7 +10,7 @@ use aenv_types::sandbox::{LogLevel, Pause, Sandbox, State};
 use aenv_types::{Manifest, causes, now};
 
 use super::CommandError;
-use super::task::{Result, Task};
+use super::task::{Keep, Result, Task};
 use crate::metrics::Phases;
 use crate::{CaptureError, End};
 
@@ -18,12 +18,6 @@ use crate::{CaptureError, End};
 const TRIES_AT_STOP: u32 = 3;
 /// A VMM hangs up a moment before it has gone, and how it ended says more than the call that failed.
 const WAIT_FOR_CAUSE: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Keep {
-    Everything,
-    Disk,
-}
 
 /// A snapshot that stays at least until this is dropped.
 #[derive(Debug)]
@@ -39,32 +33,28 @@ impl Task {
             return self.stay_paused(false).await;
         }
         self.running().await?;
-        let pause = Pause {
-            at: now(),
-            memory: keep == Keep::Everything,
-            by_shutdown: false,
-            asleep: false,
-        };
+        let memory = keep == Keep::Everything;
+        let pause = Pause { at: now(), memory, by_shutdown: false, asleep: false };
         self.pause_as(keep, pause).await.map(drop)
     }
 
     pub(super) async fn pause_as(&mut self, keep: Keep, pause: Pause) -> Result<Arc<Sandbox>> {
         self.host.snapshots.stores.check_room_for(aenv_store::Writer::Pause)?;
         // From here traffic waits in the queue, to find the sandbox paused or running again.
-        self.view.send_replace(None);
+        self.live.send_replace(None);
         let (since, mut phases) = (Instant::now(), Phases::begin());
         let operation = if pause.asleep { "sleep" } else { "pause" };
-        let spare =
-            self.run.as_ref().and_then(|run| run.guest.spare_kind()).filter(|_| pause.memory);
+        let spare = self.period.as_ref().and_then(|period| period.guest.spare_kind());
+        let spare = spare.filter(|_| pause.memory);
         match self.capture(keep, State::Paused(pause), None, &mut phases).await {
             Ok(manifest) => {
                 self.notes.log(LogLevel::Info, &format!("paused into snapshot {}", manifest.id));
                 let sandbox = self.sandbox().await;
-                self.retire_run(End::Paused).await;
+                self.retire_period(End::Paused).await;
                 if let Some(sandbox) = sandbox.as_ref().ok().filter(|it| !it.is_asleep()) {
                     self.announce(EventKind::Paused, sandbox).await;
                 }
-                spare.into_iter().for_each(|kind| self.host.pools.expect(kind));
+                spare.into_iter().for_each(|kind| self.host.pools.expect_resume(kind));
                 phases.ended("end");
                 self.host.metrics.observe(operation, &phases);
                 sandbox
@@ -81,24 +71,21 @@ impl Task {
     pub(super) async fn pause_to_stop(&mut self) -> Result<bool> {
         let mut paused = Ok(());
         for _ in 0..TRIES_AT_STOP {
-            if self.run.is_some() {
+            if self.period.is_some() {
                 let pause = Pause { at: now(), memory: true, by_shutdown: true, asleep: false };
                 paused = self.pause_as(Keep::Everything, pause).await.map(drop);
                 if paused.is_ok() {
-                    self.host.watch.note(
-                        &self.id,
-                        Kind::Sleep,
-                        "it was paused, as the server stopped",
-                    );
+                    let detail = "it was paused, as the server stopped";
+                    self.host.watch.note(&self.id, Kind::Sleep, detail);
                 }
             }
         }
-        if let (Err(error), Some(_)) = (&paused, &self.run) {
+        if let (Err(error), Some(_)) = (&paused, &self.period) {
             self.report("it is left running", error);
             return Ok(false);
         }
         // Whatever happens, the task must not go on waiting for its deadline.
-        if self.sleeper.send_replace(None).is_some() {
+        if self.asleep.send_replace(None).is_some() {
             self.stay_paused(true).await?;
         }
         paused.map(|()| true)
@@ -111,9 +98,9 @@ impl Task {
         let sandbox = self.sandbox().await?;
         if keep == Keep::Disk && sandbox.is_asleep() {
             // Only the guest can write out its disk.
-            self.rouse().await?;
+            self.end_sleep().await?;
         }
-        let manifest = if self.run.is_some() {
+        let manifest = if self.period.is_some() {
             self.host.snapshots.stores.check_room()?;
             let (since, mut phases) = (Instant::now(), Phases::begin());
             let captured = self.capture(keep, State::Running, Some(&hold), &mut phases).await;
@@ -125,7 +112,7 @@ impl Task {
             manifest
         } else {
             let manifest = self.manifest(&sandbox.snapshot).await?;
-            self.host.config.catalog.holds.hold_snapshot(&hold.holder, &manifest.id).await?;
+            self.host.catalog().holds.hold_snapshot(&hold.holder, &manifest.id).await?;
             manifest
         };
         Ok(Captured { sandbox, manifest: Arc::new(manifest), _hold: hold })
@@ -139,28 +126,26 @@ impl Task {
         hold: Option<&Hold>,
         phases: &mut Phases,
     ) -> Result<Manifest> {
-        let run = self.run.as_mut().ok_or(CommandError::Paused)?;
-        let manifest = run.guest.capture_timed(keep == Keep::Everything, phases).await?;
+        let period = self.period.as_mut().ok_or(CommandError::Paused)?;
+        let manifest = period.guest.capture_timed(keep == Keep::Everything, phases).await?;
         let sandbox =
-            Sandbox { state, snapshot: manifest.id.clone(), ..Sandbox::clone(&run.sandbox) };
-        let (catalog, holder) = (&self.host.config.catalog, hold.map(|hold| &hold.holder));
-        let recorded = catalog
-            .sandboxes
-            .record_capture(&sandbox, &manifest, &self.host.snapshots.stores.boot_id, holder)
-            .await;
+            Sandbox { state, snapshot: manifest.id.clone(), ..Sandbox::clone(&period.sandbox) };
+        let (catalog, holder) = (self.host.catalog(), hold.map(|hold| &hold.holder));
+        let boot_id = &self.host.snapshots.stores.boot_id;
+        let recorded = catalog.sandboxes.record_capture(&sandbox, &manifest, boot_id, holder).await;
         recorded.map_err(CaptureError::Record)?;
-        run.guest.recorded(&manifest);
-        run.sandbox = Arc::new(sandbox);
+        period.guest.recorded(&manifest);
+        period.sandbox = Arc::new(sandbox);
         phases.ended("record");
         Ok(manifest)
     }
 
     pub(super) async fn proceed(&mut self, since: Instant) {
-        let Some(run) = &mut self.run else { return };
-        match run.guest.proceed(since).await {
+        let Some(period) = &mut self.period else { return };
+        match period.guest.proceed(since).await {
             Ok(()) => self.publish(),
             Err(error) => {
-                let end = tokio::time::timeout(WAIT_FOR_CAUSE, run.guest.stopped()).await;
+                let end = tokio::time::timeout(WAIT_FOR_CAUSE, period.guest.stopped()).await;
                 self.lose(end.unwrap_or_else(|_| End::PlatformFault(causes(&error)))).await;
             }
         }

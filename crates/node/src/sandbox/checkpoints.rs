@@ -14,7 +14,7 @@ use crate::sandbox::Sandboxes;
 use crate::{End, RestoreError};
 
 impl Sandboxes {
-    /// If the sandbox's team has a checkpoint with the id `wanted` already, it gives that one.
+    /// Takes a checkpoint, unless the sandbox's team already has one with the id `wanted`.
     pub async fn checkpoint(
         &self,
         id: &SandboxId,
@@ -37,7 +37,7 @@ impl Task {
     ) -> Result<Checkpoint> {
         if let Some(id) = &wanted
             && let Some(made) =
-                self.host.config.catalog.checkpoints.get(&self.sandbox().await?.team, id).await?
+                self.host.catalog().checkpoints.get(&self.sandbox().await?.team, id).await?
         {
             return Ok(made);
         }
@@ -61,7 +61,7 @@ impl Task {
             settings: sandbox.settings.clone(),
         };
         sandbox.lineage.checkpoint = Some(id.clone());
-        self.host.config.catalog.checkpoints.add(&mut checkpoint, &sandbox).await?;
+        self.host.catalog().checkpoints.add(&mut checkpoint, &sandbox).await?;
         self.changed_to(Arc::new(sandbox));
         self.notes.log(LogLevel::Info, &format!("checkpoint {id}"));
         self.expect_restore();
@@ -96,10 +96,10 @@ impl Task {
         self.host.watch.look().await;
         sandbox.rolled_back_at = Some(now());
         let leftovers = self.host.snapshots.queue.hold();
-        if !self.host.config.catalog.sandboxes.roll_back(&sandbox, &leftovers.holder).await? {
+        if !self.host.catalog().sandboxes.roll_back(&sandbox, &leftovers.holder).await? {
             return Err(CommandError::CheckpointGone);
         }
-        self.retire_run(End::RolledBack).await;
+        self.retire_period(End::RolledBack).await;
         self.host.config.volumes.forget(&self.id);
         self.notes.log(LogLevel::Info, &format!("rolled back to checkpoint {}", to.info.id));
         let sandbox = self.changed_to(Arc::new(sandbox));
@@ -113,7 +113,7 @@ impl Task {
 
     /// Has a VMM spawned ahead for the next rollback or fork.
     fn expect_restore(&self) {
-        let kind = self.run.as_ref().and_then(|run| run.guest.spare_kind());
-        kind.into_iter().for_each(|kind| self.host.pools.expect(kind));
+        let kind = self.period.as_ref().and_then(|period| period.guest.spare_kind());
+        kind.into_iter().for_each(|kind| self.host.pools.expect_resume(kind));
     }
 }

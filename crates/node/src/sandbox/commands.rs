@@ -19,7 +19,7 @@ use crate::guest::Use;
 use crate::host::Host;
 use crate::{End, RestoreError};
 
-/// For a start under the same idempotency key that another node is making.
+/// How often to look at another node's start that has the same idempotency key.
 const LOOK_ELSEWHERE_EVERY: Duration = Duration::from_millis(50);
 
 /// The sandboxes of one node.
@@ -37,17 +37,16 @@ impl Sandboxes {
         }
         loop {
             let new = new.clone();
-            let earlier =
-                match self.tasks.call(&SandboxId::random(), |task| task.create(new).boxed()).await?
-                {
-                    Created::New(sandbox) => return Ok(sandbox),
-                    Created::Repeats(earlier) => earlier,
-                };
+            let created = self.tasks.call(&SandboxId::random(), |task| task.create(new).boxed());
+            let earlier = match created.await? {
+                Created::New(sandbox) => return Ok(sandbox),
+                Created::Repeats(earlier) => earlier,
+            };
             // This waits behind the earlier start, and if that fails the key is free again.
             match self.tasks.call(&earlier, |task| task.sandbox().boxed()).await {
                 Err(CommandError::NotFound) => {}
                 Err(CommandError::Catalog(CatalogError::Fenced(_))) => {
-                    match self.host.config.catalog.sandboxes.get(&earlier).await? {
+                    match self.host.catalog().sandboxes.get(&earlier).await? {
                         Some(it) if it.state != State::Starting => return Ok(Arc::new(it)),
                         _ => tokio::time::sleep(LOOK_ELSEWHERE_EVERY).await,
                     }
@@ -57,21 +56,18 @@ impl Sandboxes {
         }
     }
 
+    /// Resumes a sandbox if it is paused, and lets it run for at least the timeout.
     pub async fn connect(&self, id: &SandboxId, resume: Resume) -> Result<Connected> {
         self.tasks.call(id, move |task| task.connect(resume).boxed()).await
     }
 
-    /// With `healthy`, a guest whose agent does not answer is left running.
+    /// Pauses a sandbox. With `healthy`, a guest whose agent does not answer is left running.
     pub async fn pause(&self, id: &SandboxId, keep: Keep, healthy: bool) -> Result<()> {
         let paused = self.tasks.call(id, move |task| {
             Box::pin(async move {
                 if healthy && !task.sandbox().await?.is_asleep() {
-                    task.running()
-                        .await?
-                        .guest
-                        .check_health()
-                        .await
-                        .map_err(CommandError::Unhealthy)?;
+                    let guest = &task.running().await?.guest;
+                    guest.check_health().await.map_err(CommandError::Unhealthy)?;
                 }
                 task.pause(keep).await
             })
@@ -108,18 +104,17 @@ impl Sandboxes {
         join_all(asked).await.into_iter().collect()
     }
 
-    /// With `usage`, a running sandbox is sampled from now on.
+    /// Returns a sandbox's journal. With `usage`, a running sandbox is sampled from now on.
     pub async fn journal(&self, id: &SandboxId, usage: bool) -> Result<Journal> {
         if let Some(live) = self.live(id).filter(|_| usage) {
             live.watch_usage().await;
         }
-        let journal = self
-            .tasks
-            .call(id, |task| Box::pin(async { task.sandbox().await.and(task.journal().await) }));
-        journal.await
+        self.tasks
+            .call(id, |task| async { task.sandbox().await.and(task.journal().await) }.boxed())
+            .await
     }
 
-    /// Oldest first. It does not wait in the sandbox's queue, which a stall may hold up.
+    /// Lists a sandbox's disturbances, oldest first. It bypasses the queue, which may be stalled.
     pub async fn disturbances(&self, sandbox: &Sandbox) -> Result<Vec<Disturbance>> {
         let guest = self.live(&sandbox.id).map(|live| live.watched);
         Ok(self.host.watch.disturbances(sandbox, guest.as_deref()).await?)
@@ -130,10 +125,6 @@ impl Sandboxes {
         self.tasks.live(id)
     }
 
-    pub(crate) fn all_live(&self) -> Vec<Live> {
-        self.tasks.all_live()
-    }
-
     /// The sandboxes that are running or asleep.
     pub fn unpaused(&self) -> Vec<Arc<Sandbox>> {
         self.tasks.unpaused()
@@ -141,7 +132,7 @@ impl Sandboxes {
 
     /// The way into a sandbox that is running, or that traffic may resume.
     pub async fn wake(&self, id: &SandboxId) -> Result<Live> {
-        let live = match self.live(id).and_then(Live::visiting) {
+        let live = match self.live(id).and_then(Live::for_request) {
             Some(live) => live,
             None => self.tasks.call(id, |task| task.wake().boxed()).await?,
         };
@@ -166,7 +157,7 @@ impl Sandboxes {
         matches!(tokio::time::timeout(patience, begun).await, Ok(Ok(()))) && slept.await.is_ok()
     }
 
-    /// The command is queued even if the future is dropped.
+    /// Puts an idle sandbox to sleep. The command is queued even if the future is dropped.
     pub(crate) fn put_to_sleep(
         &self,
         id: &SandboxId,
@@ -178,14 +169,14 @@ impl Sandboxes {
     pub(crate) async fn page_out(&self, id: &SandboxId) -> Result<()> {
         let paged = self.tasks.call(id, |task| {
             Box::pin(async {
-                let Some(run) = &task.run else { return Ok(()) };
-                Ok(run.guest.page_out().await.map_err(RestoreError::Files)?)
+                let Some(period) = &task.period else { return Ok(()) };
+                Ok(period.guest.files.page_out().await.map_err(RestoreError::Files)?)
             })
         });
         paged.await
     }
 
-    /// The command is queued even if the future is dropped.
+    /// Acts on a sandbox's deadline. The command is queued even if the future is dropped.
     pub(crate) fn act_when_due(&self, id: &SandboxId) -> impl Future<Output = Result<()>> + use<> {
         self.tasks.call(id, |task| task.act_when_due().boxed()).boxed()
     }

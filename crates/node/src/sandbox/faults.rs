@@ -11,33 +11,23 @@ use futures_util::FutureExt;
 use tokio::sync::mpsc;
 
 use super::CommandError;
-use super::queue::Command;
-use super::task::{Result, Task};
+use super::task::{Command, Pending, Result, Task};
 use crate::End;
 
 const RECORD_AGAIN_AFTER: Duration = Duration::from_secs(2);
 
-/// What a task has yet to do about a run that was lost.
-#[derive(Debug)]
-pub(super) enum Pending {
-    /// To record it, which failed: the disk was full, or the database away.
-    Loss(End),
-    /// To restore the last capture. If that fails, the next request tries again.
-    Return,
-}
-
 impl Task {
-    /// Ends the run, if there is one, and with it the sandbox unless it has asked to be restored.
+    /// Ends the running period, if any, and the sandbox too unless it has asked to be restored.
     pub(super) async fn lose(&mut self, why: End) {
-        if self.run.is_some() {
-            self.write_off(why).await;
+        if self.period.is_some() {
+            self.declare_lost(why).await;
         }
     }
 
-    /// The same for a sandbox that is recorded as having a guest, whether it has one or not.
-    pub(super) async fn write_off(&mut self, why: End) {
+    /// Like [`Self::lose`], for a sandbox that is recorded as running but may have no guest.
+    pub(super) async fn declare_lost(&mut self, why: End) {
         tracing::warn!(sandbox = %self.id, "{why}");
-        self.view.send_replace(None);
+        self.live.send_replace(None);
         self.record_loss(why).await;
     }
 
@@ -45,9 +35,8 @@ impl Task {
         if self.host.has_lapsed() {
             return;
         }
-        if let Some(Pending::Loss(why)) =
-            self.pending.take_if(|pending| matches!(pending, Pending::Loss(_)))
-        {
+        let loss = self.pending.take_if(|pending| matches!(pending, Pending::Loss(_)));
+        if let Some(Pending::Loss(why)) = loss {
             self.record_loss(why).await;
         }
     }
@@ -66,22 +55,19 @@ impl Task {
     /// The manifest to resume from. If a loss of power has torn the last capture, a sandbox that
     /// asked to be restored after faults is moved back to the latest that is whole.
     pub(super) async fn whole_manifest(&self, sandbox: &mut Sandbox) -> Result<Manifest> {
+        let may_return = sandbox.settings.on_fault == OnFault::Restore;
         let torn = match self.manifest(&sandbox.snapshot).await {
-            Err(torn @ CommandError::Torn(_)) if sandbox.settings.on_fault == OnFault::Restore => {
-                torn
-            }
+            Err(torn @ CommandError::Torn(_)) if may_return => torn,
             manifest => return manifest,
         };
-        let (catalog, mut next) = (&self.host.config.catalog, Some(sandbox.snapshot.clone()));
+        let (catalog, mut next) = (self.host.catalog(), Some(sandbox.snapshot.clone()));
         while let Some(id) = next
             && let Some(snapshot) = catalog.snapshots.get(&id).await?
         {
             let manifest = snapshot.manifest;
             if snapshot.level != Level::Torn {
-                catalog
-                    .holds
-                    .hold_for_sandbox(&self.id, &Vec::from_iter(manifest.blobs().cloned()))
-                    .await?;
+                let blobs = Vec::from_iter(manifest.blobs().cloned());
+                catalog.holds.hold_for_sandbox(&self.id, &blobs).await?;
                 self.notes.log(LogLevel::Error, &format!("{torn}; it returns to snapshot {id}"));
                 *sandbox =
                     Sandbox { snapshot: id, machine: manifest.machine, ..sandbox.returned() };
@@ -92,7 +78,7 @@ impl Task {
         Err(torn)
     }
 
-    /// If the catalog cannot be written now, it is tried again until it can.
+    /// Records that the guest is lost. If the catalog cannot be written, that is retried later.
     pub(super) async fn record_loss(&mut self, why: End) {
         match self.end_or_roll_back(&why).await {
             Ok(()) | Err(CommandError::NotFound) => {}
@@ -102,7 +88,7 @@ impl Task {
                 self.pending = Some(Pending::Loss(why.clone()));
             }
         }
-        self.retire_run(why).await;
+        self.retire_period(why).await;
     }
 
     async fn end_or_roll_back(&mut self, why: &End) -> Result<()> {
@@ -110,14 +96,14 @@ impl Task {
         let Some(sandbox) = self.sandbox().await?.rolled_back() else {
             return self.remove(why.clone()).await;
         };
-        self.host.config.catalog.sandboxes.update(&sandbox).await?;
+        self.host.catalog().sandboxes.update(&sandbox).await?;
         self.host.metrics.count_disturbance(Kind::Returned);
         let message = format!("{fault}; it returns to snapshot {}", sandbox.snapshot);
         self.notes.log(LogLevel::Error, &message);
         self.host.config.volumes.forget(&self.id);
-        self.sleeper.send_replace(Some(Arc::new(sandbox)));
+        self.asleep.send_replace(Some(Arc::new(sandbox)));
         self.pending = Some(Pending::Return);
-        self.retire_run(End::PlatformFault(message)).await;
+        self.retire_period(End::PlatformFault(message)).await;
         Ok(())
     }
 }

@@ -6,8 +6,7 @@ use aenv_types::fleet::Standing;
 use aenv_types::sandbox::{OnFault, Sandbox};
 
 use super::CommandError;
-use super::faults::Pending;
-use super::task::Task;
+use super::task::{Pending, Task};
 use crate::End;
 use crate::host::Host;
 
@@ -55,11 +54,11 @@ impl Host {
 }
 
 impl Task {
-    /// The guest goes first, as the database cannot be told.
+    /// Ends the guest because the node's lease has lapsed. The loss is recorded later.
     pub(super) async fn lapse(&mut self) {
         let why = End::PlatformFault(CommandError::Lapsed.to_string());
         tracing::warn!(sandbox = %self.id, "{why}");
         self.pending = Some(Pending::Loss(why.clone()));
-        self.end_run(why);
+        self.end_period(why);
     }
 }

@@ -25,7 +25,7 @@ pub struct Live {
     pub default_user: Arc<str>,
     pub(crate) pid: u32,
     pub(crate) watched: Arc<Watched>,
-    /// The VMM's private memory when the run began.
+    /// The VMM's private memory when the running period began.
     pub(crate) first_bytes: u64,
     pub(super) notes: Arc<Notes>,
     /// Until when usage is sampled, in seconds since 1970. Zero if it is not.
@@ -33,9 +33,9 @@ pub struct Live {
 }
 
 impl Live {
-    /// For a user's request, which keeps the sandbox awake. `None` if it is falling asleep.
-    pub(super) fn visiting(self) -> Option<Self> {
-        Some(Self { route: self.route.visiting()?, ..self })
+    /// Opens a user's request, which keeps the sandbox awake. `None` if it is falling asleep.
+    pub(super) fn for_request(self) -> Option<Self> {
+        Some(Self { route: self.route.for_request()?, ..self })
     }
 
     /// Decides whose fault it is that a request to the agent, which began at `began`, has failed.

@@ -14,9 +14,9 @@
 //! that goes away cancels nothing. A failed resume leaves the sandbox paused and a failed capture
 //! leaves it running. A sandbox that is not running has a task only while commands wait for it.
 //!
-//! One that the node has paused unasked is *asleep*. To its owner it is running: it times out as
-//! before, and any request wakes it. It keeps its task, for that deadline. One that
-//! has asked to be restored after a fault passes through the same state, with its last capture.
+//! A sandbox that the node has paused unasked is *asleep*. To its owner it is running: it times out
+//! as before, and any request wakes it. It keeps its task, for that deadline. A sandbox that has
+//! asked to be restored after a fault passes through the same state, with its last capture.
 
 mod captures;
 mod checkpoints;
@@ -35,11 +35,14 @@ mod starts;
 mod task;
 mod teams;
 
-pub use self::captures::{Captured, Keep};
+pub use self::captures::Captured;
 pub use self::commands::Sandboxes;
 pub use self::error::CommandError;
 pub use self::live::{CommandLog, Live};
 pub use self::moves::Patience;
+pub use self::queue::Stopped;
 pub(crate) use self::queue::Tasks;
+pub use self::recovery::OpenError;
 pub(crate) use self::recovery::Recovery;
 pub use self::starts::{Connected, NewSandbox, Origin, Resume};
+pub use self::task::Keep;

@@ -11,12 +11,17 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 use tracing::Instrument;
 
-use super::task::{Result, Task};
+use super::task::{Command, Result, Task};
 use super::{CommandError, Live};
-use crate::Stopped;
 use crate::host::Host;
 
-pub(super) type Command = Box<dyn for<'a> FnOnce(&'a mut Task) -> BoxFuture<'a, ()> + Send>;
+/// The sandboxes that a stop could not pause.
+#[derive(Clone, Copy, Debug)]
+pub struct Stopped {
+    pub lost: usize,
+    /// If there are any, the process must exit without dropping anything, as after `Node::leave`.
+    pub left_running: usize,
+}
 
 #[derive(Debug)]
 struct Handle {
@@ -44,18 +49,14 @@ impl Tasks {
         Self { host, table: Arc::default() }
     }
 
-    /// `None` unless it is running and not about to pause.
+    /// Returns `None` unless the sandbox is running and not about to pause.
     pub fn live(&self, id: &SandboxId) -> Option<Live> {
         self.table.lock().handles.get(id)?.live.borrow().clone()
     }
 
     pub fn all_live(&self) -> Vec<Live> {
-        self.table
-            .lock()
-            .handles
-            .values()
-            .filter_map(|handle| handle.live.borrow().clone())
-            .collect()
+        let table = self.table.lock();
+        table.handles.values().filter_map(|handle| handle.live.borrow().clone()).collect()
     }
 
     /// The sandboxes that are running or asleep.
@@ -139,22 +140,15 @@ impl Tasks {
 
     fn spawn(&self, id: &SandboxId) -> Handle {
         let (queue, commands) = mpsc::unbounded_channel();
-        let (view, live) = watch::channel(None);
-        let (sleeper, asleep) = watch::channel(None);
+        let (live, live_seen) = watch::channel(None);
+        let (asleep, asleep_seen) = watch::channel(None);
         let host = Arc::clone(&self.host);
         let (id, notes, team) = (id.clone(), Arc::default(), Arc::default());
-        let task = Task {
-            id,
-            host,
-            run: None,
-            pending: None,
-            view,
-            sleeper,
-            notes,
-            team: Arc::clone(&team),
-        };
+        let handle =
+            Handle { queue, live: live_seen, asleep: asleep_seen, team: Arc::clone(&team) };
+        let task = Task { id, host, period: None, pending: None, live, asleep, notes, team };
         self.host.tasks.spawn(task.work(commands, self.clone()));
-        Handle { queue, live, asleep, team }
+        handle
     }
 }
 

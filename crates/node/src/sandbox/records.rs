@@ -17,26 +17,26 @@ use crate::host::Config;
 use crate::metrics::Phases;
 
 impl Task {
-    /// All that the catalog does not have, with what the present run has shown.
+    /// The part of the journal that the catalog lacks, with what the present guest has shown.
     pub(super) async fn unsaved_journal(&self) -> Journal {
         let mut journal = self.notes.journal().clone();
-        if let Some(run) = &self.run {
-            journal.history.append(run.guest.observed().await);
+        if let Some(period) = &self.period {
+            journal.history.append(period.guest.observed().await);
         }
         journal
     }
 
-    /// As [`Self::end_run`], for a sandbox that goes on.
-    pub(super) async fn retire_run(&mut self, why: End) {
-        if let Some(run) = &self.run {
-            let (observed, ()) = tokio::join!(run.guest.observed(), run.guest.watched().look());
+    /// Like [`Self::end_period`], but first keeps the guest's history, as the sandbox goes on.
+    pub(super) async fn retire_period(&mut self, why: End) {
+        if let Some(period) = &self.period {
+            let (observed, ()) = tokio::join!(period.guest.observed(), period.guest.watched.look());
             self.notes.journal().history.append(observed);
         }
-        self.end_run(why);
+        self.end_period(why);
     }
 
     pub(super) async fn announce(&self, kind: EventKind, sandbox: &Sandbox) {
-        let catalog = &self.host.config.catalog;
+        let catalog = self.host.catalog();
         if catalog.teams.webhook(&sandbox.team).is_some()
             && let Err(error) = catalog.events.add(&Event::new(kind, sandbox)).await
         {
@@ -44,7 +44,7 @@ impl Task {
         }
     }
 
-    /// The guest may be left stopped.
+    /// Gathers what is kept of a sandbox that ends. The guest may be left stopped.
     pub(super) async fn final_records(&mut self, why: &End) -> FinalRecords {
         let mut last_state = None;
         if matches!(why, End::Killed | End::TimedOut | End::Abandoned) {
@@ -60,7 +60,7 @@ impl Task {
     }
 
     async fn last_state(&mut self) -> Result<Option<LastState>> {
-        let roster = self.host.config.catalog.teams.roster();
+        let roster = self.host.catalog().teams.roster();
         if roster.teams.values().all(|team| team.settings.last_states.is_none()) {
             return Ok(None);
         }
@@ -69,7 +69,7 @@ impl Task {
         let Some(limits) = limits.filter(|_| sandbox.state != State::Starting) else {
             return Ok(None);
         };
-        let manifest = match self.run {
+        let manifest = match self.period {
             Some(_) => {
                 self.host.snapshots.stores.check_room()?;
                 self.capture(Keep::Everything, State::Running, None, &mut Phases::begin()).await?
@@ -78,11 +78,8 @@ impl Task {
         };
         let bytes = self.own_bytes(&sandbox, &manifest).await?;
         if bytes > u64::from(limits.mib) * MIB {
-            let message = format!(
-                "its last state has {} MiB, and its team keeps {}",
-                bytes >> 20,
-                limits.mib
-            );
+            let (own, most) = (bytes / MIB, limits.mib);
+            let message = format!("its last state has {own} MiB, and its team keeps {most}");
             self.notes.log(LogLevel::Error, &message);
             return Ok(None);
         }
@@ -101,11 +98,8 @@ impl Task {
     /// The size of the blobs that its template does not have.
     async fn own_bytes(&self, sandbox: &Sandbox, manifest: &Manifest) -> Result<u64> {
         let Config { catalog, system, .. } = &self.host.config;
-        let filter = BuildFilter {
-            template: Some(sandbox.template.as_str()),
-            uncounted: true,
-            ..BuildFilter::default()
-        };
+        let template = Some(sandbox.template.as_str());
+        let filter = BuildFilter { template, uncounted: true, ..BuildFilter::default() };
         let builds =
             catalog.templates.builds(&sandbox.team, &filter, &PageRequest::ALL).await?.items;
         let mut common = HashSet::from([&system.modules]);
@@ -116,7 +110,7 @@ impl Task {
 
     /// Makes room for the last state that was just recorded.
     pub(super) async fn trim_last_states(&self, team: &Team) {
-        match self.host.config.catalog.last_states.trim(team).await {
+        match self.host.catalog().last_states.trim(team).await {
             Ok(garbage) => self.host.snapshots.queue.delete(garbage),
             Err(error) => tracing::warn!(%team, "cannot drop old last states: {}", causes(&error)),
         }

@@ -19,11 +19,25 @@ use super::task::Task;
 use crate::guest::{Guest, Note, Survivor};
 use crate::host::Host;
 use crate::sandbox::Sandboxes;
-use crate::{End, OpenError, placeholders};
+use crate::{End, placeholders};
 
 const AT_ONCE: usize = 32;
 /// Guests that are slower than this to answer do not hold up the server's start.
 const GREETING_LIMIT: Duration = Duration::from_secs(2);
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("cannot read the host's boot id")]
+    BootId(#[source] std::io::Error),
+    #[error(transparent)]
+    Catalog(#[from] CatalogError),
+    #[error("cannot prepare the store")]
+    Store(#[source] Box<dyn std::error::Error + Send + Sync>),
+    #[error("cannot ask the disk daemon what it serves")]
+    Disks(#[from] aenv_disks::DisksError),
+    #[error("a newer aenv has left sandboxes running (format {0}); only it can pause them")]
+    NewerGuests(u64),
+}
 
 /// What the last server left. Dropping it harms nothing, so a start that fails loses nothing.
 #[derive(Debug, Default)]
@@ -31,12 +45,12 @@ pub(crate) struct Recovery {
     running: Vec<(Sandbox, Survivor)>,
     asleep: Vec<SandboxId>,
     lost: Vec<(SandboxId, End)>,
-    /// Those of no survivor.
+    /// The disk daemon's exports that no survivor has claimed.
     leased: HashMap<Lease, Leased>,
 }
 
 impl Recovery {
-    /// Holds all that the survivors read, so it comes before the last server's holds are released.
+    /// Finds the surviving guests and holds what they read. Call it before old holds are released.
     pub async fn survey(host: &Host) -> Result<Self, OpenError> {
         let config = &host.config;
         let leased = config.disks.leases().await?.into_iter();
@@ -61,14 +75,14 @@ impl Recovery {
         Ok(found)
     }
 
-    /// The inner error says why the sandbox has none.
+    /// Finds the guest that a sandbox was left with. The inner error says why it has none.
     async fn survivor(
         &mut self,
         host: &Host,
         sandbox: &Sandbox,
         noted: Option<(JailId, Note)>,
     ) -> Result<Result<Survivor, String>, CatalogError> {
-        let catalog = &host.config.catalog;
+        let catalog = host.catalog();
         if sandbox.state == State::Starting {
             return Ok(Err("the server ended while it was starting".into()));
         }
@@ -89,9 +103,9 @@ impl Recovery {
     }
 
     /// Gives each sandbox its task, and ends whatever else the last server left.
-    pub async fn take_up(self, sandboxes: &Sandboxes) {
+    pub async fn take_over(self, sandboxes: &Sandboxes) {
         let Self { running, asleep, mut lost, leased } = self;
-        let config = &sandboxes.host.config;
+        let (config, tasks) = (&sandboxes.host.config, &sandboxes.tasks);
         let take_over = |(sandbox, survivor)| async move {
             (Box::pin(Guest::take_over(&sandboxes.host, &sandbox, survivor)).await, sandbox)
         };
@@ -101,10 +115,9 @@ impl Recovery {
             let id = sandbox.id.clone();
             match guest {
                 Ok(guest) => {
-                    guest.watched().belongs_to(Some(&id));
+                    guest.watched.belongs_to(Some(&id));
                     kept.push(guest.process().jail_id().clone());
-                    greetings
-                        .push(sandboxes.tasks.call(&id, |task| task.go_on(sandbox, guest).boxed()));
+                    greetings.push(tasks.call(&id, |task| task.take_over(sandbox, guest).boxed()));
                 }
                 Err(why) => lost.push((id, why)),
             }
@@ -119,13 +132,13 @@ impl Recovery {
         if !kept.is_empty() {
             tracing::info!("took over {} running sandboxes", kept.len());
         }
-        let write_off = |(id, why): (SandboxId, End)| {
-            sandboxes.tasks.call(&id, |task| task.write_off(why).map(Ok).boxed())
+        let declare_lost = |(id, why): (SandboxId, End)| {
+            tasks.call(&id, |task| task.declare_lost(why).map(Ok).boxed())
         };
-        let written_off: Vec<_> = lost.into_iter().map(write_off).collect();
+        let declared: Vec<_> = lost.into_iter().map(declare_lost).collect();
         // This gives them the tasks that keep their deadlines.
         asleep.iter().for_each(|id| drop(sandboxes.act_when_due(id)));
-        join_all(written_off).await;
+        join_all(declared).await;
         let _ = tokio::time::timeout(GREETING_LIMIT, join_all(greetings)).await;
     }
 }
@@ -148,11 +161,11 @@ fn notes(jails: &Jails) -> Result<HashMap<SandboxId, (JailId, Note)>, OpenError>
 }
 
 impl Task {
-    async fn go_on(&mut self, sandbox: Sandbox, mut guest: Guest) -> Result<(), CommandError> {
-        // It stands still during a capture, and the last server may have ended in one.
+    async fn take_over(&mut self, sandbox: Sandbox, mut guest: Guest) -> Result<(), CommandError> {
+        // The clock stands still during a capture, and the last server may have ended in one.
         guest.set_clock().await;
         self.notes.log(LogLevel::Info, "taken over by a new run of the server");
-        self.run_with(sandbox, guest);
+        self.enter_running(sandbox, guest);
         Ok(())
     }
 }

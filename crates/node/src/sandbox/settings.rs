@@ -14,18 +14,18 @@ impl Task {
     pub(super) async fn change(&mut self, edit: impl FnOnce(&mut Sandbox)) -> Result<Arc<Sandbox>> {
         let mut sandbox = self.sandbox().await?;
         edit(Arc::make_mut(&mut sandbox));
-        self.host.config.catalog.sandboxes.update(&sandbox).await?;
+        self.host.catalog().sandboxes.update(&sandbox).await?;
         Ok(self.changed_to(sandbox))
     }
 
-    /// For a record that the catalog has.
+    /// Takes on and publishes a record that has been written to the catalog.
     pub(super) fn changed_to(&mut self, sandbox: Arc<Sandbox>) -> Arc<Sandbox> {
-        if let Some(run) = &mut self.run {
-            run.due = sandbox.end_at;
-            run.sandbox = Arc::clone(&sandbox);
+        if let Some(period) = &mut self.period {
+            period.due = sandbox.end_at;
+            period.sandbox = Arc::clone(&sandbox);
             self.publish();
         }
-        self.sleeper.send_replace(sandbox.is_asleep().then(|| Arc::clone(&sandbox)));
+        self.asleep.send_replace(sandbox.is_asleep().then(|| Arc::clone(&sandbox)));
         sandbox
     }
 
@@ -33,9 +33,8 @@ impl Task {
         if self.sandbox().await?.pause().is_some() {
             return Err(CommandError::Paused);
         }
-        self.change(|sandbox| sandbox.end_at = now() + TimeDelta::seconds(seconds.into()))
-            .await
-            .map(drop)
+        let length = TimeDelta::seconds(seconds.into());
+        self.change(|sandbox| sandbox.end_at = now() + length).await.map(drop)
     }
 
     pub(super) async fn set_outbound(&mut self, outbound: Outbound) -> Result<()> {
@@ -52,9 +51,9 @@ impl Task {
 
     /// Applies the recorded policy, with the secrets and the team's policy as they are now.
     pub(super) async fn enforce_outbound(&mut self) -> Result<()> {
-        let Some(run) = &mut self.run else { return Ok(()) };
-        let (team, egress) = (&run.sandbox.team, &run.sandbox.settings.outbound.egress);
-        let (egress, _) = placeholders::fill(&self.host.config.catalog, team, egress).await?;
-        Ok(run.guest.set_egress(&egress).await?)
+        let Some(period) = &mut self.period else { return Ok(()) };
+        let (team, egress) = (&period.sandbox.team, &period.sandbox.settings.outbound.egress);
+        let (egress, _) = placeholders::fill(self.host.catalog(), team, egress).await?;
+        Ok(period.guest.set_egress(&egress).await?)
     }
 }

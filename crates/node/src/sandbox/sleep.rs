@@ -1,4 +1,4 @@
-//! Falling asleep and waking, neither of which its owner should notice.
+//! Putting a sandbox to sleep and waking it, neither of which its owner should notice.
 
 use std::sync::Arc;
 
@@ -12,34 +12,32 @@ use super::task::{Result, Task};
 use crate::guest::Use;
 
 impl Task {
-    /// Does nothing if a request has come or gone since `seen`.
+    /// Puts the sandbox to sleep, unless a request has come or gone since `seen`.
     pub(super) async fn sleep(&mut self, seen: Use, why: &str) -> Result<()> {
-        let Some(run) = self.run.as_ref().filter(|run| run.guest.route().activity.close(seen))
-        else {
-            return Ok(());
-        };
-        let activity = run.guest.route().activity.clone();
+        let closed = self.period.as_ref().filter(|it| it.guest.route().activity.close(seen));
+        let Some(period) = closed else { return Ok(()) };
+        let activity = period.guest.route().activity.clone();
         // Until it has slept, too, a signed URL must find it.
-        self.sleeper.send_replace(Some(Arc::clone(&run.sandbox)));
+        self.asleep.send_replace(Some(Arc::clone(&period.sandbox)));
         let pause = Pause { at: now(), memory: true, by_shutdown: false, asleep: true };
         let slept = self.pause_as(Keep::Everything, pause).await;
-        self.sleeper.send_replace(slept.as_ref().ok().cloned());
+        self.asleep.send_replace(slept.as_ref().ok().cloned());
         activity.reopen();
         slept.map(|_| self.notes.log(LogLevel::Info, &format!("asleep, as {why}")))
     }
 
-    /// The same for a sandbox that has not asked to sleep, and whose programs may be working.
+    /// Like [`Self::sleep`], but records a disturbance, as the sandbox has not asked to sleep.
     pub(super) async fn force_sleep(&mut self, seen: Use, why: &str) -> Result<()> {
-        let had_guest = self.run.is_some();
+        let had_guest = self.period.is_some();
         self.sleep(seen, why).await?;
-        if had_guest && self.run.is_none() {
+        if had_guest && self.period.is_none() {
             self.host.watch.note(&self.id, Kind::Sleep, &format!("it was put to sleep, as {why}"));
         }
         Ok(())
     }
 
     /// Resumes a sandbox that is asleep, with the deadline that it had.
-    pub(super) async fn rouse(&mut self) -> Result<()> {
+    pub(super) async fn end_sleep(&mut self) -> Result<()> {
         let sandbox = Sandbox::clone(&*self.sandbox().await?);
         self.resume(sandbox, false, None).await.map(drop)
     }

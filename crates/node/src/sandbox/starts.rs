@@ -12,15 +12,15 @@ use aenv_types::{Machine, Manifest, SandboxId, SnapshotId, Team, TemplateId, cau
 use chrono::TimeDelta;
 
 use super::CommandError;
-use super::task::{Result, Running, Task};
+use super::task::{Result, RunningPeriod, Task};
 use crate::guest::{Guest, Start};
 use crate::inspect::Inspector;
 use crate::memory::private_bytes;
 use crate::metrics::Phases;
 use crate::{End, Live, RestoreError, placeholders};
 
-/// A run that traffic began lasts at least this long, as a short first timeout would end it
-/// before the request that woke it.
+/// A running period that traffic began lasts at least this long, as a short first timeout would end
+/// it before the request that woke the sandbox.
 const LEAST_WAKE_SECONDS: u32 = 300;
 
 /// What a new sandbox's snapshot is.
@@ -47,13 +47,14 @@ pub struct NewSandbox {
     pub template: TemplateId,
     pub alias: Option<String>,
     pub manifest: Arc<Manifest>,
-    /// The manifest's own, unless it has no memory.
+    /// The sandbox's size. It is the manifest's own, unless the manifest has no memory.
     pub machine: Machine,
     pub settings: Settings,
     pub lineage: Lineage,
     pub idempotency_key: Option<String>,
 }
 
+/// How to resume a paused sandbox. Its size can change only if it boots.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Resume {
     pub timeout_seconds: u32,
@@ -66,7 +67,7 @@ pub struct Resume {
 #[derive(Debug)]
 pub struct Connected {
     pub sandbox: Arc<Sandbox>,
-    /// False if it was running already.
+    /// False if the sandbox was running already.
     pub resumed: bool,
 }
 
@@ -94,7 +95,7 @@ impl Task {
             lineage: new.lineage,
             settings: new.settings,
         };
-        let catalog = &self.host.config.catalog;
+        let catalog = self.host.catalog();
         match catalog.sandboxes.add(&sandbox, new.idempotency_key.as_deref()).await? {
             Admission::Added => {}
             Admission::SnapshotGone => return Err(CommandError::SnapshotGone),
@@ -102,9 +103,8 @@ impl Task {
             Admission::Repeats(id) => return Ok(Created::Repeats(id)),
         }
         let length = TimeDelta::seconds(sandbox.settings.timeout_seconds.into());
-        let started = self
-            .begin_run(sandbox, &new.manifest, How::New(new.origin), Some(length), phases)
-            .await;
+        let how = How::New(new.origin);
+        let started = self.begin_period(sandbox, &new.manifest, how, Some(length), phases).await;
         if started.is_err() {
             Box::pin(self.record_loss(End::Killed)).await;
         }
@@ -131,10 +131,8 @@ impl Task {
         }
         sandbox.machine = machine;
         sandbox.settings.timeout_seconds = resume.timeout_seconds;
-        Ok(Connected {
-            sandbox: self.resume(sandbox, resume.reboot, Some(length)).await?,
-            resumed: true,
-        })
+        let sandbox = self.resume(sandbox, resume.reboot, Some(length)).await?;
+        Ok(Connected { sandbox, resumed: true })
     }
 
     /// The way in for traffic, after resuming the sandbox if it lets traffic do that.
@@ -145,23 +143,19 @@ impl Task {
                 self.act_when_due().await?;
                 return Box::pin(self.wake()).await;
             }
-            None if sandbox.is_asleep() => self.rouse().await?,
+            None if sandbox.is_asleep() => self.end_sleep().await?,
             Some(pause) if pause.by_shutdown => {
                 self.go_on_after_shutdown(Sandbox::clone(&sandbox), pause.clone()).await?;
                 return Box::pin(self.wake()).await;
             }
             Some(pause) if pause.memory && sandbox.settings.auto_resume => {
                 let seconds = sandbox.settings.timeout_seconds.max(LEAST_WAKE_SECONDS);
-                self.resume(
-                    Sandbox::clone(&sandbox),
-                    false,
-                    Some(TimeDelta::seconds(seconds.into())),
-                )
-                .await?;
+                let length = TimeDelta::seconds(seconds.into());
+                self.resume(Sandbox::clone(&sandbox), false, Some(length)).await?;
             }
             _ => {}
         }
-        self.view.borrow().clone().and_then(Live::visiting).ok_or(CommandError::Paused)
+        self.live.borrow().clone().and_then(Live::for_request).ok_or(CommandError::Paused)
     }
 
     /// Resumes what a shutdown paused, with the time that it had left, ends its retention, or
@@ -170,7 +164,7 @@ impl Task {
         let sandbox = Sandbox::clone(&*self.sandbox().await?);
         if sandbox.due_at().is_none_or(|due| due > now()) {
             // The two clocks may disagree by a little.
-            self.sleeper.send_replace(sandbox.is_asleep().then(|| Arc::new(sandbox)));
+            self.asleep.send_replace(sandbox.is_asleep().then(|| Arc::new(sandbox)));
             return Ok(());
         }
         if sandbox.is_asleep() {
@@ -205,7 +199,7 @@ impl Task {
         );
         if is_hopeless || sandbox.expires_at().is_some_and(|at| at <= now()) {
             sandbox.state = State::Paused(Pause { by_shutdown: false, asleep: false, ..pause });
-            self.host.config.catalog.sandboxes.update(&sandbox).await?;
+            self.host.catalog().sandboxes.update(&sandbox).await?;
         }
         Err(error)
     }
@@ -217,18 +211,18 @@ impl Task {
         length: Option<TimeDelta>,
     ) -> Result<Arc<Sandbox>> {
         let (how, phases) = (if reboot { How::Reboot } else { How::Resume }, Phases::begin());
-        let reserved = self.host.config.catalog.quotas.reserve(&sandbox).await?;
+        let reserved = self.host.catalog().quotas.reserve(&sandbox).await?;
         let resumed = async {
             let mut manifest = self.whole_manifest(&mut sandbox).await?;
             if reboot && manifest.memory.is_some() {
                 manifest = Box::pin(self.disk_to_boot(&sandbox.team, manifest)).await?;
             }
-            self.begin_run(sandbox, &Arc::new(manifest), how, length, phases).await
+            self.begin_period(sandbox, &Arc::new(manifest), how, length, phases).await
         };
         let resumed = resumed.await.inspect_err(|error| self.report("cannot resume", error));
         if reserved && resumed.is_err() {
-            // If this fails too, the place lapses by itself.
-            let _ = self.host.config.catalog.quotas.unreserve(&self.id).await;
+            // If this fails too, the reservation lapses by itself.
+            let _ = self.host.catalog().quotas.unreserve(&self.id).await;
         }
         resumed
     }
@@ -249,7 +243,7 @@ impl Task {
     }
 
     pub(super) async fn manifest(&self, id: &SnapshotId) -> Result<Manifest> {
-        let snapshot = self.host.config.catalog.snapshots.get(id).await?;
+        let snapshot = self.host.catalog().snapshots.get(id).await?;
         let snapshot = snapshot.ok_or(CommandError::SnapshotGone)?;
         if snapshot.level == Level::Torn {
             return Err(CommandError::Torn(id.clone()));
@@ -257,8 +251,8 @@ impl Task {
         Ok(snapshot.manifest)
     }
 
-    /// Without a `length`, the run keeps the start and the deadline that are recorded.
-    async fn begin_run(
+    /// Starts a guest. Without a `length`, the recorded start and deadline are kept.
+    async fn begin_period(
         &mut self,
         mut sandbox: Sandbox,
         manifest: &Arc<Manifest>,
@@ -266,7 +260,7 @@ impl Task {
         length: Option<TimeDelta>,
         mut phases: Phases,
     ) -> Result<Arc<Sandbox>> {
-        let catalog = &self.host.config.catalog;
+        let catalog = self.host.catalog();
         // From here on, a change of the team's secrets or policy must reach this task too.
         self.team.get_or_init(|| sandbox.team.clone());
         let (egress, _) =
@@ -275,15 +269,13 @@ impl Task {
         let mut defaults = manifest.defaults.clone();
         defaults.env.extend(sandbox.settings.env.clone());
         let memory = manifest.memory.as_ref().filter(|_| how != How::Reboot);
+        let identity = Identity { sandbox: sandbox.id.clone(), template: sandbox.template.clone() };
         let start = Start {
             snapshot: manifest,
             machine: sandbox.machine,
             memory,
             defaults,
-            identity: Some(Identity {
-                sandbox: sandbox.id.clone(),
-                template: sandbox.template.clone(),
-            }),
+            identity: Some(identity),
             team: Some(&sandbox.team),
             egress: &egress,
             mounts: &sandbox.settings.mounts,
@@ -332,7 +324,7 @@ impl Task {
         let how = if memory.is_some() { "restored" } else { "booted" };
         self.notes.log(LogLevel::Info, &format!("{how} from snapshot {}", manifest.id));
         tracing::info!(sandbox = %self.id, team = %sandbox.team, operation, "running");
-        let sandbox = self.run_with(sandbox, guest);
+        let sandbox = self.enter_running(sandbox, guest);
         if let Some(kind) = event {
             self.announce(kind, &sandbox).await;
         }
@@ -341,20 +333,21 @@ impl Task {
         Ok(sandbox)
     }
 
-    /// For a sandbox that is recorded as running.
-    pub(super) fn run_with(&mut self, sandbox: Sandbox, guest: Guest) -> Arc<Sandbox> {
+    /// Makes `guest` the guest of a sandbox that is recorded as running, and lets traffic in.
+    pub(super) fn enter_running(&mut self, sandbox: Sandbox, guest: Guest) -> Arc<Sandbox> {
         self.team.get_or_init(|| sandbox.team.clone());
-        guest.watched().belongs_to(Some(&self.id));
+        guest.watched.belongs_to(Some(&self.id));
         let (due, sandbox) = (sandbox.end_at, Arc::new(sandbox));
         let first_bytes = private_bytes(guest.process().pid());
         let (recorded, sampled_until) = (Arc::clone(&sandbox), Arc::default());
-        self.run = Some(Running { sandbox: recorded, guest, due, sampled_until, first_bytes });
+        self.period =
+            Some(RunningPeriod { sandbox: recorded, guest, due, sampled_until, first_bytes });
         self.publish();
-        self.sleeper.send_replace(None);
+        self.asleep.send_replace(None);
         sandbox
     }
 
-    /// A guest from the template's pool. If that fails, an ordinary start may not, or says why.
+    /// Takes a guest from the template's pool. If that fails, the caller makes an ordinary start.
     async fn adopt(
         &self,
         manifest: &Arc<Manifest>,

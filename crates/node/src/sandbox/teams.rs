@@ -12,7 +12,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(2);
 
 impl Sandboxes {
     pub(crate) fn follow_teams(&self) {
-        let (sandboxes, mut changes) = (self.clone(), self.host.config.catalog.teams.changes());
+        let (sandboxes, mut changes) = (self.clone(), self.host.catalog().teams.changes());
         tokio::spawn(self.host.stopping.clone().run_until_cancelled_owned(async move {
             let mut enforcing = BTreeMap::new();
             loop {

@@ -17,7 +17,6 @@ use tokio::io::{AsyncRead, DuplexStream};
 
 use self::format::{Reader, Writer};
 use crate::error::Failure;
-use crate::loading::Loader;
 use crate::queue::{Hold, SyncQueue};
 use crate::stores::Stores;
 
@@ -73,10 +72,11 @@ impl From<aenv_disks::ImportError> for ImportError {
     }
 }
 
+/// An exported snapshot, as the stream of one file.
 #[derive(Debug)]
 pub struct Archive {
     pub length: u64,
-    /// It ends early if the server fails.
+    /// The stream ends early if the server fails.
     pub content: DuplexStream,
 }
 
@@ -88,8 +88,8 @@ fn stacks(manifest: &mut Manifest) -> Vec<(&mut [BlobId], u64)> {
     stacks.extend(drives.map(|(at, drive)| (&mut drive.layers[..], drive_bytes(at))));
     if let Some(memory) = &mut manifest.memory {
         stacks.push((&mut memory.layers, machine.memory_bytes()));
-        stacks
-            .push((std::slice::from_mut(&mut memory.system.modules), memory.system.modules_bytes));
+        let system = &mut memory.system;
+        stacks.push((std::slice::from_mut(&mut system.modules), system.modules_bytes));
     }
     stacks.retain(|(layers, _)| !layers.is_empty());
     stacks
@@ -105,14 +105,13 @@ fn section(bytes: Vec<u8>) -> Section {
 #[derive(Debug)]
 pub struct Archives {
     pub(crate) stores: Arc<Stores>,
-    pub(crate) loader: Arc<Loader>,
     pub(crate) queue: SyncQueue,
     /// The directory in which an export is put together.
     pub(crate) scratch: PathBuf,
 }
 
 impl Archives {
-    /// Whatever can go wrong with the snapshot's blobs does so before this returns.
+    /// Packs a snapshot into one file. Any fault in its blobs is reported before this returns.
     pub async fn export(self: &Arc<Self>, manifest: Manifest) -> Result<Archive, Failure> {
         // A task of its own, so that no file that the daemon is writing is left behind.
         let archives = Arc::clone(self);
@@ -131,26 +130,24 @@ impl Archives {
     }
 
     async fn pack(&self, mut manifest: Manifest) -> Result<Vec<Section>, Failure> {
-        let hold = self.queue.hold();
-        if !self.stores.catalog.holds.hold_snapshot(&hold.holder, &manifest.id).await? {
+        let Stores { catalog, disks, .. } = &*self.stores;
+        let (hold, loader) = (self.queue.hold(), &self.queue.loader);
+        if !catalog.holds.hold_snapshot(&hold.holder, &manifest.id).await? {
             return Err(Failure::Gone);
         }
-        self.loader.obtain(&manifest).await?;
+        loader.obtain(&manifest).await?;
         let mut sections = vec![section(serde_json::to_vec(&manifest).map_err(io::Error::from)?)];
         for (layers, size) in stacks(&mut manifest) {
             self.stores.check_room()?;
             let path = self.scratch.join(format!("export-{}", random_hex::<8>()));
-            let written = self
-                .stores
-                .disks
-                .export_overlaybd(layers, true, size, &BlobId::random(), &path)
-                .await;
+            let written =
+                disks.export_overlaybd(layers, true, size, &BlobId::random(), &path).await;
             let file = File::open(&path).await;
             let _ = tokio::fs::remove_file(&path).await;
             sections.push((written?.size, Box::new(file?)));
         }
         if let Some(memory) = &manifest.memory {
-            sections.push(section(self.loader.device_state(&memory.devices).await?.to_vec()));
+            sections.push(section(loader.device_state(&memory.devices).await?.to_vec()));
         }
         Ok(sections)
     }
@@ -191,15 +188,10 @@ impl Archives {
         Ok((manifest, hold))
     }
 
-    /// It is held before it exists, so that it goes with the hold however the import ends.
+    /// Holds a new blob id before the blob exists, so that it goes however the import ends.
     async fn new_blob(&self, hold: &Hold) -> Result<BlobId, ImportError> {
-        let blob = BlobId::random();
-        self.stores
-            .catalog
-            .holds
-            .hold_blob(&hold.holder, &blob)
-            .await
-            .map_err(ImportError::failed)?;
+        let (blob, holds) = (BlobId::random(), &self.stores.catalog.holds);
+        holds.hold_blob(&hold.holder, &blob).await.map_err(ImportError::failed)?;
         Ok(blob)
     }
 
@@ -224,9 +216,8 @@ impl Archives {
             rewritten
         });
         rewrite.await.map_err(|error| ImportError::failed(io::Error::from(error)))??;
-        if disks.stack_size(std::slice::from_ref(&blob)).await.map_err(ImportError::failed)?
-            > size.saturating_add(MIB)
-        {
+        let imported = disks.stack_size(std::slice::from_ref(&blob)).await;
+        if imported.map_err(ImportError::failed)? > size.saturating_add(MIB) {
             return Err(ImportError::damaged("a layer is larger than its disk"));
         }
         Ok(blob)

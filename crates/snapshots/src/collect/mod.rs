@@ -41,14 +41,14 @@ impl Collector {
     pub(crate) async fn expire_forever(self: Arc<Self>) {
         loop {
             tokio::time::sleep(LOOK_FOR_UNUSED_EVERY).await;
-            if let Err(error) = self.expire_in_turn().await {
+            if let Err(error) = self.expire_if_due().await {
                 tracing::error!("cannot look for what has gone unused: {}", causes(&error));
             }
         }
     }
 
-    /// One node a minute does it for a cluster, and finishes what dead nodes had yet to delete.
-    async fn expire_in_turn(&self) -> Result<()> {
+    /// Expires templates. In a cluster one node a minute does, and finishes dead nodes' deletions.
+    async fn expire_if_due(&self) -> Result<()> {
         let catalog = &self.stores.catalog;
         if self.stores.is_clustered() {
             if !catalog.locks.take("expiry", &random_hex::<12>(), LOOK_FOR_UNUSED_EVERY).await? {
@@ -101,14 +101,11 @@ impl Collector {
     /// Does this node's part of a collection, and returns the stray blobs that it has deleted.
     pub async fn collect_here(&self) -> Result<Tally> {
         self.queue.finished().await;
-        // A merge holds its run.
-        drop(self.merger.merges.busy.lock().await);
+        // A merge holds its span.
+        drop(self.merger.busy.lock().await);
         // This ends the uploads of garbage, which could otherwise arrive after the sweep.
-        self.deleter
-            .remove_everywhere(
-                &self.stores.catalog.holds.unheld(self.uploader.uploads.under_way()).await?.0,
-            )
-            .await?;
+        let garbage = self.stores.catalog.holds.unheld(self.uploader.under_way()).await?;
+        self.deleter.remove_everywhere(&garbage.0).await?;
         if !self.stores.is_clustered() {
             return Ok(Tally::default());
         }
@@ -133,27 +130,23 @@ impl Collector {
         let unknown = garbage.extract_if(.., may_be_newer).count() as u64;
         let tally = |size: fn(&Listed) -> Option<u64>| {
             let sizes = garbage.iter().filter_map(|blob| size(&listed[blob]));
-            sizes.fold(Tally::default(), |sum, bytes| Tally {
-                blobs: sum.blobs + 1,
-                bytes: sum.bytes + bytes,
-            })
+            Tally { blobs: sizes.clone().count() as u64, bytes: sizes.sum() }
         };
         let (local, shared) = (tally(|blob| blob.local_bytes), tally(|blob| blob.stored_bytes));
         self.deleter.remove_everywhere(&garbage).await?;
         Ok(Collected { expired: Vec::new(), local, shared, unknown })
     }
 
-    /// The server itself holds the modules, but needs only its local copy. A node has none.
+    /// Deletes a single machine's modules from the shared store, as it needs only its local copy.
     async fn withdraw_modules(&self) -> Result<()> {
         if self.stores.is_clustered() {
             return Ok(());
         }
-        let _sending = self.uploader.uploads.sending_locks.lock(self.stores.modules.as_str()).await;
-        if self.stores.config.shared.is_some()
-            && self.stores.catalog.uploads.withdraw(&self.stores.modules).await?
-        {
-            self.stores.catalog.sync().await?;
-            self.stores.disks.remove_stored(std::slice::from_ref(&self.stores.modules)).await?;
+        let Stores { config, catalog, disks, modules, .. } = &*self.stores;
+        let _sending = self.uploader.sending_locks.lock(modules.as_str()).await;
+        if config.shared.is_some() && catalog.uploads.withdraw(modules).await? {
+            catalog.sync().await?;
+            disks.remove_stored(std::slice::from_ref(modules)).await?;
         }
         Ok(())
     }

@@ -1,5 +1,5 @@
-//! What a node of a cluster must look for, since any other may be the one that lets go of a blob,
-//! and may die before it has deleted it.
+//! Finding a node's stray blobs. In a cluster, another node may release a blob's last hold, and may
+//! die before it has deleted the blob.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -12,11 +12,11 @@ use crate::collect::Collector;
 use crate::error::Result;
 
 const LOOK_EVERY: Duration = Duration::from_secs(10);
-/// Of every so many looks, one takes in the cache and the list of peers.
+/// One look in this many also reviews the cache and the list of peers.
 const THOROUGH: u32 = 6;
 
 impl Collector {
-    pub async fn look_for_strays_forever(self: Arc<Self>) {
+    pub(crate) async fn look_for_strays_forever(self: Arc<Self>) {
         for look in (0..THOROUGH).cycle() {
             let looked = async {
                 if look == 0 {
@@ -33,7 +33,7 @@ impl Collector {
     }
 
     /// Deletes the local files whose last holder another node has released.
-    pub async fn delete_released(&self) -> Result<()> {
+    pub(crate) async fn delete_released(&self) -> Result<()> {
         let recorded = self.deleter.recorded.lock().clone();
         let mut held = HashSet::from_iter(self.stores.locally(|store| store.list()).await?);
         let Garbage(mut released) = self.stores.catalog.holds.unheld(held.iter().cloned()).await?;
@@ -46,7 +46,7 @@ impl Collector {
     }
 
     /// Drops what has been deleted from the cache, and takes up logins that have been renewed.
-    pub async fn review_cache(&self) -> Result<()> {
+    pub(crate) async fn review_cache(&self) -> Result<()> {
         let cached = self.stores.disks.cached().await?;
         if cached.is_empty() {
             return Ok(());
@@ -54,7 +54,7 @@ impl Collector {
         let Garbage(mut deleted) = self.stores.catalog.holds.unheld(cached.iter().cloned()).await?;
         deleted.retain(|blob| !self.stores.store.contains(blob));
         if !deleted.is_empty() {
-            self.deleter.forget_runs(&deleted);
+            self.deleter.forget_spans(&deleted);
             self.stores.disks.forget(&deleted).await?;
             self.stores.disks.evict(&deleted).await?;
         }

@@ -9,31 +9,12 @@ use std::time::Duration;
 use aenv_catalog::Level;
 use aenv_types::peers::Call;
 use aenv_types::{BlobId, Cached, Manifest, SnapshotId};
-use hashlink::LruCache;
-use parking_lot::Mutex;
 
 use crate::error::{Failure, Result};
 use crate::loading::Loader;
 use crate::peers::LONG;
 
-#[derive(Debug)]
-pub(crate) struct Reached {
-    /// The snapshots that can be read here. This spares their starts a query.
-    snapshots: Mutex<LruCache<SnapshotId, ()>>,
-    /// The blobs of the latest starts.
-    blobs: Mutex<LruCache<BlobId, ()>>,
-}
-
-impl Default for Reached {
-    fn default() -> Self {
-        Self {
-            snapshots: LruCache::new(16_384).into(),
-            blobs: LruCache::new(Cached::MOST_BLOBS).into(),
-        }
-    }
-}
-
-/// False for what must be made again.
+/// Returns false if what was to be obtained is lost, and must be made again.
 fn unless_lost(obtained: Result<()>) -> Result<bool> {
     match obtained {
         Err(Failure::Away(_) | Failure::Torn | Failure::Gone) => Ok(false),
@@ -42,22 +23,23 @@ fn unless_lost(obtained: Result<()>) -> Result<bool> {
 }
 
 impl Loader {
-    pub fn note_own(&self, snapshot: &SnapshotId) {
+    /// Remembers that this node can read the snapshot.
+    pub(crate) fn note_readable(&self, snapshot: &SnapshotId) {
         if self.stores.is_clustered() {
-            self.reached.snapshots.lock().insert(snapshot.clone(), ());
+            self.readable.lock().insert(snapshot.clone(), ());
         }
     }
 
     pub fn note_start(&self, manifest: &Manifest) {
         if self.stores.is_clustered() {
-            let mut blobs = self.reached.blobs.lock();
+            let mut blobs = self.started.lock();
             manifest.blobs().for_each(|blob| _ = blobs.insert(blob.clone(), ()));
         }
     }
 
-    /// The blobs that the latest starts read, and that the cache so most likely has.
+    /// The blobs that the latest starts read, which the cache most likely still has.
     pub fn cached(&self) -> Cached {
-        Cached::of(self.reached.blobs.lock().iter().map(|(blob, ())| blob))
+        Cached::of(self.started.lock().iter().map(|(blob, ())| blob))
     }
 
     /// Returns once this node can read all of the snapshot.
@@ -67,7 +49,7 @@ impl Loader {
 
     async fn make_readable(&self, manifest: &Manifest) -> Result<()> {
         let id = &manifest.id;
-        if !self.stores.is_clustered() || self.reached.snapshots.lock().get(id).is_some() {
+        if !self.stores.is_clustered() || self.readable.lock().get(id).is_some() {
             return Ok(());
         }
         match self.stores.catalog.snapshots.whereabouts(id).await? {
@@ -88,7 +70,7 @@ impl Loader {
         // that missed a node which has just joined would fetch that node's share too.
         self.peers.live(Duration::ZERO).await?;
         self.stores.learn_logins(&Vec::from_iter(manifest.blobs().cloned())).await?;
-        self.note_own(id);
+        self.note_readable(id);
         Ok(())
     }
 

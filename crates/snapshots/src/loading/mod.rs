@@ -8,11 +8,10 @@ use std::time::{Duration, Instant};
 use aenv_disks::Fault;
 use aenv_store::{NoRoom, StoreError};
 use aenv_types::peers::Call;
-use aenv_types::{BlobId, Kind, MIB, Manifest, Refusable, causes};
+use aenv_types::{BlobId, Cached, Kind, MIB, Manifest, Refusable, SnapshotId, causes};
 use hashlink::LruCache;
 use parking_lot::Mutex;
 
-use self::elsewhere::Reached;
 use crate::error::{Failure, Result};
 use crate::levels::Levels;
 use crate::peers::{LONG, Peers};
@@ -54,36 +53,35 @@ struct DeviceState {
     local: bool,
 }
 
-#[derive(Debug)]
-pub(crate) struct Loaded {
-    fetched: Mutex<LruCache<BlobId, Instant>>,
-    devices: Mutex<LruCache<BlobId, DeviceState>>,
-}
-
-impl Default for Loaded {
-    fn default() -> Self {
-        Self { fetched: LruCache::new(8192).into(), devices: LruCache::new(128).into() }
-    }
-}
-
-impl Loaded {
-    fn is_due(&self, blob: &BlobId) -> bool {
-        self.fetched.lock().get(blob).is_none_or(|at| at.elapsed() > TRUSTED_FOR)
-    }
-}
-
 /// Makes snapshots readable on this node, and fetches what their starts will read.
 #[derive(Debug)]
 pub struct Loader {
     pub(crate) stores: Arc<Stores>,
-    pub(crate) peers: Arc<Peers>,
+    peers: Arc<Peers>,
     pub(crate) levels: Arc<Levels>,
-    pub(crate) loaded: Loaded,
-    pub(crate) reached: Reached,
+    /// When each blob was last fetched ahead.
+    fetched: Mutex<LruCache<BlobId, Instant>>,
+    devices: Mutex<LruCache<BlobId, DeviceState>>,
+    /// The snapshots that can be read here. This spares their starts a query.
+    readable: Mutex<LruCache<SnapshotId, ()>>,
+    /// The blobs of the latest starts.
+    started: Mutex<LruCache<BlobId, ()>>,
 }
 
 impl Loader {
-    /// Runs before every start, and before the snapshot's files are opened.
+    pub(crate) fn new(levels: Arc<Levels>) -> Self {
+        Self {
+            stores: levels.stores.clone(),
+            peers: levels.peers.clone(),
+            levels,
+            fetched: LruCache::new(8192).into(),
+            devices: LruCache::new(128).into(),
+            readable: LruCache::new(16_384).into(),
+            started: LruCache::new(Cached::MOST_BLOBS).into(),
+        }
+    }
+
+    /// Obtains a snapshot and fetches ahead. It must come before the snapshot's files are opened.
     pub async fn before_restore(&self, manifest: &Manifest) -> std::result::Result<(), LoadError> {
         self.stores.check_room()?;
         self.obtain(manifest).await.map_err(LoadError::Prefetch)?;
@@ -91,7 +89,10 @@ impl Loader {
         if self.stores.config.no_prefetch {
             return Ok(());
         }
-        match self.fetch_ahead(manifest, |blob| self.loaded.is_due(blob)).await {
+        let is_due = |blob: &BlobId| {
+            self.fetched.lock().get(blob).is_none_or(|at| at.elapsed() > TRUSTED_FOR)
+        };
+        match self.fetch_ahead(manifest, is_due).await {
             Err(error) if error.is_unavailable() => Err(LoadError::Prefetch(error)),
             // The guest may never read what is wrong, and if it does that read fails by itself.
             Err(error) => {
@@ -118,10 +119,8 @@ impl Loader {
         let memory = manifest.memory.as_ref().filter(|_| self.stores.config.shared.is_some());
         // The bottom layer is the template's, of which the trace has what is needed.
         let layers = memory.iter().flat_map(|memory| memory.layers.iter().skip(1).rev());
-        let layers: Vec<_> = layers
-            .filter(|layer| due(layer) && !self.stores.store.contains(layer))
-            .cloned()
-            .collect();
+        let is_missing = |layer: &&BlobId| due(layer) && !self.stores.store.contains(layer);
+        let layers: Vec<_> = layers.filter(is_missing).cloned().collect();
         if trace.is_none() && layers.is_empty() {
             return Ok(());
         }
@@ -134,11 +133,10 @@ impl Loader {
         let (traced, small, _) = tokio::join!(traced, self.fetch_small(&layers), devices);
         let outcome = traced.and(small);
         if !outcome.as_ref().is_err_and(Failure::is_unavailable) {
-            let mut fetched = self.loaded.fetched.lock();
-            layers
-                .into_iter()
-                .chain(trace.cloned())
-                .for_each(|blob| _ = fetched.insert(blob, Instant::now()));
+            let mut fetched = self.fetched.lock();
+            for blob in layers.into_iter().chain(trace.cloned()) {
+                fetched.insert(blob, Instant::now());
+            }
         }
         outcome
     }
@@ -160,8 +158,9 @@ impl Loader {
         }
     }
 
+    /// Reads a VMM's saved device state, from memory if it was read lately.
     pub async fn device_state(&self, blob: &BlobId) -> Result<Arc<[u8]>> {
-        let known = self.loaded.devices.lock().get(blob).cloned();
+        let known = self.devices.lock().get(blob).cloned();
         // Memory must not hide that a blob has been lost.
         if let Some(known) = known.filter(|known| !known.local || self.stores.store.contains(blob))
         {
@@ -176,7 +175,7 @@ impl Loader {
         };
         let state = DeviceState { bytes: bytes.into(), local };
         if state.bytes.len() <= MOST_DEVICE_BYTES {
-            self.loaded.devices.lock().insert(blob.clone(), state.clone());
+            self.devices.lock().insert(blob.clone(), state.clone());
         }
         Ok(state.bytes)
     }

@@ -11,10 +11,10 @@ use aenv_types::{BlobId, Manifest, Memory, SnapshotId, causes};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
-use crate::error::{Failure, Result};
+use crate::error::Failure;
 use crate::levels::Levels;
 use crate::loading::Loader;
-use crate::merges::{RUN, substitute};
+use crate::merges::{SPAN, substitute};
 use crate::stores::Stores;
 
 const RETRY_AFTER: Duration = Duration::from_secs(2);
@@ -24,7 +24,7 @@ const SYNC_AFTER: Duration = Duration::from_millis(20);
 
 #[derive(Debug)]
 enum Job {
-    /// Not before that instant.
+    /// Syncs the snapshot, but not before the instant.
     Sync(SnapshotId, Instant),
     Release(Holder),
     Delete(Garbage),
@@ -33,6 +33,7 @@ enum Job {
 }
 
 impl Job {
+    /// Returns a copy of the job if it is one that is retried after an outage of the database.
     fn again(&self) -> Option<Self> {
         match self {
             Self::Sync(snapshot, due) => Some(Self::Sync(snapshot.clone(), *due)),
@@ -43,12 +44,12 @@ impl Job {
     }
 }
 
-/// Does its jobs in order. One that meets an outage of the database comes round again, and any other
-/// that fails is made up for when the server next starts.
+/// Syncs snapshots and deletes garbage, in order. A job that meets an outage of the database is
+/// retried, and any other that fails is made up for when the server next starts.
 #[derive(Clone, Debug)]
 pub struct SyncQueue {
     jobs: mpsc::UnboundedSender<Job>,
-    loader: Arc<Loader>,
+    pub(crate) loader: Arc<Loader>,
 }
 
 impl SyncQueue {
@@ -89,7 +90,7 @@ impl SyncQueue {
 
     /// Has a snapshot that was just recorded synced to the disk.
     pub fn sync(&self, snapshot: SnapshotId) {
-        self.loader.note_own(&snapshot);
+        self.loader.note_readable(&snapshot);
         self.send(Job::Sync(snapshot, Instant::now() + SYNC_AFTER));
     }
 
@@ -98,56 +99,45 @@ impl SyncQueue {
         self.send(Job::Delete(garbage));
     }
 
-    /// For blobs whose maker has ended, and which may never have reached the catalog.
+    /// Deletes those of `blobs` that nothing holds. Their maker has ended, maybe before recording.
     pub fn delete_if_unheld(&self, blobs: Vec<BlobId>) {
         self.send(Job::DeleteIfUnheld(blobs));
     }
 
     /// Records a new snapshot that is no sandbox's capture, puts it in `hold`, and has it synced.
-    pub async fn record(
-        &self,
-        manifest: &Manifest,
-        hold: &Hold,
-    ) -> std::result::Result<(), CatalogError> {
+    pub async fn record(&self, manifest: &Manifest, hold: &Hold) -> Result<(), CatalogError> {
         let Stores { catalog, boot_id, .. } = &*self.loader.stores;
         catalog.snapshots.add(manifest, boot_id, &hold.holder).await?;
         self.sync(manifest.id.clone());
         Ok(())
     }
 
-    /// Lists merged layers in place of their runs, in a capture that is yet to be recorded. The layers that it
-    /// replaces are held in `run`, which is dropped when the guest has ended.
-    pub async fn shorten(&self, mut manifest: Manifest, run: &mut Option<Hold>) -> Manifest {
-        if manifest.stacks_mut().all(|stack| stack.len() < RUN) {
+    /// Lists merged layers in place of their spans, in a capture that is yet to be recorded. The
+    /// replaced layers are put in `hold`, which is dropped when the guest has ended.
+    pub async fn shorten(&self, mut manifest: Manifest, hold: &mut Option<Hold>) -> Manifest {
+        if manifest.stacks_mut().all(|stack| stack.len() < SPAN) {
             return manifest;
         }
         let (mut short, mut replaced) = (manifest.clone(), Vec::new());
         {
-            let known = self.loader.levels.deleter.merged_runs.lock();
+            let known = self.loader.levels.deleter.merged_spans.lock();
             short.stacks_mut().for_each(|stack| substitute(&known, stack, &mut replaced));
         }
         if let Some(Memory { layers, shared, .. }) = &mut short.memory {
-            // What lies below a merged run can still be mapped in common.
+            // What lies below a merged span can still be mapped in common.
             shared.truncate(shared.iter().zip(layers).take_while(|(a, b)| a == b).count());
         }
-        replaced.retain(|blob| run.as_ref().is_none_or(|run| !run.replaced.contains(blob)));
+        replaced.retain(|blob| hold.as_ref().is_none_or(|hold| !hold.replaced.contains(blob)));
         if replaced.is_empty() {
             return short;
         }
-        // The guest goes on reading these, and each run's top layer keeps what it was merged into.
-        let run = run.get_or_insert_with(|| self.hold());
-        if !self
-            .loader
-            .stores
-            .catalog
-            .holds
-            .hold_living(&run.holder, &replaced)
-            .await
-            .unwrap_or(false)
-        {
+        // The guest goes on reading these, and each span's top layer keeps what it was merged into.
+        let hold = hold.get_or_insert_with(|| self.hold());
+        let holds = &self.loader.stores.catalog.holds;
+        if !holds.hold_living(&hold.holder, &replaced).await.unwrap_or(false) {
             return manifest;
         }
-        run.replaced.extend(replaced);
+        hold.replaced.extend(replaced);
         short
     }
 
@@ -174,7 +164,7 @@ impl Drop for Hold {
     }
 }
 
-async fn run(levels: &Levels, job: Job) -> Result<()> {
+async fn run(levels: &Levels, job: Job) -> Result<(), Failure> {
     let garbage = match job {
         Job::Sync(snapshot, due) => {
             tokio::time::sleep_until(due).await;

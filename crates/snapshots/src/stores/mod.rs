@@ -25,11 +25,11 @@ pub struct Config {
     pub reserve: Reserve,
     /// Starts fetch nothing ahead.
     pub no_prefetch: bool,
-    /// For templates of images that have no setting of their own.
+    /// How long an image's template may go unused, unless it has a setting of its own.
     pub expire_unused_seconds: Option<u32>,
     /// Who this node is in its cluster. Absent on a single machine.
     pub membership: Option<Membership>,
-    /// It is a node of a cluster that has no directory for volumes.
+    /// Whether this is a node of a cluster that has no directory for volumes.
     pub lacks_volumes: bool,
 }
 
@@ -48,7 +48,10 @@ pub struct Stores {
 
 impl Stores {
     /// Syncs the catalog, and leaves a sign in the store that every earlier copy of it is outdated.
-    pub async fn sync_catalog(&self, generation: i64) -> std::result::Result<(), CatalogError> {
+    pub(crate) async fn sync_catalog(
+        &self,
+        generation: i64,
+    ) -> std::result::Result<(), CatalogError> {
         self.catalog.sync().await?;
         if let Err(error) = self.locally(move |store| store.set_generation(generation)).await {
             tracing::warn!("cannot note the catalog's generation: {}", causes(&error));
@@ -73,7 +76,7 @@ impl Stores {
         self.check_room_for(Writer::NewWork)
     }
 
-    /// It is one system call. If that fails, so will the work, with a better error.
+    /// Refuses `writer` if the disk is too full. If the check fails, the work gives a better error.
     pub fn check_room_for(&self, writer: Writer) -> std::result::Result<(), NoRoom> {
         let Ok(space) = rustix::fs::statvfs(&self.config.dir) else { return Ok(()) };
         self.config.reserve.room(&space, writer).map(drop)
@@ -89,14 +92,14 @@ impl Stores {
             size.map_or_else(|blob| elsewhere.push(blob), |size| bytes += size);
         }
         for blobs in elsewhere.chunks(10_000) {
-            bytes +=
-                self.catalog.uploads.sizes(blobs).await?.iter().map(|(_, size)| size).sum::<u64>();
+            let sizes = self.catalog.uploads.sizes(blobs).await?;
+            bytes += sizes.iter().map(|(_, size)| size).sum::<u64>();
         }
         Ok(bytes)
     }
 
-    /// Logins are not in the shared store.
-    pub async fn learn_logins(&self, blobs: &[BlobId]) -> Result<()> {
+    /// Gives the disk daemon the registry logins of linked `blobs`, which the shared store lacks.
+    pub(crate) async fn learn_logins(&self, blobs: &[BlobId]) -> Result<()> {
         if self.is_clustered() {
             for (link, target) in self.catalog.logins.of::<aenv_disks::RemoteBlob>(blobs).await? {
                 self.disks.link(&link, target).await?;

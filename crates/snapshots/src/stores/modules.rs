@@ -14,8 +14,8 @@ use sha2::{Digest, Sha256};
 use crate::stores::Stores;
 
 impl Stores {
-    /// Sets [`Self::modules`] to the cluster's layer for the kernel in the file `kernel`. If there is none
-    /// yet, it proposes a layer of the file `image`.
+    /// Sets [`Self::modules`] to the cluster's layer for the kernel in the file `kernel`. If there
+    /// is none yet, it proposes a layer of the file `image`.
     pub async fn agree_on_modules(
         &mut self,
         kernel: &Path,
@@ -29,11 +29,8 @@ impl Stores {
         self.modules = match self.catalog.agreements.get(&name).await? {
             Some(layer) => layer.parse()?,
             None => {
-                let layer = self
-                    .catalog
-                    .agreements
-                    .agree_on_blob(&name, &self.upload_own(image).await?)
-                    .await?;
+                let own = self.upload_own(image).await?;
+                let layer = self.catalog.agreements.agree_on_blob(&name, &own).await?;
                 // Nodes that start a new cluster together may have been given different stores.
                 self.disks.stack_size(slice::from_ref(&layer)).await?;
                 layer
@@ -42,7 +39,7 @@ impl Stores {
         Ok(())
     }
 
-    /// Its hold is released with those of the previous server.
+    /// Uploads a layer of `image`. Its hold is released with those of the previous server.
     async fn upload_own(&self, image: &Path) -> Result<BlobId, Box<dyn Error + Send + Sync>> {
         let layer = BlobId::random();
         self.catalog.holds.hold_blob(&Holder::work(), &layer).await?;

@@ -56,8 +56,8 @@ impl Guest {
         }
     }
 
-    /// Fails as soon as the start command does.
-    pub async fn wait_for_services(&self) -> Result<(), AgentError> {
+    /// Waits until the template's services are ready. It fails as soon as the start command does.
+    pub(crate) async fn wait_for_services(&self) -> Result<(), AgentError> {
         let startup = self.defaults.startup.as_ref();
         if startup.is_some_and(|startup| startup.init().is_some()) {
             self.wait_for_systemd().await?;
@@ -98,7 +98,7 @@ impl Guest {
     }
 
     /// Runs an empty command, so that what any command reads is in memory.
-    pub async fn warm_up(&self) -> Result<(), AgentError> {
+    pub(crate) async fn warm_up(&self) -> Result<(), AgentError> {
         // An image with no shell has nothing to warm.
         match self.run(&["true"], START_LIMIT).await {
             Err(AgentError::Failed(_)) => Ok(()),

@@ -13,7 +13,7 @@ type Result<T> = std::result::Result<T, AgentError>;
 impl Guest {
     pub(super) async fn launch_systemd(&self, words: &[String]) -> Result<()> {
         let body = json!(words).to_string().into();
-        self.ask(Method::POST, SYSTEMD_PATH, "application/json", body, START_LIMIT).await.map(drop)
+        self.ask(Method::POST, SYSTEMD_PATH, body, START_LIMIT).await.map(drop)
     }
 
     /// Succeeds once every unit of the boot has started.
@@ -21,7 +21,7 @@ impl Guest {
         let settled = async {
             loop {
                 // It says something else, or nothing, until systemd listens.
-                match self.root_says("systemctl is-system-running --wait").await?.trim() {
+                match self.output_as_root("systemctl is-system-running --wait").await?.trim() {
                     "running" => return Ok(true),
                     "degraded" | "maintenance" => return Ok::<_, AgentError>(false),
                     _ => tokio::time::sleep(READY_EVERY / 4).await,
@@ -41,12 +41,13 @@ impl Guest {
     async fn explain(&self, late: Option<String>) -> Result<String> {
         let mut parts = Vec::new();
         if let Some(late) = late {
-            let jobs = self.root_says("systemctl list-jobs --no-legend").await?;
+            let jobs = self.output_as_root("systemctl list-jobs --no-legend").await?;
             parts.push(format!("{late}, with the jobs {}", printable(&jobs)));
         }
-        let failed = self.root_says("systemctl list-units --failed --plain --no-legend").await?;
+        let failed =
+            self.output_as_root("systemctl list-units --failed --plain --no-legend").await?;
         for unit in failed.lines().filter_map(|line| line.split_whitespace().next()).take(5) {
-            let log = self.root_says(&format!("journalctl -b -o cat -n 8 -u {unit}")).await?;
+            let log = self.output_as_root(&format!("journalctl -b -o cat -n 8 -u {unit}")).await?;
             parts.push(format!("{} did not come up: {}", printable(unit), printable(&log)));
         }
         if parts.is_empty() {
@@ -58,7 +59,7 @@ impl Guest {
     }
 
     /// The last of a command's standard output. No shell reads the line.
-    async fn root_says(&self, line: &str) -> Result<String> {
+    async fn output_as_root(&self, line: &str) -> Result<String> {
         let (words, mut output) = (Vec::from_iter(line.split(' ')), Vec::new());
         let process = json!({"cmd": words[0], "args": words[1..], "cwd": "/"});
         let on_output =
