@@ -50,15 +50,15 @@ extractor!(
     User, Need::Use
 );
 extractor!(
-    /// For figures of the whole server that name no sandbox.
+    /// An admin's key or one of the team `default`, for figures of the whole server.
     Watcher, Need::Watch
 );
 extractor!(
-    /// For all else that concerns the whole server.
+    /// An admin's key, for all else that concerns the whole server.
     Admin, Need::Admin
 );
 
-/// For a route that needs no node. Others are refused before the request is read.
+/// An admin's key, for a route that needs no node. Others are refused before the body is read.
 pub(crate) struct AsAdmin(pub Caller);
 
 impl<S: Send + Sync> FromRequestParts<S> for AsAdmin {
@@ -72,9 +72,9 @@ impl<S: Send + Sync> FromRequestParts<S> for AsAdmin {
 }
 
 /// Any key, for a route that needs no node.
-pub(crate) struct Browser(pub Records);
+pub(crate) struct CatalogReader(pub Records);
 
-impl<S: Send + Sync> FromRequestParts<S> for Browser {
+impl<S: Send + Sync> FromRequestParts<S> for CatalogReader {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {

@@ -11,14 +11,14 @@ use axum::extract::{Request, State};
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 
-/// Of a request's line and headers together.
+/// The most that a request's line and headers may have together.
 pub(crate) const MOST_HEAD_BYTES: u32 = 128 << 10;
 pub(crate) const MOST_JSON_BYTES: usize = 2 << 20;
 
 /// The operator's choices.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// One address off loopback may have half of them.
+    /// The most connections at once. One address that is not loopback may have half of them.
     pub connections: u32,
     /// How long a connection's first request, a JSON body or the next part of a file may take.
     pub patience: Duration,
@@ -43,10 +43,10 @@ pub(crate) struct Connections(Arc<Mutex<Counts>>);
 
 /// A connection counts until this is dropped.
 #[derive(Debug)]
-pub(crate) struct Seat(Connections, IpAddr);
+pub(crate) struct Admitted(Connections, IpAddr);
 
 impl Connections {
-    pub fn admit(&self, address: IpAddr, most: u32) -> Option<Seat> {
+    pub fn admit(&self, address: IpAddr, most: u32) -> Option<Admitted> {
         let mut counts = self.0.lock();
         let own = counts.by_address.get(&address).copied().unwrap_or(0);
         if counts.all >= most || (own >= most.div_ceil(2) && !address.is_loopback()) {
@@ -54,11 +54,11 @@ impl Connections {
         }
         counts.all += 1;
         counts.by_address.insert(address, own + 1);
-        Some(Seat(self.clone(), address))
+        Some(Admitted(self.clone(), address))
     }
 }
 
-impl Drop for Seat {
+impl Drop for Admitted {
     fn drop(&mut self) {
         let mut counts = self.0.0.lock();
         counts.all -= 1;

@@ -24,9 +24,9 @@ use crate::state::Api;
 use crate::tls::Tls;
 use crate::{guard, own, router, server, site};
 
-/// On each user's request that a gateway passes on, and on nothing else: `SCHEME://DOMAIN`.
+/// The header, `SCHEME://DOMAIN`, that marks a user's request which a gateway has passed on.
 pub(crate) const EDGE_HEADER: &str = "aenv-edge";
-/// On a reply that has [`Undone`].
+/// The header of a node's reply that has [`Undone`].
 pub(crate) const UNDONE_HEADER: &str = "aenv-undone";
 const MOST_CALL_BYTES: usize = 16 << 20;
 

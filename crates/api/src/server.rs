@@ -19,7 +19,7 @@ use tokio_util::io::InspectReader;
 
 use crate::error::ApiError;
 use crate::guard::Peer;
-use crate::limits::{Connections, Limits, MOST_HEAD_BYTES, Seat};
+use crate::limits::{Admitted, Connections, Limits, MOST_HEAD_BYTES};
 use crate::tls::Tls;
 use crate::{request_log, unread};
 
@@ -55,8 +55,8 @@ pub(crate) async fn listen<F: Future<Output = Response> + Send + 'static>(
             Ok((stream, peer)) => {
                 let peer = peer.ip().to_canonical();
                 match connections.admit(peer, limits.connections) {
-                    Some(seat) => {
-                        drop(tokio::spawn(edge.clone().accept(stream, peer, seat, tls.clone())))
+                    Some(admitted) => {
+                        drop(tokio::spawn(edge.clone().accept(stream, peer, admitted, tls.clone())))
                     }
                     None => turn_away(stream),
                 }
@@ -70,7 +70,7 @@ pub(crate) async fn listen<F: Future<Output = Response> + Send + 'static>(
     }
 }
 
-/// At once, and so without reading its request or speaking TLS.
+/// Refuses a connection at once, and so without reading its request or speaking TLS.
 fn turn_away(stream: TcpStream) {
     const BODY: &str = r#"{"code":503,"message":"the server has all the connections it may"}"#;
     let head = "HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close";
@@ -84,7 +84,7 @@ where
     F: Future<Output = Response> + Send + 'static,
 {
     /// A connection that has sent no whole request after a while is closed.
-    async fn accept(self, stream: TcpStream, peer: IpAddr, seat: Seat, tls: Option<Tls>) {
+    async fn accept(self, stream: TcpStream, peer: IpAddr, admitted: Admitted, tls: Option<Tls>) {
         let (limits, asked) = (self.limits, Arc::new(AtomicBool::new(false)));
         let client = Client { peer, allowed: true, asked: Arc::clone(&asked) };
         let served = async {
@@ -93,11 +93,11 @@ where
             stream.peek(&mut first).await.ok()?;
             match tls {
                 Some(tls) if first == [TLS_HANDSHAKE_BYTE] || tls.is_mutual => {
-                    self.converse(tls.accept(stream).await.ok()?, seat, client).await;
+                    self.converse(tls.accept(stream).await.ok()?, admitted, client).await;
                 }
                 _ => {
                     let allowed = limits.plain_http || peer.is_loopback();
-                    self.converse(stream, seat, Client { allowed, ..client }).await;
+                    self.converse(stream, admitted, Client { allowed, ..client }).await;
                 }
             }
             Some(())
@@ -112,12 +112,12 @@ where
     async fn converse(
         self,
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-        seat: Seat,
+        admitted: Admitted,
         client: Client,
     ) {
-        // The stream keeps the seat, also once an upgrade has taken it from here.
+        // The stream keeps its place among the connections, also once an upgrade has taken it from here.
         let stream = InspectReader::new(stream, move |_| {
-            let _held = &seat;
+            let _held = &admitted;
         });
         let mut builder = auto::Builder::new(TokioExecutor::new());
         let mut http1 = builder.http1();

@@ -5,7 +5,6 @@ use aenv_types::access::{Caller, Key, KeyHash};
 use aenv_types::{Team, now};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
-use futures_util::TryStreamExt;
 use hmac::{Hmac, KeyInit, Mac};
 use serde::Deserialize;
 use sha2::Sha256;

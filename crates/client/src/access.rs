@@ -1,8 +1,7 @@
 //! Keys, teams and the audit log.
 
 use aenv_types::access::{
-    AUDIT_PATH, AuditEntry, CALLER_PATH, CallerInfo, IssuedKey, KEYS_PATH, Key, NewKey, TEAMS_PATH,
-    TeamSettings, TeamStatus,
+    AuditEntry, CallerInfo, IssuedKey, Key, NewKey, TeamSettings, TeamStatus,
 };
 use aenv_types::e2b::TemplateUpdate;
 use aenv_types::{Team, Time};
@@ -23,33 +22,33 @@ pub struct AuditFilter {
 impl Client {
     /// The team that its requests act within.
     pub async fn own_team(&self) -> Result<Team> {
-        Ok(self.get::<CallerInfo>(CALLER_PATH).await?.team)
+        Ok(self.get::<CallerInfo>("/aenv/v1/caller").await?.team)
     }
 
     pub async fn create_key(&self, new: &NewKey) -> Result<IssuedKey> {
-        self.post(KEYS_PATH, new).await
+        self.post("/aenv/v1/keys", new).await
     }
 
     pub async fn keys(&self, team: Option<&Team>) -> Result<Vec<Key>> {
-        let request = self.keyed(Method::GET, KEYS_PATH).query(&[("team", team)]);
+        let request = self.keyed(Method::GET, "/aenv/v1/keys").query(&[("team", team)]);
         self.ask(request).await
     }
 
     pub async fn revoke_key(&self, id: &str) -> Result<()> {
-        self.ask(self.keyed(Method::DELETE, &format!("{KEYS_PATH}/{}", encode(id)))).await
+        self.ask(self.keyed(Method::DELETE, &format!("/aenv/v1/keys/{}", encode(id)))).await
     }
 
     pub async fn teams(&self) -> Result<Vec<TeamStatus>> {
-        self.get(TEAMS_PATH).await
+        self.get("/aenv/v1/teams").await
     }
 
     pub async fn team(&self, team: &Team) -> Result<TeamStatus> {
-        self.get(&format!("{TEAMS_PATH}/{team}")).await
+        self.get(&format!("/aenv/v1/teams/{team}")).await
     }
 
-    /// Replaces all of them.
+    /// Replaces all of a team's settings.
     pub async fn set_team(&self, team: &Team, settings: &TeamSettings) -> Result<()> {
-        let request = self.keyed(Method::PUT, &format!("{TEAMS_PATH}/{team}"));
+        let request = self.keyed(Method::PUT, &format!("/aenv/v1/teams/{team}"));
         self.send(request.json(settings)).await.map(drop)
     }
 
@@ -61,7 +60,7 @@ impl Client {
             ("key", filter.key.as_deref()),
             ("since", since.as_deref()),
         ];
-        self.first_pages(AUDIT_PATH, &query, most).await
+        self.first_pages("/aenv/v1/audit", &query, most).await
     }
 
     pub async fn share_template(&self, name: &str, shared: bool) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::io;
 
 use aenv_types::BuildId;
-use aenv_types::build::{BUILDS_PATH, BuildRequest, CONTEXTS_PATH, Failure, LogLine, Progress};
+use aenv_types::build::{BuildRequest, Failure, LogLine, Progress};
 use aenv_types::build::{Started, State, Tally};
 use bytes::Bytes;
 use futures_util::Stream;
@@ -14,7 +14,9 @@ use crate::{Client, Result};
 
 impl Client {
     pub async fn has_context(&self, digest: &str) -> Result<bool> {
-        match self.request(Method::GET, &format!("{CONTEXTS_PATH}/{}", encode(digest)), None).await
+        match self
+            .request(Method::GET, &format!("/aenv/v1/contexts/{}", encode(digest)), None)
+            .await
         {
             Err(error) if error.status() == Some(StatusCode::NOT_FOUND) => Ok(false),
             found => found.map(|_| true),
@@ -26,12 +28,12 @@ impl Client {
         digest: &str,
         tar: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
     ) -> Result<()> {
-        let request = self.keyed(Method::PUT, &format!("{CONTEXTS_PATH}/{}", encode(digest)));
+        let request = self.keyed(Method::PUT, &format!("/aenv/v1/contexts/{}", encode(digest)));
         self.send(request.body(Body::wrap_stream(tar))).await.map(drop)
     }
 
     pub async fn start_build(&self, request: &BuildRequest) -> Result<Started> {
-        self.post(BUILDS_PATH, request).await
+        self.post("/aenv/v1/builds", request).await
     }
 
     /// Gives the whole log, and then how the build ended.
@@ -42,7 +44,7 @@ impl Client {
     ) -> Result<std::result::Result<Tally, Failure>> {
         let mut from = 0;
         loop {
-            let request = self.keyed(Method::GET, &format!("{BUILDS_PATH}/{build}?from={from}"));
+            let request = self.keyed(Method::GET, &format!("/aenv/v1/builds/{build}?from={from}"));
             let Progress { state, lines } = self.ask(request).await?;
             lines.iter().for_each(&mut on_line);
             from += lines.len();
@@ -56,6 +58,6 @@ impl Client {
 
     /// Returns once it has ended.
     pub async fn cancel_build(&self, build: &BuildId) -> Result<()> {
-        self.ask(self.keyed(Method::DELETE, &format!("{BUILDS_PATH}/{build}"))).await
+        self.ask(self.keyed(Method::DELETE, &format!("/aenv/v1/builds/{build}"))).await
     }
 }

@@ -1,7 +1,7 @@
 //! Checkpoints and their trees.
 
 use aenv_types::checkpoint::{
-    CHECKPOINTS_PATH, CheckpointFork, CheckpointInfo, Diff, NewCheckpoint, Pruned, Rollback, Tree,
+    CheckpointFork, CheckpointInfo, Diff, NewCheckpoint, Pruned, Rollback, Tree,
 };
 use aenv_types::e2b::Started;
 use reqwest::Method;
@@ -10,7 +10,7 @@ use crate::client::encode;
 use crate::{Client, Result, Sandbox};
 
 fn path(checkpoint: &str) -> String {
-    format!("{CHECKPOINTS_PATH}/{}", encode(checkpoint))
+    format!("/aenv/v1/checkpoints/{}", encode(checkpoint))
 }
 
 impl Sandbox {

@@ -8,7 +8,7 @@ use aenv_types::Team;
 use aenv_types::access::TEAM_HEADER;
 use aenv_types::e2b::Connect;
 use aenv_types::fleet::NODE_HEADER;
-use aenv_types::server::{SERVER_PATH, ServerInfo};
+use aenv_types::server::ServerInfo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::HeaderValue;
 use reqwest::{Certificate, Method, RequestBuilder, Response, StatusCode, Url, redirect};
@@ -115,7 +115,7 @@ impl Client {
         Self { settings: Arc::new(settings), ..self }
     }
 
-    /// Without a slash at its end.
+    /// The server's URL, without a slash at its end.
     pub fn url(&self) -> &str {
         self.settings.url.as_str().trim_end_matches('/')
     }
@@ -179,7 +179,7 @@ impl Client {
     }
 
     pub async fn info(&self) -> Result<ServerInfo> {
-        self.get(SERVER_PATH).await
+        self.get("/aenv/v1/server").await
     }
 
     /// `options` is a [`aenv_types::e2b::NewSandbox`], or any JSON with fields of one.

@@ -37,7 +37,7 @@ pub enum Kind {
 }
 
 impl Entry {
-    /// A link has its target's.
+    /// The kind of file. A link has that of its target.
     pub fn kind(&self) -> Kind {
         match self.kind.as_str() {
             "FILE_TYPE_FILE" => Kind::File,

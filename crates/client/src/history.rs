@@ -6,7 +6,7 @@ use crate::client::encode;
 use crate::{Client, Result, Sandbox};
 
 impl Client {
-    /// Also of one that has ended.
+    /// A sandbox's history, also after it has ended.
     pub async fn history(&self, id: &str) -> Result<Report> {
         let path = format!("/aenv/v1/sandboxes/{}/history", encode(id));
         self.get(&path).await

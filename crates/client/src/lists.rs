@@ -36,7 +36,7 @@ fn metadata_query(pairs: &[(String, String)]) -> Option<String> {
 }
 
 impl Client {
-    /// Newest first.
+    /// All that match, newest first.
     pub async fn ends(&self, filter: &EndFilter) -> Result<Vec<SandboxEnd>> {
         let metadata = metadata_query(&filter.metadata);
         let after = filter.after.map(|time| time.to_rfc3339());
@@ -53,7 +53,7 @@ impl Client {
         self.get(&path).await
     }
 
-    /// Newest first.
+    /// All that match, newest first.
     pub async fn sandboxes(&self, filter: &SandboxFilter) -> Result<Vec<Listed>> {
         let metadata = metadata_query(&filter.metadata);
         let query = [
@@ -68,7 +68,7 @@ impl Client {
         self.pages("/templates", &[]).await
     }
 
-    /// All of them, or those taken of one sandbox.
+    /// All snapshots, or those taken of one sandbox.
     pub async fn snapshots(&self, sandbox: Option<&str>) -> Result<Vec<Snapshot>> {
         self.pages("/snapshots", &[("sandboxID", sandbox)]).await
     }
@@ -79,7 +79,7 @@ impl Client {
     }
 
     pub async fn checkpoints(&self, name: Option<&str>) -> Result<Vec<CheckpointInfo>> {
-        self.pages(aenv_types::checkpoint::CHECKPOINTS_PATH, &[("name", name)]).await
+        self.pages("/aenv/v1/checkpoints", &[("name", name)]).await
     }
 
     async fn pages<T: DeserializeOwned>(

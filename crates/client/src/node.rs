@@ -1,6 +1,6 @@
 //! The node's memory, pools and metrics.
 
-use aenv_types::server::{NODE_PATH, NodeStatus, PoolSize, pool_path};
+use aenv_types::server::{NodeStatus, PoolSize};
 use reqwest::Method;
 
 use crate::client::encode;
@@ -8,16 +8,15 @@ use crate::{Client, Error, Result};
 
 impl Client {
     pub async fn node_status(&self) -> Result<NodeStatus> {
-        self.get(NODE_PATH).await
+        self.get("/aenv/v1/node").await
     }
 
     pub async fn set_pool(&self, template: &str, size: PoolSize) -> Result<()> {
-        self.send(self.keyed(Method::PUT, &pool_path(&encode(template))).json(&size))
-            .await
-            .map(drop)
+        let path = format!("/aenv/v1/pools/{}", encode(template));
+        self.ask(self.keyed(Method::PUT, &path).json(&size)).await
     }
 
-    /// In the OpenMetrics text format.
+    /// The server's metrics, in the OpenMetrics text format.
     pub async fn metrics(&self) -> Result<String> {
         self.send(self.keyed(Method::GET, "/metrics")).await?.text().await.map_err(Error::broken)
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use base64::prelude::*;
 use reqwest::{RequestBuilder, Response, StatusCode, header};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::{Error, Refusal, Result, Sandbox};
@@ -70,7 +70,7 @@ pub enum Event {
 pub struct Output {
     /// -1 if a signal ended it.
     pub code: i32,
-    /// Or all that it wrote to its terminal.
+    /// Its standard output, or all that it wrote to its terminal.
     pub stdout: Vec<u8>,
     pub stderr: Vec<u8>,
     pub error: Option<String>,

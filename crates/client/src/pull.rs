@@ -1,6 +1,6 @@
 //! Making a template from an image, and an image from a template.
 
-use aenv_types::pull::{PULL_PATH, PUSH_PATH, PullEvent, PullRequest, PushEvent, PushRequest};
+use aenv_types::pull::{PullEvent, PullRequest, PushEvent, PushRequest};
 use reqwest::{Method, RequestBuilder, StatusCode};
 use serde::de::DeserializeOwned;
 
@@ -17,7 +17,7 @@ impl Client {
         request: &PullRequest,
         mut on_event: impl FnMut(&PullEvent),
     ) -> Result<()> {
-        let request = self.keyed(Method::POST, PULL_PATH).json(request);
+        let request = self.keyed(Method::POST, "/aenv/v1/pulls").json(request);
         let outcome = |event| {
             if let PullEvent::Failed { message, hint } = event {
                 return Some(Err(failure(message, hint)));
@@ -34,7 +34,7 @@ impl Client {
         request: &PushRequest,
         mut on_event: impl FnMut(&PushEvent),
     ) -> Result<String> {
-        let request = self.keyed(Method::POST, PUSH_PATH).json(request);
+        let request = self.keyed(Method::POST, "/aenv/v1/pushes").json(request);
         let outcome = |event| match event {
             PushEvent::Failed { message, hint } => Some(Err(failure(message, hint))),
             PushEvent::Done { image } => Some(Ok(image)),

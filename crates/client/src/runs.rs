@@ -1,13 +1,13 @@
 //! Runs.
 
-use aenv_types::runs::{RUNS_PATH, RunLease, Swept};
+use aenv_types::runs::{RunLease, Swept};
 use reqwest::Method;
 
 use crate::client::encode;
 use crate::{Client, Result};
 
 fn path(run: &str, rest: &str) -> String {
-    format!("{RUNS_PATH}/{}{rest}", encode(run))
+    format!("/aenv/v1/runs/{}{rest}", encode(run))
 }
 
 impl Client {

@@ -7,7 +7,7 @@ use aenv_types::copy::{Copied, CopyRequest};
 use aenv_types::e2b::{
     Detail, Fork, Listed, Logs, NewSnapshot, Snapshot, Started, Status, Timeout,
 };
-use aenv_types::server::port_path;
+
 use base64::prelude::*;
 use chrono::DateTime;
 use reqwest::{Method, RequestBuilder, StatusCode, Upgraded, header};
@@ -98,7 +98,7 @@ impl Sandbox {
         self.request(Method::DELETE, "", None).await.map(drop)
     }
 
-    /// From now, whether that is sooner or later than before.
+    /// Sets its timeout from now, whether that is sooner or later than before.
     pub async fn set_timeout(&self, seconds: u32) -> Result<()> {
         self.client.post(&self.path("/timeout"), &Timeout { timeout: seconds }).await
     }
@@ -146,7 +146,7 @@ impl Sandbox {
 
     /// A TCP connection to a port of the guest.
     pub async fn dial(&self, port: u16) -> Result<Upgraded> {
-        let request = self.client.keyed(Method::GET, &port_path(&encode(&self.id), port));
+        let request = self.client.keyed(Method::GET, &self.own_path(&format!("ports/{port}")));
         let request = request.header(header::CONNECTION, "upgrade").header(header::UPGRADE, "tcp");
         self.client.send(request).await?.upgrade().await.map_err(Error::broken)
     }

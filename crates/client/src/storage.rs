@@ -33,7 +33,7 @@ impl Client {
         }
     }
 
-    /// Of a template or a snapshot.
+    /// How safe a template or a snapshot is.
     pub async fn level(&self, name: &str) -> Result<Safety> {
         self.get(&template_path(name, "level")).await
     }
@@ -110,7 +110,7 @@ impl Client {
 }
 
 impl Sandbox {
-    /// Of its latest capture, or of what it started from if it has none.
+    /// How safe its latest capture is, or what it started from if it has none.
     pub async fn level(&self) -> Result<Safety> {
         self.client.get(&self.own_path("level")).await
     }

@@ -44,8 +44,8 @@ impl Health {
                 Finding::Good => None,
                 Finding::Doubtful(why) => last.has_been_good.then_some(why),
                 Finding::Bad(why) => Some(why),
-};
-last.failed = last.failure.as_ref().map(|_| Instant::now());
+            };
+            last.failed = last.failure.as_ref().map(|_| Instant::now());
         }
         last.failure.clone()
     }

@@ -8,14 +8,6 @@ use utoipa::ToSchema;
 
 use crate::{KeyId, Team};
 
-/// GET lists [`Key`]s. POST a [`NewKey`] for an [`IssuedKey`]. DELETE `/{id}` revokes one.
-pub const KEYS_PATH: &str = "/aenv/v1/keys";
-/// GET lists [`TeamStatus`]es, and GET `/{team}` gives one. PUT [`TeamSettings`] there.
-pub const TEAMS_PATH: &str = "/aenv/v1/teams";
-/// GET lists [`AuditEntry`]s, a page at a time.
-pub const AUDIT_PATH: &str = "/aenv/v1/audit";
-/// GET gives the team, the role and the key's id of the caller.
-pub const CALLER_PATH: &str = "/aenv/v1/caller";
 /// With this header, an admin acts within the team that it names.
 pub const TEAM_HEADER: &str = "aenv-team";
 
@@ -33,11 +25,7 @@ pub enum Role {
 
 impl fmt::Display for Role {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::ReadOnly => "read-only",
-            Self::User => "user",
-            Self::Admin => "admin",
-        })
+        self.serialize(f)
     }
 }
 
@@ -66,7 +54,7 @@ impl fmt::Debug for KeyHash {
 /// Who sent a request, once that is proved.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Caller {
-    /// The key's, or the one that an admin has named.
+    /// The team of the key, or the one that an admin has named.
     pub team: Team,
     pub role: Role,
     pub key: KeyId,
@@ -85,13 +73,13 @@ impl Caller {
     }
 }
 
-/// All about a key but the key.
+/// A key's description, without the key itself.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Key {
     pub id: KeyId,
     pub team: Team,
     pub role: Role,
-    /// What it is for.
+    /// What the key is for.
     pub name: String,
     /// Absent for the first key, which comes from a server's settings.
     pub created_at: Option<DateTime<Utc>>,
@@ -126,7 +114,7 @@ impl fmt::Debug for IssuedKey {
 #[serde(default, deny_unknown_fields)]
 pub struct TeamSettings {
     pub quota: Quota,
-    /// On each server or gateway. Absent is that server's default.
+    /// The limit on each server or gateway. Without it, that server's default applies.
     pub requests_per_second: Option<u32>,
     /// What none of the team's guests may go beyond.
     pub network: Option<TeamNetwork>,
@@ -139,7 +127,7 @@ pub struct TeamSettings {
 #[serde(deny_unknown_fields)]
 pub struct LastStates {
     pub seconds: u32,
-    /// Of all together. The oldest go first.
+    /// The most that all last states may hold together. The oldest are deleted first.
     pub mib: u32,
 }
 
@@ -155,17 +143,17 @@ pub struct Webhook {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Quota {
-    /// Those that are not paused, here and in the next two.
+    /// Sandboxes that are not paused. `cpus` and `memory_mib` count the same ones.
     pub sandboxes: Option<u32>,
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
-    /// Paused ones too.
+    /// All sandboxes, including paused ones.
     pub total_sandboxes: Option<u32>,
-    /// Snapshots too.
+    /// Templates and snapshots together.
     pub templates: Option<u32>,
     pub volumes: Option<u32>,
     pub secrets: Option<u32>,
-    /// Of its captures, templates and volumes together.
+    /// The size of the team's captures, templates and volumes together.
     pub stored_mib: Option<u32>,
     /// Builds, pulls and pushes under way, on each node.
     pub builds: Option<u32>,
@@ -205,7 +193,7 @@ pub struct TeamStatus {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct AuditEntry {
     pub at: DateTime<Utc>,
-    /// Absent, as are the next two, if the key was not known.
+    /// This, `key` and `role` are absent if the key was not known.
     pub team: Option<Team>,
     pub key: Option<KeyId>,
     pub role: Option<Role>,

@@ -70,7 +70,7 @@ pub struct Init {
     /// Any other volume that the guest has mounted is detached.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mounts: Vec<Mount>,
-    /// In the order of their devices. Each is mounted once in a boot.
+    /// The extra drives, in the order of their devices. Each is mounted once in a boot.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub drives: Vec<DriveMount>,
 }
@@ -125,7 +125,7 @@ pub struct Identity {
 /// The guest's own account of what it uses. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
-    /// Of all vCPUs together, from 0 to 100, since the previous request or [`Init`].
+    /// The use of all vCPUs together, from 0 to 100, since the previous request or [`Init`].
     pub cpu_percent: f32,
     pub memory_used: u64,
     pub memory_cache: u64,

@@ -9,17 +9,15 @@ use utoipa::ToSchema;
 use crate::sandbox::Settings;
 use crate::{CheckpointId, SandboxId, SnapshotId, Team, TemplateId};
 
-pub const CHECKPOINTS_PATH: &str = "/aenv/v1/checkpoints";
-
 /// Where a sandbox stands in its tree.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Lineage {
     /// Absent for the tree's first sandbox.
     pub tree: Option<SandboxId>,
-    /// The last one that its state has passed through. It may have been deleted.
+    /// The last checkpoint that its state has passed through, which may have been deleted since.
     pub checkpoint: Option<CheckpointId>,
-    /// If it began as a copy of a sandbox, and not of a checkpoint.
+    /// The sandbox that it began as a copy of. A fork of a checkpoint has none.
     pub forked_from: Option<SandboxId>,
 }
 
@@ -27,12 +25,12 @@ pub struct Lineage {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NewCheckpoint {
-    /// With one it is kept until it is deleted.
+    /// A checkpoint that has a name is kept until it is deleted.
     pub name: Option<String>,
     pub labels: BTreeMap<String, String>,
 }
 
-/// What any key of its team may read.
+/// The part of a checkpoint that any key of its team may read.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct CheckpointInfo {
@@ -54,13 +52,13 @@ pub struct Checkpoint {
     pub info: CheckpointInfo,
     pub team: Team,
     pub snapshot: SnapshotId,
-    /// With the next two, what its forks inherit.
+    /// Its forks inherit this, `alias` and `settings`.
     pub template: TemplateId,
     pub alias: Option<String>,
     pub settings: Settings,
 }
 
-/// Both lists are oldest first.
+/// A tree's checkpoints and sandboxes, each oldest first.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Tree {
     #[serde(rename = "treeID")]
@@ -94,7 +92,7 @@ pub struct Pruned {
     pub sandboxes: usize,
 }
 
-/// In the order of a walk by name.
+/// The files that differ between two disks, in the order of a walk by name.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Diff {
     pub changes: Vec<Change>,
@@ -114,7 +112,7 @@ pub struct Change {
 pub enum ChangeKind {
     Added,
     Removed,
-    /// In its content, type, mode or owner.
+    /// Its content, type, mode or owner has changed.
     Modified,
 }
 
@@ -128,10 +126,10 @@ pub struct Rollback {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CheckpointFork {
-    /// Up to 1,000.
+    /// How many sandboxes to start, up to 1,000.
     pub count: Option<u32>,
-    /// The children's, in seconds.
+    /// The children's timeout, in seconds.
     pub timeout: Option<u32>,
-    /// Laid over the metadata that they inherit.
+    /// Metadata that is laid over what the children inherit.
     pub metadata: Option<BTreeMap<String, String>>,
 }

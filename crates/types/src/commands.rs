@@ -72,13 +72,13 @@ impl Job {
 pub struct Progress {
     pub stdout: Piece,
     pub stderr: Piece,
-    /// Comes with the last of the output.
+    /// How the command ended. It comes with the last of the output.
     pub end: Option<Exit>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Piece {
-    /// Beyond the one that was asked for, if the bytes between were not kept.
+    /// Where `data` begins in the stream. It is later than was asked for if bytes were not kept.
     pub offset: usize,
     /// In base64.
     pub data: String,

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub const MOST_PATHS: usize = 100;
-/// Of one call's files together.
+/// The most that the files of one copy may hold together.
 pub const MOST_BYTES: u64 = 16 << 30;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -17,7 +17,7 @@ pub struct CopyRequest {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum CopySource {
-    /// As it is at the time of the call.
+    /// A sandbox, as it is at the time of the call.
     Sandbox(String),
     Checkpoint(String),
 }
@@ -26,7 +26,7 @@ pub enum CopySource {
 #[serde(deny_unknown_fields)]
 pub struct CopyPath {
     pub path: String,
-    /// What it replaces. Absent is the same path.
+    /// The path that the copy replaces. The default is `path`.
     pub to: Option<String>,
 }
 
@@ -48,7 +48,7 @@ pub const MOST_DROPPED: usize = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Dropped {
-    /// In the destination.
+    /// The file's path in the destination.
     pub path: String,
     /// Such as `the set-uid bit`.
     pub what: String,

@@ -49,7 +49,7 @@ impl Cause {
         }
     }
 
-    /// Whose fault it is if nothing else is known.
+    /// Whose fault this cause is when nothing else is known.
     fn blame(self) -> Blame {
         match self {
             Self::Killed => Blame::Caller,
@@ -83,14 +83,14 @@ impl fmt::Display for Cause {
     }
 }
 
-/// Why a run of a sandbox ended. What the guest caused comes with its console's last words.
+/// Why a sandbox's guest stopped. An end that the guest caused has its console's last lines.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum End {
     Killed,
     TimedOut,
     /// The lease of the run that it belongs to was not renewed.
     Abandoned,
-    /// The sandbox itself goes on, as with the next.
+    /// The guest has stopped, but the sandbox goes on. The same is true after a rollback.
     Paused,
     RolledBack,
     OutOfMemory(String),
@@ -166,7 +166,7 @@ pub struct Ended {
     pub template: TemplateId,
     pub alias: Option<String>,
     pub metadata: BTreeMap<String, String>,
-    /// The start of its last run.
+    /// When it last started or resumed.
     pub started_at: Time,
     pub ended_at: Time,
     pub cause: Cause,
@@ -175,7 +175,7 @@ pub struct Ended {
     /// When its owner last rolled it back.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rolled_back_at: Option<Time>,
-    /// It may hold a guest's words.
+    /// An explanation for people, which may quote the guest.
     pub detail: Option<String>,
 }
 
@@ -214,7 +214,7 @@ pub struct SandboxEnd {
     pub template: String,
     pub alias: Option<String>,
     pub metadata: BTreeMap<String, String>,
-    /// The start of its last run.
+    /// When it last started or resumed.
     pub started_at: DateTime<Utc>,
     pub ended_at: DateTime<Utc>,
     pub cause: Cause,

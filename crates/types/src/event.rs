@@ -22,7 +22,7 @@ pub enum EventKind {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
-    /// The same in every try.
+    /// The event's id, which is the same in every attempt to send it.
     pub id: String,
     #[serde(rename = "type")]
     pub kind: EventKind,

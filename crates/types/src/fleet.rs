@@ -7,20 +7,8 @@ use utoipa::ToSchema;
 
 use crate::{Cached, NodeId, Platform, SandboxId};
 
-/// GET; answers a list of [`NodeEntry`].
-pub const NODES_PATH: &str = "/aenv/v1/nodes";
 /// With it an administrator's request goes to the node of this name or id.
 pub const NODE_HEADER: &str = "aenv-node";
-
-/// DELETE gives up a dead node for good.
-pub fn node_path(node: &str) -> String {
-    format!("{NODES_PATH}/{node}")
-}
-
-/// PUT drains the node and answers [`Drained`]; DELETE lets it take sandboxes again.
-pub fn drain_path(node: &str) -> String {
-    format!("{NODES_PATH}/{node}/drain")
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct NodeEntry {
@@ -36,9 +24,9 @@ pub struct NodeEntry {
     /// An operator has said that it will not be back.
     pub given_up: bool,
     pub lease_ms: i64,
-    /// Since it last renewed its lease, by the database's clock.
+    /// The time since it last renewed its lease, by the database's clock.
     pub silent_ms: i64,
-    /// Grows with each renewal.
+    /// A number that grows with each renewal.
     pub renewals: i64,
     /// Absent until it has first been ready.
     pub report: Option<Report>,
@@ -104,6 +92,6 @@ pub struct Report {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Drained {
     pub moved: u32,
-    /// Each with why it could not be moved.
+    /// The sandboxes that could not be moved, each with the reason.
     pub stayed: Vec<(SandboxId, String)>,
 }

@@ -13,25 +13,25 @@ use crate::{Blame, SandboxId, SnapshotId, Team, TemplateId, Time};
 
 const MOST_COMMANDS: usize = 200;
 const MOST_COMMAND_BYTES: usize = 2048;
-/// Of each stream.
+/// How much of each output stream of a command is kept.
 pub const MOST_OUTPUT_BYTES: usize = 1024;
 pub const MOST_CONSOLE_LINES: usize = 200;
 pub const MOST_REFUSED: usize = 100;
 
-/// Each list is oldest first.
+/// A sandbox's commands, console and refused connections, each oldest first.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct History {
     #[schema(value_type = Vec<Command>)]
     pub commands: VecDeque<Command>,
-    /// How many came before those.
+    /// How many earlier commands are no longer kept.
     pub dropped_commands: u64,
     #[schema(value_type = Vec<String>)]
     pub console: VecDeque<String>,
     pub refused: Vec<Refused>,
 }
 
-/// By what a client comes back to a command.
+/// The name by which a client finds a command again.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Handle {
@@ -39,7 +39,7 @@ pub enum Handle {
     Key(String),
 }
 
-/// All that is known of a command, or news of it.
+/// All that is known of a command, or an update that has only some of it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Command {
@@ -51,11 +51,11 @@ pub struct Command {
     pub session: Option<String>,
     /// Absent if it did not start.
     pub handle: Option<Handle>,
-    /// With the next two, absent until a client has read its end.
+    /// This, `exit_code` and `error` are absent until a client has read the command's end.
     pub ended_at: Option<DateTime<Utc>>,
     pub exit_code: Option<i32>,
     pub error: Option<String>,
-    /// The last of it. A terminal's output is here too.
+    /// The end of its standard output, or of its terminal's output.
     pub stdout: String,
     pub stderr: String,
     /// How far each stream has been seen, for a command that is read by offset.
@@ -127,7 +127,7 @@ impl Command {
 /// A connection that did not get through. Each kind and place is listed once.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Refused {
-    /// The first time.
+    /// When it was first refused.
     pub at: DateTime<Utc>,
     pub kind: RefusedKind,
     pub to: String,
@@ -219,14 +219,14 @@ pub struct LastState {
     pub alias: Option<String>,
     pub settings: Settings,
     pub until: Time,
-    /// Of what its template does not have.
+    /// The size of the layers that its template does not have.
     pub bytes: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LastStateStart {
-    /// In seconds.
+    /// The timeout, in seconds.
     pub timeout: Option<u32>,
 }
 

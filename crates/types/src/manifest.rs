@@ -35,7 +35,7 @@ pub struct Manifest {
 pub struct Drive {
     /// Bottom first. In a template's snapshot there are none: each sandbox puts in its own.
     pub layers: Vec<BlobId>,
-    /// Where the guest has it.
+    /// Where the guest mounts it.
     pub path: String,
     pub writable: bool,
 }
@@ -51,7 +51,7 @@ impl Manifest {
         self.disk.iter().chain(drives).chain(memory).chain(&self.prefetch)
     }
 
-    /// Each list of layers.
+    /// The layers of the disk, of each drive and of the memory.
     pub fn stacks_mut(&mut self) -> impl Iterator<Item = &mut Vec<BlobId>> {
         let drives = self.drives.iter_mut().map(|drive| &mut drive.layers);
         let memory = self.memory.iter_mut().map(|memory| &mut memory.layers);
@@ -118,11 +118,7 @@ pub enum RuntimeKind {
 
 impl fmt::Display for RuntimeKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Firecracker => "firecracker",
-            Self::QemuKvm => "qemu-kvm",
-            Self::QemuEmulated => "qemu-emulated",
-        })
+        self.serialize(f)
     }
 }
 

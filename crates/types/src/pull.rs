@@ -7,11 +7,6 @@ use utoipa::ToSchema;
 
 use crate::{BuildId, Startup, TemplateId};
 
-/// POST a [`PullRequest`]; answers one [`PullEvent`] a line.
-pub const PULL_PATH: &str = "/aenv/v1/pulls";
-/// POST a [`PushRequest`]; answers one [`PushEvent`] a line.
-pub const PUSH_PATH: &str = "/aenv/v1/pushes";
-
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PullRequest {

@@ -8,13 +8,12 @@ use utoipa::ToSchema;
 use crate::SandboxId;
 
 pub const RUN_KEY: &str = "run";
-pub const RUNS_PATH: &str = "/aenv/v1/runs";
 
 /// The outcome of pausing or deleting a run.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Swept {
     pub done: usize,
-    /// Each with the reason.
+    /// The sandboxes that were left as they were, each with the reason.
     pub failed: BTreeMap<SandboxId, String>,
 }
 

@@ -24,14 +24,14 @@ pub struct Sandbox {
     /// Its latest capture, or what it started from.
     pub snapshot: SnapshotId,
     pub machine: Machine,
-    /// The start of its current or last run.
+    /// When it last started or resumed.
     pub started_at: Time,
-    /// When that run times out.
+    /// When it times out.
     pub end_at: Time,
     /// How often a fault has returned it to its last capture.
     #[serde(default)]
     pub rollbacks: u32,
-    /// When that last happened.
+    /// When a fault last returned it to a capture.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub returned_at: Option<Time>,
     /// When its owner last rolled it back to a checkpoint.
@@ -48,7 +48,7 @@ impl Sandbox {
         self.lineage.tree.as_ref().unwrap_or(&self.id)
     }
 
-    /// Absent while it is merely asleep.
+    /// The sandbox's pause. A sandbox that is only asleep has none.
     pub fn pause(&self) -> Option<&Pause> {
         match &self.state {
             State::Paused(pause) if !self.is_asleep() => Some(pause),
@@ -56,7 +56,7 @@ impl Sandbox {
         }
     }
 
-    /// The record of a sandbox whose run was lost to a fault of the platform, if it may return to
+    /// The record of a sandbox whose guest was lost to a fault of the platform, if it may return to
     /// its last capture. It is asleep, so it keeps its deadline, and whoever wakes it restores it.
     pub fn rolled_back(&self) -> Option<Self> {
         let pause = Pause { at: crate::now(), memory: true, by_shutdown: false, asleep: true };
@@ -123,11 +123,11 @@ pub struct Pause {
 pub struct Settings {
     pub metadata: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
-    /// The length of a run, as last given at a start or a resume.
+    /// The timeout that was last given at a start or a resume.
     pub timeout_seconds: u32,
     pub on_timeout: OnTimeout,
     pub on_fault: OnFault,
-    /// Traffic resumes it.
+    /// Whether traffic resumes it when it is paused.
     pub auto_resume: bool,
     pub retention_seconds: Option<u32>,
     /// How long it may be idle before it sleeps. Zero is never, and absent is the server's choice.
@@ -206,7 +206,7 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// Of each kind. At one sample in five seconds it is an hour.
+    /// How many log entries, and how many samples, are kept. That is an hour of samples.
     pub const MOST_ENTRIES: usize = 720;
     /// How a command's line in the log begins.
     pub const COMMAND: &str = "command: ";

@@ -1,25 +1,9 @@
-//! aenv's own routes, beside E2B's and [`crate::pull`].
+//! What a server says of itself, of its memory and of its pools.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{Platform, SandboxId, SnapshotId};
-
-/// GET; answers a [`ServerInfo`].
-pub const SERVER_PATH: &str = "/aenv/v1/server";
-
-/// GET; answers a [`NodeStatus`].
-pub const NODE_PATH: &str = "/aenv/v1/node";
-
-/// PUT a [`PoolSize`].
-pub fn pool_path(template: &str) -> String {
-    format!("/aenv/v1/pools/{template}")
-}
-
-/// GET with `Upgrade: tcp`; answers 101 and then carries a connection to the guest's port.
-pub fn port_path(sandbox: &str, port: u16) -> String {
-    format!("/aenv/v1/sandboxes/{sandbox}/ports/{port}")
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct ServerInfo {
@@ -58,7 +42,7 @@ pub enum Pressure {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct GuestStatus {
     pub sandbox: SandboxId,
-    /// Its VMM's.
+    /// The process id of its VMM.
     pub pid: u32,
     /// What only this VMM holds, for its guest and for itself.
     pub private_memory: u64,
@@ -77,7 +61,7 @@ pub struct PoolStatus {
 pub struct PoolSize {
     /// How many guests to keep ready. Absent follows demand.
     pub size: Option<u32>,
-    /// They are for sandboxes that have a network policy.
+    /// Whether the guests are for sandboxes that have a network policy.
     #[serde(default)]
     pub restricted: bool,
 }

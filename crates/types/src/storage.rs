@@ -70,14 +70,14 @@ pub struct Usage {
     pub local: Tally,
     /// The local blobs that snapshots are waiting to have uploaded.
     pub pending: Tally,
-    /// Its bytes are those before compression.
+    /// The blobs in the shared store, with their size before compression.
     pub stored: Tally,
-    /// Since the server started, after compression.
+    /// What has been uploaded since the server started, after compression.
     pub uploaded_bytes: u64,
     /// Why uploads are failing, if they are.
     pub upload_problem: Option<String>,
     pub cache: CacheUsage,
-    /// On the filesystem of the local blobs.
+    /// The free space on the filesystem of the local blobs.
     pub free_bytes: u64,
     /// With less free than this, new work is refused.
     pub reserved_bytes: u64,
@@ -119,7 +119,7 @@ impl Usage {
     }
 }
 
-/// The counts are since the server started.
+/// The state of the cache. Its counts begin when the server starts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct CacheUsage {
     pub bytes: u64,
@@ -127,9 +127,9 @@ pub struct CacheUsage {
     pub hits: u64,
     pub misses: u64,
     pub requests: u64,
-    /// From the shared store and registries.
+    /// What was fetched from the shared store and from registries.
     pub fetched_bytes: u64,
-    /// From other nodes.
+    /// What was fetched from other nodes.
     #[serde(default)]
     pub peer_bytes: u64,
 }
@@ -137,7 +137,7 @@ pub struct CacheUsage {
 /// What a collection deleted, besides what had already gone in the background.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Collected {
-    /// The names or ids of templates.
+    /// The names or ids of the templates that expired.
     pub expired: Vec<String>,
     pub local: Tally,
     pub shared: Tally,

@@ -96,10 +96,13 @@ def post(path, **body):
 SERIAL = itertools.count()
 
 
+def fresh():
+    # A generated request may have taken any name that it has seen in a reply.
+    return f"real-{next(SERIAL)}"
+
+
 def make_template():
-    # A generated request may have given the name of a deleted template to a snapshot.
-    name = f"real-{next(SERIAL)}"
-    made = post("/aenv/v1/builds", name=name, dockerfile="FROM tiny", lazy=True, memory_mib=256)
+    made = post("/aenv/v1/builds", name=fresh(), dockerfile="FROM tiny", lazy=True, memory_mib=256)
     while API.get(f"{URL}/aenv/v1/builds/{made['build']}?from=999").json()["state"] == "building":
         pass
     return made
@@ -109,8 +112,8 @@ def make_template():
 KINDS = {
     "sandbox": (lambda: post("/v2/sandboxes", templateID="tiny"), "sandboxID", "/sandboxes"),
     "template": (make_template, "template", "/v2/templates"),
-    "secret": (lambda: post("/secrets", name="real", value="v"), "secretID", "/secrets"),
-    "volume": (lambda: post("/volumes", name="real"), "volumeID", "/volumes"),
+    "secret": (lambda: post("/secrets", name=fresh(), value="v"), "secretID", "/secrets"),
+    "volume": (lambda: post("/volumes", name=fresh()), "volumeID", "/volumes"),
 }
 REAL = {}
 TINY = ["tiny", API.get(f"{URL}/templates/aliases/tiny").json()["templateID"]]

@@ -35,7 +35,7 @@ enum RegistryLogin {
         #[serde(rename = "serviceAccountJson")]
         service_account_json: String,
     },
-    /// Refused.
+    /// aenv does not support this, and refuses it.
     Aws {},
 }
 

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
 use super::paging;
-use crate::auth::Browser;
+use crate::auth::CatalogReader;
 use crate::error::{ApiError, Result};
 use crate::extract::Query;
 use crate::route::{Place, Routes};
@@ -39,9 +39,12 @@ enum Direction {
     Desc,
 }
 
-/// List sandboxes by when their current run began, newest first.
+/// List sandboxes by when they last started or resumed, newest first.
 #[utoipa::path(get, path = "/v2/sandboxes", params(Filter), responses((status = 200, body = Vec<Listed>)))]
-async fn list(Browser(records): Browser, Query(filter): Query<Filter>) -> Result<Response> {
+async fn list(
+    CatalogReader(records): CatalogReader,
+    Query(filter): Query<Filter>,
+) -> Result<Response> {
     let order = if let Some(Direction::Asc) = filter.order {
         Order::OldestFirst
     } else {
@@ -65,7 +68,10 @@ struct FilterV1 {
 
 /// List all running sandboxes.
 #[utoipa::path(get, path = "/sandboxes", params(FilterV1), responses((status = 200, body = Vec<Listed>)))]
-async fn list_v1(Browser(records): Browser, Query(filter): Query<FilterV1>) -> Result<Response> {
+async fn list_v1(
+    CatalogReader(records): CatalogReader,
+    Query(filter): Query<FilterV1>,
+) -> Result<Response> {
     let metadata = metadata(filter.metadata.as_deref().unwrap_or_default())?;
     let listing = Listing { running: Some(true), metadata, ..Listing::default() };
     Ok(paging::reply(&records.sandboxes(listing, &PageRequest::ALL).await?, Listed::of))

@@ -8,7 +8,6 @@ use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use axum::{Extension, Json};
 use futures_util::TryStreamExt;
-use hmac::KeyInit;
 use serde::Serialize;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 use utoipa::ToSchema;

@@ -21,7 +21,7 @@ const DEMANDS_LAST: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub(super) struct Demands(Mutex<Known>);
 
-/// Since when, and by team and name.
+/// When the entries began to be gathered, and the entries by team and template.
 type Known = (Option<Instant>, HashMap<(Team, String), Demand>);
 
 impl Demands {

@@ -1,6 +1,5 @@
 //! Passing one request on to one node, and its reply back.
 
-use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -18,17 +17,15 @@ use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, TryFutureExt};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper::upgrade::OnUpgrade;
+use hyper_rustls::{FixedServerNameResolver, HttpsConnector, MaybeHttpsStream};
 use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::{Connected, Connection};
+use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
-use tokio_rustls::client::TlsStream;
 
-use super::replay::{Replay, Take};
+use super::replay::{Playback, Replay};
 use crate::guard::CALLER_HEADER;
 use crate::member::{EDGE_HEADER, UNDONE_HEADER};
 use crate::proxy;
@@ -39,7 +36,7 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 const IDLE: Duration = Duration::from_secs(50);
 const MOST_IDLE_PER_NODE: usize = 64;
 
-/// Among the extensions of a request that is for a guest.
+/// The port that a request for a guest is going to. It is among the request's extensions.
 #[derive(Clone, Copy)]
 pub(super) struct GuestPort(pub u16);
 
@@ -83,17 +80,19 @@ pub(super) enum Unsent {
 }
 
 pub(super) struct Relay {
-    client: Client<Connector, Take>,
+    client: Client<Connector, Playback>,
     edge: HeaderValue,
 }
 
 impl Relay {
     pub fn new(identity: &Identity, edge: HeaderValue) -> Self {
         let name = ServerName::try_from(identity.membership.server_name.clone());
-        let connector = Connector {
-            tls: TlsConnector::from(Arc::clone(&identity.dialling)),
-            name: name.expect("the members' name is a host name"),
-        };
+        let name = FixedServerNameResolver::new(name.expect("the members' name is a host name"));
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        let connector =
+            Connector(HttpsConnector::new(tcp, identity.dialling.clone(), true, Arc::new(name)));
         let mut builder = Client::builder(TokioExecutor::new());
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE);
         Self { client: builder.pool_max_idle_per_host(MOST_IDLE_PER_NODE).build(connector), edge }
@@ -103,7 +102,7 @@ impl Relay {
         let Outgoing { head, body, upgrade } = outgoing;
         let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
         let uri =
-            Uri::builder().scheme("http").authority(&*node.entry.address).path_and_query(path);
+            Uri::builder().scheme("https").authority(&*node.entry.address).path_and_query(path);
         let mut request = Request::new(body.take());
         *request.uri_mut() = uri.build().map_err(|error| Unsent::Unreachable(error.to_string()))?;
         (*request.method_mut(), *request.headers_mut()) =
@@ -149,59 +148,20 @@ fn back(
     reply.map(|body| streams::from_guest(body, ended))
 }
 
+/// Connects over TLS, and gives up on a node that has not finished the handshake in time.
 #[derive(Clone)]
-struct Connector {
-    tls: TlsConnector,
-    name: ServerName<'static>,
-}
+struct Connector(HttpsConnector<HttpConnector>);
 
 impl tower_service::Service<Uri> for Connector {
-    type Response = Secured;
-    type Error = io::Error;
-    type Future = BoxFuture<'static, io::Result<Secured>>;
+    type Response = MaybeHttpsStream<TokioIo<TcpStream>>;
+    type Error = axum::BoxError;
+    type Future = BoxFuture<'static, Result<Self::Response, Self::Error>>;
 
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.0.poll_ready(context)
     }
 
     fn call(&mut self, uri: Uri) -> Self::Future {
-        let Self { tls, name } = self.clone();
-        let connect = async move {
-            let stream = TcpStream::connect(uri.authority().map_or("", |it| it.as_str())).await?;
-            stream.set_nodelay(true)?;
-            Ok(Secured(TokioIo::new(tls.connect(name, stream).await?)))
-        };
-        Box::pin(async { tokio::time::timeout(CONNECT_LIMIT, connect).await? })
-    }
-}
-
-/// Hyper's pool asks for a trait that no TLS stream has.
-struct Secured(TokioIo<TlsStream<TcpStream>>);
-
-type Pinned<'a> = std::pin::Pin<&'a mut Secured>;
-
-impl Connection for Secured {
-    fn connected(&self) -> Connected {
-        Connected::new()
-    }
-}
-
-impl Read for Secured {
-    fn poll_read(mut self: Pinned, cx: &mut Context, into: ReadBufCursor) -> Poll<io::Result<()>> {
-        std::pin::Pin::new(&mut self.0).poll_read(cx, into)
-    }
-}
-
-impl Write for Secured {
-    fn poll_write(mut self: Pinned, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        std::pin::Pin::new(&mut self.0).poll_write(cx, bytes)
-    }
-
-    fn poll_flush(mut self: Pinned, cx: &mut Context) -> Poll<io::Result<()>> {
-        std::pin::Pin::new(&mut self.0).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pinned, cx: &mut Context) -> Poll<io::Result<()>> {
-        std::pin::Pin::new(&mut self.0).poll_shutdown(cx)
+        tokio::time::timeout(CONNECT_LIMIT, self.0.call(uri)).map(|connected| connected?).boxed()
     }
 }

@@ -11,24 +11,24 @@ use parking_lot::Mutex;
 
 use crate::limits::MOST_JSON_BYTES as MOST_KEPT;
 
-struct Tape {
+struct Recording {
     source: Body,
     has_ended: bool,
     /// All that has been read, unless that is too much.
     kept: Option<Vec<Bytes>>,
     bytes: usize,
-    /// The number of the one take that may read.
+    /// The number of the one playback that may read.
     take: u32,
 }
 
 pub(super) struct Replay {
-    tape: Arc<Mutex<Tape>>,
+    recording: Arc<Mutex<Recording>>,
     length: Option<u64>,
 }
 
 /// The body from its start.
-pub(super) struct Take {
-    tape: Arc<Mutex<Tape>>,
+pub(super) struct Playback {
+    recording: Arc<Mutex<Recording>>,
     number: u32,
     position: usize,
 }
@@ -36,8 +36,8 @@ pub(super) struct Take {
 impl Replay {
     pub fn new(source: Body, length: Option<u64>) -> Self {
         let has_ended = source.is_end_stream();
-        let tape = Tape { source, has_ended, kept: Some(Vec::new()), bytes: 0, take: 0 };
-        Self { tape: Arc::new(Mutex::new(tape)), length }
+        let recording = Recording { source, has_ended, kept: Some(Vec::new()), bytes: 0, take: 0 };
+        Self { recording: Arc::new(Mutex::new(recording)), length }
     }
 
     /// False if its declared length is more than is kept.
@@ -46,19 +46,19 @@ impl Replay {
     }
 
     pub fn is_whole(&self) -> bool {
-        self.tape.lock().kept.is_some()
+        self.recording.lock().kept.is_some()
     }
 
-    /// Earlier takes fail from now on, and so does this one if the start has been forgotten.
-    pub fn take(&self) -> Take {
-        let mut tape = self.tape.lock();
-        tape.take += 1;
-        let number = if tape.kept.is_some() { tape.take } else { 0 };
-        Take { tape: Arc::clone(&self.tape), number, position: 0 }
+    /// Earlier playbacks fail from now on, and so does this one if the start has been forgotten.
+    pub fn take(&self) -> Playback {
+        let mut recording = self.recording.lock();
+        recording.take += 1;
+        let number = if recording.kept.is_some() { recording.take } else { 0 };
+        Playback { recording: Arc::clone(&self.recording), number, position: 0 }
     }
 }
 
-impl HttpBody for Take {
+impl HttpBody for Playback {
     type Data = Bytes;
     type Error = axum::Error;
 
@@ -66,33 +66,34 @@ impl HttpBody for Take {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
-        let Self { tape, number, position } = self.get_mut();
-        let tape = &mut *tape.lock();
-        if tape.take != *number {
+        let Self { recording, number, position } = self.get_mut();
+        let recording = &mut *recording.lock();
+        if recording.take != *number {
             return Poll::Ready(Some(Err(axum::Error::new("the body was sent elsewhere"))));
         }
-        if let Some(chunk) = tape.kept.as_ref().and_then(|kept| kept.get(*position)) {
+        if let Some(chunk) = recording.kept.as_ref().and_then(|kept| kept.get(*position)) {
             *position += 1;
             return Poll::Ready(Some(Ok(Frame::data(chunk.clone()))));
         }
-        if tape.has_ended {
+        if recording.has_ended {
             return Poll::Ready(None);
         }
-        let frame = ready!(Pin::new(&mut tape.source).poll_frame(cx));
+        let frame = ready!(Pin::new(&mut recording.source).poll_frame(cx));
         match frame.as_ref().map(|frame| frame.as_ref().ok().and_then(Frame::data_ref)) {
-            None => tape.has_ended = true,
-            Some(Some(chunk)) if tape.bytes + chunk.len() <= MOST_KEPT => {
-                (tape.bytes, *position) = (tape.bytes + chunk.len(), *position + 1);
-                tape.kept.iter_mut().for_each(|kept| kept.push(chunk.clone()));
+            None => recording.has_ended = true,
+            Some(Some(chunk)) if recording.bytes + chunk.len() <= MOST_KEPT => {
+                (recording.bytes, *position) = (recording.bytes + chunk.len(), *position + 1);
+                recording.kept.iter_mut().for_each(|kept| kept.push(chunk.clone()));
             }
-            Some(_) => tape.kept = None,
+            Some(_) => recording.kept = None,
         }
         Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {
-        let tape = self.tape.lock();
-        tape.has_ended && tape.kept.as_ref().is_some_and(|kept| self.position == kept.len())
+        let recording = self.recording.lock();
+        recording.has_ended
+            && recording.kept.as_ref().is_some_and(|kept| self.position == kept.len())
     }
 }
 
@@ -110,7 +111,7 @@ mod tests {
         )
     }
 
-    fn rest(take: Take) -> Option<Bytes> {
+    fn rest(take: Playback) -> Option<Bytes> {
         take.collect().now_or_never().unwrap().ok().map(|all| all.to_bytes())
     }
 

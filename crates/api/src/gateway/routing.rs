@@ -35,7 +35,7 @@ pub(super) enum Way {
         if_down: IfDown,
         may_move: bool,
     },
-    /// A start.
+    /// A new sandbox with these needs.
     New(Demand),
     /// It may keep its node busy, as a build does.
     Work,

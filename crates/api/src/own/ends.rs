@@ -8,7 +8,7 @@ use chrono::{DateTime, Utc};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use crate::auth::Browser;
+use crate::auth::CatalogReader;
 use crate::e2b::{list, paging};
 use crate::error::{ApiError, Result};
 use crate::extract::{Path, Query};
@@ -31,7 +31,10 @@ struct Filter {
 
 /// List the ends of sandboxes, newest first.
 #[utoipa::path(get, path = "/aenv/v1/ends", params(Filter), responses((status = 200, body = Vec<SandboxEnd>)))]
-async fn ends(Browser(records): Browser, Query(filter): Query<Filter>) -> Result<Response> {
+async fn ends(
+    CatalogReader(records): CatalogReader,
+    Query(filter): Query<Filter>,
+) -> Result<Response> {
     let page = paging::request(filter.limit, filter.next_token.as_deref(), Order::NewestFirst)?;
     let filter = EndFilter {
         cause: filter.cause.as_deref().map(str::parse).transpose().map_err(ApiError::invalid)?,
@@ -43,6 +46,9 @@ async fn ends(Browser(records): Browser, Query(filter): Query<Filter>) -> Result
 
 /// Say when and why a sandbox ended.
 #[utoipa::path(get, path = "/aenv/v1/ends/{id}", responses((status = 200, body = SandboxEnd)))]
-async fn end(Browser(records): Browser, Path(id): Path<String>) -> Result<Json<SandboxEnd>> {
+async fn end(
+    CatalogReader(records): CatalogReader,
+    Path(id): Path<String>,
+) -> Result<Json<SandboxEnd>> {
     Ok(Json(SandboxEnd::of(&records.end_of(&id).await?)))
 }

@@ -9,7 +9,7 @@ use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::auth::Browser;
+use crate::auth::CatalogReader;
 use crate::e2b::paging;
 use crate::error::Result;
 use crate::extract::{Path, Query};
@@ -36,7 +36,7 @@ struct Filter {
 /// List checkpoints, newest first.
 #[utoipa::path(get, path = "/aenv/v1/checkpoints", params(Filter), responses((status = 200, body = Vec<CheckpointInfo>)))]
 async fn list_checkpoints(
-    Browser(records): Browser,
+    CatalogReader(records): CatalogReader,
     Query(Filter { tree, name, limit, next_token }): Query<Filter>,
 ) -> Result<Response> {
     let page = paging::request(limit, next_token.as_deref(), Order::NewestFirst)?;
@@ -47,7 +47,7 @@ async fn list_checkpoints(
 /// Describe a checkpoint.
 #[utoipa::path(get, path = "/aenv/v1/checkpoints/{id}", responses((status = 200, body = CheckpointInfo)))]
 async fn describe_checkpoint(
-    Browser(records): Browser,
+    CatalogReader(records): CatalogReader,
     Path(id): Path<String>,
 ) -> Result<Json<CheckpointInfo>> {
     Ok(Json(records.find_checkpoint(&id).await?.info))
@@ -55,7 +55,10 @@ async fn describe_checkpoint(
 
 /// The `checkpoints` and `sandboxes` of the tree that has this id, or a member with it.
 #[utoipa::path(get, path = "/aenv/v1/trees/{id}", responses((status = 200, body = Tree)))]
-async fn describe_tree(Browser(records): Browser, Path(id): Path<String>) -> Result<Json<Tree>> {
+async fn describe_tree(
+    CatalogReader(records): CatalogReader,
+    Path(id): Path<String>,
+) -> Result<Json<Tree>> {
     Ok(Json(records.tree(&id).await?))
 }
 
@@ -68,7 +71,10 @@ struct Run {
 
 /// List all sandboxes whose metadata has this as its `run`.
 #[utoipa::path(get, path = "/aenv/v1/runs/{run}", responses((status = 200, body = Run)))]
-async fn describe_run(Browser(records): Browser, Path(run): Path<String>) -> Result<Json<Run>> {
+async fn describe_run(
+    CatalogReader(records): CatalogReader,
+    Path(run): Path<String>,
+) -> Result<Json<Run>> {
     let (sandboxes, lease_seconds) = records.run(&run).await?;
     Ok(Json(Run { lease_seconds, sandboxes: sandboxes.iter().map(Listed::of).collect() }))
 }

@@ -13,7 +13,6 @@ mod unverified;
 
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
-use futures_util::StreamExt;
 
 pub(crate) use self::failure::Failure;
 pub(crate) use self::target::{Target, host};

@@ -63,7 +63,7 @@ pub(super) fn to_guest(body: Body) -> RequestBody {
     body.map_err(Into::into).boxed_unsync()
 }
 
-/// A guest's reply, which breaks off when its run ends.
+/// A guest's reply, which breaks off when the guest stops.
 pub(crate) fn from_guest(
     body: Incoming,
     ended: impl Future<Output = End> + Send + 'static,

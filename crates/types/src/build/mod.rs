@@ -15,12 +15,6 @@ pub use self::mode::{InvalidMode, ModeChange};
 use crate::pull::Credentials;
 use crate::{BuildId, TemplateId};
 
-/// POST a [`BuildRequest`]; answers a [`Started`]. Under `/ID`, GET with `?from=N` waits for news
-/// and answers a [`Progress`], and DELETE cancels.
-pub const BUILDS_PATH: &str = "/aenv/v1/builds";
-/// Under `/DIGEST`, GET answers 204 if the server has that context, and PUT sends it as a tar.
-pub const CONTEXTS_PATH: &str = "/aenv/v1/contexts";
-
 /// The most that the files of a context, or of an archive in one, may hold together.
 pub const MOST_CONTEXT_BYTES: u64 = 16 << 30;
 pub const MOST_CONTEXT_FILES: usize = 500_000;
@@ -39,7 +33,7 @@ pub struct BuildRequest {
     pub target: Option<String>,
     pub no_cache: bool,
     pub secrets: BTreeMap<String, Secret>,
-    /// By the registry's host.
+    /// Logins for registries, by each registry's host.
     pub logins: BTreeMap<String, Credentials>,
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,

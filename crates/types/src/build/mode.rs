@@ -15,7 +15,7 @@ pub struct InvalidMode(String);
 pub struct ModeChange {
     clear: u32,
     set: u32,
-    /// The bits of `X`.
+    /// The bits that `X` sets, on directories and on files that are executable already.
     set_if_executable: u32,
 }
 

@@ -28,7 +28,7 @@ pub struct Network {
     /// False closes the operator's package mirrors, which the other fields leave open.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow_mirrors: Option<bool>,
-    /// Refused.
+    /// aenv does not support this, and refuses it.
     #[serde(skip_serializing)]
     pub egress_proxy: Option<Value>,
 }
@@ -54,7 +54,7 @@ pub struct NetworkUpdate {
     pub dns_servers: Option<Vec<String>>,
     pub rules: Option<BTreeMap<String, Vec<Rule>>>,
     pub allow_mirrors: Option<bool>,
-    /// Refused.
+    /// aenv does not support this, and refuses it.
     pub egress_proxy: Option<Value>,
     #[serde(rename = "allow_internet_access")]
     pub allow_internet_access: Option<bool>,

@@ -18,12 +18,12 @@ pub struct NewSandbox {
     pub template_id: Option<String>,
     /// An image to start from, in place of a template. The metadata key `aenv.image` does the same.
     pub image: Option<String>,
-    /// In seconds.
+    /// The timeout, in seconds.
     pub timeout: Option<u32>,
     pub cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
     pub memory_mb: Option<u32>,
-    /// At least the template's.
+    /// The size of the root disk, which must be at least the template's.
     #[serde(rename = "diskSizeMB")]
     pub disk_size_mb: Option<u32>,
     pub drives: Option<Vec<Drive>>,
@@ -45,9 +45,9 @@ pub struct NewSandbox {
     pub allow_internet_access: Option<bool>,
     pub network: Option<Network>,
     pub volume_mounts: Option<Vec<VolumeMount>>,
-    /// Refused.
+    /// aenv does not support this, and refuses it.
     pub mcp: Option<Value>,
-    /// Refused.
+    /// aenv does not support this, and refuses it.
     pub iam: Option<Value>,
 }
 
@@ -81,7 +81,7 @@ pub struct VolumeMount {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Connect {
-    /// In seconds. It never shortens a running sandbox's life.
+    /// The timeout, in seconds. It never shortens a running sandbox's life.
     pub timeout: Option<u32>,
     /// False boots a paused sandbox's disk.
     pub memory: Option<bool>,
@@ -93,7 +93,7 @@ pub struct Connect {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Fork {
-    /// The children's, in seconds.
+    /// The children's timeout, in seconds.
     pub timeout: Option<u32>,
     pub count: Option<u32>,
 }
@@ -101,7 +101,7 @@ pub struct Fork {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Timeout {
-    /// In seconds from now.
+    /// The timeout, in seconds from now.
     pub timeout: u32,
 }
 

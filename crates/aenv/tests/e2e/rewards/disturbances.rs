@@ -70,7 +70,7 @@ async fn an_outage_of_the_resolvers_that_ends_just_after_a_look_up_has_failed_is
     let server = Server::with(Seed::Tiny, &["--dns", Internet::RESOLVER]).await;
     let sandbox = server.sandbox().await;
     internet.freeze(true);
-    
+
     let thaw = async {
         has_begun(&sandbox).await;
         // The server gives a look-up 4 s, and a probe that began only then would still be waiting.
