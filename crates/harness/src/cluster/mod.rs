@@ -113,8 +113,10 @@ impl Cluster {
     }
 
     pub async fn entry(&self, n: usize) -> NodeEntry {
-        let mut nodes = self.client.nodes().await.unwrap().into_iter();
-        nodes.find(|node| node.name == format!("node-{n}")).unwrap()
+        let nodes = self.client.nodes().await.unwrap().into_iter();
+        // A restored database may list an earlier node of the same name.
+        let named = nodes.filter(|node| node.name == format!("node-{n}"));
+        named.max_by_key(|node| node.state == NodeState::Ready).unwrap()
     }
 
     pub async fn until_node(&self, n: usize, state: NodeState) {

@@ -128,6 +128,9 @@ async fn fill(client: &Client) {
 
     let ended = client.create("plain", json!({"metadata": {"is": "ended"}})).await.unwrap();
     ended.write_file("/file", "last").await.unwrap();
+    // The image has no shell, but a command that cannot start is recorded too.
+    assert!(ended.run("echo recorded").await.is_err());
+
     ended.request(Method::POST, "/pause", Some(&json!({"memory": false}))).await.unwrap();
     ended.kill().await.unwrap();
 
@@ -188,7 +191,8 @@ async fn check_the_rest(client: &Client) {
     let audit = client.audit(&Default::default(), 1000).await.unwrap();
     assert!(audit.iter().any(|entry| entry.path == "/volumes"));
     let [ended] = client.ends(&Default::default()).await.unwrap().try_into().unwrap();
-    assert!(!client.history(&ended.sandbox).await.unwrap().events.is_empty());
+    let commands = client.history(&ended.sandbox).await.unwrap().history.commands;
+    assert!(commands[0].command.as_ref().unwrap().contains("echo recorded"));
 
     let build = get(client, "/templates/built/builds").await[0]["buildID"].clone();
     let (build, mut log) = (build.as_str().unwrap().parse().unwrap(), String::new());
