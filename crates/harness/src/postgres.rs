@@ -113,6 +113,10 @@ impl Postgres {
         output_of(command.arg(dump));
     }
 
+    pub fn execute(&self, statement: &str) {
+        output_of(Command::new(programs().join("psql")).args([&self.url(), "-c", statement]));
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(self.dir.path().join("log")).unwrap_or_default()
     }

@@ -7,8 +7,10 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Mutex;
 
-/// A probe that began this long before a question still answers it.
+/// A failed probe that began this long before a question still answers it.
 const FRESH: Duration = Duration::from_secs(1);
+/// The least time from one probe to the next.
+const GAP: Duration = Duration::from_millis(100);
 
 pub enum Finding {
     Good,
@@ -35,8 +37,14 @@ impl Health {
     pub async fn failure(&self, probe: impl Future<Output = Finding>) -> Option<String> {
         let asked = Instant::now();
         let mut last = self.0.lock().await;
-        // A probe that failed while this caller waited has seen an outage that a new one may not.
-        if last.failed < Some(asked) && last.probed.is_none_or(|probed| probed + FRESH < asked) {
+        let is_answered = match last.failed {
+            // A probe that failed while this caller waited has seen an outage that a new one may not.
+            Some(failed) => failed >= asked || last.probed.is_some_and(|at| at + FRESH >= asked),
+            // A good probe says nothing of an outage that has begun since.
+            None => last.probed >= Some(asked),
+        };
+        if !is_answered {
+            tokio::time::sleep_until(last.probed.map_or(asked, |at| at + GAP).into()).await;
             let (began, finding) = (Instant::now(), probe.await);
             last.probed = Some(began);
             last.has_been_good |= matches!(finding, Finding::Good);
@@ -67,5 +75,12 @@ mod tests {
         assert_eq!(ask(Finding::Good).await, None);
         assert_eq!(ask(Finding::Doubtful("odd".into())).await.unwrap(), "odd");
         assert_eq!(health.failure(async { Finding::Good }).await.unwrap(), "odd");
+    }
+
+    #[tokio::test]
+    async fn an_outage_that_begins_just_after_a_good_probe_is_seen() {
+        let health = Health::default();
+        assert_eq!(health.failure(async { Finding::Good }).await, None);
+        assert_eq!(health.failure(async { Finding::Bad("down".into()) }).await.unwrap(), "down");
     }
 }

@@ -137,5 +137,7 @@ impl Chains {
             keep
         });
         cache.weight -= evicted.iter().map(Chain::weight).sum::<usize>();
+        // An export that is still being released keeps its layers open.
+        cache.layers.retain(|key, _| !blobs.contains(&key.id));
     }
 }

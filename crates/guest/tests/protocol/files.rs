@@ -125,7 +125,7 @@ async fn a_bad_transfer_names_its_cause_and_spares_the_file() {
         ("path=file", &[RAW, GZIP], b"this is not gzip", 400, "gzip"),
         ("path=file", &[RAW, ("content-encoding", "br")], b"", 400, "br"),
         ("path=file", &[("content-type", "text/plain")], b"", 400, "text/plain"),
-        ("path=file", &[FORM], &twice[..70], 400, "closing boundary"),
+        ("path=file", &[FORM], &twice[..70], 400, "incomplete data"),
         ("", &[RAW], b"", 400, "`path`"),
         ("", &[FORM], &twice, 400, "several files"),
     ];

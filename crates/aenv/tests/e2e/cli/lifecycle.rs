@@ -95,9 +95,16 @@ async fn a_mistake_is_named_and_starts_nothing() {
     assert_eq!(server.ok(&["ls", "-q"]), sandbox.id());
 }
 
-#[test]
-fn a_prefix_that_two_ids_share_deletes_neither() {
-    let ids = ["abc", "abd"].map(|start| json!({"sandboxID": format!("{start:x<20}")}));
+#[tokio::test]
+async fn a_prefix_that_two_ids_share_deletes_neither() {
+    let server = Server::start().await;
+    server.sandbox().await;
+    let listed = server.json(&["list"])[0].take();
+    let ids = ["abc", "abd"].map(|start| {
+        let mut row = listed.clone();
+        row["sandboxID"] = json!(format!("{start:x<20}"));
+        row
+    });
     let mock = Mock::start(move |_| json!(ids));
 
     mock.fails(&["delete", "ab"], 1, "the ids of 2 sandboxes start with `ab`\n  hint: give more");

@@ -48,17 +48,16 @@ fn archives(kind: &str) -> Vec<PathBuf> {
     all
 }
 
-/// Packs `parts` of `dir`, but for the layer of the kernel's modules. That is the largest blob of
+/// Packs `parts` of `dir`, but for the layer of the kernel's modules. That is the only large blob of
 /// a fixture without memory, and a server makes it when it lacks it.
 fn pack(kind: &str, dir: &Path, parts: &[&str], blobs: Vec<PathBuf>) {
     let release = env::var("AENV_FIXTURE_NAME").expect("scripts/test --upgrade sets it");
     let archive = fixtures().join(kind).join(format!("{release}.tar.gz"));
     fs::create_dir_all(archive.parent().unwrap()).unwrap();
-    let largest = blobs.into_iter().max_by_key(|blob| fs::metadata(blob).unwrap().len()).unwrap();
     let mut tar = Command::new("tar");
     tar.args(["--sparse", "--numeric-owner", "--sort=name", "-I", "gzip -n"]);
-    if !with_memory() {
-        tar.arg("--exclude").arg(largest.file_name().unwrap());
+    for blob in blobs.iter().filter(|it| !with_memory() && it.metadata().unwrap().len() > 4 << 20) {
+        tar.arg("--exclude").arg(blob.file_name().unwrap());
     }
     output_of(tar.arg("-cf").arg(&archive).arg("-C").arg(dir).args(parts));
     assert!(with_memory() || fs::metadata(archive).unwrap().len() < 512 << 10);
@@ -269,6 +268,10 @@ async fn the_database_and_store_of_every_earlier_cluster_open_with_all_that_they
     let (dir, postgres) = (scratch("fixture-"), Postgres::start().await);
     unpack(&archive, dir.path());
     postgres.restore(&dir.path().join("catalog.dump"));
+    if !with_memory() {
+        // The fixture lacks the layer that this row names, so the node must upload its own.
+        postgres.execute("DELETE FROM agreements WHERE name LIKE 'modules %'");
+    }
     let mut cluster =
         Cluster::on_database(postgres, SharedStore::directory(), &[&[]], 0, &KEEP_ALL).await;
     copy_contents(&dir.path().join("store"), cluster.store.location().as_ref());

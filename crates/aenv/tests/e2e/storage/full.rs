@@ -19,7 +19,7 @@ const RESERVE: u64 = 64 * MIB;
 const FILL: &str = "dd if=/dev/zero of=/all bs=1M oflag=direct";
 
 async fn small_server() -> (Server, SmallDisk) {
-    let (disk, flags) = (SmallDisk::new(512), ["--reserve=64M", "--pool-memory=0"]);
+    let (disk, flags) = (SmallDisk::new(640), ["--reserve=64M", "--pool-memory=0"]);
     (Server::in_dir(&disk.path().join("data"), Seed::Tiny, &flags).await, disk)
 }
 
