@@ -20,7 +20,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         fs::copy(&agent, out.join("aenv-guest")).map_err(|error| format!("{agent}: {error}"))?;
         return Ok(());
     }
-    for input in ["../guest/src", "../guest/Cargo.toml", "../types/src", "../../Cargo.lock"] {
+    for input in
+        ["../guest/src", "../guest/Cargo.toml", "../pacing/src", "../types/src", "../../Cargo.lock"]
+    {
         println!("cargo::rerun-if-changed={input}");
     }
     // The outer cargo has its own directory locked. One beside its profiles serves them all.

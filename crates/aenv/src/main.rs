@@ -48,6 +48,11 @@ fn run() -> anyhow::Result<ExitCode> {
         let hint = "a server runs on x86-64 Linux, and `aenv auth URL` points this build at one";
         return Err(failure::hinted("this build of aenv has only the client commands", hint));
     }
+    // It runs without privileges, so it must not look for the settings.
+    #[cfg(feature = "server")]
+    if std::env::args_os().nth(1).is_some_and(|name| name == aenv_server::WRITE_CHANGES) {
+        return Ok(aenv_server::write_changes().map(|()| ExitCode::SUCCESS)?);
+    }
     let parser = command();
     let line = settings::complete(&parser, std::env::args_os().collect())?;
     match Cli::from_arg_matches(&parser.get_matches_from(line))? {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use aenv_cli::data_dir::DataDir;
 use aenv_cli::failure::hinted;
 use aenv_disks::Disks;
+use aenv_disks::Export;
 use aenv_net::{Link, Network};
 use aenv_server::runtime::{self, Wanted};
 use aenv_types::network::Egress;
@@ -28,6 +29,8 @@ pub struct Baseline {
     network: Network,
     jails: Jails,
     files: TempDir,
+    /// The disk as gVisor reads it.
+    tree: Option<Export>,
 }
 
 impl Baseline {
@@ -42,11 +45,12 @@ impl Baseline {
         if args.runtime == Wanted::Auto {
             args.runtime = match memory.platform.runtime {
                 RuntimeKind::Firecracker => Wanted::Firecracker,
+                RuntimeKind::Gvisor => Wanted::Gvisor,
                 RuntimeKind::QemuKvm => Wanted::Qemu,
                 RuntimeKind::QemuEmulated => Wanted::Emulated,
             };
         }
-        let runtime = runtime::choose(&args, data_dir, None).await?.runtime;
+        let runtime = runtime::choose(&args, data_dir, None).await?.runtimes.usual;
         if *runtime.platform() != memory.platform {
             let (served, own) = (&memory.platform, runtime.platform());
             let problem = format!("the server runs {served}, and the baselines would run {own}");
@@ -57,13 +61,17 @@ impl Baseline {
         let machine = manifest.machine;
         let stacks = [
             ("disk", &manifest.disk[..], machine.disk_bytes()),
-            ("memory", &memory.layers, machine.memory_bytes()),
+            ("memory", &memory.layers, memory.platform.runtime.memory_file_bytes(machine)),
             ("modules", std::slice::from_ref(&memory.system.modules), memory.system.modules_bytes),
         ];
         for (name, layers, size) in stacks {
             disks.flatten(layers, size, &files.path().join(name)).await?;
         }
         let devices = disks.read_small(&memory.devices).await?;
+        let tree = match memory.platform.runtime.is_vm() {
+            true => None,
+            false => Some(disks.tree(&manifest.disk, machine.disk_bytes()).await?),
+        };
         let jails = Jails::mount(&files.path().join("jails"))?;
         let network = aenv_net::Config {
             mirrors: Default::default(),
@@ -79,6 +87,7 @@ impl Baseline {
             network: Network::start(network).await?,
             jails,
             files,
+            tree,
         })
     }
 
@@ -102,13 +111,17 @@ impl Baseline {
             (file("disk"), file("modules"), file("memory"), file("changes"));
         let (machine, devices) = (self.machine, &self.devices);
         let spec = Spec { machine, jails: &self.jails, uid: None, namespace: link.namespace() };
-        let files = Files { disk: &disk, modules: &modules, drives: Vec::new(), changes: &changes };
+        let disk = self.tree.as_ref().map_or(&*disk, Export::path);
+        let files = Files { disk, modules: &modules, drives: Vec::new(), changes: &changes };
         let mut waiting =
             self.runtime.spawn(&spec, Known::Everything { files: &files, memory: &memory }).await?;
         waiting.map(Restore { machine, files: &files, memory: &memory, devices }).await?;
         let vm = waiting.run().await?;
         let running = Instant::now();
-        let mut agent = Agent(link.dialer().dial(agent::PORT).await?);
+        let mut agent = match vm.agent_port() {
+            Some(port) => Agent(Box::new(port.dial().await?)),
+            None => Agent(Box::new(link.dialer().dial(agent::PORT).await?)),
+        };
         agent.run(COMMAND).await?;
         Ok((Bare { vm, agent, _link: link }, running))
     }

@@ -8,10 +8,13 @@ use aenv_types::network::GUEST_ADDRESS;
 use anyhow::{Result, anyhow, ensure};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use serde_json::json;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-pub struct Agent(pub TcpStream);
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+pub struct Agent(pub Box<dyn Stream>);
 
 impl Agent {
     /// Connects to the agent of the guest whose VMM has this process id.
@@ -24,7 +27,7 @@ impl Agent {
         let stream = connect.join().map_err(|_| anyhow!("the thread panicked"))??;
         stream.set_nodelay(true)?;
         stream.set_nonblocking(true)?;
-        Ok(Self(TcpStream::from_std(stream)?))
+        Ok(Self(Box::new(TcpStream::from_std(stream)?)))
     }
 
     /// Runs `script`, and returns at its exit event, as the SDKs do.

@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use futures_util::future::try_join_all;
 use indicatif::ProgressBar;
 
+use crate::containers::{Bundle, RUNSC};
 use crate::direct::Agent;
 use crate::measure::{COMMAND, Measure, Target, start};
 use crate::report::{Samples, percentile};
@@ -44,6 +45,8 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
     let starts = args.starts.unwrap_or(10 * args.samples);
     let bar = ProgressBar::new((10 * (WARM_UP_ROUNDS + args.samples) + starts).into());
     let (mut samples, mut stored) = (Samples::default(), Vec::new());
+    let is_gvisor = rig.baseline.platform().runtime == RuntimeKind::Gvisor;
+    let bundle = if is_gvisor { Some(Bundle::unpack(rig).await?) } else { None };
     rig.pool(Some(0)).await?;
     for round in 0..WARM_UP_ROUNDS + args.samples {
         if round == WARM_UP_ROUNDS {
@@ -51,7 +54,11 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
         }
         // Taking turns gives both the same noise.
         rig.settle().await?;
-        rig.baseline.round(&mut samples).await.context("a baseline failed")?;
+        let baselines = match &bundle {
+            Some(bundle) => stock_containers(bundle, &mut samples).await,
+            None => rig.baseline.round(&mut samples).await,
+        };
+        baselines.context("a baseline failed")?;
         pause_and_resume(rig, &mut samples).await?;
         roll_back(rig, &mut samples).await?;
         stored.push(snapshot_and_fork(rig, &mut samples).await?);
@@ -63,17 +70,23 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
         }
         bar.inc(10);
     }
-    footprint::measure(rig, &mut samples, args.samples.min(9)).await?;
-    commands(rig, &mut samples, 4 * args.samples).await?;
+    if is_gvisor {
+        let (name, most) = ("second snapshot, 1 MiB of 512 changed", Some(Target::AtMost(10.0)));
+        samples.figure(name, stored_for_a_small_change(rig).await?, "MiB", most);
+    } else {
+        footprint::measure(rig, &mut samples, args.samples.min(9)).await?;
+        commands(rig, &mut samples, 4 * args.samples).await?;
+    }
     rig.pool(None).await?;
     pooled(rig, &mut samples, starts, Duration::from_secs(60) / args.rate, &bar).await?;
     bar.finish_and_clear();
 
     let bare = samples.percentile(Measure::BareRestore, 50);
     let p99 = samples.percentile(Measure::PooledStart, 99);
-    let p99 = p99.zip(bare).map_or(0.0, |(start, bare)| start / bare);
     samples.figure("pooled starts arrived at", args.rate.into(), "a minute", None);
-    samples.figure("p99 of a pooled start", p99, "R", Some(Target::AtMost(1.0)));
+    if let Some((start, bare)) = p99.zip(bare) {
+        samples.figure("p99 of a pooled start", start / bare, "R", Some(Target::AtMost(1.0)));
+    }
     let (most, target) = (percentile(stored, 100), Some(Target::AtMost(10.0)));
     samples.figure("second snapshot of an idle sandbox, at most", most, "MiB", target);
     Ok(samples)
@@ -129,15 +142,7 @@ async fn snapshot_and_fork(rig: &Rig, samples: &mut Samples) -> Result<f64> {
     let (sandbox, name) = (rig.used_sandbox().await?, Some(rig.mark.as_str()));
     rig.time(samples, Measure::Snapshot, sandbox.snapshot(name)).await?;
 
-    let older = latest_snapshot(&rig.catalog, sandbox.id()).await?;
-    let older: HashSet<_> = older.blobs().collect();
-    start().await;
-    sandbox.snapshot(name).await?;
-    let newer = latest_snapshot(&rig.catalog, sandbox.id()).await?;
-    let store = Store::open(&rig.server.data_dir.store())?;
-    let added = newer.blobs().filter(|blob| !older.contains(blob));
-    // A blob that has already left for a shared store was small.
-    let stored: u64 = added.filter_map(|blob| store.size(blob).ok()).sum();
+    let stored = stored_by_snapshot(rig, &sandbox).await?;
     sandbox.kill().await?;
     rig.client.delete_template(&rig.mark).await?;
 
@@ -145,7 +150,49 @@ async fn snapshot_and_fork(rig: &Rig, samples: &mut Samples) -> Result<f64> {
     let fork = async { Ok(parent.fork(1).await?.pop().context("the fork has no child")??) };
     to_first_result(rig, samples, [Measure::Fork, Measure::ForkToFirstResult], fork).await?;
     rig.delete_sandboxes().await?;
+    Ok(stored)
+}
+
+/// Takes a snapshot, and gives the MiB that it has and the sandbox's last one has not.
+async fn stored_by_snapshot(rig: &Rig, sandbox: &Sandbox) -> Result<f64> {
+    let older = latest_snapshot(&rig.catalog, sandbox.id()).await?;
+    let older: HashSet<_> = older.blobs().collect();
+    start().await;
+    sandbox.snapshot(Some(&rig.mark)).await?;
+    let newer = latest_snapshot(&rig.catalog, sandbox.id()).await?;
+    let store = Store::open(&rig.server.data_dir.store())?;
+    let added = newer.blobs().filter(|blob| !older.contains(blob));
+    // A blob that has already left for a shared store was small.
+    let stored: u64 = added.filter_map(|blob| store.size(blob).ok()).sum();
     Ok(stored as f64 / MIB as f64)
+}
+
+async fn stored_for_a_small_change(rig: &Rig) -> Result<f64> {
+    let sandbox = rig.create().await?;
+    run(&sandbox, "head -c 512M /dev/urandom > /tmp/held").await?;
+    sandbox.snapshot(Some(&rig.mark)).await?;
+    run(&sandbox, "dd if=/dev/urandom of=/tmp/held bs=1M seek=100 count=1 conv=notrunc").await?;
+    let stored = stored_by_snapshot(rig, &sandbox).await?;
+    sandbox.kill().await?;
+    Ok(rig.client.delete_template(&rig.mark).await.map(|()| stored)?)
+}
+
+/// Times what `runc` and `runsc` take for a start, a save and a restore.
+async fn stock_containers(bundle: &Bundle, samples: &mut Samples) -> Result<()> {
+    let clock = start().await;
+    bundle.run_once().await?;
+    samples.add(Measure::RuncRun, clock.elapsed());
+    let container = bundle.start(RUNSC).await?;
+    container.run(COMMAND).await?;
+    let clock = start().await;
+    let checkpoint = container.checkpoint().await?;
+    samples.add(Measure::RunscCheckpoint, clock.elapsed());
+    drop(container);
+    let clock = start().await;
+    let restored = bundle.restore(checkpoint.path()).await?;
+    restored.run(COMMAND).await?;
+    samples.add(Measure::RunscFirstResult, clock.elapsed());
+    Ok(())
 }
 
 async fn changed_memory(rig: &Rig, samples: &mut Samples) -> Result<()> {

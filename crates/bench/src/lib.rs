@@ -5,6 +5,7 @@ mod builds;
 mod bursts;
 mod captures;
 mod cluster;
+mod containers;
 mod density;
 mod direct;
 mod disk;
@@ -17,7 +18,7 @@ mod plot;
 mod report;
 mod rig;
 mod rollouts;
-mod runc;
+
 mod scale;
 mod search;
 

@@ -25,6 +25,9 @@ pub enum Measure {
     StockSave,
     DiffSave,
     DiffSaveAndFirstResult,
+    RuncRun,
+    RunscCheckpoint,
+    RunscFirstResult,
     PooledStart,
     PooledStartToFirstResult,
     Start,
@@ -62,14 +65,19 @@ pub enum Measure {
     StartBesideFewPaused,
     StartBesideManyPaused,
     RuncTests,
+    RunscTests,
     Tests,
     RuncCompile,
+    RunscCompile,
     Compile,
     RuncGit,
+    RunscGit,
     Git,
     RuncSpawns,
+    RunscSpawns,
     Spawns,
     RuncEpisode,
+    RunscEpisode,
     Episode,
 }
 
@@ -82,6 +90,9 @@ impl Measure {
             StockSave => "stock full save (S)",
             DiffSave => "bare Diff save",
             DiffSaveAndFirstResult => "bare Diff save and restore to first result",
+            RuncRun => "runc run",
+            RunscCheckpoint => "runsc checkpoint",
+            RunscFirstResult => "runsc create, restore and exec",
             PooledStart => "start, pooled",
             PooledStartToFirstResult => "start to first result, pooled",
             Start => "start, pool empty",
@@ -119,14 +130,19 @@ impl Measure {
             StartBesideFewPaused => "start, a tenth of them paused",
             StartBesideManyPaused => "start, all of them paused",
             RuncTests => "the project's tests, under runc",
+            RunscTests => "the project's tests, under runsc",
             Tests => "the project's tests",
             RuncCompile => "five compiles, under runc",
+            RunscCompile => "five compiles, under runsc",
             Compile => "five compiles",
             RuncGit => "git init, add and commit, under runc",
+            RunscGit => "git init, add and commit, under runsc",
             Git => "git init, add and commit",
             RuncSpawns => "100 spawns, under runc",
+            RunscSpawns => "100 spawns, under runsc",
             Spawns => "100 spawns",
             RuncEpisode => "an episode's commands, under runc",
+            RunscEpisode => "an episode, under runsc",
             Episode => "an episode, with checkpoints and forks",
         }
     }
@@ -137,6 +153,9 @@ impl Measure {
     pub fn comparison(self, runtime: RuntimeKind) -> Option<(Self, Option<f64>)> {
         use Measure::*;
         let on_firecracker = runtime == RuntimeKind::Firecracker;
+        if runtime == RuntimeKind::Gvisor {
+            return self.beside_runsc();
+        }
         Some(match self {
             Pause | Snapshot if on_firecracker => (DiffSave, Some(1.3)),
             ResumeToFirstResult | RollbackToFirstResult if on_firecracker => {
@@ -170,6 +189,23 @@ impl Measure {
             Git => (RuncGit, None),
             Spawns => (RuncSpawns, None),
             Episode => (RuncEpisode, None),
+            _ => return None,
+        })
+    }
+
+    fn beside_runsc(self) -> Option<(Self, Option<f64>)> {
+        use Measure::*;
+        Some(match self {
+            PooledStartToFirstResult => (RuncRun, Some(1.0)),
+            ResumeToFirstResult | ForkToFirstResult => (RunscFirstResult, Some(0.8)),
+            StartToFirstResult | RollbackToFirstResult => (RunscFirstResult, None),
+            Pause => (RunscCheckpoint, Some(1.1)),
+            Snapshot => (RunscCheckpoint, None),
+            Tests => (RunscTests, Some(1.2)),
+            Compile => (RunscCompile, Some(1.2)),
+            Git => (RunscGit, Some(1.2)),
+            Spawns => (RunscSpawns, Some(1.2)),
+            Episode => (RunscEpisode, Some(1.2)),
             _ => return None,
         })
     }

@@ -1,18 +1,21 @@
-//! The work that a trainer waits for, in sandboxes and under `runc` on the same files.
+//! The work that a trainer waits for, in sandboxes and under `runc` on the same files. Sandboxes under
+//! gVisor are also compared with the stock `runsc`.
 
 use std::time::Duration;
 
 use aenv_cli::failure::hinted;
 use aenv_client::{Command, Sandbox};
+use aenv_types::RuntimeKind;
 use aenv_types::checkpoint::CheckpointFork;
 use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 use indicatif::ProgressBar;
 
+use crate::containers::{Bundle, Container, RUNC, RUNSC};
+use crate::measure::Target;
 use crate::measure::{Measure, start};
 use crate::report::Samples;
 use crate::rig::Rig;
-use crate::runc::Container;
 
 const COMPILE: &str = r#"cd "$(mktemp -d)" && printf '%s\n' '#include <math.h>' '#include <stdio.h>' \
     '#include <stdlib.h>' 'int main(int n, char **v) { printf("%f", sqrt(atof(v[n - 1]))); }' > root.c \
@@ -39,23 +42,31 @@ pub struct Args {
 
 pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
     let (mut samples, bar) = (Samples::default(), ProgressBar::new(args.samples.into()));
-    let container = Container::start(rig).await?;
+    let bundle = Bundle::unpack(rig).await?;
+    let container = bundle.start(RUNC).await?;
     container.run(&args.tests).await.map_err(|error| {
         let hint = "name a template that has a project, such as that of `examples/rollouts`";
         hinted(format!("{error:#}"), hint)
     })?;
     let work = [
-        (args.tests.as_str(), Measure::RuncTests, Measure::Tests),
-        (COMPILE, Measure::RuncCompile, Measure::Compile),
-        (GIT, Measure::RuncGit, Measure::Git),
-        (SPAWNS, Measure::RuncSpawns, Measure::Spawns),
+        (args.tests.as_str(), Measure::RuncTests, Measure::RunscTests, Measure::Tests),
+        (COMPILE, Measure::RuncCompile, Measure::RunscCompile, Measure::Compile),
+        (GIT, Measure::RuncGit, Measure::RunscGit, Measure::Git),
+        (SPAWNS, Measure::RuncSpawns, Measure::RunscSpawns, Measure::Spawns),
     ];
+    let is_gvisor = rig.baseline.platform().runtime == RuntimeKind::Gvisor;
     let cores = std::thread::available_parallelism()?.get();
     for sample in 0..args.samples {
         let sandbox = rig.used_sandbox().await?;
         // The container has run the tests before, and so has their bytecode and a warm cache.
         as_root(&sandbox, &args.tests).await?;
-        for (script, under_runc, in_sandbox) in work {
+        let stock = if is_gvisor { Some(bundle.start(RUNSC).await?) } else { None };
+        for (script, under_runc, under_runsc, in_sandbox) in work {
+            if let Some(stock) = &stock {
+                let clock = start().await;
+                stock.run(script).await?;
+                samples.add(under_runsc, clock.elapsed());
+            }
             let clock = start().await;
             container.run(script).await?;
             samples.add(under_runc, clock.elapsed());
@@ -63,6 +74,7 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
             as_root(&sandbox, script).await?;
             samples.add(in_sandbox, clock.elapsed());
         }
+        drop(stock);
         sandbox.kill().await?;
 
         let logs = (0..cores).map(|core| format!("/tmp/steps-{sample}-{core}"));
@@ -70,9 +82,21 @@ pub async fn measure(args: &Args, rig: &Rig) -> Result<Samples> {
         samples.add(Measure::RuncEpisode, time_all(commands).await?);
         samples
             .add(Measure::Episode, time_all((0..cores).map(|_| episode(rig, args.steps))).await?);
+        if is_gvisor {
+            samples.add(
+                Measure::RunscEpisode,
+                time_all((0..cores).map(|_| stock_episode(&bundle, args.steps))).await?,
+            );
+        }
         bar.inc(1);
     }
     bar.finish_and_clear();
+    for (_, under_runc, _, in_sandbox) in work.into_iter().filter(|_| is_gvisor) {
+        let [own, bare] =
+            [in_sandbox, under_runc].map(|it| samples.percentile(it, 50).unwrap_or(0.0));
+        let target = (in_sandbox == Measure::Tests).then_some(Target::AtMost(1.5));
+        samples.figure(in_sandbox.name(), own / bare, "x runc", target);
+    }
     for (name, measure) in
         [("episodes", Measure::Episode), ("episodes' commands under runc", Measure::RuncEpisode)]
     {
@@ -132,9 +156,24 @@ async fn episode(rig: &Rig, steps: u32) -> Result<()> {
     Ok(())
 }
 
+/// An [`episode`] with `runsc`'s own commands.
+async fn stock_episode(bundle: &Bundle, steps: u32) -> Result<()> {
+    let (container, step) = (bundle.start(RUNSC).await?, &step("/var/tmp/steps"));
+    for number in 1..=steps {
+        check(&container.run(step).await?, number)?;
+        let checkpoint = container.checkpoint().await?;
+        let attempt =
+            async || check(&bundle.restore(checkpoint.path()).await?.run(step).await?, number + 1);
+        if number % FORK_EVERY == 0 {
+            try_join_all((0..FORK_WIDTH).map(|_| attempt())).await?;
+        }
+    }
+    Ok(())
+}
+
 /// Runs as many steps as an [`episode`] and its forks do. `runc` alone can neither take a
 /// checkpoint nor fork, so this is the least that an episode could cost.
-async fn commands_of_episode(container: &Container, log: String, steps: u32) -> Result<()> {
+async fn commands_of_episode(container: &Container<'_>, log: String, steps: u32) -> Result<()> {
     for number in 1..=steps + steps / FORK_EVERY * FORK_WIDTH {
         check(&container.run(&step(&log)).await?, number)?;
     }

@@ -39,7 +39,10 @@ impl Demand {
     fn fits(&self, report: &Report) -> bool {
         self.cpus <= report.cpus
             && u64::from(self.memory_mib) * MIB <= report.memory_total
-            && self.platform.as_ref().is_none_or(|platform| *platform == report.platform)
+            && self
+                .platform
+                .as_ref()
+                .is_none_or(|it| *it == report.platform || report.other_platforms.contains(it))
     }
 }
 
@@ -117,6 +120,7 @@ mod tests {
         let mut report = Report {
             version: String::new(),
             platform: platform("usual"),
+            other_platforms: Vec::new(),
             cpus: 4,
             memory_total: 10_000 * MIB,
             memory_free: 5000 * MIB,

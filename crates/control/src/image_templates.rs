@@ -157,6 +157,7 @@ impl ImageTemplates {
             disk_mib: None,
             startup: None,
             plain: false,
+            vm: false,
         };
         let pulled = self.builder.puller.pull(pull, Arc::new(drop)).await;
         let pulled = pulled.map_err(|error| refusal(source, error))?;

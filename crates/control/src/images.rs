@@ -38,6 +38,7 @@ impl Images {
             disk_mib: request.disk_mib,
             startup: request.startup,
             plain: request.plain,
+            vm: request.vm,
         };
         let (events, receiver) = mpsc::channel(PROGRESS_BACKLOG);
         let (control, progress) = (self.clone(), events.clone());
@@ -114,5 +115,6 @@ fn is_result_of(build: &Build, pull: &Pull) -> bool {
         && build.source == pull.source.to_string()
         && (machine.cpus, machine.memory_mib) == (pull.cpus, pull.memory_mib)
         && pull.disk_mib.is_none_or(|asked| asked == machine.disk_mib)
+        && (defaults.vm || !pull.vm)
         && (pull.startup.is_none() || pull.startup == defaults.startup)
 }

@@ -31,7 +31,7 @@ impl Pools {
             }
             let machine = build.snapshot.manifest.machine;
             let manifest =
-                self.variants.fitting(&build.team, build.snapshot.manifest, machine).await?;
+                self.variants.fitting(&build.team, build.snapshot.manifest, machine, false).await?;
             self.filler.pin(manifest, restricted, size.map(|size| size as usize));
             Ok(())
         };

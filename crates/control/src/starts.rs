@@ -121,8 +121,14 @@ impl Starts {
             }
             // The quota is taken later. This only spares a boot in a size that could never start.
             self.catalog.quotas.check_size(self.team(), machine)?;
-            let fitted =
-                self.fit(&build.team, build.snapshot.manifest, build.kind, machine, drives);
+            let fitted = self.fit(
+                &build.team,
+                build.snapshot.manifest,
+                build.kind,
+                machine,
+                !mounts.is_empty(),
+                drives,
+            );
             let (manifest, origin, _hold) = fitted.await.map_err(|it| if_replaced(&from, it))?;
             let new = aenv_node::NewSandbox {
                 team: self.team().clone(),
@@ -147,15 +153,20 @@ impl Starts {
         manifest: Manifest,
         kind: TemplateKind,
         machine: Machine,
+        has_volumes: bool,
         drives: Vec<(Manifest, DriveMount)>,
     ) -> Result<(Manifest, Origin, Option<Hold>)> {
         match kind {
-            TemplateKind::Image if drives.is_empty() => {
-                Ok((self.variants.fitting(owner, manifest, machine).await?, Origin::Template, None))
-            }
+            TemplateKind::Image if drives.is_empty() => Ok((
+                self.variants.fitting(owner, manifest, machine, has_volumes).await?,
+                Origin::Template,
+                None,
+            )),
             TemplateKind::Image => {
-                let (manifest, hold) =
-                    self.variants.with_drives(owner, manifest, machine, drives).await?;
+                let (manifest, hold) = self
+                    .variants
+                    .with_drives(owner, manifest, machine, has_volumes, drives)
+                    .await?;
                 Ok((manifest, Origin::Snapshot, Some(hold)))
             }
             TemplateKind::Snapshot if !drives.is_empty() => {

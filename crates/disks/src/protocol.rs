@@ -56,7 +56,7 @@ pub struct Starving {
     pub is_greedy: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Kind {
     /// A guest's drive. Its writes wait while the host has no room for them.
@@ -67,6 +67,10 @@ pub(crate) enum Kind {
     Device,
     Shared,
     Recorder,
+    /// A drive on which a capture writes a guest's changed files. The kernel caches what is read.
+    Changes,
+    /// The files of a disk, as a read-only directory.
+    Tree,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -114,7 +118,7 @@ impl Request {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Reply {
     Done,
-    /// `name` is the name of the file in the mount, or the absolute path of the device.
+    /// `name` is the name of the file in the mount, or the absolute path of a device or a tree.
     Exported {
         lease: Lease,
         name: String,

@@ -1,4 +1,4 @@
-//! Where the daemon keeps its socket and its mount.
+//! Where the daemon keeps its socket and its mounts.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -38,6 +38,10 @@ impl RunDir {
 
     pub(crate) fn mount_point(&self) -> PathBuf {
         self.path.join("files")
+    }
+
+    pub(crate) fn trees(&self) -> PathBuf {
+        self.path.join("trees")
     }
 
     /// The mark on the block devices of this directory's daemons. It names what the lock is on, so

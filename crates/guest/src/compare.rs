@@ -79,8 +79,7 @@ impl Walk<'_> {
     fn differ(&self, paths: &[PathBuf; 2], old: &Metadata, new: &Metadata) -> io::Result<bool> {
         let [before, after] = paths;
         let nature = |it: &Metadata| (it.mode(), it.uid(), it.gid(), it.rdev());
-        let age =
-            |it: &Metadata| (it.ino(), it.ctime(), it.ctime_nsec(), it.mtime(), it.mtime_nsec());
+        let age = |it: &Metadata| (it.ctime(), it.ctime_nsec(), it.mtime(), it.mtime_nsec());
         if nature(old) != nature(new) || !old.is_dir() && old.len() != new.len() {
             return Ok(true);
         }

@@ -10,8 +10,9 @@ use aenv_types::agent::{DriveMount, drive_bytes};
 use rustix::ioctl::opcode;
 use rustix::mount::MountFlags;
 
-use crate::links;
-use crate::step::{Step, StepError};
+use crate::step::Step;
+use crate::step::StepError;
+use crate::{gvisor, links};
 
 const BLKROSET: libc::Ioctl = opcode::none(0x12, 93) as libc::Ioctl;
 const BLKFLSBUF: libc::Ioctl = opcode::none(0x12, 97) as libc::Ioctl;
@@ -66,6 +67,14 @@ pub fn grow_root(device: &Path) -> Result<(), StepError> {
 }
 
 pub fn mount_drive(index: usize, drive: &DriveMount) -> Result<(), StepError> {
+    let access = if drive.writable { MountFlags::empty() } else { MountFlags::RDONLY };
+    let step = format!("mount a drive at {}", drive.path);
+    if gvisor::is_kernel() {
+        let mount = |at: &Path| gvisor::root::mount_disk(1 + index, at, access);
+        return fs::create_dir_all(&drive.path)
+            .and_then(|()| links::cover(&drive.path, mount))
+            .step(step);
+    }
     let disk = list()?.into_iter().find(|disk| disk.bytes == drive_bytes(index));
     let mount = || {
         let device = disk.ok_or_else(|| io::Error::other("it has no device"))?.device;
@@ -73,11 +82,10 @@ pub fn mount_drive(index: usize, drive: &DriveMount) -> Result<(), StepError> {
         let file = File::open(&device)?;
         control(&file, BLKFLSBUF, &0)?;
         fs::create_dir_all(&drive.path)?;
-        let access = if drive.writable { MountFlags::empty() } else { MountFlags::RDONLY };
         let options = c"noinit_itable,no_prefetch_block_bitmaps";
         links::cover(&drive.path, |at| rustix::mount::mount(&device, at, "ext4", access, options))?;
         // Only now, as mounting replays the journal of a disk that was captured in use.
         control(&file, BLKROSET, &libc::c_int::from(!drive.writable))
     };
-    mount().step(format_args!("mount a drive at {}", drive.path))
+    mount().step(step)
 }

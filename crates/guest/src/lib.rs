@@ -12,12 +12,13 @@ pub mod console;
 mod context;
 mod disks;
 mod files;
+mod gvisor;
 mod links;
 pub mod modprobe;
 mod pollable;
 mod process;
 mod step;
+pub mod sudo;
 mod wire;
 
-pub use build::sudo;
 pub use step::StepError;

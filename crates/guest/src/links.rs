@@ -108,9 +108,12 @@ pub fn follow(path: &Path, act: Act, accounts: &Accounts) -> io::Result<Place> {
     }
 }
 
-pub fn cover(path: &str, mount: impl FnOnce(&Path) -> rustix::io::Result<()>) -> io::Result<()> {
+pub fn cover<E: Into<io::Error>>(
+    path: &str,
+    mount: impl FnOnce(&Path) -> Result<(), E>,
+) -> io::Result<()> {
     let place = follow(path.as_ref(), Act::Cover, &Accounts::read("/"))?;
-    Ok(mount(&place.found()?)?)
+    mount(&place.found()?).map_err(Into::into)
 }
 
 /// The users, other than root, whose links have been followed.

@@ -15,6 +15,7 @@
 //! | Variable | Meaning |
 //! |---|---|
 //! | `AENV_TEST_CACHE` | where kernels, images and prepared data directories are kept |
+//! | `AENV_RUNTIME` | the runtime of the servers, but in tests that need another |
 //! | `AENV_TEST_BINARY` | the `aenv` to test, if not the one beside the test |
 #![allow(clippy::unwrap_used, reason = "a failure here is a failure of the test")]
 
@@ -27,6 +28,7 @@ mod namespace;
 mod postgres;
 mod program;
 pub mod registry;
+mod runtime;
 mod seed;
 mod server;
 mod shell;
@@ -42,6 +44,7 @@ pub use namespace::isolate;
 pub use postgres::Postgres;
 pub use program::{Background, output_of};
 pub use registry::Registry;
+pub use runtime::{needs_gvisor, needs_vm};
 pub use seed::{Seed, binary, copy_kernel_to};
 pub use server::{Server, kill, runs};
 pub use shell::Shell;

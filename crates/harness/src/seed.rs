@@ -48,7 +48,7 @@ fn copy(from: &Path, to: &Path, link: bool) {
         } else if name == "storage.json" {
             // It has the mark that tells one server's shared store from another's.
         } else if kind.is_dir() && name != "run" {
-            copy(&from, &to, link || name == "blobs" || name == "kernel");
+            copy(&from, &to, link || name == "blobs" || name == "kernel" || name == "bin");
         } else if kind.is_file() && !(link && fs::hard_link(&from, &to).is_ok()) {
             fs::copy(from, to).unwrap();
         }
@@ -81,7 +81,12 @@ impl Seed {
     pub(crate) async fn copy_to(self, dir: &Path) {
         let built = fs::metadata(binary()).expect("`aenv` must be built");
         let seeds = cache().join("seeds");
-        let seed = seeds.join(format!("{}-{}-{self:?}", built.mtime(), built.len()));
+        let seed = seeds.join(format!(
+            "{}-{}-{self:?}-{}",
+            built.mtime(),
+            built.len(),
+            crate::runtime::chosen()
+        ));
         let _lock = lock(&seed);
         if !seed.exists() {
             remove_old(&seeds);

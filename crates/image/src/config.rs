@@ -13,6 +13,7 @@ const DOCKER_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sb
 /// Labels for the defaults that Docker has no setting for.
 const START_LABEL: &str = "aenv.start-cmd";
 const READY_LABEL: &str = "aenv.ready-cmd";
+const VM_LABEL: &str = "aenv.vm";
 const HOME_LABEL: &str = "aenv.starts-at-home";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -30,8 +31,9 @@ pub struct ImageConfig {
 impl ImageConfig {
     /// The OCI configuration. It has no time in it, so that the same disk is always the same image.
     pub(crate) fn to_document(&self, diff_ids: &[&str]) -> Value {
-        let Defaults { user, workdir, env, startup, .. } = &self.defaults;
+        let Defaults { user, workdir, env, startup, vm } = &self.defaults;
         let mut labels = BTreeMap::from_iter(workdir.is_none().then_some((HOME_LABEL, "true")));
+        labels.extend(vm.then_some((VM_LABEL, "true")));
         if let Some(Startup { command, ready, .. }) = startup {
             labels.extend([(START_LABEL, command.as_str()), (READY_LABEL, ready)]);
         }
@@ -144,6 +146,7 @@ impl Settings {
             user: self.user.clone().filter(|user| !user.is_empty()),
             workdir: (!at_home).then(|| format!("/{}", workdir.trim_start_matches('/'))),
             env,
+            vm: label(VM_LABEL).is_some_and(|it| it == "true"),
         })
     }
 }

@@ -4,22 +4,28 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Output, Stdio};
 use std::time::Duration;
 
 use aenv_disks::{Disks, DisksError};
 use aenv_types::BlobId;
+use tokio::process::Command;
 
 use crate::fetch::blocking;
 
 /// Offsets on the disk, in ext4's superblock.
+const BLOCKS: usize = 1024 + 0x4;
+const BLOCK_SHIFT: usize = 1024 + 0x18;
 const MOUNT_TIME: usize = 1024 + 0x2c;
 const WRITE_TIME: usize = 1024 + 0x30;
 const MAGIC: usize = 1024 + 0x38;
 const INCOMPATIBLE_FEATURES: usize = 1024 + 0x60;
+const BLOCKS_HIGH: usize = 1024 + 0x150;
 const NEEDS_RECOVERY: u32 = 4;
 const NOBODY: u32 = 65534;
-const REPLAY_LIMIT: Duration = Duration::from_secs(600);
+/// Less than a block group may be too little to add.
+const LEAST_GROWTH: u64 = 128 << 20;
+const TOOL_LIMIT: Duration = Duration::from_secs(600);
 
 #[derive(Debug, thiserror::Error)]
 pub enum FilesystemError {
@@ -31,6 +37,10 @@ pub enum FilesystemError {
     NotExt4(&'static str),
     #[error("`e2fsck` cannot replay the disk's journal")]
     Replay(#[source] io::Error),
+    #[error("`resize2fs` cannot grow the disk's filesystem")]
+    Grow(#[source] io::Error),
+    #[error("cannot write the guest's files on its disk")]
+    Write(#[source] io::Error),
 }
 
 /// The first bytes of a disk, which hold its superblock.
@@ -77,27 +87,57 @@ pub async fn replay_journal(
     disk_bytes: u64,
 ) -> Result<Option<BlobId>, FilesystemError> {
     let export = disks.drive(layers, disk_bytes).await?;
-    let head = DiskHead::of_ext4(export.path()).await?;
-    if head.field(INCOMPATIBLE_FEATURES) & NEEDS_RECOVERY == 0 {
-        return Ok(None);
-    }
-    let time = head.field(MOUNT_TIME).max(head.field(WRITE_TIME)).max(1);
-    replay(export.path(), time).await.map_err(FilesystemError::Replay)?;
+    recover(export.path()).await?;
     Ok(export.seal().await?.get(layers.len()).cloned())
 }
 
-/// A guest wrote what `e2fsck` parses, so it gets that one file and no privilege.
-async fn replay(disk: &Path, time: u32) -> io::Result<()> {
-    let disk = tokio::fs::File::options().read(true).write(true).open(disk).await?;
-    let mut command = tokio::process::Command::new("e2fsck");
-    command.env_clear().env("PATH", crate::convert::TOOL_PATH).env("E2FSCK_CONFIG", "/dev/null");
-    command.envs(["E2FSCK_TIME", "E2FSPROGS_FAKE_TIME"].map(|name| (name, time.to_string())));
+async fn recover(disk: &Path) -> Result<(), FilesystemError> {
+    let head = DiskHead::of_ext4(disk).await?;
+    if head.field(INCOMPATIBLE_FEATURES) & NEEDS_RECOVERY == 0 {
+        return Ok(());
+    }
+    let time = head.field(MOUNT_TIME).max(head.field(WRITE_TIME)).max(1).to_string();
+    let mut e2fsck = confined("e2fsck");
+    e2fsck.envs(["E2FSCK_TIME", "E2FSPROGS_FAKE_TIME"].map(|name| (name, &time)));
     // It also brings the counts of free space up to date, and checks no more unless it must.
-    command.args(["-p", "/proc/self/fd/0"]).stdin(Stdio::from(disk.into_std().await));
-    command.current_dir("/").uid(NOBODY).gid(NOBODY).kill_on_drop(true);
-    let output = tokio::time::timeout(REPLAY_LIMIT, command.output()).await??;
     // With 1 it says that it has mended something.
-    if matches!(output.status.code(), Some(0 | 1)) {
+    run_on(e2fsck.arg("-p"), disk, &[0, 1]).await.map_err(FilesystemError::Replay)
+}
+
+/// Does what a kernel would before it writes to `disk`: it replays the journal, and has the
+/// filesystem fill `bytes` if that is given.
+pub(crate) async fn prepare_for_writes(
+    disk: &Path,
+    bytes: Option<u64>,
+) -> Result<(), FilesystemError> {
+    recover(disk).await?;
+    let head = DiskHead::of_ext4(disk).await?;
+    let blocks = u64::from(head.field(BLOCKS_HIGH)) << 32 | u64::from(head.field(BLOCKS));
+    let own = blocks.saturating_mul(1024 << head.field(BLOCK_SHIFT).min(6));
+    if bytes.is_none_or(|bytes| bytes.saturating_sub(own) < LEAST_GROWTH) {
+        return Ok(());
+    }
+    let mut resize = confined("resize2fs");
+    resize.env("RESIZE2FS_FORCE_LAZY_ITABLE_INIT", "1").arg("-f");
+    run_on(&mut resize, disk, &[0]).await.map_err(FilesystemError::Grow)
+}
+
+/// A guest wrote the disk that such a program parses, so it gets that one file and no privilege.
+pub(crate) fn confined(program: &str) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().env("PATH", crate::convert::TOOL_PATH).env("E2FSCK_CONFIG", "/dev/null");
+    command.current_dir("/").uid(NOBODY).gid(NOBODY).kill_on_drop(true);
+    command
+}
+
+async fn run_on(command: &mut Command, disk: &Path, good_codes: &[i32]) -> io::Result<()> {
+    let disk = tokio::fs::File::options().read(true).write(true).open(disk).await?;
+    command.arg("/proc/self/fd/0").stdin(Stdio::from(disk.into_std().await));
+    outcome(tokio::time::timeout(TOOL_LIMIT, command.output()).await??, good_codes)
+}
+
+pub(crate) fn outcome(output: Output, good_codes: &[i32]) -> io::Result<()> {
+    if output.status.code().is_some_and(|code| good_codes.contains(&code)) {
         return Ok(());
     }
     let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();

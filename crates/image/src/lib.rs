@@ -7,6 +7,7 @@
 
 mod archive;
 mod blobs;
+mod changes;
 mod compression;
 mod config;
 mod convert;
@@ -25,6 +26,7 @@ pub use aenv_registry::{
     Mirror, Reference, Registries, RegistryError, RemoteBlob, Source, docker_credentials,
 };
 pub use aenv_types::pull::Credentials;
+pub use changes::{ChangesWriter, WRITE_CHANGES, write_changes};
 pub use config::ImageConfig;
 pub use convert::{ConvertError, base_key, convert, format, layer_key};
 pub use error::{FetchError, Mismatch, OpenError};

@@ -24,6 +24,7 @@ mod namespace;
 mod netlink;
 mod network;
 mod nft;
+mod packet_socket;
 mod policy;
 mod proxy;
 mod ranges;
@@ -39,6 +40,7 @@ pub use dns::Resolvers;
 pub use link::{EgressError, Link, TakeError};
 pub use mirrors::{InvalidMirror, Mirror, Mirrors};
 pub use network::{Config, Network, StartError};
+pub use packet_socket::replace_tap;
 pub use policy::{InvalidEgress, check_egress};
 pub use services::{ServiceConfig, ServiceError, Services, Serving};
 

@@ -18,6 +18,10 @@ pub fn create(routing: &mut Socket, owner: u32) -> io::Result<()> {
     // Raised only once it is closed: a tap that is up with no carrier has its next carrier treated
     // as urgent, where the kernel otherwise takes up to a second.
     create_persistent(owner)?;
+    configure(routing)
+}
+
+pub fn configure(routing: &mut Socket) -> io::Result<()> {
     let index = routing.interface(TAP_NAME)?.index;
     routing.execute(&[
         route::set_mac(index, GATEWAY_MAC),

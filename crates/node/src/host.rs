@@ -14,7 +14,7 @@ use aenv_store::{Scratch, Store};
 use aenv_types::System;
 use aenv_types::agent::Mirrors;
 use aenv_types::fleet::Standing;
-use aenv_vmm::{Boot, Jails, Runtime};
+use aenv_vmm::{Boot, Jails, Runtimes};
 use aenv_volumes::Volumes;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -37,7 +37,7 @@ pub struct Config {
     pub network: Network,
     pub services: Services,
     pub volumes: Volumes,
-    pub runtime: Arc<dyn Runtime>,
+    pub runtimes: Runtimes,
     pub jails: Jails,
     pub capacity: Capacity,
     /// The kernel and the initramfs of [`Self::system`].

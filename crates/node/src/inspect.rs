@@ -134,7 +134,7 @@ impl Inspector {
         let manifest = Manifest {
             id: SnapshotId::random(),
             machine: Machine { cpus: 1, memory_mib: HELPER_MEMORY_MIB, ..root.machine },
-            defaults: Defaults::default(),
+            defaults: Defaults { vm: root.defaults.needs_vm(), ..Defaults::default() },
             drives,
             prefetch: None,
             ..root.clone()

@@ -16,7 +16,7 @@ use tokio_util::task::TaskTracker;
 use crate::guest::Starvation;
 use crate::host::{Config, Host};
 use crate::inspect::Inspector;
-use crate::memory::{private_bytes, watch_memory};
+use crate::memory::watch_memory;
 use crate::metrics::Metrics;
 use crate::pool::{PoolFiller, Pools};
 use crate::sandbox::{Live, OpenError, Recovery, Sandboxes, Stopped, Tasks};
@@ -62,7 +62,7 @@ impl Node {
         let host = Arc::new(Host {
             snapshots: snapshots.map_err(|error| OpenError::Store(error.into()))?,
             pools: Pools::default(),
-            starvation: Starvation::watch(config.disks.clone()),
+            starvation: Starvation::watch(config.disks.clone(), config.scratch.clone()),
             watch: Watch::new(&config, metrics.clone()),
             metrics,
             ending: watch::Sender::new(0),
@@ -162,8 +162,8 @@ impl Node {
         let capacity = &self.host.config.capacity;
         let describe = |live: Live| GuestStatus {
             sandbox: live.sandbox.id.clone(),
-            pid: live.pid,
-            private_memory: private_bytes(live.pid),
+            pid: live.meter.pid(),
+            private_memory: live.meter.private_bytes(),
         };
         NodeStatus {
             memory_total: capacity.total,
@@ -182,11 +182,12 @@ impl Node {
 
     /// What the node says of itself to its cluster.
     pub fn report(&self) -> Report {
-        let capacity = &self.host.config.capacity;
+        let Config { capacity, runtimes, .. } = &self.host.config;
         let count = |n| u32::try_from(n).unwrap_or(u32::MAX);
         Report {
             version: env!("CARGO_PKG_VERSION").into(),
-            platform: self.host.config.runtime.platform().clone(),
+            platform: runtimes.usual.platform().clone(),
+            other_platforms: runtimes.others.iter().map(|it| it.platform().clone()).collect(),
             cpus: count(capacity.cpus() as u64),
             memory_total: capacity.total,
             memory_free: capacity.free(),

@@ -72,8 +72,9 @@ impl Variants {
         team: &Team,
         template: Manifest,
         machine: Machine,
+        has_volumes: bool,
     ) -> Result<Manifest> {
-        self.variant_with_slots(team, template, machine, 0).await
+        self.variant_with_slots(team, template, machine, has_volumes, 0).await
     }
 
     /// A snapshot of `template` that has the disk of each of `drives` too. It lasts as long as the
@@ -83,6 +84,7 @@ impl Variants {
         team: &Team,
         template: Manifest,
         machine: Machine,
+        has_volumes: bool,
         drives: Vec<(Manifest, DriveMount)>,
     ) -> Result<(Manifest, Hold)> {
         let (catalog, hold) = (self.host.catalog(), self.host.snapshots.queue.hold());
@@ -92,7 +94,8 @@ impl Variants {
             }
             self.host.snapshots.loader.obtain(needed).await?;
         }
-        let empty = self.variant_with_slots(team, template, machine, drives.len()).await?;
+        let empty =
+            self.variant_with_slots(team, template, machine, has_volumes, drives.len()).await?;
         let fill = |(from, DriveMount { path, writable }): (Manifest, _)| Drive {
             layers: from.disk,
             path,
@@ -110,11 +113,13 @@ impl Variants {
         team: &Team,
         template: Manifest,
         machine: Machine,
+        has_volumes: bool,
         slots: usize,
     ) -> Result<Manifest> {
         let config = &self.host.config;
         config.capacity.check(machine)?;
-        let (platform, system) = (config.runtime.platform(), &config.system);
+        let (platform, system) =
+            (self.host.booting(&template.defaults, has_volumes)?.platform(), &config.system);
         let fits =
             |memory: &aenv_types::Memory| memory.platform == *platform && memory.system == *system;
         if slots == 0 && template.machine == machine && template.memory.as_ref().is_some_and(fits) {
@@ -123,10 +128,11 @@ impl Variants {
         let Machine { cpus, memory_mib, disk_mib } = machine;
         let (modules, agent) = (&system.modules, &system.agent);
         let key = format!("{cpus} {memory_mib} {disk_mib} {slots} {platform} {modules} {agent}");
+
         // Others may be waiting for it, so it is made even if this caller goes away.
         let (variants, team) = (self.clone(), team.clone());
         let made = self.host.tasks.spawn(async move {
-            variants.find_or_make(&team, &template, machine, slots, &key).await
+            variants.find_or_make(&team, &template, machine, has_volumes, slots, &key).await
         });
         made.await.unwrap_or(Err(PrepareError::Stopping))
     }
@@ -136,6 +142,7 @@ impl Variants {
         team: &Team,
         template: &Manifest,
         machine: Machine,
+        has_volumes: bool,
         slots: usize,
         key: &str,
     ) -> Result<Manifest> {
@@ -154,7 +161,7 @@ impl Variants {
         }
         self.host.snapshots.loader.obtain(template).await?;
         let image = bare_disk(&template.disk, machine, template.defaults.clone(), slots);
-        let variant = self.boot_and_capture(team, image, &hold).await?;
+        let variant = self.boot_and_capture(team, image, has_volumes, &hold).await?;
         catalog.results.remember_variant(&template.id, key, &variant.id).await?;
         Ok(variant)
     }
@@ -168,15 +175,19 @@ impl Variants {
         defaults: Defaults,
         hold: &Hold,
     ) -> Result<Manifest> {
-        self.boot_and_capture(team, bare_disk(disk, machine, defaults, 0), hold).await
+        self.boot_and_capture(team, bare_disk(disk, machine, defaults, 0), false, hold).await
     }
 
     async fn boot_and_capture(
         &self,
         team: &Team,
-        image: Manifest,
+        mut image: Manifest,
+        has_volumes: bool,
         hold: &Hold,
     ) -> Result<Manifest> {
+        // This boot has no volumes yet, and must be that of a guest which can mount them.
+        let vm = image.defaults.vm;
+        image.defaults.vm |= has_volumes;
         // A start command may fetch things, as a build's steps do.
         let egress = match image.defaults.startup {
             Some(_) => widest_egress(self.host.catalog(), team),
@@ -191,9 +202,11 @@ impl Variants {
             if let Err(error) = guest.warm_up().await {
                 tracing::warn!("a template starts cold: {}", causes(&error));
             }
-            // Variants boot this disk without this memory.
+            // Variants boot this disk without this memory. Under gVisor it is the disk that was booted.
             guest.flush().await.map_err(CaptureError::Flush)?;
-            let manifest = guest.capture(true).await?;
+            let mut manifest = guest.capture(true).await?;
+            manifest.defaults.vm = vm;
+
             let manifest = self.record_prefetch(manifest, hold).await;
             let boot_id = &self.host.snapshots.stores.boot_id;
             self.host.catalog().snapshots.add(&manifest, boot_id, &hold.holder).await?;

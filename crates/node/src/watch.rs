@@ -1,6 +1,7 @@
 //! Watching whether guests are being run and served, and recording when they were not.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -11,11 +12,11 @@ use aenv_types::disturbance::{Disturbance, Kind, Log};
 use aenv_types::end::End;
 use aenv_types::sandbox::Sandbox;
 use aenv_types::{Blame, Refusable, SandboxId, Time, causes, now};
+use aenv_vmm::Meter;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use crate::AgentError;
-use crate::memory::is_stopped;
 use crate::metrics::Metrics;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -47,9 +48,11 @@ pub(crate) struct Watch {
 #[derive(Debug)]
 pub(crate) struct Watched {
     watch: Arc<Watch>,
-    vmm: u32,
+    vmm: Meter,
     leases: Vec<Lease>,
     link: LinkId,
+    /// The server itself has stopped the VMM, for want of room for its writes.
+    pub is_held: AtomicBool,
     /// What the daemons saw before this time was another guest's matter.
     since: Time,
     log: Mutex<Log>,
@@ -89,13 +92,13 @@ impl Watch {
 
     pub fn add(
         self: &Arc<Self>,
-        vmm: u32,
+        vmm: Meter,
         leases: Vec<Lease>,
         link: LinkId,
         since: Time,
     ) -> Arc<Watched> {
-        let (watch, (log, sandbox)) = (Arc::clone(self), Default::default());
-        let watched = Arc::new(Watched { watch, vmm, leases, link, since, log, sandbox });
+        let (watch, (log, sandbox, is_held)) = (Arc::clone(self), Default::default());
+        let watched = Arc::new(Watched { watch, vmm, leases, link, since, log, sandbox, is_held });
         let mut guests = self.guests.lock();
         guests.retain(|guest| guest.strong_count() > 0);
         guests.push(Arc::downgrade(&watched));
@@ -225,7 +228,7 @@ impl Watched {
         *self.sandbox.lock() = sandbox.cloned();
     }
 
-    fn add(&self, disturbance: Disturbance) {
+    pub fn add(&self, disturbance: Disturbance) {
         if disturbance.until < self.since {
             return;
         }
@@ -246,7 +249,7 @@ impl Watched {
     }
 
     fn look_at_vmm(&self) {
-        if is_stopped(self.vmm) {
+        if !self.is_held.load(Ordering::Relaxed) && self.vmm.is_stopped() {
             self.add(Disturbance::at(now(), Kind::Stall, "its VMM was stopped by a signal"));
         }
     }

@@ -55,6 +55,16 @@ impl Args {
         jails.context("cannot mount the jails")
     }
 
+    /// Refuses the limits that only a VMM keeps to.
+    pub fn check_without_vms(&self) -> Result<()> {
+        if self.disk_limit.is_some() || self.iops_limit.is_some() {
+            let problem =
+                "--disk-limit and --iops-limit are for virtual machines, and this host gets gVisor";
+            return Err(hinted(problem, "leave them out, or add --runtime qemu"));
+        }
+        Ok(())
+    }
+
     fn cgroups(&self, data_dir: &DataDir) -> Result<Option<Cgroups>> {
         let parent = self.cgroup_parent.as_deref();
         if parent == Some(Path::new(NONE)) {

@@ -61,9 +61,14 @@ async fn runtime_outcome(
             return Outcome::Failure { problem: causes(error.as_ref()), mend };
         }
     };
-    let platform = choice.runtime.platform();
+    let platform = choice.runtimes.usual.platform();
     let mut detail = format!("{} {}, because {}", platform.runtime, platform.version, choice.why);
-    if platform.runtime == RuntimeKind::QemuEmulated {
+    let vm = choice.runtimes.booting(true).map(|vm| vm.platform().runtime);
+    if !platform.runtime.is_vm() {
+        let gets = vm.map_or("cannot start without QEMU".into(), |vm| format!("get {vm}"));
+        detail = format!("{detail}; sandboxes that need a real kernel or have volumes {gets}");
+    }
+    if vm == Some(RuntimeKind::QemuEmulated) {
         detail = format!("{detail}; {}", runtime::EMULATION_NOTICE);
     }
     match choice.mend {

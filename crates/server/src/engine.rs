@@ -127,10 +127,13 @@ impl Engine {
         joining: Option<Joining<'_>>,
     ) -> Result<Self> {
         let claim = Claim::take(data_dir)?;
-        let runtime = runtime::choose(wanted, data_dir, Some(kernel)).await?.runtime;
-        let platform = runtime.platform().clone();
+        let runtimes = runtime::choose(wanted, data_dir, Some(kernel)).await?.runtimes;
+        let platform = runtimes.usual.platform().clone();
         if platform.runtime == RuntimeKind::QemuEmulated {
             eprintln!("notice: {}; `aenv doctor` says why", runtime::EMULATION_NOTICE);
+        }
+        if !platform.runtime.is_vm() {
+            options.confinement.check_without_vms()?;
         }
         super::claim::allow_many_files()?;
 
@@ -190,7 +193,7 @@ impl Engine {
             network: network.clone(),
             services: services.clone(),
             volumes,
-            runtime,
+            runtimes,
             jails: jails.clone(),
             capacity: Capacity::of_this_host(memory.memory_limit.map(bytes)),
             tuning: Tuning {

@@ -25,5 +25,7 @@ pub mod signals;
 mod storage;
 mod supervisor;
 
+pub use aenv_image::{WRITE_CHANGES, write_changes};
+
 /// The guest's PID 1 and agent.
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/aenv-guest"));

@@ -53,7 +53,7 @@ pub async fn run(args: &Args, data_dir: &DataDir) -> Result<()> {
     let kernel = block_in_place(|| install_kernel(args, data_dir))?;
     install_firecracker(&args.runtime, data_dir).await?;
     let choice = runtime::choose(&args.runtime, data_dir, Some(&kernel)).await?;
-    say(&format!("runtime: {} ({})", choice.runtime.platform().runtime, choice.why));
+    say(&format!("runtime: {} ({})", choice.runtimes.usual.platform().runtime, choice.why));
     let wanted = [
         (Recipe::Base, !args.no_base),
         (Recipe::CodeInterpreter, args.code_interpreter),

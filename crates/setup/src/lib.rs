@@ -6,6 +6,7 @@ mod checks;
 mod distribution;
 mod files;
 pub mod firecracker;
+pub mod gvisor;
 pub mod kernel;
 pub mod kvm;
 pub mod qemu;

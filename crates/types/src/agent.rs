@@ -22,6 +22,12 @@ pub const INIT_PATH: &str = "/aenv/init";
 pub const SYNC_PATH: &str = "/aenv/sync";
 /// POST; stops every process for good, and answers 204 once the root disk has all their writes.
 pub const SETTLE_PATH: &str = "/aenv/settle";
+/// GET with `?disk=N`, where 0 is the root and the extra drives follow; answers a tar of what a guest
+/// under gVisor has changed on that disk. Every process is stopped until the next [`Init`].
+pub const CHANGES_PATH: &str = "/aenv/changes";
+/// In that tar, a directory with this attribute replaces the disk's, and a character device with
+/// the number 0 removes what has its name. Both are as overlayfs has them.
+pub const OPAQUE_XATTR: &str = "trusted.overlay.opaque";
 /// POST a [`Compare`]; answers a [`crate::checkpoint::Diff`].
 pub const COMPARE_PATH: &str = "/aenv/compare";
 /// GET with `?port=N` and `Upgrade: tcp`; answers 101 and then carries a connection to that
@@ -36,6 +42,21 @@ pub const RECLAIM_PATH: &str = "/aenv/reclaim";
 pub const SYSTEMD_PATH: &str = "/aenv/systemd";
 /// How the console's line on a module that the kernel asked for in vain begins.
 pub const NO_MODULE_LINE: &str = "aenv: cannot load";
+
+/// What a guest under gVisor finds when it starts.
+pub mod gvisor {
+    /// The first argument of PID 1.
+    pub const ARGUMENT: &str = "gvisor";
+    /// An empty filesystem, which is saved with the guest's memory.
+    pub const CHANGES_DIR: &str = "/changes";
+    /// It has a read-only directory for each disk, named by the disk's number.
+    pub const DISKS_DIR: &str = "/disks";
+    /// The name in such a directory of the disk's root. It is absent if the disk has no filesystem.
+    pub const DISK_ROOT: &str = "root";
+    /// The host reaches the agent through the guest's loopback, as any process there could. So it
+    /// first sends the contents of PID 1's standard input, and gets one byte back.
+    pub const PASSWORD_BYTES: usize = 32;
+}
 
 pub const MOST_DRIVES: usize = 8;
 /// No root disk is this large.

@@ -78,7 +78,11 @@ pub struct Standing {
 #[schema(as = NodeReport)]
 pub struct Report {
     pub version: String,
+    /// What its guests run on, unless they need another.
     pub platform: Platform,
+    /// The other platforms whose saved memory it can load.
+    #[serde(default)]
+    pub other_platforms: Vec<Platform>,
     pub cpus: u32,
     pub memory_total: u64,
     pub memory_free: u64,

@@ -93,7 +93,7 @@ pub struct System {
 }
 
 /// What must be the same for saved memory to load.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 pub struct Platform {
     pub runtime: RuntimeKind,
     /// The part of the VMM's version that decides the format of its device state.
@@ -107,13 +107,27 @@ impl fmt::Display for Platform {
     }
 }
 
-/// A VMM and its accelerator.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+/// What runs a guest: a VMM with its accelerator, or gVisor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum RuntimeKind {
     Firecracker,
     QemuKvm,
     QemuEmulated,
+    Gvisor,
+}
+
+impl RuntimeKind {
+    /// Whether a guest is a virtual machine, with Linux as its kernel and block devices as its disks.
+    /// Any other guest reads a disk as a tree of files, and keeps its changes with its memory.
+    pub fn is_vm(self) -> bool {
+        self != Self::Gvisor
+    }
+
+    /// The size of the file that the layers of a guest's memory make. It is sparse.
+    pub fn memory_file_bytes(self, machine: Machine) -> u64 {
+        if self.is_vm() { machine.memory_bytes() } else { 1 << 40 }
+    }
 }
 
 impl fmt::Display for RuntimeKind {
@@ -146,7 +160,7 @@ impl Default for Machine {
     }
 }
 
-/// What a command gets unless it asks for something else.
+/// What a template asks of its guests, and what a command gets unless it asks for something else.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Defaults {
     /// In any form that Docker's `USER` takes. Absent means root.
@@ -156,6 +170,16 @@ pub struct Defaults {
     pub env: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub startup: Option<Startup>,
+    /// The template needs a real kernel, as Docker and modules do.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub vm: bool,
+}
+
+impl Defaults {
+    /// Whether its guests must be virtual machines. An image's own init always needs one.
+    pub fn needs_vm(&self) -> bool {
+        self.vm || self.startup.as_ref().is_some_and(|startup| startup.init().is_some())
+    }
 }
 
 /// Shell scripts that bring up a template's own services after a cold boot.

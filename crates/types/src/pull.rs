@@ -23,6 +23,9 @@ pub struct PullRequest {
     /// Convert the image's own layers, even if an overlaybd image refers to it.
     #[serde(default)]
     pub plain: bool,
+    /// The template needs a real kernel, so its sandboxes are virtual machines.
+    #[serde(default)]
+    pub vm: bool,
     /// Do nothing if the name already stands for a pull of this reference with these settings.
     #[serde(default)]
     pub if_missing: bool,

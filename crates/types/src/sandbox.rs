@@ -11,7 +11,9 @@ use crate::checkpoint::Lineage;
 use crate::disturbance::Disturbance;
 use crate::history::{History, Report};
 use crate::network::Egress;
-use crate::{Machine, SandboxId, SnapshotId, Team, TemplateId, Time, VolumeId, disturbance};
+use crate::{
+    Machine, RuntimeKind, SandboxId, SnapshotId, Team, TemplateId, Time, VolumeId, disturbance,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sandbox {
@@ -24,6 +26,9 @@ pub struct Sandbox {
     /// Its latest capture, or what it started from.
     pub snapshot: SnapshotId,
     pub machine: Machine,
+    /// What last ran it. Absent until it has started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub runtime: Option<RuntimeKind>,
     /// When it last started or resumed.
     pub started_at: Time,
     /// When it times out.

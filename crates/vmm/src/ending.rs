@@ -19,6 +19,11 @@ const FIRECRACKER_FAREWELL: &str = "Firecracker exiting successfully";
 const VCPU_FAULTS: [&str; 2] =
     ["Unexpected exit reason on vcpu run: Shutdown", "Received KVM_EXIT_INTERNAL_ERROR signal"];
 
+/// `runsc` exits with this code when it cannot run a guest. Any other is that of the guest's PID 1,
+/// or of a panic of gVisor, which a guest can bring about as it can one of Linux.
+const RUNSC_FAILED: i32 = 128;
+const GO_PANICS: [&str; 2] = ["panic: ", "fatal error: "];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     /// The guest's kernel panicked for want of memory.
@@ -64,6 +69,10 @@ pub(crate) struct Evidence {
     /// We killed it because its guest had halted.
     pub halted: bool,
     pub killed_for_memory: bool,
+    /// Its control group has been at its limit of memory.
+    pub was_full: bool,
+    /// The process was gVisor, whose memory and whose crashes are its guest's own.
+    pub is_kernel: bool,
 }
 
 impl Ending {
@@ -78,7 +87,10 @@ impl Ending {
             (_, None) => "unknown status".to_owned(),
         };
         // A panic says why first, and then traces its stack.
-        let panic = lines.iter().rfind(|line| line.contains(PANIC)).map(std::slice::from_ref);
+        let is_panic = |line: &&String| {
+            line.contains(PANIC) || GO_PANICS.iter().any(|it| line.starts_with(it))
+        };
+        let panic = lines.iter().rfind(is_panic).map(std::slice::from_ref);
         let last = panic.unwrap_or(&lines[lines.len().saturating_sub(12)..]);
         let detail = match last.join(" | ") {
             output if output.is_empty() => how,
@@ -100,13 +112,23 @@ impl Evidence {
             return Cause::ShutDown;
         }
         if self.killed_for_memory {
-            return Cause::VmmOverLimit;
+            return if self.is_kernel && self.was_full {
+                Cause::OutOfMemory
+            } else {
+                Cause::VmmOverLimit
+            };
+        }
+        if self.is_kernel
+            && self.status.and_then(|it| it.code()).is_some_and(|it| it != RUNSC_FAILED)
+        {
+            return Cause::Crashed;
         }
         if self.by_guest == Some(false) || self.status.is_some_and(|it| it.code().is_none()) {
             return Cause::VmmDied;
         }
         let said = |words| lines.iter().any(|line| line.contains(words));
         let orderly = self.by_guest == Some(true)
+            || (self.is_kernel && said(FATAL))
             || self.status.map_or_else(|| said(FIRECRACKER_FAREWELL), |it| it.success());
         match lines.iter().rev().find_map(|line| announced(line)) {
             Some(Cause::Rebooted) if said(FATAL) => Cause::Crashed,

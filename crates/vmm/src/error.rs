@@ -62,6 +62,8 @@ pub enum SaveError {
     Devices(#[source] io::Error),
     #[error("cannot tell which pages have changed")]
     Pages(#[source] io::Error),
+    #[error("cannot store the pages")]
+    Store(#[source] io::Error),
 }
 
 /// For calls that do a fixed amount of work. It is generous because a host can be very busy.

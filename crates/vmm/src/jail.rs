@@ -13,6 +13,8 @@ use aenv_types::{MIB, Machine, Platform};
 use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use tokio::net::UnixStream;
 
 use crate::DiskLimit;
@@ -61,6 +63,9 @@ pub(crate) struct Record {
     pub root: PathBuf,
     /// Where QEMU has the guest's memory. Firecracker has none.
     pub memory_address: Option<u64>,
+    /// Where gVisor's checkpoints go.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changes: Option<PathBuf>,
 }
 
 /// One VMM's directory. Dropping it removes it, unless the VMM may still be running.
@@ -72,12 +77,21 @@ pub(crate) struct Jail {
     /// The VMM's working directory, and its root when it is confined. The VMM can write here.
     pub root: PathBuf,
     pub context: Arc<JailContext>,
+    /// The process is the guest's kernel itself, and the guest's programs run in its descendants.
+    pub holds_kernel: bool,
     occupied: AtomicBool,
 }
 
 impl Jail {
     pub fn at(dir: PathBuf, root: &Path, id: JailId, context: Arc<JailContext>) -> Self {
-        Self { id, root: dir.join(root), dir, context, occupied: AtomicBool::new(false) }
+        Self {
+            id,
+            root: dir.join(root),
+            dir,
+            context,
+            holds_kernel: false,
+            occupied: AtomicBool::new(false),
+        }
     }
 
     pub fn set_occupied(&self, occupied: bool) {
@@ -87,7 +101,14 @@ impl Jail {
     /// Replaces a file beside the root, all at once.
     pub fn keep(&self, name: &str, contents: &[u8]) -> io::Result<()> {
         let next = self.dir.join(format!("{name}.next"));
-        fs::write(&next, contents)?;
+        let mut options = fs::File::options();
+        options
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(&next)?
+            .write_all(contents)?;
         fs::rename(next, self.dir.join(name))
     }
 
@@ -97,7 +118,7 @@ impl Jail {
         // Noted first, so that a crash leaves none that the next server cannot find.
         self.keep(CGROUP, &serde_json::to_vec(&group)?)?;
         group.create()?;
-        cgroups.limit(&group, machine)?;
+        cgroups.limit(&group, machine, self.holds_kernel)?;
         Ok(Some(group))
     }
 

@@ -64,6 +64,11 @@ impl Jails {
         &self.0.context
     }
 
+    /// The directory that has the mount, which is on the host's disk.
+    pub(crate) fn scratch(&self) -> PathBuf {
+        self.0.path.with_file_name("")
+    }
+
     pub(crate) fn dir(&self, id: &JailId) -> PathBuf {
         self.0.path.join(&id.0)
     }

@@ -8,6 +8,7 @@ use aenv_types::Platform;
 use tokio::time::{Instant, timeout_at};
 
 use crate::firecracker::FirecrackerVm;
+use crate::gvisor::Sentry;
 use crate::jail::{NOTE, RECORD, Record};
 use crate::process::{exit_of, find_process, is_running, kill};
 use crate::qemu::QemuVm;
@@ -46,7 +47,7 @@ impl Jails {
         self.context().inherited.lock().iter().map(describe).collect()
     }
 
-    /// Takes over a leftover of either runtime. Until [`Self::end_leftovers`], dropping the result
+    /// Takes over a leftover of any runtime. Until [`Self::end_leftovers`], dropping the result
     /// leaves it running.
     pub async fn adopt(&self, id: &JailId) -> Result<Adopted, AdoptError> {
         if !self.context().inherited.lock().contains(id) {
@@ -54,18 +55,20 @@ impl Jails {
         }
         let dir = self.dir(id);
         let record = fs::read(dir.join(RECORD)).map_err(AdoptError::Record)?;
-        let Record { platform, machine, root, memory_address } =
+        let Record { platform, machine, root, memory_address, changes } =
             serde_json::from_slice(&record).map_err(|error| AdoptError::Record(error.into()))?;
-        let jail = self.jail(id.clone(), &root);
+        let mut jail = self.jail(id.clone(), &root);
+        jail.holds_kernel = changes.is_some();
         jail.set_occupied(true);
         let Some((pid, handle)) = find_process(&dir) else {
             let for_memory = jail.cgroup().is_some_and(|group| group.had_oom_kill());
             return Err(AdoptError::Ended(Ending::unseen(for_memory)));
         };
         let process = Process::watch(pid, handle, jail, machine).map_err(AdoptError::Record)?;
-        let (vm, stopped) = match memory_address {
-            Some(address) => QemuVm::adopt(process, address).await?,
-            None => FirecrackerVm::adopt(process).await?,
+        let (vm, stopped) = match (memory_address, changes) {
+            (Some(address), _) => QemuVm::adopt(process, address).await?,
+            (_, Some(changes)) => Sentry::adopt(process, changes)?,
+            _ => FirecrackerVm::adopt(process).await?,
         };
         Ok(Adopted { vm, stopped, platform })
     }

@@ -1,24 +1,30 @@
-//! Firecracker and QEMU behind one trait.
+//! Firecracker, QEMU and gVisor behind one trait.
 //!
-//! Both are given the same [`Files`] and show the guest the same devices: a root disk,
-//! a read-only modules drive, any extra drives, a network card on the namespace's tap, a balloon
-//! and a serial console.
+//! The two VMMs are given the same [`Files`] and show the guest the same devices: a root disk, a
+//! read-only modules drive, any extra drives, a network card on the namespace's tap, a balloon and a
+//! serial console. gVisor has the same tap and console, and reads each disk as a directory. Its process
+//! is called a VMM here too.
 
 mod cgroup;
+mod confine;
 mod console;
 mod cpu;
 mod disk_limit;
 mod ending;
 mod error;
 mod firecracker;
+mod gvisor;
 mod jail;
 mod jails;
 mod kernel;
 mod leftover;
+mod meter;
 mod process;
 mod qemu;
+mod runtimes;
 mod seccomp;
 mod spawn;
+mod tap;
 
 use std::fmt::Debug;
 use std::ops::Range;
@@ -34,11 +40,14 @@ pub use disk_limit::DiskLimit;
 pub use ending::{Cause, Ending};
 pub use error::{AdoptError, CallError, SaveError, StartError};
 pub use firecracker::{Dump, Firecracker};
+pub use gvisor::{AgentPort, Gvisor};
 pub use jail::JailId;
 pub use jails::Jails;
 pub use leftover::{Adopted, Leftover};
+pub use meter::Meter;
 pub use process::Process;
 pub use qemu::{Accelerator, Qemu};
+pub use runtimes::Runtimes;
 
 /// Where a VMM runs, and the size of its guest.
 #[derive(Debug)]
@@ -51,13 +60,13 @@ pub struct Spec<'a> {
     pub namespace: BorrowedFd<'a>,
 }
 
-/// One guest's files. A disk may be a block device.
+/// One guest's files. A VM's disk may be a block device, and any other guest's is a directory.
 #[derive(Debug)]
 pub struct Files<'a> {
     pub disk: &'a Path,
     pub modules: &'a Path,
     pub drives: Vec<&'a Path>,
-    /// A file as long as the guest's memory, for a VMM that writes changed pages itself.
+    /// A file as long as the memory's, for a VMM that writes changed pages itself.
     pub changes: &'a Path,
 }
 
@@ -68,8 +77,7 @@ pub enum Known<'a> {
         files: &'a Files<'a>,
         memory: &'a Path,
     },
-    /// The guest will have no extra drives. Only a runtime that [maps ahead](Runtime::maps_ahead)
-    /// is bound to these two files.
+    /// The guest will have no extra drives. Only with [`Binding::Files`] is the VMM bound to these two.
     Shared {
         modules: &'a Path,
         memory: &'a Path,
@@ -91,6 +99,18 @@ pub struct Restore<'a> {
 pub struct Boot {
     pub kernel: PathBuf,
     pub initramfs: PathBuf,
+    /// The program of PID 1, which the initramfs has too.
+    pub agent: &'static [u8],
+}
+
+/// What a VMM is bound to as it is spawned, and so which guests it fits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Binding {
+    Nothing,
+    /// The guest's size, and its number of drives.
+    Size,
+    /// Those, and the files of its memory and its modules.
+    Files,
 }
 
 /// The outcome of starting a [`Vm`] or a [`Waiting`] VMM.
@@ -107,8 +127,7 @@ pub trait Runtime: Debug + Send + Sync {
     /// The slow half of a restore, which can be done before anybody asks for one.
     async fn spawn(&self, spec: &Spec<'_>, known: Known<'_>) -> Started<dyn Waiting>;
 
-    /// Whether a VMM maps its memory file as it is spawned, and so fits only guests of that file.
-    fn maps_ahead(&self) -> bool;
+    fn binding(&self) -> Binding;
 
     /// Whether pages may be written into a VMM between [`Waiting::map`] and [`Waiting::run`].
     fn takes_pages(&self) -> bool;
@@ -137,6 +156,11 @@ pub trait Waiting: Debug + Send + Sync {
 pub trait Vm: Debug + Send + Sync {
     fn process(&self) -> &Process;
 
+    /// The way to its agent, if that is not the guest's network.
+    fn agent_port(&self) -> Option<AgentPort> {
+        None
+    }
+
     /// Stops the vCPUs.
     async fn stop(&mut self) -> Result<(), CallError>;
 
@@ -148,7 +172,7 @@ pub trait Vm: Debug + Send + Sync {
     async fn save(&mut self, may_copy: bool) -> Result<Saved, SaveError>;
 
     /// Has the VMM save a stopped guest in its own way, to a tmpfs, as a baseline for benchmarks.
-    /// QEMU writes all of the memory, and Firecracker the pages that have changed.
+    /// QEMU and gVisor write all of the memory, and Firecracker the pages that have changed.
     async fn save_stock(&mut self) -> Result<(), SaveError>;
 }
 

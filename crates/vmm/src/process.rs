@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -19,7 +19,7 @@ use tokio::sync::watch;
 
 use crate::ending::Evidence;
 use crate::jail::{CONSOLE, Jail, NOTE, RECORD, Record};
-use crate::{AdoptError, CallError, Cause, Console, Ending, JailId, StartError, qemu};
+use crate::{AdoptError, CallError, Cause, Console, Ending, JailId, Meter, StartError, qemu};
 
 const PID: &str = "pid";
 const STARTED: &str = "started";
@@ -38,6 +38,7 @@ pub struct Process {
     pub(crate) jail: Arc<Jail>,
     /// A copy of our connection to QEMU's monitor, whose last event says who asked for the end.
     pub(crate) monitor: Arc<OnceLock<OwnedFd>>,
+    pub(crate) meter: Meter,
 }
 
 impl Process {
@@ -61,20 +62,26 @@ impl Process {
             let fill = tokio_util::task::AbortOnDropHandle::new(fill);
             let _ = tokio::time::timeout(LAST_OUTPUT_LIMIT, fill).await;
             evidence.by_guest = monitor.get().and_then(qemu::guest_asked_to_end);
+            evidence.is_kernel = jail.holds_kernel;
             let clear = tokio::task::spawn_blocking(move || {
-                let for_memory = jail.cgroup().is_some_and(|group| group.had_oom_kill());
+                let for_memory = jail.cgroup().map(|it| (it.had_oom_kill(), it.has_been_full()));
                 jail.remove_cgroup();
                 jail.set_occupied(false);
                 for_memory
             });
-            evidence.killed_for_memory = clear.await.unwrap_or_default();
+            (evidence.killed_for_memory, evidence.was_full) =
+                clear.await.ok().flatten().unwrap_or_default();
             report.send_replace(Some(Ending::of(&evidence, &printed)));
         });
-        Ok(Self { pid, handle, console, ending, machine, jail, monitor })
+        Ok(Self { pid, handle, console, ending, machine, jail, monitor, meter: Meter::of(pid) })
     }
 
     pub fn pid(&self) -> u32 {
         self.pid
+    }
+
+    pub fn meter(&self) -> &Meter {
+        &self.meter
     }
 
     pub fn jail_id(&self) -> &JailId {
@@ -87,9 +94,14 @@ impl Process {
     }
 
     /// Writes the [`Record`] by which a later server adopts the VMM.
-    pub(crate) fn record(&self, platform: Platform, memory_address: Option<u64>) -> io::Result<()> {
+    pub(crate) fn record(
+        &self,
+        platform: Platform,
+        memory_address: Option<u64>,
+        changes: Option<PathBuf>,
+    ) -> io::Result<()> {
         let (machine, root) = (self.machine, self.jail.root.clone());
-        let record = Record { platform, machine, root, memory_address };
+        let record = Record { platform, machine, root, memory_address, changes };
         self.jail.keep(RECORD, &serde_json::to_vec(&record)?)
     }
 
@@ -102,7 +114,7 @@ impl Process {
     /// Sets its limits for a guest of another size than it was spawned for.
     pub(crate) fn fit(&self, machine: Machine) -> io::Result<()> {
         let cgroups = self.jail.context.cgroups.as_ref().filter(|_| machine != self.machine);
-        cgroups.map_or(Ok(()), |it| it.limit(&it.group(self.jail.id.as_str()), machine))
+        cgroups.map_or(Ok(()), |it| it.limit(&it.group(self.jail.id.as_str()), machine, false))
     }
 
     pub fn console(&self) -> &Console {
@@ -111,6 +123,16 @@ impl Process {
 
     pub fn kill(&self) {
         kill(&self.handle);
+    }
+
+    /// Returns a closure that stops the process with a signal, or with `false` lets it go on.
+    pub fn holder(&self) -> impl Fn(bool) + Send + Sync + use<> {
+        let handle = Arc::clone(&self.handle);
+        move |held| {
+            let signal = if held { Signal::STOP } else { Signal::CONT };
+            // It fails only if the process has gone.
+            let _ = rustix::process::pidfd_send_signal(&handle, signal);
+        }
     }
 
     /// Returns a closure that kills the process, and does not borrow it.

@@ -13,6 +13,7 @@ use std::process::Command;
 
 use aenv_types::Machine;
 use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::process::{Gid, Uid};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 
 use crate::jail::{CONSOLE, Jail};
@@ -27,6 +28,8 @@ pub(crate) struct Descriptors {
     pub input: Option<OwnedFd>,
     /// They are numbered from 3.
     pub more: Vec<OwnedFd>,
+    /// The user to start it as, if it does not give up root by itself.
+    pub user: Option<u32>,
 }
 
 /// Of `command`, only the program and its arguments count. `prepare` runs in the VMM's namespaces,
@@ -43,10 +46,11 @@ pub(crate) async fn spawn(
     let work = move || {
         let _context = runtime.enter();
         let cgroup = jail.make_cgroup(machine).map_err(StartError::Cgroup)?;
+        let output = make_console(&jail).map_err(StartError::Jail)?;
         let given = enter(&network, confined).and_then(|()| prepare(&jail));
         let failed = |source| StartError::Spawn { program: command.get_program().into(), source };
         let given = given.map_err(StartError::Jail)?;
-        let process = start(&command, jail, machine, given).map_err(failed)?;
+        let process = start(&command, jail, machine, given, &output).map_err(failed)?;
         // The kernel is slow at this, and the VMM loads meanwhile. It has no guest before we return.
         cgroup.map_or(Ok(()), |group| group.add(process.pid())).map_err(StartError::Cgroup)?;
         Ok(process)
@@ -80,15 +84,38 @@ fn enter(network: &OwnedFd, confined: bool) -> io::Result<()> {
     Ok(())
 }
 
-fn start(command: &Command, jail: Jail, machine: Machine, fds: Descriptors) -> io::Result<Process> {
+fn make_console(jail: &Jail) -> io::Result<OwnedFd> {
     let console = jail.dir.join(CONSOLE);
     rustix::fs::mknodat(CWD, &console, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0)?;
     // It reads too, so that the FIFO does not break while no server does.
-    let output = rustix::fs::open(&console, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
+    Ok(rustix::fs::open(&console, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+/// Runs `spawn` with this thread as the user `id`, so that the program which it starts can never
+/// be root again.
+fn as_user<T>(id: u32, spawn: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+    rustix::thread::set_no_new_privs(true)?;
+    rustix::thread::set_thread_groups(&[])?;
+    rustix::thread::set_thread_res_gid(gid, gid, gid)?;
+    rustix::thread::set_thread_res_uid(uid, uid, Uid::ROOT)?;
+    let spawned = spawn();
+    rustix::thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
+    spawned
+}
+
+fn start(
+    command: &Command,
+    jail: Jail,
+    machine: Machine,
+    fds: Descriptors,
+    output: &OwnedFd,
+) -> io::Result<Process> {
     let input = fds.input.map_or_else(|| File::open("/dev/null").map(Into::into), Ok)?;
-    let all: Vec<_> = [&input, &output, &output].into_iter().chain(&fds.more).collect();
+    let all: Vec<_> = [&input, output, output].into_iter().chain(&fds.more).collect();
     std::env::set_current_dir(&jail.root)?;
-    let pid = posix_spawn(command, &all)?;
+    let spawn = || posix_spawn(command, &all);
+    let pid = fds.user.map_or_else(spawn, |id| as_user(id, spawn))?;
     // While `output` is open, a VMM that fails at once cannot take its last words with it.
     let process = Process::watch(pid, process::open(pid)?, jail, machine)?;
     process::note_process(&process.jail, pid)?;

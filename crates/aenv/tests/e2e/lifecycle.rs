@@ -198,6 +198,7 @@ async fn mapped_files(server: &Server, sandbox: &Sandbox) -> BTreeSet<u64> {
 
 #[tokio::test]
 async fn resumes_and_forks_share_the_templates_memory_also_when_it_spans_the_device_gap() {
+    aenv_harness::needs_vm("a restore copies all memory");
     let server = Server::start().await;
     // Firecracker maps a guest of more than 3 GiB in two parts.
     server.pull_sized(&Image::tiny(), "large", 1, 3200).await.unwrap();
@@ -258,6 +259,7 @@ async fn a_dead_vmm_ends_its_streams_at_once_as_a_fault_of_the_platform() {
 
 #[tokio::test]
 async fn a_guest_that_crashes_is_not_a_fault_of_the_platform() {
+    aenv_harness::needs_vm("a guest cannot crash its kernel");
     let server = Server::start().await;
     let error = server.sandbox().await.run("echo c > /proc/sysrq-trigger").await.unwrap_err();
     assert!(error.message().contains("guest crashed"), "{error:?}");

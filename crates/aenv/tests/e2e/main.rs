@@ -14,6 +14,7 @@ mod docker;
 mod drives;
 mod ends;
 mod from_image;
+mod gvisor;
 mod history;
 mod host;
 mod images;

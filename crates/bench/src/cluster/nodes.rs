@@ -96,6 +96,7 @@ impl Node {
         let memory_free = MEMORY.saturating_sub(u64::from(running) * GUEST_BYTES);
         Report {
             version: env!("CARGO_PKG_VERSION").into(),
+            other_platforms: Vec::new(),
             platform: Platform {
                 runtime: RuntimeKind::Firecracker,
                 version: "simulated".into(),
@@ -133,6 +134,7 @@ impl Node {
             rollbacks: 0,
             returned_at: None,
             rolled_back_at: None,
+            runtime: None,
             lineage: Default::default(),
             settings: Settings {
                 metadata,

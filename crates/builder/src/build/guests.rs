@@ -30,6 +30,7 @@ pub(super) struct Guests {
     running: Vec<(Disk, Guest)>,
     slot: Option<OwnedSemaphorePermit>,
     pub has_cache_mounts: bool,
+    pub needs_vms: bool,
     /// The volume, and the name under which it is served to this build.
     caches: Option<(Caches, SandboxId)>,
     pub boots: u32,
@@ -65,6 +66,7 @@ impl Guests {
             running: Vec::new(),
             slot: None,
             has_cache_mounts: false,
+            needs_vms: false,
             caches: None,
             boots: 0,
         }
@@ -81,6 +83,18 @@ impl Guests {
         }
         let guest = self.boot(disk).await?;
         Ok(&mut self.running.push_mut((disk.clone(), guest)).1)
+    }
+
+    /// Cache mounts are volumes, which only a VM can mount.
+    pub fn are_vms(&self) -> bool {
+        let usual = self.builds.host.config.runtimes.usual.platform();
+        self.needs_vms || self.has_cache_mounts || usual.runtime.is_vm()
+    }
+
+    pub fn end_at(&mut self, disk: &Disk) {
+        self.running
+            .extract_if(.., |(at, _)| at == disk)
+            .for_each(|(_, guest)| guest.end(End::Killed));
     }
 
     pub fn moved(&mut self, from: &Disk, to: &Disk) {
@@ -121,7 +135,8 @@ impl Guests {
             template: TemplateId::random(),
         });
         // A step that runs a command gives it a policy.
-        let image = manifest(disk, self.machine, Defaults::default());
+        let image =
+            manifest(disk, self.machine, Defaults { vm: self.needs_vms, ..Defaults::default() });
         loop {
             let (identity, usual) = (identity.clone(), Start::anonymous(&image));
             let start = Start { identity, mounts: &mounts, ..usual };

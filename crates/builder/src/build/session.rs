@@ -114,6 +114,12 @@ impl BuildSession {
         self.guests.has_cache_mounts = true;
     }
 
+    /// Has the steps from here on run under a real kernel.
+    pub fn use_vms(&mut self) {
+        self.guests.release();
+        self.guests.needs_vms = true;
+    }
+
     pub async fn scratch(&mut self) -> Result<Disk> {
         let mib = self.machine.disk_mib;
         let layers = self.cancel.unless(self.builds.puller.scratch_disk(mib, &self.hold)).await?;
@@ -153,7 +159,9 @@ impl BuildSession {
 
     /// Returns the disk that `operation` makes of `disk`. With `force`, a cached result is ignored.
     pub async fn apply(&mut self, disk: &Disk, operation: &Operation, force: bool) -> Result<Disk> {
-        let key = disk.key(&self.team, &operation.describe());
+        // gVisor lacks some of Linux, so what it has made of a step is not given to a VM's build.
+        let (is_vm, work) = (self.guests.are_vms(), operation.describe());
+        let key = disk.key(&self.team, &if is_vm { work } else { json!(["gvisor", work]) });
         if let Some(result) = self.find_or_claim(&key, force).await? {
             self.tally.steps_cached += 1;
             return Ok(Disk::of_step(result));
@@ -169,9 +177,14 @@ impl BuildSession {
         let boot_id = &host.snapshots.stores.boot_id;
         host.config.catalog.snapshots.add(&result, boot_id, &self.hold.holder).await?;
         guest.recorded(&result);
-        guest.proceed(stopped).await.map_err(CaptureError::Stop)?;
-        if guest.is_behind() {
-            guest.set_clock().await;
+        if is_vm {
+            guest.proceed(stopped).await.map_err(CaptureError::Stop)?;
+            if guest.is_behind() {
+                guest.set_clock().await;
+            }
+        } else {
+            // Its next capture would have this step's files again, and it boots in no time.
+            self.guests.end_at(disk);
         }
 
         let sources = operation.files().into_iter().filter_map(|files| match files {

@@ -29,6 +29,8 @@ pub struct Pull {
     pub startup: Option<Startup>,
     /// Whether to ignore the overlaybd images that refer to this image.
     pub plain: bool,
+    /// Whether the template needs a real kernel.
+    pub vm: bool,
 }
 
 /// A template's snapshot, which is held until this is dropped.
@@ -157,7 +159,8 @@ pub struct Puller {
 impl Puller {
     /// Converts the layers that no earlier pull has, and boots the disk to make a snapshot.
     pub async fn pull(&self, pull: Pull, report: Report) -> Result<Pulled, PullError> {
-        let Pull { team, source, credentials, cpus, memory_mib, disk_mib, startup, plain } = pull;
+        let Pull { team, source, credentials, cpus, memory_mib, disk_mib, startup, plain, vm } =
+            pull;
         let machine = Machine { cpus, memory_mib, ..Machine::default() };
         self.host.config.capacity.check(machine)?;
         // A task of its own, so that a conversion or a boot is never abandoned halfway.
@@ -172,7 +175,7 @@ impl Puller {
                 puller.disk_of(&team, image, disk_mib, &hold, &report).await?;
             report(PullEvent::Booting);
             let startup = startup.or(config.defaults.startup);
-            let defaults = Defaults { startup, ..config.defaults };
+            let defaults = Defaults { startup, vm: vm || config.defaults.vm, ..config.defaults };
             let machine = Machine { disk_mib, ..machine };
             let manifest =
                 puller.variants.prepare(&team, &layers, machine, defaults, &hold).await?;

@@ -99,6 +99,7 @@ async fn running(catalog: &Catalog, from: &Manifest) -> Sandbox {
         rollbacks: 0,
         returned_at: None,
         rolled_back_at: None,
+        runtime: None,
         lineage: Default::default(),
         state: State::Running,
         snapshot: from.id.clone(),

@@ -60,6 +60,9 @@ pub struct Args {
     /// Leave the template's memory to be captured when its first sandbox starts
     #[arg(long)]
     lazy: bool,
+    /// Run its steps and its sandboxes in virtual machines, for all that needs a real kernel
+    #[arg(long)]
+    vm: bool,
     /// Return only once the template is `synced`, or `stored` in the shared store
     #[arg(long, value_name = "LEVEL")]
     wait: Option<Level>,
@@ -112,6 +115,7 @@ impl Args {
             start_command: self.start_cmd.clone(),
             ready_command: self.ready_cmd.clone(),
             lazy: self.lazy,
+            vm: self.vm,
             ..BuildRequest::default()
         }
     }

@@ -57,6 +57,9 @@ pub struct Args {
     /// Convert the image's own layers, even if the registry has an overlaybd version of it
     #[arg(long)]
     plain: bool,
+    /// Run its sandboxes in virtual machines, for Docker, modules or all else that needs a real kernel
+    #[arg(long)]
+    vm: bool,
     #[command(flatten)]
     wait: Wait,
 }
@@ -71,7 +74,7 @@ impl Args {
             ..Startup::default()
         });
         let name = name.map_or_else(|| image.template_name(), str::to_lowercase);
-        Ok(PullRequest { plain: self.plain, ..image.anonymous_request(&name) })
+        Ok(PullRequest { plain: self.plain, vm: self.vm, ..image.anonymous_request(&name) })
     }
 }
 

@@ -48,6 +48,9 @@ pub(super) async fn from_template(
         return Err(Refusal::invalid(message).hint("take one with `memory: false`").into());
     }
     session.log(LogKind::Note, format!("the template {}", crate::full_name(build)));
+    if manifest.defaults.needs_vm() {
+        session.use_vms();
+    }
     let settings = Settings { defaults: manifest.defaults.clone(), ..Settings::default() };
     Ok((session.template(manifest).await?, settings))
 }

@@ -81,6 +81,9 @@ impl Work for Recipe {
         for name in &self.plan.unused_args {
             session.log(LogKind::Warning, format!("no ARG declares the build argument {name}"));
         }
+        if self.request.vm {
+            session.use_vms();
+        }
         if self.plan.has_cache_mounts() {
             session.expect_cache_mounts();
         }
@@ -107,7 +110,7 @@ impl Recipe {
             (own, _) => Startup { command: own.unwrap_or_default(), ..Startup::default() },
         };
         startup.ready = self.request.ready_command.clone().unwrap_or(startup.ready);
-        Defaults { startup: Some(startup), ..defaults }
+        Defaults { startup: Some(startup), vm: defaults.vm || self.request.vm, ..defaults }
     }
 }
 

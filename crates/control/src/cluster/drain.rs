@@ -8,7 +8,7 @@ use aenv_node::{CommandError, Patience};
 use aenv_types::fleet::Drained;
 use aenv_types::peers::Call;
 use aenv_types::sandbox::Sandbox;
-use aenv_types::{Kind, NodeId, Refusal, SandboxId};
+use aenv_types::{Kind, NodeId, Platform, Refusal, SandboxId};
 use futures_util::{StreamExt, stream};
 
 use super::{Cluster, FRESH};
@@ -54,8 +54,8 @@ impl Cluster {
         let snapshot = self.catalog.snapshots.get(&current.snapshot).await?;
         let mut demand = snapshot.map(|it| Demand::of(&it.manifest, true)).unwrap_or_default();
         (demand.cpus, demand.memory_mib) = (current.machine.cpus, current.machine.memory_mib);
-        if self.node.live(&sandbox.id).is_some() {
-            demand.platform = Some(self.host.config.runtime.platform().clone());
+        if let Some(live) = self.node.live(&sandbox.id) {
+            demand.platform = Some(Platform::clone(&live.platform));
         }
         let to = fleet.place(&demand, 1, self.catalog.node());
         let to = to.ok_or_else(|| Refusal::new(Kind::Full, "no other node can run it"))?;

@@ -102,6 +102,18 @@ impl Disks {
         self.export(Kind::Recorder, layers, size).await
     }
 
+    /// A read-only directory in which `root` is the root of the ext4 on `layers`. It is empty if
+    /// they hold none that can be read. Anybody who is handed it may read every file, and it is
+    /// shared as a [shared](Disks::shared) file is.
+    pub async fn tree(&self, layers: &[BlobId], size: u64) -> Result<Export> {
+        self.export(Kind::Tree, layers, size).await
+    }
+
+    /// A [drive](Disks::drive) for a capture to write files on. It may use the reserve as a pause does.
+    pub async fn changes(&self, layers: &[BlobId], size: u64) -> Result<Export> {
+        self.export(Kind::Changes, layers, size).await
+    }
+
     /// The drives with writes that are waiting for room.
     pub async fn starving(&self) -> Result<Vec<Starving>> {
         match self.pool.now().call(&Request::Starving).await? {

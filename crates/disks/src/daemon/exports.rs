@@ -9,12 +9,12 @@ use aenv_store::{Staged, Store, StoreError};
 use aenv_types::disturbance::Disturbance;
 use aenv_types::{BlobId, Time};
 use aenv_ublk::{Owner, UblkError};
-use fuser::{INodeNo, Notifier};
 use hashlink::LinkedHashSet;
 use parking_lot::Mutex;
 
 use super::chains::{BlobKey, Chains};
-use super::files::{Entry, Files};
+use super::files::Entry;
+use super::fuse::Listing;
 use super::janitor::Janitor;
 use super::room::Room;
 use super::served::Served;
@@ -48,7 +48,7 @@ pub(super) enum SealError {
 }
 
 /// What makes two shared files the same one.
-type SharedKey = (Arc<[BlobKey]>, u64);
+type SharedKey = (Arc<[BlobKey]>, u64, Kind);
 
 #[derive(Debug)]
 struct Shared {
@@ -69,13 +69,6 @@ impl Held {
         match self {
             Self::File(entry) => &entry.served,
             Self::Device(device) => device.served(),
-        }
-    }
-
-    fn name(&self) -> String {
-        match self {
-            Self::File(entry) => entry.name.clone(),
-            Self::Device(device) => device.path().display().to_string(),
         }
     }
 }
@@ -119,8 +112,8 @@ pub(super) struct Exports {
     pub(super) store: Store,
     pub(super) room: Arc<Room>,
     chains: Chains,
-    files: Arc<Files>,
-    kernel: Notifier,
+    files: Listing,
+    trees: Listing,
     janitor: Janitor,
     transfers: Arc<Transfers>,
     device_owner: Owner,
@@ -132,18 +125,33 @@ impl Exports {
     pub(super) fn new(
         store: Store,
         room: Room,
-        files: Arc<Files>,
-        kernel: Notifier,
+        [files, trees]: [Listing; 2],
         janitor: Janitor,
         transfers: Arc<Transfers>,
         device_owner: Owner,
     ) -> Self {
         let (chains, holders) = (Chains::new(store.clone()), Mutex::default());
         let room = Arc::new(room);
-        Self { store, room, chains, files, kernel, janitor, transfers, device_owner, holders }
+        Self { store, room, chains, files, trees, janitor, transfers, device_owner, holders }
     }
 
-    /// Returns a new lease, and the name of its file or the absolute path of its device.
+    fn listing(&self, served: &Served) -> &Listing {
+        if served.kind == Kind::Tree { &self.trees } else { &self.files }
+    }
+
+    fn add(&self, served: Served) -> Entry {
+        self.listing(&served).files.add(served)
+    }
+
+    fn name(&self, held: &Held) -> String {
+        match held {
+            Held::File(entry) if entry.served.kind != Kind::Tree => entry.name.clone(),
+            Held::File(entry) => self.trees.dir.join(&entry.name).display().to_string(),
+            Held::Device(device) => device.path().display().to_string(),
+        }
+    }
+
+    /// Returns a new lease, and the name of its file or the absolute path of its device or tree.
     pub(super) fn export(
         &self,
         kind: Kind,
@@ -152,9 +160,9 @@ impl Exports {
     ) -> Result<(Lease, String), ExportError> {
         let keys = self.chains.keys(layers)?;
         let held = match kind {
-            Kind::Shared => Held::File(self.share((keys, size))?),
-            Kind::Drive | Kind::Scratch | Kind::Recorder => {
-                Held::File(self.files.add(self.serve(kind, keys, size)?))
+            Kind::Shared | Kind::Tree => Held::File(self.share((keys, size, kind))?),
+            Kind::Drive | Kind::Scratch | Kind::Recorder | Kind::Changes => {
+                Held::File(self.add(self.serve(kind, keys, size)?))
             }
             Kind::Device => {
                 let served = self.serve(kind, keys, size)?;
@@ -162,7 +170,7 @@ impl Exports {
                 Held::Device(Arc::new(device))
             }
         };
-        let (lease, name) = (Lease::random(), held.name());
+        let (lease, name) = (Lease::random(), self.name(&held));
         self.holders.lock().leases.insert(lease.clone(), held);
         Ok((lease, name))
     }
@@ -181,11 +189,11 @@ impl Exports {
         if let Some(entry) = self.holders.lock().join(&key) {
             return Ok(entry);
         }
-        let served = self.serve(Kind::Shared, Arc::clone(&key.0), key.1)?;
+        let served = self.serve(key.2, Arc::clone(&key.0), key.1)?;
         let mut holders = self.holders.lock();
         // Another call may have made the file meanwhile.
         Ok(holders.join(&key).unwrap_or_else(|| {
-            let entry = self.files.add(served);
+            let entry = self.add(served);
             holders.shared.insert(key, Shared { entry: entry.clone(), users: 1, forgotten: false });
             entry
         }))
@@ -199,7 +207,7 @@ impl Exports {
         let leases = self.holders.lock().leases.clone();
         let describe = |(lease, held): (Lease, Held)| Leased {
             lease,
-            name: held.name(),
+            name: self.name(&held),
             layers: held.served().chain().ids(),
         };
         leases.into_iter().map(describe).collect()
@@ -254,14 +262,14 @@ impl Exports {
         let served = Arc::clone(held.served());
         served.waits.abandon();
         match held {
-            Held::File(_) if served.kind == Kind::Shared => {
-                let key = (served.chain().keys, served.size);
+            Held::File(_) if matches!(served.kind, Kind::Shared | Kind::Tree) => {
+                let key = (served.chain().keys, served.size, served.kind);
                 let evicted = self.holders.lock().leave(key);
                 return evicted.into_iter().for_each(|entry| self.evict(entry));
             }
             Held::File(entry) => {
-                self.files.remove(&entry);
-                drop_from_kernel(&self.kernel, &entry.name);
+                self.files.files.remove(&entry);
+                self.files.drop_from_kernel(&entry.name);
                 drop(entry);
             }
             Held::Device(device) => drop(device),
@@ -287,17 +295,12 @@ impl Exports {
 
     /// Removes a shared file. The kernel drops its cached pages with its name, which is slow.
     fn evict(&self, entry: Entry) {
-        self.files.remove(&entry);
-        let kernel = self.kernel.clone();
+        let listing = self.listing(&entry.served).clone();
+        listing.files.remove(&entry);
         self.janitor.later(move || {
             let Entry { name, served, .. } = entry;
             drop(served);
-            drop_from_kernel(&kernel, &name);
+            listing.drop_from_kernel(&name);
         });
     }
-}
-
-fn drop_from_kernel(kernel: &Notifier, name: &str) {
-    // This fails only if the kernel never saw the name, or the mount has gone.
-    let _ = kernel.inval_entry(INodeNo::ROOT, name.as_ref());
 }

@@ -27,7 +27,6 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use self::answers::Service;
 use self::exports::Exports;
 use self::fence::Fence;
-use self::files::Files;
 use self::fuse::Mount;
 use self::janitor::Janitor;
 use self::room::Room;
@@ -86,12 +85,11 @@ pub fn run_daemon(config: &DaemonConfig, ready: impl FnOnce()) -> Result<(), Dae
 
     let mut socket = Socket::bind(dir.socket()).map_err(DaemonError::Listen)?;
     let (janitor, janitor_thread) = Janitor::start().map_err(DaemonError::Thread)?;
-    let files = Arc::new(Files::default());
     let transfers = Arc::new(Transfers::new().map_err(DaemonError::Thread)?);
-    let mount =
-        Mount::new(dir.mount_point(), Arc::clone(&files), janitor.clone(), Arc::clone(&transfers))?;
-    let exports =
-        Exports::new(store, room, Arc::clone(&files), mount.notifier(), janitor, transfers, owner);
+    let files = Mount::of_files(dir.mount_point(), janitor.clone(), Arc::clone(&transfers))?;
+    let trees = Mount::of_trees(dir.trees(), Arc::clone(&transfers))?;
+    let listings = [&files, &trees].map(|mount| mount.listing.clone());
+    let exports = Exports::new(store, room, listings, janitor, transfers, owner);
     let service = Arc::new(Service {
         exports: Arc::new(exports),
         fence: Fence::default(),
@@ -100,9 +98,9 @@ pub fn run_daemon(config: &DaemonConfig, ready: impl FnOnce()) -> Result<(), Dae
     ready();
 
     let served = socket.serve(&service).map_err(DaemonError::Listen);
-    let ended = served.and(mount.unmount());
+    let ended = served.and(files.unmount()).and(trees.unmount());
     let waiting = socket.finish_calls();
-    drop((service, files, janitor_thread));
+    drop((service, janitor_thread));
     // Whoever sees this daemon end may start the next at once.
     let ended = ended.and(dir.unlock().map_err(unusable));
     let reply = ended.as_ref().map_or_else(|error| Reply::Failed(causes(error)), |()| Reply::Done);

@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_ext4::{Damaged, Filesystem};
 use aenv_layers::{Disk, SealError};
 use aenv_store::{Staged, Store, StoreError, Writer};
 use aenv_types::disturbance::{Disturbance, Kind as Disturbed, Log};
@@ -27,6 +28,8 @@ pub(super) struct Served {
     pub(super) size: u64,
     /// The disk of a shared file is never written.
     pub(super) disk: Disk<Staged>,
+    /// The filesystem of a tree, if its disk has one.
+    pub(super) filesystem: Option<Filesystem>,
     /// A shared file's pages are cached as its own, so its layers' need not be. But each resume
     /// and fork has a file of its own over its ancestors' layers, and would find them cold. So only
     /// a file of one layer, which is a template's, lets go of it.
@@ -57,6 +60,7 @@ impl Served {
             kind,
             size,
             disk,
+            filesystem: if kind == Kind::Tree { filesystem_of(&chain, size)? } else { None },
             keeps_layers_cached: kind != Kind::Shared || chain.keys.len() > 1,
             waits: Waits::default(),
             fetches: Waits::default(),
@@ -73,7 +77,8 @@ impl Served {
 
     pub(super) fn name(&self) -> &'static str {
         match self.kind {
-            Kind::Drive | Kind::Scratch => "drive",
+            Kind::Drive | Kind::Scratch | Kind::Changes => "drive",
+            Kind::Tree => "tree",
             Kind::Device => "device",
             Kind::Shared => "shared",
             Kind::Recorder => "recorder",
@@ -83,9 +88,11 @@ impl Served {
     pub(super) fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
         self.admit(bytes.len())?;
         match self.kind {
-            Kind::Drive | Kind::Device | Kind::Scratch => self.disk.write_at(bytes, offset),
+            Kind::Drive | Kind::Device | Kind::Scratch | Kind::Changes => {
+                self.disk.write_at(bytes, offset)
+            }
             Kind::Recorder => self.disk.record(&[(offset, bytes)]),
-            Kind::Shared => Err(io::ErrorKind::ReadOnlyFilesystem.into()),
+            Kind::Shared | Kind::Tree => Err(io::ErrorKind::ReadOnlyFilesystem.into()),
         }
     }
 
@@ -93,8 +100,8 @@ impl Served {
     pub(super) fn admit(&self, length: usize) -> io::Result<()> {
         self.room.admit(length, || match self.kind {
             Kind::Drive | Kind::Device => Writer::Guest { taken: self.taken() },
-            Kind::Recorder => Writer::Pause,
-            Kind::Scratch | Kind::Shared => Writer::NewWork,
+            Kind::Recorder | Kind::Changes => Writer::Pause,
+            Kind::Scratch | Kind::Shared | Kind::Tree => Writer::NewWork,
         })
     }
 
@@ -177,6 +184,18 @@ impl Served {
             chains.remember(&chain);
         }
         Ok(chain.ids())
+    }
+}
+
+/// An unused drive has no layers, and a guest says for itself that a disk cannot be mounted.
+fn filesystem_of(chain: &Chain, size: u64) -> io::Result<Option<Filesystem>> {
+    let stack = chain.stack.clone();
+    match Filesystem::open(Box::new(move |buffer, at| stack.read_at(buffer, at)), size) {
+        Err(error) if Damaged::is(&error) => {
+            chain.keys.last().inspect(|top| tracing::warn!("layer {}: {error}", top.id));
+            Ok(None)
+        }
+        opened => opened.map(Some),
     }
 }
 

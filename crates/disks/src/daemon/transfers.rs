@@ -7,6 +7,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_ext4::{Damaged, Filesystem};
 use aenv_store::{Mode, with_mode};
 use aenv_types::causes;
 use aenv_types::disturbance::Kind;
@@ -58,6 +59,25 @@ impl Transfers {
                 read => answer(reported("read", served, offset, read).map(|()| &*buffer)),
             }
         });
+    }
+
+    /// Runs `work`, which reads the files of a tree, and calls `answer` as [`Self::read`] does.
+    pub(super) fn read_tree<T>(
+        &self,
+        served: Arc<Served>,
+        work: impl Fn(&Filesystem) -> io::Result<T> + Send + 'static,
+        answer: impl FnOnce(Result<T, Errno>) + Send + 'static,
+    ) {
+        let read = move |served: &Served, wait| {
+            let filesystem = served.filesystem.as_ref().ok_or(io::ErrorKind::NotFound)?;
+            attempt(served, wait, || work(filesystem))
+        };
+        match read(&served, false) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                self.later(move || answer(reported("read", &served, 0, read(&served, true))));
+            }
+            done => answer(reported("read", &served, 0, done)),
+        }
     }
 
     /// A write can have to read: the rest of a sector, or a recorded page to compare with.
@@ -157,8 +177,17 @@ fn attempt<T>(served: &Served, wait: bool, transfer: impl FnOnce() -> T) -> T {
 }
 
 /// Logs the cause, of which the guest sees only a number.
-fn reported(action: &str, served: &Served, offset: u64, done: io::Result<()>) -> Result<(), Errno> {
+fn reported<T>(
+    action: &str,
+    served: &Served,
+    offset: u64,
+    done: io::Result<T>,
+) -> Result<T, Errno> {
     done.map_err(|error| {
+        // Whoever wrote the disk is the cause, and the host has not failed.
+        if Damaged::is(&error) {
+            return Errno::UCLEAN;
+        }
         let (name, cause) = (served.name(), causes(&error));
         tracing::error!("cannot {action} an export ({name}) at byte {offset}: {cause}");
         match error.kind() {

@@ -11,8 +11,8 @@ use super::connections::ConnectionId;
 use super::{Agent, mirrors, open_files, sockets, trust, volumes};
 use crate::context::Context;
 use crate::step::Step;
-use crate::wire::{self, Fault, Request, Result};
-use crate::{console, disks};
+use crate::wire::{Fault, Request, Result};
+use crate::{console, disks, gvisor, wire};
 
 impl Agent {
     pub(super) async fn init(&self, request: Request, id: ConnectionId) -> Result<()> {
@@ -24,7 +24,10 @@ impl Agent {
         if init.restored {
             self.connections.drop_older_than(id);
         }
-        if let Some(machine) = &self.machine {
+        // gVisor reads the host's clock and entropy, and a checkpoint has reset its connections.
+        if gvisor::is_kernel() {
+            gvisor::changes::thaw();
+        } else if let Some(machine) = &self.machine {
             machine.refresh(&init)?;
             let has_run = || {
                 previous.identity.is_some() || self.jobs.table.any_alive() || machine.has_orphans()

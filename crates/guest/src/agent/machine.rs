@@ -47,7 +47,11 @@ impl Machine {
         })
     }
 
+    /// Where kills for want of memory are logged. Under gVisor this starts what does that killing.
     pub(super) fn log(&self) -> Option<File> {
+        if crate::gvisor::is_kernel() {
+            return crate::gvisor::memory::watch().ok();
+        }
         File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg").ok()
     }
 

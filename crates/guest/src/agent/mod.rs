@@ -16,16 +16,18 @@ mod volumes;
 use std::cell::RefCell;
 use std::convert::Infallible;
 use std::fs::File;
-use std::net::{IpAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_types::agent::gvisor::PASSWORD_BYTES;
 use aenv_types::agent::{
-    COMPARE_PATH, INIT_PATH, READY_LINE, RECLAIM_PATH, SETTLE_PATH, SYNC_PATH, SYSTEMD_PATH,
-    TUNNEL_PATH, USAGE_PATH,
+    CHANGES_PATH, COMPARE_PATH, INIT_PATH, READY_LINE, RECLAIM_PATH, SETTLE_PATH, SYNC_PATH,
+    SYSTEMD_PATH, TUNNEL_PATH, USAGE_PATH,
 };
 use aenv_types::commands::{COMMANDS_PATH, SESSIONS_PATH};
 use aenv_types::network::GATEWAY_ADDRESS;
@@ -34,6 +36,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::runtime::{Builder, LocalOptions};
 
@@ -41,9 +44,10 @@ use self::connections::{ConnectionId, Connections};
 pub use self::machine::Machine;
 use self::usage::Meter;
 use crate::context::Context;
-use crate::step::{Step, StepError};
-use crate::wire::{self, Fault, Request, Response, Result};
-use crate::{build, compare, console, files, process};
+use crate::step::Step;
+use crate::step::StepError;
+use crate::wire::{Fault, Request, Response, Result};
+use crate::{build, compare, console, files, gvisor, process, sudo, wire};
 
 /// What hyper may hold for one connection, in each direction.
 const CONNECTION_BUFFER: usize = 128 << 10;
@@ -53,6 +57,8 @@ pub struct Settings {
     pub listener: TcpListener,
     /// The only address that gets an answer.
     pub peer: IpAddr,
+    /// The file that has what a peer must send first, if its address proves nothing. Its stream is then paced.
+    pub password: Option<File>,
     /// Where `etc/passwd`, `etc/group` and the certificate bundles are.
     pub root: PathBuf,
     /// Keeps the last Init for the agent that follows this one.
@@ -61,7 +67,11 @@ pub struct Settings {
     pub machine: Option<Machine>,
 }
 
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
 struct Agent {
+    password: Option<File>,
     context: RefCell<Arc<Context>>,
     memory: File,
     machine: Option<Machine>,
@@ -75,14 +85,22 @@ struct Agent {
 pub fn run() -> Result<(), StepError> {
     let listener = std::io::stdin().as_fd().try_clone_to_owned().step("take the listener")?.into();
     let memory = std::io::stdout().as_fd().try_clone_to_owned().step("take the last Init")?.into();
-    let (peer, machine) = (GATEWAY_ADDRESS.into(), Some(Machine::claim()?));
-    let settings = Settings { listener, peer, root: "/".into(), memory, machine };
+    let (mut peer, mut password) = (GATEWAY_ADDRESS.into(), None);
+    if gvisor::is_kernel() {
+        (peer, password) = (
+            Ipv4Addr::LOCALHOST.into(),
+            Some(File::open("/proc/1/fd/0").step("open the password")?),
+        );
+        console::tolerate(sudo::serve());
+    }
+    let machine = Some(Machine::claim()?);
+    let settings = Settings { listener, peer, password, root: "/".into(), memory, machine };
     serve(settings, || console::say(READY_LINE))
 }
 
 /// Serves on this thread until the listener is shut down.
 pub fn serve(settings: Settings, ready: impl FnOnce()) -> Result<(), StepError> {
-    let Settings { listener, peer, root, memory, machine } = settings;
+    let Settings { listener, peer, password, root, memory, machine } = settings;
     let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default());
     runtime.step("start the runtime")?.block_on(async {
         // Accepted sockets inherit it.
@@ -90,6 +108,7 @@ pub fn serve(settings: Settings, ready: impl FnOnce()) -> Result<(), StepError> 
         let listener = listener.set_nonblocking(true).map(|()| listener);
         let listener = listener.and_then(tokio::net::TcpListener::from_std).step("listen")?;
         let agent = Rc::new(Agent {
+            password,
             context: RefCell::new(Arc::new(init::recall(root, &memory))),
             memory,
             meter: Meter::new().step("open /proc/stat")?,
@@ -102,7 +121,7 @@ pub fn serve(settings: Settings, ready: impl FnOnce()) -> Result<(), StepError> 
         loop {
             match listener.accept().await {
                 Ok((stream, from)) if from.ip() == peer => {
-                    agent.connections.spawn(|id| agent.clone().serve(stream, id));
+                    agent.connections.spawn(|id| agent.clone().admit(stream, id));
                 }
                 Ok(_) => {}
                 Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => return Ok(()),
@@ -114,7 +133,19 @@ pub fn serve(settings: Settings, ready: impl FnOnce()) -> Result<(), StepError> 
 }
 
 impl Agent {
-    async fn serve(self: Rc<Self>, stream: TcpStream, id: ConnectionId) {
+    async fn admit(self: Rc<Self>, mut stream: TcpStream, id: ConnectionId) {
+        let Some(password) = &self.password else { return self.serve(Box::new(stream), id).await };
+        // It is read each time, because a restored guest has another.
+        let (mut wanted, mut given) = ([0; PASSWORD_BYTES], [0; PASSWORD_BYTES]);
+        let read = stream.read_exact(&mut given).await.and(password.read_exact_at(&mut wanted, 0));
+        let difference = wanted.iter().zip(given).fold(0, |bits, (a, b)| bits | a ^ b);
+        if read.is_ok() && difference == 0 && stream.write_u8(0).await.is_ok() {
+            let (stream, carry) = aenv_pacing::wrap(stream, aenv_pacing::FROM_GUEST, async {});
+            let _ = tokio::join!(Box::pin(carry), self.serve(Box::new(stream), id));
+        }
+    }
+
+    async fn serve(self: Rc<Self>, stream: Box<dyn Stream>, id: ConnectionId) {
         let service = service_fn(|request| {
             let agent = self.clone();
             async move { Ok::<_, Infallible>(agent.route(request, id).await) }
@@ -146,6 +177,11 @@ impl Agent {
             ("POST", SYSTEMD_PATH) if self.machine.is_some() => {
                 Box::pin(systemd::start(request)).await.map(done)
             }
+            ("GET", CHANGES_PATH) if gvisor::is_kernel() => {
+                Box::pin(gvisor::changes::send(request)).await
+            }
+            // gVisor gives memory back as soon as it is free, and has no cache of its own.
+            ("POST", RECLAIM_PATH) if gvisor::is_kernel() => Ok(done(())),
             ("POST", COMPARE_PATH) => Box::pin(compare(request)).await,
             ("GET", "/health") => Ok(done(())),
             ("GET" | "HEAD", "/files") => Box::pin(files::download(context, request)).await,

@@ -4,8 +4,11 @@ use std::cell::Cell;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::time::Instant;
 
 use aenv_types::agent::Usage;
+
+use crate::gvisor;
 
 #[derive(Clone, Copy, Default)]
 struct Ticks {
@@ -15,16 +18,20 @@ struct Ticks {
 
 pub struct Meter {
     stat: File,
+    born: Instant,
     last: Cell<Ticks>,
 }
 
 impl Meter {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { stat: File::open("/proc/stat")?, last: Cell::default() })
+        Ok(Self { stat: File::open("/proc/stat")?, born: Instant::now(), last: Cell::default() })
     }
 
     pub fn restart(&self) {
-        self.last.set(self.ticks().unwrap_or_default());
+        // Counting them is slow under gVisor, so there the first share is that since the boot.
+        if !gvisor::is_kernel() {
+            self.last.set(self.ticks().unwrap_or_default());
+        }
     }
 
     /// The share of CPU is for the time since the last call or restart.
@@ -51,6 +58,15 @@ impl Meter {
 
     /// The first line has user, nice, system, idle, iowait, irq, softirq and steal.
     fn ticks(&self) -> io::Result<Ticks> {
+        if gvisor::is_kernel() {
+            // Its `/proc/stat` is all zeros.
+            let cpus = std::thread::available_parallelism()?.get() as u64;
+            let total = self.born.elapsed().as_millis().try_into().unwrap_or(0_u64) / 10 * cpus;
+            return Ok(Ticks {
+                busy: gvisor::every_process().iter().map(|it| it.ticks).sum(),
+                total,
+            });
+        }
         let mut text = [0; 256];
         let size = self.stat.read_at(&mut text, 0)?;
         let fields = str::from_utf8(&text[..size]).unwrap_or_default().split_ascii_whitespace();

@@ -3,7 +3,7 @@
 mod drives;
 mod etc;
 pub(crate) mod handover;
-mod mounts;
+pub(crate) mod mounts;
 mod network;
 mod supervise;
 
@@ -14,12 +14,12 @@ use rustix::process::{Resource, Rlimit, setrlimit, umask};
 use rustix::system::{RebootCommand, reboot};
 
 use crate::step::{Step, StepError};
-use crate::{console, modprobe};
+use crate::{console, gvisor, modprobe, sudo};
 
 /// The `argv[0]` under which this binary is the agent.
 pub const AGENT_NAME: &str = "aenv-agent";
 /// Where this binary stays within reach once the initramfs is gone.
-const OWN_DIR: &str = "/dev/.aenv";
+pub(crate) const OWN_DIR: &str = "/dev/.aenv";
 const OPEN_FILES: u64 = 1 << 20;
 
 const SYSCTLS: [(&str, &str); 6] = [
@@ -41,12 +41,25 @@ pub fn run() -> ! {
     rustix::fs::sync();
     let _ = rustix::termios::tcdrain(std::io::stderr());
     let _ = reboot(RebootCommand::Restart);
-    // The kernel panics when PID 1 exits, which also resets the machine.
+    // Linux panics when PID 1 exits, which also resets the machine, and gVisor exits with it.
     std::process::exit(1)
 }
 
 fn boot() -> Result<Infallible, StepError> {
     umask(rustix::fs::Mode::from_raw_mode(0o022));
+    if gvisor::is_kernel() {
+        gvisor::root::enter()?;
+        mounts::container()?;
+        etc::write().into_iter().for_each(console::tolerate);
+        console::tolerate(sudo::stand_in());
+    } else {
+        boot_linux()?;
+    }
+    raise_limits()?;
+    supervise::agent()
+}
+
+fn boot_linux() -> Result<(), StepError> {
     mounts::early()?;
     drives::load_boot_modules()?;
     let drives = drives::find()?;
@@ -63,9 +76,7 @@ fn boot() -> Result<Infallible, StepError> {
     for (name, value) in SYSCTLS {
         console::tolerate(sysctl(name, value));
     }
-    network::bring_up()?;
-    raise_limits()?;
-    supervise::agent()
+    network::bring_up()
 }
 
 fn sysctl(name: &str, value: &str) -> Result<(), StepError> {

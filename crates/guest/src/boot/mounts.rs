@@ -57,8 +57,13 @@ const MISC_MAJOR: u32 = 10;
 
 impl Filesystem {
     fn mount(&self) -> Result<(), StepError> {
-        make_mount_point(self.target)?;
-        mount(self.kind, self.target, self.kind, self.flags, self.options)
+        self.mount_below("")
+    }
+
+    pub fn mount_below(&self, root: &str) -> Result<(), StepError> {
+        let target = format!("{root}{}", self.target);
+        make_mount_point(&target)?;
+        mount(self.kind, target, self.kind, self.flags, self.options)
             .step(format_args!("mount {}", self.target))
     }
 }
@@ -75,6 +80,10 @@ pub fn early() -> Result<(), StepError> {
 
 pub fn container() -> Result<(), StepError> {
     REQUIRED.iter().try_for_each(Filesystem::mount)?;
+    // Its `/dev` comes with the links and with the devices that it has.
+    if crate::gvisor::is_kernel() {
+        return Ok(());
+    }
     OPTIONAL.iter().map(Filesystem::mount).for_each(console::tolerate);
     for (link, target) in LINKS {
         symlink(target, link).step(format_args!("make {link}"))?;

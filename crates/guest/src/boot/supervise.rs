@@ -2,13 +2,14 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::net::SocketAddrV4;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use aenv_types::agent::PORT;
+use aenv_types::agent::gvisor::ARGUMENT;
 use aenv_types::network::GUEST_ADDRESS;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::Errno;
@@ -16,8 +17,9 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Pid, WaitOptions, WaitStatus, wait};
 
 use super::{AGENT_NAME, OWN_DIR, handover};
-use crate::console;
-use crate::step::{Step, StepError};
+use crate::step::Step;
+use crate::step::StepError;
+use crate::{console, gvisor};
 
 /// An agent that dies this many times in a row, each within `SHORT_LIFE`, will never work.
 const SHORT_LIVES: u32 = 10;
@@ -46,7 +48,8 @@ pub fn agent() -> Result<Infallible, StepError> {
 fn listen() -> io::Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC;
     let socket = net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?;
-    net::bind(&socket, &SocketAddrV4::new(GUEST_ADDRESS, PORT))?;
+    let address = if gvisor::is_kernel() { Ipv4Addr::LOCALHOST } else { GUEST_ADDRESS };
+    net::bind(&socket, &SocketAddrV4::new(address, PORT))?;
     net::listen(&socket, 4096)?;
     Ok(socket)
 }
@@ -55,6 +58,7 @@ fn listen() -> io::Result<OwnedFd> {
 fn start(listener: &OwnedFd, memory: &OwnedFd) -> io::Result<Pid> {
     let mut command = Command::new(format!("{OWN_DIR}/{AGENT_NAME}"));
     command.arg0(AGENT_NAME).env_clear().stdin(listener.try_clone()?).stdout(memory.try_clone()?);
+    command.args(gvisor::is_kernel().then_some(ARGUMENT));
     // This also keeps std from `posix_spawn`, which leaves two signals ignored in every descendant.
     // SAFETY: it makes one system call.
     unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };

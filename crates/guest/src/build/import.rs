@@ -142,6 +142,13 @@ fn swap(new: &Path, old: &Path) -> io::Result<()> {
     }
     match renameat_with(CWD, new, CWD, old, RenameFlags::EXCHANGE) {
         Err(Errno::NOENT) => fs::rename(new, old),
+        // gVisor cannot do it in one step.
+        Err(Errno::INVAL) if old.symlink_metadata().is_err() => fs::rename(new, old),
+        Err(Errno::INVAL) => {
+            let aside = new.with_extension("replaced");
+            fs::rename(old, &aside)?;
+            fs::rename(new, old).or_else(|error| fs::rename(&aside, old).and(Err(error)))
+        }
         swapped => Ok(swapped?),
     }
 }

@@ -2,11 +2,11 @@
 #![forbid(unsafe_code)]
 
 mod import;
-mod pack;
+pub(crate) mod pack;
 mod place;
 mod step;
-mod streams;
-pub mod sudo;
+pub(crate) mod streams;
+
 mod users;
 
 use std::io::{BufRead, Read};

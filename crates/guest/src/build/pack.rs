@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fs::{self, File};
+use std::io::Read;
 use std::io::{self, Write};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -10,10 +11,12 @@ use std::path::{Path, PathBuf};
 use aenv_types::build::glob;
 use aenv_types::build::guest::{COPY_NAME, XATTR_PREFIX};
 use rustix::fs as sys;
+use rustix::io::Errno;
 use tar::{Builder, EntryType, Header, HeaderMode};
 
 use super::At;
 use crate::wire::{Fault, Result};
+use crate::{gvisor, sudo};
 
 /// The most that Linux lists for one file, and keeps in one attribute.
 const XATTR_BYTES: usize = 64 << 10;
@@ -22,14 +25,18 @@ pub enum Sources {
     /// Each name that was matched, and the file that it leads to.
     Matched(Vec<(PathBuf, PathBuf)>),
     Whole(PathBuf),
+    /// The upper layer of an overlay, with exact times and links.
+    Changes(PathBuf),
 }
 
 impl Sources {
     /// What is not on the disk counts as missing, and so does a link that leads nowhere.
     pub fn whole(path: &str) -> Result<Self> {
         let disk = fs::metadata("/").at("read", "/")?.dev();
-        let is_kept = |it: fs::Metadata| it.dev() == disk && (it.is_file() || it.is_dir());
-        let found = fs::canonicalize(path).ok().filter(|it| it.metadata().is_ok_and(is_kept));
+        let is_kept = |path: &PathBuf| {
+            path.metadata().is_ok_and(|it| (it.is_file() || it.is_dir()) && is_on(disk, path, &it))
+        };
+        let found = fs::canonicalize(path).ok().filter(is_kept);
         let missing = || Fault::not_found(format!("'{path}' does not exist"));
         found.map(Self::Whole).ok_or_else(missing)
     }
@@ -50,12 +57,17 @@ impl Sources {
     }
 
     pub fn write(self, out: &mut dyn Write) -> io::Result<()> {
-        let device = fs::metadata("/")?.dev();
+        let top = if let Self::Changes(top) = &self { top } else { Path::new("/") };
+        let (device, is_exact) = (fs::metadata(top)?.dev(), matches!(self, Self::Changes(_)));
         let (links, buffer) = (HashMap::new(), vec![0; 2 * XATTR_BYTES]);
         let marks_sockets = matches!(self, Self::Whole(_));
-        let mut packer = Packer { tar: Builder::new(out), device, links, buffer, marks_sockets };
+        let mut packer =
+            Packer { tar: Builder::new(out), device, links, buffer, marks_sockets, is_exact };
         let matched = match self {
             Self::Matched(matched) => matched,
+            Self::Changes(top) => {
+                return packer.add(".".as_ref(), &top).and_then(|()| packer.tar.finish());
+            }
             Self::Whole(path) => {
                 return packer.add(COPY_NAME.as_ref(), &path).and_then(|()| packer.tar.finish());
             }
@@ -72,6 +84,20 @@ impl Sources {
         }
         packer.tar.finish()
     }
+}
+
+/// Whether a file is on the filesystem `device`. In an overlay only directories have its number.
+fn is_on(device: u64, path: &Path, found: &fs::Metadata) -> bool {
+    let has_it = |directory: &Path| directory.metadata().is_ok_and(|it| it.dev() == device);
+    found.dev() == device
+        || (gvisor::is_kernel() && !found.is_dir() && path.parent().is_some_and(has_it))
+}
+
+/// A time as a PAX record has it, in which the fraction has the sign of the whole.
+fn exact_time(found: &fs::Metadata) -> String {
+    let nanos = i128::from(found.mtime()) * 1_000_000_000 + i128::from(found.mtime_nsec());
+    let (sign, nanos) = (if nanos < 0 { "-" } else { "" }, nanos.abs());
+    format!("{sign}{}.{:09}", nanos / 1_000_000_000, nanos % 1_000_000_000)
 }
 
 fn matching(pattern: &str) -> Vec<PathBuf> {
@@ -104,10 +130,11 @@ struct Packer<'a> {
     /// The root disk's device number. Files on other devices are not the image's, and are left out.
     device: u64,
     /// The first name of each inode that has several.
-    links: HashMap<u64, PathBuf>,
+    links: HashMap<(u64, u64), PathBuf>,
     buffer: Vec<u8>,
     /// A tar has no sockets. A copy gets each as a device, which it drops and reports.
     marks_sockets: bool,
+    is_exact: bool,
 }
 
 impl Packer<'_> {
@@ -122,7 +149,9 @@ impl Packer<'_> {
     fn add(&mut self, name: &Path, path: &Path) -> io::Result<()> {
         let found = path.symlink_metadata()?;
         let is_socket = found.file_type().is_socket();
-        if (is_socket && !self.marks_sockets) || found.dev() != self.device {
+        let target = found.is_symlink().then(|| fs::read_link(path)).transpose()?;
+        let is_ours = target.as_ref().is_some_and(|target| target == Path::new(sudo::STAND_IN));
+        if (is_socket && !self.marks_sockets) || is_ours || !is_on(self.device, path, &found) {
             return Ok(());
         }
         let mut header = Header::new_gnu();
@@ -131,7 +160,7 @@ impl Packer<'_> {
             header.set_entry_type(EntryType::Char);
         }
         if found.is_file() && found.nlink() > 1 {
-            match self.links.entry(found.ino()) {
+            match self.links.entry((found.dev(), found.ino())) {
                 Entry::Occupied(first) if first.get() != name => {
                     header.set_entry_type(EntryType::Link);
                     header.set_size(0);
@@ -140,12 +169,23 @@ impl Packer<'_> {
                 first => drop(first.or_insert_with(|| name.to_owned())),
             }
         }
-        self.add_xattrs(path)?;
-        if found.is_symlink() {
-            return self.tar.append_link(&mut header, name, fs::read_link(path)?);
+        let mut records = self.xattrs(path)?;
+        if self.is_exact {
+            records.push(("mtime".into(), exact_time(&found).into()));
+            records.extend(
+                target
+                    .clone()
+                    .map(|it| ("linkpath".into(), it.into_os_string().into_encoded_bytes())),
+            );
+        }
+        self.tar.append_pax_extensions(records.iter().map(|(key, value)| (&**key, &**value)))?;
+        if let Some(target) = target {
+            return self.tar.append_link(&mut header, name, target);
         }
         if found.is_file() {
-            return self.tar.append_data(&mut header, name, File::open(path)?);
+            // The header has its length, whatever an upload does to the file meanwhile.
+            let bytes = File::open(path)?.chain(io::repeat(0)).take(found.len());
+            return self.tar.append_data(&mut header, name, bytes);
         }
         header.set_device_major(sys::major(found.rdev()))?;
         header.set_device_minor(sys::minor(found.rdev()))?;
@@ -153,15 +193,19 @@ impl Packer<'_> {
         if found.is_dir() { self.add_contents(name, path) } else { Ok(()) }
     }
 
-    fn add_xattrs(&mut self, path: &Path) -> io::Result<()> {
+    fn xattrs(&mut self, path: &Path) -> io::Result<Vec<(String, Vec<u8>)>> {
         let (names, value) = self.buffer.split_at_mut(XATTR_BYTES);
-        let length = sys::llistxattr(path, &mut *names)?;
+        let length = match sys::llistxattr(path, &mut *names) {
+            // gVisor shows no attributes of an image's own files.
+            Err(Errno::OPNOTSUPP) => 0,
+            listed => listed?,
+        };
         let mut records = Vec::new();
         for name in names[..length].split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
             let length = sys::lgetxattr(path, name, &mut *value)?;
             let key = format!("{XATTR_PREFIX}{}", String::from_utf8_lossy(name));
             records.push((key, value[..length].to_vec()));
         }
-        self.tar.append_pax_extensions(records.iter().map(|(key, value)| (&**key, &**value)))
+        Ok(records)
     }
 }

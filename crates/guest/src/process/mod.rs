@@ -76,7 +76,10 @@ async fn act(table: &Table, method: &str, mut call: Call) -> Result<Empty> {
     match method {
         "SendInput" => process.input.write(request.input).await?,
         "CloseStdin" => process.input.close().await?,
-        "Update" => request.pty.map_or(Ok(()), |pty| process.input.resize(pty.size))?,
+        "Update" => {
+            request.pty.map_or(Ok(()), |pty| process.input.resize(pty.size))?;
+            crate::gvisor::announce_resize(process.pid);
+        }
         _ => process.signal(signal(&request.signal)?).await?,
     }
     Ok(Empty {})

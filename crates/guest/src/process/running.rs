@@ -1,15 +1,13 @@
 //! One process, from its start until the last holder of its pipes has let go.
 #![forbid(unsafe_code)]
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::io::{self, ErrorKind};
-use std::os::fd::AsFd;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::{self as sys, Pid, Signal, WaitId, WaitIdOptions, WaitIdStatus};
-use tokio::io::Interest;
+use tokio::signal::unix::{Signal as Exits, SignalKind, signal};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -21,7 +19,6 @@ use super::spawn::{SpawnError, spawn};
 use super::stdio::{self, Input, Sources};
 use super::table::Table;
 use crate::context::Caller;
-use crate::pollable::{self, Pollable};
 use crate::wire::{Code, Fault, Result};
 
 /// What a process's children may still add to its output after it has exited, as the `tee` in
@@ -37,8 +34,8 @@ pub struct Process {
     pub input: Input,
     pub output: Rc<Output>,
     deadline: Option<Instant>,
-    /// The pidfd is taken away once the process is reaped.
-    pidfd: RefCell<Option<Rc<Pollable>>>,
+    /// Absent once the process is reaped, after which its number may be another's.
+    child: Cell<Option<Pid>>,
     /// Whether a client or the deadline has sent a signal.
     signalled: Cell<bool>,
     reaped: Notify,
@@ -60,27 +57,22 @@ impl Process {
             None => stdio::pipes(&caller.user, stdin.unwrap_or(true)),
         }
         .map_err(failed)?;
-        let (pid, pidfd) =
+        // gVisor has no descriptors of processes, so their ends are known by this signal.
+        let exits = signal(SignalKind::child()).map_err(failed)?;
+        let child =
             spawn(&launch, &caller.user, &ends).map_err(|error| explain(&error, &launch))?;
-        let pidfd = Arc::new(pidfd);
-        let pidfd = pollable::register(pidfd.clone(), Interest::READABLE).map_err(|error| {
-            let _ = sys::pidfd_send_signal(&pidfd, Signal::KILL);
-            let _ = sys::waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED);
-            failed(error)
-        })?;
-        let pidfd = Rc::new(pidfd);
         let process = Rc::new(Self {
-            pid,
+            pid: child.as_raw_pid().cast_unsigned(),
             tag,
             input,
             output: Rc::default(),
             deadline,
-            pidfd: RefCell::new(Some(pidfd.clone())),
+            child: Cell::new(Some(child)),
             signalled: Cell::new(false),
             reaped: Notify::new(),
         });
         table.add(process.clone(), config);
-        let watch = process.clone().watch(table.clone(), pidfd, sources, launch.script);
+        let watch = process.clone().watch(table.clone(), exits, sources, launch.script);
         tokio::task::spawn_local(watch);
         Ok(process)
     }
@@ -103,26 +95,26 @@ impl Process {
     }
 
     pub fn is_alive(&self) -> bool {
-        self.pidfd.borrow().is_some()
+        self.child.get().is_some()
     }
 
     /// Says whether the process was still there.
     fn send(&self, signal: Signal) -> io::Result<bool> {
-        let Some(pidfd) = &*self.pidfd.borrow() else { return Ok(false) };
+        let Some(child) = self.child.get() else { return Ok(false) };
         self.signalled.set(true);
-        sys::pidfd_send_signal(pidfd, signal)?;
+        sys::kill_process(child, signal)?;
         Ok(true)
     }
 
     async fn watch(
         self: Rc<Self>,
         table: Rc<Table>,
-        pidfd: Rc<Pollable>,
+        exits: Exits,
         mut sources: Sources,
         script: Option<Script>,
     ) {
-        let status = self.run(&pidfd, &mut sources).await;
-        drop((pidfd, self.pidfd.take(), script));
+        let status = self.run(exits, &mut sources).await;
+        drop((self.child.take(), script));
         self.reaped.notify_waiters();
         self.input.release();
         let mut end = describe(&status);
@@ -149,7 +141,7 @@ impl Process {
     }
 
     /// Moves output until the process exits.
-    async fn run(&self, pidfd: &Pollable, sources: &mut Sources) -> io::Result<WaitIdStatus> {
+    async fn run(&self, mut exits: Exits, sources: &mut Sources) -> io::Result<WaitIdStatus> {
         let pump = async {
             while sources.is_open() {
                 self.output.room().await;
@@ -164,10 +156,17 @@ impl Process {
             }
             std::future::pending().await
         };
-        let exit = pidfd.async_io(Interest::READABLE, |pidfd| {
-            let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
-            sys::waitid(WaitId::PidFd(pidfd.as_fd()), options)?.ok_or(ErrorKind::WouldBlock.into())
-        });
+        let exit = async {
+            let child = WaitId::Pid(self.child.get().ok_or(ErrorKind::NotFound)?);
+            loop {
+                exits.recv().await;
+                if let Some(status) =
+                    sys::waitid(child.clone(), WaitIdOptions::EXITED | WaitIdOptions::NOHANG)?
+                {
+                    return Ok(status);
+                }
+            }
+        };
         // The pump is last, because a process that writes without pause uses up the task's turn.
         tokio::select! {
             biased;

@@ -6,7 +6,7 @@
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use rustix::process::{Pid, WaitOptions, waitpid};
 
@@ -39,9 +39,9 @@ struct Handover<'a> {
     failure: Option<SpawnError>,
 }
 
-/// Returns the child's pid, and a pidfd that is readable once the child has exited.
+/// Returns the child's pid.
 /// `ends` must not be descriptors 0 to 2, which holds as long as the agent keeps its own open.
-pub fn spawn(launch: &Launch, user: &User, ends: &ChildEnds) -> Result<(u32, OwnedFd), SpawnError> {
+pub fn spawn(launch: &Launch, user: &User, ends: &ChildEnds) -> Result<Pid, SpawnError> {
     let (streams, terminal) = (ends.streams(), matches!(ends, ChildEnds::Terminal(_)));
     let (arguments, environment) = (pointers(&launch.arguments), pointers(&launch.environment));
     let mut handover =
@@ -49,23 +49,18 @@ pub fn spawn(launch: &Launch, user: &User, ends: &ChildEnds) -> Result<(u32, Own
     // On the heap, where only the page that the child uses is touched.
     let mut stack = Box::<[u128]>::new_uninit_slice(STACK / size_of::<u128>());
     let top: *mut MaybeUninit<u128> = stack.as_mut_ptr_range().end;
-    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_PIDFD | libc::SIGCHLD;
-    let mut pidfd: c_int = -1;
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+
     // SAFETY: CLONE_VFORK holds this thread until the child has called `execve` or exited, so the
     // stack and the handover outlive its use of them, and nothing else touches them. The agent
-    // handles no signal that could run its code in the child.
-    let pid = unsafe {
-        libc::clone(child, top.cast(), flags, (&raw mut handover).cast(), &raw mut pidfd)
-    };
-    let Ok(pid) = u32::try_from(pid) else {
-        return Err(SpawnError::Clone(io::Error::last_os_error()));
-    };
-    // SAFETY: a `clone` that succeeds puts a new descriptor there.
-    let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
+    // handles only SIGCHLD, which a process with no children does not get.
+    let pid = unsafe { libc::clone(child, top.cast(), flags, (&raw mut handover).cast()) };
+    let pid =
+        Pid::from_raw(pid.max(0)).ok_or_else(|| SpawnError::Clone(io::Error::last_os_error()))?;
     match handover.failure {
-        None => Ok((pid, pidfd)),
+        None => Ok(pid),
         Some(error) => {
-            let _ = waitpid(Pid::from_raw(pid.cast_signed()), WaitOptions::empty());
+            let _ = waitpid(Some(pid), WaitOptions::empty());
             Err(error)
         }
     }

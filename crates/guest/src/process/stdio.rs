@@ -12,7 +12,7 @@ use rustix::buffer::spare_capacity;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread};
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, ptsname, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
 use tokio::io::Interest;
 use tokio::sync::Mutex;
@@ -20,7 +20,8 @@ use tokio::sync::Mutex;
 use super::messages::{self, Size};
 use super::output::{CHUNK, Stream};
 use crate::accounts::User;
-use crate::pollable::{self, Pollable};
+use crate::pollable;
+use crate::pollable::Pollable;
 use crate::wire::connect::decode_base64;
 use crate::wire::{Code, Fault, Result};
 
@@ -61,7 +62,9 @@ pub fn terminal(user: &User, size: Size) -> io::Result<(ChildEnds, Input, Source
     let ours = openpt(flags)?;
     unlockpt(&ours)?;
     resize(&ours, size)?;
-    let theirs = ioctl_tiocgptpeer(&ours, flags)?;
+    // gVisor cannot open the other end but by its name.
+    let by_name = |_| rustix::fs::open(ptsname(&ours, Vec::new())?, flags.into(), Mode::empty());
+    let theirs = ioctl_tiocgptpeer(&ours, flags).or_else(by_name)?;
     give(&theirs, user)?;
     let ours = channel(ours, Interest::READABLE | Interest::WRITABLE)?;
     let input = Input::new(Some(ours.clone()), true);

@@ -55,6 +55,7 @@ impl Guest {
             root: self.root.path().into(),
             memory: self.memory.try_clone().unwrap(),
             machine: None,
+            password: None,
         };
         std::thread::spawn(|| serve(settings, || {}).unwrap());
     }

@@ -3,14 +3,14 @@
 mod metadata;
 mod remove;
 mod resolve;
-mod sparse;
-mod tar;
+pub(crate) mod sparse;
+pub(crate) mod tar;
 mod tree;
 
 use std::io::{self, BufRead};
 use std::os::fd::BorrowedFd;
 
-pub(crate) use self::resolve::clean;
+pub(crate) use self::resolve::{clean, split};
 
 #[derive(Debug, thiserror::Error)]
 pub enum UnpackError {

@@ -23,7 +23,7 @@ pub(crate) fn clean(path: &[u8]) -> Vec<u8> {
 }
 
 /// A path's directory and its last part.
-pub(super) fn split(path: &[u8]) -> (&[u8], &[u8]) {
+pub(crate) fn split(path: &[u8]) -> (&[u8], &[u8]) {
     match path.iter().rposition(|&byte| byte == b'/') {
         Some(slash) => (&path[..slash], &path[slash + 1..]),
         None => (&[], path),

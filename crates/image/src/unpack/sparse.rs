@@ -10,7 +10,7 @@ const MAX_SEGMENTS: usize = 1 << 20;
 const MAX_DIGITS: usize = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Segment {
+pub(crate) struct Segment {
     pub offset: u64,
     pub len: u64,
 }

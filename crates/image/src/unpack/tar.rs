@@ -29,7 +29,7 @@ const MINOR: Range<usize> = 337..345;
 const PREFIX: Range<usize> = 345..500;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     /// The segments' bytes follow in the archive, and the rest of the file is holes.
     File {
         size: u64,
@@ -46,7 +46,7 @@ pub(super) enum Kind {
 }
 
 #[derive(Debug)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     pub path: Vec<u8>,
     pub kind: Kind,
     pub mode: u32,
@@ -81,7 +81,7 @@ impl Records {
     }
 }
 
-pub(super) struct Reader<R> {
+pub(crate) struct Reader<R> {
     input: R,
     /// What is left of the current entry's data, and the padding after it.
     unread: u64,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use aenv_types::agent::Identity;
 use aenv_types::network::Egress;
 use aenv_types::{Manifest, SandboxId, TemplateId};
+use aenv_vmm::Binding;
 
 use super::restore::serve_volumes;
 use super::{End, Guest, RestoreError, SpareKind, Start};
@@ -66,8 +67,14 @@ impl Guest {
 
     /// The kind of spare VMM that a restore of its next capture is likely to want.
     pub(crate) fn spare_kind(&self) -> Option<SpareKind> {
-        let fits = self.drives.is_empty() && !self.files.mapped.is_empty();
-        (fits || !self.host.config.runtime.maps_ahead())
-            .then(|| SpareKind::new(&self.host, self.machine, &self.system, &self.files.mapped))
+        let runtime = self.host.config.runtimes.loading(&self.platform)?;
+        let fits = match runtime.binding() {
+            Binding::Files => self.drives.is_empty() && !self.files.mapped.is_empty(),
+            Binding::Size => self.drives.is_empty(),
+            Binding::Nothing => true,
+        };
+        fits.then(|| {
+            SpareKind::new(&self.host, runtime, self.machine, &self.system, &self.files.mapped)
+        })
     }
 }

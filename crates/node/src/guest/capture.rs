@@ -6,11 +6,11 @@
 use std::time::{Duration, Instant};
 
 use aenv_disks::{DisksError, Export};
-use aenv_types::{BlobId, Kind, Manifest, Memory, Refusable, SnapshotId, causes, now};
+use aenv_image::FilesystemError;
+use aenv_types::{BlobId, Kind, Manifest, Memory, Platform, Refusable, SnapshotId, causes, now};
 use aenv_vmm::{CallError, Pages, SaveError, Saved};
 
 use super::{AgentError, End, Guest};
-use crate::memory::private_bytes;
 use crate::metrics::Phases;
 
 /// A guest's clock stands still while it is captured, and is set again once it is this far behind.
@@ -32,6 +32,8 @@ pub enum CaptureError {
     Devices(#[source] Box<dyn std::error::Error + Send + Sync>),
     #[error("cannot seal the disk")]
     Disk(#[source] DisksError),
+    #[error(transparent)]
+    Changes(#[from] FilesystemError),
     #[error("cannot record the snapshot")]
     Record(#[from] aenv_catalog::CatalogError),
 }
@@ -74,9 +76,13 @@ impl Guest {
     }
 
     async fn save(&mut self, with_memory: bool, phases: &mut Phases) -> Result<Manifest> {
+        let mut rewritten = Vec::new();
+        // With memory, what the guest has not yet written to its disks is captured there.
         if !with_memory {
-            // With memory, what the guest has not yet written is captured in its page cache.
-            self.flush().await.map_err(CaptureError::Flush)?;
+            match self.platform.runtime.is_vm() {
+                true => self.flush().await.map_err(CaptureError::Flush)?,
+                false => rewritten = Box::pin(self.write_changes()).await?,
+            }
             phases.ended("flush");
         }
         self.is_stopped = true;
@@ -84,11 +90,12 @@ impl Guest {
         phases.ended("stop");
         let memory = if with_memory { Some(self.save_memory(phases).await?) } else { None };
         // Seal last. Saving drains the VMM's I/O, which would otherwise be in memory but not on disk.
-        let disk =
-            seal(&self.files.disk, &mut self.unrecorded).await.map_err(CaptureError::Disk)?;
-        let mut drives = self.drives.clone();
-        for (drive, export) in drives.iter_mut().zip(&self.files.drives) {
-            drive.layers = seal(export, &mut self.unrecorded).await.map_err(CaptureError::Disk)?;
+        let (mut disk, mut drives) = (Vec::new(), self.drives.clone());
+        let stacks =
+            [&mut disk].into_iter().chain(drives.iter_mut().map(|drive| &mut drive.layers));
+        for (at, (layers, export)) in stacks.zip(self.files.written()).enumerate() {
+            let export = rewritten.get(at).and_then(Option::as_ref).unwrap_or(export);
+            *layers = seal(export, &mut self.unrecorded).await.map_err(CaptureError::Disk)?;
         }
         phases.ended("disk");
         let manifest = Manifest {
@@ -108,7 +115,7 @@ impl Guest {
     async fn save_memory(&mut self, phases: &mut Phases) -> Result<Memory> {
         let volumes_as_of = self.serves_volumes.then(now);
         // Each changed page is private to the VMM, so this covers all that are not swapped out.
-        let loan = self.host.config.capacity.lend(private_bytes(self.process().pid()));
+        let loan = self.host.config.capacity.lend(self.process().meter().private_bytes());
         let Saved { devices: state, pages } = self.vm.save(loan.is_some()).await?;
         phases.ended("devices");
         let devices = BlobId::random();
@@ -130,7 +137,7 @@ impl Guest {
             layers: layers?,
             shared: mapped.clone(),
             devices,
-            platform: self.platform.clone(),
+            platform: Platform::clone(&self.platform),
             system: self.system.clone(),
             had_volumes: self.serves_volumes,
             volumes_as_of,
@@ -148,7 +155,12 @@ impl Guest {
     pub async fn proceed(&mut self, since: Instant) -> Result<(), CallError> {
         self.vm.proceed().await?;
         self.is_stopped = false;
-        self.behind += since.elapsed();
+        if std::mem::take(&mut self.is_frozen) {
+            // Any Init lets its processes go on.
+            self.set_clock().await;
+        } else if self.platform.runtime.is_vm() {
+            self.behind += since.elapsed();
+        }
         Ok(())
     }
 

@@ -3,6 +3,7 @@
 use aenv_disks::{Disks, DisksError, Export, Lease, Leased};
 use aenv_types::agent::drive_bytes;
 use aenv_types::{BlobId, MIB, Memory, causes};
+use aenv_vmm::Runtime;
 use futures_util::FutureExt;
 use futures_util::future::{select_all, try_join_all};
 
@@ -29,23 +30,34 @@ pub(crate) struct Files<E = Export> {
 }
 
 impl Files {
-    pub async fn attach(host: &Host, start: &Start<'_>) -> Result<Self, DisksError> {
+    pub async fn attach(
+        host: &Host,
+        runtime: &dyn Runtime,
+        start: &Start<'_>,
+    ) -> Result<Self, DisksError> {
         let (disks, export) = (&host.config.disks, host.config.disk_export);
         let system = start.system(host);
-        let bytes = start.machine.memory_bytes();
+        let kind = runtime.platform().runtime;
+        let bytes = kind.memory_file_bytes(start.machine);
+        let disk = |layers, size| async move {
+            if kind.is_vm() {
+                disks.drive_as(export, layers, size).await
+            } else {
+                disks.tree(layers, size).await
+            }
+        };
         let memory = async {
             let Some(memory) = start.memory else {
                 return Ok((disks.recorder(&[], bytes).await?, None, Vec::new()));
             };
             let recorder = disks.recorder(&memory.layers, bytes).await?;
-            let mapped = to_map(host, start, memory, &recorder).await;
+            let mapped = to_map(runtime, start, memory, &recorder).await;
             Ok((recorder, Some(disks.shared(mapped, bytes).await?), mapped.to_vec()))
         };
         let drives = start.snapshot.drives.iter().enumerate();
-        let drives =
-            drives.map(|(at, drive)| disks.drive_as(export, &drive.layers, drive_bytes(at)));
+        let drives = drives.map(|(at, drive)| disk(&drive.layers, drive_bytes(at)));
         let (disk, modules, drives, (recorder, memory, mapped)) = tokio::try_join!(
-            disks.drive_as(export, &start.snapshot.disk, start.machine.disk_bytes()),
+            disk(&start.snapshot.disk, start.machine.disk_bytes()),
             disks.shared(std::slice::from_ref(&system.modules), system.modules_bytes),
             try_join_all(drives),
             memory,
@@ -122,14 +134,13 @@ impl Files<Leased> {
 
 /// Picks the layers of memory to map. The template's own are best: their page cache is shared.
 async fn to_map<'a>(
-    host: &Host,
+    runtime: &dyn Runtime,
     start: &Start<'_>,
     Memory { layers, shared, .. }: &'a Memory,
     recorder: &Export,
 ) -> &'a [BlobId] {
     let most = if start.resumes { MOST_WRITTEN_ON_RESUME } else { MOST_WRITTEN_ON_START };
-    let possible =
-        host.config.runtime.takes_pages() && !shared.is_empty() && layers.starts_with(shared);
+    let possible = runtime.takes_pages() && !shared.is_empty() && layers.starts_with(shared);
     // A daemon that cannot answer cannot write the pages either, and mapping them all always works.
     let is_small = async || recorder.bytes_above(shared.len()).await.is_ok_and(|own| own <= most);
     if possible && is_small().await { shared } else { layers }

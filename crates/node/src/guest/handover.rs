@@ -141,15 +141,20 @@ impl Guest {
         let (end, ended) = watch::channel(None);
         Ok(Self {
             host: Arc::clone(host),
-            route: Route::new(link.link().dialer(), ended),
-            watched: host.watch.add(vm.process().pid(), files.leases(), link.id(), note.written),
+            route: Route::new(link.link().dialer(), vm.agent_port(), ended),
+            watched: host.watch.add(
+                vm.process().meter().clone(),
+                files.leases(),
+                link.id(),
+                note.written,
+            ),
             vm,
             files,
             link,
             serves_volumes: note.serves_volumes,
             end,
             machine: sandbox.machine,
-            platform,
+            platform: platform.into(),
             system: note.system,
             identity: Some(identity),
             defaults: note.defaults,
@@ -162,7 +167,9 @@ impl Guest {
             hold: None,
             unrecorded: Vec::new(),
             behind: Duration::ZERO,
+            is_frozen: false,
             is_stopped: false,
-        })
+        }
+        .under_the_reserve())
     }
 }

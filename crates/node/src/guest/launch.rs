@@ -1,5 +1,6 @@
 //! Getting a VMM to run a guest: by booting one, or by loading one that may have been spawned ahead.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_disks::Export;
@@ -7,7 +8,7 @@ use aenv_services::ServedLink;
 use aenv_types::agent::READY_LINE;
 use aenv_types::network::Egress;
 use aenv_types::{BlobId, Machine, Memory, System};
-use aenv_vmm::{Ending, Known, Process, Restore, Spec, Vm, Waiting};
+use aenv_vmm::{Binding, Ending, Known, Process, Restore, Runtime, Spec, Vm, Waiting};
 
 use super::{Files, RestoreError, Start};
 use crate::host::Host;
@@ -28,6 +29,7 @@ pub(crate) struct Spare {
 /// What a spare VMM is spawned for.
 #[derive(Clone, Debug)]
 pub(crate) struct SpareKind {
+    pub runtime: Arc<dyn Runtime>,
     pub machine: Machine,
     pub system: System,
     pub mapped: Vec<BlobId>,
@@ -41,7 +43,7 @@ impl Spare {
             disks.shared(std::slice::from_ref(&system.modules), system.modules_bytes).await?;
         let memory = disks.shared(&kind.mapped, kind.machine.memory_bytes()).await?;
         let known = Known::Shared { modules: modules.path(), memory: memory.path() };
-        let waiting = host.config.runtime.spawn(&spec(host, kind.machine, &link), known).await?;
+        let waiting = kind.runtime.spawn(&spec(host, kind.machine, &link), known).await?;
         Ok(Self { waiting, link, files: [modules, memory] })
     }
 
@@ -51,12 +53,25 @@ impl Spare {
 }
 
 impl SpareKind {
-    /// A runtime that does not map ahead has the one kind.
-    pub fn new(host: &Host, machine: Machine, system: &System, mapped: &[BlobId]) -> Self {
-        if host.config.runtime.maps_ahead() {
-            return Self { machine, system: system.clone(), mapped: mapped.to_vec() };
+    /// Leaves out what the runtime is not bound to, so that more starts share a kind.
+    pub fn new(
+        host: &Host,
+        runtime: &Arc<dyn Runtime>,
+        machine: Machine,
+        system: &System,
+        mapped: &[BlobId],
+    ) -> Self {
+        let (machine, system, mapped) = match runtime.binding() {
+            Binding::Files => (machine, system, mapped),
+            Binding::Size => (machine, &host.config.system, &[][..]),
+            Binding::Nothing => (Machine::default(), &host.config.system, &[][..]),
+        };
+        Self {
+            runtime: Arc::clone(runtime),
+            machine,
+            system: system.clone(),
+            mapped: mapped.to_vec(),
         }
-        Self { machine: Machine::default(), system: host.config.system.clone(), mapped: Vec::new() }
     }
 }
 
@@ -73,11 +88,12 @@ async fn take_link(host: &Host, egress: &Egress) -> Result<ServedLink, RestoreEr
 /// The guest's network with its policy in force, and a VMM in it if one was ready.
 pub(super) async fn link_and_spare(
     host: &Host,
+    runtime: &Arc<dyn Runtime>,
     start: &Start<'_>,
     files: &Files,
 ) -> Result<(ServedLink, Option<Box<dyn Waiting>>), RestoreError> {
-    let fits = files.drives.is_empty() || !host.config.runtime.maps_ahead();
-    let kind = SpareKind::new(host, start.machine, start.system(host), &files.mapped);
+    let fits = files.drives.is_empty() || runtime.binding() == Binding::Nothing;
+    let kind = SpareKind::new(host, runtime, start.machine, start.system(host), &files.mapped);
     let spare =
         (start.pooled && start.memory.is_some() && fits).then(|| host.pools.take_spare(kind));
     let Some(Spare { waiting, link, .. }) = spare.flatten() else {
@@ -92,6 +108,7 @@ pub(super) async fn link_and_spare(
 /// The files and the network link that a guest needs before its VMM starts.
 pub(super) struct Launch<'a> {
     pub host: &'a Host,
+    pub runtime: &'a dyn Runtime,
     pub machine: Machine,
     pub link: &'a ServedLink,
     pub files: &'a Files,
@@ -107,13 +124,13 @@ impl Launch<'_> {
         memory: &Export,
         devices: &[u8],
     ) -> Result<Box<dyn Vm>, RestoreError> {
-        let Self { host, machine, link, files, phases } = self;
+        let Self { host, runtime, machine, link, files, phases } = self;
         let (paths, memory) = (files.paths(), memory.path());
         let mut waiting = match spare {
             Some(waiting) => waiting,
             None => {
                 let known = Known::Everything { files: &paths, memory };
-                host.config.runtime.spawn(&spec(host, machine, link), known).await?
+                runtime.spawn(&spec(host, machine, link), known).await?
             }
         };
         phases.ended("spawn");
@@ -131,10 +148,9 @@ impl Launch<'_> {
 
     /// Returns once the agent listens.
     pub async fn boot(self) -> Result<Box<dyn Vm>, RestoreError> {
-        let Self { host, machine, link, files, phases } = self;
-        let config = &host.config;
+        let Self { host, runtime, machine, link, files, phases } = self;
         let vm =
-            config.runtime.boot(&spec(host, machine, link), &files.paths(), &config.boot).await?;
+            runtime.boot(&spec(host, machine, link), &files.paths(), &host.config.boot).await?;
         phases.ended("spawn");
         let console = vm.process().console();
         match tokio::time::timeout(BOOT_LIMIT, console.shows(READY_LINE)).await {

@@ -4,6 +4,8 @@ mod activity;
 mod agent;
 mod ahead;
 mod capture;
+mod changes;
+mod direct_writers;
 mod files;
 mod handover;
 mod launch;
@@ -15,7 +17,6 @@ mod starvation;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_disks::Export;
 use aenv_services::ServedLink;
 use aenv_snapshots::Hold;
 use aenv_types::agent::Identity;
@@ -56,7 +57,7 @@ pub struct Guest {
 
     machine: Machine,
     /// The platform of its VMM, which an earlier server may have started.
-    platform: Platform,
+    pub(crate) platform: Arc<Platform>,
     system: System,
     identity: Option<Identity>,
     defaults: Defaults,
@@ -75,6 +76,8 @@ pub struct Guest {
     unrecorded: Vec<BlobId>,
     /// How long its clock has stood still for captures since it was last set.
     behind: Duration,
+    /// Its agent has stopped its processes, in order to send what they have changed.
+    is_frozen: bool,
     /// A capture has stopped its vCPUs.
     pub(crate) is_stopped: bool,
 }
@@ -114,9 +117,15 @@ impl Guest {
         }
     }
 
+    /// Completes a guest that has just been put together.
+    fn under_the_reserve(self) -> Self {
+        self.host.starvation.direct.add(self.process(), &self.watched, self.files.recorder.lease());
+        self
+    }
+
     /// Resolves if it is to be ended because the host's disk has no room for its writes.
     fn starved(&self) -> impl Future<Output = End> + use<> {
-        self.host.starvation.of(self.files.written().map(Export::lease).cloned().collect())
+        self.host.starvation.of(self.files.leases())
     }
 
     /// Kills the VMM, and gives everything back in the background once it has gone.

@@ -13,6 +13,7 @@ use aenv_types::sandbox::Mount;
 use aenv_types::{
     Defaults, Kind, Machine, Manifest, Memory, Platform, Refusable, System, Team, causes, now,
 };
+use aenv_vmm::Runtime;
 use tokio::sync::{SemaphorePermit, watch};
 
 use super::agent::START_LIMIT;
@@ -31,6 +32,10 @@ pub enum RestoreError {
     Capacity(#[from] CapacityError),
     #[error("its memory was saved by {saved}, which this host's {host} cannot load")]
     Incompatible { saved: Box<Platform>, host: Box<Platform> },
+    #[error("it needs a virtual machine, and this host has neither Firecracker nor QEMU")]
+    NoVm,
+    #[error("its memory was saved under gVisor, where a sandbox cannot mount volumes")]
+    NoVolumes,
     #[error("cannot make the guest's network")]
     Network(#[from] aenv_net::TakeError),
     #[error("cannot serve the guest's network and volumes")]
@@ -61,7 +66,8 @@ impl Refusable for RestoreError {
     fn kind(&self) -> Kind {
         match self {
             Self::Capacity(error) => error.kind(),
-            Self::Incompatible { .. } => Kind::Conflict,
+            Self::Incompatible { .. } | Self::NoVm => Kind::Conflict,
+            Self::NoVolumes => Kind::Invalid,
             Self::Files(error) => error.kind(),
             Self::Storage(error) => error.kind(),
             Self::Agent(error @ (AgentError::MountPoint(_) | AgentError::Startup(_))) => {
@@ -133,12 +139,38 @@ impl<'a> Start<'a> {
 }
 
 impl Host {
-    pub(crate) fn check_platform(&self, memory: Option<&Memory>) -> Result<(), RestoreError> {
-        let host = self.config.runtime.platform();
-        memory.filter(|memory| memory.platform != *host).map_or(Ok(()), |memory| {
-            let (saved, host) = (memory.platform.clone().into(), host.clone().into());
-            Err(RestoreError::Incompatible { saved, host })
+    /// The runtime that can load `memory`.
+    pub(crate) fn loading(&self, memory: &Memory) -> Result<&Arc<dyn Runtime>, RestoreError> {
+        let runtimes = &self.config.runtimes;
+        runtimes.loading(&memory.platform).ok_or_else(|| {
+            let own = runtimes.booting(memory.platform.runtime.is_vm()).unwrap_or(&runtimes.usual);
+            let (saved, host) = (memory.platform.clone().into(), own.platform().clone().into());
+            RestoreError::Incompatible { saved, host }
         })
+    }
+
+    pub(crate) fn check_platform(&self, memory: Option<&Memory>) -> Result<(), RestoreError> {
+        memory.map_or(Ok(()), |memory| self.loading(memory).map(drop))
+    }
+
+    /// The runtime that boots a disk. Volumes need the NFS client of a real kernel.
+    pub(crate) fn booting(
+        &self,
+        defaults: &Defaults,
+        has_volumes: bool,
+    ) -> Result<&Arc<dyn Runtime>, RestoreError> {
+        self.config.runtimes.booting(defaults.needs_vm() || has_volumes).ok_or(RestoreError::NoVm)
+    }
+
+    pub(crate) fn runtime_for(&self, start: &Start<'_>) -> Result<&Arc<dyn Runtime>, RestoreError> {
+        let has_volumes = !start.mounts.is_empty();
+        match start.memory {
+            None => self.booting(&start.defaults, has_volumes),
+            Some(memory) if has_volumes && !memory.platform.runtime.is_vm() => {
+                Err(RestoreError::NoVolumes)
+            }
+            Some(memory) => self.loading(memory),
+        }
     }
 }
 
@@ -154,7 +186,7 @@ impl Guest {
         phases: &mut Phases,
     ) -> Result<Self, RestoreError> {
         let capacity = &host.config.capacity;
-        host.check_platform(start.memory)?;
+        host.runtime_for(&start)?;
         capacity.check(start.machine)?;
         let room = match start.resumes {
             true => capacity.reserve_for_resume().await,
@@ -173,8 +205,8 @@ impl Guest {
         permit: Option<SemaphorePermit<'_>>,
         phases: &mut Phases,
     ) -> Result<Self, RestoreError> {
-        let began = now();
-        let files = async { Ok::<_, RestoreError>(Files::attach(host, &start).await?) };
+        let (began, runtime) = (now(), host.runtime_for(&start)?);
+        let files = async { Ok::<_, RestoreError>(Files::attach(host, &**runtime, &start).await?) };
         let devices = async {
             let Some(memory) = start.memory else { return Ok(Vec::new()) };
             let state = host.snapshots.loader.device_state(&memory.devices).await;
@@ -182,10 +214,17 @@ impl Guest {
         };
         let (files, devices) = tokio::try_join!(files, devices)?;
         phases.ended("files");
-        let (link, spare) = launch::link_and_spare(host, &start, &files).await?;
+        let (link, spare) = launch::link_and_spare(host, runtime, &start, &files).await?;
         let serves_volumes = serve_volumes(&start, &link).await?;
         phases.ended("network");
-        let launch = Launch { host, machine: start.machine, link: &link, files: &files, phases };
+        let launch = Launch {
+            host,
+            runtime: &**runtime,
+            machine: start.machine,
+            link: &link,
+            files: &files,
+            phases,
+        };
         let vm = async {
             match start.memory.zip(files.memory.as_ref()) {
                 Some((saved, memory)) => launch.restore(spare, saved, memory, &devices).await,
@@ -203,15 +242,15 @@ impl Guest {
         let (end, ended) = watch::channel(None);
         let guest = Self {
             host: Arc::clone(host),
-            route: Route::new(link.link().dialer(), ended),
-            watched: host.watch.add(vm.process().pid(), files.leases(), link.id(), began),
+            route: Route::new(link.link().dialer(), vm.agent_port(), ended),
+            watched: host.watch.add(vm.process().meter().clone(), files.leases(), link.id(), began),
             vm,
             files,
             link,
             serves_volumes,
             end,
             machine: start.machine,
-            platform: host.config.runtime.platform().clone(),
+            platform: runtime.platform().clone().into(),
             system: start.system(host).clone(),
             identity: start.identity,
             defaults: start.defaults,
@@ -224,8 +263,10 @@ impl Guest {
             hold: None,
             unrecorded: Vec::new(),
             behind: Duration::ZERO,
+            is_frozen: false,
             is_stopped: false,
-        };
+        }
+        .under_the_reserve();
         let greeted = async {
             match guest.init(true, START_LIMIT).await {
                 // A sandbox whose owner put a file in a volume's place must still resume.

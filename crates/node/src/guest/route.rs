@@ -9,6 +9,7 @@ use std::time::Duration;
 use aenv_net::Dialer;
 use aenv_types::Blame;
 use aenv_types::agent::{PORT, TUNNEL_PATH};
+use aenv_vmm::AgentPort;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http_body_util::combinators::UnsyncBoxBody;
@@ -17,8 +18,10 @@ use hyper::body::Incoming;
 use hyper::upgrade::Upgraded;
 use hyper::{Request, Response, StatusCode, Uri, header};
 use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustix::io::Errno;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio_util::either::Either;
@@ -67,6 +70,8 @@ fn unreachable(error: impl Error + Send + Sync + 'static) -> RouteError {
 #[derive(Clone, Debug)]
 pub struct Route {
     dialer: Dialer,
+    /// A capture resets the connections of `dialer`, and spares those that the agent carries.
+    prefers_tunnel: bool,
     agent: Client<AgentConnector, RequestBody>,
     end: watch::Receiver<Option<End>>,
     pub(crate) activity: Activity,
@@ -75,12 +80,17 @@ pub struct Route {
 }
 
 impl Route {
-    pub(super) fn new(dialer: Dialer, end: watch::Receiver<Option<End>>) -> Self {
+    pub(super) fn new(
+        dialer: Dialer,
+        port: Option<AgentPort>,
+        end: watch::Receiver<Option<End>>,
+    ) -> Self {
+        let prefers_tunnel = port.is_some();
         let agent = Client::builder(TokioExecutor::new())
             .pool_idle_timeout(None)
             .pool_max_idle_per_host(MOST_IDLE_CONNECTIONS)
-            .build(AgentConnector(dialer.clone()));
-        Self { dialer, agent, end, activity: Activity::new(), request: None }
+            .build(AgentConnector(dialer.clone(), port));
+        Self { dialer, prefers_tunnel, agent, end, activity: Activity::new(), request: None }
     }
 
     /// The same way in, for a user's request. `None` if the sandbox is falling asleep.
@@ -128,12 +138,20 @@ impl Route {
         loopback: bool,
     ) -> Result<Either<TcpStream, TokioIo<Upgraded>>, RouteError> {
         self.unless_ended(async {
+            if loopback
+                && self.prefers_tunnel
+                && let Ok(tunnel) = self.tunnel(port).await
+            {
+                return Ok(Either::Right(tunnel));
+            }
             match dial(&self.dialer, port).await {
                 Ok(stream) => Ok(Either::Left(stream)),
                 Err(error) if error.kind() != io::ErrorKind::ConnectionRefused => {
                     Err(unreachable(error))
                 }
-                Err(_) if loopback => self.tunnel(port).await.map(Either::Right),
+                Err(_) if loopback && !self.prefers_tunnel => {
+                    self.tunnel(port).await.map(Either::Right)
+                }
                 Err(_) => Err(RouteError::Closed),
             }
         })
@@ -158,11 +176,20 @@ async fn dial(dialer: &Dialer, port: u16) -> io::Result<TcpStream> {
     tokio::time::timeout(DIAL_LIMIT, dialer.dial(port)).await?
 }
 
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+impl Connection for Box<dyn Stream> {
+    fn connected(&self) -> Connected {
+        Connected::new()
+    }
+}
+
 #[derive(Clone, Debug)]
-struct AgentConnector(Dialer);
+struct AgentConnector(Dialer, Option<AgentPort>);
 
 impl tower_service::Service<Uri> for AgentConnector {
-    type Response = TokioIo<TcpStream>;
+    type Response = TokioIo<Box<dyn Stream>>;
     type Error = io::Error;
     type Future = BoxFuture<'static, io::Result<Self::Response>>;
 
@@ -171,7 +198,13 @@ impl tower_service::Service<Uri> for AgentConnector {
     }
 
     fn call(&mut self, _: Uri) -> Self::Future {
-        let dialer = self.0.clone();
-        Box::pin(async move { dial(&dialer, PORT).await.map(TokioIo::new) })
+        let Self(dialer, port) = self.clone();
+        Box::pin(async move {
+            let stream: Box<dyn Stream> = match port {
+                Some(port) => Box::new(tokio::time::timeout(DIAL_LIMIT, port.dial()).await??),
+                None => Box::new(dial(&dialer, PORT).await?),
+            };
+            Ok(TokioIo::new(stream))
+        })
     }
 }

@@ -1,14 +1,17 @@
 //! Ending a guest whose writes have waited too long for room on the host's disk.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_disks::{Disks, Lease, Starving};
+use aenv_store::Scratch;
 use aenv_types::MIB;
 use aenv_volumes::Starved;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::End;
+use super::direct_writers::DirectWriters;
 
 /// A capture waits for these writes too, and the calls to a VMM time out after 60 s.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -21,23 +24,30 @@ const NO_ROOM: &str = "the host ran out of disk space";
 #[derive(Debug)]
 pub(crate) struct Starvation {
     picked: watch::Receiver<Option<Starving>>,
+    pub direct: Arc<DirectWriters>,
     _picking: AbortOnDropHandle<()>,
 }
 
 impl Starvation {
-    pub fn watch(disks: Disks) -> Self {
-        let (pick, picked) = watch::channel(None);
+    pub fn watch(disks: Disks, scratch: Scratch) -> Self {
+        let ((pick, picked), direct) =
+            (watch::channel(None), Arc::new(DirectWriters::new(scratch)));
+        let writers = Arc::clone(&direct);
         let picking = tokio::spawn(async move {
-            loop {
-                tokio::time::sleep(LOOK_EVERY).await;
-                let drives = disks.starving().await.unwrap_or_default();
-                if drives.iter().any(|drive| drive.waited >= PATIENCE) {
-                    pick.send_replace(drives.into_iter().max_by_key(|drive| drive.taken));
-                    tokio::time::sleep(TO_FREE).await;
+            let picking = async {
+                loop {
+                    tokio::time::sleep(LOOK_EVERY).await;
+                    let mut drives = disks.starving().await.unwrap_or_default();
+                    drives.extend(writers.starving());
+                    if drives.iter().any(|drive| drive.waited >= PATIENCE) {
+                        pick.send_replace(drives.into_iter().max_by_key(|drive| drive.taken));
+                        tokio::time::sleep(TO_FREE).await;
+                    }
                 }
-            }
+            };
+            tokio::join!(picking, writers.hold_at_the_reserve());
         });
-        Self { picked, _picking: AbortOnDropHandle::new(picking) }
+        Self { picked, direct, _picking: AbortOnDropHandle::new(picking) }
     }
 
     /// Resolves if the drive of one of `leases` is picked.

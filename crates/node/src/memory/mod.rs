@@ -17,7 +17,7 @@ use aenv_types::server::Pressure;
 use futures_util::future::join_all;
 
 use self::observed::Observed;
-pub(crate) use self::proc::{is_stopped, private_bytes, runnable_threads};
+pub(crate) use self::proc::runnable_threads;
 use crate::sandbox::Sandboxes;
 
 const MEASURE_EVERY: Duration = Duration::from_millis(200);
@@ -63,8 +63,8 @@ impl Controller {
         let capacity = &host.config.capacity;
         let mut free = proc::available_bytes().unwrap_or(capacity.total);
         if capacity.limited {
-            let pids = tasks.all_live().into_iter().map(|live| live.pid).chain(host.pools.pids());
-            free = free.min(capacity.total.saturating_sub(pids.map(private_bytes).sum()));
+            let held: u64 = tasks.all_live().iter().map(|live| live.meter.private_bytes()).sum();
+            free = free.min(capacity.total.saturating_sub(held + host.pools.private_bytes()));
         }
         capacity.measure(free);
     }
@@ -89,14 +89,15 @@ impl Controller {
         let config = &sandboxes.host.config;
         let mut reclaims = config.capacity.cpus();
         for live in sandboxes.tasks.all_live() {
-            let mut observed = earlier.remove(&live.pid).unwrap_or_else(|| Observed::new(&live));
+            let mut observed =
+                earlier.remove(&live.meter.pid()).unwrap_or_else(|| Observed::new(&live));
             observed.look(&live);
             let used = live.route.activity.read();
             let quiet = observed.quiet_for(&live);
             let idle = live.sandbox.settings.idle_seconds.unwrap_or(config.tuning.idle_seconds);
             let sleeps_after =
                 (idle > 0 && used.open == 0).then(|| Duration::from_secs(idle.into()));
-            if sleeps_after.is_some_and(|idle| quiet >= idle) && !proc::is_working(live.pid) {
+            if sleeps_after.is_some_and(|idle| quiet >= idle) && !live.meter.is_working() {
                 drop(sandboxes.put_to_sleep(&live.sandbox.id, used));
             } else if reclaims > 0
                 && quiet >= if tight { QUIET_WHEN_TIGHT } else { QUIET_BEFORE_RECLAIM }
@@ -106,7 +107,7 @@ impl Controller {
                 reclaims -= 1;
                 observed.reclaim(sandboxes, &live, tight);
             }
-            self.guests.insert(live.pid, observed);
+            self.guests.insert(live.meter.pid(), observed);
         }
     }
 
@@ -119,26 +120,28 @@ impl Controller {
             .is_some_and(|left| left < capacity.floor(Pressure::Critical) / 2);
         self.passed_over.retain(|_, since| since.elapsed() < PASS_OVER_FOR);
         let mut candidates: Vec<_> = (self.sandboxes.tasks.all_live().into_iter())
-            .filter(|live| !self.passed_over.contains_key(&live.pid))
+            .filter(|live| !self.passed_over.contains_key(&live.meter.pid()))
             .map(|live| (live.route.activity.read(), live))
             .filter(|(used, _)| desperate || used.open == 0 && used.last.elapsed() > GRACE)
             .collect();
         candidates.sort_by_cached_key(|(used, live)| {
-            let quiet =
-                self.guests.get(&live.pid).map(|observed| observed.quiet_for(live).as_secs());
+            let quiet = self
+                .guests
+                .get(&live.meter.pid())
+                .map(|observed| observed.quiet_for(live).as_secs());
             (used.open > 0, Reverse(quiet), used.last)
         });
         let mut needed = capacity.floor(Pressure::Full).saturating_sub(free);
         let mut sleeping = Vec::new();
         for (used, live) in candidates.into_iter().take(capacity.cpus()) {
             if needed > 0 {
-                needed = needed.saturating_sub(private_bytes(live.pid));
+                needed = needed.saturating_sub(live.meter.private_bytes());
                 self.sandboxes.host.metrics.count("pressure_sleep");
                 let (sandboxes, why) = (&self.sandboxes, "the host is short of memory");
                 sleeping.push(async move {
                     let slept =
                         sandboxes.put_to_sleep_soon(&live.sandbox.id, used, why, WAIT_FOR_TASK);
-                    (!slept.await).then(|| (live.pid, Instant::now()))
+                    (!slept.await).then(|| (live.meter.pid(), Instant::now()))
                 });
             }
         }

@@ -6,7 +6,6 @@ use aenv_types::MIB;
 use aenv_types::agent::Reclaim;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::proc::{private_bytes, processor_time};
 use crate::Live;
 use crate::sandbox::Sandboxes;
 
@@ -27,16 +26,16 @@ pub(super) struct Observed {
 
 impl Observed {
     pub fn new(live: &Live) -> Self {
-        let (now, time) = (Instant::now(), processor_time(live.pid));
+        let (now, time) = (Instant::now(), live.meter.processor_time());
         Self { seen: (now, time), busy_at: now, settled: live.first_bytes, reclaiming: None }
     }
 
     pub fn look(&mut self, live: &Live) {
-        let (now, time) = (Instant::now(), processor_time(live.pid));
+        let (now, time) = (Instant::now(), live.meter.processor_time());
         let (then, before) = std::mem::replace(&mut self.seen, (now, time));
         match &self.reclaiming {
             Some((_, task)) if task.is_finished() => {
-                (self.reclaiming, self.settled) = (None, private_bytes(live.pid))
+                (self.reclaiming, self.settled) = (None, live.meter.private_bytes())
             }
             Some((began, _)) if live.route.activity.read().last > *began => self.reclaiming = None,
             Some(_) => {}
@@ -53,13 +52,14 @@ impl Observed {
     }
 
     pub fn has_grown(&mut self, live: &Live) -> bool {
-        let held = private_bytes(live.pid);
+        let held = live.meter.private_bytes();
         self.settled = self.settled.min(held);
         self.reclaiming.is_none() && held > self.settled + WORTH_RECLAIMING
     }
 
     pub fn reclaim(&mut self, sandboxes: &Sandboxes, live: &Live, urgent: bool) {
-        let order = sandboxes.host.config.runtime.least_reported_order(live.sandbox.machine);
+        let runtime = sandboxes.host.config.runtimes.loading(&live.platform);
+        let order = runtime.map_or(u32::MAX, |it| it.least_reported_order(live.sandbox.machine));
         let (sandboxes, live) = (sandboxes.clone(), live.clone());
         sandboxes.host.metrics.count("reclaim");
         let reclaiming = async move {

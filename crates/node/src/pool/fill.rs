@@ -12,7 +12,7 @@ use crate::RestoreError;
 use crate::capacity::{ALLOWANCE, Reservation};
 use crate::guest::{Guest, Spare};
 use crate::host::Host;
-use crate::memory::{private_bytes, runnable_threads};
+use crate::memory::runnable_threads;
 
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(10);
 const TRIM_EVERY: Duration = Duration::from_secs(1);
@@ -101,7 +101,7 @@ impl PoolFiller {
         if !pools.state.lock().pools.values().any(is_short) {
             return Next::Wait(TRIM_EVERY);
         }
-        let held: u64 = pools.pids().into_iter().map(private_bytes).sum();
+        let held = pools.private_bytes();
         let runnable = runnable_threads();
         let mut state = pools.state.lock();
         let making: usize = state.pools.values().map(|pool| pool.making).sum();

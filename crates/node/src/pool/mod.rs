@@ -13,8 +13,8 @@ use std::time::Instant;
 
 use aenv_disks::Export;
 use aenv_types::server::PoolStatus;
-use aenv_types::{BlobId, Machine, Manifest, SnapshotId};
-use aenv_vmm::Process;
+use aenv_types::{BlobId, Machine, Manifest, Platform, SnapshotId};
+use aenv_vmm::{Meter, Process};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -30,6 +30,7 @@ enum Key {
         restricted: bool,
     },
     Vmms {
+        platform: Platform,
         machine: Machine,
         modules: BlobId,
         mapped: Vec<BlobId>,
@@ -48,7 +49,8 @@ impl Recipe {
             Self::Guest { template, restricted } => {
                 Key::Guests { snapshot: template.id.clone(), restricted: *restricted }
             }
-            Self::Vmm(SpareKind { machine, system, mapped }) => Key::Vmms {
+            Self::Vmm(SpareKind { runtime, machine, system, mapped }) => Key::Vmms {
+                platform: runtime.platform().clone(),
                 machine: *machine,
                 modules: system.modules.clone(),
                 mapped: mapped.clone(),
@@ -194,10 +196,13 @@ impl Pools {
         self.empty_all();
     }
 
-    /// The process ids of all that is ready.
-    pub fn pids(&self) -> Vec<u32> {
+    /// The memory of all that is ready.
+    pub fn private_bytes(&self) -> u64 {
         let state = self.state.lock();
-        state.pools.values().flat_map(|pool| &pool.ready).map(|item| item.process().pid()).collect()
+        let ready = state.pools.values().flat_map(|pool| &pool.ready);
+        let meters = Vec::from_iter(ready.map(|item| item.process().meter().clone()));
+        drop(state);
+        meters.iter().map(Meter::private_bytes).sum()
     }
 
     pub fn status(&self) -> Vec<PoolStatus> {

@@ -74,6 +74,12 @@ impl Refusable for CommandError {
     fn hint(&self) -> Option<String> {
         match self {
             Self::NotFound => Some("`aenv list` shows them all".into()),
+            Self::Restore(RestoreError::NoVolumes) => {
+                Some("a snapshot that was taken with `memory: false` starts with volumes".into())
+            }
+            Self::Restore(RestoreError::Incompatible { saved, .. }) if !saved.runtime.is_vm() => {
+                Some("its files are in that memory, so resume it on a host with that `runsc` and processor".into())
+            }
             Self::Resize | Self::Restore(RestoreError::Incompatible { .. }) => {
                 Some("connecting with `memory: false` boots its disk, without its processes".into())
             }

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use aenv_types::history::Command;
 use aenv_types::sandbox::{Journal, LogEntry, LogLevel, Sample, Sandbox};
-use aenv_types::{Time, now};
+use aenv_types::{Platform, Time, now};
+use aenv_vmm::Meter;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::Route;
@@ -23,7 +24,8 @@ pub struct Live {
     pub sandbox: Arc<Sandbox>,
     pub route: Route,
     pub default_user: Arc<str>,
-    pub(crate) pid: u32,
+    pub platform: Arc<Platform>,
+    pub(crate) meter: Meter,
     pub(crate) watched: Arc<Watched>,
     /// The VMM's private memory when the running period began.
     pub(crate) first_bytes: u64,

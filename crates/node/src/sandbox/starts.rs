@@ -9,13 +9,13 @@ use aenv_types::event::EventKind;
 use aenv_types::network::Egress;
 use aenv_types::sandbox::{LogLevel, Pause, Sandbox, Settings, State};
 use aenv_types::{Machine, Manifest, SandboxId, SnapshotId, Team, TemplateId, causes, now};
+use aenv_vmm::Binding;
 use chrono::TimeDelta;
 
 use super::CommandError;
 use super::task::{Result, RunningPeriod, Task};
 use crate::guest::{Guest, Start};
 use crate::inspect::Inspector;
-use crate::memory::private_bytes;
 use crate::metrics::Phases;
 use crate::{End, Live, RestoreError, placeholders};
 
@@ -92,6 +92,7 @@ impl Task {
             rollbacks: 0,
             returned_at: None,
             rolled_back_at: None,
+            runtime: None,
             lineage: new.lineage,
             settings: new.settings,
         };
@@ -232,8 +233,12 @@ impl Task {
         match (Inspector { host: Arc::clone(&self.host) }).settled_disk(team, &capture.id).await {
             // The capture holds its settled disk, and the sandbox holds the capture.
             Ok((settled, _hold)) => Ok(settled),
-            // A boot is then the only way to reach any of its files.
-            Err(error) if error.is_memorys_fault() => {
+            // A boot is then the only way to reach any of a VM's files. Any other guest has them all
+            // in its memory, and would silently boot its template.
+            Err(error)
+                if error.is_memorys_fault()
+                    && capture.memory.as_ref().is_some_and(|it| it.platform.runtime.is_vm()) =>
+            {
                 let what = "it boots without the writes that its guest had not flushed";
                 self.report(what, &CommandError::Settle(error));
                 Ok(capture)
@@ -270,6 +275,8 @@ impl Task {
         defaults.env.extend(sandbox.settings.env.clone());
         let memory = manifest.memory.as_ref().filter(|_| how != How::Reboot);
         let identity = Identity { sandbox: sandbox.id.clone(), template: sandbox.template.clone() };
+        let is_bound_to_files =
+            |it| self.host.loading(it).is_ok_and(|it| it.binding() == Binding::Files);
         let start = Start {
             snapshot: manifest,
             machine: sandbox.machine,
@@ -281,7 +288,7 @@ impl Task {
             mounts: &sandbox.settings.mounts,
             resumes: sandbox.state != State::Starting,
             // A template has a pool of guests, so VMMs that fit it alone are not kept for its starts.
-            pooled: how != How::New(Origin::Template) || !self.host.config.runtime.maps_ahead(),
+            pooled: how != How::New(Origin::Template) || !memory.is_some_and(is_bound_to_files),
         };
         let (guest, operation) = match self.adopt(manifest, how, &start, &mut phases).await {
             Some(guest) => (guest, "start_pooled"),
@@ -306,7 +313,8 @@ impl Task {
             How::New(_) => Some(EventKind::Created),
             _ => sandbox.pause().map(|_| EventKind::Resumed),
         };
-        sandbox.state = State::Running;
+        let runtime = guest.platform.runtime;
+        (sandbox.state, sandbox.runtime) = (State::Running, Some(runtime));
         if let Some(length) = length {
             sandbox.started_at = now();
             sandbox.end_at = sandbox.started_at + length;
@@ -322,8 +330,9 @@ impl Task {
             return Err(error);
         }
         let how = if memory.is_some() { "restored" } else { "booted" };
-        self.notes.log(LogLevel::Info, &format!("{how} from snapshot {}", manifest.id));
-        tracing::info!(sandbox = %self.id, team = %sandbox.team, operation, "running");
+        self.notes
+            .log(LogLevel::Info, &format!("{how} from snapshot {} on {runtime}", manifest.id));
+        tracing::info!(sandbox = %self.id, team = %sandbox.team, operation, %runtime, "running");
         let sandbox = self.enter_running(sandbox, guest);
         if let Some(kind) = event {
             self.announce(kind, &sandbox).await;
@@ -338,7 +347,7 @@ impl Task {
         self.team.get_or_init(|| sandbox.team.clone());
         guest.watched.belongs_to(Some(&self.id));
         let (due, sandbox) = (sandbox.end_at, Arc::new(sandbox));
-        let first_bytes = private_bytes(guest.process().pid());
+        let first_bytes = guest.process().meter().private_bytes();
         let (recorded, sampled_until) = (Arc::clone(&sandbox), Arc::default());
         self.period =
             Some(RunningPeriod { sandbox: recorded, guest, due, sampled_until, first_bytes });
@@ -355,7 +364,10 @@ impl Task {
         start: &Start<'_>,
         phases: &mut Phases,
     ) -> Option<Guest> {
-        if how != How::New(Origin::Template) || start.memory.is_none() {
+        if how != How::New(Origin::Template)
+            || start.memory.is_none()
+            || self.host.runtime_for(start).is_err()
+        {
             return None;
         }
         // Such a guest has fetched what its start reads.

@@ -87,7 +87,7 @@ fn stacks(manifest: &mut Manifest) -> Vec<(&mut [BlobId], u64)> {
     let drives = manifest.drives.iter_mut().enumerate();
     stacks.extend(drives.map(|(at, drive)| (&mut drive.layers[..], drive_bytes(at))));
     if let Some(memory) = &mut manifest.memory {
-        stacks.push((&mut memory.layers, machine.memory_bytes()));
+        stacks.push((&mut memory.layers, memory.platform.runtime.memory_file_bytes(machine)));
         let system = &mut memory.system;
         stacks.push((std::slice::from_mut(&mut system.modules), system.modules_bytes));
     }

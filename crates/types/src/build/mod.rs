@@ -42,6 +42,8 @@ pub struct BuildRequest {
     pub ready_command: Option<String>,
     /// Leaves the template's memory to be captured when the first sandbox starts from it.
     pub lazy: bool,
+    /// The template needs a real kernel, so its steps and its sandboxes run in virtual machines.
+    pub vm: bool,
     /// What lists show as the template's origin.
     pub source: Option<String>,
 }

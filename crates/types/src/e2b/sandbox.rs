@@ -8,6 +8,7 @@ use utoipa::ToSchema;
 
 use super::network::Network;
 use super::requests::VolumeMount;
+use crate::RuntimeKind;
 use crate::agent::ENVD_VERSION;
 use crate::sandbox::{LogLevel, Mount, OnFault, OnTimeout, Sandbox};
 
@@ -137,6 +138,9 @@ pub struct Detail {
     pub allow_internet_access: Option<bool>,
     pub network: Network,
     pub lifecycle: Lifecycle,
+    /// What runs it, or last did. `qemu-emulated` is slow, and is no security boundary.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub runtime: Option<RuntimeKind>,
     /// `full` or `filesystem`, while it is paused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause_mode: Option<String>,
@@ -166,6 +170,7 @@ impl Detail {
             allow_internet_access: settings.outbound.internet,
             network: Network::of(settings),
             lifecycle: Lifecycle { on_timeout, auto_resume: settings.auto_resume },
+            runtime: sandbox.runtime,
             pause_mode: sandbox
                 .pause()
                 .map(|pause| if pause.memory { "full" } else { "filesystem" }.into()),

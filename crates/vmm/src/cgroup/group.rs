@@ -101,6 +101,16 @@ impl Group {
         counts.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
     }
 
+    /// Whether it has ever been at its own limit of memory, which a kill by the host need not mean.
+    pub fn has_been_full(&self) -> bool {
+        let (file, name) = match self {
+            Self::V1 { memory, .. } => (memory.join("memory.failcnt"), ""),
+            Self::V2(dir) => (dir.join("memory.events"), "oom "),
+        };
+        let counts = fs::read_to_string(file).unwrap_or_default();
+        counts.lines().any(|line| line.strip_prefix(name).is_some_and(|count| count != "0"))
+    }
+
     pub fn remove(&self) -> io::Result<()> {
         let remove = |dir| unless(ErrorKind::NotFound, fs::remove_dir(dir).map_err(at(dir)));
         // Each is tried, whatever became of the others.

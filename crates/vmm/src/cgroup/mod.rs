@@ -16,6 +16,8 @@ const DAEMON: &str = "disks";
 const OVERHEAD_BYTES: u64 = 640 * MIB;
 /// For threads besides the vCPUs'. QEMU aborts if it cannot start one.
 const OVERHEAD_THREADS: u32 = 128;
+/// gVisor takes a few of the host's threads for each of its guest's processes.
+const GVISOR_THREADS: u32 = 8192;
 /// What the kernel gives a process that is in no group.
 const USUAL_WEIGHT: u32 = 100;
 
@@ -43,7 +45,12 @@ impl Cgroups {
         self.all.child(name)
     }
 
-    pub(crate) fn limit(&self, group: &Group, machine: Machine) -> io::Result<()> {
+    pub(crate) fn limit(
+        &self,
+        group: &Group,
+        machine: Machine,
+        holds_kernel: bool,
+    ) -> io::Result<()> {
         group.set_weight(machine.cpus * USUAL_WEIGHT)?;
         // A page of a shared file is charged to whoever touches it first. So there is room for
         // all of the memory's file beside a private copy of every page, and no guest can bring
@@ -51,7 +58,8 @@ impl Cgroups {
         let bytes = 2 * machine.memory_bytes() + machine.memory_bytes() / 16 + OVERHEAD_BYTES;
         // By default the devices get a core beside the vCPUs.
         let percent = self.cpu_percent.map_or(100 * (machine.cpus + 1), |it| it * machine.cpus);
-        group.limit(bytes, machine.cpus + OVERHEAD_THREADS, percent)
+        let threads = if holds_kernel { GVISOR_THREADS } else { machine.cpus + OVERHEAD_THREADS };
+        group.limit(bytes, threads, percent)
     }
 
     /// Every guest waits for the daemon, so it has no limit and comes first.

@@ -18,7 +18,7 @@ pub use self::dump::Dump;
 use self::files::{INITRAMFS, KERNEL};
 pub(crate) use self::vm::FirecrackerVm;
 use self::waiting::WaitingFirecracker;
-use crate::{Boot, Files, Known, Runtime, Spec, StartError, Started, Vm, Waiting, cpu};
+use crate::{Binding, Boot, Files, Known, Runtime, Spec, StartError, Started, Vm, Waiting, cpu};
 
 /// The [`Runtime`] that starts guests in Firecracker.
 #[derive(Debug)]
@@ -82,8 +82,8 @@ impl Runtime for Firecracker {
         Ok(Box::new(WaitingFirecracker::new(vm, breakpoint)))
     }
 
-    fn maps_ahead(&self) -> bool {
-        false
+    fn binding(&self) -> Binding {
+        Binding::Nothing
     }
 
     fn takes_pages(&self) -> bool {

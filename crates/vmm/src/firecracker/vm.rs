@@ -53,7 +53,7 @@ impl FirecrackerVm {
         let process = spawn(command::build(vmm, &jail.dir, spec.uid), jail, spec, prepare).await?;
         let breakpoint = given.await.ok();
         let api = process.explain(Api::connect(&process).await).await?;
-        process.record(vmm.platform.clone(), None).map_err(StartError::Jail)?;
+        process.record(vmm.platform.clone(), None, None).map_err(StartError::Jail)?;
         Ok((Self { process, api, uid: spec.uid }, breakpoint))
     }
 

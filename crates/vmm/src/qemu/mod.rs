@@ -2,13 +2,13 @@
 
 mod api;
 mod command;
-mod confine;
+
 mod disks;
 mod filter;
 mod ioapic;
 mod pages;
 mod state;
-mod tap;
+
 mod vm;
 mod waiting;
 
@@ -22,7 +22,7 @@ pub(crate) use self::api::guest_asked_to_end;
 use self::command::Origin;
 pub(crate) use self::vm::QemuVm;
 use self::waiting::WaitingQemu;
-use crate::{Boot, Files, Known, Runtime, Spec, Started, Vm, Waiting, cpu};
+use crate::{Binding, Boot, Files, Known, Runtime, Spec, Started, Vm, Waiting, cpu};
 
 /// Everything that the emulator has, less five-level paging, which lengthens each page walk.
 const EMULATED_CPU: &str = "max,la57=off";
@@ -96,8 +96,8 @@ impl Runtime for Qemu {
         Ok(Box::new(WaitingQemu { vm, lacks_disk, accelerator: self.accelerator }))
     }
 
-    fn maps_ahead(&self) -> bool {
-        true
+    fn binding(&self) -> Binding {
+        Binding::Files
     }
 
     fn takes_pages(&self) -> bool {

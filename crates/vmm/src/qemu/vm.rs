@@ -1,8 +1,9 @@
 //! One running QEMU.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 
@@ -12,11 +13,14 @@ use serde_json::{Value, json};
 
 use super::api::Api;
 use super::command::{self, Origin};
-use super::{Qemu, confine, disks, filter, pages, tap};
+use super::{Qemu, disks, filter, pages};
 use crate::error::SAVE_LIMIT;
-use crate::jail::{self, Jail};
+use crate::jail::Jail;
 use crate::spawn::{Descriptors, spawn};
-use crate::{AdoptError, CallError, Pages, Process, SaveError, Saved, Spec, StartError, Vm};
+use crate::{
+    AdoptError, CallError, Pages, Process, SaveError, Saved, Spec, StartError, Vm, confine, jail,
+    tap,
+};
 
 const MONITOR: &str = "monitor";
 const DEVICES: &str = "devices";
@@ -50,10 +54,12 @@ impl QemuVm {
         };
         let (memory_address, api) = process.explain(ready.await).await?;
         if confined {
-            confine::finish(&process, memory).await.map_err(StartError::Jail)?;
+            let pid = process.pid();
+            let check = move || memory.map_or(Ok(()), |memory| check_memory(pid, &memory));
+            confine::finish(&process, check).await.map_err(StartError::Jail)?;
         }
         let platform = qemu.platform.clone();
-        process.record(platform, Some(memory_address)).map_err(StartError::Jail)?;
+        process.record(platform, Some(memory_address), None).map_err(StartError::Jail)?;
         Ok(Self { process, api, memory_address })
     }
 
@@ -82,12 +88,25 @@ fn prepare(
     let given = Descriptors {
         input: memory.map(File::open).transpose()?.map(Into::into),
         more: vec![UnixListener::bind(monitor)?.into(), tap::open()?],
+        user: None,
     };
     if confined {
         confine::begin(&jail.root)?;
     }
     filter::install(memory.map(|_| memory_bytes))?;
     Ok(given)
+}
+
+/// A QEMU that opened its memory in a way that `filter` does not know could write to it.
+fn check_memory(pid: u32, memory: &Path) -> io::Result<()> {
+    let identity = |path: &Path| fs::metadata(path).map(|it| (it.dev(), it.ino()));
+    let memory = identity(memory)?;
+    let open = fs::read_dir(format!("/proc/{pid}/fd"))?.flatten();
+    let holders = open.filter(|it| identity(&it.path()).is_ok_and(|file| file == memory));
+    if holders.map(|it| it.file_name()).ne(["0"]) {
+        return Err(io::Error::other("this QEMU did not take its memory's file read-only"));
+    }
+    Ok(())
 }
 
 async fn connect(process: &Process) -> Result<Api, CallError> {

@@ -19,13 +19,13 @@ use crate::daemon::janitor::Janitor;
 use crate::daemon::transfers::Transfers;
 use crate::protocol::Kind;
 
-const TTL: Duration = Duration::from_secs(365 * 24 * 60 * 60);
+pub(super) const TTL: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 const BLOCK: u32 = 4096;
 const MAX_WRITE: u32 = 1 << 20;
 const LARGE_WRITE: u32 = 256 << 10;
 /// Readahead and asynchronous I/O of all guests together queue behind this many requests,
 /// including those that wait for a slow store.
-const MAX_BACKGROUND: u16 = 8192;
+pub(super) const MAX_BACKGROUND: u16 = 8192;
 
 pub(super) struct ExportFs {
     pub(super) files: Arc<Files>,
@@ -36,7 +36,7 @@ pub(super) struct ExportFs {
     pub(super) kernel: Arc<OnceLock<Notifier>>,
 }
 
-fn attributes(inode: INodeNo, size: u64) -> FileAttr {
+pub(super) fn attributes(inode: INodeNo, size: u64) -> FileAttr {
     let (kind, perm, nlink) = match inode {
         INodeNo::ROOT => (FileType::Directory, 0o755, 2),
         _ => (FileType::RegularFile, 0o666, 1),
@@ -60,7 +60,7 @@ fn attributes(inode: INodeNo, size: u64) -> FileAttr {
     }
 }
 
-fn errno(errno: rustix::io::Errno) -> Errno {
+pub(super) fn errno(errno: rustix::io::Errno) -> Errno {
     Errno::from_i32(errno.raw_os_error())
 }
 
@@ -131,7 +131,7 @@ impl Filesystem for ExportFs {
     fn open(&self, _: &Request, inode: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
         let Some(served) = self.files.get(inode) else { return reply.error(Errno::ENOENT) };
         let caching = match served.kind {
-            Kind::Shared => FopenFlags::FOPEN_KEEP_CACHE,
+            Kind::Shared | Kind::Changes | Kind::Tree => FopenFlags::FOPEN_KEEP_CACHE,
             // The layers' own files are cached, once for all the disks that have them.
             Kind::Drive | Kind::Device | Kind::Scratch | Kind::Recorder => {
                 FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES

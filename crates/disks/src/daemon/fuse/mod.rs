@@ -1,6 +1,7 @@
-//! Exports as the files of a FUSE mount.
+//! The daemon's two FUSE mounts: exports as files, and the trees of files that are in disks.
 
 mod filesystem;
+mod trees;
 mod workers;
 
 use std::fs::{self, File};
@@ -8,14 +9,15 @@ use std::io;
 use std::num::NonZero;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use fuser::{BackgroundSession, Config, Notifier, Session, SessionACL};
+use fuser::{BackgroundSession, Config, Filesystem, INodeNo, Notifier, Session, SessionACL};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags};
 use rustix::process::{getegid, geteuid};
 
 use self::filesystem::ExportFs;
+use self::trees::TreeFs;
 use self::workers::Workers;
 use super::DaemonError;
 use super::files::Files;
@@ -26,6 +28,23 @@ use super::transfers::Transfers;
 pub(super) struct Mount {
     point: MountPoint,
     session: BackgroundSession,
+    pub(super) listing: Listing,
+}
+
+/// The exports at the top of a mount.
+#[derive(Clone, Debug)]
+pub(super) struct Listing {
+    pub(super) dir: PathBuf,
+    pub(super) files: Arc<Files>,
+    kernel: Notifier,
+}
+
+impl Listing {
+    /// Has the kernel forget a name, and all that it has cached below it.
+    pub(super) fn drop_from_kernel(&self, name: &str) {
+        // This fails only if the kernel never saw the name, or the mount has gone.
+        let _ = self.kernel.inval_entry(INodeNo::ROOT, name.as_ref());
+    }
 }
 
 /// Unmounts on drop.
@@ -33,47 +52,59 @@ pub(super) struct Mount {
 struct MountPoint(PathBuf);
 
 impl Mount {
-    /// Replaces whatever a dead daemon has left mounted at `path`.
-    pub(super) fn new(
+    pub(super) fn of_files(
         path: PathBuf,
-        files: Arc<Files>,
         janitor: Janitor,
         transfers: Arc<Transfers>,
     ) -> Result<Self, DaemonError> {
+        let (workers, kernel, files) =
+            (Workers::new(threads()), Arc::<OnceLock<_>>::default(), Arc::default());
+        let filesystem = ExportFs {
+            files: Arc::clone(&files),
+            janitor,
+            transfers,
+            workers,
+            kernel: Arc::clone(&kernel),
+        };
+        let mount = Self::new(path, MountFlags::empty(), filesystem, files)?;
+        kernel.get_or_init(|| mount.session.notifier());
+        Ok(mount)
+    }
+
+    pub(super) fn of_trees(path: PathBuf, transfers: Arc<Transfers>) -> Result<Self, DaemonError> {
+        let trees = Arc::default();
+        Self::new(path, MountFlags::RDONLY, TreeFs { trees: Arc::clone(&trees), transfers }, trees)
+    }
+
+    /// Replaces whatever a dead daemon has left mounted at `path`.
+    fn new(
+        path: PathBuf,
+        flags: MountFlags,
+        filesystem: impl Filesystem,
+        files: Arc<Files>,
+    ) -> Result<Self, DaemonError> {
         let device = File::options().read(true).write(true).open("/dev/fuse");
         let device = device.map_err(DaemonError::Device)?;
-        // The threads block on the host's disk, so there are more of them than cores.
-        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-        let threads = (2 * cores).clamp(8, 64);
-        let (workers, kernel) = (Workers::new(threads), Arc::default());
-        let filesystem = ExportFs { files, janitor, transfers, workers, kernel };
-        Self::start(&path, device, filesystem, threads)
-            .map_err(|source| DaemonError::Mount { path, source })
-    }
+        let start = || {
+            unmount_all(&path)?;
+            fs::create_dir_all(&path)?;
+            let options = std::ffi::CString::new(format!(
+                "fd={},rootmode=40000,user_id={},group_id={},allow_other",
+                device.as_raw_fd(),
+                geteuid().as_raw(),
+                getegid().as_raw(),
+            ))?;
+            let flags = flags | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOATIME;
+            rustix::mount::mount("aenv", &path, "fuse.aenv", flags, options.as_c_str())?;
+            let point = MountPoint(path.clone());
 
-    fn start(path: &Path, device: File, filesystem: ExportFs, threads: usize) -> io::Result<Self> {
-        unmount_all(path)?;
-        fs::create_dir_all(path)?;
-        let options = std::ffi::CString::new(format!(
-            "fd={},rootmode=40000,user_id={},group_id={},allow_other",
-            device.as_raw_fd(),
-            geteuid().as_raw(),
-            getegid().as_raw(),
-        ))?;
-        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOATIME;
-        rustix::mount::mount("aenv", path, "fuse.aenv", flags, options.as_c_str())?;
-        let point = MountPoint(path.to_owned());
-
-        let mut config = Config::default();
-        config.n_threads = Some(threads);
-        let kernel = Arc::clone(&filesystem.kernel);
-        let session = Session::from_fd(filesystem, device.into(), SessionACL::All, config)?;
-        kernel.get_or_init(|| session.notifier());
-        Ok(Self { point, session: session.spawn()? })
-    }
-
-    pub(super) fn notifier(&self) -> Notifier {
-        self.session.notifier()
+            let mut config = Config::default();
+            config.n_threads = Some(threads());
+            let session = Session::from_fd(filesystem, device.into(), SessionACL::All, config)?;
+            let listing = Listing { dir: path.clone(), files, kernel: session.notifier() };
+            Ok(Self { point, session: session.spawn()?, listing })
+        };
+        start().map_err(|source| DaemonError::Mount { path, source })
     }
 
     /// Unmounts and waits for the threads. Whoever still has a file open gets errors.
@@ -102,4 +133,9 @@ fn unmount_all(path: &Path) -> io::Result<()> {
             Err(error) => return Err(error.into()),
         }
     }
+}
+
+/// The threads block on the host's disk, so there are more of them than cores.
+fn threads() -> usize {
+    (2 * std::thread::available_parallelism().map_or(1, NonZero::get)).clamp(8, 64)
 }

@@ -140,7 +140,10 @@ async fn report(reports: &mut Reader, mark: &str) -> Exit {
 
 fn last_pid() -> u32 {
     let load = fs::read_to_string("/proc/loadavg").unwrap_or_default();
-    load.split_whitespace().last().and_then(|pid| pid.parse().ok()).unwrap_or(0)
+    let last = load.split_whitespace().last().and_then(|pid| pid.parse().ok());
+    // gVisor always gives 0 there.
+    let youngest = || crate::gvisor::every_process().pop().map_or(0, |process| process.pid);
+    last.filter(|pid| *pid != 0).unwrap_or_else(youngest)
 }
 
 /// Finds the descendants of `root` whose pids, and whose ancestors' below `root`, exceed `older`.

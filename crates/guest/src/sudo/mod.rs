@@ -1,6 +1,8 @@
 //! A `sudo` for images that have none. The file's mode lets only the group `sudo` run it, so it
 //! has no policy and asks for no password.
 
+mod broker;
+
 use std::convert::Infallible;
 use std::env;
 use std::ffi::OsString;
@@ -8,8 +10,9 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
-use rustix::process::{Gid, getgid, getuid};
+use rustix::process::{Gid, geteuid, getgid, getuid};
 
+pub(crate) use self::broker::{STAND_IN, serve, stand_in};
 use crate::accounts::Accounts;
 
 const USAGE: &str =
@@ -40,6 +43,10 @@ struct Options {
 }
 
 pub fn run() -> ExitCode {
+    if !geteuid().is_root() {
+        return broker::ask().unwrap_or_else(|error| fail(&format!("cannot become root: {error}")));
+    }
+    broker::leave_to_images_own();
     let problem = match Options::parse(env::args_os().skip(1)) {
         Ok(options) if options.command.is_empty() && options.switches.contains(['v', 'k']) => {
             return ExitCode::SUCCESS;
@@ -47,6 +54,10 @@ pub fn run() -> ExitCode {
         Ok(options) => options.exec().map_or_else(|problem| problem, |never| match never {}),
         Err(problem) => problem,
     };
+    fail(&problem)
+}
+
+fn fail(problem: &str) -> ExitCode {
     eprintln!("sudo: {problem}");
     ExitCode::FAILURE
 }
@@ -117,10 +128,12 @@ impl Options {
         if self.switches.contains('i') && user.home.is_dir() {
             command.current_dir(&user.home);
         }
-        let (uid, name) = (getuid().as_raw(), accounts.user_name(user.uid));
+        let (uid, gid) = broker::invoker().unwrap_or((getuid().as_raw(), getgid().as_raw()));
+        let name = accounts.user_name(user.uid);
+        command.env_remove(broker::INVOKER);
         command.envs([("USER", &name), ("LOGNAME", &name)]);
         command.env("SUDO_USER", accounts.user_name(uid));
-        command.envs([("SUDO_UID", uid.to_string()), ("SUDO_GID", getgid().as_raw().to_string())]);
+        command.envs([("SUDO_UID", uid.to_string()), ("SUDO_GID", gid.to_string())]);
         command.envs(self.variables);
 
         // This process has one thread, and std would drop the groups that it has not set itself.

@@ -1,4 +1,4 @@
-//! Opening the namespace's tap for QEMU, which may make no socket and open no file for writing.
+//! Opening the namespace's tap for a VMM, which may make no socket and open no file for writing.
 
 use std::fs::File;
 use std::io;
@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use aenv_types::network::TAP_NAME;
 
 /// Opens the tap of this thread's network namespace.
-pub(super) fn open() -> io::Result<OwnedFd> {
+pub(crate) fn open() -> io::Result<OwnedFd> {
     let device = File::options().read(true).write(true).open("/dev/net/tun")?;
     // SAFETY: `ifreq` is plain data, for which zeros are valid.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };

@@ -1,33 +1,32 @@
-//! Which VMM this machine gets.
+//! Which runtimes this machine gets.
 
-use std::fs::{self, File};
-use std::os::fd::{AsFd, OwnedFd};
+mod probe;
+
+use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use aenv_cli::data_dir::DataDir;
 use aenv_cli::failure::hinted;
-use aenv_setup::{Kernel, firecracker, kvm, qemu};
-use aenv_types::{MIB, Machine, causes};
-use aenv_vmm::{Accelerator, Boot, Files, Firecracker, Jails, Qemu, Runtime, Spec};
-use anyhow::{Context, Result, anyhow, bail};
+use aenv_setup::{Kernel, firecracker, gvisor, kvm, qemu};
+use aenv_types::causes;
+use aenv_vmm::{Accelerator, Boot, Firecracker, Gvisor, Qemu, Runtime, Runtimes};
+use anyhow::{Context, Result};
 use clap::ValueEnum;
-use rustix::thread::UnshareFlags;
 use sha2::{Digest, Sha256};
 
 use crate::AGENT;
 
-pub const EMULATION_NOTICE: &str = "guests are emulated: they run some 20 times slower than on KVM, and emulation is no security boundary";
+pub const EMULATION_NOTICE: &str = "virtual machines are emulated: they run some 20 times slower than on KVM, and emulation is no security boundary";
 const OLDEST_QEMU: (u32, u32) = (8, 2);
 const GET_QEMU: &str = "install QEMU 8.2 or later; on Debian 12, `apt-get install -t bookworm-backports qemu-system-x86`";
-/// A guest on KVM is up in about a second, and in some tens when that KVM is itself emulated.
-const PROBE_LIMIT: Duration = Duration::from_secs(120);
+const GET_GVISOR: &str =
+    "install the package `runsc`; on Debian 12, `apt-get install -t bookworm-backports runsc`";
 
 #[derive(Clone, Debug, clap::Args)]
 #[group(id = "runtime-args")]
 pub struct Args {
-    /// The VMM
+    /// What runs guests, unless their template needs a virtual machine and this is gVisor
     #[arg(long, env = "AENV_RUNTIME", default_value = "auto")]
     pub runtime: Wanted,
     /// Firecracker's binary, with its jailer beside it [default: the one from `aenv setup`, or on PATH]
@@ -43,8 +42,10 @@ pub struct Args {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Wanted {
-    /// Firecracker if KVM works, else QEMU
+    /// Firecracker or QEMU if KVM works, else emulation
     Auto,
+    /// gVisor, which needs no KVM
+    Gvisor,
     Firecracker,
     /// QEMU on KVM if that works, else emulated
     Qemu,
@@ -54,21 +55,85 @@ pub enum Wanted {
 
 #[derive(Debug)]
 pub struct Choice {
-    pub runtime: Arc<dyn Runtime>,
+    pub runtimes: Runtimes,
     pub why: String,
     /// How to get a better runtime.
     pub mend: Option<String>,
 }
 
 pub fn boot_files(kernel: &Kernel) -> Result<Boot> {
-    Ok(Boot { kernel: kernel.image.clone(), initramfs: kernel.initramfs(AGENT)? })
+    Ok(Boot { kernel: kernel.image.clone(), initramfs: kernel.initramfs(AGENT)?, agent: AGENT })
 }
 
-/// Chooses the runtime. If `kernel` is given, KVM is trusted only once it has booted that kernel.
+impl Choice {
+    fn of(usual: Arc<dyn Runtime>, why: impl Into<String>, mend: Option<String>) -> Self {
+        Self { runtimes: Runtimes { usual, others: Vec::new() }, why: why.into(), mend }
+    }
+}
+
+/// Chooses the runtimes. If `kernel` is given, KVM and gVisor are trusted only once they have run a guest.
 pub async fn choose(args: &Args, data_dir: &DataDir, kernel: Option<&Kernel>) -> Result<Choice> {
-    let emulated = |why: String, mend| {
-        Ok(Choice { runtime: find_qemu(args, Accelerator::Emulation)?, why, mend })
+    let vm = choose_vm(args, data_dir, kernel).await;
+    let mut choice = match args.runtime {
+        Wanted::Gvisor => with_gvisor(find_gvisor(data_dir, kernel).await?, vm)?,
+        _ => vm?,
     };
+    // Each version that has ever run a guest here may have paused one.
+    let kept = gvisor::kept(&data_dir.programs()).into_iter();
+    choice
+        .runtimes
+        .others
+        .extend(kept.map(gvisor_of).filter(|it| it.platform() != choice.runtimes.usual.platform()));
+    Ok(choice)
+}
+
+fn gvisor_of(runsc: gvisor::Runsc) -> Arc<dyn Runtime> {
+    Arc::new(Gvisor::new(runsc.binary, &runsc.version))
+}
+
+/// Makes `gvisor` the usual runtime, and keeps `vm` for the guests that need one.
+fn with_gvisor(gvisor: Arc<dyn Runtime>, vm: Result<Choice>) -> Result<Choice> {
+    let mut choice = Choice::of(gvisor, "it was asked for", None);
+    match vm {
+        Ok(vm) => choice.runtimes.others.push(vm.runtimes.usual),
+        // A host need not have a VMM. With one, the error is in the options.
+        Err(_) if qemu::find()?.is_none_or(|it| (it.version.0, it.version.1) < OLDEST_QEMU) => {}
+        Err(error) => return Err(error),
+    }
+    Ok(choice)
+}
+
+/// The first `runsc` on `PATH` that works, or else the last that did.
+async fn find_gvisor(data_dir: &DataDir, kernel: Option<&Kernel>) -> Result<Arc<dyn Runtime>> {
+    let (kept, mut problem) =
+        (gvisor::kept(&data_dir.programs()), "gVisor's `runsc` is not installed".to_owned());
+    for found in gvisor::installed() {
+        let copy = kept.iter().find(|it| it.version == found.version);
+        let (None, Some(kernel)) = (copy, kernel) else {
+            return Ok(gvisor_of(copy.cloned().unwrap_or(found)));
+        };
+        match probe::gvisor(&*gvisor_of(found.clone()), data_dir, kernel).await {
+            Ok(()) => {
+                return Ok(gvisor_of(
+                    found.keep(&data_dir.programs()).context("cannot keep a copy of runsc")?,
+                ));
+            }
+            Err(error) => {
+                problem = format!(
+                    "runsc {} did not run a guest: {}",
+                    found.version,
+                    causes(error.as_ref())
+                );
+                tracing::warn!("{problem}");
+            }
+        }
+    }
+    kept.into_iter().next().map(gvisor_of).ok_or_else(|| hinted(problem, GET_GVISOR))
+}
+
+async fn choose_vm(args: &Args, data_dir: &DataDir, kernel: Option<&Kernel>) -> Result<Choice> {
+    let emulated =
+        |why: String, mend| Ok(Choice::of(find_qemu(args, Accelerator::Emulation)?, why, mend));
     if args.runtime == Wanted::Emulated {
         return emulated("it was asked for".into(), None);
     }
@@ -77,7 +142,7 @@ pub async fn choose(args: &Args, data_dir: &DataDir, kernel: Option<&Kernel>) ->
         Ok(()) => {
             let choice = on_kvm(args, data_dir)?;
             let Some(kernel) = kernel else { return Ok(choice) };
-            match confirm(&*choice.runtime, data_dir, kernel).await {
+            match probe::kvm(&*choice.runtimes.usual, data_dir, kernel).await {
                 Ok(()) => return Ok(choice),
                 Err(error) => {
                     let problem = format!("KVM did not boot a guest: {}", causes(error.as_ref()));
@@ -93,9 +158,7 @@ pub async fn choose(args: &Args, data_dir: &DataDir, kernel: Option<&Kernel>) ->
 }
 
 fn on_kvm(args: &Args, data_dir: &DataDir) -> Result<Choice> {
-    let qemu = |why: &str, mend| {
-        Ok(Choice { runtime: find_qemu(args, Accelerator::Kvm)?, why: why.into(), mend })
-    };
+    let qemu = |why: &str, mend| Ok(Choice::of(find_qemu(args, Accelerator::Kvm)?, why, mend));
     if args.runtime == Wanted::Qemu {
         return qemu("it was asked for, and KVM works", None);
     }
@@ -116,7 +179,7 @@ fn on_kvm(args: &Args, data_dir: &DataDir) -> Result<Choice> {
                 let name = hex::encode(&Sha256::digest(template.to_string())[..6]);
                 runtime = runtime.with_cpu_template(&name, template);
             }
-            Ok(Choice { runtime: Arc::new(runtime), why: "KVM works".into(), mend: None })
+            Ok(Choice::of(Arc::new(runtime), "KVM works", None))
         }
         None if args.runtime == Wanted::Firecracker => {
             Err(hinted("Firecracker is not installed", get))
@@ -148,43 +211,4 @@ fn find_qemu(args: &Args, accelerator: Accelerator) -> Result<Arc<dyn Runtime>> 
 
 fn read_template(file: &str) -> Result<serde_json::Value> {
     Ok(serde_json::from_slice(&fs::read(file)?)?)
-}
-
-/// Some hosts have a `/dev/kvm` that makes machines in which no kernel runs. A success is
-/// remembered for as long as the host's kernel and processor are the same.
-async fn confirm(runtime: &dyn Runtime, data_dir: &DataDir, kernel: &Kernel) -> Result<()> {
-    let record = data_dir.private().join("kvm-confirmed");
-    let host = rustix::system::uname().release().to_string_lossy().into_owned();
-    let what = format!("{} on {host} boots {}\n", runtime.platform(), kernel.release);
-    if fs::read_to_string(&record).is_ok_and(|confirmed| confirmed == what) {
-        return Ok(());
-    }
-    let scratch = tempfile::tempdir_in(data_dir.run())?;
-    let blank = scratch.path().join("blank");
-    File::create(&blank)?.set_len(MIB)?;
-    let (jails, namespace) = (Jails::mount(&scratch.path().join("jails"))?, empty_namespace()?);
-    let machine = Machine { memory_mib: 256, ..Machine::default() };
-    let spec = Spec { machine, jails: &jails, uid: None, namespace: namespace.as_fd() };
-    let files =
-        Files { disk: &blank, modules: &kernel.modules_image, drives: Vec::new(), changes: &blank };
-    let vm = runtime.boot(&spec, &files, &boot_files(kernel)?).await?;
-    // The guest's init complains of the blank disk, which is proof enough that it runs.
-    let spoke =
-        tokio::time::timeout(PROBE_LIMIT, vm.process().console().shows("aenv: fatal:")).await;
-    vm.process().kill();
-    let end = vm.process().ended().await;
-    if spoke != Ok(true) {
-        bail!("{end}");
-    }
-    Ok(fs::write(record, what)?)
-}
-
-fn empty_namespace() -> Result<OwnedFd> {
-    let made = std::thread::spawn(|| {
-        // SAFETY: the table of file descriptors stays shared, and this thread ends here.
-        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
-        File::open("/proc/thread-self/ns/net").map(OwnedFd::from)
-    });
-    let namespace = made.join().map_err(|_| anyhow!("the thread panicked"))?;
-    namespace.context("cannot make a network namespace")
 }
