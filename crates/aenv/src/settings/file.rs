@@ -133,7 +133,7 @@ mod tests {
             ("[server]\nlisten = 'secret'", "no sections"),
             ("listen = secret", "text in quotes"),
             ("cache-size = 'secret'", "cannot use `cache-size`: write a whole number"),
-            ("runtime = 'secret'", "one of auto, firecracker"),
+            ("runtime = 'secret'", "one of auto, gvisor, firecracker"),
             ("listen = ['secret']", "not a list"),
             ("no-prefetch = 'secret'", "true or false"),
             ("data-dir = ''", "it is empty"),

@@ -6,6 +6,6 @@ use serde_json::json;
 #[tokio::test]
 async fn the_tests_of_drives_pass_on_ublk() {
     let tools = |_: &_| Lab::programs(&["mkfs.ext4", "e2fsck", "debugfs"]);
-    let lab = Lab::start(2, 512, json!({"AENV_DISK_EXPORT": "ublk"}), tools).await;
+    let lab = Lab::start(2, 768, json!({"AENV_DISK_EXPORT": "ublk"}), tools).await;
     lab.pass(["drives::", "devices::", "waiting::"]).await;
 }
