@@ -18,7 +18,7 @@ pub(crate) fn chosen() -> String {
 /// Runs the test on QEMU where it would otherwise get gVisor, which skips it for `reason`.
 /// It must be the test's first call.
 pub fn needs_vm(reason: &str) {
-    if ["auto", "gvisor"].contains(&&*chosen()) {
+    if chosen() == "gvisor" {
         eprintln!("not on gVisor: {reason}");
         choose("qemu");
     }
