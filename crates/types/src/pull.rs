@@ -24,7 +24,7 @@ pub struct PullRequest {
     #[serde(default)]
     pub plain: bool,
     /// The template needs a real kernel, so its sandboxes are virtual machines.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub vm: bool,
     /// Do nothing if the name already stands for a pull of this reference with these settings.
     #[serde(default)]

@@ -43,6 +43,7 @@ pub struct BuildRequest {
     /// Leaves the template's memory to be captured when the first sandbox starts from it.
     pub lazy: bool,
     /// The template needs a real kernel, so its steps and its sandboxes run in virtual machines.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub vm: bool,
     /// What lists show as the template's origin.
     pub source: Option<String>,
