@@ -12,6 +12,9 @@ from urllib.parse import urlsplit
 import aenv
 import pytest
 
+# The second half is for gVisor, which has no sysrq.
+CRASH = "echo c > /proc/sysrq-trigger || kill -9 1"
+
 
 @contextlib.contextmanager
 def cutting(times):
@@ -142,7 +145,7 @@ def test_what_the_agent_causes_is_never_the_platforms_fault(sandbox, monkeypatch
     with pytest.raises(aenv.Unresponsive):
         sandbox.exec("sleep 2; kill -9 $PPID", user="root")
     with pytest.raises(aenv.GuestCrashed):
-        sandbox.rollback(whole).exec("echo c > /proc/sysrq-trigger", user="root")
+        sandbox.rollback(whole).exec(CRASH, user="root")
 
     monkeypatch.setenv("AENV_PATIENCE", "1")
     with socket.socket() as closed, pytest.raises(aenv.PlatformError):

@@ -1,5 +1,7 @@
 //! One instruction as it is written, before any variable is expanded.
 
+use aenv_types::build::VM_LABEL;
+
 use crate::expand::{ExpandError, Syntax, expand};
 use crate::lines::{Heredoc, Line};
 use crate::mount::WrittenMount;
@@ -10,8 +12,16 @@ const INERT: [&str; 6] = ["LABEL", "MAINTAINER", "EXPOSE", "VOLUME", "STOPSIGNAL
 
 #[derive(Clone, Debug)]
 pub enum Instruction {
-    From { image: String, name: Option<String>, platform: Option<String> },
-    Run { command: Command, mounts: Vec<WrittenMount>, network: bool },
+    From {
+        image: String,
+        name: Option<String>,
+        platform: Option<String>,
+    },
+    Run {
+        command: Command,
+        mounts: Vec<WrittenMount>,
+        network: bool,
+    },
     Copy(WrittenCopy),
     Arg(Vec<(String, Option<String>)>),
     Env(Vec<(String, String)>),
@@ -20,6 +30,8 @@ pub enum Instruction {
     Shell(Vec<String>),
     Cmd(Command),
     Entrypoint(Command),
+    /// A `LABEL` which says that the image needs a real kernel.
+    NeedsVm,
     Inert,
 }
 
@@ -72,6 +84,7 @@ pub fn parse(line: &Line, escape: char) -> Result<Instruction> {
             return Err(Error::new("ONBUILD is not supported")
                 .hint("write the instruction in the Dockerfiles that build on this one"));
         }
+        "LABEL" if asks_for_vm(arguments, escape) => Instruction::NeedsVm,
         _ if INERT.contains(&keyword) => Instruction::Inert,
         _ => {
             return Err(Error::new(format!("`{keyword:.40}` is not an instruction"))
@@ -83,6 +96,12 @@ pub fn parse(line: &Line, escape: char) -> Result<Instruction> {
     }
     check_quotes(&instruction, escape)?;
     Ok(instruction)
+}
+
+fn asks_for_vm(labels: &str, escape: char) -> bool {
+    let is = |word, text| expand(word, Syntax::Word(escape), &|_| None).is_ok_and(|it| it == text);
+    let pairs = pairs(labels, escape).unwrap_or_default();
+    pairs.iter().any(|(name, value)| is(name, VM_LABEL) && is(value, "true"))
 }
 
 /// Finds now what would otherwise fail only once the steps before it have run.

@@ -109,6 +109,10 @@ impl Plan {
         })
     }
 
+    pub fn needs_vm(&self) -> bool {
+        self.instructions().any(|instruction| matches!(instruction, Instruction::NeedsVm))
+    }
+
     pub fn has_cache_mounts(&self) -> bool {
         self.instructions().any(|instruction| {
             matches!(instruction, Instruction::Run { mounts, .. } if mounts.iter().any(|m| m.is_cache()))

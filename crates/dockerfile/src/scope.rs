@@ -86,6 +86,7 @@ impl<'a> Scope<'a> {
                 self.settings.defaults.user =
                     Some(self.word(word)?).filter(|user| !user.is_empty());
             }
+            Instruction::NeedsVm => self.settings.defaults.vm = true,
             Instruction::Shell(shell) => self.settings.shell = Some(shell.clone()),
             Instruction::Cmd(command) => {
                 self.settings.cmd = self.command(command);

@@ -44,7 +44,7 @@ pub use namespace::isolate;
 pub use postgres::Postgres;
 pub use program::{Background, output_of};
 pub use registry::Registry;
-pub use runtime::{needs_gvisor, needs_vm};
+pub use runtime::{BOOT, CRASH, needs_gvisor, needs_vm, on_gvisor};
 pub use seed::{Seed, binary, copy_kernel_to};
 pub use server::{Server, kill, runs};
 pub use shell::Shell;

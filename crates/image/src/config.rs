@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use aenv_types::build::VM_LABEL;
 use aenv_types::{Defaults, Startup};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -13,7 +14,7 @@ const DOCKER_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sb
 /// Labels for the defaults that Docker has no setting for.
 const START_LABEL: &str = "aenv.start-cmd";
 const READY_LABEL: &str = "aenv.ready-cmd";
-const VM_LABEL: &str = "aenv.vm";
+
 const HOME_LABEL: &str = "aenv.starts-at-home";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

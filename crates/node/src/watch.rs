@@ -1,6 +1,7 @@
 //! Watching whether guests are being run and served, and recording when they were not.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -8,6 +9,7 @@ use std::time::{Duration, Instant};
 use aenv_catalog::{Catalog, CatalogError};
 use aenv_disks::{Disks, Lease};
 use aenv_services::{LinkId, Services};
+use aenv_store::{is_full, is_greedy};
 use aenv_types::disturbance::{Disturbance, Kind, Log};
 use aenv_types::end::End;
 use aenv_types::sandbox::Sandbox;
@@ -32,6 +34,7 @@ const WAIT_FOR_CAUSE: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub(crate) struct Watch {
     catalog: Catalog,
+    scratch: PathBuf,
     disks: Disks,
     services: Services,
     metrics: Metrics,
@@ -80,6 +83,7 @@ impl Watch {
         absences.note(Kind::ServerAway, "the server was restarted");
         Arc::new(Self {
             catalog: config.catalog.clone(),
+            scratch: config.scratch.dir.clone(),
             disks: config.disks.clone(),
             services: config.services.clone(),
             metrics,
@@ -147,6 +151,7 @@ impl Watch {
             self.absences.lock().add(Disturbance { from: began.1 - last.elapsed(), ..absence });
         }
         let guests = self.guests();
+        self.look_at_room(&guests, began.1 - last.elapsed());
         let (of_disks, of_services) = tokio::join!(
             answered(self.disks.disturbances(since)),
             answered(self.services.disturbances(since))
@@ -171,6 +176,18 @@ impl Watch {
         // A daemon that was silent is asked about the same time again.
         *looked =
             (began.0, if of_disks.is_some() && of_services.is_some() { began.1 } else { since });
+    }
+
+    /// A guest whose writes bypass the disk daemon is stopped at the host's reserve. If something
+    /// else takes that too, a write may fail before the guest is stopped.
+    fn look_at_room(&self, guests: &[Arc<Watched>], from: Time) {
+        let Some(space) = rustix::fs::statvfs(&self.scratch).ok().filter(is_full) else { return };
+        let full = Disturbance::at(now(), Kind::DiskHeld, "the host's disk had no room for writes");
+        for guest in guests {
+            if guest.vmm.disk_bytes().is_some_and(|taken| !is_greedy(&space, taken)) {
+                guest.add(Disturbance { from, ..full.clone() });
+            }
+        }
     }
 
     /// Records a disturbance that the sandbox's own task has caused.

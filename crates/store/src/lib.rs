@@ -36,7 +36,7 @@ pub use local::{Staged, Stamp};
 pub use mode::{Mode, with_mode};
 pub use parallel::gather;
 pub use peers::{CertificateError, Dialer, PeerError};
-pub use reserve::{Guarded, NoRoom, Reserve, Scratch, Writer, is_greedy};
+pub use reserve::{Guarded, NoRoom, Reserve, Scratch, Writer, is_full, is_greedy};
 pub use store::{Listed, Store, Trace, Usage};
 
 type Result<T, E = StoreError> = std::result::Result<T, E>;

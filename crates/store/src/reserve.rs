@@ -33,6 +33,11 @@ pub fn is_greedy(space: &StatVfs, taken: u64) -> bool {
     taken > space.f_blocks.saturating_mul(space.f_frsize) / 2
 }
 
+/// Whether even the reserve is gone. A filesystem refuses writes a little before its last block is used.
+pub fn is_full(space: &StatVfs) -> bool {
+    space.f_bavail.saturating_mul(space.f_frsize) < 4 * MIB
+}
+
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("the server's disk is nearly full: {} MiB are free, and it keeps {} MiB in reserve", free / MIB, reserved / MIB)]
 pub struct NoRoom {

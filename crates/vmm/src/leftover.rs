@@ -67,7 +67,7 @@ impl Jails {
         let process = Process::watch(pid, handle, jail, machine).map_err(AdoptError::Record)?;
         let (vm, stopped) = match (memory_address, changes) {
             (Some(address), _) => QemuVm::adopt(process, address).await?,
-            (_, Some(changes)) => Sentry::adopt(process, changes)?,
+            (_, Some(changes)) => Sentry::adopt(process, changes).await?,
             _ => FirecrackerVm::adopt(process).await?,
         };
         Ok(Adopted { vm, stopped, platform })

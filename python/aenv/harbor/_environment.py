@@ -56,6 +56,7 @@ class Options(EnvironmentOptions):
     docker_template: str = Field(default="docker", description="What Compose tasks run in.")
     run: str | None = Field(default=None, description="The run that all sandboxes belong to.")
     mirrors: bool = Field(default=True, description="False closes the package mirrors to trials.")
+    vm: bool = Field(default=False, description="True gives every task a real kernel.")
 
 
 class Environment(BaseEnvironment):
@@ -144,9 +145,9 @@ class Environment(BaseEnvironment):
         else:
             cpus, memory = self._effective_cpus, self._effective_memory_mb
             size = {"cpus": int(cpus or USUAL_CPUS), "memory_mib": _even(memory or USUAL_MEMORY_MB)}
-            source = image or self.environment_dir
+            source, kernel = image or self.environment_dir, {"vm": True} if self.options.vm else {}
             self._template = await _templates.build(
-                self._server, source, size, force_build, self.logger
+                self._server, source, size | kernel, force_build, self.logger
             )
             self._place = await self._start_machine()
         await self._furnish()

@@ -47,12 +47,12 @@ async def _exists(server: Server, name: str) -> bool:
 async def build(
     server: Server,
     source: Path | str,
-    size: dict[str, int],
+    machine: dict[str, int],
     force: bool,
     logger: logging.Logger,
 ) -> str:
     """`source` is a directory with a Dockerfile, or an image."""
-    request: dict[str, object] = {**size}
+    request: dict[str, object] = {**machine}
     dockerfile, context = f"FROM {source}", None
     if isinstance(source, Path):
         dockerfile = (source / "Dockerfile").read_text(encoding="utf-8-sig")

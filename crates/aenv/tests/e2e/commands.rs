@@ -15,10 +15,7 @@ use crate::replies::{AsJson, AsRows};
 async fn a_command_that_runs_out_of_memory_is_reported_as_such_and_the_agent_lives() {
     let server = Server::start().await;
     let sandbox = server.sandbox().await;
-    let output = sandbox
-        .run("exec dd if=/dev/zero of=/dev/null bs=200M count=1 conv=swab obs=200M")
-        .await
-        .unwrap();
+    let output = sandbox.run("exec sort /dev/zero").await.unwrap();
     assert!(output.error.as_ref().unwrap().starts_with("out of memory"), "{output:?}");
     assert_eq!(sandbox.sh("echo alive").await, "alive");
 }
@@ -65,7 +62,9 @@ async fn creates_under_one_idempotency_key_give_one_sandbox() {
 }
 
 fn peak_mib(status: &str) -> u64 {
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    // gVisor keeps no peak.
+    let find = |name| status.lines().find_map(|line| line.strip_prefix(name));
+    let line = find("VmHWM:").or_else(|| find("VmRSS:")).unwrap();
     line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() / 1024
 }
 

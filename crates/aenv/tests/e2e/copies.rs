@@ -62,6 +62,7 @@ async fn a_grader_gets_the_agents_files_and_nothing_that_it_has_replaced() {
 
 #[tokio::test]
 async fn a_copy_keeps_what_tests_can_see_and_reports_what_it_drops() {
+    aenv_harness::needs_vm("it has no ACLs");
     // It lets the user 5 do anything, and the group read.
     const ACL: &str = "0x0200000001000700ffffffff020007000500000004000400ffffffff\
                        10000700ffffffff20000000ffffffff";

@@ -1,22 +1,23 @@
 //! Every end has a cause, which outlives the sandbox.
 
 use aenv_client::{Command, EndFilter, StatusCode};
-use aenv_harness::{Server, eventually, output_of};
+use aenv_harness::{CRASH, Server, eventually, on_gvisor, output_of};
 use aenv_types::end::Cause;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::replies::{AsJson, AsRows};
 
-/// The kernel panics, and kills no process first.
+/// It fills memory that no kill of a process frees. Linux then panics, and the host ends gVisor.
 const EXHAUST: &str = "echo 2 > /proc/sys/vm/panic_on_oom; \
-    mount -o remount,size=1g /dev/shm; fallocate -l 1g /dev/shm/all";
+    mount -t tmpfs -o size=2g all /dev/shm; exec dd if=/dev/zero of=/dev/shm/all bs=1M";
 
 #[tokio::test]
 async fn each_cause_reaches_the_broken_stream_later_calls_the_list_and_the_cli() {
     let mut server = Server::start().await;
-    // The other one needs a small disk, and `storage::full` has it.
-    let all = Vec::from_iter(Cause::ALL.into_iter().filter(|cause| *cause != Cause::OutOfDisk));
+    // `storage::full` has the small disk that one needs, and gVisor cannot be powered off.
+    let is_tried = |it: &Cause| *it != Cause::OutOfDisk && !(*it == Cause::ShutDown && on_gvisor());
+    let all = Vec::from_iter(Cause::ALL.into_iter().filter(is_tried));
     for &cause in &all {
         let metadata = json!({"run": "a&b", "rollout": cause.name()});
         let sandbox = server.sandbox_with(json!({"metadata": metadata})).await;
@@ -26,7 +27,7 @@ async fn each_cause_reaches_the_broken_stream_later_calls_the_list_and_the_cli()
             Cause::TimedOut => sandbox.set_timeout(1).await.unwrap(),
             Cause::OutOfMemory => drop(sandbox.run(EXHAUST).await),
             Cause::OutOfDisk => unreachable!(),
-            Cause::Crashed => drop(sandbox.run("echo c > /proc/sysrq-trigger").await),
+            Cause::Crashed => drop(sandbox.run(CRASH).await),
             Cause::ShutDown => drop(sandbox.run("poweroff -f").await),
             Cause::PlatformFault => {
                 let pid = crate::vmm(&server, &sandbox).await.pid;

@@ -88,6 +88,11 @@ async fn a_template_that_needs_a_real_kernel_gets_a_vm_and_saved_memory_keeps_it
     let mut server = Server::start().await;
     let dockerfile = "FROM tiny\nRUN test -d /sys/module && touch /built-in-a-vm";
     build(&server, &BuildRequest { vm: true, ..request("real", dockerfile) }).await.0.unwrap();
+    build(&server, &request("labelled", &format!("{dockerfile}\nLABEL a=b \"aenv.vm\"=true")))
+        .await
+        .0
+        .unwrap();
+    assert!(runtime(&crate::builds::sandbox(&server, "labelled").await).await.is_vm());
     let (vm, own) = (crate::builds::sandbox(&server, "real").await, server.sandbox().await);
     let kinds = async || [runtime(&vm).await.is_vm(), runtime(&own).await.is_vm()];
     assert_eq!(kinds().await, [true, false]);

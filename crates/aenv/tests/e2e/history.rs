@@ -13,6 +13,7 @@ use crate::replies::AsRows;
 
 #[tokio::test]
 async fn commands_the_console_and_refusals_outlast_a_pause_a_crash_and_the_server() {
+    aenv_harness::needs_vm("it has no modules, and writes nothing to the console when it crashes");
     let mut server = Server::start().await;
     let sandbox = server.sandbox_with(json!({"allow_internet_access": false})).await;
     let failing = Command {

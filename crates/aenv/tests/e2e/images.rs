@@ -90,7 +90,7 @@ async fn a_template_boots_once_for_each_other_size() {
     );
     let usual = server.sandbox().await;
 
-    let boot = "cat /proc/sys/kernel/random/boot_id > /dev/null; dmesg | md5sum";
+    let boot = aenv_harness::BOOT;
     assert_eq!(first.sh(boot).await, second.sh(boot).await);
     let memory = "awk '/MemTotal/ {print int($2 / 131072) + 1}' /proc/meminfo";
     assert_eq!([usual.sh(memory).await, first.sh(memory).await], ["2", "3"]);

@@ -8,6 +8,7 @@ use crate::{metric, vmm};
 
 #[tokio::test]
 async fn freed_memory_and_cold_cache_go_back_to_the_host_and_nothing_else_is_touched() {
+    aenv_harness::needs_vm("it has no page cache to reclaim");
     let server = Server::start().await;
     let (sandbox, sibling) = (server.sandbox().await, server.sandbox().await);
     let check = "md5sum /dev/shm/kept /cached /bin/busybox";

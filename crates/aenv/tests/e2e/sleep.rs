@@ -133,6 +133,7 @@ async fn a_restart_wakes_no_sleeping_sandbox_and_tries_a_failed_resume_again() {
 
 #[tokio::test]
 async fn a_sleeping_sandbox_stays_paused_if_the_next_server_cannot_load_its_memory() {
+    aenv_harness::needs_vm("every server keeps the version that saved its memory");
     let mut server = Server::start().await;
     let sandbox = server.sandbox_with(json!({"idlePauseSeconds": 1})).await;
     sandbox.sh("echo kept > /file; sync").await;

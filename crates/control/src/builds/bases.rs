@@ -24,6 +24,9 @@ pub(super) async fn from_image(
         Failure { message: format!("cannot pull {source}: {}", cause.message), ..cause }
     })?;
     session.log(LogKind::Note, format!("the image {source}, at {}", config.digest));
+    if config.defaults.needs_vm() {
+        session.use_vms();
+    }
     if !config.on_build.is_empty() {
         return Err(failure(format!("{source} has ONBUILD instructions, which are not supported")));
     }

@@ -81,7 +81,7 @@ impl Work for Recipe {
         for name in &self.plan.unused_args {
             session.log(LogKind::Warning, format!("no ARG declares the build argument {name}"));
         }
-        if self.request.vm {
+        if self.request.vm || self.plan.needs_vm() {
             session.use_vms();
         }
         if self.plan.has_cache_mounts() {

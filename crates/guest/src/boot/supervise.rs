@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use aenv_types::agent::PORT;
 use aenv_types::agent::gvisor::ARGUMENT;
 use aenv_types::network::GUEST_ADDRESS;
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, Mode, memfd_create};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Pid, WaitOptions, WaitStatus, wait};
@@ -29,6 +29,8 @@ pub fn agent() -> Result<Infallible, StepError> {
     // Both outlive any one agent: callers wait out a restart, and the next agent has the last Init.
     let listener = listen().step(format_args!("listen on port {PORT}"))?;
     let memory = memfd_create("init", MemfdFlags::CLOEXEC).step("make the agent's memory")?;
+    // Under gVisor any user can open it through `/proc`, as far as its mode allows.
+    rustix::fs::fchmod(&memory, Mode::RUSR | Mode::WUSR).step("close the agent's memory")?;
     handover::listen();
     let mut short_lives = 0;
     while short_lives < SHORT_LIVES {

@@ -115,13 +115,19 @@ impl Unpacker<'_> {
         Err(io::Error::new(ErrorKind::InvalidInput, "a name in what came leads through a link"))
     }
 
-    fn apply(&self, description: Description) -> io::Result<()> {
+    fn apply(&mut self, description: Description) -> io::Result<()> {
         let Description { path, owner, mode, time, attributes } = description;
         self.check(&path)?;
         lchown(&path, Some(owner.0), Some(owner.1))?;
         fs::set_permissions(&path, Permissions::from_mode(mode))?;
         for (name, value) in attributes {
-            sys::lsetxattr(&path, name, &value, XattrFlags::empty())?;
+            match sys::lsetxattr(&path, &name, &value, XattrFlags::empty()) {
+                // gVisor has no ACLs.
+                Err(rustix::io::Errno::OPNOTSUPP) => {
+                    self.note(&path, &format!("the attribute {name}"))
+                }
+                set => set?,
+            }
         }
         set_time(&path, time)
     }

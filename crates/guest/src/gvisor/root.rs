@@ -1,14 +1,15 @@
 //! Makes the image's disk the root, as an overlay over the directory that the host shows.
 //!
 //! The first root then goes, so that no program sees the disks or the changes twice. PID 1 keeps
-//! those open, and the agent reaches them through `/proc/1/fd`.
+//! those open, and the agent reaches them through `/proc/1/fd`. gVisor lets any user follow those
+//! links, so each leads to a directory that only root may enter.
 
 use std::convert::Infallible;
 use std::ffi::CString;
 use std::fs::{self, File, FileTimes};
 use std::io;
 use std::os::fd::{AsRawFd, IntoRawFd};
-use std::os::unix::fs::{MetadataExt, chown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -81,7 +82,8 @@ fn keep(path: &str, number: usize) -> io::Result<()> {
 
 fn switch() -> Result<Infallible, StepError> {
     keep("/", FIRST_ROOT_FD).step("open the first root")?;
-    keep(CHANGES_DIR, CHANGES_FD).step("open the place for changes")?;
+    let closed = fs::set_permissions(CHANGES_DIR, PermissionsExt::from_mode(0o700));
+    closed.and_then(|()| keep(CHANGES_DIR, CHANGES_FD)).step("open the place for changes")?;
     let disks = (0..=MOST_DRIVES).map(|disk| (format!("{DISKS_DIR}/{disk}"), FIRST_DISK_FD + disk));
     for (path, number) in disks.take_while(|(path, _)| Path::new(path).exists()) {
         keep(&path, number).step("open a disk")?;

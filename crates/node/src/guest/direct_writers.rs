@@ -2,14 +2,14 @@
 //!
 //! gVisor maps a file of the host's for what its guest writes, and a full disk would be an I/O error
 //! there. So the free space is watched, more closely as it shrinks, and a guest that writes past its
-//! share is stopped until there is room.
+//! share is stopped until there is room. If something else takes the whole reserve, all are stopped.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use aenv_disks::{Lease, Starving};
-use aenv_store::{Scratch, Writer, is_greedy};
+use aenv_store::{Scratch, Writer, is_full, is_greedy};
 use aenv_types::disturbance::{Disturbance, Kind};
 use aenv_types::now;
 use aenv_vmm::{Meter, Process};
@@ -31,6 +31,8 @@ struct Guest {
     lease: Lease,
     /// What it had filled at the last look.
     taken: u64,
+    /// It has written past its share, and is not stopped merely in case it writes.
+    wants_room: bool,
     /// Since when it has been stopped, and whether it has more than its fair share.
     held: Option<(Instant, bool)>,
 }
@@ -63,6 +65,7 @@ impl DirectWriters {
             hold,
             lease: lease.clone(),
             taken,
+            wants_room: false,
             held: None,
         });
         self.added.notify_one();
@@ -70,7 +73,7 @@ impl DirectWriters {
 
     pub fn starving(&self) -> Vec<Starving> {
         let starving = |guest: &Guest| {
-            let (since, is_greedy) = guest.held?;
+            let (since, is_greedy) = guest.held.filter(|_| guest.wants_room)?;
             Some(Starving {
                 lease: guest.lease.clone(),
                 taken: guest.taken,
@@ -100,15 +103,15 @@ impl DirectWriters {
         let room = self.scratch.reserve.room(&space, Writer::NewWork).ok();
         let has_changed = std::mem::replace(last_free, space.f_bavail) != space.f_bavail;
         for guest in self.guests.lock().iter_mut() {
-            if guest.held.is_none() && (room.is_some() || !has_changed) {
+            if guest.held.is_none() && (room.is_some() || !(has_changed || is_full(&space))) {
                 continue;
             }
             let Some(watched) = guest.watched.upgrade() else { continue };
             let taken = guest.meter.disk_bytes().unwrap_or(0);
-            let is_writing =
-                std::mem::replace(&mut guest.taken, taken) < taken || guest.held.is_some();
-            let must_wait =
+            let is_writing = std::mem::replace(&mut guest.taken, taken) < taken || guest.wants_room;
+            guest.wants_room =
                 is_writing && self.scratch.reserve.room(&space, Writer::Guest { taken }).is_err();
+            let must_wait = guest.wants_room || is_full(&space);
             if must_wait != guest.held.is_some() {
                 watched.is_held.fetch_or(must_wait, Ordering::Relaxed);
                 (guest.hold)(must_wait);

@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use aenv_cli::data_dir::DataDir;
-use aenv_cli::failure::hinted;
+use aenv_cli::failure::{self, hinted};
 use aenv_setup::{Kernel, firecracker, gvisor, kvm, qemu};
-use aenv_types::causes;
+use aenv_types::{RuntimeKind, causes};
 use aenv_vmm::{Accelerator, Boot, Firecracker, Gvisor, Qemu, Runtime, Runtimes};
 use anyhow::{Context, Result};
 use clap::ValueEnum;
@@ -42,7 +42,7 @@ pub struct Args {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Wanted {
-    /// Firecracker or QEMU if KVM works, else emulation
+    /// Firecracker or QEMU if KVM works, else gVisor, else emulation
     Auto,
     /// gVisor, which needs no KVM
     Gvisor,
@@ -74,8 +74,23 @@ impl Choice {
 /// Chooses the runtimes. If `kernel` is given, KVM and gVisor are trusted only once they have run a guest.
 pub async fn choose(args: &Args, data_dir: &DataDir, kernel: Option<&Kernel>) -> Result<Choice> {
     let vm = choose_vm(args, data_dir, kernel).await;
+    let is_emulated =
+        |vm: &Choice| vm.runtimes.usual.platform().runtime == RuntimeKind::QemuEmulated;
     let mut choice = match args.runtime {
-        Wanted::Gvisor => with_gvisor(find_gvisor(data_dir, kernel).await?, vm)?,
+        Wanted::Gvisor => Choice {
+            why: "it was asked for".into(),
+            ..with_gvisor(find_gvisor(data_dir, kernel).await?, vm)?
+        },
+        Wanted::Auto if vm.as_ref().map_or_else(|_| kvm::inspect().is_err(), is_emulated) => {
+            match find_gvisor(data_dir, kernel).await {
+                Ok(gvisor) => with_gvisor(gvisor, vm)?,
+                Err(error) => {
+                    let Ok(Choice { runtimes, why, .. }) = vm else { return Err(error) };
+                    let why = format!("{why}, and {}", causes(error.as_ref()));
+                    Choice { runtimes, why, mend: failure::hint(&error).map(str::to_owned) }
+                }
+            }
+        }
         _ => vm?,
     };
     // Each version that has ever run a guest here may have paused one.
@@ -93,9 +108,12 @@ fn gvisor_of(runsc: gvisor::Runsc) -> Arc<dyn Runtime> {
 
 /// Makes `gvisor` the usual runtime, and keeps `vm` for the guests that need one.
 fn with_gvisor(gvisor: Arc<dyn Runtime>, vm: Result<Choice>) -> Result<Choice> {
-    let mut choice = Choice::of(gvisor, "it was asked for", None);
+    let mut choice = Choice::of(gvisor, "there is no KVM", None);
     match vm {
-        Ok(vm) => choice.runtimes.others.push(vm.runtimes.usual),
+        Ok(vm) => {
+            choice.why = vm.why;
+            choice.runtimes.others.push(vm.runtimes.usual);
+        }
         // A host need not have a VMM. With one, the error is in the options.
         Err(_) if qemu::find()?.is_none_or(|it| (it.version.0, it.version.1) < OLDEST_QEMU) => {}
         Err(error) => return Err(error),

@@ -18,6 +18,8 @@ use crate::{BuildId, TemplateId};
 /// The most that the files of a context, or of an archive in one, may hold together.
 pub const MOST_CONTEXT_BYTES: u64 = 16 << 30;
 pub const MOST_CONTEXT_FILES: usize = 500_000;
+/// An image that has this label with the value `true` needs a real kernel.
+pub const VM_LABEL: &str = "aenv.vm";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]

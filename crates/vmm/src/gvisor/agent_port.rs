@@ -49,8 +49,8 @@ impl AgentPort {
     }
 
     async fn wait_if_dead(self) {
-        // A kernel that lives refuses this.
-        if let Err(CallError::Connection(_)) = control::call(&self.jail, "", json!({}), &[]).await {
+        // PID 1 listens for as long as it lives, and the kernel outlives it by a moment.
+        if self.forward().await.is_err() {
             tokio::time::sleep(END_IS_SEEN_WITHIN).await;
         }
     }

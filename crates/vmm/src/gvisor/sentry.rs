@@ -263,9 +263,18 @@ impl Sentry {
     }
 
     /// Returns the guest, and whether it is stopped.
-    pub fn adopt(process: Process, changes: PathBuf) -> Result<(Box<dyn Vm>, bool), AdoptError> {
+    pub async fn adopt(
+        process: Process,
+        changes: PathBuf,
+    ) -> Result<(Box<dyn Vm>, bool), AdoptError> {
         // The last server may have been holding its writes.
         process.holder()(false);
+        // A kernel that was killed takes a while to go. One that lives refuses a call with no name.
+        let call = control::call(&process.jail.dir, "", json!({}), &[]);
+        match within(CALL_LIMIT, "adopt", call).await {
+            Err(CallError::Refused { .. }) => {}
+            other => process.or_ended(other).await?,
+        }
         let is_stopped = process.jail.dir.join(STOPPED).exists();
         let sentry = Self::new(process, changes, Slots::default()).map_err(AdoptError::Record)?;
         Ok((Box::new(sentry), is_stopped))

@@ -12,7 +12,7 @@ use super::{build, outcome, request, sandbox, write};
 use crate::replies::AsRows;
 
 /// Each run of it writes another file, so equal files are of one run.
-const SHARED: &str = "FROM tiny\nRUN cat /proc/sys/kernel/random/uuid | tee /shared\n";
+const SHARED: &str = "FROM tiny\nRUN head -c 18 /dev/urandom | xxd -p | tee /shared\n";
 
 fn total(tallies: impl IntoIterator<Item = Tally>) -> [u32; 3] {
     tallies.into_iter().fold([0; 3], |[run, cached, boots], tally| {
@@ -23,7 +23,8 @@ fn total(tallies: impl IntoIterator<Item = Tally>) -> [u32; 3] {
 #[tokio::test]
 async fn a_step_runs_once_however_many_builds_want_it() {
     let server = Server::with(Seed::Tiny, &["--pool-memory", "0"]).await;
-    let before = server.blobs();
+    // gVisor boots for each step.
+    let (before, second_boot) = (server.blobs(), u32::from(aenv_harness::on_gvisor()));
     let first =
         BuildRequest { lazy: false, ..request("app", &format!("{SHARED}RUN echo 1 > /last")) };
     let other = BuildRequest { name: "other".into(), ..first.clone() };
@@ -32,7 +33,10 @@ async fn a_step_runs_once_however_many_builds_want_it() {
         join_all([&first, &first, &other, &first].map(|request| build(&server, request))).await;
     let written: Vec<_> = all.iter().flat_map(|(_, log)| log).filter(|l| l.len() == 36).collect();
     assert_eq!(written.len(), 1, "{all:?}");
-    assert_eq!(total(all.iter().map(|(ended, _)| *ended.as_ref().unwrap())), [2, 6, 2]);
+    assert_eq!(
+        total(all.iter().map(|(ended, _)| *ended.as_ref().unwrap())),
+        [2, 6, 2 + second_boot]
+    );
 
     let stored = server.blobs();
     assert_eq!(total([build(&server, &first).await.0.unwrap()]), [0, 2, 0]);
@@ -57,7 +61,7 @@ async fn a_step_runs_once_however_many_builds_want_it() {
     };
     assert_eq!(by_flags(&[]).0, [0, 2, 0]);
     let (work, notes) = by_flags(&["--no-cache"]);
-    assert_eq!(work, [2, 0, 1]);
+    assert_eq!(work, [2, 0, 1 + second_boot]);
     assert!(!notes.contains(written[0].as_str()), "{notes}");
 
     let sandbox = sandbox(&server, "other").await;

@@ -36,6 +36,9 @@ const PROVIDED: &str = "/dev /etc /etc/group /etc/hostname /etc/hosts /etc/mtab 
 
 #[tokio::test]
 async fn a_sandbox_has_what_umoci_unpacks_and_the_documented_files() {
+    aenv_harness::needs_vm(
+        "it shows neither the extended attributes nor the device nodes of an image",
+    );
     let (server, dir) = (Server::start().await, tempfile::tempdir().unwrap());
     let tools = Layer::busybox().program("bin/getfattr", "/usr/bin/getfattr");
     let source = Image::of([tools]).write(&dir.path().join("layout"));

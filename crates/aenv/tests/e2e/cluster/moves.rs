@@ -64,6 +64,7 @@ async fn a_node_is_drained_under_load_and_no_command_fails_or_runs_twice() {
 
 #[tokio::test]
 async fn a_large_fork_spreads_and_a_sandbox_resumes_only_where_its_memory_loads() {
+    aenv_harness::needs_vm("it cannot show a guest another processor");
     let mut cluster = cluster(2, &[]).await;
     cluster.node_flags.push("--cpu-template=Nehalem".into());
     cluster.add_node().await;

@@ -8,6 +8,7 @@ use super::anonymous_mib;
 
 #[tokio::test]
 async fn every_reply_of_an_agent_is_bounded_and_none_steers_the_client() {
+    aenv_harness::needs_vm("the impostor does not speak the protocol of its link");
     let server = Server::with(Seed::Tiny, &["--pool-memory=0"]).await;
     let (sandbox, neighbour) = (server.sandbox().await, server.sandbox().await);
     let client = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());

@@ -47,6 +47,7 @@ async fn assert_ends(server: &Server, sandbox: &Sandbox, doing: Doing, cause: Ca
 
 #[tokio::test]
 async fn a_guests_own_end_is_told_from_the_death_of_its_vmm() {
+    aenv_harness::needs_vm("it can neither reboot nor power off");
     let server = Server::with(Seed::Tiny, &["--pool-memory=0"]).await;
     for (doing, cause, words) in [
         (Doing::Guest(FILL_MEMORY), Cause::OutOfMemory, "Kernel panic"),
@@ -64,6 +65,7 @@ async fn a_guests_own_end_is_told_from_the_death_of_its_vmm() {
 
 #[tokio::test]
 async fn the_end_of_an_adopted_vmm_has_its_cause_too() {
+    aenv_harness::needs_vm("it has no sysrq");
     let mut server = Server::with(Seed::Tiny, &["--pool-memory=0"]).await;
     let ends = [
         (Doing::Guest(PANIC), Cause::Crashed, "sysrq triggered crash"),

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use aenv_client::Method;
-use aenv_harness::{Seed, Server, Shell, eventually};
+use aenv_harness::{Seed, Server, Shell, eventually, on_gvisor};
 use serde_json::json;
 
 use super::{cgroup, field, has_cgroup_v2, memory_limit_file, proc};
@@ -14,8 +14,10 @@ use crate::vmm;
 
 const NAMESPACES: [&str; 5] = ["mnt", "pid", "ipc", "uts", "net"];
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
-/// All that Firecracker is given. QEMU has only the last.
-const OWN_FILES: [&str; 11] = [
+/// All that any runtime is given.
+const OWN_FILES: [&str; 13] = [
+    "init",
+    "runsc",
     "api",
     "changes",
     "dev",
@@ -70,7 +72,13 @@ fn assert_sees_only_its_own(pid: u32) {
         assert!(point == "/" || is_own(point.as_ref()), "{mount}");
     }
     for open in entries(format!("/proc/{pid}/fd")) {
-        assert!(!fs::metadata(&open).is_ok_and(|it| it.is_dir()), "{:?}", fs::read_link(open));
+        if !fs::metadata(&open).is_ok_and(|it| it.is_dir()) {
+            continue;
+        }
+        // gVisor has directories open, from none of which `..` leads to the host's root.
+        assert!(on_gvisor(), "{:?}", fs::read_link(open));
+        let top = entries(open.join("../".repeat(32)));
+        assert!(top.iter().all(|file| is_own(file)), "{top:?}");
     }
 }
 
@@ -93,8 +101,13 @@ fn files(pid: u32) -> Vec<((u64, u64), bool)> {
 fn assert_is_limited(pid: u32) {
     let (cpu, pids) = (cgroup(pid, "cpu"), cgroup(pid, "pids"));
     assert_eq!(setting(memory_limit_file(pid)), ((2 * 256 + 16 + 640) << 20).to_string());
-    assert_eq!(setting(pids.join("pids.max")), "129");
-    assert_eq!(setting(pids.join("cgroup.procs")), pid.to_string());
+    assert_eq!(setting(pids.join("pids.max")), if on_gvisor() { "8192" } else { "129" });
+    let (members, namespace) = (setting(pids.join("cgroup.procs")), |pid: &str| {
+        fs::read_link(format!("/proc/{pid}/ns/pid")).ok()
+    });
+    let all = entries("/proc").into_iter().filter_map(|it| it.file_name()?.to_str()?.parse().ok());
+    let inside = all.filter(|it: &u32| namespace(&it.to_string()) == namespace(&pid.to_string()));
+    assert_eq!(BTreeSet::from_iter(inside), members.lines().flat_map(str::parse).collect());
     let shares = match has_cgroup_v2() {
         true => [("cpu.weight", "100"), ("cpu.max", "150000 100000")],
         false => [("cpu.shares", "1024"), ("cpu.cfs_quota_us", "150000")],
@@ -135,7 +148,11 @@ async fn each_vmm_has_its_own_user_namespaces_root_and_limits_and_can_write_noth
     let (mut shared, siblings) = (files(pids[0]), files(pids[1]));
     shared.retain(|(file, _)| file.0 == exports && siblings.iter().any(|(other, _)| other == file));
     let distinct: BTreeSet<_> = shared.iter().map(|(file, _)| file).collect();
-    assert_eq!(distinct.len(), 2, "they share their memory and their modules");
+    assert_eq!(
+        distinct.len(),
+        if on_gvisor() { 0 } else { 2 },
+        "VMs share their memory and their modules"
+    );
     assert!(shared.iter().all(|(_, writable)| !writable));
 
     let groups = CONTROLLERS.map(|controller| cgroup(pids[0], controller));

@@ -18,6 +18,7 @@ async fn time_of(sandbox: &Sandbox, script: &str) -> Duration {
 
 #[tokio::test]
 async fn disks_are_held_to_their_rates_until_the_limits_are_lifted() {
+    aenv_harness::needs_vm("it has no limits on a disk's rates");
     let mut server = Server::with(Seed::Tiny, &["--disk-limit=1M", "--iops-limit=30"]).await;
     let sandbox = server.sandbox().await;
     let write = |how| format!("dd if=/dev/zero of=/file oflag=direct conv=notrunc {how}");

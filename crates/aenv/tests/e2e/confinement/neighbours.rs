@@ -53,6 +53,9 @@ async fn make_noise(noisy: &Sandbox, sink: &Sink) -> impl Sized + use<> {
 
 #[tokio::test]
 async fn beside_a_guest_that_exhausts_everything_commands_succeed_and_the_server_does_not_grow() {
+    aenv_harness::needs_vm(
+        "blocks that it reserves take the host's disk, and it has no killer of fork bombs",
+    );
     let sink = Sink::start().await;
     let server = Server::with(Seed::Tiny, &[Sink::FLAG, "--pool-memory=0"]).await;
     let (noisy, quiet) = (server.sandbox().await, server.sandbox().await);

@@ -21,8 +21,12 @@ async fn it_answers_no_process_of_the_guest(server: &Server, sandbox: &Sandbox) 
         ask(GATEWAY_ADDRESS.to_string()),
         format!("ip address add {GATEWAY_ADDRESS}/32 dev lo && echo forged"),
         format!("timeout 5 httpd -f -p {GUEST_ADDRESS}:{PORT} 2>&1 | grep -v 'in use'"),
-        "for p in 1 $PPID; do ls /proc/$p/fd; head -c 1 /proc/$p/environ; kill -9 $p && echo hit; done".into(),
-        "cd /dev/.aenv; for f in aenv-agent modprobe env.json new; do : >> $f && echo $f; done".into(),
+        "for p in 1 $PPID; do head -c 1 /proc/$p/environ; kill -9 $p && echo hit; done".into(),
+        // gVisor lists them for any user, and then goes by the mode of each.
+        "for f in /proc/1/fd/*; do (: < $f) && echo $f; ls $f/*; done".into(),
+        "for f in /proc/$PPID/fd/*; do test -c $f || { (: >> $f) && echo $f; }; done".into(),
+        "cd /dev/.aenv; for f in aenv-agent modprobe env.json new; do : >> $f && echo $f; done"
+            .into(),
         "echo > /dev/console && echo printed".into(),
     ];
     for attempt in attempts {

@@ -34,10 +34,10 @@ async fn sixteen_creates_at_once_of_a_new_image_through_two_gateways_fetch_each_
     assert_eq!(requests.iter().filter(|line| line.ends_with("/manifests/v2")).count(), 1);
     assert_eq!(cluster.nodes.iter().map(|node| pulls_in(&node.log())).sum::<usize>(), 1);
     assert_eq!(image_templates(&cluster).await.len(), 1);
-    // The kernel logs the microsecond at which it starts the agent, which tells boots apart.
-    let seen = sandboxes.iter().map(|it| it.sh("cat /version; dmesg | grep 'as init process'"));
+    let script = format!("cat /version; {}", aenv_harness::BOOT);
+    let seen = sandboxes.iter().map(|it| it.sh(&script));
     let seen = BTreeSet::from_iter(join_all(seen).await);
-    assert!(seen.len() == 1 && seen.iter().all(|text| text.starts_with("17[")), "{seen:?}");
+    assert!(seen.len() == 1 && seen.iter().all(|text| text.starts_with("1720")), "{seen:?}");
 }
 
 #[tokio::test]

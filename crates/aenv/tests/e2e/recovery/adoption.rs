@@ -72,13 +72,14 @@ async fn a_capture_that_a_crash_cuts_short_joins_the_next_and_its_guest_runs_on(
     let files = "/dev/shm/kept /synced";
     let write = format!("for f in {files}; do head -c 500000 /dev/urandom > $f; done; sync");
     let sums = sandbox.sh(&format!("{write}; md5sum {files}")).await;
-    let before = server.blobs().len();
+    // gVisor's changes to the disk are saved with its memory.
+    let (before, layers) = (server.blobs().len(), if aenv_harness::on_gvisor() { 2 } else { 3 });
 
     // The capture gets as far as its record: the guest is stopped, and its disk is sealed.
     let mut other = catalog(&server).await;
     let lock = other.begin_with("BEGIN IMMEDIATE").await.unwrap();
     let (paused, ()) = tokio::join!(sandbox.pause(), async {
-        eventually("it is sealed", async || server.blobs().len() == before + 3).await;
+        eventually("it is sealed", async || server.blobs().len() == before + layers).await;
         server.crash();
     });
     lock.rollback().await.unwrap();

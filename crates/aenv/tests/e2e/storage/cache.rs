@@ -59,7 +59,9 @@ async fn images_of_ten_times_the_cache_read_right_and_it_keeps_its_bound() {
     join_all(images.iter().map(read)).await;
 
     let fetched = server.usage().await.unwrap().cache.fetched_bytes - before;
-    assert!(fetched >= 18 * CACHE_BYTES, "it fetched {fetched} bytes");
+    // Sandboxes under gVisor share what the host's kernel has cached of their template's files.
+    let rounds = if aenv_harness::on_gvisor() { 1 } else { 2 };
+    assert!(fetched >= rounds * 9 * CACHE_BYTES, "it fetched {fetched} bytes");
     let most = most.load(Ordering::Relaxed);
     assert!((CACHE_BYTES / 2..=CACHE_BYTES).contains(&most), "the cache took {most} bytes");
     assert_says(&refusal(&server, &["prefetch", "--whole", "image-0"]), "cache");

@@ -52,6 +52,7 @@ async fn minio_a_store_that_is_slow_or_absent_gives_a_typed_error_and_loses_noth
 
 #[tokio::test]
 async fn damage_in_the_store_is_named_and_never_read_as_data() {
+    aenv_harness::needs_vm("its captures have no layer of the disk");
     let store = SharedStore::directory();
     let mut server = server_with(&store, &[]).await;
     server.wait_for("tiny", Level::Stored).await.unwrap();

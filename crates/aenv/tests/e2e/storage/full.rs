@@ -62,8 +62,8 @@ async fn a_held_guest_can_be_deleted_at_once_and_one_that_gets_room_loses_no_wri
     let (server, disk) = small_server().await;
     let (doomed, patient) = (server.sandbox().await, server.sandbox().await);
     let vmm = crate::vmm(&server, &doomed).await.pid;
+    let _filling = started(&doomed, &format!("echo; sleep 1; {FILL}")).await;
     disk.leave_free(0);
-    let _filling = started(&doomed, &format!("echo; {FILL}")).await;
     let write = "head -c 9000000 /dev/urandom | tee /kept | md5sum; sync /kept";
     let mut writing = std::pin::pin!(patient.sh(write));
     tokio::time::timeout(Duration::from_secs(4), &mut writing).await.unwrap_err();

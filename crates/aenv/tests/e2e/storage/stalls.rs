@@ -40,7 +40,10 @@ async fn a_read_that_waits_freezes_no_command_and_survives_a_pause() {
     let script = format!("echo; {} > /dev/shm/read", read(2500));
     let mut reader = sandbox.start(&Command::shell(&script)).await.unwrap();
     assert!(matches!(reader.next().await.unwrap(), Event::Stdout(_)));
-    let reads_in_flight = "read reads writes < /sys/block/vda/inflight; echo $reads";
+    let reads_in_flight = match aenv_harness::on_gvisor() {
+        true => "pidof dd | wc -w",
+        false => "read reads writes < /sys/block/vda/inflight; echo $reads",
+    };
     eventually("the read waits", async || sandbox.sh(reads_in_flight).await == "1").await;
     assert_eq!(sandbox.sh("echo served; cat /dev/shm/read").await, "served");
 

@@ -21,7 +21,7 @@ use super::filesystem::{MAX_BACKGROUND, TTL, attributes, errno};
 use crate::daemon::files::Files;
 use crate::daemon::transfers::Transfers;
 
-/// The low half of the directory that holds a disk's root.
+/// The low half of the directory that holds a disk's root, and keeps a guest's users out of it.
 const TOP: u32 = 1;
 const BLOCK: u32 = 4096;
 
@@ -39,7 +39,7 @@ fn join(tree: INodeNo, inode: u32) -> INodeNo {
 }
 
 fn plain_directory(ino: INodeNo) -> FileAttr {
-    FileAttr { ino, ..attributes(INodeNo::ROOT, 0) }
+    FileAttr { ino, perm: 0o700, ..attributes(INodeNo::ROOT, 0) }
 }
 
 fn kind_of(mode: u32) -> FileType {
