@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 
 use crate::replies::{AsJson, AsRows};
 
-/// It fills memory that no kill of a process frees. Linux then panics, and the host ends gVisor.
-const EXHAUST: &str = "echo 2 > /proc/sys/vm/panic_on_oom; \
-    mount -t tmpfs -o size=2g all /dev/shm; exec dd if=/dev/zero of=/dev/shm/all bs=1M";
+/// Linux panics, and kills no process first. Under gVisor that is the stopped agent's job.
+const EXHAUST: &str = "echo 2 > /proc/sys/vm/panic_on_oom || kill -STOP $PPID; \
+    mount -t tmpfs -o size=2g all /dev/shm; fallocate -l 2g /dev/shm/all";
 
 #[tokio::test]
 async fn each_cause_reaches_the_broken_stream_later_calls_the_list_and_the_cli() {

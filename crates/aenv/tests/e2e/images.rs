@@ -92,7 +92,7 @@ async fn a_template_boots_once_for_each_other_size() {
 
     let boot = aenv_harness::BOOT;
     assert_eq!(first.sh(boot).await, second.sh(boot).await);
-    let memory = "awk '/MemTotal/ {print int($2 / 131072) + 1}' /proc/meminfo";
+    let memory = "awk '/MemTotal/ {print int(($2 - 1) / 131072) + 1}' /proc/meminfo";
     assert_eq!([usual.sh(memory).await, first.sh(memory).await], ["2", "3"]);
 
     // A user's snapshot is never rebooted to fit.

@@ -103,5 +103,6 @@ fn switch() -> Result<Infallible, StepError> {
     std::env::set_current_dir("/").step("enter the new root")?;
     rustix::mount::unmount(&old, UnmountFlags::DETACH).step("let go of the first root")?;
     fs::remove_dir(old).step("let go of the first root")?;
-    Err(Command::new(own).arg0("init").args([ARGUMENT, ENTERED]).exec()).step("run in the image")
+    Err(Command::new(own).arg0("init").env_clear().args([ARGUMENT, ENTERED]).exec())
+        .step("run in the image")
 }

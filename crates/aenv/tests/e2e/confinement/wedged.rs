@@ -70,7 +70,9 @@ async fn it_cannot_keep_the_mirrors_once_they_are_taken_from_it() {
 
 #[tokio::test]
 async fn it_does_not_keep_the_host_from_putting_others_to_sleep() {
-    let server = Server::with(Seed::Tiny, &["--memory-limit=420", "--pool-memory=0"]).await;
+    // gVisor takes less than a VM beside what its guest uses.
+    let limit = if aenv_harness::on_gvisor() { "--memory-limit=300" } else { "--memory-limit=420" };
+    let server = Server::with(Seed::Tiny, &[limit, "--pool-memory=0"]).await;
     let mut sandboxes = Vec::new();
     for _ in 0..4 {
         sandboxes.push(server.sandbox().await);
