@@ -5,6 +5,10 @@ useradd --uid 1000 --user-group --groups sudo --create-home --shell /bin/bash us
 echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
 chmod 440 /etc/sudoers.d/user
 
+# The SDKs run every command in a login shell, and starting `id` is half of the time that takes.
+# shellcheck disable=SC2016  # the login shell expands it
+sed -i 's/\$(id -u)/${EUID:-&}/' /etc/profile
+
 # The sandbox is the virtual environment.
 printf '[global]\nbreak-system-packages = true\nroot-user-action = ignore\n' >/etc/pip.conf
 if [ -x /usr/bin/yarnpkg ] && [ ! -e /usr/bin/yarn ]; then

@@ -82,7 +82,7 @@ fn status(directory: &Path) -> Vec<String> {
         .collect()
 }
 
-fn threads(pid: u32) -> impl Iterator<Item = PathBuf> {
+pub(crate) fn threads(pid: u32) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(directory(pid).join("task")).into_iter().flatten().flatten().map(|it| it.path())
 }
 

@@ -52,6 +52,9 @@ async fn emulation_says_that_it_is_slow_and_no_boundary() {
 
 #[tokio::test]
 async fn bench_gives_each_measure_beside_its_baseline_and_leaves_nothing() {
+    aenv_harness::needs_vm(
+        "its baselines are containers, which need bash and have a test of their own",
+    );
     let server = Server::start().await;
     let plot = server.dir().join("plot.svg");
     let report = output_of(server.cli().args([
@@ -90,6 +93,26 @@ async fn bench_gives_each_measure_beside_its_baseline_and_leaves_nothing() {
     assert!(std::fs::read_to_string(plot).unwrap().contains(">start, pooled</text>"));
     assert!(server.sandboxes(&Default::default()).await.unwrap().is_empty());
     assert!(server.snapshots(None).await.unwrap().is_empty());
+}
+
+#[tokio::test]
+#[ignore = "long: it unpacks `base` for the containers that it compares with"]
+async fn under_gvisor_bench_compares_with_runc_and_runsc_and_a_small_change_stores_little() {
+    aenv_harness::needs_gvisor();
+    let server = Server::with(Seed::Base, &[]).await;
+    let report =
+        output_of(server.cli().args("bench --samples 1 --starts 1 --output json".split(' ')));
+    let report: Value = serde_json::from_str(&report).unwrap();
+
+    for name in ["pooled_start_to_first_result", "resume_to_first_result", "pause"] {
+        assert!(
+            report["measures"][name]["baseline"].as_str().unwrap().starts_with("run"),
+            "{report}"
+        );
+    }
+    let figures = report["figures"].as_array().unwrap();
+    let stored = figures.iter().find(|it| it["name"] == "second snapshot, 1 MiB of 512 changed");
+    assert!(stored.unwrap()["value"].as_f64().unwrap() < 10.0, "{report}");
 }
 
 #[tokio::test]

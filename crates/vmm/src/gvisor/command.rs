@@ -30,7 +30,9 @@ const CAPABILITIES: &str = "AUDIT_CONTROL AUDIT_READ AUDIT_WRITE BLOCK_SUSPEND C
     SYS_ADMIN SYS_BOOT SYS_CHROOT SYS_MODULE SYS_NICE SYS_PACCT SYS_PTRACE SYS_RAWIO SYS_RESOURCE \
     SYS_TIME SYS_TTY_CONFIG WAKE_ALARM";
 
-pub(super) fn build(machine: Machine, disks: usize) -> Command {
+/// The kernel runs on `threads` threads at once. A guest that boots sees that many processors, and
+/// one that is restored sees as many as it had.
+pub(super) fn build(machine: Machine, threads: u32, disks: usize) -> Command {
     let mut command = Command::new(format!("./{PROGRAM}"));
     // The kernel opens the disks' files itself, and nothing else ever changes them.
     command.args([
@@ -43,7 +45,7 @@ pub(super) fn build(machine: Machine, disks: usize) -> Command {
     command.args(["--traceback=single", "boot", "--bundle=/", "--product-name=aenv"]);
     let memory = machine.memory_bytes();
     command.args([
-        format!("--cpu-num={}", machine.cpus),
+        format!("--cpu-num={threads}"),
         format!("--total-memory={memory}"),
         // Half of this is the size of a tmpfs.
         format!("--total-host-memory={memory}"),

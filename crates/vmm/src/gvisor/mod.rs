@@ -7,6 +7,7 @@
 //! Each disk is a read-only directory. The guest mounts an overlay on it, whose upper layer gVisor
 //! keeps in one file of the host's and writes into every checkpoint.
 
+mod affinity;
 mod agent_port;
 mod checkpoint;
 mod command;
@@ -53,15 +54,18 @@ impl Runtime for Gvisor {
             rustix::fs::statvfs(files.disk).map_err(|error| StartError::Files(error.into()))?;
         // What the guest writes must fit on its disk, for a capture without its memory.
         let room = (free.f_bavail * free.f_frsize).min(spec.machine.disk_bytes());
-        let unborn = sentry::Unborn::spawn(self, spec, files.drives.len(), room).await?;
+        let unborn =
+            sentry::Unborn::spawn(self, spec, spec.machine.cpus, files.drives.len(), room).await?;
         Ok(Box::new(unborn.boot(files, boot.agent).await?))
     }
 
     async fn spawn(&self, spec: &Spec<'_>, known: Known<'_>) -> Started<dyn Waiting> {
         let drives =
             if let Known::Everything { files, .. } = known { files.drives.len() } else { 0 };
+        // On one thread, each call to an idle kernel waits 10 ms for Go's scheduler.
+        let threads = spec.machine.cpus.max(2);
         // A checkpoint has the room that its guest had.
-        Ok(Box::new(sentry::Unborn::spawn(self, spec, drives, 0).await?))
+        Ok(Box::new(sentry::Unborn::spawn(self, spec, threads, drives, 0).await?))
     }
 
     fn binding(&self) -> Binding {

@@ -19,7 +19,7 @@ use tokio::net::unix::pipe;
 use super::checkpoint::{self, Slots, Streams};
 use super::command::{self, CHANGES_FD, CONTAINER, INIT, PROGRAM, PROGRAM_FD};
 use super::control::{self, Connection};
-use super::{AgentPort, Gvisor};
+use super::{AgentPort, Gvisor, affinity};
 use crate::error::{CALL_LIMIT, SAVE_LIMIT, within};
 use crate::jail::{self, CONSOLE, Jail};
 use crate::meter::{descendants, taken};
@@ -59,6 +59,7 @@ impl Unborn {
     pub async fn spawn(
         gvisor: &Gvisor,
         spec: &Spec<'_>,
+        threads: u32,
         drives: usize,
         room: u64,
     ) -> Result<Self, StartError> {
@@ -75,9 +76,10 @@ impl Unborn {
             first.extend([console()?.into(), console()?.into()].into_iter().chain(last));
             let _ = send_link.send(aenv_net::replace_tap()?);
             user.map_or(Ok(()), |_| confine::begin(&jail.root))?;
-            Ok(Descriptors { input: None, more: first, user })
+            affinity::narrow().map(|()| Descriptors { input: None, more: first, user })
         };
-        let process = spawn(command::build(spec.machine, 1 + drives), jail, spec, prepare).await?;
+        let process =
+            spawn(command::build(spec.machine, threads, 1 + drives), jail, spec, prepare).await?;
         let link = link.try_recv().map_err(|error| StartError::Jail(io::Error::other(error)))?;
 
         let (root, socket) = (process.jail.root.clone(), disks.remove(0));
@@ -95,6 +97,7 @@ impl Unborn {
         let (shown, started) = tokio::join!(shown, started);
         process.explain(started).await?;
         shown.map_err(StartError::Files)?;
+        affinity::widen(process.pid()).map_err(StartError::Jail)?;
         if user.is_some() {
             // It may have started a process before it was put under its limits. The rest come from that one.
             let (pid, group) = (process.pid(), process.jail.cgroup());

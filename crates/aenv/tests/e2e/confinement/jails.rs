@@ -53,6 +53,10 @@ fn assert_is_powerless(pid: u32) {
         {
             assert_eq!(field(&status, name), value, "{status}");
         }
+        assert_eq!(
+            field(&status, "Cpus_allowed"),
+            field(&proc(std::process::id(), "status"), "Cpus_allowed")
+        );
     }
     assert_eq!(field(&proc(pid, "status"), "NSpid"), format!("{pid} 1"));
     assert_eq!(proc(pid, "environ"), "");
@@ -126,7 +130,7 @@ async fn each_vmm_has_its_own_user_namespaces_root_and_limits_and_can_write_noth
     sandboxes[2].resume().await.unwrap();
     let mut pids = Vec::new();
     for sandbox in &sandboxes {
-        assert_eq!(sandbox.sh("echo up").await, "up");
+        assert_eq!(sandbox.sh("nproc; grep -c ^processor /proc/cpuinfo").await, "1\n1");
         pids.push(vmm(&server, sandbox).await.pid);
     }
 
