@@ -16,6 +16,7 @@ mod member;
 mod once;
 mod own;
 mod proxy;
+mod raw_targets;
 mod request_log;
 mod router;
 mod server;

@@ -20,6 +20,7 @@ use tokio_util::io::InspectReader;
 use crate::error::ApiError;
 use crate::guard::Peer;
 use crate::limits::{Admitted, Connections, Limits, MOST_HEAD_BYTES};
+use crate::raw_targets::Escaping;
 use crate::tls::Tls;
 use crate::{request_log, unread};
 
@@ -119,6 +120,8 @@ where
         let stream = InspectReader::new(stream, move |_| {
             let _held = &admitted;
         });
+        let (reader, writer) = tokio::io::split(stream);
+        let stream = tokio::io::join(Escaping::new(reader), writer);
         let mut builder = auto::Builder::new(TokioExecutor::new());
         let mut http1 = builder.http1();
         http1.timer(TokioTimer::new()).header_read_timeout(IDLE_LIMIT);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aenv_types::build::ModeChange;
+use aenv_types::build::{Filter, ModeChange};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -21,7 +21,7 @@ pub struct Run {
     pub command: Vec<String>,
     /// The text of the program that `command` names, if it is a here-document.
     pub script: Option<String>,
-    /// The command's variables. An `ENV` overrides an `ARG` of the same name.
+    /// The command's variables. Of an `ENV` and an `ARG` with one name, the later counts.
     pub env: BTreeMap<String, String>,
     /// Variables that do not count for the cache.
     pub proxies: BTreeMap<String, String>,
@@ -78,11 +78,19 @@ pub enum Source {
     /// Files of the build context. With `unpacks`, tar archives stand for their contents.
     Context {
         patterns: Vec<String>,
+        filter: Filter,
+        unpacks: bool,
+    },
+    Url {
+        url: String,
+        /// A SHA-256 in hexadecimal.
+        checksum: Option<String>,
         unpacks: bool,
     },
     Other {
         from: Origin,
         patterns: Vec<String>,
+        filter: Filter,
     },
     Text {
         name: String,
@@ -98,18 +106,4 @@ pub enum Origin {
     Stage(usize),
     /// A template or an image.
     Named(String),
-}
-
-/// Resolves `path` against `directory`, to an absolute path with no `.`, `..` or final `/`.
-pub fn join(directory: &str, path: &str) -> String {
-    let start = if path.starts_with('/') { "" } else { directory };
-    let mut parts = Vec::new();
-    for part in start.split('/').chain(path.split('/')) {
-        match part {
-            "" | "." => {}
-            ".." => drop(parts.pop()),
-            _ => parts.push(part),
-        }
-    }
-    format!("/{}", parts.join("/"))
 }

@@ -3,7 +3,7 @@
 use aenv_types::build::VM_LABEL;
 
 use crate::expand::{ExpandError, Syntax, expand};
-use crate::lines::{Heredoc, Line};
+use crate::lines::{self, Heredoc, Line};
 use crate::mount::WrittenMount;
 use crate::{Error, Result, words};
 
@@ -30,9 +30,17 @@ pub enum Instruction {
     Shell(Vec<String>),
     Cmd(Command),
     Entrypoint(Command),
+    /// The text of an instruction for the stages that build on this one, and that instruction.
+    OnBuild(String, Box<Instruction>),
     /// A `LABEL` which says that the image needs a real kernel.
     NeedsVm,
     Inert,
+}
+
+impl Instruction {
+    pub fn has_cache_mounts(&self) -> bool {
+        matches!(self, Self::Run { mounts, .. } if mounts.iter().any(WrittenMount::is_cache))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -51,8 +59,12 @@ pub struct WrittenCopy {
     pub from: Option<String>,
     pub owner: Option<String>,
     pub mode: Option<String>,
+    pub checksum: Option<String>,
+    pub exclude: Vec<String>,
+    pub keeps_parents: bool,
     pub is_add: bool,
-    pub unpacks: bool,
+    /// Without `--unpack`, `ADD` unpacks the archives of the context and no others.
+    pub unpacks: Option<bool>,
 }
 
 pub fn parse(line: &Line, escape: char) -> Result<Instruction> {
@@ -80,10 +92,12 @@ pub fn parse(line: &Line, escape: char) -> Result<Instruction> {
         }
         "CMD" => Instruction::Cmd(command(arguments)),
         "ENTRYPOINT" => Instruction::Entrypoint(command(arguments)),
-        "ONBUILD" => {
-            return Err(Error::new("ONBUILD is not supported")
-                .hint("write the instruction in the Dockerfiles that build on this one"));
+        "ONBUILD" if !rest.is_empty() => {
+            let text = line.whole_arguments();
+            let instruction = parse_trigger(&text)?.into();
+            Instruction::OnBuild(text, instruction)
         }
+        "ONBUILD" => Instruction::Inert,
         "LABEL" if asks_for_vm(arguments, escape) => Instruction::NeedsVm,
         _ if INERT.contains(&keyword) => Instruction::Inert,
         _ => {
@@ -96,6 +110,14 @@ pub fn parse(line: &Line, escape: char) -> Result<Instruction> {
     }
     check_quotes(&instruction, escape)?;
     Ok(instruction)
+}
+
+/// Parses what follows `ONBUILD`.
+pub fn parse_trigger(text: &str) -> Result<Instruction> {
+    match &lines::read(text)?.1[..] {
+        [line] if !["ONBUILD", "FROM", "MAINTAINER"].contains(&&*line.keyword) => parse(line, '\\'),
+        _ => Err(Error::new(format!("`{text:.40}` cannot follow ONBUILD"))),
+    }
 }
 
 fn asks_for_vm(labels: &str, escape: char) -> bool {
@@ -184,13 +206,20 @@ fn run(flags: &[(&str, &str)], rest: &str, heredocs: &[Heredoc]) -> Result<Instr
 
 fn copy(line: &Line, flags: &[(&str, &str)], rest: &str, escape: char) -> Result<WrittenCopy> {
     let (keyword, is_add) = (&line.keyword, line.keyword == "ADD");
-    let mut copy = WrittenCopy { is_add, unpacks: is_add, ..WrittenCopy::default() };
+    let mut copy = WrittenCopy { is_add, ..WrittenCopy::default() };
     for &flag in flags {
         match flag {
             ("from", from) if !is_add => copy.from = Some(from.to_owned()),
             ("chown", owner) => copy.owner = Some(owner.to_owned()),
             ("chmod", mode) => copy.mode = Some(mode.to_owned()),
-            ("unpack", value @ ("true" | "false")) if is_add => copy.unpacks = value == "true",
+            ("unpack", value @ ("true" | "false")) if is_add => {
+                copy.unpacks = Some(value == "true")
+            }
+            ("parents", value @ ("true" | "false")) if !is_add => {
+                copy.keeps_parents = value == "true"
+            }
+            ("checksum", checksum) if is_add => copy.checksum = Some(checksum.to_owned()),
+            ("exclude", pattern) => copy.exclude.push(pattern.to_owned()),
             // It is about how Docker caches the files, not about what they are.
             ("link", "true" | "false") => {}
             (name, value) => return Err(unknown_flag(keyword, name, value)),
@@ -209,18 +238,30 @@ fn copy(line: &Line, flags: &[(&str, &str)], rest: &str, escape: char) -> Result
             None => copy.paths.push(word),
         }
     }
-    copy.paths.iter().try_for_each(|path| refuse_url(&copy, path))?;
+    copy.paths.iter().try_for_each(|path| copy.is_url(path).map(drop))?;
+    if copy.checksum.is_some() && (copy.paths.len(), copy.heredocs.len()) != (1, 0) {
+        return Err(Error::new("--checksum takes one source"));
+    }
     Ok(copy)
 }
 
-/// Refuses `ADD` from a URL, which the host would have to fetch outside the steps' network policy.
-pub fn refuse_url(copy: &WrittenCopy, path: &str) -> Result<()> {
-    if copy.is_add && ["http://", "https://", "git@", "git://"].iter().any(|s| path.starts_with(s))
-    {
-        return Err(Error::new("ADD from a URL is not supported")
-            .hint("fetch it in a RUN step, with curl, wget or git"));
+impl WrittenCopy {
+    /// Whether a source is a file to download. A Git repository is refused.
+    pub fn is_url(&self, path: &str) -> Result<bool> {
+        let begins = |starts: &[&str]| starts.iter().any(|start| path.starts_with(start));
+        let is_url = begins(&["http://", "https://"]);
+        let address = path.split(['#', '?']).next().unwrap_or_default();
+        if self.is_add
+            && (begins(&["git@", "git://", "ssh://"]) || is_url && address.ends_with(".git"))
+        {
+            return Err(Error::new("ADD of a Git repository is not supported")
+                .hint("clone it in a RUN step"));
+        }
+        if is_url && !self.is_add {
+            return Err(Error::new("COPY takes no URL").hint("use ADD"));
+        }
+        Ok(is_url)
     }
-    Ok(())
 }
 
 fn pairs(arguments: &str, escape: char) -> Result<Vec<(String, String)>> {

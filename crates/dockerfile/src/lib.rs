@@ -7,7 +7,7 @@
 
 mod action;
 mod expand;
-mod ignore;
+
 mod instruction;
 mod lines;
 mod mount;
@@ -17,10 +17,10 @@ mod scope;
 mod tests;
 mod words;
 
-pub use action::{Action, Copy, Mount, MountKind, Origin, Run, Source, join};
+pub use action::{Action, Copy, Mount, MountKind, Origin, Run, Source};
 pub use expand::{ExpandError, expand_variables};
-pub use ignore::Ignore;
-pub use lines::decode;
+
+pub use lines::{decode, read_ignore_file};
 pub use plan::{Dockerfile, Plan, Stage, Step};
 pub use scope::{DEFAULT_PATH, Scope, Settings};
 

@@ -1,6 +1,8 @@
 //! From a file's bytes to whole instructions: encodings, directives, comments, continued lines and
 //! here-documents.
 
+use aenv_types::build::Ignore;
+
 use crate::{Error, Result, words};
 
 const MOST_BYTES: usize = 1 << 20;
@@ -15,6 +17,10 @@ pub fn decode(bytes: &[u8]) -> Result<String> {
         Some(index) => Err(Error::new("it is not UTF-8").hint("save it as UTF-8").at(index + 1)),
         None => Ok(text.into_owned()),
     }
+}
+
+pub fn read_ignore_file(text: &str) -> Ignore {
+    Ignore::of(physical(text).filter(|line| !line.starts_with('#')))
 }
 
 /// The lines of a text without its byte-order mark, whichever system ended them.
@@ -43,6 +49,14 @@ pub struct Heredoc {
     pub expands: bool,
 }
 
+impl Line {
+    /// The arguments with their here-documents, as they were written.
+    pub fn whole_arguments(&self) -> String {
+        let add = |text, it: &Heredoc| format!("{text}\n{}{}", it.body, it.name);
+        self.heredocs.iter().fold(self.arguments.clone(), add)
+    }
+}
+
 /// Splits a Dockerfile into its instructions, and returns them after its escape character.
 pub fn read(text: &str) -> Result<(char, Vec<Line>)> {
     if text.len() > MOST_BYTES {
@@ -65,8 +79,10 @@ pub fn read(text: &str) -> Result<(char, Vec<Line>)> {
         let (keyword, arguments) = whole.split_once(char::is_whitespace).unwrap_or((whole, ""));
         let (keyword, arguments) = (keyword.to_uppercase(), arguments.trim_start().to_owned());
         let mut heredocs = Vec::new();
-        if ["RUN", "COPY", "ADD"].contains(&keyword.as_str()) {
-            for heredoc in openings(&arguments) {
+        let trigger = words::first(&arguments, escape).filter(|_| keyword == "ONBUILD");
+        let (verb, rest) = trigger.unwrap_or((&keyword, &arguments));
+        if ["RUN", "COPY", "ADD"].contains(&verb.to_uppercase().as_str()) {
+            for heredoc in openings(rest) {
                 let rest = source.by_ref().map(|(_, line)| line);
                 heredocs.push(fill(heredoc, rest).map_err(|error| error.at(number))?);
             }

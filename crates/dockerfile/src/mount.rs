@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Error, Mount, MountKind, Origin, Result, join};
+use aenv_types::build::join;
+
+use crate::{Error, Mount, MountKind, Origin, Result};
 
 /// Each type, with the fields that it takes.
 const TYPES: [(&str, &[&str]); 4] = [

@@ -25,6 +25,12 @@ pub struct Step {
     pub(crate) instruction: Instruction,
 }
 
+impl Step {
+    pub fn has_cache_mounts(&self) -> bool {
+        self.instruction.has_cache_mounts()
+    }
+}
+
 #[derive(Debug)]
 pub struct Dockerfile {
     escape: char,
@@ -103,7 +109,9 @@ pub(crate) fn is_proxy(name: &str) -> bool {
 impl Plan {
     pub fn reads_context(&self) -> bool {
         self.instructions().any(|instruction| match instruction {
-            Instruction::Copy(copy) => copy.from.is_none() && !copy.paths.is_empty(),
+            Instruction::Copy(copy) => {
+                copy.from.is_none() && copy.paths.iter().any(|path| copy.is_url(path) != Ok(true))
+            }
             Instruction::Run { mounts, .. } => mounts.iter().any(|mount| mount.reads_context()),
             _ => false,
         })
@@ -114,13 +122,25 @@ impl Plan {
     }
 
     pub fn has_cache_mounts(&self) -> bool {
-        self.instructions().any(|instruction| {
-            matches!(instruction, Instruction::Run { mounts, .. } if mounts.iter().any(|m| m.is_cache()))
-        })
+        self.instructions().any(Instruction::has_cache_mounts)
     }
 
     fn instructions(&self) -> impl Iterator<Item = &Instruction> {
-        self.stages.iter().flat_map(|stage| &stage.steps).map(|step| &step.instruction)
+        self.stages.iter().flat_map(|stage| self.run_by(stage)).map(|(_, instruction)| instruction)
+    }
+
+    /// What a stage runs, with each line. The triggers of a template or an image are not known yet.
+    fn run_by<'a>(&'a self, stage: &'a Stage) -> impl Iterator<Item = (usize, &'a Instruction)> {
+        let base = match stage.origin {
+            Origin::Stage(base) => self.stages.binary_search_by_key(&base, |it| it.position).ok(),
+            _ => None,
+        };
+        let triggers = base.into_iter().flat_map(|base| &self.stages[base].steps);
+        let triggers = triggers.filter_map(|step| match &step.instruction {
+            Instruction::OnBuild(_, trigger) => Some((step.line, &**trigger)),
+            _ => None,
+        });
+        triggers.chain(stage.steps.iter().map(|step| (step.line, &step.instruction)))
     }
 
     fn expand(&self, word: &str) -> Result<String> {
@@ -207,14 +227,16 @@ impl Plan {
 
     fn keep_needed(&mut self, target: usize) -> Result<()> {
         let mut needed = BTreeSet::from([Origin::Stage(target)]);
-        for mut stage in std::mem::take(&mut self.stages).into_iter().rev() {
-            if !needed.contains(&Origin::Stage(stage.position)) {
+        for position in (0..=target).rev() {
+            if !needed.contains(&Origin::Stage(position)) {
                 continue;
             }
-            stage.origin = self.base(&stage).map_err(|error| error.at(stage.from.line))?;
-            needed.insert(stage.origin.clone());
-            for step in &stage.steps {
-                let words: Vec<_> = match &step.instruction {
+            let stage = &self.stages[position];
+            let origin = self.base(stage).map_err(|error| error.at(stage.from.line))?;
+            needed.insert(origin.clone());
+            self.stages[position].origin = origin;
+            for (line, instruction) in self.run_by(&self.stages[position]) {
+                let words: Vec<_> = match instruction {
                     Instruction::Copy(copy) => copy.from.as_deref().into_iter().collect(),
                     Instruction::Run { mounts, .. } => {
                         mounts.iter().filter_map(|mount| mount.from()).collect()
@@ -222,11 +244,11 @@ impl Plan {
                     _ => Vec::new(),
                 };
                 for word in words {
-                    needed.insert(self.origin(word, stage.position).map_err(|e| e.at(step.line))?);
+                    needed.insert(self.origin(word, position).map_err(|error| error.at(line))?);
                 }
             }
-            self.stages.insert(0, stage);
         }
+        self.stages.retain(|stage| needed.contains(&Origin::Stage(stage.position)));
         let name = |origin| if let Origin::Named(name) = origin { Some(name) } else { None };
         self.named = needed.into_iter().filter_map(name).collect();
         Ok(())

@@ -1,11 +1,12 @@
 //! The variables and settings of one stage, as its instructions change them.
 
 use aenv_types::Defaults;
+use aenv_types::build::{Filter, join};
 
 use crate::expand::{Syntax, expand};
-use crate::instruction::{Command, Instruction, WrittenCopy, refuse_url};
+use crate::instruction::{Command, Instruction, WrittenCopy, parse_trigger};
 use crate::plan::{Strings, is_proxy};
-use crate::{Action, Copy, Error, Plan, Result, Run, Source, Stage, Step, join};
+use crate::{Action, Copy, Error, Plan, Result, Run, Source, Stage, Step};
 
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Where Docker puts a here-document that is a program.
@@ -15,8 +16,8 @@ const SCRIPT_DIR: &str = "/dev/pipes";
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
     pub defaults: Defaults,
+    /// An argument hides the variable of its name, until an `ENV` sets that again.
     pub args: Strings,
-    pub shell: Option<Vec<String>>,
     pub entrypoint: Vec<String>,
     pub cmd: Vec<String>,
 }
@@ -33,13 +34,23 @@ impl<'a> Scope<'a> {
     pub fn new(plan: &'a Plan, stage: &Stage, mut settings: Settings) -> Result<Self> {
         settings.defaults.env.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
         // Each stage keeps a copy of all that it has inherited.
-        let Settings { defaults, args, shell, entrypoint, cmd } = &settings;
+        let Settings { defaults, args, entrypoint, cmd } = &settings;
         let pairs = defaults.env.iter().chain(args).flat_map(|(name, value)| [name, value]);
-        let words = shell.iter().flatten().chain(entrypoint).chain(cmd);
+        let words = defaults.shell.iter().chain(&defaults.on_build).chain(entrypoint).chain(cmd);
         let texts = pairs.chain(words).chain(&defaults.user).chain(&defaults.workdir);
         let counted = plan.count(texts.map(|text| size_of::<String>() + text.len()).sum());
         counted.map_err(|error| error.at(stage.from.line))?;
         Ok(Self { settings, plan, position: stage.position, has_own_cmd: false })
+    }
+
+    /// Takes the `ONBUILD` instructions of the base, which run before the stage's own steps.
+    pub fn take_triggers(&mut self, stage: &Stage) -> Result<Vec<Step>> {
+        let step = |text: String| {
+            let (line, first) = (stage.from.line, text.lines().next().unwrap_or_default());
+            let instruction = parse_trigger(&text).map_err(|error| error.at(line))?;
+            Ok(Step { line, text: format!("ONBUILD {first}"), instruction })
+        };
+        std::mem::take(&mut self.settings.defaults.on_build).into_iter().map(step).collect()
     }
 
     pub fn apply(&mut self, step: &Step) -> Result<Action> {
@@ -58,7 +69,7 @@ impl<'a> Scope<'a> {
                 return Ok(Action::Run(Run {
                     command: self.command(command),
                     script: script.map(|script| script.body.clone()),
-                    env: args.clone().into_iter().chain(defaults.env.clone()).collect(),
+                    env: defaults.env.clone().into_iter().chain(args.clone()).collect(),
                     proxies: proxies.collect(),
                     mounts: mounts.collect::<Result<_>>()?,
                     network: *network,
@@ -80,6 +91,7 @@ impl<'a> Scope<'a> {
                 let pair =
                     |(name, value): &(String, String)| Ok((self.word(name)?, self.word(value)?));
                 let pairs = pairs.iter().map(pair).collect::<Result<Vec<_>>>()?;
+                pairs.iter().for_each(|(name, _)| drop(self.settings.args.remove(name)));
                 self.settings.defaults.env.extend(pairs);
             }
             Instruction::User(word) => {
@@ -87,7 +99,8 @@ impl<'a> Scope<'a> {
                     Some(self.word(word)?).filter(|user| !user.is_empty());
             }
             Instruction::NeedsVm => self.settings.defaults.vm = true,
-            Instruction::Shell(shell) => self.settings.shell = Some(shell.clone()),
+            Instruction::OnBuild(text, _) => self.settings.defaults.on_build.push(text.clone()),
+            Instruction::Shell(shell) => self.settings.defaults.shell = shell.clone(),
             Instruction::Cmd(command) => {
                 self.settings.cmd = self.command(command);
                 self.settings.defaults.startup = None;
@@ -111,7 +124,7 @@ impl<'a> Scope<'a> {
 
     fn expand(&self, text: &str, syntax: Syntax) -> Result<String> {
         let Settings { args, defaults, .. } = &self.settings;
-        let variables = |name: &str| defaults.env.get(name).or_else(|| args.get(name)).cloned();
+        let variables = |name: &str| args.get(name).or_else(|| defaults.env.get(name)).cloned();
         self.plan.counted(expand(text, syntax, &variables).map_err(Error::new)?)
     }
 
@@ -135,23 +148,58 @@ impl<'a> Scope<'a> {
             Command::Script(script) => {
                 vec![join(SCRIPT_DIR, &script.name.replace(['/', '.'], "_"))]
             }
-            Command::Shell(text) => {
-                let usual = || vec!["/bin/sh".to_owned(), "-c".to_owned()];
-                [self.settings.shell.clone().unwrap_or_else(usual), vec![text.clone()]].concat()
-            }
+            Command::Shell(text) => match &self.settings.defaults.shell[..] {
+                [] => ["/bin/sh", "-c", text].map(str::to_owned).into(),
+                shell => shell.iter().chain([text]).cloned().collect(),
+            },
         }
     }
 
+    fn source(&self, copy: &WrittenCopy, path: String) -> Result<Source> {
+        let checksum = copy.checksum.as_ref().map(|word| self.word(word)).transpose()?;
+        if copy.is_url(&path)? {
+            let checksum = checksum.as_deref().map(sha256).transpose()?;
+            return Ok(Source::Url { url: path, checksum, unpacks: copy.unpacks == Some(true) });
+        }
+        if checksum.is_some() {
+            return Err(Error::new("--checksum is only for a URL"));
+        }
+        // The parents are kept from the first `/./` on, or else from the root.
+        let (root, only) = match path.split_once("/./").unwrap_or(("", &path)) {
+            (root, rest) if copy.keeps_parents => {
+                (join("/", root), join("/", rest)[1..].to_owned())
+            }
+            _ => (path, String::new()),
+        };
+        let exclude = copy.exclude.iter().map(|word| self.word(word)).collect::<Result<_>>()?;
+        let (patterns, filter) =
+            (vec![root], Filter { only: Some(only).filter(|it| !it.is_empty()), exclude });
+        Ok(match copy.from.as_deref() {
+            Some(from) => {
+                Source::Other { from: self.plan.origin(from, self.position)?, patterns, filter }
+            }
+            None => {
+                Source::Context { patterns, filter, unpacks: copy.unpacks.unwrap_or(copy.is_add) }
+            }
+        })
+    }
+
     fn copy(&self, copy: &WrittenCopy) -> Result<Copy> {
-        let patterns = copy.paths.iter().map(|word| self.word(word)).collect::<Result<Vec<_>>>()?;
-        patterns.iter().try_for_each(|path| refuse_url(copy, path))?;
         let mut sources = Vec::new();
-        if !patterns.is_empty() {
-            let origin = |word| self.plan.origin(word, self.position);
-            sources.push(match copy.from.as_deref() {
-                Some(from) => Source::Other { from: origin(from)?, patterns },
-                None => Source::Context { patterns, unpacks: copy.unpacks },
-            });
+        for word in &copy.paths {
+            match (sources.last_mut(), self.source(copy, self.word(word)?)?) {
+                // Each source takes a file on the host, so those that can share one do.
+                (
+                    Some(Source::Context { patterns, .. }),
+                    Source::Context { patterns: more, .. },
+                )
+                | (Some(Source::Other { patterns, .. }), Source::Other { patterns: more, .. })
+                    if !copy.keeps_parents =>
+                {
+                    patterns.extend(more)
+                }
+                (_, source) => sources.push(source),
+            }
         }
         for heredoc in &copy.heredocs {
             let text = match heredoc.expands {
@@ -175,4 +223,11 @@ impl<'a> Scope<'a> {
         let owner = option(&copy.owner)?;
         Ok(Copy { sources, destination, owner, mode: mode.unwrap_or_default() })
     }
+}
+
+fn sha256(checksum: &str) -> Result<String> {
+    let is_hash = |hex: &&str| hex.len() == 64 && hex.bytes().all(|it| it.is_ascii_hexdigit());
+    let wrong =
+        || Error::new(format!("`{checksum:.80}` is not `sha256:` and 64 hexadecimal digits"));
+    checksum.strip_prefix("sha256:").filter(is_hash).map(str::to_lowercase).ok_or_else(wrong)
 }

@@ -63,11 +63,13 @@ fn an_error_gives_its_line_before_anything_runs() {
         ("RUN --mount=type=ssh x", "`ssh` is not supported"),
         ("RUN --mount=type=cache,taget=/x x", "`taget`"),
         ("RUN --network=host x", "--network=host"),
-        ("COPY --parents a b", "--parents"),
+        ("COPY --checksum=a a b", "--checksum"),
         ("COPY --from=1 a b", "does not come before"),
-        ("ADD https://example.test/a /", "URL"),
+        ("ADD https://example.test/a.git#main /", "Git"),
+        ("COPY https://example.test/a /", "no URL"),
         ("SHELL bash", "JSON"),
-        ("ONBUILD RUN x", "ONBUILD"),
+        ("ONBUILD FROM x", "cannot follow ONBUILD"),
+        ("ONBUILD RUNN x", "not an instruction"),
         ("FROM --platform=linux/arm64 x", "arm64"),
         ("FROM $UNSET", "names no image"),
         ("USER", "needs an argument"),
@@ -106,7 +108,7 @@ fn arguments_have_dockers_scopes_and_stay_out_of_the_template() {
     let pairs: Vec<_> = env.iter().map(|(name, value)| format!("{name}={value}")).collect();
     assert_eq!(
         pairs,
-        ["A=given", "B=given", "E=new", "G=global", "OLD=one two", "TARGETARCH=amd64"]
+        ["A=given", "B=given", "E=arg", "G=global", "OLD=one two", "TARGETARCH=amd64"]
     );
     assert_eq!(proxies, BTreeMap::from([("http_proxy".into(), "p".into())]));
     settings.defaults.env.remove("PATH");
@@ -187,8 +189,9 @@ fn a_large_value_cannot_be_multiplied_by_lines_words_or_stages() {
 
 #[test]
 fn the_last_matching_rule_of_a_dockerignore_decides() {
-    let ignore =
-        Ignore::parse("\u{feff}*.md\r\n# x\n!README.md\n/a/*/tmp/ \n**/*.pyc\nd\n!d/e/keep\nf/**");
+    let ignore = read_ignore_file(
+        "\u{feff}*.md\r\n# x\n!README.md\n/a/*/tmp/ \n**/*.pyc\nd\n!d/e/keep\nf/**",
+    );
     for path in ["x.md", "a/b/tmp", "a/b/tmp/c", "x.pyc", "a/b/x.pyc", "d", "d/e/x", "f/g"] {
         assert!(ignore.excludes(path), "{path}");
     }
@@ -219,6 +222,6 @@ proptest! {
         if let Err(error) = evaluate(&text, &[]) {
             prop_assert!((1..=text.lines().count()).contains(&error.line.unwrap()));
         }
-        Ignore::parse(&text).excludes("a/é/A");
+        read_ignore_file(&text).excludes("a/é/A");
     }
 }

@@ -3,7 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 use aenv_types::Defaults;
-use aenv_types::agent::{Identity, Mirrors};
+use aenv_types::agent::{Identity, Mirrors, Purpose};
 use aenv_types::sandbox::Mount;
 
 use crate::accounts::{Accounts, User};
@@ -24,6 +24,7 @@ pub struct Context {
     pub mounts: Vec<Mount>,
     /// How many extra drives have been mounted in this boot.
     pub drives: usize,
+    pub purpose: Purpose,
 }
 
 /// A context, and the user that a request acts as.
@@ -45,7 +46,11 @@ impl Context {
         let defaults =
             self.defaults.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         let sandbox = [("E2B_SANDBOX", "true")].into_iter().chain(identity);
-        sandbox.chain(trust).chain(mirrors).chain(defaults)
+        sandbox
+            .filter(|_| self.purpose != Purpose::DockerfileSteps)
+            .chain(trust)
+            .chain(mirrors)
+            .chain(defaults)
     }
 
     pub fn caller(&self, requested: Option<&str>) -> Result<Caller<'_>> {

@@ -4,6 +4,7 @@
 //! `/aenv/init` and of starting a command stay on one thread and make few system calls.
 
 mod accounts;
+mod additions;
 pub mod agent;
 pub mod boot;
 mod build;

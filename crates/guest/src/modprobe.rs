@@ -9,6 +9,8 @@ use rustix::io::Errno;
 
 use crate::step::{Step, StepError};
 
+/// Where the drive with the kernel's modules is mounted. A sandbox moves it to the usual directory.
+pub const DRIVE_DIR: &str = "/dev/.aenv/modules";
 const MODULE_INIT_COMPRESSED_FILE: i32 = 4;
 /// The kernel asks for these on the off chance, all the time.
 const GUESSES: [&str; 6] =
@@ -38,7 +40,16 @@ pub(crate) fn load_virtio_drivers() {
     }
 }
 
-pub(crate) fn directory() -> PathBuf {
+/// Whether the drive is at [`DRIVE_DIR`].
+pub(crate) fn has_drive() -> bool {
+    Path::new(DRIVE_DIR).join("modules.dep").exists()
+}
+
+fn directory() -> PathBuf {
+    if has_drive() { DRIVE_DIR.into() } else { usual_directory() }
+}
+
+pub(crate) fn usual_directory() -> PathBuf {
     Path::new("/lib/modules").join(&*rustix::system::uname().release().to_string_lossy())
 }
 

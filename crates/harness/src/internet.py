@@ -6,6 +6,8 @@ import ssl
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from urllib.parse import unquote
 
 ANSWER = b"\xc0\x0c\0\x01\0\x01\0\0\0\0\0\x04" + socket.inet_aton("198.51.100.7")
 SERVER_FAILURE = 2
@@ -25,8 +27,12 @@ PREPARATION = [
 
 class Echo(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
-        body = f"from {self.client_address[0]}\n{self.headers}".encode()
-        self.send_response_only(200)
+        body, status = f"from {self.client_address[0]}\n{self.headers}".encode(), 200
+        if self.path.startswith("/files/"):
+            file = Path(unquote(self.path.removeprefix("/files/")))
+            body, status = (file.read_bytes(), 200) if file.exists() else (b"", 404)
+        self.send_response_only(302 if self.path.startswith("/moved/") else status)
+        self.send_header("Location", self.path.replace("/moved/", "/files/"))
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)

@@ -53,6 +53,11 @@ impl Internet {
         self.dir.path().join("ca.crt")
     }
 
+    /// Has every server there give `text` for `/files/NAME`. `/moved/NAME` redirects to that.
+    pub fn publish(&self, name: &str, text: &str) {
+        std::fs::write(self.dir.path().join(name), text).unwrap();
+    }
+
     /// While it is frozen nothing there answers.
     pub fn freeze(&self, frozen: bool) {
         let signal = if frozen { Signal::STOP } else { Signal::CONT };

@@ -23,8 +23,7 @@ pub struct ImageConfig {
     pub defaults: Defaults,
     pub cmd: Option<Vec<String>>,
     pub entrypoint: Option<Vec<String>>,
-    pub shell: Option<Vec<String>>,
-    pub on_build: Vec<String>,
+
     /// The digest of the manifest for linux/amd64, or of an archive's configuration.
     pub digest: String,
 }
@@ -32,13 +31,13 @@ pub struct ImageConfig {
 impl ImageConfig {
     /// The OCI configuration. It has no time in it, so that the same disk is always the same image.
     pub(crate) fn to_document(&self, diff_ids: &[&str]) -> Value {
-        let Defaults { user, workdir, env, startup, vm } = &self.defaults;
+        let Defaults { user, workdir, env, startup, vm, shell, on_build } = &self.defaults;
         let mut labels = BTreeMap::from_iter(workdir.is_none().then_some((HOME_LABEL, "true")));
         labels.extend(vm.then_some((VM_LABEL, "true")));
         if let Some(Startup { command, ready, .. }) = startup {
             labels.extend([(START_LABEL, command.as_str()), (READY_LABEL, ready)]);
         }
-        let settings = json!({
+        let mut settings = json!({
             "Env": Vec::from_iter(env.iter().map(|(name, value)| format!("{name}={value}"))),
             "User": user.as_deref().unwrap_or_default(),
             "WorkingDir": workdir.as_deref().unwrap_or_default(),
@@ -46,6 +45,11 @@ impl ImageConfig {
             "Entrypoint": self.entrypoint,
             "Labels": labels,
         });
+        for (name, words) in [("Shell", shell), ("OnBuild", on_build)] {
+            if !words.is_empty() {
+                settings[name] = json!(words);
+            }
+        }
         let rootfs = json!({"type": "layers", "diff_ids": diff_ids});
         json!({"os": "linux", "architecture": "amd64", "config": settings, "rootfs": rootfs})
     }
@@ -73,7 +77,7 @@ struct Settings {
 }
 
 /// Docker takes a lone string as a list of one.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(untagged)]
 enum Words {
     One(String),
@@ -116,8 +120,7 @@ impl Config {
             defaults: settings.defaults()?,
             cmd: settings.cmd.map(Vec::from),
             entrypoint: settings.entrypoint.map(Vec::from),
-            shell: settings.shell.map(Vec::from),
-            on_build: settings.on_build.unwrap_or_default(),
+
             digest,
         };
         Ok((config, diff_ids))
@@ -148,6 +151,8 @@ impl Settings {
             workdir: (!at_home).then(|| format!("/{}", workdir.trim_start_matches('/'))),
             env,
             vm: label(VM_LABEL).is_some_and(|it| it == "true"),
+            shell: self.shell.clone().map(Vec::from).unwrap_or_default(),
+            on_build: self.on_build.clone().unwrap_or_default(),
         })
     }
 }

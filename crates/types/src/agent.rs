@@ -94,6 +94,20 @@ pub struct Init {
     /// The extra drives, in the order of their devices. Each is mounted once in a boot.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub drives: Vec<DriveMount>,
+    #[serde(default)]
+    pub purpose: Purpose,
+}
+
+/// What a guest was booted for, which decides what the agent adds to the image.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    #[default]
+    Sandbox,
+    /// The steps of E2B's template API get the files of a sandbox, without the kernel's modules.
+    TemplateSteps,
+    /// A Dockerfile's steps see the image's own tree, as they do under Docker.
+    DockerfileSteps,
 }
 
 /// Where package managers go, as URLs that need no quoting.

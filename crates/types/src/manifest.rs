@@ -173,6 +173,11 @@ pub struct Defaults {
     /// The template needs a real kernel, as Docker and modules do.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub vm: bool,
+    /// The image's `SHELL` and `ONBUILD` instructions, for the Dockerfiles that build on it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shell: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub on_build: Vec<String>,
 }
 
 impl Defaults {

@@ -33,6 +33,7 @@ mod rewards;
 mod rl;
 mod runs;
 mod sdk;
+mod sessions;
 mod settings;
 mod shipping;
 mod sleep;

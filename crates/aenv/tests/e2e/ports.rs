@@ -78,6 +78,12 @@ async fn any_port_is_reached_by_name_or_headers_with_streams_and_websockets() {
             "{seen}"
         );
     }
+    let mut bare = Command::new("curl");
+    bare.args(["-fsS", "--noproxy", "*", "-H", &format!("Host: 8001-{}.localhost", sandbox.id())]);
+    let seen = output_of(
+        bare.args(["/?q=\"x\"", "/?q=<b>"].map(|target| format!("{}{target}", server.url()))),
+    );
+    assert!(seen.starts_with("/?q=%22x%22\n") && seen.contains("/?q=%3Cb%3E\n"), "{seen}");
     let by_headers = http()
         .get(server.url())
         .header("e2b-sandbox-id", sandbox.id())

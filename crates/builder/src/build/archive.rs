@@ -129,6 +129,11 @@ impl Archive {
         Ok(Self { data, members })
     }
 
+    /// The archive whose one member has all of `data`.
+    pub(super) fn of_file(data: File, name: PathBuf, member: Member) -> Self {
+        Self { data, members: [(PathBuf::new(), None), (name, Some(member))].into() }
+    }
+
     /// Copies the archive without the ignored members. A directory stays for what is left in it.
     pub fn without(&self, is_ignored: impl Fn(&str) -> bool) -> Result<Self> {
         let mut members = BTreeMap::from([(PathBuf::new(), None)]);

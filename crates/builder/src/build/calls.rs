@@ -28,6 +28,8 @@ pub(crate) enum Bundle {
     /// Secrets are sent this way, so that they never touch the host's disk.
     InMemory(Vec<u8>),
     Spooled(File),
+    /// The contents of an archive, which replace whatever is in their way.
+    Unpacked(File),
 }
 
 fn failed(error: &dyn std::error::Error) -> StepError {
@@ -37,7 +39,7 @@ fn failed(error: &dyn std::error::Error) -> StepError {
 async fn send(route: &Route, call: &Call, bundle: Option<Bundle>) -> Result<Incoming> {
     let mut start = format!("{}\n", json!(call)).into_bytes();
     let rest = match bundle {
-        Some(Bundle::Spooled(file)) => {
+        Some(Bundle::Spooled(file) | Bundle::Unpacked(file)) => {
             Some(ReaderStream::with_capacity(tokio::fs::File::from(file), CHUNK_BYTES))
         }
         Some(Bundle::InMemory(bytes)) => {
@@ -71,7 +73,10 @@ async fn read_json(body: Incoming) -> Result<Value> {
 }
 
 /// Runs `work` until the guest stops, because a dead guest closes no connection.
-async fn while_alive<T>(guest: &Guest, work: impl Future<Output = Result<T>>) -> Result<T> {
+pub(super) async fn while_alive<T>(
+    guest: &Guest,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
     let began = aenv_types::now();
     let result = tokio::select! {
         biased;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_node::{CapacityError, End, Guest, RestoreError, Start};
-use aenv_types::agent::Identity;
+use aenv_types::agent::{Identity, Purpose};
 use aenv_types::build::LogKind;
 use aenv_types::build::guest::CACHES_DIR;
 use aenv_types::sandbox::Mount;
@@ -31,6 +31,7 @@ pub(super) struct Guests {
     slot: Option<OwnedSemaphorePermit>,
     pub has_cache_mounts: bool,
     pub needs_vms: bool,
+    pub purpose: Purpose,
     /// The volume, and the name under which it is served to this build.
     caches: Option<(Caches, SandboxId)>,
     pub boots: u32,
@@ -67,6 +68,7 @@ impl Guests {
             slot: None,
             has_cache_mounts: false,
             needs_vms: false,
+            purpose: Purpose::DockerfileSteps,
             caches: None,
             boots: 0,
         }
@@ -139,7 +141,7 @@ impl Guests {
             manifest(disk, self.machine, Defaults { vm: self.needs_vms, ..Defaults::default() });
         loop {
             let (identity, usual) = (identity.clone(), Start::anonymous(&image));
-            let start = Start { identity, mounts: &mounts, ..usual };
+            let start = Start { identity, mounts: &mounts, purpose: self.purpose, ..usual };
             match Box::pin(Guest::start(&self.builds.host, start)).await {
                 Err(error) if is_full(&error) => {
                     // Builds that each kept a guest could wait for one another for good.

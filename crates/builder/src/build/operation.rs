@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use aenv_types::build::Secret;
 use aenv_types::build::guest::{NewUser, Placement};
+use aenv_types::build::{Filter, Secret};
 use aenv_types::{BlobId, Manifest, Team};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::Selection;
+use super::{Download, Selection};
 
 /// Raised whenever the same operation would give another disk.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// A disk that the build holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -89,7 +89,9 @@ pub enum Files {
     /// Files from a build context. With `unpacks`, a tar stands for its contents.
     Uploaded { selection: Selection, unpacks: bool },
     /// The files that match `patterns` on another disk of the build.
-    OnDisk { disk: Disk, patterns: Vec<String> },
+    OnDisk { disk: Disk, patterns: Vec<String>, filter: Filter },
+    /// It counts for the cache by its URL and its checksum.
+    Download(Download),
     /// One file whose contents are `text`.
     Text { name: String, text: String, mode: u32 },
     /// A directory with nothing in it.
@@ -145,7 +147,12 @@ impl Files {
             Self::Uploaded { selection, unpacks } => {
                 json!(["uploaded", selection.digest(), unpacks])
             }
-            Self::OnDisk { disk, patterns } => json!(["disk", disk.items, patterns]),
+            Self::OnDisk { disk, patterns, filter } => {
+                json!(["disk", disk.items, patterns, filter])
+            }
+            Self::Download(Download { url, checksum, unpacks }) => {
+                json!(["download", url, checksum, unpacks])
+            }
             Self::Text { name, text, mode } => json!(["text", name, text, mode]),
             Self::EmptyDirectory => json!("directory"),
         }

@@ -15,7 +15,7 @@ use super::guests::Guests;
 use super::operation::digest;
 use super::output::Output;
 use super::selection::header;
-use super::{ArchiveError, Disk, Files, Log, Mount, Operation, Run, StepError};
+use super::{ArchiveError, Disk, Files, Log, Mount, Operation, Run, Selection, StepError};
 
 /// Does the operation in the guest at `disk`, and leaves none of its processes or mounts there.
 pub(super) async fn perform(guests: &mut Guests, disk: &Disk, operation: &Operation) -> Result<()> {
@@ -56,15 +56,19 @@ fn exclusive_caches(run: &Run) -> BTreeSet<&String> {
 
 async fn gather(guests: &mut Guests, at: &Disk, files: &Files) -> Result<Vec<Bundle>> {
     let scratch = guests.builds.host.config.scratch.clone();
+    let pack = async |selection: Selection, unpacks| {
+        let scratch = scratch.clone();
+        let packed = tokio::task::spawn_blocking(move || selection.bundles(unpacks, &scratch));
+        packed.await.map_err(|error| ArchiveError::Spool(error.into()))?
+    };
     Ok(match files {
-        Files::Uploaded { selection, unpacks } => {
-            let (selection, unpacks) = (selection.clone(), *unpacks);
-            let spooled = tokio::task::spawn_blocking(move || selection.bundles(unpacks, &scratch));
-            let spooled = spooled.await.map_err(|error| ArchiveError::Spool(error.into()))??;
-            spooled.into_iter().map(Bundle::Spooled).collect()
+        Files::Uploaded { selection, unpacks } => pack(selection.clone(), *unpacks).await?,
+        Files::Download(download) => {
+            pack(download.fetch(guests, at).await?, download.unpacks).await?
         }
-        Files::OnDisk { disk, patterns } => {
-            let (pack, mut room) = (Call::Pack(patterns.clone()), MOST_CONTEXT_BYTES);
+        Files::OnDisk { disk, patterns, filter } => {
+            let (pack, mut room) =
+                (Call::Pack(patterns.clone(), filter.clone()), MOST_CONTEXT_BYTES);
             vec![fetch(guests.at(disk, at).await?, pack, &mut room, &scratch).await?]
         }
         Files::Text { name, text, mode } => {
@@ -84,7 +88,8 @@ fn single(kind: EntryType, name: &str, mode: u32, bytes: &[u8]) -> Result<Bundle
 
 async fn place(guest: &Guest, placement: &Placement, bundles: Vec<Bundle>) -> Result<()> {
     for bundle in bundles {
-        call(guest, Call::Place(placement.clone()), Some(bundle)).await?;
+        let replaces = matches!(bundle, Bundle::Unpacked(_));
+        call(guest, Call::Place(Placement { replaces, ..placement.clone() }), Some(bundle)).await?;
     }
     Ok(())
 }

@@ -1,17 +1,18 @@
 //! The part of an archive that one step names, and the bundles that carry it into a guest.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, BufWriter, Seek, Write};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use aenv_store::Scratch;
-use aenv_types::build::glob;
+use aenv_types::build::{Filter, glob};
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
 
 use super::archive::{Archive, ArchiveError, Member, Result};
+use super::calls::Bundle;
 
 /// The most symbolic links that one path may go through, as in Linux.
 const MOST_LINKS: usize = 40;
@@ -21,12 +22,13 @@ pub struct Selection {
     archive: Arc<Archive>,
     /// Each name that was matched, and the member that it leads to.
     roots: Vec<(PathBuf, PathBuf)>,
+    filter: Filter,
 }
 
 impl Archive {
     /// Selects sources as Docker does: links are followed, though never out of the context, and a
     /// pattern may match nothing.
-    pub fn select(self: &Arc<Self>, patterns: &[String]) -> Result<Selection> {
+    pub fn select(self: &Arc<Self>, patterns: &[String], filter: Filter) -> Result<Selection> {
         let mut roots = Vec::new();
         for pattern in patterns {
             let found = self.matching(pattern);
@@ -35,7 +37,12 @@ impl Archive {
             }
             roots.extend(found);
         }
-        Ok(Selection { archive: Arc::clone(self), roots })
+        if let Some(path) = filter.required()
+            && !roots.iter().any(|(_, root)| self.members.contains_key(&root.join(path)))
+        {
+            return Err(ArchiveError::Missing(path.to_owned()));
+        }
+        Ok(Selection { archive: Arc::clone(self), roots, filter })
     }
 
     /// Selects a source as E2B does. Its SDKs send only what matched, so this takes all under the
@@ -52,7 +59,7 @@ impl Archive {
             }
         }
         let name = path.file_name().unwrap_or_default().into();
-        Ok(Selection { archive: Arc::clone(self), roots: vec![(name, path)] })
+        Ok(Selection::of(Arc::clone(self), name, path))
     }
 
     fn matching(&self, pattern: &str) -> Vec<(PathBuf, PathBuf)> {
@@ -113,6 +120,10 @@ impl Archive {
 }
 
 impl Selection {
+    pub(super) fn of(archive: Arc<Archive>, name: PathBuf, path: PathBuf) -> Self {
+        Self { archive, roots: vec![(name, path)], filter: Filter::default() }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.roots.is_empty()
     }
@@ -121,12 +132,20 @@ impl Selection {
         self.roots.len() > 1 || self.roots.iter().any(|(_, path)| self.archive.file(path).is_none())
     }
 
-    fn members(&self) -> impl Iterator<Item = (&Path, &Member)> {
-        self.roots.iter().flat_map(|(name, path)| {
+    /// What the filter takes, with the directories that lead there.
+    fn members(&self) -> Vec<(&Path, &Member)> {
+        let mut members = Vec::from_iter(self.roots.iter().flat_map(|(name, path)| {
             let file = self.archive.file(path).map(|file| (name.as_path(), file));
             let contents = self.archive.under(path).filter_map(|(name, m)| Some((name, m?)));
             file.into_iter().chain(contents)
-        })
+        }));
+        if self.filter != Filter::default() {
+            let (rules, names) = (self.filter.rules(), members.iter().map(|(name, _)| *name));
+            let taken = names.filter(|name| !rules.excludes(&name.to_string_lossy()));
+            let kept: HashSet<_> = taken.flat_map(Path::ancestors).collect();
+            members.retain(|(name, _)| kept.contains(name));
+        }
+        members
     }
 
     /// A hash of the names, modes and contents. As under Docker, times do not count.
@@ -140,19 +159,21 @@ impl Selection {
     }
 
     /// Packs the selection in `scratch`. With `unpacks`, each tar among the sources is unpacked.
-    pub(super) fn bundles(&self, unpacks: bool, scratch: &Scratch) -> Result<Vec<File>> {
+    pub(super) fn bundles(&self, unpacks: bool, scratch: &Scratch) -> Result<Vec<Bundle>> {
         let spool = |selection: &Self, is_tree, keeps_owners| {
             selection.spool(is_tree, keeps_owners, scratch).map_err(ArchiveError::Spool)
         };
         if !unpacks {
-            return Ok(vec![spool(self, self.is_tree(), false)?]);
+            return Ok(vec![Bundle::Spooled(spool(self, self.is_tree(), false)?)]);
         }
         let bundle = |root: &(PathBuf, PathBuf)| match self.archive.file(&root.1) {
             Some(file) if self.archive.is_tar(file) => {
                 let archive = Arc::new(Archive::read(self.archive.contents(file), scratch)?);
-                spool(&Self { archive, roots: vec![Default::default()] }, true, true)
+                spool(&Self::of(archive, PathBuf::new(), PathBuf::new()), true, true)
+                    .map(Bundle::Unpacked)
             }
-            _ => spool(&Self { roots: vec![root.clone()], ..self.clone() }, self.is_tree(), false),
+            _ => spool(&Self { roots: vec![root.clone()], ..self.clone() }, self.is_tree(), false)
+                .map(Bundle::Spooled),
         };
         self.roots.iter().map(bundle).collect()
     }

@@ -8,6 +8,7 @@ use aenv_cluster::WorkLock;
 use aenv_image::{ImageConfig, Source};
 use aenv_node::{CaptureError, PrepareError};
 use aenv_snapshots::Hold;
+use aenv_types::agent::Purpose;
 use aenv_types::build::{LogKind, Tally};
 use aenv_types::pull::{Credentials, LayerStage, PullEvent};
 use aenv_types::{BuildId, Defaults, Machine, Manifest, SnapshotId, Team, TemplateId};
@@ -19,7 +20,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::error::Result;
 use super::guests::{Guests, RETRY_WHEN_FULL, is_full, manifest};
 use super::perform::perform;
-use super::{Builds, Disk, Files, Log, Operation, StepError, UnderWay};
+use super::{Builds, Disk, Download, Files, Log, Operation, StepError, UnderWay};
 use crate::images::Report;
 
 /// A step's time limit, so that one that hangs does not keep its build's slot for good.
@@ -71,6 +72,11 @@ impl Cancel {
     }
 }
 
+async fn limited<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let limited = tokio::time::timeout(Duration::from_hours(MOST_STEP_HOURS), Box::pin(work));
+    limited.await.unwrap_or(Err(StepError::TooLong(MOST_STEP_HOURS)))
+}
+
 impl Builds {
     /// Begins a build. [`Self::news`] hands out `news`.
     pub fn begin(
@@ -109,8 +115,14 @@ impl BuildSession {
         Tally { boots: self.tally.boots + self.guests.boots, ..self.tally }
     }
 
-    /// Declares that the build has cache mounts. It must be called before the first step.
+    /// It must be called before the first step. Without it, the steps are a Dockerfile's.
+    pub fn set_purpose(&mut self, purpose: Purpose) {
+        self.guests.purpose = purpose;
+    }
+
+    /// Declares that the steps from here on may have cache mounts.
     pub fn expect_cache_mounts(&mut self) {
+        self.guests.release();
         self.guests.has_cache_mounts = true;
     }
 
@@ -157,19 +169,24 @@ impl BuildSession {
         Ok(Disk::of_layers(snapshot.disk.clone(), snapshot.machine.disk_mib))
     }
 
+    /// Downloads a file now, through a guest that has `disk`.
+    pub async fn download(&mut self, disk: &Disk, download: &Download) -> Result<Files> {
+        // Another build may need this one's lock before it gives up its slot.
+        self.lock = None;
+        let selection = self.cancel.unless(limited(download.fetch(&mut self.guests, disk))).await?;
+        Ok(Files::Uploaded { selection, unpacks: download.unpacks })
+    }
+
     /// Returns the disk that `operation` makes of `disk`. With `force`, a cached result is ignored.
     pub async fn apply(&mut self, disk: &Disk, operation: &Operation, force: bool) -> Result<Disk> {
         // gVisor lacks some of Linux, so what it has made of a step is not given to a VM's build.
         let (is_vm, work) = (self.guests.are_vms(), operation.describe());
-        let key = disk.key(&self.team, &if is_vm { work } else { json!(["gvisor", work]) });
+        let key = disk.key(&self.team, &json!([is_vm, self.guests.purpose, work]));
         if let Some(result) = self.find_or_claim(&key, force).await? {
             self.tally.steps_cached += 1;
             return Ok(Disk::of_step(result));
         }
-        let work = Box::pin(perform(&mut self.guests, disk, operation));
-        let limited = tokio::time::timeout(Duration::from_hours(MOST_STEP_HOURS), work);
-        let limited = async { limited.await.unwrap_or(Err(StepError::TooLong(MOST_STEP_HOURS))) };
-        self.cancel.unless(limited).await?;
+        self.cancel.unless(limited(perform(&mut self.guests, disk, operation))).await?;
 
         let (host, guest) = (&self.builds.host, self.guests.at(disk, disk).await?);
         let stopped = Instant::now();

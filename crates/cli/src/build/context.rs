@@ -5,8 +5,8 @@ use std::io::{self, BufWriter, ErrorKind, Read, Seek, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use aenv_dockerfile::{Ignore, decode};
-use aenv_types::build::{MOST_CONTEXT_BYTES, MOST_CONTEXT_FILES};
+use aenv_dockerfile::{decode, read_ignore_file};
+use aenv_types::build::{Ignore, MOST_CONTEXT_BYTES, MOST_CONTEXT_FILES};
 use anyhow::{Context as _, Result, bail};
 use sha2::{Digest, Sha256};
 use tar::{Builder, Header, HeaderMode};
@@ -26,7 +26,7 @@ fn ignore_file(root: &Path, dockerfile: &Path) -> Result<Ignore> {
         let read = || Ok::<_, anyhow::Error>(decode(&fs::read(&path)?)?);
         if !path.metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
             let text = read().with_context(|| format!("cannot read {}", path.display()))?;
-            return Ok(Ignore::parse(&text));
+            return Ok(read_ignore_file(&text));
         }
     }
     Ok(Ignore::default())

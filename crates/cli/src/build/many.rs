@@ -22,13 +22,24 @@ use crate::{explain, failure, print};
 /// How deep tasks are looked for, which is enough for `set/task/environment/Dockerfile`.
 const MOST_DEPTH: usize = 3;
 
-/// The Dockerfile of each task, by the name of its template.
+const COMPOSE_FILES: [&str; 4] =
+    ["docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml"];
+
+fn compose_file_in(dir: &Path) -> Option<PathBuf> {
+    COMPOSE_FILES.into_iter().map(|name| dir.join(name)).find(|file| file.is_file())
+}
+
+/// The Dockerfile or the Compose file of each task, by the name of its template.
 type Tasks = BTreeMap<String, PathBuf>;
 
 fn find(args: &Args, task: &Path, tasks: &mut Tasks) -> Result<()> {
     let dir = args.dir.join(task);
     // Harbor keeps a task's Dockerfile apart from its tests and its solution.
-    let file = task::dockerfile_in(&dir).or_else(|| task::dockerfile_in(&dir.join("environment")));
+    let environment = dir.join("environment");
+    let compose = compose_file_in(&dir).filter(|_| task.iter().count() > 0);
+    let file = compose.or_else(|| compose_file_in(&environment));
+    let file =
+        file.or_else(|| task::dockerfile_in(&dir)).or_else(|| task::dockerfile_in(&environment));
     if let Some(file) = file {
         let own = if task.iter().count() == 0 {
             dir.canonicalize()?.file_name().unwrap_or_default().into()
@@ -81,6 +92,10 @@ pub async fn run(
         let request = BuildRequest { name: name.clone(), ..args.request() };
         let outcome = async {
             let dir = file.parent().unwrap_or(&file).to_owned();
+            if COMPOSE_FILES.iter().any(|name| file.ends_with(name)) {
+                let hint = "run the task through aenv's environment for Harbor, or name its Dockerfile's directory to build that alone";
+                return Err(hinted("a template cannot be built from a Compose file", hint));
+            }
             let task = Task::read(dir, file.clone(), request).await?;
             if task.request.source.as_deref().is_some_and(|source| built.contains(source)) {
                 task.reach(client, args.wait, interrupted).await?;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use aenv_client::Client;
 use aenv_dockerfile::{Dockerfile, Plan, decode};
 use aenv_registry::{Source, docker_credentials};
-use aenv_types::build::{BuildRequest, Failure, LogLine, Tally};
+use aenv_types::build::{BuildRequest, Failure, LogLine, SEND_CONTEXT_HINT, Tally};
 use aenv_types::storage::Level;
 use aenv_types::{BuildId, causes};
 use anyhow::{Context as _, Result, anyhow};
@@ -24,6 +24,8 @@ use crate::print;
 pub struct Task {
     pub request: BuildRequest,
     context: Option<Arc<Context>>,
+    dir: PathBuf,
+    file: PathBuf,
 }
 
 pub fn dockerfile_in(dir: &Path) -> Option<PathBuf> {
@@ -40,19 +42,26 @@ pub fn name_for(path: impl AsRef<OsStr>) -> String {
 
 impl Task {
     pub async fn read(dir: PathBuf, file: PathBuf, request: BuildRequest) -> Result<Self> {
-        spawn_blocking(move || Self::read_here(&dir, &file, request)).await?
+        spawn_blocking(move || Self::read_here(dir, file, request, false)).await?
     }
 
-    fn read_here(dir: &Path, file: &Path, mut request: BuildRequest) -> Result<Self> {
+    fn read_here(
+        dir: PathBuf,
+        file: PathBuf,
+        mut request: BuildRequest,
+        needs_context: bool,
+    ) -> Result<Self> {
         let mut plan = || -> Result<Plan> {
             let explain =
                 |error: aenv_dockerfile::Error| maybe_hinted(error.to_string(), error.hint);
-            request.dockerfile = decode(&std::fs::read(file)?).map_err(explain)?;
+            request.dockerfile = decode(&std::fs::read(&file)?).map_err(explain)?;
             let parsed = Dockerfile::parse(&request.dockerfile).map_err(explain)?;
             parsed.plan(request.target.as_deref(), &request.args).map_err(explain)
         };
         let plan = plan().with_context(|| format!("cannot read {}", file.display()))?;
-        let context = plan.reads_context().then(|| Context::read(dir, file)).transpose()?;
+        let context = (needs_context || plan.reads_context())
+            .then(|| Context::read(&dir, &file))
+            .transpose()?;
         request.context = context.as_ref().map(|context| context.digest.clone());
 
         // Everything that decides the template, but for what a registry holds.
@@ -68,11 +77,28 @@ impl Task {
                 Err(error) => print::note(format_args!("warning: {}", causes(&error))),
             }
         }
-        Ok(Self { request, context: context.map(Arc::new) })
+        Ok(Self { request, context: context.map(Arc::new), dir, file })
     }
 
     /// Runs the build to its end. An interruption cancels the build on the server.
     pub async fn build(
+        &self,
+        client: &Client,
+        interrupted: &CancellationToken,
+        mut on_line: impl FnMut(&LogLine),
+    ) -> Result<Result<(BuildId, Tally), Failure>> {
+        match self.attempt(client, interrupted, &mut on_line).await? {
+            Err(failure) if failure.hint.as_deref() == Some(SEND_CONTEXT_HINT) => {
+                let (dir, file, request) =
+                    (self.dir.clone(), self.file.clone(), self.request.clone());
+                let whole = spawn_blocking(move || Self::read_here(dir, file, request, true));
+                whole.await??.attempt(client, interrupted, on_line).await
+            }
+            ended => Ok(ended),
+        }
+    }
+
+    async fn attempt(
         &self,
         client: &Client,
         interrupted: &CancellationToken,

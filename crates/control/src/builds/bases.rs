@@ -8,7 +8,6 @@ use aenv_types::build::{Failure, LogKind};
 use aenv_types::pull::Credentials;
 use aenv_types::{Defaults, Refusal, SnapshotId};
 
-use crate::attempts::failure;
 use crate::limits;
 
 pub(super) type Outcome<T> = Result<T, Failure>;
@@ -27,12 +26,9 @@ pub(super) async fn from_image(
     if config.defaults.needs_vm() {
         session.use_vms();
     }
-    if !config.on_build.is_empty() {
-        return Err(failure(format!("{source} has ONBUILD instructions, which are not supported")));
-    }
     let settings = Settings {
         defaults: config.defaults,
-        shell: config.shell.filter(|shell| !shell.is_empty()),
+
         entrypoint: config.entrypoint.unwrap_or_default(),
         cmd: config.cmd.unwrap_or_default(),
         ..Settings::default()

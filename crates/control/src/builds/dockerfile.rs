@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use aenv_builder::build::{Archive, BuildSession, Disk, Files, Mount, Operation, Run, StepError};
+use aenv_builder::build::{
+    Archive, BuildSession, Disk, Download, Files, Mount, Operation, Run, StepError,
+};
 use aenv_dockerfile::{
-    Action, Dockerfile, Ignore, MountKind, Origin, Plan, Scope, Settings, Source, Stage, Step,
+    Action, Dockerfile, MountKind, Origin, Plan, Scope, Settings, Source, Stage, Step,
+    read_ignore_file,
 };
 use aenv_types::build::guest::Placement;
-use aenv_types::build::{BuildRequest, Failure, LogKind, Started};
+use aenv_types::build::{BuildRequest, Failure, Filter, LogKind, SEND_CONTEXT_HINT, Started};
 use aenv_types::{Defaults, Kind, Machine, Refusal, SnapshotId, Startup, causes};
 
 use super::Builds;
@@ -32,7 +35,7 @@ async fn without_ignored(context: Arc<Archive>, text: &str) -> Result<Archive> {
     if text.len() > MOST_IGNORE_BYTES {
         return Err(Refusal::invalid(format!("`ignore` is over {MOST_IGNORE_BYTES} bytes")));
     }
-    let ignore = Ignore::parse(text);
+    let ignore = read_ignore_file(text);
     let left = tokio::task::spawn_blocking(move || context.without(|path| ignore.excludes(path)));
     let fault = |error: &dyn std::error::Error| Refusal::new(Kind::Fault, causes(error));
     left.await.map_err(|error| fault(&error))?.map_err(|error| fault(&error))
@@ -137,14 +140,18 @@ impl Stages<'_> {
     async fn stage(&mut self, stage: &Stage) -> Outcome<(Disk, Settings)> {
         self.announce(&stage.from);
         let (mut disk, settings) = self.origin(&stage.origin).await.map_err(at(&stage.from))?;
-        let scope = Scope::new(&self.recipe.plan, stage, settings);
-        let mut scope = scope.map_err(|error| at(&stage.from)(failure(error.problem)))?;
-        for step in &stage.steps {
+        let refused = |error: aenv_dockerfile::Error| at(&stage.from)(failure(error.problem));
+        let mut scope = Scope::new(&self.recipe.plan, stage, settings).map_err(refused)?;
+        let triggers = scope.take_triggers(stage).map_err(refused)?;
+        if triggers.iter().any(Step::has_cache_mounts) {
+            self.session.expect_cache_mounts();
+        }
+        for step in triggers.iter().chain(&stage.steps) {
             self.announce(step);
             let done = async {
                 let action = scope.apply(step);
                 let action = action.map_err(|e| Failure { hint: e.hint, ..failure(e.problem) })?;
-                Ok(match self.operation(action, &scope.settings.defaults).await? {
+                Ok(match self.operation(action, &disk, &scope.settings.defaults).await? {
                     Some(work) => {
                         self.session.apply(&disk, &work, self.recipe.request.no_cache).await?
                     }
@@ -163,15 +170,23 @@ impl Stages<'_> {
             return Ok(known.clone());
         }
         let found = match origin {
-            Origin::Named(name) if self.builds.find(&TemplateRef::of(name)).await?.is_some() => {
-                bases::from_template(self.session, &self.builds.templates.resolve(name).await?)
-                    .await?
+            Origin::Named(name) => match self.template(name).await? {
+                Some(name) => {
+                    bases::from_template(self.session, &self.builds.templates.resolve(name).await?)
+                        .await?
+                }
+                None => {
+                    let login = |host: &str| self.recipe.request.logins.get(host).cloned();
+                    bases::from_image(self.session, &self.builds.sources.source(name)?, login)
+                        .await?
+                }
+            },
+            Origin::Stage(_) => {
+                return Err(failure(
+                    "its stage was not built, because nothing in this file needs it",
+                ));
             }
-            Origin::Named(name) => {
-                let login = |host: &str| self.recipe.request.logins.get(host).cloned();
-                bases::from_image(self.session, &self.builds.sources.source(name)?, login).await?
-            }
-            Origin::Scratch | Origin::Stage(_) => {
+            Origin::Scratch => {
                 let defaults = Defaults { workdir: Some("/".into()), ..Defaults::default() };
                 (self.session.scratch().await?, Settings { defaults, ..Settings::default() })
             }
@@ -180,9 +195,20 @@ impl Stages<'_> {
         Ok(found)
     }
 
+    /// The name of the template that `name` means, if any. As for images, `latest` is the default tag.
+    async fn template<'n>(&self, name: &'n str) -> Outcome<Option<&'n str>> {
+        for name in [name].into_iter().chain(name.strip_suffix(":latest")) {
+            if self.builds.find(&TemplateRef::of(name)).await?.is_some() {
+                return Ok(Some(name));
+            }
+        }
+        Ok(None)
+    }
+
     async fn operation(
         &mut self,
         action: Action,
+        disk: &Disk,
         defaults: &Defaults,
     ) -> Outcome<Option<Operation>> {
         Ok(Some(match action {
@@ -199,7 +225,13 @@ impl Stages<'_> {
             Action::Copy(aenv_dockerfile::Copy { sources, destination, owner, mode }) => {
                 let mut files = Vec::new();
                 for source in sources {
-                    files.push(self.files(source).await?);
+                    files.push(match self.files(source).await? {
+                        // What the URL gives today decides whether the step is cached.
+                        Files::Download(download) if download.checksum.is_none() => {
+                            self.session.download(disk, &download).await?
+                        }
+                        files => files,
+                    });
                 }
                 let placement = Placement { destination, owner, mode, ..Placement::default() };
                 Operation::Copy(files, placement)
@@ -211,13 +243,16 @@ impl Stages<'_> {
     async fn files(&mut self, source: Source) -> Outcome<Files> {
         Ok(match source {
             Source::Text { name, text } => Files::Text { name, text, mode: 0o644 },
-            Source::Other { from, patterns } => {
-                Files::OnDisk { disk: self.origin(&from).await?.0, patterns }
+            Source::Url { url, checksum, unpacks } => {
+                Files::Download(Download { url, checksum, unpacks })
             }
-            Source::Context { patterns, unpacks } => {
-                let context =
-                    self.recipe.context.as_ref().ok_or_else(|| failure("there is no context"))?;
-                let selection = context.select(&patterns).map_err(|error| {
+            Source::Other { from, patterns, filter } => {
+                Files::OnDisk { disk: self.origin(&from).await?.0, patterns, filter }
+            }
+            Source::Context { patterns, filter, unpacks } => {
+                let missing = || Refusal::invalid("there is no context").hint(SEND_CONTEXT_HINT);
+                let context = self.recipe.context.as_ref().ok_or_else(missing)?;
+                let selection = context.select(&patterns, filter).map_err(|error| {
                     let hint = "sources start at the context's root; check .dockerignore too";
                     Failure { hint: Some(hint.into()), ..StepError::from(error).into() }
                 })?;
@@ -259,9 +294,10 @@ impl Stages<'_> {
                 Mount::Cache { id, target, writable, exclusive, mode, uid, gid }
             }
             MountKind::Bind { from, source } => {
+                let (patterns, filter) = (vec![source], Filter::default());
                 let source = match from {
-                    Some(from) => Source::Other { from, patterns: vec![source] },
-                    None => Source::Context { patterns: vec![source], unpacks: false },
+                    Some(from) => Source::Other { from, patterns, filter },
+                    None => Source::Context { patterns, filter, unpacks: false },
                 };
                 Mount::Files { files: self.files(source).await?, target, writable }
             }

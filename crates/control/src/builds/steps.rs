@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use aenv_builder::build::{Archive, BuildSession, Disk, Files, Operation, Run, StepError};
-use aenv_dockerfile::{DEFAULT_PATH, expand_variables, join};
+use aenv_dockerfile::{DEFAULT_PATH, expand_variables};
+use aenv_types::agent::Purpose;
 use aenv_types::build::guest::{NewUser, Placement};
-use aenv_types::build::{Failure, LogKind, ModeChange};
+use aenv_types::build::{Failure, LogKind, ModeChange, join};
 use aenv_types::pull::Credentials;
 use aenv_types::{Defaults, Refusal, SnapshotId, Startup};
 
@@ -104,6 +105,7 @@ impl Builds {
 impl Work for Prepared {
     async fn perform(&self, builds: &Builds, session: &mut BuildSession) -> Outcome<SnapshotId> {
         let StepList { base, steps, start_command, ready_command, .. } = &self.list;
+        session.set_purpose(Purpose::TemplateSteps);
         let (mut disk, mut defaults) = provide(builds, base, session).await.map_err(at("base"))?;
         let (mut force, base_env) = (self.list.force, defaults.env.clone());
         for (number, (step, forced)) in (1..).zip(steps) {
@@ -145,6 +147,10 @@ async fn provide(
         }
     };
     let mut defaults = settings.defaults;
+    if !defaults.on_build.is_empty() {
+        let message = format!("{name} has ONBUILD instructions, which only `aenv build` runs");
+        return Err(failure(message));
+    }
     defaults.env.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
     if defaults.user.is_none() {
         defaults.user = Some(USER.into());
@@ -203,6 +209,7 @@ impl Prepared {
                     owner,
                     mode: *mode,
                     spares_directories: true,
+                    replaces: false,
                 };
                 let files = vec![Files::Uploaded { selection, unpacks: false }];
                 Some(Operation::Copy(files, placement))

@@ -12,7 +12,7 @@ use super::{Agent, mirrors, open_files, sockets, trust, volumes};
 use crate::context::Context;
 use crate::step::Step;
 use crate::wire::{Fault, Request, Result};
-use crate::{console, disks, gvisor, wire};
+use crate::{additions, console, disks, gvisor, wire};
 
 impl Agent {
     pub(super) async fn init(&self, request: Request, id: ConnectionId) -> Result<()> {
@@ -39,7 +39,12 @@ impl Agent {
         }
         self.meter.restart();
 
-        let Init { restored, identity, defaults, trust, mirrors, mounts, drives, .. } = init;
+        let Init { restored, identity, defaults, trust, mirrors, mounts, drives, purpose, .. } =
+            init;
+        let is_first = previous.mirrors.is_none();
+        if is_first && self.machine.is_some() {
+            additions::prepare(purpose);
+        }
         let root = previous.root.clone();
         let trust_env = if trust == previous.trust {
             previous.trust_env.clone()
@@ -66,8 +71,17 @@ impl Agent {
             wire::blocking(|| Ok(open_files::read_anew()?)).await?;
         }
         let (mirrors, drives) = (Some(mirrors), drive_count);
-        let context =
-            Context { root, identity, defaults, trust, trust_env, mirrors, mounts, drives };
+        let context = Context {
+            root,
+            identity,
+            defaults,
+            trust,
+            trust_env,
+            mirrors,
+            mounts,
+            drives,
+            purpose,
+        };
         // A sandbox whose owner put a file in its place must still resume.
         console::tolerate(make_workdir(&context));
         if let Some(machine) = &self.machine {
@@ -109,6 +123,16 @@ pub fn recall(root: PathBuf, memory: &File) -> Context {
     let trust = trust::installed(&root);
     let trust_env = trust.as_deref().map(|pem| trust::variables(&root, pem)).unwrap_or_default();
     let fresh = Context { root, trust, trust_env, ..Context::default() };
-    let Some(Init { identity, defaults, mirrors, mounts, drives, .. }) = init else { return fresh };
-    Context { identity, defaults, mirrors: Some(mirrors), mounts, drives: drives.len(), ..fresh }
+    let Some(Init { identity, defaults, mirrors, mounts, drives, purpose, .. }) = init else {
+        return fresh;
+    };
+    Context {
+        identity,
+        defaults,
+        mirrors: Some(mirrors),
+        mounts,
+        drives: drives.len(),
+        purpose,
+        ..fresh
+    }
 }

@@ -1,6 +1,6 @@
 //! Carries a connection from the host to a port that listens only on the guest's loopback.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 
 use hyper::StatusCode;
@@ -21,7 +21,11 @@ pub async fn open(connections: &Rc<Connections>, request: Request) -> Result<Res
     }
     let addresses: [SocketAddr; 2] =
         [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
-    let Ok(mut inner) = TcpStream::connect(&addresses[..]).await else {
+    // A build's download names another host, which the guest reaches under its network policy.
+    let other = wire::query(&request, "address").and_then(|it| it.parse::<IpAddr>().ok());
+    let other = other.map(|address| [SocketAddr::from((address, port))]);
+    let Ok(mut inner) = TcpStream::connect(other.as_ref().map_or(&addresses[..], |it| it)).await
+    else {
         return Ok(wire::failure(StatusCode::BAD_GATEWAY, &format!("port {port} is not open")));
     };
     connections.spawn(|_| async move {

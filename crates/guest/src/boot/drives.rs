@@ -71,8 +71,8 @@ pub fn switch_root(disk: &Path) -> Result<(), StepError> {
 }
 
 pub fn mount_modules(drive: &Path) -> Result<(), StepError> {
-    let dir = modprobe::directory();
-    fs::create_dir_all(&dir).step(format_args!("make {}", dir.display()))?;
+    let dir = modprobe::DRIVE_DIR;
+    fs::create_dir(dir).step(format_args!("make {dir}"))?;
     let flags = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV;
-    mount(drive, &dir, "ext4", flags, c"no_prefetch_block_bitmaps").step("mount the modules drive")
+    mount(drive, dir, "ext4", flags, c"no_prefetch_block_bitmaps").step("mount the modules drive")
 }

@@ -1,7 +1,7 @@
 //! PID 1: turns an image's disk into a running machine, then keeps the agent alive.
 
 mod drives;
-mod etc;
+
 pub(crate) mod handover;
 pub(crate) mod mounts;
 mod network;
@@ -11,10 +11,10 @@ use std::convert::Infallible;
 use std::fs;
 
 use rustix::process::{Resource, Rlimit, setrlimit, umask};
-use rustix::system::{RebootCommand, reboot};
+use rustix::system::{RebootCommand, reboot, sethostname};
 
 use crate::step::{Step, StepError};
-use crate::{console, gvisor, modprobe, sudo};
+use crate::{additions, console, gvisor, modprobe, sudo};
 
 /// The `argv[0]` under which this binary is the agent.
 pub const AGENT_NAME: &str = "aenv-agent";
@@ -50,11 +50,11 @@ fn boot() -> Result<Infallible, StepError> {
     if gvisor::is_kernel() {
         gvisor::root::enter()?;
         mounts::container()?;
-        etc::write().into_iter().for_each(console::tolerate);
         console::tolerate(sudo::stand_in());
     } else {
         boot_linux()?;
     }
+    console::tolerate(sethostname(additions::HOSTNAME.as_bytes()).step("set the host name"));
     raise_limits()?;
     supervise::agent()
 }
@@ -66,8 +66,7 @@ fn boot_linux() -> Result<(), StepError> {
     drives::switch_root(&drives.root)?;
     crate::disks::grow_root(&drives.root)?;
     mounts::container()?;
-    // A disk that is full must still boot, so that its owner can make room.
-    etc::write().into_iter().for_each(console::tolerate);
+
     if let Some(modules) = &drives.modules {
         console::tolerate(drives::mount_modules(modules));
     }

@@ -7,11 +7,14 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use rustix::io::Errno;
-use rustix::mount::{MountFlags, mount, mount_bind};
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_bind, mount_change, unmount,
+};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use super::{AGENT_NAME, OWN_DIR};
-use crate::console;
 use crate::step::{Step, StepError};
+use crate::{additions, console};
 
 pub struct Filesystem {
     pub target: &'static str,
@@ -78,6 +81,20 @@ pub fn early() -> Result<(), StepError> {
         .step(format_args!("mount the agent at {own}"))
 }
 
+/// Runs `work` on a thread for which nothing is mounted on the image.
+pub fn on_image_alone<T: Send>(work: impl FnOnce() -> T + Send) -> std::io::Result<T> {
+    let uncover = || {
+        // SAFETY: the thread goes on sharing its descriptors.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::FS) }?;
+        // A step may have made the mounts shared, and then the other threads would lose them too.
+        mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+        EARLY.iter().try_for_each(|early| unmount(early.target, UnmountFlags::DETACH))?;
+        Ok(work())
+    };
+    let joined = std::thread::scope(|scope| scope.spawn(uncover).join());
+    joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
 pub fn container() -> Result<(), StepError> {
     REQUIRED.iter().try_for_each(Filesystem::mount)?;
     // Its `/dev` comes with the links and with the devices that it has.
@@ -105,7 +122,9 @@ pub fn make_mount_point(path: &str) -> Result<(), StepError> {
     match fs::symlink_metadata(path) {
         Ok(found) if found.is_dir() => Ok(()),
         Ok(_) => fs::remove_file(path).and_then(|()| fs::create_dir(path)),
-        Err(error) if error.kind() == ErrorKind::NotFound => fs::create_dir(path),
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            fs::create_dir(path).and_then(|()| additions::mark(path.as_ref()))
+        }
         Err(error) => Err(error),
     }
     .step(format_args!("make the directory {path}"))

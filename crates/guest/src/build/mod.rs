@@ -3,20 +3,20 @@
 
 mod import;
 pub(crate) mod pack;
-mod place;
+pub(crate) mod place;
 mod step;
 pub(crate) mod streams;
-
 mod users;
 
 use std::io::{BufRead, Read};
 use std::path::Path;
 use std::sync::Arc;
 
-use aenv_types::build::guest::{Call, PATH};
+use aenv_types::build::guest::{Call, PATH, STAGING_DIR};
 use hyper::StatusCode;
 
 use self::streams::BodyReader;
+use crate::boot::mounts::on_image_alone;
 use crate::context::Context;
 use crate::wire::{self, Fault, Request, Response, Result, to_json};
 
@@ -26,6 +26,8 @@ const MOST_CALL_BYTES: u64 = 1 << 20;
 enum Reply {
     Json(Vec<u8>),
     Bundle(pack::Sources),
+    /// The files are read with nothing mounted on the image.
+    ImageBundle(pack::Sources),
 }
 
 pub async fn call(context: Arc<Context>, request: Request) -> Response {
@@ -45,6 +47,10 @@ pub async fn call(context: Arc<Context>, request: Request) -> Response {
         Ok(Reply::Bundle(sources)) => {
             wire::typed("application/x-tar", streams::written_by(|out| sources.write(out)))
         }
+        Ok(Reply::ImageBundle(sources)) => wire::typed(
+            "application/x-tar",
+            streams::written_by(|out| on_image_alone(|| sources.write(out))?),
+        ),
         Err(fault) => fault.plain(),
     }
 }
@@ -54,10 +60,18 @@ fn answer(context: &Context, body: &mut BodyReader) -> Result<Reply> {
     let read = body.by_ref().take(MOST_CALL_BYTES).read_until(b'\n', &mut line);
     read.map_err(|error| Fault::internal(&error))?;
     let json = match serde_json::from_slice(&line).map_err(|error| Fault::internal(&error))? {
-        Call::Place(placement) => to_json(&place::place(context, &placement, body)?),
-        Call::Pack(patterns) => return pack::Sources::find(&patterns).map(Reply::Bundle),
+        Call::Place(placement) if placement.destination.starts_with(STAGING_DIR) => {
+            to_json(&place::place(context, &placement, body)?)
+        }
+        Call::Place(placement) => {
+            to_json(&on_image_alone(|| place::place(context, &placement, body)).at("open", "/")??)
+        }
+        Call::Pack(patterns, filter) => {
+            let found = on_image_alone(|| pack::Sources::find(&patterns, &filter));
+            return found.at("open", "/")?.map(Reply::ImageBundle);
+        }
         Call::Enter { user, workdir, mounts } => {
-            to_json(&step::enter(&user, workdir.as_deref(), &mounts)?)
+            to_json(&step::enter(context.purpose, &user, workdir.as_deref(), &mounts)?)
         }
         Call::Leave(entered) => to_json(&step::leave(&entered)?),
         Call::AddUser(user) => to_json(&users::add(&user)?),

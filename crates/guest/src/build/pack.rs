@@ -8,22 +8,22 @@ use std::io::{self, Write};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use aenv_types::build::glob;
 use aenv_types::build::guest::{COPY_NAME, XATTR_PREFIX};
+use aenv_types::build::{Filter, Ignore, glob};
 use rustix::fs as sys;
 use rustix::io::Errno;
 use tar::{Builder, EntryType, Header, HeaderMode};
 
 use super::At;
 use crate::wire::{Fault, Result};
-use crate::{gvisor, sudo};
+use crate::{additions, gvisor, sudo};
 
 /// The most that Linux lists for one file, and keeps in one attribute.
 const XATTR_BYTES: usize = 64 << 10;
 
 pub enum Sources {
     /// Each name that was matched, and the file that it leads to.
-    Matched(Vec<(PathBuf, PathBuf)>),
+    Matched(Vec<(PathBuf, PathBuf)>, Ignore),
     Whole(PathBuf),
     /// The upper layer of an overlay, with exact times and links.
     Changes(PathBuf),
@@ -41,7 +41,7 @@ impl Sources {
         found.map(Self::Whole).ok_or_else(missing)
     }
 
-    pub fn find(patterns: &[String]) -> Result<Self> {
+    pub fn find(patterns: &[String], filter: &Filter) -> Result<Self> {
         let mut sources = Vec::new();
         for pattern in patterns {
             let found = matching(pattern);
@@ -53,7 +53,12 @@ impl Sources {
                 sources.push((name, fs::canonicalize(&path).unwrap_or(path)));
             }
         }
-        Ok(Self::Matched(sources))
+        if let Some(path) = filter.required()
+            && !sources.iter().any(|(_, root)| root.join(path).symlink_metadata().is_ok())
+        {
+            return Err(Fault::not_found(format!("'{path}' does not exist")));
+        }
+        Ok(Self::Matched(sources, filter.rules()))
     }
 
     pub fn write(self, out: &mut dyn Write) -> io::Result<()> {
@@ -61,10 +66,21 @@ impl Sources {
         let (device, is_exact) = (fs::metadata(top)?.dev(), matches!(self, Self::Changes(_)));
         let (links, buffer) = (HashMap::new(), vec![0; 2 * XATTR_BYTES]);
         let marks_sockets = matches!(self, Self::Whole(_));
-        let mut packer =
-            Packer { tar: Builder::new(out), device, links, buffer, marks_sockets, is_exact };
+        let mut packer = Packer {
+            tar: Builder::new(out),
+            device,
+            links,
+            buffer,
+            marks_sockets,
+            is_exact,
+            rules: None,
+            passed: Vec::new(),
+        };
         let matched = match self {
-            Self::Matched(matched) => matched,
+            Self::Matched(matched, rules) => {
+                packer.rules = Some(rules);
+                matched
+            }
             Self::Changes(top) => {
                 return packer.add(".".as_ref(), &top).and_then(|()| packer.tar.finish());
             }
@@ -135,6 +151,10 @@ struct Packer<'a> {
     /// A tar has no sockets. A copy gets each as a device, which it drops and reports.
     marks_sockets: bool,
     is_exact: bool,
+    /// A build leaves out what these exclude, and what aenv has added to the image.
+    rules: Option<Ignore>,
+    /// The excluded directories on the way here. They are packed only if something in them is.
+    passed: Vec<(PathBuf, PathBuf)>,
 }
 
 impl Packer<'_> {
@@ -148,14 +168,39 @@ impl Packer<'_> {
 
     fn add(&mut self, name: &Path, path: &Path) -> io::Result<()> {
         let found = path.symlink_metadata()?;
-        let is_socket = found.file_type().is_socket();
-        let target = found.is_symlink().then(|| fs::read_link(path)).transpose()?;
-        let is_ours = target.as_ref().is_some_and(|target| target == Path::new(sudo::STAND_IN));
-        if (is_socket && !self.marks_sockets) || is_ours || !is_on(self.device, path, &found) {
+        let is_ours = (self.rules.is_some() && additions::is_marked(&found))
+            || (found.is_symlink() && fs::read_link(path)? == Path::new(sudo::STAND_IN));
+        if (found.file_type().is_socket() && !self.marks_sockets)
+            || is_ours
+            || !is_on(self.device, path, &found)
+        {
             return Ok(());
         }
+        let text = name.to_string_lossy();
+        match &self.rules {
+            Some(rules) if rules.excludes(&text) => {
+                if found.is_dir() && rules.may_include_under(&text) {
+                    self.passed.push((name.to_owned(), path.to_owned()));
+                    self.add_contents(name, path)?;
+                    self.passed.pop();
+                }
+                Ok(())
+            }
+            _ => {
+                for (name, path) in std::mem::take(&mut self.passed) {
+                    self.append(&name, &path, &path.symlink_metadata()?)?;
+                }
+                self.append(name, path, &found)?;
+                if found.is_dir() { self.add_contents(name, path) } else { Ok(()) }
+            }
+        }
+    }
+
+    fn append(&mut self, name: &Path, path: &Path, found: &fs::Metadata) -> io::Result<()> {
+        let is_socket = found.file_type().is_socket();
+        let target = found.is_symlink().then(|| fs::read_link(path)).transpose()?;
         let mut header = Header::new_gnu();
-        header.set_metadata_in_mode(&found, HeaderMode::Complete);
+        header.set_metadata_in_mode(found, HeaderMode::Complete);
         if is_socket {
             header.set_entry_type(EntryType::Char);
         }
@@ -171,7 +216,7 @@ impl Packer<'_> {
         }
         let mut records = self.xattrs(path)?;
         if self.is_exact {
-            records.push(("mtime".into(), exact_time(&found).into()));
+            records.push(("mtime".into(), exact_time(found).into()));
             records.extend(
                 target
                     .clone()
@@ -189,8 +234,7 @@ impl Packer<'_> {
         }
         header.set_device_major(sys::major(found.rdev()))?;
         header.set_device_minor(sys::minor(found.rdev()))?;
-        self.tar.append_data(&mut header, name, io::empty())?;
-        if found.is_dir() { self.add_contents(name, path) } else { Ok(()) }
+        self.tar.append_data(&mut header, name, io::empty())
     }
 
     fn xattrs(&mut self, path: &Path) -> io::Result<Vec<(String, Vec<u8>)>> {

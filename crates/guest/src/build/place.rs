@@ -1,5 +1,6 @@
 //! Writing a bundle into the guest, by the rules of `COPY`.
 
+use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, ErrorKind, Read, Write};
 use std::os::unix::fs::{PermissionsExt, lchown, symlink};
@@ -14,6 +15,8 @@ use crate::context::Context;
 use crate::wire::{Fault, Result};
 
 const WRITE_BYTES: usize = 128 << 10;
+/// The most symbolic links that one path may go through, as in Linux.
+const MOST_LINKS: usize = 40;
 
 struct Placer<'a> {
     placement: &'a Placement,
@@ -30,6 +33,7 @@ pub fn place(context: &Context, placement: &Placement, bundle: impl Read) -> Res
         caller.accounts.owner(spec).ok_or_else(unknown)
     });
     let destination = caller.resolve(&placement.destination)?;
+    let destination = follow_links(&destination).at("write", &destination)?;
     let directory = destination.clone();
     let mut placer = Placer { placement, owner: owner.transpose()?, directory, times: Vec::new() };
     let mut is_tree = placement.destination.ends_with('/') || destination.is_dir();
@@ -46,6 +50,27 @@ pub fn place(context: &Context, placement: &Placement, bundle: impl Read) -> Res
         placer.add(&path, &mut entry).at("write", &path)?;
     }
     placer.times.iter().try_for_each(|(path, time)| set_time(path, *time).at("date", path))
+}
+
+/// The path that `path` leads to, also through links whose targets do not exist yet.
+pub(super) fn follow_links(path: &Path) -> io::Result<PathBuf> {
+    let parts = |path: &Path| Vec::from_iter(path.iter().rev().map(OsStr::to_owned));
+    let (mut reached, mut left, mut links) = (PathBuf::from("/"), parts(path), 0);
+    while let Some(part) = left.pop() {
+        match part.as_encoded_bytes() {
+            b"." => {}
+            b".." => drop(reached.pop()),
+            _ => match fs::read_link(reached.join(&part)) {
+                Ok(_) if links == MOST_LINKS => return Err(rustix::io::Errno::LOOP.into()),
+                Ok(target) => {
+                    links += 1;
+                    left.extend(parts(&target));
+                }
+                Err(_) => reached.push(part),
+            },
+        }
+    }
+    Ok(reached)
 }
 
 impl Placer<'_> {
@@ -65,14 +90,19 @@ impl Placer<'_> {
                 self.make_directories(path.parent().unwrap_or(path))?;
                 self.create(path, entry)?;
             }
-            // A link to a directory, such as `/lib`, stays a link.
-            Err(_) if kind.is_dir() && path.is_dir() => {
+            // A link to a directory, such as `/lib`, stays a link, unless an archive replaces it.
+            Err(_)
+                if kind.is_dir()
+                    && path.is_dir()
+                    && !(self.placement.replaces && path.is_symlink()) =>
+            {
                 if self.placement.spares_directories || path.is_symlink() {
                     return Ok(());
                 }
             }
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                fs::remove_file(path)?;
+                let is_tree = self.placement.replaces && path.is_dir();
+                if is_tree { fs::remove_dir_all(path) } else { fs::remove_file(path) }?;
                 self.create(path, entry)?;
             }
             created => created?,
@@ -135,7 +165,7 @@ impl Placer<'_> {
     }
 }
 
-pub(super) fn set_time(path: &Path, seconds: u64) -> io::Result<()> {
+pub(crate) fn set_time(path: &Path, seconds: u64) -> io::Result<()> {
     let time = Timespec { tv_sec: seconds.cast_signed(), tv_nsec: 0 };
     let times = Timestamps { last_access: time, last_modification: time };
     Ok(sys::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)

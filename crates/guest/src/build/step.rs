@@ -6,36 +6,69 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use aenv_types::agent::Purpose;
 use aenv_types::build::guest::{CACHES_DIR, Entered, MountSource, STAGING_DIR, StepMount};
 use rustix::mount::{self, MountFlags, UnmountFlags};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::At;
+use super::place::follow_links;
 use crate::accounts::Accounts;
+use crate::additions;
 use crate::wire::{Code, Fault, Result};
 
 const KILL_TIMEOUT: Duration = Duration::from_secs(60);
 /// The bit that marks a kernel thread in the flags of `/proc/PID/stat`.
 const KERNEL_THREAD: u64 = 0x0020_0000;
 
-pub fn enter(user: &str, workdir: Option<&str>, mounts: &[StepMount]) -> Result<Entered> {
+pub fn enter(
+    purpose: Purpose,
+    user: &str,
+    workdir: Option<&str>,
+    mounts: &[StepMount],
+) -> Result<Entered> {
     if Accounts::read("/").find(user).is_none() {
         let message = format!("invalid username: '{user}' does not exist");
         return Err(Fault::new(Code::Unauthenticated, message));
     }
     if let Some(workdir) = workdir {
-        fs::create_dir_all(workdir).at("make the working directory", workdir)?;
+        follow_links(workdir.as_ref())
+            .and_then(fs::create_dir_all)
+            .at("make the working directory", workdir)?;
     }
     let before = mount_table()?.into_iter().map(|(id, _)| id);
     let mut entered = Entered { mounts: before.collect(), made: Vec::new() };
+    if purpose == Purpose::DockerfileSteps {
+        lend_network_files(&mut entered.made).at("mount the network's files in", "/etc")?;
+    }
     for mount in mounts {
         attach(mount, &mut entered.made).at("mount", &mount.target)?;
     }
     Ok(entered)
 }
 
+/// As under Docker these files are mounts, so the image keeps its own. It also shows its own `hostname`.
+fn lend_network_files(made: &mut Vec<String>) -> std::io::Result<()> {
+    fs::create_dir_all(STAGING_DIR)?;
+    for (target, text) in additions::network_files() {
+        if !(target.ends_with("hostname") && Path::new(target).exists()) {
+            let file = format!("{STAGING_DIR}/{}", target.trim_start_matches("/etc/"));
+            fs::write(&file, text)?;
+            attach(
+                &StepMount {
+                    source: MountSource::Placed(file),
+                    target: target.into(),
+                    writable: true,
+                },
+                made,
+            )?;
+        }
+    }
+    Ok(())
+}
+
 fn attach(mount: &StepMount, made: &mut Vec<String>) -> std::io::Result<()> {
-    let target = Path::new(&mount.target);
+    let target = &follow_links(mount.target.as_ref())?;
     let source = match &mount.source {
         MountSource::Placed(path) => PathBuf::from(path),
         MountSource::Cache { name, mode, uid, gid } => {

@@ -6,6 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use aenv_types::agent::Purpose;
+
 use super::messages::Config;
 use super::script::Script;
 use crate::context::Caller;
@@ -22,7 +24,6 @@ pub const PROFILE_SNIPPET: &str = "\
 # Written by aenv. Gives a command back the PATH that /etc/profile has just reset.
 if [ -n \"${AENV_PATH-}\" ]; then
     export PATH=\"$AENV_PATH\"
-    unset AENV_PATH
 fi
 ";
 
@@ -42,7 +43,8 @@ pub fn plan(caller: &Caller<'_>, config: &Config, terminal: bool) -> Result<Laun
     let mut variables = variables(caller, config, terminal);
     let path = variables.iter().find(|(name, _)| *name == "PATH").map_or("", |(_, value)| value);
     let (program, name) = find_program(&config.cmd, path, &directory, is_executable)?;
-    if is_login_shell(config) {
+    // Any command may start a login shell.
+    if caller.context.purpose != Purpose::DockerfileSteps {
         set(&mut variables, "AENV_PATH", path);
     }
     let mut arguments =
@@ -91,7 +93,7 @@ fn variables<'a>(caller: &'a Caller, config: &'a Config, terminal: bool) -> Vari
     let Caller { context, user, .. } = caller;
     let home = user.home.to_str().unwrap_or("/");
     let mut variables = vec![("PATH", DEFAULT_PATH), ("HOME", home)];
-    if let Some(name) = &user.name {
+    if let Some(name) = user.name.as_ref().filter(|_| context.purpose != Purpose::DockerfileSteps) {
         variables.extend([("USER", &**name), ("LOGNAME", name)]);
     }
     if terminal {
@@ -109,12 +111,6 @@ fn set<'a>(variables: &mut Variables<'a>, name: &'a str, value: &'a str) {
         Some(variable) => variable.1 = value,
         None => variables.push((name, value)),
     }
-}
-
-fn is_login_shell(config: &Config) -> bool {
-    let mut options = config.args.iter().map_while(|argument| argument.strip_prefix('-'));
-    let is_login = |it: &str| it == "-login" || (!it.starts_with('-') && it.contains('l'));
-    config.cmd.ends_with("sh") && options.any(is_login)
 }
 
 fn is_executable(path: &Path) -> bool {

@@ -9,7 +9,7 @@ use futures_util::Stream;
 use http_body_util::BodyExt;
 use hyper::body::{Frame, Incoming, SizeHint};
 
-use super::{Code, Fault, Result};
+use super::{Fault, Result};
 
 /// The most that one message may hold. Files are streamed, and have no limit.
 pub const MESSAGE_LIMIT: usize = 16 << 20;
@@ -72,6 +72,9 @@ pub async fn read_all(body: &mut Incoming) -> Result<Vec<u8>> {
 }
 
 pub fn too_large() -> Fault {
-    let message = format!("the message is larger than {} MiB", MESSAGE_LIMIT >> 20);
-    Fault::new(Code::ResourceExhausted, message)
+    let message = format!(
+        "the message is larger than {} MiB; send input in pieces of 8 MiB, or upload it as a file",
+        MESSAGE_LIMIT >> 20
+    );
+    Fault::invalid(message)
 }

@@ -84,6 +84,7 @@ impl Guest {
             mirrors: if self.uses_mirrors { config.mirrors.clone() } else { Mirrors::default() },
             mounts: self.mounts.clone(),
             drives: filled_drives.map(mount).collect(),
+            purpose: self.purpose,
         };
         let body = serde_json::to_vec(&init).map_err(failed)?;
         self.ask(Method::POST, INIT_PATH, body, limit).await.map(drop)

@@ -7,6 +7,7 @@ use std::time::Duration;
 use aenv_disks::{Export, Lease, Leased};
 use aenv_services::VolumeAccess;
 use aenv_types::agent::Identity;
+use aenv_types::agent::Purpose;
 use aenv_types::network::Egress;
 use aenv_types::sandbox::Sandbox;
 use aenv_types::{BlobId, Defaults, Drive, SandboxId, System, Time, causes, now};
@@ -158,6 +159,7 @@ impl Guest {
             system: note.system,
             identity: Some(identity),
             defaults: note.defaults,
+            purpose: Purpose::Sandbox,
             trusts_egress: !egress.headers.is_empty(),
             uses_mirrors: !egress.hides_mirrors,
             mounts,

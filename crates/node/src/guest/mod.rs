@@ -20,6 +20,7 @@ use std::time::Duration;
 use aenv_services::ServedLink;
 use aenv_snapshots::Hold;
 use aenv_types::agent::Identity;
+use aenv_types::agent::Purpose;
 use aenv_types::history::{History, MOST_CONSOLE_LINES};
 use aenv_types::sandbox::Mount;
 use aenv_types::{BlobId, Defaults, Drive, Machine, Platform, SnapshotId, System};
@@ -61,6 +62,7 @@ pub struct Guest {
     system: System,
     identity: Option<Identity>,
     defaults: Defaults,
+    purpose: Purpose,
     trusts_egress: bool,
     /// Its package managers are pointed at the mirrors, if there are any.
     uses_mirrors: bool,

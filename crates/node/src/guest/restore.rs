@@ -8,6 +8,7 @@ use aenv_disks::DisksError;
 use aenv_services::{ServedLink, ServicesError, VolumeAccess};
 use aenv_snapshots::LoadError;
 use aenv_types::agent::Identity;
+use aenv_types::agent::Purpose;
 use aenv_types::network::Egress;
 use aenv_types::sandbox::Mount;
 use aenv_types::{
@@ -113,6 +114,7 @@ pub struct Start<'a> {
     pub resumes: bool,
     /// It may take a VMM that was spawned ahead.
     pub pooled: bool,
+    pub purpose: Purpose,
 }
 
 impl<'a> Start<'a> {
@@ -130,6 +132,7 @@ impl<'a> Start<'a> {
             mounts: &[],
             resumes: false,
             pooled: false,
+            purpose: Purpose::Sandbox,
         }
     }
 
@@ -254,6 +257,7 @@ impl Guest {
             system: start.system(host).clone(),
             identity: start.identity,
             defaults: start.defaults,
+            purpose: start.purpose,
             trusts_egress: !start.egress.headers.is_empty(),
             uses_mirrors: !start.egress.hides_mirrors,
             mounts: start.mounts.to_vec(),

@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::io;
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -140,7 +141,7 @@ impl Route {
         self.unless_ended(async {
             if loopback
                 && self.prefers_tunnel
-                && let Ok(tunnel) = self.tunnel(port).await
+                && let Ok(tunnel) = self.tunnel(format!("port={port}")).await
             {
                 return Ok(Either::Right(tunnel));
             }
@@ -150,7 +151,7 @@ impl Route {
                     Err(unreachable(error))
                 }
                 Err(_) if loopback && !self.prefers_tunnel => {
-                    self.tunnel(port).await.map(Either::Right)
+                    self.tunnel(format!("port={port}")).await.map(Either::Right)
                 }
                 Err(_) => Err(RouteError::Closed),
             }
@@ -158,8 +159,17 @@ impl Route {
         .await
     }
 
-    async fn tunnel(&self, port: u16) -> Result<TokioIo<Upgraded>, RouteError> {
-        let request = Request::get(format!("{TUNNEL_PATH}?port={port}"))
+    /// Has the guest connect to another host, under its own network policy.
+    pub async fn dial_out(
+        &self,
+        address: Ipv4Addr,
+        port: u16,
+    ) -> Result<TokioIo<Upgraded>, RouteError> {
+        self.tunnel(format!("port={port}&address={address}")).await
+    }
+
+    async fn tunnel(&self, query: String) -> Result<TokioIo<Upgraded>, RouteError> {
+        let request = Request::get(format!("{TUNNEL_PATH}?{query}"))
             .header(header::CONNECTION, "upgrade")
             .header(header::UPGRADE, "tcp")
             .body(whole(Bytes::new()));

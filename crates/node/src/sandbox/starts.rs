@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use aenv_catalog::{Admission, Level};
 use aenv_types::agent::Identity;
+use aenv_types::agent::Purpose;
 use aenv_types::checkpoint::Lineage;
 use aenv_types::event::EventKind;
 use aenv_types::network::Egress;
@@ -287,6 +288,7 @@ impl Task {
             egress: &egress,
             mounts: &sandbox.settings.mounts,
             resumes: sandbox.state != State::Starting,
+            purpose: Purpose::Sandbox,
             // A template has a pool of guests, so VMMs that fit it alone are not kept for its starts.
             pooled: how != How::New(Origin::Template) || !memory.is_some_and(is_bound_to_files),
         };

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::ModeChange;
+use super::{Filter, ModeChange};
 
 pub const PATH: &str = "/aenv/build/call";
 /// In the guest's memory, and emptied when a step is left.
@@ -22,7 +22,7 @@ pub enum Call {
     /// A bundle follows the line.
     Place(Placement),
     /// Answers the bundle of what these patterns match.
-    Pack(Vec<String>),
+    Pack(Vec<String>, Filter),
     /// Readies the guest for a command, and answers an [`Entered`].
     Enter {
         user: String,
@@ -49,6 +49,8 @@ pub struct Placement {
     pub mode: ModeChange,
     /// Directories that are there already keep their owner and mode.
     pub spares_directories: bool,
+    /// Each file takes the place of whatever has its name, as when `ADD` unpacks an archive.
+    pub replaces: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 
 pub mod glob;
 pub mod guest;
+mod ignore;
 mod mode;
 
 use std::collections::BTreeMap;
@@ -11,6 +12,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub use self::ignore::{Filter, Ignore};
 pub use self::mode::{InvalidMode, ModeChange};
 use crate::pull::Credentials;
 use crate::{BuildId, TemplateId};
@@ -20,6 +22,22 @@ pub const MOST_CONTEXT_BYTES: u64 = 16 << 30;
 pub const MOST_CONTEXT_FILES: usize = 500_000;
 /// An image that has this label with the value `true` needs a real kernel.
 pub const VM_LABEL: &str = "aenv.vm";
+/// The hint of a build that has failed because an `ONBUILD` of its base reads the context.
+pub const SEND_CONTEXT_HINT: &str = "send the context, and build again";
+
+/// Resolves `path` against `directory`, to an absolute path with no `.`, `..` or final `/`.
+pub fn join(directory: &str, path: &str) -> String {
+    let start = if path.starts_with('/') { "" } else { directory };
+    let mut parts = Vec::new();
+    for part in start.split('/').chain(path.split('/')) {
+        match part {
+            "" | "." => {}
+            ".." => drop(parts.pop()),
+            _ => parts.push(part),
+        }
+    }
+    format!("/{}", parts.join("/"))
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]

@@ -2,10 +2,12 @@
 
 mod bench;
 mod cache;
+mod comparison;
 mod contexts;
 mod dockerfiles;
 mod fidelity;
 mod logins;
+mod meaning;
 
 use std::fs;
 use std::path::Path;

@@ -3,6 +3,7 @@
 //! Each command is a file that the shell sources, with named pipes of its own for output. So no
 //! text of a command can be mistaken for the next, and a background job writes to no later one.
 
+use std::cell::Cell;
 use std::fs;
 use std::io;
 use std::path::PathBuf;
@@ -23,8 +24,20 @@ use crate::process::script::Script;
 use crate::process::{Table, stdio};
 use crate::wire::Result;
 
-/// With this trap a signal makes the shell leave a sourced file and go on.
-const PREAMBLE: &str = "trap 'return 137' USR1\n";
+/// The shell is interactive, so that an error ends a command and not the shell, as at a terminal.
+///
+/// `__aenv_relax` turns `set -e` off until the report. Otherwise a file whose last status is not 0,
+/// as that of `false && true` is not, would count as a failed command. The signal stands for Ctrl-C.
+const PREAMBLE: &str = r#"
+for __aenv_option in history emacs; do (set +o $__aenv_option) && set +o $__aenv_option; done
+shopt -s execfail; PS1= PS2=; unset PROMPT_COMMAND HISTFILE TMOUT __aenv_option
+__aenv_relax() { case $- in *e*) set +e; __aenv_errexit=1;; esac; }
+__aenv_begin() { __aenv_busy=1; return "$1"; }
+__aenv_report() { command echo "$1 $?"; [ -z "${__aenv_errexit-}" ] || set -e; unset __aenv_busy __aenv_errexit; }
+trap '{ [ -z "${__aenv_busy-}" ] || { __aenv_relax; kill -INT $$; return 137; }; } 2>/dev/null' USR1
+"#;
+/// Only bash has this trap. It is set for each command, because the last may have replaced it.
+const RELAX_AT_THE_END: &str = r#"[ -z "${BASH_VERSION-}" ] || trap '{ [ -n "${BASH_SOURCE-}" ] || __aenv_relax; } 2>/dev/null' RETURN"#;
 const INTERRUPT_EVERY: Duration = Duration::from_millis(100);
 /// A shell that has not left its command after this many interrupts is killed.
 const MOST_INTERRUPTS: u32 = 30;
@@ -40,14 +53,24 @@ pub struct Session {
     root: PathBuf,
     /// The shell's own output, where it reports exit codes. A command waits its turn for it.
     reports: Mutex<Reader>,
+    /// What `$?` is when the next command begins.
+    last_status: Cell<i32>,
 }
 
 impl Session {
     pub async fn start(table: &Rc<Table>, context: &Context, asked: Shell) -> Result<Self> {
-        let (shell, user) = super::start_shell(table, context, &asked, &["-s"], true)?;
+        let (shell, user) = super::start_shell(table, context, &asked, &["-i", "-s"], true)?;
         let reports = Mutex::new(shell.output.reader());
         shell.input.write_bytes(PREAMBLE.as_bytes()).await?;
-        Ok(Self { asked, shell, table: table.clone(), user, root: context.root.clone(), reports })
+        Ok(Self {
+            asked,
+            shell,
+            table: table.clone(),
+            user,
+            root: context.root.clone(),
+            reports,
+            last_status: Cell::new(0),
+        })
     }
 
     pub async fn run(&self, record: &Record, command: &str) -> Exit {
@@ -71,15 +94,18 @@ impl Session {
         let (mut sources, writers) = stdio::fifos([&out, &err], &self.user)?;
         let older = last_pid();
         let (script, out, err) = (script.display(), out.display(), err.display());
+        // An interrupt drops the rest of its line, so the report has a line of its own.
+        let (status, reporting) = (self.last_status.get(), format!("\n__aenv_report {mark}\n"));
         let line = format!(
-            "command . '{script}' >'{out}' 2>'{err}' </dev/null; command echo \"{mark} $?\"\n"
+            "{RELAX_AT_THE_END}; __aenv_begin {status} && :; \
+             command . '{script}' >'{out}' 2>'{err}' </dev/null{reporting}"
         );
         self.shell.input.write_bytes(line.as_bytes()).await.map_err(io::Error::other)?;
 
         let mut interrupted = None;
         let interrupt = async {
             interrupted = Some(record.interruption(record.time_limit).await);
-            self.interrupt(older).await;
+            self.interrupt(older, &reporting).await;
             std::future::pending().await
         };
         let pump = async {
@@ -103,17 +129,20 @@ impl Session {
         } else if exit.exit_code == KILLED && self.table.oom.blame(older, true).is_some() {
             exit.outcome = Outcome::OutOfMemory;
         }
+        self.last_status.set(exit.exit_code);
         Ok(exit)
     }
 
     /// Ends what the shell has started since the pid `older`, and has it leave the command.
-    async fn interrupt(&self, older: u32) {
+    async fn interrupt(&self, older: u32, reporting: &str) {
         for _ in 0..MOST_INTERRUPTS {
             let _ = self.shell.signal(Signal::USR1).await;
             for pid in descendants(self.shell.pid, older) {
                 let _ = Pid::from_raw(pid.cast_signed()).map(|pid| kill_process(pid, Signal::KILL));
             }
             tokio::time::sleep(INTERRUPT_EVERY).await;
+            // Shells other than bash drop all that they have read ahead.
+            let _ = self.shell.input.write_bytes(reporting.as_bytes()).await;
         }
         self.shell.kill_group();
     }

@@ -1,8 +1,27 @@
-//! Decides which files of a build context a `.dockerignore` file leaves out.
+//! Decides which files a `.dockerignore` file, or an option of `COPY`, leaves out.
 
-use aenv_types::build::glob;
+use serde::{Deserialize, Serialize};
 
-use crate::{join, lines};
+use super::{glob, join};
+
+/// What `COPY --parents` and `--exclude` take of a source. The patterns start at that source.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Filter {
+    pub only: Option<String>,
+    pub exclude: Vec<String>,
+}
+
+impl Filter {
+    pub fn rules(&self) -> Ignore {
+        let only = self.only.iter().flat_map(|only| ["*".to_owned(), format!("!{only}")]);
+        Ignore::of(only.chain(self.exclude.iter().cloned()))
+    }
+
+    /// The path that the source must have. A pattern may match nothing.
+    pub fn required(&self) -> Option<&str> {
+        self.only.as_deref().filter(|only| !glob::is_pattern(only))
+    }
+}
 
 #[derive(Debug, Default)]
 pub struct Ignore(Vec<Rule>);
@@ -14,7 +33,7 @@ struct Rule {
 }
 
 impl Ignore {
-    pub fn parse(text: &str) -> Self {
+    pub fn of(patterns: impl Iterator<Item = impl AsRef<str>>) -> Self {
         let rule = |line: &str| {
             let (is_exception, pattern) =
                 line.strip_prefix('!').map_or((false, line), |rest| (true, rest.trim()));
@@ -28,8 +47,7 @@ impl Ignore {
             }
             (!parts.is_empty()).then_some(Rule { parts, is_exception })
         };
-        let lines = lines::physical(text).filter(|line| !line.starts_with('#'));
-        Self(lines.map(str::trim).filter_map(rule).collect())
+        Self(patterns.filter_map(|pattern| rule(pattern.as_ref().trim())).collect())
     }
 
     /// `path` is from the context's root. The last rule that matches it, or a parent, decides.
