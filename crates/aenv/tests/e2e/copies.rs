@@ -24,7 +24,7 @@ async fn a_grader_gets_the_agents_files_and_nothing_that_it_has_replaced() {
     let server = Server::start().await;
     let (cheat, honest) = (server.sandbox().await, server.sandbox().await);
     cheat.sh(CHEAT).await;
-    honest.sh("mkdir /app; echo 42 > /app/answer; chown -R 5:6 /app; chmod 750 /app").await;
+    honest.sh("mkdir /app; echo 42 > /app/answer; ln /app/answer /app/twin; chown -R 5:6 /app; chmod 750 /app").await;
 
     let grader = server.sandbox().await;
     let paths = json!([{"path": "/app"}, {"path": "/absent"}, {"path": "/proc/version"}]);
@@ -38,8 +38,9 @@ async fn a_grader_gets_the_agents_files_and_nothing_that_it_has_replaced() {
     let copy = ["copy", "--checkpoint", &checkpoint, grader.id(), "/app", "/app/answer=/a/b"];
     output_of(server.cli().args(copy));
     assert_eq!(reward(&grader, "").await, "1");
-    let found = grader.sh("ls -A /app; stat -c '%a %u:%g' /app; cat /a/b; ls -A /a").await;
-    assert_eq!(found, "answer\n750 5:6\n42\nb");
+    let found =
+        grader.sh("ls -A /app; stat -c '%a %u:%g' /app /app/twin; cat /a/b; ls -A /a").await;
+    assert_eq!(found, "answer\ntwin\n750 5:6\n644 5:6\n42\nb");
 
     let drives = json!([{"checkpoint": checkpoint, "path": "/agent"}]);
     let beside = server.sandbox_with(json!({"drives": drives})).await;

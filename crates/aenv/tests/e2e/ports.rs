@@ -83,7 +83,7 @@ async fn any_port_is_reached_by_name_or_headers_with_streams_and_websockets() {
     let seen = output_of(
         bare.args(["/?q=\"x\"", "/?q=<b>"].map(|target| format!("{}{target}", server.url()))),
     );
-    assert!(seen.starts_with("/?q=%22x%22\n") && seen.contains("/?q=%3Cb%3E\n"), "{seen}");
+    assert!(seen.starts_with("/?q=%22x%22\n") && seen.contains("/?q=%3cb%3e\n"), "{seen}");
     let by_headers = http()
         .get(server.url())
         .header("e2b-sandbox-id", sandbox.id())

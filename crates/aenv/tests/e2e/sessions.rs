@@ -1,7 +1,9 @@
 //! Sessions and commands that do what bash at a terminal does.
 
-use aenv_client::{Command, Method, Sandbox};
-use aenv_harness::{Image, Seed, Server, Shell};
+use std::process::Command;
+
+use aenv_client::{Method, Sandbox};
+use aenv_harness::{Image, Seed, Server, Shell, output_of};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
@@ -132,7 +134,7 @@ const COMMANDS: [&str; 48] = [
     "set -- a b",
     "echo $# ${1-}",
     "trap 'echo failed' ERR",
-    "cat <<END\n$HOME\nEND",
+    "cat <<END\n${V-none}\nEND",
     "sleep 0.1 & wait $!",
     "kill -TERM $$; echo on",
     ". /absent",
@@ -148,13 +150,17 @@ async fn generated_sessions_give_what_an_interactive_bash_gives() {
     let mut differences = Vec::new();
     for _ in 0..120 {
         let commands = Vec::from_iter((0..8).map(|_| COMMANDS[dice.below(COMMANDS.len())]));
-        let terminal = Command::new(
-            "python3",
-            ["-c", include_str!("terminal.py"), ENDLESS, &json!(commands).to_string()],
-        );
-        let typed = sandbox.start(&terminal).await.unwrap().wait().await.unwrap();
-        let typed: Vec<(String, Value)> = serde_json::from_slice(&typed.stdout)
-            .unwrap_or_else(|_| panic!("{commands:?}: {typed:?}"));
+        // The host has the bash that `base` was made from.
+        let mut terminal = Command::new("python3");
+        terminal.env_clear().envs([("PATH", "/usr/bin:/bin"), ("HOME", "/absent")]);
+        terminal.args(["-c", include_str!("terminal.py"), ENDLESS, &json!(commands).to_string()]);
+        let mut typed: Vec<(String, Value)> =
+            serde_json::from_str(&output_of(&mut terminal)).unwrap();
+        // As `docs/rl.md` says, Ctrl-C runs a trap on `ERR` and a time limit does not.
+        typed
+            .iter_mut()
+            .filter(|it| it.0 == "failed\n" && it.1 == "time_limit")
+            .for_each(|it| it.0.clear());
 
         let ours = in_session(&server, &sandbox, &commands).await;
 

@@ -8,6 +8,7 @@ import os
 import pty
 import re
 import select
+import signal
 import sys
 import termios
 import time
@@ -23,6 +24,7 @@ if pid == 0:
     os.dup2(writer, 1)
     os.execvp("bash", ["bash", "--noediting", "--login"])
 os.close(writer)
+signal.alarm(30)
 
 
 def type_line(text: str) -> None:

@@ -137,10 +137,10 @@ impl Archive {
     /// Copies the archive without the ignored members. A directory stays for what is left in it.
     pub fn without(&self, is_ignored: impl Fn(&str) -> bool) -> Result<Self> {
         let mut members = BTreeMap::from([(PathBuf::new(), None)]);
-        for (path, member) in self.members.iter().skip(1) {
+        for path in self.members.keys().skip(1) {
             if !is_ignored(&path.to_string_lossy()) {
-                path.ancestors().for_each(|above| _ = members.entry(above.to_owned()).or_default());
-                members.insert(path.clone(), member.clone());
+                members
+                    .extend(path.ancestors().map(|it| (it.to_owned(), self.members[it].clone())));
             }
         }
         Ok(Self { data: self.data.try_clone().map_err(ArchiveError::Spool)?, members })

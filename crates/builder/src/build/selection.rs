@@ -193,9 +193,12 @@ impl Selection {
             header.set_mtime(member.time);
             header.set_device_major(member.device.0)?;
             header.set_device_minor(member.device.1)?;
-            let first = *first_names.entry(member.number).or_insert(name);
-            if member.kind.is_file() && first != name {
-                tar.append_link(&mut self::header(EntryType::Link, 0, 0), name, first)?;
+            let (first, named) = *first_names.entry(member.number).or_insert((name, member));
+            // A file that two sources lead to is copied twice, and not linked.
+            if member.kind.is_file() && first != name && !std::ptr::eq(named, member) {
+                header.set_entry_type(EntryType::Link);
+                header.set_size(0);
+                tar.append_link(&mut header, name, first)?;
                 continue;
             }
             let xattrs = member.xattrs.iter().map(|(name, value)| (&**name, &**value));

@@ -52,7 +52,8 @@ impl Context {
                 entry.metadata().with_context(|| format!("cannot read {}", path.display()))?;
             let (text, is_dir) = (path.to_string_lossy(), found.is_dir());
             let wanted = !ignore.excludes(&text);
-            if wanted && (is_dir || found.is_file() || found.is_symlink()) {
+            let is_entered = is_dir && (wanted || ignore.may_include_under(&text));
+            if is_entered || (wanted && (found.is_file() || found.is_symlink())) {
                 *bytes = bytes.saturating_add(if is_dir { 0 } else { found.len() });
                 self.files.push((path.clone(), found));
             }
@@ -62,8 +63,10 @@ impl Context {
                 let message = format!("the context {} has more than {limits}", self.root.display());
                 return Err(hinted(message, "name what the build does not need in .dockerignore"));
             }
-            if is_dir && (wanted || ignore.may_include_under(&text)) {
+            if is_entered {
                 self.list(&path, ignore, bytes)?;
+                // An ignored directory is sent only for what is left in it.
+                self.files.pop_if(|(last, _)| !wanted && *last == path);
             }
         }
         Ok(())

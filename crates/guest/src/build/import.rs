@@ -67,7 +67,7 @@ impl Unpacker<'_> {
                 continue;
             }
             // The library keeps every name and hard link inside `staging`.
-            if !entry.unpack_in(self.staging)? || kind.is_symlink() || kind.is_hard_link() {
+            if !entry.unpack_in(self.staging)? || kind.is_symlink() {
                 continue;
             }
             if kind == EntryType::Fifo {
@@ -76,6 +76,7 @@ impl Unpacker<'_> {
                 fs::remove_file(&description.path)?;
                 sys::mknodat(CWD, &description.path, FileType::Fifo, Mode::empty(), 0)?;
             }
+            // A hard link is described too, because gVisor gives a file to whoever links to it.
             if kind.is_dir() { directories.push(description) } else { self.apply(description)? }
         }
         // A directory comes after its contents, which would change its time and inherit its ACL.

@@ -12,6 +12,7 @@ use tar::{Archive, Entry, EntryType};
 
 use super::At;
 use crate::context::Context;
+use crate::gvisor;
 use crate::wire::{Fault, Result};
 
 const WRITE_BYTES: usize = 128 << 10;
@@ -107,7 +108,12 @@ impl Placer<'_> {
             }
             created => created?,
         }
-        if kind.is_hard_link() { Ok(()) } else { self.describe(path, entry) }
+        // gVisor gives a file to whoever links to it.
+        if kind.is_hard_link() && !gvisor::is_kernel() {
+            Ok(())
+        } else {
+            self.describe(path, entry)
+        }
     }
 
     /// Reads no data unless the name was free.

@@ -47,22 +47,17 @@ pub fn enter(
     Ok(entered)
 }
 
-/// As under Docker these files are mounts, so the image keeps its own. It also shows its own `hostname`.
+/// As under Docker, two files are mounts that hide the image's own, and `hostname` is not one of them.
 fn lend_network_files(made: &mut Vec<String>) -> std::io::Result<()> {
     fs::create_dir_all(STAGING_DIR)?;
-    for (target, text) in additions::network_files() {
-        if !(target.ends_with("hostname") && Path::new(target).exists()) {
-            let file = format!("{STAGING_DIR}/{}", target.trim_start_matches("/etc/"));
-            fs::write(&file, text)?;
-            attach(
-                &StepMount {
-                    source: MountSource::Placed(file),
-                    target: target.into(),
-                    writable: true,
-                },
-                made,
-            )?;
-        }
+    let [_hostname, lent @ ..] = additions::network_files();
+    for (target, text) in lent {
+        let file = format!("{STAGING_DIR}/{}", target.trim_start_matches("/etc/"));
+        fs::write(&file, text)?;
+        attach(
+            &StepMount { source: MountSource::Placed(file), target: target.into(), writable: true },
+            made,
+        )?;
     }
     Ok(())
 }

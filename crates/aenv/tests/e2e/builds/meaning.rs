@@ -1,6 +1,6 @@
 //! Instructions that mean here what they mean under Docker.
 
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::Command;
 
@@ -27,8 +27,8 @@ pub(super) fn build(
 
 /// Runs `script` in the root of a template's disk, which no boot has touched.
 pub(super) async fn on_disk(server: &Server, template: &str, script: &str) -> String {
-    let viewer =
-        server.sandbox_with(json!({"drives": [{"template": template, "path": "/disk"}]})).await;
+    let options = json!({"drives": [{"template": template, "path": "/disk"}]});
+    let viewer = server.create("tiny", options).await.unwrap();
     let output = viewer.sh(&format!("cd /disk; {script}")).await;
     viewer.kill().await.unwrap();
     output
@@ -46,7 +46,7 @@ async fn steps_see_and_keep_only_the_images_own_tree() {
     let pack =
         "mkdir -p r/usr/lib r/bin r/dev r/proc r/etc; cp /bin/busybox r/bin; ln -s usr/lib r/lib
         echo own > r/etc/hosts; ln -s /run/absent/file r/etc/resolv.conf; echo hidden > r/dev/note
-        chmod 555 r/proc; tar -C r -czf rootfs.tar.gz .; echo note > note";
+        touch r/bin/x; ln r/bin/x r/bin/y; chown 3:4 r/bin/x; chmod 555 r/proc; tar -C r -czf rootfs.tar.gz .; echo note > note";
     output_of(Command::new("sh").args(["-ec", pack]).current_dir(&dir));
     let build = |name, dockerfile| build(&server, dir.path(), name, dockerfile, &[]).unwrap();
 
@@ -66,10 +66,13 @@ async fn steps_see_and_keep_only_the_images_own_tree() {
         RUN rm -rf /lib/modules; test ! -e /tmp -a -z "$USER$E2B_SANDBOX$AENV_PATH""#,
     );
     build("copied", "FROM scratch\nCOPY --from=added / /");
-    let list = "echo $(find . -mindepth 1 ! -name lost+found ! -name sys | sort); cat etc/hosts dev/note; readlink lib";
-    let tree = "./bin ./bin/busybox ./dev ./dev/note ./etc ./etc/hosts ./etc/resolv.conf ./lib ./proc ./usr ./usr/lib";
+    let list = "echo $(find . -mindepth 1 ! -name lost+found ! -name sys | sort); cat etc/hosts dev/note; readlink lib; stat -c %u:%g bin/y";
+    let tree = "./bin ./bin/busybox ./bin/x ./bin/y ./dev ./dev/note ./etc ./etc/hosts ./etc/resolv.conf ./lib ./proc ./usr ./usr/lib";
     for template in ["added", "copied"] {
-        assert_eq!(on_disk(&server, template, list).await, format!("{tree}\nown\nhidden\nusr/lib"));
+        assert_eq!(
+            on_disk(&server, template, list).await,
+            format!("{tree}\nown\nhidden\nusr/lib\n3:4")
+        );
     }
 
     // In a VM, the disk of `tiny` has been booted.
@@ -97,12 +100,17 @@ async fn links_in_a_destination_are_followed_and_options_choose_the_files() {
     write(dir.path(), &names.map(|name| (name, name)));
     std::fs::create_dir(dir.path().join("deps")).unwrap();
     symlink("../libs/util", dir.path().join("deps/util")).unwrap();
+    symlink("../libs/util/a.py", dir.path().join("deps/alias")).unwrap();
+    write(dir.path(), &[(".dockerignore", "libs/other\n!libs/other/deep")]);
+    std::fs::set_permissions(dir.path().join("libs/other"), PermissionsExt::from_mode(0o711))
+        .unwrap();
     let dockerfile = "FROM tiny AS first
         COPY deps /srv/deps
         COPY libs/util /srv/deps/util
         RUN ln -s made/here /work; echo old > /target; ln -s target /link
         WORKDIR /work
         COPY new /link
+        COPY libs/util/a.py deps/alias /twice/
         COPY --parents libs/**/*.py libs/./none/d.md /out/parents/
         COPY --exclude=**/*.md --exclude=other libs /out/excluded/
         FROM first
@@ -118,6 +126,10 @@ async fn links_in_a_destination_are_followed_and_options_choose_the_files() {
     let expected = "again/parents/libs/other/deep/c.py excluded/none excluded/util/a.py \
         parents/libs/other/deep/c.py parents/libs/util/a.py parents/none/d.md";
     assert_eq!(taken.replace('\n', " "), expected);
+    assert_eq!(
+        app.sh("stat -c %a /out/again/parents/libs/other; stat -c %h /twice/alias").await,
+        "711\n1"
+    );
     for source in ["libs/absent", "--from=tiny /bin/absent"] {
         let refused = build(
             &server,

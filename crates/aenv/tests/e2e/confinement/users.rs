@@ -24,7 +24,8 @@ async fn it_answers_no_process_of_the_guest(server: &Server, sandbox: &Sandbox) 
         "for p in 1 $PPID; do head -c 1 /proc/$p/environ; kill -9 $p && echo hit; done".into(),
         // gVisor lists them for any user, and then goes by the mode of each.
         "for f in /proc/1/fd/*; do (: < $f) && echo $f; ls $f/*; done".into(),
-        "for f in /proc/$PPID/fd/*; do test -c $f -o -O $f || { (: >> $f) && echo $f; }; done".into(),
+        "for f in /proc/$PPID/fd/*; do test -c $f -o -O $f || { (: >> $f) && echo $f; }; done"
+            .into(),
         "cd /dev/.aenv; for f in aenv-agent modprobe env.json new; do : >> $f && echo $f; done"
             .into(),
         "echo > /dev/console && echo printed".into(),
