@@ -130,3 +130,11 @@ def test_a_port_is_reached_by_the_host_name_that_the_sdk_gives(shared):
     seen = eventually(lambda: (reply := httpx.get(url, timeout=60)).is_success and reply.text)
     assert seen.startswith("GET /page HTTP/1.1\r\n")
     assert f"\r\nHost: {shared.get_host(8080)}\r\n" in seen
+
+
+def test_a_quote_in_a_name_arrives_escaped_only_in_a_batch(shared):
+    shared.files.write('/tmp/names/6" disk.txt', "")
+    batch = ['/tmp/names/5" disk.txt', "/tmp/names/kept%22.txt"]
+    shared.files.write_files([{"path": path, "data": ""} for path in batch])
+    names = sorted(entry.name for entry in shared.files.list("/tmp/names"))
+    assert names == ["5%22 disk.txt", '6" disk.txt', "kept%22.txt"]
