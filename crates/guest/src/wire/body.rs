@@ -65,6 +65,8 @@ pub async fn read_all(body: &mut Incoming) -> Result<Vec<u8>> {
     while let Some(piece) = read_more(body).await? {
         buffer.extend_from_slice(&piece);
         if buffer.len() > MESSAGE_LIMIT {
+            // The host hears a refusal only once it has sent everything.
+            while read_more(body).await?.is_some() {}
             return Err(too_large());
         }
     }

@@ -26,6 +26,11 @@ async fn check_file(sandbox: &Sandbox, number: u8) {
     assert_eq!(sum, format!("{}  -", hex::encode(Sha256::digest(contents(number)))));
 }
 
+/// What a template's boot writes is a layer of its disk in a VM, and a part of its memory under gVisor.
+fn layers() -> usize {
+    if aenv_harness::on_gvisor() { 3 } else { 4 }
+}
+
 /// Gives the image's name, and the bytes that it took to push.
 async fn push_from_another_server(front: &Front) -> (String, u64) {
     let filler = contents(FILES).repeat(7);
@@ -50,7 +55,7 @@ async fn push_from_another_server(front: &Front) -> (String, u64) {
     assert_eq!(second.result, first.result);
     assert_eq!(
         [first.said.matches("uploaded").count(), second.said.matches("present").count()],
-        [4, 4]
+        [layers(); 2]
     );
     assert!(front.state().uploaded - pushed < 4096);
     (image, pushed)
@@ -65,11 +70,12 @@ async fn a_pushed_template_runs_elsewhere_on_a_small_share_through_expiry_and_an
     let server = Server::start().await;
     let pull = ["pull", &image, "--name", "app", "--memory", "192"];
     docker_login(&server, &front.address, LOGIN);
-    assert_eq!(ok(&server, &pull).said.matches("linked").count(), 4);
+    assert_eq!(ok(&server, &pull).said.matches("linked").count(), layers());
     let sandbox = server.create("app", json!({"timeout": 3600})).await.unwrap();
     assert_eq!(sandbox.sh(r#"echo "$PWD $GREETING""#).await, "/data a b");
-    // Once from the disk that was pushed, and once from the start command that came with it.
-    eventually("it has started twice", async || sandbox.sh("wc -l < /starts").await == "2").await;
+    // Once from the start command that came with it, and once from the boot's layer if there is one.
+    let starts = (layers() - 2).to_string();
+    eventually("it has started", async || sandbox.sh("wc -l < /starts").await == starts).await;
     check_file(&sandbox, 0).await;
     let fetched = front.state().downloaded;
     assert!(fetched < pushed / 5, "{fetched} of {pushed}");

@@ -118,6 +118,7 @@ assert sandbox.exec('exit 3').exit_code == 3";
 
 #[tokio::test]
 async fn held_writes_a_forced_sleep_and_a_return_to_a_capture_are_recorded_and_outlive_a_crash() {
+    aenv_harness::needs_vm("a full disk stops its guest before any write can wait");
     let (disk, flags) = (SmallDisk::new(512), ["--reserve=64M", "--pool-memory=0"]);
     let mut server = Server::in_dir(&disk.path().join("data"), Seed::Tiny, &flags).await;
     let sandbox = server.sandbox_with(json!({"onFault": "restore"})).await;
