@@ -101,7 +101,7 @@ async fn a_pushed_template_runs_elsewhere_on_a_small_share_through_expiry_and_an
 
     let before = front.state().uploaded;
     let copy = ok(&server, &["push", "app", &format!("{}/team/copy", front.address)]);
-    assert_eq!(copy.said.matches("present").count(), 4, "{}", copy.said);
+    assert_eq!(copy.said.matches("present").count(), layers(), "{}", copy.said);
     assert!(front.state().uploaded - before < MIB);
 }
 
