@@ -23,7 +23,6 @@ pub struct ImageConfig {
     pub defaults: Defaults,
     pub cmd: Option<Vec<String>>,
     pub entrypoint: Option<Vec<String>>,
-
     /// The digest of the manifest for linux/amd64, or of an archive's configuration.
     pub digest: String,
 }
@@ -120,7 +119,6 @@ impl Config {
             defaults: settings.defaults()?,
             cmd: settings.cmd.map(Vec::from),
             entrypoint: settings.entrypoint.map(Vec::from),
-
             digest,
         };
         Ok((config, diff_ids))

@@ -186,15 +186,26 @@ impl Variants {
         hold: &Hold,
     ) -> Result<Manifest> {
         // This boot has no volumes yet, and must be that of a guest which can mount them.
-        let vm = image.defaults.vm;
+        let mut vm = image.defaults.vm;
         image.defaults.vm |= has_volumes;
         // A start command may fetch things, as a build's steps do.
         let egress = match image.defaults.startup {
             Some(_) => widest_egress(self.host.catalog(), team),
             None => Egress::sealed(),
         };
-        let start = Start { egress: &egress, ..Start::anonymous(&image) };
-        let mut guest = self.host.unless_stopping(Guest::start(&self.host, start)).await??;
+        let mut guest = loop {
+            let start = Start { egress: &egress, ..Start::anonymous(&image) };
+            let guest = self.host.unless_stopping(Guest::start(&self.host, start)).await??;
+            // gVisor has no ACLs, so a task that sets them would get a wrong reward there.
+            if self.host.booting(&image.defaults, false)?.platform().runtime.is_vm()
+                || !guest.has_program("setfacl").await.map_err(RestoreError::Agent)?
+            {
+                break guest;
+            }
+            guest.end(End::Killed);
+            (vm, image.defaults.vm) = (true, true);
+            self.host.booting(&image.defaults, false).map_err(|_| RestoreError::NoAcls)?;
+        };
         let captured = async {
             let ready = self.host.unless_stopping(guest.wait_for_services()).await?;
             ready.map_err(RestoreError::Agent)?;

@@ -93,6 +93,9 @@ async fn a_template_that_needs_a_real_kernel_gets_a_vm_and_saved_memory_keeps_it
         .0
         .unwrap();
     assert!(runtime(&crate::builds::sandbox(&server, "labelled").await).await.is_vm());
+    let with_acls = "FROM tiny\nRUN cp /bin/true /bin/setfacl";
+    build(&server, &BuildRequest { lazy: true, ..request("acls", with_acls) }).await.0.unwrap();
+    assert!(runtime(&crate::builds::sandbox(&server, "acls").await).await.is_vm());
     let (vm, own) = (crate::builds::sandbox(&server, "real").await, server.sandbox().await);
     let kinds = async || [runtime(&vm).await.is_vm(), runtime(&own).await.is_vm()];
     assert_eq!(kinds().await, [true, false]);

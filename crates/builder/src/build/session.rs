@@ -115,7 +115,8 @@ impl BuildSession {
         Tally { boots: self.tally.boots + self.guests.boots, ..self.tally }
     }
 
-    /// It must be called before the first step. Without it, the steps are a Dockerfile's.
+    /// Says what the build's guests are for, which decides what aenv adds to their disks. Call it
+    /// before the first step. The default is a Dockerfile's steps, which get nothing added.
     pub fn set_purpose(&mut self, purpose: Purpose) {
         self.guests.purpose = purpose;
     }

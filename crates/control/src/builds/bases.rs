@@ -28,7 +28,6 @@ pub(super) async fn from_image(
     }
     let settings = Settings {
         defaults: config.defaults,
-
         entrypoint: config.entrypoint.unwrap_or_default(),
         cmd: config.cmd.unwrap_or_default(),
         ..Settings::default()

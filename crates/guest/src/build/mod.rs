@@ -26,8 +26,6 @@ const MOST_CALL_BYTES: u64 = 1 << 20;
 enum Reply {
     Json(Vec<u8>),
     Bundle(pack::Sources),
-    /// The files are read with nothing mounted on the image.
-    ImageBundle(pack::Sources),
 }
 
 pub async fn call(context: Arc<Context>, request: Request) -> Response {
@@ -45,12 +43,12 @@ pub async fn call(context: Arc<Context>, request: Request) -> Response {
     match wire::blocking(answer).await {
         Ok(Reply::Json(json)) => wire::typed("application/json", wire::Body::whole(json)),
         Ok(Reply::Bundle(sources)) => {
-            wire::typed("application/x-tar", streams::written_by(|out| sources.write(out)))
+            let tar = streams::written_by(|out| match sources {
+                pack::Sources::Matched(..) => on_image_alone(|| sources.write(out))?,
+                _ => sources.write(out),
+            });
+            wire::typed("application/x-tar", tar)
         }
-        Ok(Reply::ImageBundle(sources)) => wire::typed(
-            "application/x-tar",
-            streams::written_by(|out| on_image_alone(|| sources.write(out))?),
-        ),
         Err(fault) => fault.plain(),
     }
 }
@@ -68,7 +66,7 @@ fn answer(context: &Context, body: &mut BodyReader) -> Result<Reply> {
         }
         Call::Pack(patterns, filter) => {
             let found = on_image_alone(|| pack::Sources::find(&patterns, &filter));
-            return found.at("open", "/")?.map(Reply::ImageBundle);
+            return found.at("open", "/")?.map(Reply::Bundle);
         }
         Call::Enter { user, workdir, mounts } => {
             to_json(&step::enter(context.purpose, &user, workdir.as_deref(), &mounts)?)

@@ -63,35 +63,27 @@ impl Sources {
 
     pub fn write(self, out: &mut dyn Write) -> io::Result<()> {
         let top = if let Self::Changes(top) = &self { top } else { Path::new("/") };
-        let (device, is_exact) = (fs::metadata(top)?.dev(), matches!(self, Self::Changes(_)));
-        let (links, buffer) = (HashMap::new(), vec![0; 2 * XATTR_BYTES]);
-        let marks_sockets = matches!(self, Self::Whole(_));
         let mut packer = Packer {
             tar: Builder::new(out),
-            device,
-            links,
-            buffer,
-            marks_sockets,
-            is_exact,
-            rules: None,
+            sources: &self,
+            device: fs::metadata(top)?.dev(),
+            links: HashMap::new(),
+            buffer: vec![0; 2 * XATTR_BYTES],
             passed: Vec::new(),
         };
-        let matched = match self {
-            Self::Matched(matched, rules) => {
-                packer.rules = Some(rules);
-                matched
-            }
+        let matched = match &self {
+            Self::Matched(matched, _) => matched,
             Self::Changes(top) => {
-                return packer.add(".".as_ref(), &top).and_then(|()| packer.tar.finish());
+                return packer.add(".".as_ref(), top).and_then(|()| packer.tar.finish());
             }
             Self::Whole(path) => {
-                return packer.add(COPY_NAME.as_ref(), &path).and_then(|()| packer.tar.finish());
+                return packer.add(COPY_NAME.as_ref(), path).and_then(|()| packer.tar.finish());
             }
         };
         if matched.len() > 1 || matched.iter().any(|(_, path)| path.is_dir()) {
             packer.tar.append_dir(".", "/")?;
         }
-        for (name, path) in &matched {
+        for (name, path) in matched {
             let added = match path.is_dir() {
                 true => packer.add_contents(Path::new(""), path),
                 false => packer.add(name, path),
@@ -143,17 +135,13 @@ fn children(directory: &Path) -> io::Result<Vec<PathBuf>> {
 
 struct Packer<'a> {
     tar: Builder<&'a mut dyn Write>,
+    sources: &'a Sources,
     /// The root disk's device number. Files on other devices are not the image's, and are left out.
     device: u64,
     /// The first name of each inode that has several.
     links: HashMap<(u64, u64), PathBuf>,
     buffer: Vec<u8>,
-    /// A tar has no sockets. A copy gets each as a device, which it drops and reports.
-    marks_sockets: bool,
-    is_exact: bool,
-    /// A build leaves out what these exclude, and what aenv has added to the image.
-    rules: Option<Ignore>,
-    /// The excluded directories on the way here. They are packed only if something in them is.
+    /// The directories on the way here that are packed only if something in them is.
     passed: Vec<(PathBuf, PathBuf)>,
 }
 
@@ -168,32 +156,31 @@ impl Packer<'_> {
 
     fn add(&mut self, name: &Path, path: &Path) -> io::Result<()> {
         let found = path.symlink_metadata()?;
-        let is_ours = (self.rules.is_some() && additions::is_marked(&found))
-            || (found.is_symlink() && fs::read_link(path)? == Path::new(sudo::STAND_IN));
-        if (found.file_type().is_socket() && !self.marks_sockets)
-            || is_ours
+        let is_stand_in = found.is_symlink() && fs::read_link(path)? == Path::new(sudo::STAND_IN);
+        if (found.file_type().is_socket() && !matches!(self.sources, Sources::Whole(_)))
+            || is_stand_in
             || !is_on(self.device, path, &found)
         {
             return Ok(());
         }
-        let text = name.to_string_lossy();
-        match &self.rules {
-            Some(rules) if rules.excludes(&text) => {
-                if found.is_dir() && rules.may_include_under(&text) {
+        // A build leaves out what its rules exclude, and what aenv has added to the image.
+        if let Sources::Matched(_, rules) = self.sources {
+            let text = name.to_string_lossy();
+            let is_excluded = rules.excludes(&text);
+            if is_excluded || additions::is_marked(&found) {
+                if found.is_dir() && (!is_excluded || rules.may_include_under(&text)) {
                     self.passed.push((name.to_owned(), path.to_owned()));
                     self.add_contents(name, path)?;
                     self.passed.pop();
                 }
-                Ok(())
-            }
-            _ => {
-                for (name, path) in std::mem::take(&mut self.passed) {
-                    self.append(&name, &path, &path.symlink_metadata()?)?;
-                }
-                self.append(name, path, &found)?;
-                if found.is_dir() { self.add_contents(name, path) } else { Ok(()) }
+                return Ok(());
             }
         }
+        for (name, path) in std::mem::take(&mut self.passed) {
+            self.append(&name, &path, &path.symlink_metadata()?)?;
+        }
+        self.append(name, path, &found)?;
+        if found.is_dir() { self.add_contents(name, path) } else { Ok(()) }
     }
 
     fn append(&mut self, name: &Path, path: &Path, found: &fs::Metadata) -> io::Result<()> {
@@ -201,6 +188,7 @@ impl Packer<'_> {
         let target = found.is_symlink().then(|| fs::read_link(path)).transpose()?;
         let mut header = Header::new_gnu();
         header.set_metadata_in_mode(found, HeaderMode::Complete);
+        // A tar has no sockets. A copy gets each as a device, which it drops and reports.
         if is_socket {
             header.set_entry_type(EntryType::Char);
         }
@@ -215,7 +203,7 @@ impl Packer<'_> {
             }
         }
         let mut records = self.xattrs(path)?;
-        if self.is_exact {
+        if matches!(self.sources, Sources::Changes(_)) {
             records.push(("mtime".into(), exact_time(found).into()));
             records.extend(
                 target

@@ -35,6 +35,10 @@ pub enum RestoreError {
     Incompatible { saved: Box<Platform>, host: Box<Platform> },
     #[error("it needs a virtual machine, and this host has neither Firecracker nor QEMU")]
     NoVm,
+    #[error(
+        "its image has `setfacl`, and ACLs need a virtual machine: install QEMU, or delete that program"
+    )]
+    NoAcls,
     #[error("its memory was saved under gVisor, where a sandbox cannot mount volumes")]
     NoVolumes,
     #[error("cannot make the guest's network")]
@@ -67,7 +71,7 @@ impl Refusable for RestoreError {
     fn kind(&self) -> Kind {
         match self {
             Self::Capacity(error) => error.kind(),
-            Self::Incompatible { .. } | Self::NoVm => Kind::Conflict,
+            Self::Incompatible { .. } | Self::NoVm | Self::NoAcls => Kind::Conflict,
             Self::NoVolumes => Kind::Invalid,
             Self::Files(error) => error.kind(),
             Self::Storage(error) => error.kind(),

@@ -78,6 +78,15 @@ async fn steps_see_and_keep_only_the_images_own_tree() {
     // In a VM, the disk of `tiny` has been booted.
     build("unbooted", "FROM scratch\nCOPY --from=tiny / /from/");
     assert_eq!(on_disk(&server, "unbooted", "ls from").await, "bin");
+
+    // `/etc` is aenv's own, and stays so when a file appears two levels below it.
+    let used = server.sandbox().await;
+    used.sh("touch /etc/profile.d/mine.sh").await;
+    let options = serde_json::json!({"name": "used", "memory": false});
+    used.request(aenv_client::Method::POST, "/snapshots", Some(&options)).await.unwrap();
+    build("deeper", "FROM scratch\nCOPY --from=used / /from/");
+    let kept = on_disk(&server, "deeper", "find from/etc -type f").await;
+    assert_eq!(kept, "from/etc/profile.d/mine.sh");
 }
 
 #[tokio::test]

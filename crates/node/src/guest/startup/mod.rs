@@ -106,6 +106,14 @@ impl Guest {
         }
     }
 
+    /// Whether a command would find the program `name`. An image with no shell finds none.
+    pub(crate) async fn has_program(&self, name: &str) -> Result<bool, AgentError> {
+        match self.run(&["command -v \"$0\"", name], START_LIMIT).await {
+            Err(AgentError::Failed(_)) => Ok(false),
+            other => other,
+        }
+    }
+
     /// Runs a script and its arguments as the SDKs would, and says whether it exited with 0.
     pub(super) async fn run(&self, script: &[&str], limit: Duration) -> Result<bool, AgentError> {
         let process = json!({"cmd": "/bin/bash", "args": ([&["-l", "-c"], script].concat())});
