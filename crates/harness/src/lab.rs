@@ -75,6 +75,10 @@ impl Lab {
 
     /// Ends the lab unwarned, and boots its disk as it was at that instant, without its page cache.
     pub async fn cut_power(&self) {
+        // QEMU cannot load the state of an emulated vCPU that was running a guest of its own.
+        let stop_vmms = r#"for p in /proc/[0-9]*; do
+            if ls -l $p/fd 2>&- | grep -q kvm-vm; then kill -STOP ${p#/proc/}; fi; done; sleep 1"#;
+        self.machine.sh(stop_vmms).await;
         // The program may not live to exit, as its own file goes with the rest.
         self.machine.run("workload cut-power").await.unwrap();
         self.machine.pause().await.unwrap();

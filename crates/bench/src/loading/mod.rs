@@ -176,10 +176,10 @@ async fn output_of(sandbox: &Sandbox, script: &str) -> Result<String> {
 }
 
 async fn used_bytes(sandbox: &Sandbox) -> Result<u64> {
-    let table = output_of(sandbox, "df -kP /").await?;
-    let used =
-        table.lines().last().and_then(|line| line.split_whitespace().nth(2)?.parse::<u64>().ok());
-    Ok(used.context("cannot understand the guest's `df`")?.saturating_mul(1024))
+    // Under gVisor, `df` counts only what the guest has written.
+    let total = output_of(sandbox, "du -sxk / 2>/dev/null || true").await?;
+    let used = total.split_whitespace().next().and_then(|kib| kib.parse::<u64>().ok());
+    Ok(used.context("cannot understand the guest's `du`")?.saturating_mul(1024))
 }
 
 async fn tidy(server: &mut Scratch) -> Result<()> {
