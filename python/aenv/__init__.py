@@ -12,6 +12,7 @@ from .errors import (
     TimeLimit,
     Unresponsive,
 )
+from .forward import ReverseForward
 from .results import Change, Checkpoint, Copied, Diff, Disturbance, Dropped, Leaf, Result, Tree
 from .runs import AsyncRun, Run
 from .sandbox import Sandbox, Session
@@ -35,6 +36,7 @@ __all__ = [
     "PlatformError",
     "RequestError",
     "Result",
+    "ReverseForward",
     "Run",
     "Sandbox",
     "Session",

@@ -3,19 +3,22 @@
 import asyncio
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harbor.environments.base import HealthcheckError, SandboxBuildFailedError
+from . import _templates
+from ._archives import digest_of
+from ._io import run_async
+from ._leases import Leases
+from ._places import Call, Machine, said
+from ._server import LONG
+from .errors import BuildError, ServiceError
+from .options import Starting
+from .results import Result
 
-from ..results import Result
-from ._places import Call, Container, Machine, said
-from ._templates import IDLE
-
-MAIN = "main"
-CONTEXT = "/harbor/environment"
-BASE, VARIABLES = "/harbor/base.json", "/harbor/variables.json"
+CONTEXT = "/compose/environment"
+VARIABLES = "/compose/variables.json"
 PROJECT = "task"
 # Distributions have one or the other.
 COMPOSE = (
@@ -30,61 +33,75 @@ LIST = (
 
 @dataclass(frozen=True)
 class Stack:
-    directory: Path
-    extra_files: list[Path]
-    image: str | None
-    """Of the main service, unless that is built."""
+    directory: Path | None
+    files: Sequence[str | Path]
+    """The Compose files in their order, each as its text or as its path within the directory."""
+    main: str
+    """The service that commands run in."""
     variables: Mapping[str, str]
     """For the Compose files to read."""
 
-    async def prepare(self, machine: Machine) -> None:
-        """Leaves every image built or pulled, and no container."""
-        await machine.upload_dir(self.directory, CONTEXT)
-        for n, file in enumerate(self.extra_files):
-            await machine.write(f"/harbor/extra-{n}.yaml", file.read_bytes())
-        main: dict[str, object] = {"command": IDLE}
-        if self.image:
-            main["image"] = self.image
-        elif (self.directory / "Dockerfile").is_file():
-            main["build"] = {"context": CONTEXT}
-        await machine.write(BASE, _override(main))
-        await machine.write(VARIABLES, _override({}))
+    async def template(
+        self, leases: Leases, prefix: str, base: str, size: Starting, force: bool
+    ) -> str:
+        """A snapshot of the template `base` that has every image built or pulled."""
+
+        async def make(name: str) -> None:
+            builder = await leases.start(base, size)
+            try:
+                await self._prepare(builder)
+                path = f"/sandboxes/{builder.sandbox.sandbox_id}/snapshots"
+                await run_async(leases.server.call("POST", path, {"name": name}, timeout=LONG))
+            finally:
+                await leases.release(builder.sandbox.sandbox_id)
+
+        contents = await asyncio.to_thread(digest_of, self.directory) if self.directory else None
+        recipe = [base, contents, list(map(str, self.files)), size, self.variables]
+        return await _templates.once(leases.server, prefix, recipe, force, make)
+
+    def _paths(self) -> list[str]:
+        return [
+            f"{CONTEXT}/{file}" if isinstance(file, Path) else f"/compose/{n}.yaml"
+            for n, file in enumerate(self.files)
+        ]
+
+    async def _prepare(self, machine: Machine) -> None:
+        await machine.must(f"mkdir -p {CONTEXT}", "make the task's directory")
+        if self.directory:
+            await machine.upload_dir(self.directory, CONTEXT)
+        for path, file in zip(self._paths(), self.files, strict=True):
+            if isinstance(file, str):
+                await machine.write(path, file.encode())
+        await machine.write(VARIABLES, override(self.main, {}).encode())
         for arguments in "up --no-start", "down --volumes":
             if (result := await self._compose(machine, arguments)).exit_code:
-                raise SandboxBuildFailedError(f"Compose failed: {said(result)}")
+                raise BuildError(f"Compose failed: {said(result)}")
 
-    async def start(self, machine: Machine, env: Mapping[str, str]) -> dict[str, Container]:
-        """Gives the services, once each is healthy or has done its work."""
+    async def start(self, machine: Machine, env: Mapping[str, str]) -> dict[str, str]:
+        """Gives each service's container, once all are healthy or have done their work."""
         escaped = {name: value.replace("$", "$$") for name, value in env.items()}
-        await machine.write(VARIABLES, _override({"environment": escaped}))
+        await machine.write(VARIABLES, override(self.main, {"environment": escaped}).encode())
         started = await self._compose(machine, "up --detach --no-build")
         while True:
             listed = (await machine.must(LIST, "list the services")).text.splitlines()
             services = [line.split(" ", 2) for line in listed]
             for name, container, status in services:
                 has_failed = not status.startswith(("Up", "Created", "Exited (0)"))
-                if has_failed or "(unhealthy)" in status or (name == MAIN and "Exited" in status):
+                has_ended = name == self.main and "Exited" in status
+                if has_failed or has_ended or "(unhealthy)" in status:
                     log = await machine.run(Call(f"docker logs --tail 20 {shlex.quote(container)}"))
-                    raise HealthcheckError(
+                    raise ServiceError(
                         f"the service {name} did not come up ({status}): {said(log)}"
                     )
             if started.exit_code:
-                raise HealthcheckError(f"Compose failed: {said(started)}")
+                raise ServiceError(f"Compose failed: {said(started)}")
             if not any("health: starting" in status for *_, status in services):
                 break
             await asyncio.sleep(1)
-        return {
-            name: Container(
-                machine.sandbox, container, ["bash", "-lc"] if name == MAIN else ["sh", "-c"]
-            )
-            for name, container, _ in services
-        }
+        return {name: container for name, container, _ in services}
 
     async def _compose(self, machine: Machine, arguments: str) -> Result:
-        has_own = (self.directory / "docker-compose.yaml").is_file()
-        own = [f"{CONTEXT}/docker-compose.yaml"] if has_own else []
-        extra = [f"/harbor/extra-{n}.yaml" for n in range(len(self.extra_files))]
-        files = " ".join(f"--file {file}" for file in [BASE, *own, *extra, VARIABLES])
+        files = " ".join(f"--file {shlex.quote(file)}" for file in [*self._paths(), VARIABLES])
         line = (
             f"{COMPOSE} --project-name {PROJECT} --project-directory {CONTEXT} {files} {arguments}"
         )
@@ -94,5 +111,6 @@ class Stack:
         )
 
 
-def _override(main: Mapping[str, object]) -> bytes:
-    return json.dumps({"services": {MAIN: main}}).encode()
+def override(service: str, fields: Mapping[str, object]) -> str:
+    """A Compose file that sets some fields of one service."""
+    return json.dumps({"services": {service: fields}})

@@ -1,27 +1,26 @@
-"""Where a trial's commands run and its files are: a sandbox itself, or a container in one."""
+"""Where a task's commands run and its files are: a sandbox itself, or a container in one."""
 
 import asyncio
 import contextlib
 import io
 import shlex
 import shutil
-import tarfile
 import tempfile
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 import e2b
 import httpx
-from harbor.environments.tar_transfer import extract_dir, tar_pack_succeeded
 
-from .. import _faults
-from .._commands import MOST_BYTES
-from .._io import run_async
-from ..async_sandbox import AsyncSandbox
-from ..errors import (
+from . import _faults
+from ._archives import contents_of, tar_of
+from ._commands import MOST_BYTES
+from ._io import run_async
+from .async_sandbox import AsyncSandbox
+from .errors import (
     AenvError,
     AgentError,
     CannotRun,
@@ -30,13 +29,14 @@ from ..errors import (
     TimeLimit,
     Unresponsive,
 )
-from ..options import Command
-from ..results import Result
-from ._files import contents_of, tar_of
+from .options import Command
+from .results import Result
 
 # An agent that has replaced `tar` or the shell must not hold its trial for ever.
 TRANSFER_SECONDS = 600
 TRANSFER_TRIES = 3
+# Only root can list it, so a file in it is read only by whom its name is given to.
+INPUTS = "/run/aenv-inputs"
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Call:
     env: Mapping[str, str] = field(default_factory=dict)
     time_limit: float | None = None
     user: str | None = "0"
+    input: bytes | None = None
 
 
 def said(result: Result) -> str:
@@ -56,8 +57,21 @@ class Machine:
     def __init__(self, sandbox: AsyncSandbox) -> None:
         self.sandbox = sandbox
         self._silence: Unresponsive | None = None
+        self._has_inputs = False
 
     async def run(self, call: Call) -> Result:
+        if call.input is None:
+            return await self._run(call)
+        if not self._has_inputs:
+            await self.must(f"mkdir -p -m 711 {INPUTS}", "make a directory for input")
+            self._has_inputs = True
+        async with self._staging(INPUTS) as staged:
+            await self.write(staged, call.input)
+            command = f'exec <"$AENV_INPUT"; unset AENV_INPUT; {call.command}'
+            env = {**call.env, "AENV_INPUT": staged}
+            return await self._run(replace(call, command=command, env=env))
+
+    async def _run(self, call: Call) -> Result:
         if self._silence:
             raise self._silence
         key = uuid.uuid4().hex
@@ -120,15 +134,14 @@ class Machine:
             with target.open("xb") as out:
                 shutil.copyfileobj(file, out)
 
-    async def download_dir(self, source: str, target: Path) -> None:
-        with tempfile.TemporaryFile() as file:
-            async with self._staging() as staged:
-                await self._pack(source, staged)
-                await self._read(staged, file)
-            try:
-                await asyncio.to_thread(extract_dir, file, target)
-            except tarfile.TarError as error:
-                raise AgentError(f"cannot read {source}: {error}") from error
+    async def download_tar(
+        self, source: str, into: IO[bytes], is_whole: Callable[[Result], bool]
+    ) -> None:
+        """`is_whole` judges the result of `tar`, which also fails when a file merely changes."""
+        async with self._staging() as staged:
+            if not is_whole(result := await self._pack(source, staged)):
+                raise AgentError(f"cannot read {source}: {said(result)}")
+            await self._read(staged, into)
 
     async def write(self, path: str, data: IO[bytes] | bytes) -> None:
         source, files = io.BytesIO(data) if isinstance(data, bytes) else data, self.sandbox.files
@@ -151,11 +164,9 @@ class Machine:
         unpack = f"tar -xf {staged} -C {directory}"
         return f"mkdir -p {directory} && {{ {unpack} || ! tr -d '\\0' <{staged} | grep -q .; }}"
 
-    async def _pack(self, source: str, staged: str) -> None:
+    async def _pack(self, source: str, staged: str) -> Result:
         pack = f"tar -cf {staged} -C {shlex.quote(source)} ."
-        result = await self.run(Call(pack, cwd="/", time_limit=TRANSFER_SECONDS))
-        if not tar_pack_succeeded(result.exit_code, stderr=said(result)):
-            raise AgentError(f"cannot read {source}: {said(result)}")
+        return await self.run(Call(pack, cwd="/", time_limit=TRANSFER_SECONDS))
 
     async def _fetch_file(self, source: str, into: IO[bytes]) -> None:
         await self._read(source, into)
@@ -173,8 +184,8 @@ class Machine:
         await self._transfer(path, read)
 
     @contextlib.asynccontextmanager
-    async def _staging(self) -> AsyncIterator[str]:
-        staged = _staged()
+    async def _staging(self, directory: str = "/tmp") -> AsyncIterator[str]:
+        staged = _staged(directory)
         try:
             yield staged
         finally:
@@ -186,7 +197,7 @@ class Machine:
         for _ in range(TRANSFER_TRIES):
             # A command waits for a server that is away, and names the cause if the guest has gone.
             with contextlib.suppress(CannotRun):
-                await Machine.run(self, Call(":", cwd="/", time_limit=TRANSFER_SECONDS))
+                await self._run(Call(":", cwd="/", time_limit=TRANSFER_SECONDS))
             try:
                 return await attempt()
             except (e2b.SandboxException, e2b.AuthenticationException, httpx.HTTPError) as error:
@@ -197,8 +208,8 @@ class Machine:
         raise AgentError(f"cannot move {path}: {failure!r}") from failure
 
 
-def _staged() -> str:
-    return f"/tmp/.aenv-{uuid.uuid4().hex}"
+def _staged(directory: str = "/tmp") -> str:
+    return f"{directory}/.aenv-{uuid.uuid4().hex}"
 
 
 class Container(Machine):
@@ -212,10 +223,18 @@ class Container(Machine):
         options = [f'-e "${name}"' for name in env]
         options += [f"-w {shlex.quote(call.cwd)}"] if call.cwd else []
         options += [f"-u {shlex.quote(call.user)}"] if call.user else []
-        line = (
-            f"docker exec {' '.join(options)} {self._id} {shlex.join([*self._shell, call.command])}"
-        )
-        return await self._host.run(Call(line, "/", env, call.time_limit))
+        options += [] if call.input is None else ["-i"]
+        mark = f"AENV_CALL={uuid.uuid4().hex}"
+        words = shlex.join([*self._shell, call.command])
+        line = f"docker exec -e {mark} {' '.join(options)} {self._id} {words}"
+        try:
+            return await self._host.run(Call(line, "/", env, call.time_limit, input=call.input))
+        except (TimeLimit, asyncio.CancelledError):
+            # Only Docker's client has been ended, and the command would go on.
+            kill = f"grep -lzs '^{mark}' /proc/[0-9]*/environ | cut -d/ -f3 | xargs -r kill -9"
+            with contextlib.suppress(AenvError, TimeoutError):
+                await asyncio.wait_for(self._host.run(Call(kill, "/")), 10)
+            raise
 
     async def must(self, command: str, what: str) -> Result:
         """Runs outside the container."""
@@ -228,8 +247,8 @@ class Container(Machine):
         make = f"docker exec -u 0 {self._id} mkdir -p {directory}"
         return f"{make} && docker cp - {self._id}:{directory} <{staged}"
 
-    async def _pack(self, source: str, staged: str) -> None:
-        await self.must(
+    async def _pack(self, source: str, staged: str) -> Result:
+        return await self.must(
             f"docker cp {self._id}:{shlex.quote(source)}/. - >{staged}", f"read {source}"
         )
 

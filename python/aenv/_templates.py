@@ -7,28 +7,25 @@ import json
 import logging
 import os
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
 import httpx
-from harbor.environments.base import SandboxBuildFailedError
 
-from .._io import run_async
-from .._server import LONG, Server, error_of
-from ..errors import RequestError
-from ._files import contents_of, digest_of, tar_of
+from ._archives import contents_of, digest_of, tar_of
+from ._io import run_async
+from ._server import LONG, Server, error_of
+from .errors import BuildError, RequestError
 
-# What Harbor runs under Docker, where it also follows the image's ENTRYPOINT.
-IDLE = ["sh", "-c", "sleep infinity"]
 _locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 _forced: set[str] = set()
 
 
 async def once(
-    server: Server, recipe: object, force: bool, make: Callable[[str], Awaitable[None]]
+    server: Server, prefix: str, recipe: object, force: bool, make: Callable[[str], Awaitable[None]]
 ) -> str:
     """Gives the template's name. With `force` it is made anew, once in this process."""
-    name = "harbor-" + hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:32]
+    name = prefix + hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:32]
     async with _locks.setdefault(name, asyncio.Lock()):
         if (force and name not in _forced) or not await _exists(server, name):
             await make(name)
@@ -46,21 +43,26 @@ async def _exists(server: Server, name: str) -> bool:
 
 async def build(
     server: Server,
+    prefix: str,
     source: Path | str,
-    machine: dict[str, int],
+    options: Mapping[str, object],
     force: bool,
     logger: logging.Logger,
+    *,
+    file: str = "Dockerfile",
+    ending: str = "",
 ) -> str:
-    """`source` is a directory with a Dockerfile, or an image."""
-    request: dict[str, object] = {**machine}
+    """`source` is a directory with the Dockerfile `file`, or an image. `ending` has further
+    instructions, and `options` further fields of the request."""
+    request = dict(options)
     dockerfile, context = f"FROM {source}", None
     if isinstance(source, Path):
-        dockerfile = (source / "Dockerfile").read_text(encoding="utf-8-sig")
+        dockerfile = (source / file).read_text(encoding="utf-8-sig")
         context = await asyncio.to_thread(digest_of, source)
-        for file in source / ".dockerignore", source / "Dockerfile.dockerignore":
-            if file.is_file():
-                request["ignore"] = file.read_text(encoding="utf-8-sig")
-    request |= {"dockerfile": f"{dockerfile}\n\nCMD {json.dumps(IDLE)}\n", "context": context}
+        for rules in source / ".dockerignore", source / f"{file}.dockerignore":
+            if rules.is_file():
+                request["ignore"] = rules.read_text(encoding="utf-8-sig")
+    request |= {"dockerfile": f"{dockerfile}\n\n{ending}\n", "context": context}
 
     async def make(name: str) -> None:
         if isinstance(source, Path):
@@ -69,10 +71,10 @@ async def build(
         try:
             started = await run_async(server.call("POST", "/aenv/v1/builds", body))
         except RequestError as error:
-            raise SandboxBuildFailedError(str(error)) from error
+            raise BuildError(str(error)) from error
         await _follow(server, started["build"], logger)
 
-    return await once(server, request, force, make)
+    return await once(server, prefix, request, force, make)
 
 
 def _send_context(server: Server, directory: Path, digest: str) -> None:
@@ -113,5 +115,5 @@ async def _follow(server: Server, build: str, logger: logging.Logger) -> None:
         if isinstance(state, dict) and not lines:
             if failure := state.get("failed"):
                 parts = [failure["message"], failure["hint"], *failure["output"]]
-                raise SandboxBuildFailedError("\n".join(filter(None, parts)))
+                raise BuildError("\n".join(filter(None, parts)))
             return

@@ -22,6 +22,14 @@ class RequestError(AenvError):
     """The caller asked for something that cannot be done, and asking again will not help."""
 
 
+class BuildError(RequestError):
+    """A task's image could not be built or pulled."""
+
+
+class ServiceError(RequestError):
+    """A service of a task's Compose file did not come up."""
+
+
 class AgentError(AenvError):
     """What ran in the sandbox caused it."""
 

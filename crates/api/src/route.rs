@@ -29,6 +29,8 @@ pub(crate) enum Place {
     Gateway,
     /// Any node for a read, and one with room for anything else.
     AnyNode,
+    /// All nodes. The lines of their replies are merged.
+    EveryNode,
     /// The node that the request must name in its header.
     NamedNode,
     /// The best node for the sandbox that the body describes.

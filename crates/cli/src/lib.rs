@@ -9,6 +9,7 @@ mod build;
 mod checkpoints;
 pub mod data_dir;
 mod discover;
+mod docker;
 mod ends;
 mod env;
 mod exec;
@@ -27,6 +28,7 @@ mod nodes;
 mod pairs;
 pub mod print;
 mod pull;
+mod reverse;
 mod runs;
 mod shell;
 mod table;
@@ -115,6 +117,10 @@ pub enum Command {
     Copy(transfer::copy::Args),
     /// Carry TCP connections from local ports to a sandbox's
     PortForward(forward::Args),
+    /// Carry TCP connections from a port in a sandbox, or in all of a run, to an address here
+    ReverseForward(reverse::Args),
+    /// Serve Docker's Engine API on a socket, with a sandbox for each container
+    Docker(docker::Args),
     /// Print the `export` lines that point E2B's SDKs at the server
     Env,
     /// Save a server's URL and key, or show which server the commands use
@@ -175,6 +181,8 @@ async fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Download(args) => transfer::download::run(&client()?, &args).await,
         Command::Copy(args) => transfer::copy::run(&client()?, args).await,
         Command::PortForward(args) => forward::run(&client()?, &args, global).await,
+        Command::ReverseForward(args) => reverse::run(&client()?, args, global).await,
+        Command::Docker(args) => docker::run(client()?, args, global).await,
         Command::Env => env::run(global).await,
         Command::Auth(args) => auth::run(&args, global).await,
     }

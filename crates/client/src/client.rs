@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use aenv_types::Team;
 use aenv_types::access::TEAM_HEADER;
-use aenv_types::e2b::Connect;
+use aenv_types::e2b::{Connect, Detail, Started};
 use aenv_types::fleet::NODE_HEADER;
 use aenv_types::server::ServerInfo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -201,6 +201,13 @@ impl Client {
     /// Neither resumes it nor moves its timeout.
     pub async fn sandbox(&self, id: &str) -> Result<Sandbox> {
         Ok(Sandbox::of(self, self.get(&format!("/sandboxes/{}", encode(id))).await?))
+    }
+
+    /// As [`Self::sandbox`], with the details that the same reply has.
+    pub async fn described(&self, id: &str) -> Result<(Sandbox, Detail)> {
+        let detail: Detail = self.get(&format!("/sandboxes/{}", encode(id))).await?;
+        let (identity, access) = (detail.listed.identity.clone(), detail.access.clone());
+        Ok((Sandbox::of(self, Started { identity, access }), detail))
     }
 
     /// Deletes a template or a snapshot, or with `:tag` one tag of it.

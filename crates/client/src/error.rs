@@ -1,5 +1,6 @@
 //! How a call fails.
 
+use aenv_types::Blame;
 use reqwest::StatusCode;
 use serde_json::Value;
 
@@ -33,6 +34,8 @@ pub struct Refusal {
     /// The control plane's `error_code`, or the code of an agent's RPC, such as `not_found`.
     pub error_code: Option<String>,
     pub hint: Option<String>,
+    /// Whose fault it is, if the server has said so.
+    pub fault: Option<Blame>,
 }
 
 impl Refusal {
@@ -45,6 +48,7 @@ impl Refusal {
             message: text("message").unwrap_or_else(|| format!("the server answered {status}")),
             error_code: text("error_code").or_else(|| text("code")),
             hint: text("hint"),
+            fault: None,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use aenv_types::archive;
 use bytes::Bytes;
 use futures_util::Stream;
 use reqwest::{Body, Method, RequestBuilder, Response, header};
@@ -65,6 +66,42 @@ impl Sandbox {
     /// Makes missing parents.
     pub async fn write_file(&self, path: &str, bytes: impl AsRef<[u8]>) -> Result<()> {
         self.files(None).write(path, bytes.as_ref().to_vec().into()).await.map(drop)
+    }
+}
+
+/// How [`Sandbox::unpack`] treats files.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Unpacking<'a> {
+    /// They become this user's, whatever the tar says.
+    pub owner: Option<&'a str>,
+    /// A file may take the place of a directory.
+    pub replaces: bool,
+}
+
+impl Sandbox {
+    /// A tar of `path`, which starts at `/`, and the header [`archive::STAT_HEADER`] that describes it.
+    /// With the method HEAD there is only the header.
+    pub async fn pack(&self, method: Method, path: &str) -> Result<(String, Download)> {
+        let response =
+            self.client.send(self.agent(method, archive::PATH).query(&[("path", path)])).await?;
+        let stat = response.headers().get(archive::STAT_HEADER).and_then(|stat| stat.to_str().ok());
+        Ok((
+            stat.ok_or_else(|| Error::reply("it describes no file"))?.to_owned(),
+            Download(response),
+        ))
+    }
+
+    /// Unpacks a tar, plain or in gzip, into a directory that exists.
+    pub async fn unpack(
+        &self,
+        directory: &str,
+        Unpacking { owner, replaces }: Unpacking<'_>,
+        tar: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+    ) -> Result<()> {
+        let query =
+            [("path", Some(directory)), ("owner", owner), ("replaces", replaces.then_some(""))];
+        let request = self.agent(Method::PUT, archive::PATH).query(&query);
+        self.client.send(request.body(Body::wrap_stream(tar))).await.map(drop)
     }
 }
 

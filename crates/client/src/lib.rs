@@ -8,7 +8,7 @@ mod client;
 mod error;
 mod files;
 mod fleet;
-
+mod forward;
 mod history;
 mod lists;
 mod node;
@@ -23,7 +23,8 @@ pub use access::AuditFilter;
 pub use aenv_types::connect::End;
 pub use client::Client;
 pub use error::{Error, Refusal};
-pub use files::{Download, Entry, Files, Kind};
+pub use files::{Download, Entry, Files, Kind, Unpacking};
+pub use forward::Calls;
 pub use lists::{EndFilter, SandboxFilter};
 pub use process::{Command, Event, Output, Process, ProcessHandle, Signal, Size};
 pub use reqwest::{Method, StatusCode, Upgraded};

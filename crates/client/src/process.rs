@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::{Error, Refusal, Result, Sandbox};
-use aenv_types::connect::{self, Data, Decoder, End, Message, Start};
+use aenv_types::connect::{self, Contained, Data, Decoder, End, Message, Position, Reading, Start};
 
 /// Under the minute after which proxies commonly drop a silent connection.
 const KEEPALIVE_SECONDS: u32 = 50;
@@ -29,6 +29,8 @@ pub struct Command {
     pub tag: Option<String>,
     /// It is killed after this long.
     pub timeout: Option<Duration>,
+    /// Makes it a process of a Docker container.
+    pub container: Option<Contained>,
 }
 
 impl Command {
@@ -49,13 +51,13 @@ pub struct Size {
     pub rows: u16,
 }
 
-/// The signals that envd's protocol has.
+/// A signal, by the number that it has in Linux.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum Signal {
-    #[serde(rename = "SIGNAL_SIGTERM")]
-    Term,
-    #[serde(rename = "SIGNAL_SIGKILL")]
-    Kill,
+pub struct Signal(pub u8);
+
+impl Signal {
+    pub const KILL: Self = Self(9);
+    pub const TERM: Self = Self(15);
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -83,7 +85,8 @@ impl Sandbox {
     }
 
     pub async fn start(&self, command: &Command) -> Result<Process> {
-        let Command { program, args, env, cwd, user, pty, stdin, tag, timeout } = command;
+        let Command { program, args, env, cwd, user, pty, stdin, tag, timeout, container } =
+            command;
         let mut request = self.rpc("/process.Process/Start", user.as_deref());
         if let Some(timeout) = timeout {
             request = request.header("connect-timeout-ms", timeout.as_millis().max(1).to_string());
@@ -93,6 +96,7 @@ impl Sandbox {
             "pty": pty.map(|size| json!({"size": size})),
             "stdin": stdin,
             "tag": tag,
+            "container": container,
         });
         self.follow(request, &message).await
     }
@@ -103,6 +107,16 @@ impl Sandbox {
         self.follow(self.rpc("/process.Process/Connect", None), &message).await
     }
 
+    /// As [`Self::attach`], with numbered events. A container's main process is found until the next starts.
+    pub async fn read_process(&self, pid: u32, reading: Reading) -> Result<Process> {
+        let message = json!({"process": {"pid": pid}, "reading": reading});
+        self.follow(self.rpc("/process.Process/Connect", None), &message).await
+    }
+
+    pub fn process(&self, pid: u32) -> ProcessHandle {
+        ProcessHandle { sandbox: self.clone(), pid }
+    }
+
     async fn follow(&self, request: RequestBuilder, message: &Value) -> Result<Process> {
         let request = request
             .header(header::CONTENT_TYPE, connect::CONTENT_TYPE)
@@ -110,9 +124,9 @@ impl Sandbox {
             .body(connect::frame(0, message.to_string().as_bytes()));
         let response = self.client.send(request).await?;
         let mut stream = Stream { response, decoder: Decoder::default() };
-        let started = stream.next().await?.start;
-        let Start { pid } = started.ok_or_else(|| Error::reply("it names no process"))?;
-        Ok(Process { handle: ProcessHandle { sandbox: self.clone(), pid }, stream, end: None })
+        let connect::Event { start, at, .. } = stream.next().await?;
+        let Start { pid } = start.ok_or_else(|| Error::reply("it names no process"))?;
+        Ok(Process { handle: self.process(pid), stream, end: None, at: at.unwrap_or_default() })
     }
 }
 
@@ -150,9 +164,15 @@ pub struct Process {
     handle: ProcessHandle,
     stream: Stream,
     end: Option<End>,
+    at: Position,
 }
 
 impl Process {
+    /// The position of the latest event, if its events are numbered.
+    pub fn position(&self) -> Position {
+        self.at
+    }
+
     /// Gives `End` last, and again if it is called again. Cancelling it loses nothing.
     pub async fn next(&mut self) -> Result<Event> {
         let decode = |text| BASE64_STANDARD.decode(text).map_err(Error::reply);
@@ -162,8 +182,8 @@ impl Process {
                 while let Ok(Some(_)) = self.stream.response.chunk().await {}
                 return Ok(Event::End(end.clone()));
             }
-            let connect::Event { data, end, .. } = self.stream.next().await?;
-            self.end = end;
+            let connect::Event { data, end, at, .. } = self.stream.next().await?;
+            (self.end, self.at) = (end, at.unwrap_or(self.at));
             match data {
                 Some(Data::Stdout(text)) => return decode(text).map(Event::Stdout),
                 Some(Data::Stderr(text)) => return decode(text).map(Event::Stderr),

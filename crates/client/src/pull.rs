@@ -1,16 +1,28 @@
 //! Making a template from an image, and an image from a template.
 
+use aenv_types::Blame;
+use aenv_types::image::{ImageInfo, NewImage};
 use aenv_types::pull::{PullEvent, PullRequest, PushEvent, PushRequest};
 use reqwest::{Method, RequestBuilder, StatusCode};
 use serde::de::DeserializeOwned;
 
+use crate::reply::Lines;
 use crate::{Client, Error, Refusal, Result};
 
-fn failure(message: String, hint: Option<String>) -> Error {
-    Refusal { status: StatusCode::OK, message, error_code: None, hint }.into()
+fn failure(message: String, hint: Option<String>, fault: Option<Blame>) -> Error {
+    Refusal { status: StatusCode::OK, message, error_code: None, hint, fault }.into()
 }
 
 impl Client {
+    /// Every tag of every template, or the one that `name` stands for.
+    pub async fn images(&self, name: Option<&str>) -> Result<Vec<ImageInfo>> {
+        self.ask(self.keyed(Method::GET, "/aenv/v1/images").query(&[("name", name)])).await
+    }
+
+    pub async fn add_image(&self, new: &NewImage) -> Result<ImageInfo> {
+        self.post("/aenv/v1/images", new).await
+    }
+
     /// Reports every event but `Failed`, which becomes the error.
     pub async fn pull(
         &self,
@@ -19,8 +31,8 @@ impl Client {
     ) -> Result<()> {
         let request = self.keyed(Method::POST, "/aenv/v1/pulls").json(request);
         let outcome = |event| {
-            if let PullEvent::Failed { message, hint } = event {
-                return Some(Err(failure(message, hint)));
+            if let PullEvent::Failed { message, hint, fault } = event {
+                return Some(Err(failure(message, hint, fault)));
             }
             on_event(&event);
             matches!(event, PullEvent::Done { .. }).then_some(Ok(()))
@@ -36,7 +48,7 @@ impl Client {
     ) -> Result<String> {
         let request = self.keyed(Method::POST, "/aenv/v1/pushes").json(request);
         let outcome = |event| match event {
-            PushEvent::Failed { message, hint } => Some(Err(failure(message, hint))),
+            PushEvent::Failed { message, hint } => Some(Err(failure(message, hint, None))),
             PushEvent::Done { image } => Some(Ok(image)),
             PushEvent::Layer { .. } => {
                 on_event(&event);
@@ -52,17 +64,11 @@ impl Client {
         request: RequestBuilder,
         mut outcome: impl FnMut(E) -> Option<Result<T>>,
     ) -> Result<T> {
-        let (mut response, mut unread) = (self.send(request).await?, Vec::new());
-        while let Some(chunk) = response.chunk().await.map_err(Error::broken)? {
-            unread.extend_from_slice(&chunk);
-            while let Some(end) = unread.iter().position(|&byte| byte == b'\n') {
-                let event = serde_json::from_slice(&unread[..end]).map_err(Error::reply)?;
-                unread.drain(..=end);
-                if let Some(outcome) = outcome(event) {
-                    return outcome;
-                }
+        let mut lines = Lines::new(self.send(request).await?);
+        loop {
+            if let Some(outcome) = outcome(lines.next().await?) {
+                return outcome;
             }
         }
-        Err(Error::reply("it ended before the work did"))
     }
 }

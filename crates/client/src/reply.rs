@@ -1,5 +1,6 @@
 //! Reading replies, of which those from a guest can be of any length.
 
+use aenv_types::refusal::BLAME_HEADER;
 use reqwest::Response;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -26,5 +27,42 @@ pub(crate) async fn accepted(response: Response) -> Result<Response> {
     if status.is_success() || status.is_informational() {
         return Ok(response);
     }
-    Err(Refusal::of(status, &json::<Value>(response).await.unwrap_or_default()).into())
+    // The body may be a guest's own, and only the header is the server's word.
+    let said = response.headers().get(BLAME_HEADER).and_then(|fault| fault.to_str().ok());
+    let fault = said.and_then(|fault| serde_json::from_value(fault.into()).ok());
+    Err(Refusal {
+        fault,
+        ..Refusal::of(status, &json::<Value>(response).await.unwrap_or_default())
+    }
+    .into())
+}
+
+/// A reply that has a line of JSON for each event. Empty lines are passed over.
+#[derive(Debug)]
+pub(crate) struct Lines {
+    response: Response,
+    unread: Vec<u8>,
+}
+
+impl Lines {
+    pub fn new(response: Response) -> Self {
+        Self { response, unread: Vec::new() }
+    }
+
+    pub async fn next<T: DeserializeOwned>(&mut self) -> Result<T> {
+        loop {
+            match self.unread.iter().position(|&byte| byte == b'\n') {
+                Some(0) => drop(self.unread.remove(0)),
+                Some(end) => {
+                    let line = Vec::from_iter(self.unread.drain(..=end));
+                    return serde_json::from_slice(&line).map_err(Error::reply);
+                }
+                None => {
+                    let chunk = self.response.chunk().await.map_err(Error::broken)?;
+                    self.unread
+                        .extend(chunk.ok_or_else(|| Error::reply("it ended before the work did"))?);
+                }
+            }
+        }
+    }
 }

@@ -4,8 +4,9 @@ use std::fmt;
 
 use aenv_types::agent;
 use aenv_types::copy::{Copied, CopyRequest};
+use aenv_types::disturbance::Reported;
 use aenv_types::e2b::{
-    Detail, Fork, Listed, Logs, NewSnapshot, Snapshot, Started, Status, Timeout,
+    Detail, Fork, Listed, Logs, NewSnapshot, Note, Snapshot, Started, Status, Timeout,
 };
 
 use base64::prelude::*;
@@ -16,7 +17,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::client::encode;
-use crate::{Client, Error, Refusal, Result, reply};
+use crate::{Client, Refusal, Result, reply};
 
 /// Dropping it leaves the sandbox as it is.
 #[derive(Clone)]
@@ -122,6 +123,16 @@ impl Sandbox {
         }
     }
 
+    pub async fn set_note(&self, note: String) -> Result<()> {
+        let request = self.client.keyed(Method::PUT, &self.own_path("note"));
+        self.client.ask(request.json(&Note { note: Some(note) })).await
+    }
+
+    /// What the platform did that its programs may have felt, oldest first.
+    pub async fn disturbances(&self) -> Result<Vec<Reported>> {
+        self.client.get(&self.own_path("disturbances")).await
+    }
+
     /// Each child starts or fails by itself.
     pub async fn fork(&self, count: u32) -> Result<Vec<Result<Self>>> {
         self.fork_for(count, None).await
@@ -146,9 +157,7 @@ impl Sandbox {
 
     /// A TCP connection to a port of the guest.
     pub async fn dial(&self, port: u16) -> Result<Upgraded> {
-        let request = self.client.keyed(Method::GET, &self.own_path(&format!("ports/{port}")));
-        let request = request.header(header::CONNECTION, "upgrade").header(header::UPGRADE, "tcp");
-        self.client.send(request).await?.upgrade().await.map_err(Error::broken)
+        self.client.upgrade(&self.own_path(&format!("ports/{port}"))).await
     }
 
     pub(crate) fn agent(&self, method: Method, path: &str) -> RequestBuilder {

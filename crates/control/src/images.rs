@@ -63,7 +63,9 @@ impl Images {
                     build: build.id,
                     name: request.name.to_lowercase(),
                 },
-                Err(Refusal { message, hint, .. }) => PullEvent::Failed { message, hint },
+                Err(Refusal { kind, message, hint, .. }) => {
+                    PullEvent::Failed { message, hint, fault: Some(kind.blame()) }
+                }
             };
             drop(slot);
             let _ = events.send(last).await;

@@ -22,6 +22,7 @@ mod image_templates;
 mod images;
 mod jobs;
 mod limits;
+mod local_images;
 mod names;
 mod outbound;
 mod plane;

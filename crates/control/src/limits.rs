@@ -15,6 +15,7 @@ pub(crate) const MOST_CHECKPOINT_FORKS: u32 = 1000;
 const MOST_NAME_BYTES: usize = 256;
 const MOST_METADATA_ENTRIES: usize = 256;
 const MOST_METADATA_BYTES: usize = 64 * 1024;
+const MOST_NOTE_BYTES: usize = 256 * 1024;
 /// Linux passes a program no variable longer than 128 KiB.
 const MOST_VARIABLE_BYTES: usize = 128 * 1024 - 2;
 pub(crate) const MOST_ENV_BYTES: usize = 512 * 1024;
@@ -66,6 +67,13 @@ pub(crate) fn metadata(metadata: &BTreeMap<String, String>) -> Result<()> {
     Ok(())
 }
 
+pub(crate) fn note(note: Option<&str>) -> Result<()> {
+    match note.map_or(0, str::len) {
+        0..=MOST_NOTE_BYTES => Ok(()),
+        _ => Err(Refusal::invalid(format!("a note may have {MOST_NOTE_BYTES} bytes at most"))),
+    }
+}
+
 pub(crate) fn env(env: &BTreeMap<String, String>) -> Result<()> {
     for (name, value) in env {
         if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
@@ -90,6 +98,7 @@ pub(crate) fn settings(settings: &Settings) -> Result<()> {
     within("the idle time, in seconds,", settings.idle_seconds.unwrap_or(0), 0..=YEAR)?;
     metadata(&settings.metadata)?;
     env(&settings.env)?;
+    note(settings.note.as_deref())?;
     if settings.auto_resume && settings.on_timeout == OnTimeout::PauseDisk {
         let message = "traffic cannot resume a sandbox that pauses without its memory";
         return Err(Refusal::invalid(message));

@@ -22,6 +22,7 @@ use crate::history::History;
 use crate::image_templates::{ImagePolicy, ImageTemplates};
 use crate::images::Images;
 use crate::jobs::{Busy, Jobs};
+use crate::local_images::LocalImages;
 use crate::pools::Pools;
 use crate::records::Records;
 use crate::runs::Runs;
@@ -60,6 +61,7 @@ pub struct Control {
     pub contexts: Contexts,
     pub builds: Builds,
     pub images: Images,
+    pub local_images: LocalImages,
     pub volumes: Volumes,
     pub sandboxes: Sandboxes,
     pub starts: Starts,
@@ -125,6 +127,7 @@ impl ControlPlane {
                 records, jobs, sources, &attempts, &templates, &contexts, host, queue, builder,
             ),
             images: Images::new(records, jobs, sources, &templates, builder),
+            local_images: LocalImages::new(records, &templates, host),
             starts: Starts::new(
                 records,
                 &templates,

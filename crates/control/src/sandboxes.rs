@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use aenv_node::{Connected, End, Keep, Live, Resume};
+use aenv_node::{Connected, End, Keep, Live, Resume, Scope};
 use aenv_types::access::Need;
 use aenv_types::e2b::NetworkUpdate;
+use aenv_types::forward::{Call, Forward};
 use aenv_types::sandbox::{Journal, Outbound, Sandbox};
-use aenv_types::{Refusal, SandboxId};
+use aenv_types::{Refusal, SandboxId, agent};
+use tokio::sync::mpsc;
 
 use crate::all_sandboxes::AllSandboxes;
 use crate::{Result, limits};
@@ -64,6 +66,34 @@ impl Sandboxes {
         limits::retention(seconds)?;
         self.on(id, "set the retention of", async |id| self.node.set_retention(&id, seconds).await)
             .await
+    }
+
+    pub async fn set_note(&self, id: &str, note: Option<String>) -> Result<()> {
+        limits::note(note.as_deref())?;
+        self.on(id, "set the note of", async |id| self.node.set_note(&id, note).await).await
+    }
+
+    /// Opens a reverse port forward for this node's sandboxes. It lasts as long as the receiver.
+    pub async fn forward(&self, forward: Forward) -> Result<mpsc::Receiver<Call>> {
+        let scope = match (forward.sandbox, forward.metadata.as_ref().map(|it| it.split_once('=')))
+        {
+            (None, Some(Some((key, value)))) => {
+                Scope::Metadata { key: key.into(), value: value.into() }
+            }
+            (Some(id), None) => {
+                let sandbox = self.sandbox(&id).await?;
+                Scope::Sandbox { id: sandbox.id.clone(), tree: sandbox.tree().clone() }
+            }
+            _ => {
+                return Err(Refusal::invalid(
+                    "a forward has either `sandbox`, or KEY=VALUE as `metadata`",
+                ));
+            }
+        };
+        if [0, agent::PORT].contains(&forward.port) {
+            return Err(Refusal::invalid(format!("port {} cannot be forwarded", forward.port)));
+        }
+        Ok(self.node.forward(self.team().clone(), scope, forward.port).await)
     }
 
     pub async fn set_outbound(&self, id: &str, request: NetworkUpdate) -> Result<()> {

@@ -52,6 +52,7 @@ fn settings(new: &NewSandbox, ingress: Ingress) -> Result<Settings> {
     Ok(Settings {
         metadata: new.metadata.clone().unwrap_or_default(),
         env: new.env_vars.clone().unwrap_or_default(),
+        note: new.note.clone(),
         timeout_seconds: new.timeout.unwrap_or_default(),
         on_timeout,
         on_fault: new.on_fault.unwrap_or_default(),

@@ -18,8 +18,6 @@ pub struct Settings {
     pub defaults: Defaults,
     /// An argument hides the variable of its name, until an `ENV` sets that again.
     pub args: Strings,
-    pub entrypoint: Vec<String>,
-    pub cmd: Vec<String>,
 }
 
 #[derive(Debug)]
@@ -34,9 +32,11 @@ impl<'a> Scope<'a> {
     pub fn new(plan: &'a Plan, stage: &Stage, mut settings: Settings) -> Result<Self> {
         settings.defaults.env.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
         // Each stage keeps a copy of all that it has inherited.
-        let Settings { defaults, args, entrypoint, cmd } = &settings;
+        let Settings { defaults, args } = &settings;
         let pairs = defaults.env.iter().chain(args).flat_map(|(name, value)| [name, value]);
-        let words = defaults.shell.iter().chain(&defaults.on_build).chain(entrypoint).chain(cmd);
+        let words = [&defaults.shell, &defaults.on_build, &defaults.entrypoint, &defaults.cmd]
+            .into_iter()
+            .flatten();
         let texts = pairs.chain(words).chain(&defaults.user).chain(&defaults.workdir);
         let counted = plan.count(texts.map(|text| size_of::<String>() + text.len()).sum());
         counted.map_err(|error| error.at(stage.from.line))?;
@@ -102,15 +102,15 @@ impl<'a> Scope<'a> {
             Instruction::OnBuild(text, _) => self.settings.defaults.on_build.push(text.clone()),
             Instruction::Shell(shell) => self.settings.defaults.shell = shell.clone(),
             Instruction::Cmd(command) => {
-                self.settings.cmd = self.command(command);
+                self.settings.defaults.cmd = self.command(command);
                 self.settings.defaults.startup = None;
                 self.has_own_cmd = true;
             }
             Instruction::Entrypoint(command) => {
-                self.settings.entrypoint = self.command(command);
+                self.settings.defaults.entrypoint = self.command(command);
                 self.settings.defaults.startup = None;
                 if !self.has_own_cmd {
-                    self.settings.cmd.clear();
+                    self.settings.defaults.cmd.clear();
                 }
             }
             Instruction::From { .. } | Instruction::Inert => return Ok(Action::Inert),

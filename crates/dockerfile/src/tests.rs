@@ -156,10 +156,11 @@ fn a_destination_starts_at_the_working_directory() {
 fn an_entrypoint_drops_only_an_inherited_cmd() {
     let cmd_after = |text: &str| {
         let plan = plan(text, None, &[]).unwrap();
-        let inherited = Settings { cmd: vec!["old".into()], ..Settings::default() };
+        let mut inherited = Settings::default();
+        inherited.defaults.cmd = vec!["old".into()];
         let mut scope = Scope::new(&plan, &plan.stages[0], inherited).unwrap();
         plan.stages[0].steps.iter().for_each(|step| drop(scope.apply(step)));
-        scope.settings.cmd
+        scope.settings.defaults.cmd
     };
     assert_eq!(cmd_after("FROM x"), ["old"]);
     assert!(cmd_after("FROM x\nENTRYPOINT [\"e\"]").is_empty());

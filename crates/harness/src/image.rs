@@ -125,7 +125,8 @@ impl Image {
             .file("etc/group", 0o644, "root:x:0:\n")
             .file("etc/profile", 0o644, profile)
             .file("etc/skel/.bashrc", 0o644, "# from the skeleton\n")
-            .file("root/.bashrc", 0o644, "");
+            .file("root/.bashrc", 0o644, "")
+            .with("tmp", EntryType::Directory, 0o1777, Vec::new());
         Self::of([layer]).config(json!({"Cmd": ["/bin/bash"], "Env": ["FROM_IMAGE=yes"]}))
     }
 

@@ -21,8 +21,6 @@ const HOME_LABEL: &str = "aenv.starts-at-home";
 pub struct ImageConfig {
     /// `ENV`, `USER` and `WORKDIR`, with Docker's `PATH` and `/` where the image has none.
     pub defaults: Defaults,
-    pub cmd: Option<Vec<String>>,
-    pub entrypoint: Option<Vec<String>>,
     /// The digest of the manifest for linux/amd64, or of an archive's configuration.
     pub digest: String,
 }
@@ -30,7 +28,8 @@ pub struct ImageConfig {
 impl ImageConfig {
     /// The OCI configuration. It has no time in it, so that the same disk is always the same image.
     pub(crate) fn to_document(&self, diff_ids: &[&str]) -> Value {
-        let Defaults { user, workdir, env, startup, vm, shell, on_build } = &self.defaults;
+        let Defaults { user, workdir, env, startup, vm, shell, on_build, entrypoint, cmd } =
+            &self.defaults;
         let mut labels = BTreeMap::from_iter(workdir.is_none().then_some((HOME_LABEL, "true")));
         labels.extend(vm.then_some((VM_LABEL, "true")));
         if let Some(Startup { command, ready, .. }) = startup {
@@ -40,11 +39,11 @@ impl ImageConfig {
             "Env": Vec::from_iter(env.iter().map(|(name, value)| format!("{name}={value}"))),
             "User": user.as_deref().unwrap_or_default(),
             "WorkingDir": workdir.as_deref().unwrap_or_default(),
-            "Cmd": self.cmd,
-            "Entrypoint": self.entrypoint,
             "Labels": labels,
         });
-        for (name, words) in [("Shell", shell), ("OnBuild", on_build)] {
+        for (name, words) in
+            [("Shell", shell), ("OnBuild", on_build), ("Entrypoint", entrypoint), ("Cmd", cmd)]
+        {
             if !words.is_empty() {
                 settings[name] = json!(words);
             }
@@ -114,14 +113,8 @@ impl Config {
             return Err(OpenError::Invalid(reason));
         }
         diff_ids.iter().try_for_each(|diff_id| check_digest(diff_id).map(drop))?;
-        let settings = self.config.unwrap_or_default();
-        let config = ImageConfig {
-            defaults: settings.defaults()?,
-            cmd: settings.cmd.map(Vec::from),
-            entrypoint: settings.entrypoint.map(Vec::from),
-            digest,
-        };
-        Ok((config, diff_ids))
+        let defaults = self.config.unwrap_or_default().defaults()?;
+        Ok((ImageConfig { defaults, digest }, diff_ids))
     }
 }
 
@@ -138,6 +131,7 @@ impl Settings {
         let pairs = variables.iter().filter_map(|variable| variable.split_once('='));
         env.extend(pairs.filter(|(name, _)| !name.is_empty()).map(|(n, v)| (n.into(), v.into())));
         let workdir = self.working_dir.as_deref().unwrap_or_default();
+        let words = |words: &Option<Words>| words.clone().map(Vec::from).unwrap_or_default();
         let at_home = workdir.is_empty() && label(HOME_LABEL).is_some();
         Ok(Defaults {
             startup: start.map(|command| Startup {
@@ -149,7 +143,9 @@ impl Settings {
             workdir: (!at_home).then(|| format!("/{}", workdir.trim_start_matches('/'))),
             env,
             vm: label(VM_LABEL).is_some_and(|it| it == "true"),
-            shell: self.shell.clone().map(Vec::from).unwrap_or_default(),
+            shell: words(&self.shell),
+            entrypoint: words(&self.entrypoint),
+            cmd: words(&self.cmd),
             on_build: self.on_build.clone().unwrap_or_default(),
         })
     }

@@ -84,6 +84,7 @@ pub struct Host {
     pub config: Config,
     pub snapshots: Snapshots,
     pub(crate) pools: Pools,
+    pub(crate) forwards: crate::forwards::Forwards,
     pub(crate) starvation: Starvation,
     pub(crate) watch: Arc<Watch>,
     pub(crate) metrics: Metrics,

@@ -7,6 +7,7 @@
 
 mod capacity;
 mod fair_queue;
+mod forwards;
 mod guest;
 mod host;
 mod inspect;
@@ -20,6 +21,7 @@ mod variants;
 mod watch;
 
 pub use capacity::{Capacity, CapacityError};
+pub use forwards::Scope;
 pub use guest::{
     AgentError, CaptureError, End, Guest, RequestBody, RestoreError, Route, RouteError, Start,
 };

@@ -62,6 +62,7 @@ impl Node {
         let host = Arc::new(Host {
             snapshots: snapshots.map_err(|error| OpenError::Store(error.into()))?,
             pools: Pools::default(),
+            forwards: Default::default(),
             starvation: Starvation::watch(config.disks.clone(), config.scratch.clone()),
             watch: Watch::new(&config, metrics.clone()),
             metrics,

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use aenv_types::pull::Credentials;
+use sha2::{Digest, Sha256};
 
 use crate::{DOCKER_HUB, Registries, Repository, digest};
 
@@ -138,6 +139,27 @@ impl Reference {
 
     pub fn registry(&self) -> &str {
         &self.registry
+    }
+
+    /// The template that is the local image of this name. It is `NAME[:TAG]` itself where a template
+    /// may be called that, with `latest` as the default tag.
+    pub fn local_name(&self) -> String {
+        let is_word = |text: &str| {
+            text.len() <= 128
+                && !text.starts_with('_')
+                && !text.contains(|c: char| c.is_ascii_uppercase() || c == '/')
+        };
+        let name = self.repository.strip_prefix("library/");
+        let name = name
+            .filter(|name| self.registry == DOCKER_HUB && self.digest.is_none() && is_word(name));
+        match (name, self.tag.as_deref()) {
+            (Some(name), Some("latest")) => name.to_owned(),
+            (Some(name), Some(tag)) if is_word(tag) && tag != "default" => format!("{name}:{tag}"),
+            _ => {
+                let hash = hex::encode(&Sha256::digest(self.to_string())[..8]);
+                format!("docker-{}{hash}", Source::Registry(self.clone()).name_prefix())
+            }
+        }
     }
 
     pub fn is_allowed(&self, Registries { allowed, .. }: &Registries) -> bool {

@@ -33,6 +33,11 @@ pub const COMPARE_PATH: &str = "/aenv/compare";
 /// GET with `?port=N` and `Upgrade: tcp`; answers 101 and then carries a connection to that
 /// port on the guest's loopback, or 502 if nothing listens there.
 pub const TUNNEL_PATH: &str = "/aenv/tunnel";
+/// GET with `?port=N&owner=TEXT`; listens on that port of the guest's loopback, and streams a byte for
+/// each connection that waits there. With `inherited` it answers 404 unless that owner had the port.
+pub const LISTEN_PATH: &str = "/aenv/listen";
+/// GET with `?port=N` and `Upgrade: tcp`; answers 101 and carries a waiting connection, or else 404.
+pub const ACCEPT_PATH: &str = "/aenv/accept";
 /// GET; answers a [`Usage`].
 pub const USAGE_PATH: &str = "/aenv/usage";
 /// POST a [`Reclaim`]; answers 204 when it is over. Hanging up ends it early.

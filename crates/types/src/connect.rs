@@ -2,11 +2,15 @@
 //!
 //! A stream is a series of frames. Each has a byte of flags, a length, and that much JSON.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 pub const CONTENT_TYPE: &str = "application/connect+json";
 /// The flag of a stream's last frame, which may hold an error.
 pub const END: u8 = 2;
+/// The tag of a template's start command.
+pub const START_TAG: &str = "start";
+/// The tag of a container's main process.
+pub const MAIN_TAG: &str = "aenv.main";
 const HEADER_BYTES: usize = 5;
 
 #[derive(Debug, thiserror::Error)]
@@ -67,6 +71,34 @@ impl Decoder {
     }
 }
 
+/// aenv's addition to `Start`, under the name `container`. The process gets Docker's variables, its
+/// events are numbered, and its latest output can be read again.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Contained {
+    /// Every other process ends with the main one, which continues the output of the one before it.
+    pub is_main: bool,
+    pub limits: Vec<Limit>,
+}
+
+/// The arguments of `setrlimit`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Limit {
+    pub resource: u32,
+    pub soft: u64,
+    pub hard: u64,
+}
+
+/// aenv's addition to `Connect`, under the name `reading`. The events are then numbered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Reading {
+    /// The output from this chunk on, or from the nearest one that the agent has.
+    From(usize),
+    /// No output.
+    EndOnly,
+}
+
 /// The message of a frame about a process. One with no field is a keepalive, or a plain end.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
@@ -81,6 +113,16 @@ pub struct Event {
     pub start: Option<Start>,
     pub data: Option<Data>,
     pub end: Option<End>,
+    /// Only a numbered event has this.
+    pub at: Option<Position>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    /// The number of this chunk of output. A start and an end have the number of chunks so far.
+    pub chunk: usize,
+    /// When the chunk was written, or when the start or the end was.
+    pub time: crate::Time,
 }
 
 #[derive(Debug, Deserialize)]
@@ -109,6 +151,41 @@ pub struct End {
     pub error: Option<String>,
 }
 
+/// The names that Go gives to signals, and that envd therefore has in a process's status.
+const SIGNALS: [(i32, &str); 11] = [
+    (1, "hangup"),
+    (2, "interrupt"),
+    (3, "quit"),
+    (4, "illegal instruction"),
+    (6, "aborted"),
+    (7, "bus error"),
+    (8, "floating point exception"),
+    (9, "killed"),
+    (11, "segmentation fault"),
+    (13, "broken pipe"),
+    (15, "terminated"),
+];
+
+/// The status of a process that this signal of Linux has ended.
+pub fn signal_status(signal: i32) -> String {
+    match SIGNALS.iter().find(|known| known.0 == signal) {
+        Some((_, name)) => format!("signal: {name}"),
+        None => format!("signal: signal {signal}"),
+    }
+}
+
+impl End {
+    /// The exit code as a shell has it, where a signal gives 128 and its number.
+    pub fn shell_code(&self) -> Option<u8> {
+        let by_signal = || (1..=64).find(|signal| signal_status(*signal) == self.status);
+        u8::try_from(self.code).ok().or_else(|| u8::try_from(128 + by_signal()?).ok())
+    }
+
+    pub fn is_out_of_memory(&self) -> bool {
+        self.error.as_deref().is_some_and(|error| error.starts_with("out of memory"))
+    }
+}
+
 #[derive(Debug, Deserialize)]
 pub struct Failure {
     /// A name such as `not_found`, or the status of a reply that is not a stream.
@@ -128,6 +205,13 @@ mod tests {
         let mut decoder = Decoder::default();
         decoder.push(&[0, 0xff, 0xff, 0xff, 0xff]);
         assert!(decoder.pop(1 << 20).is_err());
+    }
+
+    #[test]
+    fn a_death_by_signal_has_a_shells_code() {
+        let code = |status: &str| End { code: -1, status: status.into(), error: None }.shell_code();
+        let statuses = ["signal: killed", "signal: signal 10", "signal: signal 999", "?"];
+        assert_eq!(statuses.map(code), [Some(137), Some(138), None, None]);
     }
 
     proptest! {

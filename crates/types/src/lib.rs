@@ -3,6 +3,7 @@
 
 pub mod access;
 pub mod agent;
+pub mod archive;
 pub mod build;
 mod cached;
 mod cause;
@@ -15,8 +16,10 @@ pub mod e2b;
 pub mod end;
 pub mod event;
 pub mod fleet;
+pub mod forward;
 pub mod history;
 mod id;
+pub mod image;
 mod manifest;
 pub mod network;
 pub mod peers;

@@ -161,7 +161,7 @@ impl Default for Machine {
 }
 
 /// What a template asks of its guests, and what a command gets unless it asks for something else.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Defaults {
     /// In any form that Docker's `USER` takes. Absent means root.
     pub user: Option<String>,
@@ -178,6 +178,11 @@ pub struct Defaults {
     pub shell: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub on_build: Vec<String>,
+    /// The image's `ENTRYPOINT` and `CMD`, for containers and for builds. A boot runs only `startup`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub entrypoint: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cmd: Vec<String>,
 }
 
 impl Defaults {

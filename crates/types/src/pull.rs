@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{BuildId, Startup, TemplateId};
+use crate::{Blame, BuildId, Startup, TemplateId};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -69,6 +69,9 @@ pub enum PullEvent {
     Failed {
         message: String,
         hint: Option<String>,
+        /// Whose fault it is: `caller` or `platform`.
+        #[serde(default)]
+        fault: Option<Blame>,
     },
 }
 

@@ -128,6 +128,8 @@ pub struct Pause {
 pub struct Settings {
     pub metadata: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
     /// The timeout that was last given at a start or a resume.
     pub timeout_seconds: u32,
     pub on_timeout: OnTimeout,

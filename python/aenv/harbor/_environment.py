@@ -2,13 +2,22 @@
 
 import asyncio
 import contextlib
+import json
 import shlex
+import tarfile
+import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from e2b import ConnectionConfig
-from harbor.environments.base import BaseEnvironment, ExecResult, ServiceOperationsUnsupportedError
+from harbor.environments.base import (
+    BaseEnvironment,
+    ExecResult,
+    HealthcheckError,
+    SandboxBuildFailedError,
+    ServiceOperationsUnsupportedError,
+)
 from harbor.environments.capabilities import (
     EnvironmentCapabilities,
     EnvironmentResourceCapabilities,
@@ -19,27 +28,27 @@ from harbor.environments.definition import (
 )
 from harbor.environments.docker.compose_env import ComposeInfraEnvVars, legacy_log_mount_env_vars
 from harbor.environments.options import EnvironmentOptions
+from harbor.environments.tar_transfer import extract_dir, tar_pack_succeeded
 from harbor.models.task.config import NetworkMode, NetworkPolicy
 from harbor.models.trial.paths import EnvironmentPaths
 from pydantic import Field
 
+from .. import _templates
+from .._compose import CONTEXT, Stack, override
 from .._io import run_async
-from .._server import LONG, Server
-from ..async_sandbox import AsyncSandbox
-from ..errors import AenvError, AgentError, CannotRun
+from .._leases import Leases
+from .._places import Call, Container, Machine, said
+from .._server import Server
+from ..errors import AenvError, AgentError, BuildError, CannotRun, ServiceError
 from ..options import Starting
 from ..results import Result
-from . import _templates
-from ._compose import CONTEXT, MAIN, Stack
-from ._files import digest_of
-from ._places import Call, Container, Machine, said
 from ._referee import Referee
 from ._report import Report
 
 T = TypeVar("T")
-# A sandbox outlives a trainer that dies by this long at most.
-LEASE_SECONDS = 900
-RENEW_EVERY = 120
+MAIN, PREFIX = "main", "harbor-"
+# What Harbor runs under Docker, where it also follows the image's ENTRYPOINT.
+IDLE = ["sh", "-c", "sleep infinity"]
 USUAL_CPUS, USUAL_MEMORY_MB = 1, 2048
 # That of every template. A disk is sparse, and can only grow.
 LEAST_DISK_MB = 64 * 1024
@@ -70,7 +79,9 @@ class Environment(BaseEnvironment):
         self._template = ""
         self._place: Machine | None = None
         self._services: dict[str, Container] = {}
-        self._leases: dict[str, asyncio.Task[None]] = {}
+        labels = {"task": self.environment_name, "trial": self.session_id}
+        labels |= {"run": self.options.run} if self.options.run else {}
+        self._leases = Leases(self._server, self.logger, {"metadata": labels})
         self._referee = Referee()
         self._reports: dict[Path, Report] = {}
 
@@ -132,7 +143,12 @@ class Environment(BaseEnvironment):
 
     async def start(self, force_build: bool) -> None:
         self._referee = Referee.of(self.context_id)
-        await self._referee.watch(lambda: self._start(force_build))
+        try:
+            await self._referee.watch(lambda: self._start(force_build))
+        except BuildError as error:
+            raise SandboxBuildFailedError(str(error)) from error
+        except ServiceError as error:
+            raise HealthcheckError(str(error)) from error
 
     async def _start(self, force_build: bool) -> None:
         image = self.task_env_config.docker_image
@@ -146,8 +162,9 @@ class Environment(BaseEnvironment):
             cpus, memory = self._effective_cpus, self._effective_memory_mb
             size = {"cpus": int(cpus or USUAL_CPUS), "memory_mib": _even(memory or USUAL_MEMORY_MB)}
             source, kernel = image or self.environment_dir, {"vm": True} if self.options.vm else {}
+            ending = f"CMD {json.dumps(IDLE)}"
             self._template = await _templates.build(
-                self._server, source, size | kernel, force_build, self.logger
+                self._server, PREFIX, source, size | kernel, force_build, self.logger, ending=ending
             )
             self._place = await self._start_machine()
         await self._furnish()
@@ -168,23 +185,25 @@ class Environment(BaseEnvironment):
         )
         logs = legacy_log_mount_env_vars(self._mounts, host_value="target")
         variables = {**self._startup_env(), **infra.to_env_dict(), **logs}
-        stack = Stack(self.environment_dir, self.extra_docker_compose_paths, image, variables)
-
-        async def make(name: str) -> None:
-            builder = await self._lease(self.options.docker_template, size)
-            try:
-                await stack.prepare(builder)
-                path = f"/sandboxes/{builder.sandbox.sandbox_id}/snapshots"
-                await run_async(self._server.call("POST", path, {"name": name}, timeout=LONG))
-            finally:
-                await self._release(builder.sandbox.sandbox_id)
-
-        files = await asyncio.to_thread(digest_of, self.environment_dir)
-        extra = [file.read_text() for file in stack.extra_files]
-        recipe = [self.options.docker_template, files, extra, size, variables]
-        self._template = await _templates.once(self._server, recipe, force, make)
-        machine = await self._lease(self._template, {"network": self._network(self.network_policy)})
-        self._services = await stack.start(machine, self._startup_env())
+        main: dict[str, object] = {"command": IDLE}
+        if image:
+            main["image"] = image
+        elif (self.environment_dir / "Dockerfile").is_file():
+            main["build"] = {"context": CONTEXT}
+        own = Path("docker-compose.yaml")
+        files: list[str | Path] = [override(MAIN, main)]
+        files += [own] if (self.environment_dir / own).is_file() else []
+        files += [file.read_text() for file in self.extra_docker_compose_paths]
+        stack, base = (
+            Stack(self.environment_dir, files, MAIN, variables),
+            self.options.docker_template,
+        )
+        self._template = await stack.template(self._leases, PREFIX, base, size, force)
+        network = self._network(self.network_policy)
+        machine = await self._leases.start(self._template, {"network": network})
+        for name, container in (await stack.start(machine, self._startup_env())).items():
+            shell = ["bash", "-lc"] if name == MAIN else ["sh", "-c"]
+            self._services[name] = Container(machine.sandbox, container, shell)
         self._place = self._services[MAIN]
 
     def _disk(self) -> Starting:
@@ -193,7 +212,7 @@ class Environment(BaseEnvironment):
 
     async def _start_machine(self) -> Machine:
         network = self._network(self.network_policy)
-        return await self._lease(
+        return await self._leases.start(
             self._template, {**self._disk(), "network": network, "envs": self._startup_env()}
         )
 
@@ -201,40 +220,11 @@ class Environment(BaseEnvironment):
         await self.ensure_dirs(self._mount_targets(writable_only=True))
         await self._upload_environment_dir_after_start()
 
-    async def _lease(self, template: str, options: Starting) -> Machine:
-        labels = {"task": self.environment_name, "trial": self.session_id}
-        options = {**options, "timeout": LEASE_SECONDS, "metadata": labels}
-        if self.options.run:
-            options["run"] = self.options.run
-        sandbox = await AsyncSandbox.start(template, **options)
-        self.logger.debug("its sandbox is %s", sandbox.sandbox_id)
-        self._leases[sandbox.sandbox_id] = asyncio.create_task(self._renew(sandbox.sandbox_id))
-        return Machine(sandbox)
-
-    async def _renew(self, sandbox: str) -> None:
-        while True:
-            await asyncio.sleep(RENEW_EVERY)
-            path, body = f"/sandboxes/{sandbox}/timeout", {"timeout": LEASE_SECONDS}
-            try:
-                await run_async(self._server.call("POST", path, body))
-            except AenvError as error:
-                self.logger.warning("cannot renew the sandbox %s: %s", sandbox, error)
-
-    async def _release(self, sandbox: str, delete: bool = True) -> None:
-        self._leases.pop(sandbox).cancel()
-        method, rest = ("DELETE", "") if delete else ("POST", "/pause")
-        try:
-            await run_async(self._server.call(method, f"/sandboxes/{sandbox}{rest}"))
-        except AenvError as error:
-            # It has ended already, or will when its time runs out.
-            self.logger.debug("cannot end the sandbox %s: %s", sandbox, error)
-
     async def stop(self, delete: bool) -> None:
         while self._reports:
             file, report = self._reports.popitem()
             await report.write(file)
-        for sandbox in list(self._leases):
-            await self._release(sandbox, delete)
+        await self._leases.release_all(delete)
         if self._referee.fault:
             raise self._referee.fault
 
@@ -266,7 +256,7 @@ class Environment(BaseEnvironment):
         finally:
             grader, self._place = self._main, agents
             if grader is not agents:
-                await self._release(grader.sandbox.sandbox_id)
+                await self._leases.release(grader.sandbox.sandbox_id)
 
     def _network(self, policy: NetworkPolicy) -> dict[str, object]:
         network: dict[str, object] = {"allowMirrors": self.options.mirrors}
@@ -336,7 +326,7 @@ class Environment(BaseEnvironment):
         """Harbor fetches nothing from a verifier whose time is up."""
         if self._referee.is_grading:
             self._referee.end_grading()
-            fetch = self._main.download_dir(str(LOGS.verifier_dir), self.trial_paths.verifier_dir)
+            fetch = _download_dir(self._main, str(LOGS.verifier_dir), self.trial_paths.verifier_dir)
             with contextlib.suppress(AenvError, OSError):
                 await asyncio.wait_for(fetch, RESCUE_SECONDS)
 
@@ -395,10 +385,21 @@ class Environment(BaseEnvironment):
         self, source_dir: str, target_dir: Path | str, *, service: str | None = None
     ) -> None:
         place = self._place_of(service)
-        await self._step(lambda: place.download_dir(source_dir, Path(target_dir)), None)
+        await self._step(lambda: _download_dir(place, source_dir, Path(target_dir)), None)
 
     async def stop_service(self, service: str) -> None:
         await self._step(self._service(service).stop, None)
+
+
+async def _download_dir(place: Machine, source: str, target: Path) -> None:
+    with tempfile.TemporaryFile() as file:
+        await place.download_tar(
+            source, file, lambda result: tar_pack_succeeded(result.exit_code, stderr=said(result))
+        )
+        try:
+            await asyncio.to_thread(extract_dir, file, target)
+        except tarfile.TarError as error:
+            raise AgentError(f"cannot read {source}: {error}") from error
 
 
 def _even(mib: int) -> int:

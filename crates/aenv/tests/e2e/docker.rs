@@ -94,4 +94,12 @@ mod frameworks {
         Sdks::plain(server.cli()).run("frameworks", &["python", "run_own_harbor.py", "whole"]);
         assert!(server.sandboxes(&Default::default()).await.unwrap().is_empty());
     }
+
+    #[tokio::test]
+    #[ignore = "long: it takes minutes under emulation"]
+    async fn docker_runs_a_compose_task_for_inspect() {
+        let server = Server::with(Seed::Docker, &[]).await;
+        Sdks::plain(server.cli()).run("frameworks", &["python", "run_own_inspect.py", "stack"]);
+        assert!(server.sandboxes(&Default::default()).await.unwrap().is_empty());
+    }
 }

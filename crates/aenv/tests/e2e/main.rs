@@ -13,6 +13,8 @@ mod dashboard;
 mod docker;
 mod drives;
 mod ends;
+mod engine;
+mod forwards;
 mod from_image;
 mod gvisor;
 mod history;

@@ -102,7 +102,7 @@ async fn a_secret_is_put_into_https_requests_outside_the_guest() {
     assert!(sandbox.sh(curl).await.contains("Bearer first-value"));
     assert!(!sandbox.sh("curl -fsS http://api.example.test/").await.contains("Bearer"));
     assert!(!sandbox.info().await.json().unwrap().to_string().contains("first-value"));
-    sleeper.signal(aenv_client::Signal::Kill).await.unwrap();
+    sleeper.signal(aenv_client::Signal::KILL).await.unwrap();
     assert_eq!(sleeper.wait().await.unwrap().code, -1, "the update cut no stream");
 
     let child = sandbox.fork(1).await.unwrap().remove(0).unwrap();

@@ -210,4 +210,56 @@ mod frameworks {
     async fn inspect_builds_and_runs_an_evaluation() {
         run("run_inspect.py").await;
     }
+
+    #[tokio::test]
+    async fn inspect_on_our_provider_passes_its_own_checks_and_does_not_score_a_fault() {
+        run("run_own_inspect.py").await;
+    }
+}
+
+/// Frameworks for agents, each with a scripted model.
+mod agents {
+    use super::*;
+
+    async fn run(seed: Seed, directory: &str, script: &str) {
+        Rig::start(seed, Edge::Plain).await.sdks().run(directory, &["python", script]);
+    }
+
+    #[tokio::test]
+    #[ignore = "long: its packages are slow to install"]
+    async fn openai_agents_finishes_an_episode() {
+        run(Seed::Base, "openai-agents", "run_openai_agents.py").await;
+    }
+
+    #[tokio::test]
+    #[ignore = "long: its packages are slow to install"]
+    async fn deepagents_finishes_an_episode() {
+        run(Seed::Base, "swe", "run_deepagents.py").await;
+    }
+
+    #[tokio::test]
+    #[ignore = "long: its packages are slow to install"]
+    async fn smolagents_finishes_an_episode() {
+        run(Seed::CodeInterpreter, "swe", "run_smolagents.py").await;
+    }
+
+    #[tokio::test]
+    #[ignore = "long: its packages are slow to install"]
+    async fn verifiers_finishes_an_episode_through_a_reverse_forward() {
+        const IMAGE: &str = "127.0.0.1:5000/agent";
+        let (rig, _registry) = (Rig::start(Seed::Base, Edge::Plain).await, Registry::start().await);
+        let dockerfile = tempfile::NamedTempFile::new().unwrap();
+        let text = "FROM base\nUSER root\nCOPY . /wheels\nENV UV_FIND_LINKS=/wheels UV_NO_INDEX=1\n\
+                    RUN pip install --no-index --find-links /wheels uv";
+        std::fs::write(&dockerfile, text).unwrap();
+        let mut build = rig.server.cli();
+        build.args(["build", "--name=agent", "--lazy", "--file"]).arg(dockerfile.path());
+        output_of(build.arg(cache().join("sdk/guest/wheels")));
+        output_of(rig.server.cli().args(["push", "agent", IMAGE]));
+        let mut sdks = rig.sdks();
+        let labelled = ["--metadata", "runtime=verifiers"];
+        let _forward = crate::forwards::forward_to(rig.server.cli(), &labelled, 9000);
+        sdks.variables.insert("IMAGE".into(), IMAGE.into());
+        sdks.run("verifiers", &["python", "run_verifiers.py"]);
+    }
 }

@@ -2,6 +2,7 @@
 //! request on to a node as it is. All that it remembers can be read again, so any one will do.
 
 mod demands;
+mod merge;
 mod metrics;
 mod relay;
 mod replay;
@@ -106,6 +107,7 @@ async fn pass_on(front: &Front, place: Place, request: Request) -> Result<Respon
         (Place::Sandbox(if_down), _) => sandbox(if_down, false),
         (Place::Resume, _) => sandbox(IfDown::Wait, true),
         (Place::Gateway, _) => return front.metrics.reply(&front.fleet, &request),
+        (Place::EveryNode, _) => return Ok(front.merge(request).await?),
         (Place::NamedNode, _) => return Err(routing::needs_a_node(&request)),
         (Place::Create, _) => Way::New(front.demands.of_create(&front.gate, &mut request).await?),
         // If the caller has no such checkpoint, any node will say so.

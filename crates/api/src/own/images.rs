@@ -1,22 +1,25 @@
-//! Pulling and pushing images.
+//! Pulling, pushing, listing and naming images.
 
 use std::convert::Infallible;
 
+use aenv_types::image::{ImageInfo, NewImage};
 use aenv_types::pull::{PullEvent, PullRequest, PushEvent, PushRequest};
+use axum::Json;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::sync::mpsc;
+use utoipa::IntoParams;
 
 use crate::auth::User;
 use crate::error::Result;
-use crate::extract::Body;
+use crate::extract::{Body, Query};
 use crate::guard::Audited;
 use crate::route::{Place, Routes};
 
 pub(super) fn routes() -> Routes {
-    routes! { pull: Place::AnyNode, push: Place::AnyNode }
+    routes! { pull: Place::AnyNode, push: Place::AnyNode, list_images: Place::AnyNode, add_image: Place::AnyNode }
 }
 
 /// Make a template from an image.
@@ -37,6 +40,32 @@ async fn pull(User(control): User, Body(request): Body<PullRequest>) -> Result<R
 async fn push(User(control): User, Body(request): Body<PushRequest>) -> Result<Response> {
     let audited = Audited(format!("{} to {}", request.template, request.image));
     Ok((audited, lines(control.images.push(request).await?)).into_response())
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+struct Named {
+    /// Only the template of this name, with `:tag` or without.
+    name: Option<String>,
+}
+
+/// Each tag of each template, with its settings.
+#[utoipa::path(get, path = "/aenv/v1/images", params(Named), responses((status = 200, body = Vec<ImageInfo>)))]
+async fn list_images(
+    User(control): User,
+    Query(Named { name }): Query<Named>,
+) -> Result<Json<Vec<ImageInfo>>> {
+    Ok(Json(control.local_images.list(name.as_deref()).await?))
+}
+
+/// Make a template of another, or of a snapshot without memory. Nothing is copied.
+#[utoipa::path(post, path = "/aenv/v1/images", request_body = NewImage, responses((status = 200, body = ImageInfo)))]
+async fn add_image(
+    User(control): User,
+    Body(new): Body<NewImage>,
+) -> Result<(Audited, Json<ImageInfo>)> {
+    let audited = Audited(format!("{} from {}", new.name, new.from));
+    Ok((audited, Json(control.local_images.add(new).await?)))
 }
 
 fn lines(mut events: mpsc::Receiver<impl Serialize + Send + 'static>) -> Response {

@@ -9,6 +9,8 @@ mod history;
 mod images;
 pub(crate) mod node;
 pub(crate) mod nodes;
+mod notes;
+mod ports;
 mod runs;
 pub(crate) mod server;
 mod storage;
@@ -27,6 +29,8 @@ pub(crate) fn routes() -> Routes {
         images::routes,
         node::routes,
         nodes::routes,
+        notes::routes,
+        ports::routes,
         runs::routes,
         server::routes,
         storage::routes,

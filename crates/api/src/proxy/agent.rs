@@ -1,9 +1,9 @@
 //! Requests for a guest's agent, which stands in for E2B's envd.
 
 use aenv_control::{Kind, Live, Refusal};
-use aenv_types::Blame;
 use aenv_types::commands::{COMMANDS_PATH, SESSIONS_PATH};
 use aenv_types::sandbox::Sandbox;
+use aenv_types::{Blame, archive};
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Version, header};
@@ -19,7 +19,8 @@ use crate::error::Blamed;
 use crate::state::Api;
 
 pub(super) const TOKEN_HEADER: &str = "x-access-token";
-static REPLY_HEADERS: [HeaderName; 7] = [
+static REPLY_HEADERS: [HeaderName; 8] = [
+    HeaderName::from_static(archive::STAT_HEADER),
     header::ACCEPT_RANGES,
     header::CONTENT_DISPOSITION,
     header::CONTENT_ENCODING,
@@ -31,7 +32,7 @@ static REPLY_HEADERS: [HeaderName; 7] = [
 
 /// The agent has other routes, which are the host's alone.
 fn is_public(path: &str) -> bool {
-    ["/health", "/files"].contains(&path)
+    ["/health", "/files", archive::PATH].contains(&path)
         || ["/process.Process/", "/filesystem.Filesystem/", COMMANDS_PATH, SESSIONS_PATH]
             .iter()
             .any(|service| path.starts_with(service))

@@ -58,7 +58,7 @@ pub async fn run(sandbox: &Sandbox, mut command: Command, tty: bool) -> Result<u
         Ok(Outcome::Ended(end)) => {
             // Such as that it ran out of memory, which its code does not say.
             end.error.iter().filter(|error| **error != end.status).for_each(print::note);
-            Ok(u8::try_from(end.code).unwrap_or_else(|_| signals::exit_code_of(&end.status)))
+            Ok(end.shell_code().unwrap_or(OWN_FAILURE))
         }
         Ok(Outcome::Left { got, send }) => {
             target.abandon(send).await;

@@ -10,36 +10,8 @@ use tokio::signal::unix::{self, SignalKind};
 /// How long leaving waits for a sandbox that may not be answering.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// The agent's names for signals, with the guest's numbers, which are not all those of macOS. The
-/// agent reports any other signal by its number.
-const NAMES: [(&str, i32); 11] = [
-    ("hangup", 1),
-    ("interrupt", 2),
-    ("quit", 3),
-    ("illegal instruction", 4),
-    ("aborted", 6),
-    ("bus error", 7),
-    ("floating point exception", 8),
-    ("killed", 9),
-    ("segmentation fault", 11),
-    ("broken pipe", 13),
-    ("terminated", 15),
-];
-
 pub fn exit_code(signal: Signal) -> u8 {
-    code_of_number(signal.as_raw())
-}
-
-/// Returns a shell's exit code for a status such as `signal: killed`.
-pub fn exit_code_of(status: &str) -> u8 {
-    let name = status.trim_start_matches("signal: ");
-    let named = NAMES.iter().find(|known| known.0 == name).map(|known| known.1);
-    let number = named.or_else(|| name.strip_prefix("signal ")?.parse().ok());
-    number.map_or(super::OWN_FAILURE, code_of_number)
-}
-
-fn code_of_number(number: i32) -> u8 {
-    u8::try_from(number).ok().and_then(|n| n.checked_add(128)).unwrap_or(super::OWN_FAILURE)
+    u8::try_from(128 + signal.as_raw()).unwrap_or(super::OWN_FAILURE)
 }
 
 #[derive(Clone, Copy)]
@@ -49,15 +21,19 @@ pub struct Target<'a> {
 }
 
 impl Target<'_> {
-    /// Signals the whole process group, as a terminal does. envd's protocol has only SIGTERM and
-    /// SIGKILL for one process, so that is for images without a shell.
+    /// Signals the whole process group, as a terminal does. In an image without a shell, only
+    /// the process itself is ended.
     async fn send(self, signal: Signal) {
         let script = format!("kill -{} -{}", signal.as_raw(), self.process.pid());
         let kill = Command { user: Some("0".into()), ..Command::new("/bin/bash", ["-c", &script]) };
         let sent = async { self.sandbox.start(&kill).await?.wait().await };
         if !sent.await.is_ok_and(|output| output.code == 0) {
-            use aenv_client::Signal::{Kill, Term};
-            let _ = self.process.signal(if signal == Signal::KILL { Kill } else { Term }).await;
+            let sent = if signal == Signal::KILL {
+                aenv_client::Signal::KILL
+            } else {
+                aenv_client::Signal::TERM
+            };
+            let _ = self.process.signal(sent).await;
         }
     }
 
@@ -123,16 +99,5 @@ impl Signals {
             second = self.next() => (second, Signal::KILL),
             never = send => never,
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_death_by_signal_has_a_shells_code() {
-        let statuses = ["signal: killed", "signal: signal 10", "signal: signal 999", "?"];
-        assert_eq!(statuses.map(exit_code_of), [137, 138, 125, 125]);
     }
 }

@@ -155,7 +155,8 @@ pub async fn run(client: &Client, args: Args, global: &Global) -> Result<()> {
     print::plain(global, name, &json!({"name": name, "build": build, "work": tally}))
 }
 
-fn interruption() -> Result<CancellationToken> {
+/// A token that SIGINT and SIGTERM cancel.
+pub fn interruption() -> Result<CancellationToken> {
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let token = CancellationToken::new();

@@ -26,13 +26,7 @@ pub(super) async fn from_image(
     if config.defaults.needs_vm() {
         session.use_vms();
     }
-    let settings = Settings {
-        defaults: config.defaults,
-        entrypoint: config.entrypoint.unwrap_or_default(),
-        cmd: config.cmd.unwrap_or_default(),
-        ..Settings::default()
-    };
-    Ok((disk, settings))
+    Ok((disk, Settings { defaults: config.defaults, ..Settings::default() }))
 }
 
 pub(super) async fn from_template(
@@ -49,8 +43,10 @@ pub(super) async fn from_template(
     if manifest.defaults.needs_vm() {
         session.use_vms();
     }
-    let settings = Settings { defaults: manifest.defaults.clone(), ..Settings::default() };
-    Ok((session.template(manifest).await?, settings))
+    // If the template starts nothing, its `CMD` is not started by what is built on it either.
+    let startup = Some(manifest.defaults.startup.clone().unwrap_or_default());
+    let defaults = Defaults { startup, ..manifest.defaults.clone() };
+    Ok((session.template(manifest).await?, Settings { defaults, ..Settings::default() }))
 }
 
 pub(super) async fn finish(

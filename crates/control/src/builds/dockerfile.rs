@@ -10,6 +10,7 @@ use aenv_dockerfile::{
     Action, Dockerfile, MountKind, Origin, Plan, Scope, Settings, Source, Stage, Step,
     read_ignore_file,
 };
+use aenv_image::Reference;
 use aenv_types::build::guest::Placement;
 use aenv_types::build::{BuildRequest, Failure, Filter, LogKind, SEND_CONTEXT_HINT, Started};
 use aenv_types::{Defaults, Kind, Machine, Refusal, SnapshotId, Startup, causes};
@@ -22,7 +23,6 @@ use crate::attempts::failure;
 use crate::jobs::Job;
 use crate::names::TemplateRef;
 
-const MOST_SOURCE_BYTES: usize = 1024;
 const MOST_IGNORE_BYTES: usize = 64 << 10;
 
 struct Recipe {
@@ -62,9 +62,7 @@ impl Builds {
             return Err(Refusal::invalid(message).hint("send it first; it is kept for an hour"));
         }
         let source = request.source.clone().unwrap_or_else(|| "Dockerfile".into());
-        if source.len() > MOST_SOURCE_BYTES {
-            return Err(Refusal::invalid(format!("`source` is over {MOST_SOURCE_BYTES} bytes")));
-        }
+        crate::local_images::check_source(&source)?;
         let usual = Machine::default();
         let machine = Machine {
             cpus: request.cpus.unwrap_or(usual.cpus),
@@ -104,13 +102,14 @@ impl Work for Recipe {
 }
 
 impl Recipe {
-    fn defaults(&self, Settings { defaults, entrypoint, cmd, .. }: Settings) -> Defaults {
-        let words = Some([entrypoint, cmd].concat()).filter(|words| !words.is_empty());
-        let own =
-            self.request.start_command.clone().or(words.map(|w| serde_json::json!(w).to_string()));
-        let mut startup = match (own, defaults.startup) {
+    fn defaults(&self, Settings { defaults, .. }: Settings) -> Defaults {
+        let words = Some([&defaults.entrypoint[..], &defaults.cmd].concat());
+        let own = words.filter(|it| !it.is_empty()).map(|it| serde_json::json!(it).to_string());
+        let mut startup = match (self.request.start_command.clone(), defaults.startup) {
             (None, Some(inherited)) => inherited,
-            (own, _) => Startup { command: own.unwrap_or_default(), ..Startup::default() },
+            (asked, _) => {
+                Startup { command: asked.or(own).unwrap_or_default(), ..Startup::default() }
+            }
         };
         startup.ready = self.request.ready_command.clone().unwrap_or(startup.ready);
         Defaults { startup: Some(startup), vm: defaults.vm || self.request.vm, ..defaults }
@@ -172,7 +171,7 @@ impl Stages<'_> {
         let found = match origin {
             Origin::Named(name) => match self.template(name).await? {
                 Some(name) => {
-                    bases::from_template(self.session, &self.builds.templates.resolve(name).await?)
+                    bases::from_template(self.session, &self.builds.templates.resolve(&name).await?)
                         .await?
                 }
                 None => {
@@ -195,10 +194,11 @@ impl Stages<'_> {
         Ok(found)
     }
 
-    /// The name of the template that `name` means, if any. As for images, `latest` is the default tag.
-    async fn template<'n>(&self, name: &'n str) -> Outcome<Option<&'n str>> {
-        for name in [name].into_iter().chain(name.strip_suffix(":latest")) {
-            if self.builds.find(&TemplateRef::of(name)).await?.is_some() {
+    /// The template that `name` means, if any: one of that name, or the local image of that name.
+    async fn template(&self, name: &str) -> Outcome<Option<String>> {
+        let local = name.parse::<Reference>().ok().map(|image| image.local_name());
+        for name in [name.to_owned()].into_iter().chain(local) {
+            if self.builds.find(&TemplateRef::of(&name)).await?.is_some() {
                 return Ok(Some(name));
             }
         }

@@ -1,6 +1,7 @@
 //! The agent: the server through which the host runs commands and moves files.
 
 mod connections;
+mod forwards;
 mod init;
 mod machine;
 pub(crate) mod mirrors;
@@ -26,9 +27,10 @@ use std::time::Duration;
 
 use aenv_types::agent::gvisor::PASSWORD_BYTES;
 use aenv_types::agent::{
-    CHANGES_PATH, COMPARE_PATH, INIT_PATH, READY_LINE, RECLAIM_PATH, SETTLE_PATH, SYNC_PATH,
-    SYSTEMD_PATH, TUNNEL_PATH, USAGE_PATH,
+    ACCEPT_PATH, CHANGES_PATH, COMPARE_PATH, INIT_PATH, LISTEN_PATH, READY_LINE, RECLAIM_PATH,
+    SETTLE_PATH, SYNC_PATH, SYSTEMD_PATH, TUNNEL_PATH, USAGE_PATH,
 };
+use aenv_types::archive;
 use aenv_types::commands::{COMMANDS_PATH, SESSIONS_PATH};
 use aenv_types::network::GATEWAY_ADDRESS;
 use hyper::StatusCode;
@@ -77,6 +79,7 @@ struct Agent {
     machine: Option<Machine>,
     meter: Meter,
     connections: Rc<Connections>,
+    forwards: Rc<forwards::Forwards>,
     jobs: Rc<process::Jobs>,
     watchers: files::Watchers,
 }
@@ -113,6 +116,7 @@ pub fn serve(settings: Settings, ready: impl FnOnce()) -> Result<(), StepError> 
             memory,
             meter: Meter::new().step("open /proc/stat")?,
             connections: Rc::default(),
+            forwards: Rc::default(),
             jobs: Rc::new(process::Jobs::new(machine.as_ref().and_then(Machine::log))),
             watchers: files::Watchers::default(),
             machine,
@@ -195,6 +199,10 @@ impl Agent {
                 usage.map(|usage| wire::json(StatusCode::OK, &usage))
             }
             ("GET", TUNNEL_PATH) => Box::pin(tunnel::open(&self.connections, request)).await,
+            ("GET", LISTEN_PATH) => Box::pin(self.forwards.listen(request)).await,
+            ("GET", ACCEPT_PATH) => self.forwards.accept(&self.connections, request),
+            ("GET" | "HEAD", archive::PATH) => Box::pin(build::archive::read(request)).await,
+            ("PUT", archive::PATH) => Box::pin(build::archive::write(context, request)).await,
             (_, path) if path.starts_with(build::PREFIX) => {
                 Ok(Box::pin(build::call(context, request)).await)
             }

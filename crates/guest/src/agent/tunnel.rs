@@ -13,9 +13,13 @@ use crate::wire::{self, Fault, Request, Response, Result};
 
 const BUFFER: usize = 32 << 10;
 
+pub fn asked_port(request: &Request) -> Result<u16> {
+    let port = wire::query(request, "port").and_then(|port| port.parse().ok());
+    port.ok_or_else(|| Fault::invalid("`port` must be a port's number"))
+}
+
 pub async fn open(connections: &Rc<Connections>, request: Request) -> Result<Response> {
-    let port = wire::query(&request, "port").and_then(|port| port.parse().ok());
-    let port: u16 = port.ok_or_else(|| Fault::invalid("`port` must be a port's number"))?;
+    let port = asked_port(&request)?;
     if !wire::header(&request, "upgrade").is_some_and(|to| to.eq_ignore_ascii_case("tcp")) {
         return Err(Fault::invalid("a tunnel needs the header `Upgrade: tcp`"));
     }
@@ -24,10 +28,14 @@ pub async fn open(connections: &Rc<Connections>, request: Request) -> Result<Res
     // A build's download names another host, which the guest reaches under its network policy.
     let other = wire::query(&request, "address").and_then(|it| it.parse::<IpAddr>().ok());
     let other = other.map(|address| [SocketAddr::from((address, port))]);
-    let Ok(mut inner) = TcpStream::connect(other.as_ref().map_or(&addresses[..], |it| it)).await
-    else {
+    let Ok(inner) = TcpStream::connect(other.as_ref().map_or(&addresses[..], |it| it)).await else {
         return Ok(wire::failure(StatusCode::BAD_GATEWAY, &format!("port {port} is not open")));
     };
+    Ok(carry(connections, request, inner))
+}
+
+/// Joins the connection that `request` came on with `inner`.
+pub fn carry(connections: &Rc<Connections>, request: Request, mut inner: TcpStream) -> Response {
     connections.spawn(|_| async move {
         let Ok(outer) = hyper::upgrade::on(request).await else { return };
         // Either side learns of a failure by its connection closing.
@@ -39,5 +47,5 @@ pub async fn open(connections: &Rc<Connections>, request: Request) -> Result<Res
     let mut response = wire::empty(StatusCode::SWITCHING_PROTOCOLS);
     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("upgrade"));
     response.headers_mut().insert(UPGRADE, HeaderValue::from_static("tcp"));
-    Ok(response)
+    response
 }

@@ -1,6 +1,7 @@
 //! What a build or a copy does to a guest, with no help from a program of the image.
 #![forbid(unsafe_code)]
 
+pub(crate) mod archive;
 mod import;
 pub(crate) mod pack;
 pub(crate) mod place;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use aenv_types::build::guest::{Call, PATH, STAGING_DIR};
 use hyper::StatusCode;
 
+pub use self::step::end_processes;
 use self::streams::BodyReader;
 use crate::boot::mounts::on_image_alone;
 use crate::context::Context;

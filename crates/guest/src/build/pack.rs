@@ -1,7 +1,6 @@
 //! Making a bundle of the guest's own files, for `COPY --from`, bind mounts and copies.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::fs::{self, File};
 use std::io::Read;
 use std::io::{self, Write};
@@ -25,6 +24,8 @@ pub enum Sources {
     /// Each name that was matched, and the file that it leads to.
     Matched(Vec<(PathBuf, PathBuf)>, Ignore),
     Whole(PathBuf),
+    /// A file on any filesystem, and its name in the tar.
+    Named(PathBuf, PathBuf),
     /// The upper layer of an overlay, with exact times and links.
     Changes(PathBuf),
 }
@@ -62,7 +63,14 @@ impl Sources {
     }
 
     pub fn write(self, out: &mut dyn Write) -> io::Result<()> {
-        let top = if let Self::Changes(top) = &self { top } else { Path::new("/") };
+        let top = match &self {
+            Self::Changes(top) => top,
+            Self::Named(_, path) if path.is_symlink() || !path.is_dir() => {
+                path.parent().unwrap_or(path)
+            }
+            Self::Named(_, path) => path,
+            _ => Path::new("/"),
+        };
         let mut packer = Packer {
             tar: Builder::new(out),
             sources: &self,
@@ -71,14 +79,13 @@ impl Sources {
             buffer: vec![0; 2 * XATTR_BYTES],
             passed: Vec::new(),
         };
+        let mut only =
+            |name: &Path, path| packer.add(name, path).and_then(|()| packer.tar.finish());
         let matched = match &self {
             Self::Matched(matched, _) => matched,
-            Self::Changes(top) => {
-                return packer.add(".".as_ref(), top).and_then(|()| packer.tar.finish());
-            }
-            Self::Whole(path) => {
-                return packer.add(COPY_NAME.as_ref(), path).and_then(|()| packer.tar.finish());
-            }
+            Self::Changes(top) => return only(".".as_ref(), top),
+            Self::Whole(path) => return only(COPY_NAME.as_ref(), path),
+            Self::Named(name, path) => return only(name, path),
         };
         if matched.len() > 1 || matched.iter().any(|(_, path)| path.is_dir()) {
             packer.tar.append_dir(".", "/")?;
@@ -185,7 +192,7 @@ impl Packer<'_> {
 
     fn append(&mut self, name: &Path, path: &Path, found: &fs::Metadata) -> io::Result<()> {
         let is_socket = found.file_type().is_socket();
-        let target = found.is_symlink().then(|| fs::read_link(path)).transpose()?;
+        let mut target = found.is_symlink().then(|| fs::read_link(path)).transpose()?;
         let mut header = Header::new_gnu();
         header.set_metadata_in_mode(found, HeaderMode::Complete);
         // A tar has no sockets. A copy gets each as a device, which it drops and reports.
@@ -193,24 +200,28 @@ impl Packer<'_> {
             header.set_entry_type(EntryType::Char);
         }
         if found.is_file() && found.nlink() > 1 {
-            match self.links.entry((found.dev(), found.ino())) {
-                Entry::Occupied(first) if first.get() != name => {
-                    header.set_entry_type(EntryType::Link);
-                    header.set_size(0);
-                    return self.tar.append_link(&mut header, name, first.get());
-                }
-                first => drop(first.or_insert_with(|| name.to_owned())),
+            let first =
+                self.links.entry((found.dev(), found.ino())).or_insert_with(|| name.to_owned());
+            if first != name {
+                header.set_entry_type(EntryType::Link);
+                header.set_size(0);
+                target = Some(first.clone());
             }
         }
         let mut records = self.xattrs(path)?;
-        if matches!(self.sources, Sources::Changes(_)) {
-            records.push(("mtime".into(), exact_time(found).into()));
-            records.extend(
-                target
-                    .clone()
-                    .map(|it| ("linkpath".into(), it.into_os_string().into_encoded_bytes())),
-            );
+        // The library tidies the paths that it puts in a header, and these must stay as they are.
+        let exact = |path: &Path| path.as_os_str().as_encoded_bytes().to_vec();
+        match self.sources {
+            Sources::Changes(_) => records.push(("mtime".into(), exact_time(found).into())),
+            Sources::Named(top, _) if top.file_name().is_none() => {
+                records.push(("path".into(), exact(name)))
+            }
+            _ => {}
         }
+        if matches!(self.sources, Sources::Changes(_) | Sources::Named(..)) {
+            records.extend(target.as_deref().map(|it| ("linkpath".into(), exact(it))));
+        }
+        let name = &Path::new(".").join(name.strip_prefix("/").unwrap_or(name));
         self.tar.append_pax_extensions(records.iter().map(|(key, value)| (&**key, &**value)))?;
         if let Some(target) = target {
             return self.tar.append_link(&mut header, name, target);

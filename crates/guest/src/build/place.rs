@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, ErrorKind, Read, Write};
 use std::os::unix::fs::{PermissionsExt, lchown, symlink};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use aenv_types::build::guest::{Placement, XATTR_PREFIX};
 use rustix::fs::{self as sys, AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
@@ -41,8 +41,11 @@ pub fn place(context: &Context, placement: &Placement, bundle: impl Read) -> Res
 
     for entry in Archive::new(bundle).entries().at("read files for", &destination)? {
         let mut entry = entry.at("read files for", &destination)?;
-        let name = entry.path().at("read files for", &destination)?.into_owned();
-        if name == Path::new(".") {
+        let name = inside(&entry.path().at("read files for", &destination)?);
+        if entry.header().entry_type().is_pax_global_extensions() {
+            continue;
+        }
+        if name.as_os_str().is_empty() {
             is_tree = true;
             placer.make_directories(&destination).at("make the directory", &destination)?;
             continue;
@@ -51,6 +54,18 @@ pub fn place(context: &Context, placement: &Placement, bundle: impl Read) -> Res
         placer.add(&path, &mut entry).at("write", &path)?;
     }
     placer.times.iter().try_for_each(|(path, time)| set_time(path, *time).at("date", path))
+}
+
+/// A name from a tar, as a relative path that does not lead upwards.
+fn inside(name: &Path) -> PathBuf {
+    name.components().fold(PathBuf::new(), |mut path, part| {
+        match part {
+            Component::Normal(name) => path.push(name),
+            Component::ParentDir => drop(path.pop()),
+            _ => {}
+        }
+        path
+    })
 }
 
 /// The path that `path` leads to, also through links whose targets do not exist yet.
@@ -129,7 +144,7 @@ impl Placer<'_> {
         match header.entry_type() {
             EntryType::Directory => fs::create_dir(path),
             EntryType::Symlink => symlink(target, path),
-            EntryType::Link => fs::hard_link(self.directory.join(target), path),
+            EntryType::Link => fs::hard_link(self.directory.join(inside(&target)), path),
             EntryType::Fifo => node(FileType::Fifo),
             EntryType::Char => node(FileType::CharacterDevice),
             EntryType::Block => node(FileType::BlockDevice),

@@ -134,7 +134,8 @@ fn mount_table() -> Result<Vec<(u32, String)>> {
     Ok(String::from_utf8_lossy(&table).lines().filter_map(row).collect())
 }
 
-fn end_processes() -> Result<()> {
+/// Kills every process but PID 1 and the agent, and waits until they have gone.
+pub fn end_processes() -> Result<()> {
     let began = Instant::now();
     loop {
         let entries = fs::read_dir("/proc").at("list", "/proc")?.flatten();

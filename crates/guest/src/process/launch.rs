@@ -7,6 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use aenv_types::agent::Purpose;
+use aenv_types::connect::{Contained, Limit};
 
 use super::messages::Config;
 use super::script::Script;
@@ -36,15 +37,26 @@ pub struct Launch {
     pub directory: CString,
     /// The file that holds a long command, which must last until the process has ended.
     pub script: Option<Script>,
+    pub limits: Vec<Limit>,
 }
 
-pub fn plan(caller: &Caller<'_>, config: &Config, terminal: bool) -> Result<Launch> {
+pub fn plan(
+    caller: &Caller<'_>,
+    config: &Config,
+    terminal: bool,
+    container: Option<Contained>,
+) -> Result<Launch> {
+    let as_docker = container.is_some() || caller.context.purpose == Purpose::DockerfileSteps;
     let directory = directory(caller, config)?;
-    let mut variables = variables(caller, config, terminal);
+    let mut variables = variables(caller, config, terminal, as_docker);
     let path = variables.iter().find(|(name, _)| *name == "PATH").map_or("", |(_, value)| value);
-    let (program, name) = find_program(&config.cmd, path, &directory, is_executable)?;
+    // Only the SDKs' commands get another shell in place of a missing bash.
+    let (program, name) = match container.is_some() && config.cmd == SDK_SHELL {
+        true => (SDK_SHELL.into(), SDK_SHELL),
+        false => find_program(&config.cmd, path, &directory, is_executable)?,
+    };
     // Any command may start a login shell.
-    if caller.context.purpose != Purpose::DockerfileSteps {
+    if !as_docker {
         set(&mut variables, "AENV_PATH", path);
     }
     let mut arguments =
@@ -74,6 +86,7 @@ pub fn plan(caller: &Caller<'_>, config: &Config, terminal: bool) -> Result<Laun
         environment: environment.collect::<Result<_, _>>()?,
         directory: c_string("the directory", directory.as_os_str().as_bytes())?,
         script,
+        limits: container.unwrap_or_default().limits,
     })
 }
 
@@ -89,11 +102,16 @@ fn directory(caller: &Caller<'_>, config: &Config) -> Result<PathBuf> {
     Ok(if is_home && !directory.is_dir() { "/".into() } else { directory })
 }
 
-fn variables<'a>(caller: &'a Caller, config: &'a Config, terminal: bool) -> Variables<'a> {
+fn variables<'a>(
+    caller: &'a Caller,
+    config: &'a Config,
+    terminal: bool,
+    as_docker: bool,
+) -> Variables<'a> {
     let Caller { context, user, .. } = caller;
     let home = user.home.to_str().unwrap_or("/");
     let mut variables = vec![("PATH", DEFAULT_PATH), ("HOME", home)];
-    if let Some(name) = user.name.as_ref().filter(|_| context.purpose != Purpose::DockerfileSteps) {
+    if let Some(name) = user.name.as_ref().filter(|_| !as_docker) {
         variables.extend([("USER", &**name), ("LOGNAME", name)]);
     }
     if terminal {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use aenv_types::connect::{Contained, Reading};
 use serde::{Deserialize, Serialize};
 
 #[derive(Default, Deserialize)]
@@ -13,6 +14,7 @@ pub struct Start {
     pub tag: Option<String>,
     /// Whether the process gets a standard input, which it does by default.
     pub stdin: Option<bool>,
+    pub container: Option<Contained>,
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -47,6 +49,7 @@ pub struct Selected {
     pub pty: Option<Pty>,
     /// The signal, by name or by number.
     pub signal: serde_json::Value,
+    pub reading: Option<Reading>,
 }
 
 #[derive(Default, Deserialize)]

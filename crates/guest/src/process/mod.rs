@@ -1,5 +1,6 @@
 //! The `process.Process` service, and the commands and sessions that are built on its processes.
 
+mod container;
 mod jobs;
 mod launch;
 mod messages;
@@ -13,6 +14,7 @@ mod table;
 
 use std::rc::Rc;
 
+use aenv_types::connect::Reading;
 use rustix::process::Signal;
 
 pub use self::jobs::Jobs;
@@ -50,19 +52,22 @@ async fn call_other(table: &Table, request: Request) -> Response {
 async fn start(table: &Rc<Table>, context: &Context, mut call: Call) -> Result<Body> {
     let request: Start = call.only_message().await?;
     let caller = context.caller(call.user.as_deref())?;
+    let is_numbered = request.container.is_some();
     let process = Process::start(table, &caller, request, call.pace.deadline)?;
-    Ok(events(&process, call.pace))
+    Ok(events(&process, is_numbered.then(|| Reading::From(process.output.count())), call.pace))
 }
 
 async fn attach(table: &Table, mut call: Call) -> Result<Body> {
     let request: Selected = call.only_message().await?;
-    Ok(events(&*table.running_or_ended(&request.process)?, call.pace))
+    Ok(events(&*table.running_or_ended(&request.process)?, request.reading, call.pace))
 }
 
-fn events(process: &Process, pace: Pace) -> Body {
-    let mut first = Frames::default();
-    first.push(&[br#"{"event":{"start":{"pid":"#, process.pid.to_string().as_bytes(), b"}}}"]);
-    connect::stream(first, process.output.reader(), pace)
+fn events(process: &Process, reading: Option<Reading>, pace: Pace) -> Body {
+    let (mut first, reader) = (Frames::default(), process.output.reader_of(reading));
+    let (pid, closing) =
+        (process.pid.to_string(), reader.closing(process.output.count(), aenv_types::now()));
+    first.push(&[br#"{"event":{"start":{"pid":"#, pid.as_bytes(), b"}", &closing]);
+    connect::stream(first, reader, pace)
 }
 
 async fn list(table: &Table, mut call: Call) -> Result<Listing> {
@@ -85,11 +90,17 @@ async fn act(table: &Table, method: &str, mut call: Call) -> Result<Empty> {
     Ok(Empty {})
 }
 
+/// envd's protocol has two signals. Any other of Linux's goes by its number.
 fn signal(value: &serde_json::Value) -> Result<Signal> {
-    match (value.as_str(), value.as_u64()) {
-        (Some("SIGNAL_SIGKILL"), _) | (_, Some(9)) => Ok(Signal::KILL),
-        (Some("SIGNAL_SIGTERM"), _) | (_, Some(15)) => Ok(Signal::TERM),
-        _ => Err(Fault::invalid(format!("{value} is not SIGNAL_SIGKILL or SIGNAL_SIGTERM"))),
+    let numbered = || Signal::from_named_raw(value.as_i64()?.try_into().ok()?);
+    match value.as_str() {
+        Some("SIGNAL_SIGKILL") => Ok(Signal::KILL),
+        Some("SIGNAL_SIGTERM") => Ok(Signal::TERM),
+        _ => numbered().ok_or_else(|| {
+            Fault::invalid(format!(
+                "{value} is not SIGNAL_SIGKILL, SIGNAL_SIGTERM or a signal's number"
+            ))
+        }),
     }
 }
 

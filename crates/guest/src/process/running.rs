@@ -6,11 +6,13 @@ use std::io::{self, ErrorKind};
 use std::rc::Rc;
 use std::time::Duration;
 
+use aenv_types::connect::signal_status;
 use rustix::process::{self as sys, Pid, Signal, WaitId, WaitIdOptions, WaitIdStatus};
 use tokio::signal::unix::{Signal as Exits, SignalKind, signal};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::container::{self, Role};
 use super::launch::{self, Launch};
 use super::messages::{End, Start};
 use super::output::Output;
@@ -18,8 +20,9 @@ use super::script::Script;
 use super::spawn::{SpawnError, spawn};
 use super::stdio::{self, Input, Sources};
 use super::table::Table;
+use crate::build::end_processes;
 use crate::context::Caller;
-use crate::wire::{Code, Fault, Result};
+use crate::wire::{self, Code, Fault, Result};
 
 /// What a process's children may still add to its output after it has exited, as the `tee` in
 /// `cmd > >(tee log)` does. A daemon delays the end event by no more than this.
@@ -39,6 +42,10 @@ pub struct Process {
     /// Whether a client or the deadline has sent a signal.
     signalled: Cell<bool>,
     reaped: Notify,
+    role: Role,
+    /// Present while a placeholder has died and its container runs on. It takes a client's signal.
+    stand_in: Cell<Option<oneshot::Sender<Signal>>>,
+    is_over: Cell<bool>,
 }
 
 impl Process {
@@ -48,8 +55,9 @@ impl Process {
         request: Start,
         deadline: Option<Instant>,
     ) -> Result<Rc<Self>> {
-        let Start { process: config, pty, tag, stdin } = request;
-        let launch = launch::plan(caller, &config, pty.is_some())?;
+        let Start { process: config, pty, tag, stdin, container } = request;
+        let (role, output) = container::admit(table, caller.context, &config, container.as_ref())?;
+        let launch = launch::plan(caller, &config, pty.is_some(), container)?;
         let failed =
             |error| Fault::new(Code::Internal, format!("cannot set up the process: {error}"));
         let (ends, input, sources) = match pty {
@@ -63,14 +71,20 @@ impl Process {
             spawn(&launch, &caller.user, &ends).map_err(|error| explain(&error, &launch))?;
         let process = Rc::new(Self {
             pid: child.as_raw_pid().cast_unsigned(),
-            tag,
+            tag: role.tag().or(tag),
             input,
-            output: Rc::default(),
+            output: output.into(),
             deadline,
             child: Cell::new(Some(child)),
             signalled: Cell::new(false),
             reaped: Notify::new(),
+            role,
+            stand_in: Cell::new(None),
+            is_over: Cell::new(false),
         });
+        if role != Role::Ordinary {
+            table.main.replace(Some(process.clone()));
+        }
         table.add(process.clone(), config);
         let watch = process.clone().watch(table.clone(), exits, sources, launch.script);
         tokio::task::spawn_local(watch);
@@ -95,12 +109,14 @@ impl Process {
     }
 
     pub fn is_alive(&self) -> bool {
-        self.child.get().is_some()
+        !self.is_over.get()
     }
 
     /// Says whether the process was still there.
     fn send(&self, signal: Signal) -> io::Result<bool> {
-        let Some(child) = self.child.get() else { return Ok(false) };
+        let Some(child) = self.child.get() else {
+            return Ok(self.stand_in.take().is_some_and(|it| it.send(signal).is_ok()));
+        };
         self.signalled.set(true);
         sys::kill_process(child, signal)?;
         Ok(true)
@@ -115,7 +131,6 @@ impl Process {
     ) {
         let status = self.run(exits, &mut sources).await;
         drop((self.child.take(), script));
-        self.reaped.notify_waiters();
         self.input.release();
         let mut end = describe(&status);
         let died_of = end.signal;
@@ -123,7 +138,18 @@ impl Process {
         if !stopped && (died_of == Some(libc::SIGKILL) || end.exit_code == 128 + libc::SIGKILL) {
             end.error = table.oom.blame(self.pid, end.exited).or(end.error);
         }
+        if !stopped && self.role.survives(&end) {
+            let (stand_in, signal) = oneshot::channel();
+            self.stand_in.set(Some(stand_in));
+            end = signal.await.map_or(end, |signal| ended_by(signal.as_raw()));
+        }
+        self.is_over.set(true);
+        self.reaped.notify_waiters();
         table.retire(&self);
+        if self.role != Role::Ordinary {
+            // A process that is stuck in the kernel must not keep the container's end from its client.
+            let _ = wire::blocking(end_processes).await;
+        }
 
         if !stopped {
             self.linger(&mut sources).await;
@@ -208,31 +234,17 @@ fn explain(error: &SpawnError, launch: &Launch) -> Fault {
 
 /// Describes how a process ended in the words of Go, which envd uses.
 fn describe(status: &io::Result<WaitIdStatus>) -> End {
-    let code = status.as_ref().ok().and_then(WaitIdStatus::exit_status);
-    let signal = status.as_ref().ok().and_then(WaitIdStatus::terminating_signal);
-    let status = match (code, status.as_ref().map(WaitIdStatus::terminating_signal)) {
-        (Some(code), _) => format!("exit status {code}"),
-        (None, Ok(signal)) => format!("signal: {}", signal_name(signal.unwrap_or_default())),
-        (None, Err(error)) => format!("cannot wait for the process: {error}"),
+    let (code, status) = match status.as_ref().map(|it| (it.exit_status(), it.terminating_signal()))
+    {
+        Ok((Some(code), _)) => (Some(code), format!("exit status {code}")),
+        Ok((None, signal)) => return ended_by(signal.unwrap_or_default()),
+        Err(error) => (None, format!("cannot wait for the process: {error}")),
     };
     let error = (code != Some(0)).then(|| status.clone());
-    End { signal, exit_code: code.unwrap_or(-1), exited: code.is_some(), status, error }
+    End { signal: None, exit_code: code.unwrap_or(-1), exited: code.is_some(), status, error }
 }
 
-fn signal_name(signal: i32) -> String {
-    match signal {
-        libc::SIGHUP => "hangup",
-        libc::SIGINT => "interrupt",
-        libc::SIGQUIT => "quit",
-        libc::SIGILL => "illegal instruction",
-        libc::SIGABRT => "aborted",
-        libc::SIGBUS => "bus error",
-        libc::SIGFPE => "floating point exception",
-        libc::SIGKILL => "killed",
-        libc::SIGSEGV => "segmentation fault",
-        libc::SIGPIPE => "broken pipe",
-        libc::SIGTERM => "terminated",
-        other => return format!("signal {other}"),
-    }
-    .to_owned()
+fn ended_by(signal: i32) -> End {
+    let status = signal_status(signal);
+    End { signal: Some(signal), exit_code: -1, exited: false, error: Some(status.clone()), status }
 }

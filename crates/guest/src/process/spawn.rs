@@ -20,7 +20,7 @@ const STACK: usize = 32 << 10;
 pub enum SpawnError {
     #[error("cannot make a process")]
     Clone(#[source] io::Error),
-    #[error("cannot give the process its session, streams and user")]
+    #[error("cannot give the process its session, streams, limits and user")]
     Prepare(#[source] io::Error),
     #[error("cannot enter the directory")]
     Directory(#[source] io::Error),
@@ -97,6 +97,9 @@ fn become_command(handover: &Handover<'_>) -> SpawnError {
         let prepared = libc::setsid() >= 0
             && (0..).zip(streams).all(|(number, fd)| libc::dup2(fd.as_raw_fd(), number) >= 0)
             && (!terminal || libc::ioctl(0, libc::TIOCSCTTY, 0) == 0)
+            && launch.limits.iter().all(|limit| {
+                libc::syscall(libc::SYS_setrlimit, limit.resource, &[limit.soft, limit.hard]) == 0
+            })
             && libc::syscall(libc::SYS_setgroups, user.groups.len(), user.groups.as_ptr()) == 0
             && libc::syscall(libc::SYS_setgid, user.gid) == 0
             && libc::syscall(libc::SYS_setuid, user.uid) == 0;

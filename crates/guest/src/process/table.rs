@@ -21,6 +21,8 @@ pub struct Table {
     running: RefCell<Vec<(Rc<Process>, Rc<Config>)>>,
     /// The ended processes, oldest first. They are pruned on use, so an idle agent has no timer.
     ended: RefCell<VecDeque<(Rc<Process>, Instant)>>,
+    /// A container's latest main process, which has its log and its exit code.
+    pub(super) main: RefCell<Option<Rc<Process>>>,
     pub(super) oom: OomKills,
 }
 
@@ -31,6 +33,10 @@ impl Table {
 
     pub fn any_alive(&self) -> bool {
         !self.running.borrow().is_empty()
+    }
+
+    pub(super) fn main(&self) -> Option<Rc<Process>> {
+        self.main.borrow().clone()
     }
 
     pub(super) fn add(&self, process: Rc<Process>, config: Config) {
@@ -65,7 +71,9 @@ impl Table {
     pub(super) fn running_or_ended(&self, selector: &Selector) -> Result<Rc<Process>> {
         self.prune();
         let ended = |_| newest(self.ended.borrow().iter().map(|entry| &entry.0), selector);
-        self.running(selector).or_else(ended)
+        self.running(selector)
+            .or_else(ended)
+            .or_else(|_| newest(self.main.borrow().iter(), selector))
     }
 }
 

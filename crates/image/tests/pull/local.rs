@@ -33,8 +33,12 @@ async fn a_builder_gets_the_commands_of_an_image_in_either_form() {
         json!({ "Cmd": "run it", "Entrypoint": ["a", "b"], "Shell": null, "OnBuild": ["RUN x"] });
     let layout = Layout::edited(&[], |config, _| config["config"] = settings);
     let config = open(&layout.source()).await.unwrap().config().clone();
-    let commands =
-        json!([config.cmd, config.entrypoint, config.defaults.shell, config.defaults.on_build]);
+    let commands = json!([
+        config.defaults.cmd,
+        config.defaults.entrypoint,
+        config.defaults.shell,
+        config.defaults.on_build
+    ]);
     assert_eq!(commands, json!([["run it"], ["a", "b"], [], ["RUN x"]]));
     assert!(fs::read_to_string(layout.path().join("index.json")).unwrap().contains(&config.digest));
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use aenv_net::Dialer;
 use aenv_types::Blame;
-use aenv_types::agent::{PORT, TUNNEL_PATH};
+use aenv_types::agent::{ACCEPT_PATH, PORT, TUNNEL_PATH};
 use aenv_vmm::AgentPort;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -141,7 +141,7 @@ impl Route {
         self.unless_ended(async {
             if loopback
                 && self.prefers_tunnel
-                && let Ok(tunnel) = self.tunnel(format!("port={port}")).await
+                && let Ok(tunnel) = self.tunnel(format!("{TUNNEL_PATH}?port={port}")).await
             {
                 return Ok(Either::Right(tunnel));
             }
@@ -151,7 +151,7 @@ impl Route {
                     Err(unreachable(error))
                 }
                 Err(_) if loopback && !self.prefers_tunnel => {
-                    self.tunnel(format!("port={port}")).await.map(Either::Right)
+                    self.tunnel(format!("{TUNNEL_PATH}?port={port}")).await.map(Either::Right)
                 }
                 Err(_) => Err(RouteError::Closed),
             }
@@ -165,11 +165,20 @@ impl Route {
         address: Ipv4Addr,
         port: u16,
     ) -> Result<TokioIo<Upgraded>, RouteError> {
-        self.tunnel(format!("port={port}&address={address}")).await
+        self.tunnel(format!("{TUNNEL_PATH}?port={port}&address={address}")).await
     }
 
-    async fn tunnel(&self, query: String) -> Result<TokioIo<Upgraded>, RouteError> {
-        let request = Request::get(format!("{TUNNEL_PATH}?{query}"))
+    /// Takes a connection that is waiting at a port which is forwarded out of the guest.
+    pub async fn accept(&self, port: u16) -> Result<TokioIo<Upgraded>, RouteError> {
+        self.tunnel(format!("{ACCEPT_PATH}?port={port}")).await
+    }
+
+    pub(crate) async fn get(&self, path: &str) -> Result<Response<Incoming>, RouteError> {
+        self.send_to_agent(Request::get(path).body(whole(Bytes::new())).map_err(unreachable)?).await
+    }
+
+    async fn tunnel(&self, path: String) -> Result<TokioIo<Upgraded>, RouteError> {
+        let request = Request::get(path)
             .header(header::CONNECTION, "upgrade")
             .header(header::UPGRADE, "tcp")
             .body(whole(Bytes::new()));

@@ -92,6 +92,11 @@ impl Sandboxes {
         self.tasks.call(id, move |task| task.change(edit).boxed()).await.map(drop)
     }
 
+    pub async fn set_note(&self, id: &SandboxId, note: Option<String>) -> Result<()> {
+        let edit = move |sandbox: &mut Sandbox| sandbox.settings.note = note;
+        self.tasks.call(id, move |task| task.change(edit).boxed()).await.map(drop)
+    }
+
     pub async fn set_outbound(&self, id: &SandboxId, outbound: Outbound) -> Result<()> {
         self.tasks.call(id, |task| task.set_outbound(outbound).boxed()).await
     }

@@ -335,7 +335,9 @@ impl Task {
         self.notes
             .log(LogLevel::Info, &format!("{how} from snapshot {} on {runtime}", manifest.id));
         tracing::info!(sandbox = %self.id, team = %sandbox.team, operation, %runtime, "running");
+        let route = guest.route().clone();
         let sandbox = self.enter_running(sandbox, guest);
+        self.host.forwards.attach(&sandbox, &route).await;
         if let Some(kind) = event {
             self.announce(kind, &sandbox).await;
         }

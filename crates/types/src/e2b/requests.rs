@@ -34,6 +34,8 @@ pub struct NewSandbox {
     /// returns it to its last capture, or to what it started from.
     pub on_fault: Option<OnFault>,
     pub metadata: Option<BTreeMap<String, String>>,
+    /// Text that a client keeps with the sandbox. Only a key that may use the sandbox can read it.
+    pub note: Option<String>,
     pub env_vars: Option<BTreeMap<String, String>>,
     pub auto_pause: Option<bool>,
     pub auto_pause_memory: Option<bool>,
@@ -103,6 +105,12 @@ pub struct Fork {
 pub struct Timeout {
     /// The timeout, in seconds from now.
     pub timeout: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Note {
+    pub note: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -144,6 +144,8 @@ pub struct Detail {
     /// `full` or `filesystem`, while it is paused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause_mode: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -157,7 +159,7 @@ pub struct Lifecycle {
 impl Detail {
     pub fn without_secrets(self) -> Self {
         let access = Access { envd_access_token: None, traffic_access_token: None, ..self.access };
-        Self { access, network: self.network.without_values(), ..self }
+        Self { access, note: None, network: self.network.without_values(), ..self }
     }
 
     pub fn of(domain: &str, sandbox: &Sandbox) -> Self {
@@ -171,6 +173,7 @@ impl Detail {
             network: Network::of(settings),
             lifecycle: Lifecycle { on_timeout, auto_resume: settings.auto_resume },
             runtime: sandbox.runtime,
+            note: settings.note.clone(),
             pause_mode: sandbox
                 .pause()
                 .map(|pause| if pause.memory { "full" } else { "filesystem" }.into()),

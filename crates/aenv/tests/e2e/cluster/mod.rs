@@ -19,7 +19,7 @@ use crate::webhooks::Receiver;
 const ALL: [usize; 3] = [0, 1, 2];
 
 /// Two gateways, and nodes that have `tiny`.
-async fn cluster(nodes: usize, flags: &[&str]) -> Cluster {
+pub async fn cluster(nodes: usize, flags: &[&str]) -> Cluster {
     let flags = [&["--pool-memory=0"], flags].concat();
     let cluster = Cluster::start(SharedStore::directory(), &[&[], &[]], nodes, &flags).await;
     cluster.pull(Seed::Tiny).await;

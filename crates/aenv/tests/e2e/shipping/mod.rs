@@ -39,7 +39,8 @@ fn package(scratch: &Path, base: &Path) -> PathBuf {
     command.args(["--kernel", "seed/private/kernel", "--binary"]).arg(binary());
     command.env("AENV_WHEEL_PYTHON", aenv_harness::cache().join("sdk/python/bin/python"));
     output_of(command.arg("--base").arg(base));
-    let wheel = fs::read(scratch.join(format!("dist/aenv-{VERSION}-py3-none-any.whl"))).unwrap();
+    let wheel =
+        fs::read(scratch.join(format!("dist/aenv_sandbox-{VERSION}-py3-none-any.whl"))).unwrap();
     assert!(String::from_utf8_lossy(&wheel).contains("aenv/py.typed"));
     scratch.join("dist")
 }

@@ -35,6 +35,8 @@ async fn no_request_gets_500(seed: &str, phases: &str, examples: &str) {
         "--request-timeout",
         "120",
     ]);
+    // Its reply never ends.
+    command.args(["--exclude-path", "/aenv/v1/forwards"]);
     let output = command.output().unwrap();
     print!("{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
     let statuses = std::fs::read_to_string(scratch.path().join("statuses")).unwrap();

@@ -37,7 +37,7 @@ impl Things {
         set_team(server, "ours", KEEPING.parse().unwrap()).await;
         let rules = json!({"a.test": [{"transform": {"headers": {"A": INJECTED}}}]});
         let network = json!({"allowPublicTraffic": false, "rules": rules});
-        let options = json!({"timeout": 900, "metadata": {"of": "ours"}, "network": network});
+        let options = json!({"timeout": 900, "metadata": {"of": "ours"}, "network": network, "note": INJECTED});
         let sandbox = ours.create("tiny", options).await.unwrap();
         sandbox.snapshot(Some("saved")).await.unwrap();
         let snapshot = sandbox.snapshot(None).await.unwrap();
@@ -129,8 +129,14 @@ async fn every_route_answers_only_the_keys_that_it_should() {
             assert_eq!(status, wanted, "{route} for {who}: {said}");
         };
         let served = |who: &str, (status, said): (u16, String)| {
-            // Nothing listens on that port, that file is no snapshot, and this is no cluster.
-            let as_far_as_it_goes = [("/ports/", 502), ("/imports", 400), ("/nodes", 400)];
+            // Nothing listens or waits on those ports, that file is no snapshot, and this is no cluster.
+            let as_far_as_it_goes = [
+                ("/ports/", 502),
+                ("/calls/", 409),
+                ("/forwards", 400),
+                ("/imports", 400),
+                ("/nodes", 400),
+            ];
             let stops = as_far_as_it_goes.iter().find(|(part, _)| route.contains(part));
             let is_served = stops.map_or(status < 300, |(_, at)| status == *at);
             assert!(is_served, "{route} for {who}: {status} {said:.300}");

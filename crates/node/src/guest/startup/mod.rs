@@ -6,6 +6,7 @@ mod systemd;
 use std::time::Duration;
 
 use aenv_types::Startup;
+use aenv_types::connect::START_TAG;
 use serde_json::{Value, json};
 
 use self::command::printable;
@@ -14,8 +15,6 @@ use super::{AgentError, Guest};
 
 const READY_LIMIT: Duration = Duration::from_secs(600);
 const READY_EVERY: Duration = Duration::from_secs(1);
-/// Sandboxes find the start command under it.
-const START_TAG: &str = "start";
 const LAST_OUTPUT_BYTES: usize = 1000;
 
 /// As the SDKs run it, or as in a Dockerfile's exec form if it is a JSON list.
