@@ -30,7 +30,7 @@ def trainer():
 
 
 def get(path):
-    return f"wget -qO- http://127.0.0.1:{PORT}/{path}"
+    return f"curl -sSN http://127.0.0.1:{PORT}/{path}"
 
 
 def test_a_run_without_internet_calls_its_trainer_and_gets_a_stream(template, trainer):

@@ -81,7 +81,7 @@ if sys.argv[1:] == ["stack"]:
 
 
 async def check_itself():
-    dockerfile = "FROM ubuntu:22.04\nRUN adduser -D agent\nUSER agent\nWORKDIR /home/agent"
+    dockerfile = "FROM base\nUSER user\nWORKDIR /home/user"
     places = await Environment.sample_init("check", write("check/Dockerfile", dockerfile), {})
     failed = []
     for name in self_check.__all__:

@@ -186,7 +186,11 @@ mod frameworks {
     use super::*;
 
     async fn run(script: &str) {
-        let (rig, _hub) = (Rig::start(Seed::Tiny, Edge::Plain).await, Hub::start().await);
+        run_on(Seed::Tiny, script).await;
+    }
+
+    async fn run_on(seed: Seed, script: &str) {
+        let (rig, _hub) = (Rig::start(seed, Edge::Plain).await, Hub::start().await);
         rig.sdks().run("frameworks", &["python", script]);
         assert!(rig.server.sandboxes(&Default::default()).await.unwrap().is_empty());
     }
@@ -213,7 +217,7 @@ mod frameworks {
 
     #[tokio::test]
     async fn inspect_on_our_provider_passes_its_own_checks_and_does_not_score_a_fault() {
-        run("run_own_inspect.py").await;
+        run_on(Seed::Base, "run_own_inspect.py").await;
     }
 }
 
@@ -249,7 +253,7 @@ mod agents {
         const IMAGE: &str = "127.0.0.1:5000/agent";
         let (rig, _registry) = (Rig::start(Seed::Base, Edge::Plain).await, Registry::start().await);
         let dockerfile = tempfile::NamedTempFile::new().unwrap();
-        let text = "FROM base\nUSER root\nCOPY . /wheels\nENV UV_FIND_LINKS=/wheels UV_NO_INDEX=1\n\
+        let text = "FROM base\nUSER root\nCOPY . /wheels\nENV UV_FIND_LINKS=/wheels UV_DEFAULT_INDEX=file:///wheels\n\
                     RUN pip install --no-index --find-links /wheels uv";
         std::fs::write(&dockerfile, text).unwrap();
         let mut build = rig.server.cli();

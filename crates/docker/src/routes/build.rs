@@ -43,11 +43,10 @@ pub async fn build(
     body: Body,
 ) -> Result<Response> {
     // A client hears a refusal only once it has sent everything.
-    let (context, digest) = spool(body).await?;
+    let context = spool(body).await?;
     let names = query.all("t").iter().map(|it| reference(it)).collect::<Result<Vec<_>>>()?;
     let (file, size) = (query.text("dockerfile"), engine.images.size);
     let mut request = BuildRequest {
-        context: Some(digest),
         args: query.json("buildargs")?,
         target: query.text("target"),
         no_cache: query.flag("nocache"),
@@ -67,8 +66,11 @@ pub async fn build(
     query.check_platform()?;
     query.refuse_rest(&["rm", "forcerm", "cachefrom"])?;
     let copy = context.try_clone().map_err(Error::fault)?;
-    let read = tokio::task::spawn_blocking(move || read_recipe(copy, file.as_deref()));
-    (request.dockerfile, request.ignore) = read.await.map_err(Error::fault)??;
+    let read = tokio::task::spawn_blocking(move || {
+        let recipe = read_recipe(&copy, file.as_deref())?;
+        Ok::<_, Error>((recipe, Some(digest_of(copy).map_err(Error::fault)?)))
+    });
+    ((request.dockerfile, request.ignore), request.context) = read.await.map_err(Error::fault)??;
     let (name, source) = template_for(names.first(), &json!(request).to_string());
     (request.name, request.source) = (name, Some(source));
     for (server, login) in encoded::<BTreeMap<String, Login>>(&headers, "x-registry-config")? {
@@ -82,13 +84,13 @@ pub async fn build(
     report(|progress| async move { build.run(&engine.images, &progress).await }).await
 }
 
-/// Gives the context as a file with no name, and its digest.
-async fn spool(body: Body) -> Result<(File, String)> {
+/// Gives the context as a file with no name.
+async fn spool(body: Body) -> Result<File> {
     let failed = |error: io::Error| {
         Error::fault(format!("cannot keep the context in a temporary file: {error}"))
     };
     let mut file = tokio::fs::File::from(tempfile::tempfile().map_err(failed)?);
-    let (mut chunks, mut digest, mut bytes) = (body.into_data_stream(), Sha256::new(), 0);
+    let (mut chunks, mut bytes) = (body.into_data_stream(), 0);
     while let Some(chunk) = chunks.try_next().await.map_err(Error::invalid)? {
         bytes += chunk.len() as u64;
         if bytes > 2 * MOST_CONTEXT_BYTES {
@@ -97,26 +99,42 @@ async fn spool(body: Body) -> Result<(File, String)> {
                 MOST_CONTEXT_BYTES >> 30
             )));
         }
-        digest.update(&chunk);
         file.write_all(&chunk).await.map_err(failed)?;
     }
     file.flush().await.map_err(failed)?;
-    Ok((file.into_std().await, hex::encode(digest.finalize())))
+    Ok(file.into_std().await)
+}
+
+fn digest_of(mut context: File) -> io::Result<String> {
+    let (mut digest, mut block) = (Sha256::new(), vec![0; 256 << 10]);
+    context.rewind()?;
+    while let count @ 1.. = context.read(&mut block)? {
+        digest.update(&block[..count]);
+    }
+    Ok(hex::encode(digest.finalize()))
 }
 
 /// The texts of the Dockerfile and of `.dockerignore`.
-fn read_recipe(mut context: File, name: Option<&str>) -> Result<(String, Option<String>)> {
+fn read_recipe(mut context: &File, name: Option<&str>) -> Result<(String, Option<String>)> {
     let names = name.map_or(vec!["Dockerfile", "dockerfile"], |name| vec![name]);
     let wanted = Vec::from_iter(names.iter().chain([&".dockerignore"]).map(|name| join("/", name)));
-    let read = move || -> io::Result<Vec<Option<Vec<u8>>>> {
+    let mut read = move || -> io::Result<Vec<Option<Vec<u8>>>> {
         context.rewind()?;
+        let sent = context.metadata()?.len();
         let (mut packed, mut found) = (BufReader::new(context), vec![None; wanted.len()]);
-        let tar: Box<dyn Read> = match packed.fill_buf()? {
-            [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(packed)),
-            _ => Box::new(packed),
+        let (tar, end): (Box<dyn Read>, _) = match packed.fill_buf()? {
+            [0x1f, 0x8b, ..] => (Box::new(MultiGzDecoder::new(packed)), u64::MAX),
+            _ => {
+                // For `--file -`, Docker's command line leaves out the last file's padding.
+                packed.get_ref().set_len(sent.next_multiple_of(512))?;
+                (Box::new(packed), sent)
+            }
         };
         for entry in tar::Archive::new(tar).entries()? {
             let entry = entry?;
+            if entry.raw_file_position().saturating_add(entry.size()) > end {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
             let (path, is_file) = (
                 join("/", &entry.path()?.to_string_lossy()),
                 entry.header().entry_type().is_file(),
