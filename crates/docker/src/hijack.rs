@@ -19,6 +19,7 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 
 use crate::container::Container;
+use crate::detach::DetachKeys;
 use crate::error::{Error, RETRY_AFTER, Result, patiently};
 
 const INPUT_BYTES: usize = 256 << 10;
@@ -51,7 +52,8 @@ pub struct Input {
     pub container: Arc<Container>,
     /// It may have to wait for the container's start.
     pub process: BoxFuture<'static, ProcessHandle>,
-    pub is_terminal: bool,
+    /// Only a terminal has them.
+    pub detach_keys: Option<DetachKeys>,
     /// Whether the end of this client's input is the end of the process's.
     pub closes: bool,
 }
@@ -128,10 +130,13 @@ impl Outgoing {
         let feed = async {
             if let Some(input) = input {
                 let container = Arc::clone(&input.container);
-                if let Err(error) = input.feed(&mut reader).await {
-                    return container
-                        .spoil(&Error::fault(format!("input was lost: {error}")))
-                        .await;
+                match input.feed(&mut reader).await {
+                    Ok(Fed::Detached) => return,
+                    Ok(Fed::All) => {}
+                    Err(error) => {
+                        let lost = Error::fault(format!("input was lost: {error}"));
+                        return container.spoil(&lost).await;
+                    }
                 }
             }
             let _ = tokio::io::copy(&mut reader, &mut tokio::io::sink()).await;
@@ -161,23 +166,29 @@ fn has_unread(stream: &UnixStream) -> bool {
     bytes > 0
 }
 
+enum Fed {
+    All,
+    Detached,
+}
+
 impl Input {
-    async fn feed(self, reader: &mut (impl AsyncRead + Unpin)) -> Result<()> {
+    async fn feed(mut self, reader: &mut (impl AsyncRead + Unpin)) -> Result<Fed> {
         let (process, mut buffer) = (self.process.await, vec![0; INPUT_BYTES]);
         loop {
             let count = reader.read(&mut buffer).await.unwrap_or(0);
+            let typed = self.detach_keys.as_mut().map(|keys| keys.filter(&buffer[..count]));
             let send = || async {
-                match (&buffer[..count], self.is_terminal) {
-                    ([], false) if self.closes => process.close_stdin().await,
-                    ([], _) => Ok(()),
-                    (bytes, true) => process.pty_input(bytes).await,
-                    (bytes, false) => process.input(bytes).await,
+                match &typed {
+                    Some((bytes, _)) if !bytes.is_empty() => process.pty_input(bytes).await,
+                    None if count > 0 => process.input(&buffer[..count]).await,
+                    None if self.closes => process.close_stdin().await,
+                    _ => Ok(()),
                 }
             };
             while let Err(error) = patiently(send).await {
                 match (error.error_code(), error.refusal().map(|it| (it.status, it.fault))) {
                     // The process has ended or closed its input, and its output tells the rest.
-                    (Some("failed_precondition" | "not_found"), _) => return Ok(()),
+                    (Some("failed_precondition" | "not_found"), _) => return Ok(Fed::All),
                     // The container is paused.
                     (_, Some((StatusCode::BAD_GATEWAY, Some(Blame::Caller)))) => {
                         tokio::time::sleep(RETRY_AFTER).await
@@ -185,8 +196,10 @@ impl Input {
                     _ => return Err(error.into()),
                 }
             }
-            if count == 0 {
-                return Ok(());
+            match typed {
+                Some((_, true)) => return Ok(Fed::Detached),
+                _ if count == 0 => return Ok(Fed::All),
+                _ => {}
             }
         }
     }

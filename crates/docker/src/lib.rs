@@ -6,6 +6,7 @@
 
 mod container;
 mod containers;
+mod detach;
 mod error;
 mod follow;
 mod hijack;

@@ -149,9 +149,10 @@ async fn the_benchmark_of_rollouts_compares_each_kind_of_work_with_runc() {
 
     assert!(ran.status.success(), "{ran:?}");
     let report: Value = serde_json::from_slice(&ran.stdout).unwrap();
+    let bare = if report["platform"]["runtime"] == "gvisor" { "runsc" } else { "runc" };
     for name in ["tests", "compile", "git", "spawns", "episode"] {
         let row = &report["measures"][name];
-        assert_eq!(row["baseline"], format!("runc_{name}"));
+        assert_eq!(row["baseline"], format!("{bare}_{name}"));
         assert!(row["ratio"].as_f64().unwrap() > 0.0, "{report}");
     }
     let episode_ms = report["measures"]["episode"]["p50_ms"].as_f64().unwrap();

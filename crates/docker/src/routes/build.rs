@@ -70,7 +70,8 @@ pub async fn build(
         let recipe = read_recipe(&copy, file.as_deref())?;
         Ok::<_, Error>((recipe, Some(digest_of(copy).map_err(Error::fault)?)))
     });
-    ((request.dockerfile, request.ignore), request.context) = read.await.map_err(Error::fault)??;
+    ((request.dockerfile, request.ignore), request.context) =
+        read.await.map_err(Error::fault)??;
     let (name, source) = template_for(names.first(), &json!(request).to_string());
     (request.name, request.source) = (name, Some(source));
     for (server, login) in encoded::<BTreeMap<String, Login>>(&headers, "x-registry-config")? {

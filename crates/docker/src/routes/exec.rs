@@ -19,6 +19,7 @@ use super::containers::resize_process;
 use super::{Named, Shared};
 use crate::Engine;
 use crate::container::{Container, cannot_run};
+use crate::detach::DetachKeys;
 use crate::error::{Error, Result, patiently};
 use crate::follow::{Break, Follower, KILLED, check_undisturbed};
 use crate::hijack::{self, Channel, Input, Output};
@@ -42,7 +43,7 @@ struct Exec {
 #[derive(Clone, Debug)]
 enum Stage {
     /// With whether the client wants standard output, and standard error.
-    Created(Arc<(Arc<Container>, Command, [bool; 2])>),
+    Created(Arc<(Arc<Container>, Command, [bool; 2], DetachKeys)>),
     Starting,
     Running(Arc<ProcessHandle>),
     Ended(Result<i32>),
@@ -85,15 +86,17 @@ struct Request {
     attach_stdout: bool,
     attach_stderr: bool,
     console_size: [u16; 2],
+    #[serde(alias = "detachKeys")]
+    detach_keys: Option<String>,
     #[serde(flatten)]
     others: Map<String, Value>,
 }
 
 fn read(body: &[u8]) -> Result<Request> {
     let request: Request = read_json(body)?;
-    // Root has every capability anyway, and Docker's own client looks for the keys that detach.
+    // Root has every capability anyway.
     refuse_fields(&request.others, |name, _| {
-        ["Container", "Privileged", "DetachKeys", "detachKeys"].contains(&name)
+        ["Container", "Privileged"].contains(&name)
     })?;
     Ok(request)
 }
@@ -120,13 +123,14 @@ pub async fn create(
         stdin: request.attach_stdin,
         ..usual
     };
+    let keys = DetachKeys::parse(request.detach_keys.as_deref())?;
     let (id, wanted) =
         (aenv_types::random_hex::<32>(), [request.attach_stdout, request.attach_stderr]);
     engine.execs.set(
         &id,
         &container,
         0,
-        Stage::Created(Arc::new((Arc::clone(&container), command, wanted))),
+        Stage::Created(Arc::new((Arc::clone(&container), command, wanted, keys))),
     );
     Ok((StatusCode::CREATED, Json(json!({"Id": id}))))
 }
@@ -147,7 +151,7 @@ pub async fn start(
     });
     let created =
         taken?.ok_or_else(|| Error::conflict(format!("exec {id} has been started already")))?;
-    let (container, mut command, wanted) = Arc::unwrap_or_clone(created);
+    let (container, mut command, wanted, keys) = Arc::unwrap_or_clone(created);
     let upgrade = hijack::upgrade(&mut head).filter(|_| !request.detach);
     command.stdin &= upgrade.is_some();
     if request.console_size != [0, 0] {
@@ -157,13 +161,12 @@ pub async fn start(
     let mut input = None;
     match patiently(|| container.sandbox.start(&command)).await {
         Ok(process) => {
-            let (pid, handle, is_terminal) =
-                (process.pid(), process.handle(), command.pty.is_some());
+            let (pid, handle) = (process.pid(), process.handle());
             engine.execs.set(&id, &container, pid, Stage::Running(handle.clone().into()));
             input = command.stdin.then(|| Input {
                 container: Arc::clone(&container),
                 process: async { handle }.boxed(),
-                is_terminal,
+                detach_keys: command.pty.is_some().then_some(keys),
                 closes: true,
             });
             let follower = Follower::of(&container.sandbox, process);

@@ -14,6 +14,7 @@ use tokio::sync::OwnedRwLockReadGuard;
 
 use super::Named;
 use crate::container::{Container, Phase};
+use crate::detach::DetachKeys;
 use crate::error::{Error, Result};
 use crate::follow::{Break, Follower};
 use crate::hijack::{self, Channel, Input, Outgoing, Output};
@@ -28,6 +29,8 @@ struct View {
     since: Option<Time>,
     until: Option<Time>,
     has_times: bool,
+    /// Clients take each frame of a log for one line.
+    by_line: bool,
 }
 
 fn channels(container: &Container, query: &mut Query) -> (Output, Outgoing) {
@@ -49,6 +52,7 @@ pub async fn logs(Named(container): Named, mut query: Query) -> Result<Response>
         since: time(&mut query, "since")?,
         until: time(&mut query, "until")?,
         has_times: query.flag("timestamps"),
+        by_line: true,
     };
     query.refuse_rest(&["details"])?;
     container.check_unpaused()?;
@@ -69,8 +73,8 @@ pub async fn attach(
     let (with_log, follows, config) =
         (query.flag("logs"), query.flag("stream"), &container.spec.config);
     let has_input = query.flag("stdin") && config.open_stdin && follows;
-    // Docker's own client looks for the keys that detach.
-    query.refuse_rest(&["detachKeys"])?;
+    let detach_keys = DetachKeys::parse(query.text("detachKeys").as_deref())?;
+    query.refuse_rest(&[])?;
     container.check_unpaused()?;
     let (reading, before) = (Arc::clone(&container.readers).read_owned().await, container.state());
     // `docker run` and `docker start` attach first, so that they miss nothing.
@@ -100,7 +104,7 @@ pub async fn attach(
     let input = has_input.then(|| Input {
         container: Arc::clone(&container),
         process: state.map(move |state| sandbox.process(state.pid)).boxed(),
-        is_terminal: config.tty,
+        detach_keys: config.tty.then_some(detach_keys),
         closes: config.stdin_once,
     });
     match (hijack::upgrade(&mut head), input) {
@@ -156,7 +160,7 @@ impl View {
             {
                 continue;
             }
-            if !self.has_times && (is_live || self.tail.is_none()) {
+            if !self.by_line {
                 held.push_back((channel, bytes));
                 continue;
             }
