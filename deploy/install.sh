@@ -55,6 +55,13 @@ check_machine() {
         die "the server needs x86-64 Linux, and this is $(uname -sm)" \
             "the release's aenv-client files have the client commands alone"
     [ "$(id -u)" = 0 ] || die "installing needs root" "run it with sudo"
+    # Before the download, as no package mends this on Ubuntu 22.04 or RHEL 9.
+    case $check$(mke2fs -V 2>&1 || true) in
+    "yesmke2fs 1.4"[0-6]*)
+        die "aenv needs e2fsprogs 1.47 or later, and this distribution is older" \
+            "run aenv's container image here, or use Debian 12 or Ubuntu 24.04"
+        ;;
+    esac
     if [ "$service" ] && [ -f /usr/lib/systemd/system/aenv.service ] && [ "$prefix" != /usr ]; then
         die "aenv is installed in /usr already" "upgrade its package, or remove that first"
     fi

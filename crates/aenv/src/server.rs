@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use aenv_bench as bench;
 use aenv_cli::data_dir::DataDir;
 use aenv_cli::{Global, explain};
-use aenv_server::{bundle, catalog, daemon, doctor, log, runtime, serve, services, setup};
+use aenv_server::{bundle, catalog, daemon, doctor, log, serve, services, setup};
 use anyhow::Result;
 
 #[derive(Debug, clap::Subcommand)]
@@ -13,7 +13,7 @@ pub enum Command {
     /// Get the guest kernel and a VMM, and make the template `base`; safe to repeat
     Setup(setup::Args),
     /// Say what this machine has, which runtime it gets, and how to mend what is missing
-    Doctor(runtime::Args),
+    Doctor(doctor::Args),
     /// Run the server
     Serve(Box<serve::Args>),
     /// Back up or restore a single server's catalog

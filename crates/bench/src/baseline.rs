@@ -77,6 +77,7 @@ impl Baseline {
             mirrors: Default::default(),
             instance: format!("{}b", data_dir.instance()),
             open_ranges: Vec::new(),
+            closed_ranges: Vec::new(),
             spare: 0,
             rate: None,
         };

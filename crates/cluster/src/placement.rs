@@ -39,10 +39,9 @@ impl Demand {
     fn fits(&self, report: &Report) -> bool {
         self.cpus <= report.cpus
             && u64::from(self.memory_mib) * MIB <= report.memory_total
-            && self
-                .platform
-                .as_ref()
-                .is_none_or(|it| *it == report.platform || report.other_platforms.contains(it))
+            && self.platform.as_ref().is_none_or(|it| {
+                report.other_platforms.iter().chain([&report.platform]).any(|own| own.loads(it))
+            })
     }
 }
 
@@ -113,7 +112,12 @@ mod tests {
     use super::*;
 
     fn platform(cpu: &str) -> Platform {
-        Platform { runtime: RuntimeKind::Firecracker, version: "1.16".into(), cpu: cpu.into() }
+        Platform {
+            runtime: RuntimeKind::Firecracker,
+            version: "1.16".into(),
+            cpu: cpu.into(),
+            host: Default::default(),
+        }
     }
 
     fn node(name: &str, edit: impl FnOnce(&mut NodeEntry, &mut Report)) -> Member {

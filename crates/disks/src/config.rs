@@ -16,6 +16,9 @@ pub struct DaemonConfig {
     pub cache_size: u64,
     #[serde(default)]
     pub reserve: Reserve,
+    /// The operator's Docker configuration, for layers that load on demand.
+    #[serde(default)]
+    pub registry_logins: Option<PathBuf>,
 }
 
 impl DaemonConfig {
@@ -27,6 +30,7 @@ impl DaemonConfig {
             shared: None,
             cache_size: DEFAULT_CACHE_SIZE,
             reserve: Reserve::default(),
+            registry_logins: None,
         }
     }
 }

@@ -98,6 +98,8 @@ pub(crate) enum Request {
     Forget(Vec<BlobId>),
     /// Shuts out every connection that is older than this one.
     TakeOver,
+    /// A new server may have other keys to the shared store than the daemon was started with.
+    UseVariables(aenv_store::Variables),
     Leases,
     Shutdown,
 }

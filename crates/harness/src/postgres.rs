@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal};
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::seed::lock;
-use crate::{cache, eventually, isolate, output_of};
+use crate::{Background, cache, eventually, isolate, output_of};
 
 /// The user that PostgreSQL runs as, because it refuses to run as root.
 const NOBODY: u32 = 65534;
@@ -19,6 +19,7 @@ const NOBODY: u32 = 65534;
 pub struct Postgres {
     process: Option<Child>,
     settings: Vec<String>,
+    _pooler: Option<Background>,
     /// Not in the cache, which its user may be unable to reach.
     dir: TempDir,
 }
@@ -53,20 +54,46 @@ fn initialise(dir: &Path) {
     fs::rename(partial.path().join("data"), kept).unwrap();
 }
 
+/// It takes turns with its connections, so that a client which relies on a session soon fails.
+async fn pooler(dir: &Path) -> Background {
+    let settings = "[databases]\n* = host=127.0.0.1 port=5433 user=aenv\n[pgbouncer]\n\
+        listen_addr = 0.0.0.0\nlisten_port = 5432\nunix_socket_dir =\nauth_type = any\n\
+        pool_mode = transaction\nserver_round_robin = 1\nserver_login_retry = 0.2\nmax_client_conn = 1000\n";
+    fs::write(dir.join("pooler.ini"), settings).unwrap();
+    let mut command = Command::new("/usr/sbin/pgbouncer");
+    command.uid(NOBODY).gid(NOBODY).current_dir(dir).args(["--quiet", "pooler.ini"]);
+    let pooler = Background::spawn(&mut command);
+    let listens = async || std::net::TcpStream::connect("127.0.0.1:5432").is_ok();
+    eventually("PgBouncer listens", listens).await;
+    pooler
+}
+
 impl Postgres {
     pub async fn start() -> Self {
         Self::with(&["fsync=off"]).await
     }
 
     /// `settings` are as `postgres -c` takes them.
+    /// With `AENV_TEST_POOLER` set, it is behind a pooler.
     pub async fn with(settings: &[&str]) -> Self {
+        Self::launch(settings, std::env::var_os("AENV_TEST_POOLER").is_some()).await
+    }
+
+    /// Behind PgBouncer in transaction mode.
+    pub async fn pooled() -> Self {
+        Self::launch(&["fsync=off"], true).await
+    }
+
+    async fn launch(settings: &[&str], is_pooled: bool) -> Self {
         isolate();
         let dir = TempDir::with_prefix_in("aenv-postgres-", "/tmp").unwrap();
         std::os::unix::fs::chown(dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
         initialise(dir.path());
         let usual = ["listen_addresses=0.0.0.0", "unix_socket_directories=", "max_connections=200"];
-        let settings = usual.iter().chain(settings).map(|setting| format!("--{setting}")).collect();
-        let mut postgres = Self { process: None, settings, dir };
+        let settings = usual.iter().chain(settings).chain(is_pooled.then_some(&"port=5433"));
+        let settings = settings.map(|setting| format!("--{setting}")).collect();
+        let _pooler = if is_pooled { Some(pooler(dir.path()).await) } else { None };
+        let mut postgres = Self { process: None, settings, _pooler, dir };
         postgres.restart().await;
         postgres
     }

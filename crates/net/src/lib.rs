@@ -35,6 +35,7 @@ mod tap;
 mod veth;
 
 pub use authority::{Authority, AuthorityError, IssueError};
+pub use bans::host_addresses;
 pub use dial::Dialer;
 pub use dns::Resolvers;
 pub use link::{EgressError, Link, TakeError};

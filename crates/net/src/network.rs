@@ -38,6 +38,8 @@ pub struct Config {
     pub instance: String,
     /// Private ranges and addresses of the host that guests may reach, if their own policy agrees.
     pub open_ranges: Vec<IpNet>,
+    /// Further ranges that no sandbox may reach.
+    pub closed_ranges: Vec<IpNet>,
     /// How many links to keep made ahead.
     pub spare: usize,
     /// The most bytes a second between a sandbox and the outside, in each direction.
@@ -87,7 +89,7 @@ impl Network {
     /// As [`Network::start`], but an earlier server's links work until adopted or removed.
     /// While there are any, not even a shutdown takes the host's rules away.
     pub async fn take_over(config: Config) -> Result<Network, StartError> {
-        let Config { instance, open_ranges, spare, rate, mirrors } = config;
+        let Config { instance, open_ranges, closed_ranges, spare, rate, mirrors } = config;
         let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
         if !(1..=64).contains(&instance.len()) || !instance.bytes().all(plain) {
             return Err(StartError::Instance(instance));
@@ -96,7 +98,8 @@ impl Network {
             return Err(StartError::OpenRange(*range));
         }
         let namespace = Namespace::current().map_err(StartError::Host)?;
-        let host = blocking(move || Host::prepare(namespace, &instance, Bans::new(&open_ranges)));
+        let bans = Bans::of_host(&open_ranges, &closed_ranges).map_err(StartError::Host)?;
+        let host = blocking(move || Host::prepare(namespace, &instance, bans));
         let host = Arc::new(host.await.map_err(StartError::Host)?);
 
         let teardowns = Arc::new(Semaphore::new(TEARDOWNS_AT_ONCE));

@@ -33,7 +33,7 @@ pub enum InvalidEgress {
 
 /// Tells whether a link would accept this policy, for use before there is a link.
 pub fn check_egress(egress: &Egress) -> Result<(), InvalidEgress> {
-    Policy::new(egress, &Bans::new(&[])).map(drop)
+    Policy::new(egress, &Bans::new(&[], &[])).map(drop)
 }
 
 #[derive(Debug, PartialEq)]
@@ -208,7 +208,7 @@ mod tests {
             Egress { deny: net(), ..Egress::default() },
             Egress { headers: rule, ..Egress::default() },
         ];
-        let policy = |egress: &Egress| Policy::new(egress, &Bans::new(&[])).unwrap();
+        let policy = |egress: &Egress| Policy::new(egress, &Bans::new(&[], &[])).unwrap();
         assert!(policy(&all[0]).reaches(None, address));
         for (own, outer) in all.iter().flat_map(|own| all.iter().map(move |outer| (own, outer))) {
             let both = policy(&Egress { within: Some(outer.clone().into()), ..own.clone() });

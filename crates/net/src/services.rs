@@ -28,8 +28,10 @@ use crate::relay::{self, Probes, Relay};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ServiceConfig {
-    /// This and `mirrors` must be the same as in the network's [`Config`](crate::Config).
+    /// This and the next two must be the same as in the network's [`Config`](crate::Config).
     pub open_ranges: Vec<IpNet>,
+    #[serde(default)]
+    pub closed_ranges: Vec<IpNet>,
     pub mirrors: Mirrors,
     pub resolvers: Resolvers,
     /// The authority, from [`Authority::to_pem`], that signs the certificates for header injection.
@@ -86,7 +88,7 @@ impl Services {
         let authority = Authority::from_pem("the authority for egress", &config.authority)?;
         let roots = config.upstream_roots.into_iter().map(Into::into).collect();
         Ok(Self {
-            bans: Bans::new(&config.open_ranges),
+            bans: Bans::of_host(&config.open_ranges, &config.closed_ranges)?,
             upstream: Arc::new(Upstream::new(Namespace::current()?, config.resolvers)),
             tls: Arc::new(Tls::new(authority, roots)?),
             probes: Arc::new(Probes::new(&config.mirrors)?),

@@ -6,11 +6,12 @@ use aenv_types::pull::Credentials;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http_auth::{ChallengeParser, ChallengeRef};
-use reqwest::Url;
-use reqwest::header::{HeaderMap, HeaderValue, WWW_AUTHENTICATE};
+use reqwest::header::{HeaderValue, WWW_AUTHENTICATE};
+use reqwest::{Response, Url};
 use serde::Deserialize;
 
 use crate::Result;
+use crate::credentials::look_up;
 use crate::endpoint::Endpoint;
 use crate::transport::{Ask, fault, read_body};
 
@@ -18,20 +19,35 @@ use crate::transport::{Ask, fault, read_body};
 pub(crate) const IDENTITY_TOKEN: &str = "<token>";
 
 impl Endpoint {
-    /// Returns the `Authorization` that the headers of a 401 ask for.
-    pub async fn answer(&self, headers: &HeaderMap, silence: Duration) -> Result<HeaderValue> {
+    /// Returns the `Authorization` that a 401 asks for.
+    pub async fn answer(&self, refusal: Response, silence: Duration) -> Result<HeaderValue> {
+        let (headers, login) = (refusal.headers().clone(), self.login().await?);
         let values =
             headers.get_all(WWW_AUTHENTICATE).iter().filter_map(|value| value.to_str().ok());
         let challenges: Vec<_> = values.flat_map(ChallengeParser::new).flatten().collect();
         let offered = |scheme| challenges.iter().find(|c| c.scheme.eq_ignore_ascii_case(scheme));
-        match (offered("bearer"), offered("basic"), &self.site.login) {
-            (Some(challenge), ..) => self.bearer(challenge, silence).await,
-            (None, Some(_), Some(login)) => basic(login).ok_or_else(|| self.denied()),
-            _ => Err(self.denied()),
+        match (offered("bearer"), offered("basic"), &login) {
+            (Some(challenge), ..) => self.bearer(challenge, &login, silence).await,
+            (None, Some(_), Some(login)) => basic(login).ok_or_else(|| self.denied(None)),
+            _ => Err(self.refusal(refusal).await),
         }
     }
 
-    async fn bearer(&self, challenge: &ChallengeRef<'_>, silence: Duration) -> Result<HeaderValue> {
+    async fn login(&self) -> Result<Option<Credentials>> {
+        let (None, Some(file)) = (&self.site.login, self.site.logins.clone()) else {
+            return Ok(self.site.login.clone());
+        };
+        let host = self.site.host.clone();
+        let found = tokio::task::spawn_blocking(move || look_up(&file, &host)).await;
+        Ok(found.map_err(|_| self.denied(None))??)
+    }
+
+    async fn bearer(
+        &self,
+        challenge: &ChallengeRef<'_>,
+        login: &Option<Credentials>,
+        silence: Duration,
+    ) -> Result<HeaderValue> {
         #[derive(Deserialize)]
         struct Grant {
             token: Option<String>,
@@ -48,7 +64,7 @@ impl Endpoint {
             .extend_pairs(parameter("service").map(|service| ("service", service)))
             .extend_pairs(self.site.scopes.iter().map(|scope| ("scope", scope)));
 
-        let response = match &self.site.login {
+        let response = match login {
             Some(login) if login.username == IDENTITY_TOKEN => {
                 url.query_pairs_mut()
                     .append_pair("grant_type", "refresh_token")

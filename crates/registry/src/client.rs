@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,6 +10,7 @@ use aenv_types::pull::Credentials;
 use parking_lot::Mutex;
 use reqwest::Url;
 
+use crate::documents::Manifests;
 use crate::endpoint::{Endpoint, Site};
 use crate::transport::Pools;
 use crate::{Allowed, Mirror, RegistryError, Repository, Result};
@@ -24,7 +26,9 @@ const MOST_ENDPOINTS: usize = 4096;
 pub struct Client {
     pools: Arc<Pools>,
     endpoints: Arc<Mutex<HashMap<Site, Arc<Endpoint>>>>,
+    pub(crate) manifests: Arc<Manifests>,
     pub(crate) patience: Duration,
+    logins: Option<PathBuf>,
 }
 
 impl Default for Client {
@@ -42,7 +46,19 @@ impl fmt::Debug for Client {
 impl Client {
     /// Makes a client that gives up on a blob after about this long, in place of 30 s.
     pub fn with_patience(patience: Duration) -> Self {
-        Self { pools: Arc::default(), endpoints: Arc::default(), patience }
+        Self {
+            pools: Arc::default(),
+            endpoints: Arc::default(),
+            manifests: Arc::default(),
+            patience,
+            logins: None,
+        }
+    }
+
+    /// Pulls with the logins of this Docker configuration too, from registries and from mirrors.
+    #[must_use]
+    pub fn with_logins(self, logins: Option<PathBuf>) -> Self {
+        Self { logins, ..self }
     }
 
     pub(crate) fn endpoint(&self, site: Site) -> Result<Arc<Endpoint>> {
@@ -58,13 +74,18 @@ impl Client {
         Ok(endpoint)
     }
 
-    /// Each repository's mirrors, and then its registry.
+    /// Each repository's mirrors, and then its registry: with the user's login, and then the operator's.
     pub(crate) fn places(&self, repositories: &[Repository]) -> Result<Places> {
         let sites = repositories.iter().flat_map(|repository| {
             let mirrors = repository.mirrors.iter().map(|mirror| Site::mirror(repository, mirror));
-            mirrors.chain([Site::registry(repository, "pull")])
+            let own = Site::registry(repository, "pull");
+            let operators = (own.login.is_some() && self.logins.is_some())
+                .then(|| Site { login: None, ..own.clone() });
+            mirrors.chain([own]).chain(operators)
         });
-        sites.map(|site| self.endpoint(site)).collect::<Result<_, _>>().map(Places)
+        let endpoints =
+            sites.map(|site| self.endpoint(Site { logins: self.logins.clone(), ..site }));
+        Ok(Places { endpoints: endpoints.collect::<Result<_>>()?, while_busy: self.patience })
     }
 }
 
@@ -108,7 +129,11 @@ impl Registries {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Places(pub Vec<Arc<Endpoint>>);
+pub(crate) struct Places {
+    pub endpoints: Vec<Arc<Endpoint>>,
+    /// How long to retry a registry that answers that it is busy, however hasty the caller is.
+    pub while_busy: Duration,
+}
 
 impl Places {
     /// Returns the first success of `ask`, and retries while some place may yet recover.
@@ -120,7 +145,7 @@ impl Places {
     ) -> Result<T> {
         let (start, mut pause) = (Instant::now(), FIRST_PAUSE);
         loop {
-            let mut order: Vec<_> = self.0.iter().map(Arc::clone).enumerate().collect();
+            let mut order: Vec<_> = self.endpoints.iter().map(Arc::clone).enumerate().collect();
             // What a tag means must not depend on who failed last.
             if name.contains(':') {
                 order.sort_by_cached_key(|(_, endpoint)| endpoint.failed_recently(name));
@@ -136,12 +161,16 @@ impl Places {
             }
             failures.sort_by_key(|(rank, _)| *rank);
             let error = combine(failures.into_iter().map(|(_, error)| error));
-            if !error.is_transient() || start.elapsed() + pause > patience {
+            let (asked, patience) = match error.busy_for() {
+                Some(asked) => (asked, patience.max(self.while_busy)),
+                None => (Duration::ZERO, patience),
+            };
+            if !error.is_transient() || start.elapsed() + asked + pause > patience {
                 return Err(error);
             }
             // Guests that failed together should not all come back together.
             let [spread] = aenv_types::random_bytes();
-            tokio::time::sleep(pause * (256 + u32::from(spread)) / 512).await;
+            tokio::time::sleep(asked + pause * (256 + u32::from(spread)) / 512).await;
             pause = LONGEST_PAUSE.min(pause * 2);
         }
     }

@@ -67,7 +67,10 @@ pub fn docker_credentials(registry: &str) -> Result<Option<Credentials>, Credent
     dir.map_or(Ok(None), |dir| look_up(&dir.join("config.json"), registry))
 }
 
-fn look_up(path: &Path, registry: &str) -> Result<Option<Credentials>, CredentialsError> {
+pub(crate) fn look_up(
+    path: &Path,
+    registry: &str,
+) -> Result<Option<Credentials>, CredentialsError> {
     let text = match fs::read(path) {
         Ok(text) if text.trim_ascii().is_empty() => return Ok(None),
         Ok(text) => text,

@@ -2,15 +2,18 @@
 
 use std::slice;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use hashlink::LruCache;
+use parking_lot::Mutex;
 use reqwest::header::{ACCEPT, CONTENT_TYPE, LINK};
 use reqwest::{Method, Response, Url};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use crate::endpoint::Endpoint;
+use crate::client::Places;
+use crate::endpoint::{Endpoint, Site};
 use crate::transport::{Ask, header, read_body};
 use crate::{Client, RegistryError, Repository, Result, digest};
 
@@ -21,36 +24,82 @@ const DOCKER_TYPES: &str = "application/vnd.docker.distribution.manifest.list.v2
 /// The time to retry for while a user waits, who has most likely mistyped a host.
 pub(crate) const BRIEFLY: Duration = Duration::from_secs(1);
 const MOST_PAGES: usize = 8;
+const MOST_KEPT: usize = 1024;
+const LARGEST_KEPT: usize = 64 << 10;
 
 /// A manifest, an index or a configuration. Its digest is for the caller to check.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Document {
     pub bytes: Vec<u8>,
     pub media_type: Option<String>,
     from: Arc<Endpoint>,
 }
 
+/// A manifest, and when the request that last confirmed it began.
+type Kept = Arc<tokio::sync::Mutex<Option<(Document, Instant)>>>;
+
+/// The latest manifests, by where they came from and their names there. Docker Hub counts a GET of
+/// a manifest as a pull, and a HEAD as none.
+#[derive(Debug)]
+pub(crate) struct Manifests(Mutex<LruCache<(Site, String), Kept>>);
+
+impl Default for Manifests {
+    fn default() -> Self {
+        Self(LruCache::new(MOST_KEPT).into())
+    }
+}
+
+impl Manifests {
+    /// Callers that wait together share one request. None gets an answer from before its own call,
+    /// which would hide a tag that has just been pushed.
+    async fn read(&self, from: Arc<Endpoint>, name: &str) -> Result<Document> {
+        let (called, key) = (Instant::now(), (from.site.clone(), name.to_owned()));
+        let slot = {
+            let mut all = self.0.lock();
+            let slot = all.get(&key).cloned().unwrap_or_default();
+            all.insert(key, Arc::clone(&slot));
+            slot
+        };
+        let (mut kept, asked) = (slot.lock().await, Instant::now());
+        if let Some((document, confirmed)) = &mut *kept {
+            if *confirmed >= called {
+                return Ok(document.clone());
+            }
+            if told_digest(&from, name).await? == Some(digest::of(&document.bytes)) {
+                *confirmed = asked;
+                return Ok(document.clone());
+            }
+        }
+        let document = read(from, "manifests", name).await?;
+        *kept = (document.bytes.len() <= LARGEST_KEPT).then(|| (document.clone(), asked));
+        Ok(document)
+    }
+}
+
+async fn told_digest(from: &Endpoint, name: &str) -> Result<Option<String>> {
+    let head = Ask::new(Method::HEAD, from.url("manifests", name).await?);
+    let response = from.send(accepting_manifests(head)).await?;
+    let told = header(&response, "docker-content-digest").filter(|it| digest::hex_of(it).is_some());
+    Ok(told.filter(|_| response.status().is_success()).map(str::to_owned))
+}
+
 impl Client {
     /// Fetches an index or a manifest, by tag or digest.
     pub async fn manifest(&self, repository: &Repository, name: &str) -> Result<Document> {
         let places = self.places(slice::from_ref(repository))?;
-        places.first(name, BRIEFLY, |endpoint| read(endpoint, "manifests", name)).await
+        places.first(name, BRIEFLY, |endpoint| self.manifests.read(endpoint, name)).await
     }
 
-    /// The digest of the index or manifest that a tag points at. It asks with HEAD, because Docker
-    /// Hub counts a GET as a pull, and falls back to GET if the answer has no digest.
+    /// The digest of the index or manifest that a tag points at. It waits for no busy registry.
     pub async fn tag_digest(&self, repository: &Repository, tag: &str) -> Result<String> {
         let attempt = |from: Arc<Endpoint>| async move {
-            let head = Ask::new(Method::HEAD, from.url("manifests", tag).await?);
-            let response = from.send(accepting_manifests(head)).await?;
-            match header(&response, "docker-content-digest") {
-                Some(told) if response.status().is_success() && digest::hex_of(told).is_some() => {
-                    Ok(told.to_owned())
-                }
-                _ => Ok(digest::of(&read(from, "manifests", tag).await?.bytes)),
+            match told_digest(&from, tag).await? {
+                Some(told) => Ok(told),
+                None => Ok(digest::of(&read(from, "manifests", tag).await?.bytes)),
             }
         };
-        self.places(slice::from_ref(repository))?.first(tag, BRIEFLY, attempt).await
+        let places = self.places(slice::from_ref(repository))?;
+        Places { while_busy: Duration::ZERO, ..places }.first(tag, BRIEFLY, attempt).await
     }
 
     pub async fn small_blob(&self, repository: &Repository, digest: &str) -> Result<Vec<u8>> {

@@ -1,17 +1,18 @@
 //! One repository on one host, as one user sees it.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_types::pull::Credentials;
 use parking_lot::{Mutex, MutexGuard};
-use reqwest::header::HeaderValue;
+use reqwest::header::{HeaderValue, RETRY_AFTER};
 use reqwest::{Response, StatusCode, Url};
 use serde::Deserialize;
 use tokio::sync::OnceCell;
 
-use crate::transport::{Ask, Pools, Transport, authority, fault, read_body};
+use crate::transport::{Ask, Pools, Transport, authority, fault, header, read_body};
 use crate::{Allowed, DOCKER_HUB, Mirror, RegistryError, Repository, Result};
 
 const DOCKER_HUB_API: &str = "registry-1.docker.io";
@@ -25,10 +26,12 @@ pub(crate) struct Site {
     pub host: String,
     pub name: String,
     /// Only a mirror has a fixed scheme. A registry's is found by probing.
-    scheme: Option<String>,
-    insecure: Vec<String>,
-    reach: Vec<Allowed>,
+    pub scheme: Option<String>,
+    pub insecure: Vec<String>,
+    pub reach: Vec<Allowed>,
     pub login: Option<Credentials>,
+    /// The operator's Docker configuration. Without `login`, it is read at each challenge.
+    pub logins: Option<PathBuf>,
     /// What a token is asked for.
     pub scopes: Vec<String>,
 }
@@ -42,6 +45,7 @@ impl Site {
             insecure: repository.insecure.clone(),
             reach: repository.reach.clone(),
             login: repository.login.clone(),
+            logins: None,
             scopes: vec![format!("repository:{}:{actions}", repository.name)],
         }
     }
@@ -57,6 +61,7 @@ impl Site {
             insecure: repository.insecure.iter().cloned().chain(plain).collect(),
             reach: repository.reach.clone(),
             login: None,
+            logins: None,
         }
     }
 
@@ -140,7 +145,7 @@ impl Endpoint {
         }
         let mut current = self.authorization.lock().await;
         if *current == sent {
-            *current = Some(self.answer(response.headers(), ask.silence).await?);
+            *current = Some(self.answer(response, ask.silence).await?);
         }
         let ask = ask.authorized(current.clone());
         drop(current);
@@ -161,13 +166,13 @@ impl Endpoint {
         }
     }
 
-    pub fn denied(&self) -> RegistryError {
+    pub fn denied(&self, said: Option<String>) -> RegistryError {
         let (registry, repository) = (self.site.host.clone(), self.site.name.clone());
         let user = self.site.login.as_ref().map(|login| login.username.clone());
         if self.site.scopes.iter().any(|scope| scope.ends_with(",push")) {
-            return RegistryError::ReadOnly { registry, repository, user };
+            return RegistryError::ReadOnly { registry, repository, user, said };
         }
-        RegistryError::Denied { registry, repository, user }
+        RegistryError::Denied { registry, repository, user, said }
     }
 
     pub fn fault(&self, what: &'static str) -> RegistryError {
@@ -185,15 +190,17 @@ impl Endpoint {
         }
 
         let (host, status) = (authority(response.url()), response.status());
-        if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
-            return self.denied();
-        }
+        let retry_after = header(&response, RETRY_AFTER).and_then(|it| it.parse::<u32>().ok());
+        let retry_after = retry_after.map(|seconds| Duration::from_secs(seconds.into()));
         let body = read_body(response).await.unwrap_or_default();
         let details = serde_json::from_slice(&body).map(|body: Body| body.errors);
         let said = details.into_iter().flatten().next().map(|detail| {
             detail.message.chars().filter(|c| !c.is_control()).take(300).collect::<String>()
         });
-        RegistryError::Status { host, status, said }
+        if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
+            return self.denied(said);
+        }
+        RegistryError::Status { host, status, said, retry_after }
     }
 
     fn notes(&self) -> MutexGuard<'_, Notes> {

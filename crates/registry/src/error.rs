@@ -1,7 +1,11 @@
 //! Why a registry did not give what was asked of it.
 
+use std::time::Duration;
+
 use aenv_types::causes;
 use reqwest::StatusCode;
+
+use crate::CredentialsError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum RegistryError {
@@ -22,14 +26,21 @@ pub enum RegistryError {
     #[error("{registry} has no {name}")]
     NotFound { registry: String, name: String },
     #[error(
-        "{registry} denies {} access to {repository}, or has no such image",
-        who(user, "anonymous")
+        "{registry} denies {} access to {repository}, or has no such image{}",
+        who(user, "anonymous"),
+        quote(said)
     )]
-    Denied { registry: String, repository: String, user: Option<String> },
-    #[error("{registry} does not let {} push to {repository}", who(user, "anonymous users"))]
-    ReadOnly { registry: String, repository: String, user: Option<String> },
-    #[error("{host} answered {status}{}", said.as_ref().map(|s| format!(": {s}")).unwrap_or_default())]
-    Status { host: String, status: StatusCode, said: Option<String> },
+    Denied { registry: String, repository: String, user: Option<String>, said: Option<String> },
+    #[error(
+        "{registry} does not let {} push to {repository}{}",
+        who(user, "anonymous users"),
+        quote(said)
+    )]
+    ReadOnly { registry: String, repository: String, user: Option<String>, said: Option<String> },
+    #[error("{host} answered {status}{}", quote(said))]
+    Status { host: String, status: StatusCode, said: Option<String>, retry_after: Option<Duration> },
+    #[error("cannot read the server's own login")]
+    Logins(#[from] CredentialsError),
     #[error("{host} {fault}")]
     Protocol { host: String, fault: &'static str },
     #[error("bytes {start} to {end} are not inside a blob of {size}")]
@@ -43,6 +54,10 @@ pub enum RegistryError {
 
 fn all(errors: &[RegistryError]) -> String {
     errors.iter().map(|error| causes(error)).collect::<Vec<_>>().join("; ")
+}
+
+fn quote(said: &Option<String>) -> String {
+    said.as_ref().map(|said| format!(": {said}")).unwrap_or_default()
 }
 
 fn who(user: &Option<String>, nobody: &str) -> String {
@@ -100,6 +115,16 @@ impl RegistryError {
             self.own(),
             Self::Denied { .. } | Self::Status { status: StatusCode::TOO_MANY_REQUESTS, .. }
         )
+    }
+
+    /// If the registry has said that it is busy, the least time to wait.
+    pub(crate) fn busy_for(&self) -> Option<Duration> {
+        match self.own() {
+            own @ Self::Status { retry_after, .. } if own.is_transient() => {
+                Some(retry_after.unwrap_or_default())
+            }
+            _ => None,
+        }
     }
 
     /// Whether asking again may help.

@@ -180,7 +180,8 @@ impl Pusher {
         patience: Duration,
         ask: impl Fn() -> F,
     ) -> Result<T> {
-        Places(vec![Arc::clone(&self.endpoint)]).first("", patience, |_| ask()).await
+        let places = Places { endpoints: vec![Arc::clone(&self.endpoint)], while_busy: patience };
+        places.first("", patience, |_| ask()).await
     }
 }
 

@@ -81,3 +81,16 @@ pub fn key(data_dir: &DataDir) -> Result<String> {
     }
     Ok(key.trim().to_owned())
 }
+
+/// A pod's processes may start with an OOM score of nearly 1000, above that of VMMs. The kernel
+/// would then kill the server or its daemons before any one sandbox.
+pub fn outlast_sandboxes() {
+    const SCORE: &str = "/proc/self/oom_score_adj";
+    let inherited =
+        std::fs::read_to_string(SCORE).ok().and_then(|it| it.trim().parse::<i32>().ok());
+    if inherited > Some(0)
+        && let Err(error) = std::fs::write(SCORE, "0")
+    {
+        tracing::warn!("cannot lower the server's OOM score below its sandboxes': {error}");
+    }
+}

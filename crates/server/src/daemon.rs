@@ -85,6 +85,9 @@ impl Daemon {
         let (current, disks, replacer) =
             timeout(ANSWER_LIMIT, take_over).await.with_context(silent)??;
         give_cgroup(&disks, jails.clone()).await;
+        if inherited && current && config.shared.is_some() {
+            disks.pass_variables().await.context("cannot give the disk daemon the store's keys")?;
+        }
 
         let stopping = CancellationToken::new();
         let (dir, stop) = (data_dir.clone(), stopping.clone());

@@ -86,7 +86,19 @@ impl Args {
 /// Listens on `address`. `flag` is the option that gave the address, for the error's hint.
 pub fn listen(address: SocketAddr, flag: &str) -> Result<TcpListener> {
     let bind = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        let (socket, address) = match address {
+            SocketAddr::V4(_) => (TcpSocket::new_v4()?, address),
+            // `[::]` means every address, of both families, and also on a kernel without IPv6.
+            SocketAddr::V6(_) => match TcpSocket::new_v6() {
+                Err(_) if address.ip().is_unspecified() => {
+                    (TcpSocket::new_v4()?, (Ipv4Addr::UNSPECIFIED, address.port()).into())
+                }
+                made => (made?, address),
+            },
+        };
+        if address.is_ipv6() {
+            rustix::net::sockopt::set_ipv6_v6only(&socket, false)?;
+        }
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         socket.listen(BACKLOG)

@@ -86,6 +86,9 @@ struct Reach {
     /// A private range that guests may reach, such as a registry's; may be repeated
     #[arg(long, value_name = "CIDR", value_parser = range)]
     allow_private: Vec<IpNet>,
+    /// A further range that no guest may reach, such as a cluster's with public addresses; may be repeated
+    #[arg(long, value_name = "CIDR", value_parser = range)]
+    deny_range: Vec<IpNet>,
     /// A resolver for guests' queries; may be repeated [default: those of /etc/resolv.conf]
     #[arg(long, value_name = "ADDR", value_parser = resolver)]
     dns: Vec<SocketAddr>,
@@ -146,7 +149,10 @@ impl Engine {
             None => (super::catalog::open(data_dir).await?, None),
         };
         let membership = identity.as_ref().map(|identity| identity.membership.clone());
-        let (storage, volumes) = options.storage.open(data_dir, &catalog, membership).await?;
+        let (storage, volumes) = options
+            .storage
+            .open(data_dir, &catalog, membership, options.registries.logins()?)
+            .await?;
         let (store, volumes) = (Store::open(&storage.dir)?, volumes.reserving(storage.reserve));
         let authority = sharing::egress_authority(data_dir, &catalog).await?;
         let egress_certificate = authority.certificate_pem().to_owned();
@@ -291,12 +297,14 @@ fn network_config(
     let links = aenv_net::Config {
         instance: data_dir.instance(),
         open_ranges: reach.allow_private.clone(),
+        closed_ranges: reach.deny_range.clone(),
         spare: SPARE_LINKS,
         mirrors: mirrors.mirrors(),
         rate: confinement.network_limit,
     };
     let services = ServiceConfig {
         open_ranges: links.open_ranges.clone(),
+        closed_ranges: links.closed_ranges.clone(),
         mirrors: links.mirrors.clone(),
         resolvers: resolvers.context("cannot read the resolvers from /etc/resolv.conf")?,
         authority: authority.to_pem(),

@@ -1,12 +1,13 @@
 //! The server's options for registries.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use aenv_cli::units;
 use aenv_control::ImagePolicy;
 use aenv_image::{Mirror, Registries};
-use aenv_registry::Allowed;
-use anyhow::Result;
+use aenv_registry::{Allowed, Client};
+use anyhow::{Context, Result};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(id = "registry-args")]
@@ -18,6 +19,9 @@ pub struct Args {
     /// A mirror to ask before the registry HOST [default: docker.io]; may be repeated
     #[arg(long, value_name = "[HOST=]URL")]
     registry_mirror: Vec<Mirror>,
+    /// A Docker `config.json`, with whose logins and credential helpers every team's images are pulled
+    #[arg(long, value_name = "FILE")]
+    registry_logins: Option<PathBuf>,
     /// Pull from and push to only this registry; may be repeated, and HOST may begin with `*.`
     #[arg(long, value_name = "HOST[/PREFIX]")]
     allow_registry: Vec<Allowed>,
@@ -40,9 +44,17 @@ impl Args {
         }
     }
 
+    pub fn logins(&self) -> Result<Option<PathBuf>> {
+        let Some(file) = &self.registry_logins else { return Ok(None) };
+        std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
+        // Its links are not resolved, as Kubernetes renews a Secret by moving one.
+        Ok(Some(std::path::absolute(file)?))
+    }
+
     pub fn config(&self) -> Result<Registries> {
         let (insecure, mirrors) = (self.insecure_registry.clone(), self.registry_mirror.clone());
         let (allowed, redirects) = (self.allow_registry.clone(), self.allow_redirect.clone());
-        Ok(Registries { insecure, mirrors, allowed, redirects, ..Registries::default() })
+        let client = Client::default().with_logins(self.logins()?);
+        Ok(Registries { insecure, mirrors, allowed, redirects, client })
     }
 }

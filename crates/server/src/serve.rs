@@ -40,6 +40,7 @@ pub async fn run(args: &Args, data_dir: &DataDir) -> Result<()> {
         return cluster::gateway::run(&args.edge, &args.cluster, data_dir).await;
     }
     claim::require_root("serve")?;
+    claim::outlast_sandboxes();
     match role {
         _ if supervisor::is_needed() => supervisor::run().await,
         Some(_) => as_node(args, data_dir).await,

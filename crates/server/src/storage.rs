@@ -78,11 +78,12 @@ impl Args {
         data_dir: &DataDir,
         catalog: &Catalog,
         membership: Option<Membership>,
+        logins: Option<PathBuf>,
     ) -> Result<(Config, Volumes)> {
         let owner = catalog.agreements.agree(OWNER, &random_hex::<16>()).await?;
         let Some(membership) = membership else {
             let volumes = self.volumes.clone().unwrap_or_else(|| data_dir.volumes());
-            return Ok((self.configure_alone(data_dir, owner)?, Volumes::open(&volumes)?));
+            return Ok((self.configure_alone(data_dir, owner, logins)?, Volumes::open(&volumes)?));
         };
         let location = self.store.clone().ok_or_else(|| {
             hinted("a node needs a shared store", "give every node the same --store")
@@ -106,18 +107,23 @@ impl Args {
         let config = Config {
             membership: Some(membership),
             lacks_volumes: self.volumes.is_none(),
-            ..self.configure(data_dir, home.join("store"), Some(shared), cache_size)?
+            ..self.configure(data_dir, home.join("store"), Some(shared), cache_size, logins)?
         };
         Ok((config, volumes))
     }
 
-    fn configure_alone(&self, data_dir: &DataDir, owner: String) -> Result<Config> {
+    fn configure_alone(
+        &self,
+        data_dir: &DataDir,
+        owner: String,
+        logins: Option<PathBuf>,
+    ) -> Result<Config> {
         let first = Remembered { owner, store: None, cache_size: DEFAULT_CACHE_SIZE };
         let mut remembered = load(&data_dir.storage())?.unwrap_or(first);
         let shared = self.shared_store(data_dir, &remembered)?;
         remembered.cache_size = self.cache_size.unwrap_or(remembered.cache_size);
         save(&data_dir.storage(), &remembered)?;
-        self.configure(data_dir, data_dir.store(), shared, remembered.cache_size)
+        self.configure(data_dir, data_dir.store(), shared, remembered.cache_size, logins)
     }
 
     fn configure(
@@ -126,6 +132,7 @@ impl Args {
         dir: PathBuf,
         shared: Option<SharedStore>,
         cache_size: u64,
+        registry_logins: Option<PathBuf>,
     ) -> Result<Config> {
         let space = rustix::fs::statvfs(data_dir.private())?;
         let usual_reserve = (space.f_blocks * space.f_frsize / 20).min(MOST_USUAL_RESERVE);
@@ -138,8 +145,13 @@ impl Args {
             expire_unused_seconds: self.expire_unused,
             ..Config::default()
         };
-        let daemon =
-            DaemonConfig { shared, cache_size, reserve, ..DaemonConfig::new(dir, data_dir.run()) };
+        let daemon = DaemonConfig {
+            shared,
+            cache_size,
+            reserve,
+            registry_logins,
+            ..DaemonConfig::new(dir, data_dir.run())
+        };
         save(&data_dir.daemon_config(), &daemon)?;
         Ok(config)
     }

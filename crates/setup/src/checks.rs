@@ -22,7 +22,7 @@ pub struct Check {
 pub enum Outcome {
     /// The host has what is needed. The text says what was found.
     Ok(String),
-    /// Sandboxes run, but part of `aenv setup` cannot.
+    /// Sandboxes run, but slowly, or part of `aenv setup` cannot.
     Warning { problem: String, mend: String },
     /// Sandboxes cannot run until the operator does what `mend` says.
     Failure { problem: String, mend: String },
@@ -47,6 +47,9 @@ pub fn checks() -> Vec<Check> {
         ("cgroups", cgroups()),
         ("mkfs.ext4", mke2fs()),
     ];
+    if crate::kvm::inspect().is_ok() {
+        checks.push(("KVM's latency", kvm_latency(&release, Path::new("/"))));
+    }
     // What the package carries need not be made.
     if Bundle::find(Bundle::kernel).is_none() {
         checks.push(("distribution", distribution()));
@@ -163,9 +166,31 @@ fn cgroups() -> Outcome {
     }
 }
 
+/// The settings that Firecracker's guide for production hosts names as slowing a guest's start.
+fn kvm_latency(release: &str, root: &Path) -> Outcome {
+    let read = |path| fs::read_to_string(root.join(path)).unwrap_or_default();
+    let line = read("proc/cmdline");
+    let is_mitigated = read("sys/module/kvm/parameters/nx_huge_pages").trim() == "never"
+        || read("proc/mounts").contains("favordynmods");
+    let (problem, mend) = if major_minor(release) >= Some((6, 0)) && !is_mitigated {
+        (
+            "making each virtual machine waits for a lock on all control groups",
+            "run `mount -o remount,favordynmods /sys/fs/cgroup`, or boot with `cgroup_favordynmods=true`",
+        )
+    } else if line.contains("console=ttyS") && !line.split_whitespace().any(|it| it == "quiet") {
+        (
+            "the kernel's messages about each sandbox wait for a serial console",
+            "boot with `quiet loglevel=1`",
+        )
+    } else {
+        return Outcome::Ok("the host is set up as Firecracker advises".to_owned());
+    };
+    Outcome::Warning { problem: problem.to_owned(), mend: mend.to_owned() }
+}
+
 /// Before 1.47, `mke2fs` cannot mark inode tables as zeroed without writing them.
 fn mke2fs() -> Outcome {
-    let mend = "install the package e2fsprogs, 1.47 or later";
+    let mend = "install e2fsprogs 1.47 or later; on a distribution without it, such as Ubuntu 22.04, run aenv's container image";
     let output = MKE2FS.command().ok().and_then(|mut command| command.arg("-V").output().ok());
     let Some(output) = output else { return failure("it is not installed", mend) };
     let said = String::from_utf8_lossy(&output.stderr);
@@ -204,6 +229,19 @@ mod tests {
         let tool = Tool { program: "no-such-program", package: "some-package" };
         let Outcome::Warning { mend, .. } = setup_tool(tool, "a test") else { panic!() };
         assert!(mend.contains("apt-get install some-package"));
+    }
+
+    #[test]
+    fn settings_that_slow_kvm_are_named_until_they_are_mended() {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir(root.path().join("proc")).unwrap();
+        let after = |file: &str, text: &str| {
+            fs::write(root.path().join(file), text).unwrap();
+            format!("{:?}", kvm_latency("6.8.0-1-aws", root.path()))
+        };
+        assert!(after("proc/cmdline", "console=ttyS0").contains("favordynmods"));
+        assert!(after("proc/mounts", "cgroup2 /cg cgroup2 rw,favordynmods").contains("quiet"));
+        assert!(after("proc/cmdline", "console=ttyS0 quiet").starts_with("Ok"));
     }
 
     #[test]

@@ -14,6 +14,8 @@ use crate::tool::{self, ToolError};
 pub const VERSION: &str = "1.16.1";
 /// Patch releases keep the API and the snapshot format.
 const SERIES: &str = "1.16.";
+/// In this release, a guest's vsock connections can hang after a restore.
+const FAULTY: &str = "1.16.0";
 const SHA256: &str = "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6";
 const MAX_DOWNLOAD: usize = 128 << 20;
 const STAGING: &str = ".firecracker-staging-";
@@ -49,7 +51,7 @@ pub enum FindError {
     Tool(#[from] ToolError),
     #[error("{} is not {expected}", path.display())]
     OtherProgram { path: PathBuf, expected: &'static str },
-    #[error("{} is version {version}, and aenv needs {SERIES}x", path.display())]
+    #[error("{} is version {version}, and aenv needs {VERSION} or a later {SERIES}x", path.display())]
     Version { path: PathBuf, version: String },
     #[error("Firecracker's jailer is not beside it, at {}", .0.display())]
     NoJailer(PathBuf),
@@ -116,7 +118,7 @@ fn supported_version(path: &Path, expected: &'static str) -> Result<String, Find
     let said = tool::version_output(path)?;
     let version = said.lines().find_map(|line| line.strip_prefix(expected)?.strip_prefix(" v"));
     match version.map(|version| version.trim().to_owned()) {
-        Some(version) if version.starts_with(SERIES) => Ok(version),
+        Some(version) if version.starts_with(SERIES) && !version.starts_with(FAULTY) => Ok(version),
         Some(version) => Err(FindError::Version { path: path.to_owned(), version }),
         None => Err(FindError::OtherProgram { path: path.to_owned(), expected }),
     }

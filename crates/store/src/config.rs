@@ -74,8 +74,17 @@ pub struct SharedStore {
     pub(crate) variables: Option<Variables>,
 }
 
-#[derive(Clone, PartialEq, Eq)]
-pub(crate) struct Variables(pub(crate) Vec<(String, String)>);
+/// The `AWS_*` variables that say how to reach S3.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Variables(pub(crate) Vec<(String, String)>);
+
+impl Variables {
+    pub fn of_this_process() -> Self {
+        let all = std::env::vars_os()
+            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        Self(all.filter(|(name, _)| name.starts_with("AWS_")).collect())
+    }
+}
 
 impl SharedStore {
     pub fn new(location: Location, owner: String) -> Self {

@@ -30,7 +30,9 @@ mod store;
 pub use aenv_registry::RemoteBlob;
 pub use blob::Blob;
 pub use chunk::CHUNK;
-pub use config::{DEFAULT_CACHE_SIZE, InvalidLocation, Location, MIN_CACHE_SIZE, SharedStore};
+pub use config::{
+    DEFAULT_CACHE_SIZE, InvalidLocation, Location, MIN_CACHE_SIZE, SharedStore, Variables,
+};
 pub use error::{Fault, OpenError, StoreError};
 pub use local::{Staged, Stamp};
 pub use mode::{Mode, with_mode};

@@ -29,7 +29,7 @@ impl Counter {
 #[derive(Debug, Default)]
 pub(crate) struct Network {
     runtime: OnceLock<Result<Runtime, String>>,
-    registry: OnceLock<aenv_registry::Client>,
+    pub(crate) registry: OnceLock<aenv_registry::Client>,
     niceness: i32,
     pub(crate) stopped: CancellationToken,
     pub(crate) requests: Counter,

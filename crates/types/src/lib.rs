@@ -18,6 +18,7 @@ pub mod event;
 pub mod fleet;
 pub mod forward;
 pub mod history;
+mod host_traits;
 mod id;
 pub mod image;
 mod manifest;
@@ -34,6 +35,7 @@ mod team;
 
 pub use cached::{Cached, Wanted};
 pub use cause::causes;
+pub use host_traits::HostTraits;
 pub use id::{
     BlobId, BuildId, CheckpointId, InvalidId, KeyId, NodeId, SandboxId, SnapshotId, TemplateId,
     VolumeId, random_bytes, random_hex,

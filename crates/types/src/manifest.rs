@@ -92,18 +92,28 @@ pub struct System {
     pub agent: String,
 }
 
-/// What must be the same for saved memory to load.
+/// What decides whether saved memory loads.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 pub struct Platform {
     pub runtime: RuntimeKind,
     /// The part of the VMM's version that decides the format of its device state.
     pub version: String,
     pub cpu: String,
+    #[serde(default, skip_serializing_if = "crate::HostTraits::is_empty")]
+    pub host: crate::HostTraits,
+}
+
+impl Platform {
+    /// Whether memory that was saved on `saved` loads here.
+    pub fn loads(&self, saved: &Self) -> bool {
+        (self.runtime, &self.version, &self.cpu) == (saved.runtime, &saved.version, &saved.cpu)
+            && self.host.covers(&saved.host)
+    }
 }
 
 impl fmt::Display for Platform {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} on {}", self.runtime, self.version, self.cpu)
+        write!(f, "{} {} on {}{}", self.runtime, self.version, self.cpu, self.host)
     }
 }
 

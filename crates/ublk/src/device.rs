@@ -111,7 +111,22 @@ fn parameters(size: u64) -> Parameters {
 pub fn probe() -> Result<(), UblkError> {
     let (added, file) = Added::new(&mut Control::open()?, Owner(0))?;
     drop((file, added));
+    allow_many();
     Ok(())
+}
+
+/// The driver allows 64 devices by default, and each guest takes at least one.
+fn allow_many() {
+    const SETTING: &str = "/sys/module/ublk_drv/parameters/ublks_max";
+    const WANTED: u32 = 65_536;
+    let most = fs::read_to_string(SETTING).ok().and_then(|it| it.trim().parse::<u32>().ok());
+    if let Some(most) = most.filter(|most| *most < WANTED)
+        && fs::write(SETTING, WANTED.to_string()).is_err()
+    {
+        tracing::warn!(
+            "ublk allows {most} disks; for more, load `ublk_drv` with `ublks_max={WANTED}`"
+        );
+    }
 }
 
 /// Removes the devices that a dead process made as `owner`. Without the driver there are none.

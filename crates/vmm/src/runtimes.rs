@@ -26,6 +26,6 @@ impl Runtimes {
 
     /// The runtime that can load memory which was saved on `platform`.
     pub fn loading(&self, platform: &Platform) -> Option<&Arc<dyn Runtime>> {
-        self.all().find(|runtime| runtime.platform() == platform)
+        self.all().find(|runtime| runtime.platform().loads(platform))
     }
 }

@@ -83,7 +83,10 @@ node:
   nodeSelector:
     aenv/node: "true"
   tolerations: []
-  priorityClassName: ""
+  # The kubelet evicts any less critical pod when the disk is nine tenths full, and that ends its sandboxes.
+  priorityClassName: system-node-critical
+  # A Secret of the type kubernetes.io/dockerconfigjson, with which every team's images are pulled.
+  registryLogins: ""
   # On the host: the node's identity, cache and captures. The default is /var/lib/aenv-NAMESPACE-NAME.
   dataDir: ""
   # How long a node has to move its sandboxes away.

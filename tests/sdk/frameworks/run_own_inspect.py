@@ -72,7 +72,8 @@ if sys.argv[1:] == ["stack"]:
         try:
             await shell("sleep 601", timeout=5)
         except TimeoutError:
-            return await shell("wget -qO- store/word store/more; cat given; pgrep -f '^sleep 601'")
+            left = "ps | grep '[s]leep 601'"
+            return await shell(f"wget -qO- store/word store/more; cat given; {left}")
 
     sample = Sample("Ask.", metadata={"word": "one"}, files={"given": "-given"})
     answers = evaluate(stack, ask_the_store, sample)

@@ -112,7 +112,7 @@ async fn transfers_stream(file_mib: u64, output_mib: u64) {
 
     let after = peaks(&server, &sandbox).await;
     eprintln!("peak MiB of the server and the agent: {before:?} before, {after:?} after");
-    assert!(after[0] - before[0] < 32 && after[1] - before[1] < 32);
+    assert!(after[0] < before[0] + 32 && after[1] < before[1] + 32);
 }
 
 #[tokio::test]

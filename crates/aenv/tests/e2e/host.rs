@@ -44,6 +44,36 @@ async fn doctor_names_the_runtime_and_says_how_to_mend_what_is_missing() {
 }
 
 #[tokio::test]
+async fn doctor_verifies_real_sandboxes_and_finds_a_host_that_guests_can_reach() {
+    let mut server = Server::start().await;
+    output_of(std::process::Command::new("ip").args([
+        "address",
+        "add",
+        "198.51.100.1/32",
+        "dev",
+        "lo",
+    ]));
+    let failures = |server: &Server, template: &str| {
+        let done =
+            server.cli().args(["doctor", "--output=json", "--verify", template]).output().unwrap();
+        let rows: Vec<Value> = serde_json::from_slice(&done.stdout).unwrap();
+        let steps = rows.iter().skip_while(|row| row["name"] != "start");
+        let failed = Vec::from_iter(
+            steps.clone().filter(|row| row["status"] != "ok").map(|row| row["detail"].to_string()),
+        );
+        assert_eq!(done.status.success(), failed.is_empty(), "{rows:#?}");
+        (steps.count(), failed.concat())
+    };
+
+    assert_eq!(failures(&server, "tiny"), (5, String::new()));
+    assert!(failures(&server, "absent").1.contains("absent"));
+    server.stop();
+    server.restart_with(&["--allow-private", "198.51.100.1"]).await;
+    assert_eq!(failures(&server, "tiny").1, r#""a guest reached this host at 198.51.100.1""#);
+    assert!(server.sandboxes(&Default::default()).await.unwrap().is_empty());
+}
+
+#[tokio::test]
 async fn emulation_says_that_it_is_slow_and_no_boundary() {
     let server = Server::with(Seed::Tiny, &["--runtime", "emulated"]).await;
     let log = std::fs::read_to_string(server.dir().join("log")).unwrap();

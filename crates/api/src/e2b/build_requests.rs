@@ -95,7 +95,7 @@ impl RegistryLogin {
             }
             Self::Aws {} => Err(Refusal::unsupported(
                 "fromImageRegistry.type: aws",
-                "give the username AWS and the password that `aws ecr get-login-password` prints",
+                "give the username AWS and the password that `aws ecr get-login-password` prints, or have the server log in with `--registry-logins`",
             )
             .into()),
         }

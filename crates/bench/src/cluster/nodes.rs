@@ -98,6 +98,7 @@ impl Node {
             version: env!("CARGO_PKG_VERSION").into(),
             other_platforms: Vec::new(),
             platform: Platform {
+                host: Default::default(),
                 runtime: RuntimeKind::Firecracker,
                 version: "simulated".into(),
                 cpu: "none".into(),

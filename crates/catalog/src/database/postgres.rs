@@ -8,6 +8,9 @@
 //! a reply reads that row through another connection, which waits for the transaction to end, and
 //! finds the number there only if it was committed. PostgreSQL's own `pg_xact_status` would not do,
 //! because a server that has crashed can give the same id to another transaction.
+//!
+//! A pooler in transaction mode lends another session to each transaction. So behind one, every
+//! statement is in a transaction, which carries the settings, and no statement stays prepared.
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -31,8 +34,17 @@ const ASK_AGAIN_AFTER: Duration = Duration::from_millis(500);
 
 /// A client that is cut off must not keep its locks. And a plan that was made while a table was
 /// small is kept, so it must not be one that scans the table.
-const SESSION: &str = "SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = '9s';
-    SET default_transaction_isolation = 'read committed'; SET enable_seqscan = off; SET jit = off";
+const SETTINGS: [(&str, &str); 4] = [
+    ("idle_in_transaction_session_timeout", "10s"),
+    ("lock_timeout", "9s"),
+    ("enable_seqscan", "off"),
+    ("jit", "off"),
+];
+
+/// The statements that apply the settings for a `scope` of `SESSION` or `LOCAL`.
+fn settings(scope: &str) -> String {
+    SETTINGS.map(|(name, value)| format!("SET {scope} {name} = '{value}';")).concat()
+}
 
 /// Where a PostgreSQL database is. It is shown without its password.
 #[derive(Clone)]
@@ -46,6 +58,8 @@ impl FromStr for DatabaseUrl {
             return Err("it must look like postgres://USER:PASSWORD@HOST/DATABASE".to_owned());
         }
         let options = PgConnectOptions::from_str(text).map_err(|error| error.to_string())?;
+        // PgBouncer refuses a connection that sets this, and no column is a float.
+        let options = options.extra_float_digits(None);
         Ok(Self(options.application_name("aenv").disable_statement_logging().into()))
     }
 }
@@ -53,6 +67,20 @@ impl FromStr for DatabaseUrl {
 impl DatabaseUrl {
     pub fn host_and_port(&self) -> (&str, u16) {
         (self.0.get_host(), self.0.get_port())
+    }
+
+    /// A pooler refuses or drops a setting that comes with the connection. Where PostgreSQL itself
+    /// refuses that connection, the next one says why.
+    async fn is_pooled(&self) -> bool {
+        let ask = async {
+            let mut connection = self.0.clone().options([("aenv.direct", "yes")]).connect().await?;
+            let row = sqlx::Executor::fetch_one(&mut connection, "SHOW aenv.direct").await;
+            connection.close().await.and(row?.try_get::<String, _>(0))
+        };
+        match within(TO_CONNECT, ask).await {
+            Ok(value) => value != "yes",
+            Err(_) => true,
+        }
     }
 }
 
@@ -72,6 +100,7 @@ impl fmt::Debug for DatabaseUrl {
 #[derive(Debug)]
 pub(crate) struct Pool {
     url: DatabaseUrl,
+    is_pooled: bool,
     idle: Mutex<Vec<(PgConnection, Receipt, Instant)>>,
     permits: Arc<Semaphore>,
 }
@@ -91,22 +120,27 @@ impl Pool {
         let (found, recorded) = lock_version(&mut connection).await.map_err(failed)?;
         if let Some(statements) = schema::upgrade(found, &recorded, &place)? {
             let (statements, version) = (schema::for_postgres(&statements), schema::VERSION);
-            let script = format!("{statements}INSERT INTO versions VALUES ({version}); COMMIT");
+            let script = format!("{statements}INSERT INTO versions VALUES ({version})");
             let migrate = sqlx::raw_sql(AssertSqlSafe(script));
             sqlx::Executor::execute(&mut connection, migrate).await.map_err(failed)?;
         }
+        sqlx::Executor::execute(&mut connection, "COMMIT").await.map_err(failed)?;
         connection.close().await.map_err(failed)?;
-        Ok(Self::new(url, size))
+        let is_pooled = url.is_pooled().await;
+        if is_pooled {
+            tracing::info!("{place} is behind a pooler");
+        }
+        Ok(Self::new(url, is_pooled, size))
     }
 
     /// Another pool of one connection to the same database.
     pub(super) fn apart(&self) -> Self {
-        Self::new(&self.url, 1)
+        Self::new(&self.url, self.is_pooled, 1)
     }
 
-    fn new(url: &DatabaseUrl, size: usize) -> Self {
+    fn new(url: &DatabaseUrl, is_pooled: bool, size: usize) -> Self {
         let (idle, permits) = (Mutex::default(), Semaphore::new(size).into());
-        Self { url: url.clone(), idle, permits }
+        Self { url: url.clone(), is_pooled, idle, permits }
     }
 
     pub(super) async fn lend(self: &Arc<Self>) -> Result<Lent> {
@@ -129,8 +163,20 @@ impl Pool {
             self.idle.lock().clear();
         }
         let mut connection = self.url.0.connect().await?;
-        sqlx::Executor::execute(&mut connection, SESSION).await?;
+        if !self.is_pooled {
+            let session =
+                settings("SESSION") + "SET default_transaction_isolation = 'read committed'";
+            sqlx::Executor::execute(&mut connection, sqlx::raw_sql(AssertSqlSafe(session))).await?;
+        }
         Ok((connection, Receipt { connection: random_hex::<16>(), number: 0 }))
+    }
+
+    /// The statements that begin a transaction.
+    fn begin(&self) -> String {
+        match self.is_pooled {
+            true => format!("BEGIN ISOLATION LEVEL READ COMMITTED; {}", settings("LOCAL")),
+            false => "BEGIN;".to_owned(),
+        }
     }
 
     /// Asks until the database has said whether the transaction was committed.
@@ -138,8 +184,9 @@ impl Pool {
         // Unlike a SELECT, this waits for a row that the transaction is inserting, and a standby
         // that may be behind refuses it.
         let read = format!(
-            "BEGIN; INSERT INTO receipts VALUES ('{}', 0, 0) ON CONFLICT (id)
+            "{} INSERT INTO receipts VALUES ('{}', 0, 0) ON CONFLICT (id)
              DO UPDATE SET at = receipts.at RETURNING number; ROLLBACK",
+            self.begin(),
             receipt.connection
         );
         loop {
@@ -173,12 +220,16 @@ async fn lock_version(connection: &mut PgConnection) -> sqlx::Result<(u32, Vec<S
         SELECT pg_advisory_xact_lock(hashtextextended('migrations', 0));
         CREATE TABLE IF NOT EXISTS versions (version INTEGER PRIMARY KEY)";
     sqlx::Executor::execute(&mut *connection, begin).await?;
-    let found = sqlx::query_scalar("SELECT COALESCE(MAX(version), 0) FROM versions");
+    let found =
+        sqlx::query_scalar("SELECT COALESCE(MAX(version), 0) FROM versions").persistent(false);
     let found = i32::cast_unsigned(found.fetch_one(&mut *connection).await?);
     if found < schema::HAS_CHECKSUMS {
         return Ok((found, Vec::new()));
     }
-    Ok((found, sqlx::query_scalar(schema::READ_CHECKSUMS).fetch_all(connection).await?))
+    Ok((
+        found,
+        sqlx::query_scalar(schema::READ_CHECKSUMS).persistent(false).fetch_all(connection).await?,
+    ))
 }
 
 async fn within<T>(
@@ -205,8 +256,9 @@ impl Lent {
         self.receipt.number += 1;
         let Receipt { connection, number } = &self.receipt;
         let begin = format!(
-            "BEGIN; INSERT INTO receipts VALUES ('{connection}', {number}, clock_micros())
-             ON CONFLICT (id) DO UPDATE SET number = excluded.number, at = excluded.at"
+            "{} INSERT INTO receipts VALUES ('{connection}', {number}, clock_micros())
+             ON CONFLICT (id) DO UPDATE SET number = excluded.number, at = excluded.at",
+            self.pool.begin()
         );
         self.command(begin).await
     }
@@ -228,17 +280,36 @@ impl Lent {
     }
 
     pub async fn run(&mut self, text: String, values: PgArguments) -> Result<u64> {
-        let mut connection = self.take()?;
-        let query = sqlx::query_with(AssertSqlSafe(text), values);
+        let (has_begun, mut connection) = (self.begin_if_pooled().await?, self.take()?);
+        let query = sqlx::query_with(AssertSqlSafe(text), values).persistent(!self.pool.is_pooled);
         let done = within(TO_ANSWER, query.execute(&mut connection)).await;
-        Ok(self.settle(connection, done)?.rows_affected())
+        let count = self.settle(connection, done)?.rows_affected();
+        self.commit_if(has_begun).await.map(|()| count)
     }
 
     pub async fn rows(&mut self, text: String, values: PgArguments) -> Result<Vec<PgRow>> {
-        let mut connection = self.take()?;
-        let query = sqlx::query_with(AssertSqlSafe(text), values);
+        let (has_begun, mut connection) = (self.begin_if_pooled().await?, self.take()?);
+        let query = sqlx::query_with(AssertSqlSafe(text), values).persistent(!self.pool.is_pooled);
         let rows = within(TO_ANSWER, query.fetch_all(&mut connection)).await;
-        self.settle(connection, rows)
+        let rows = self.settle(connection, rows)?;
+        self.commit_if(has_begun).await.map(|()| rows)
+    }
+
+    /// Begins a transaction for one statement if that needs one, and says whether it did.
+    async fn begin_if_pooled(&mut self) -> Result<bool> {
+        if self.in_transaction || !self.pool.is_pooled {
+            return Ok(false);
+        }
+        self.in_transaction = true;
+        self.command(self.pool.begin()).await.map(|()| true)
+    }
+
+    async fn commit_if(&mut self, has_begun: bool) -> Result<()> {
+        if !has_begun {
+            return Ok(());
+        }
+        self.in_transaction = false;
+        self.command("COMMIT".into()).await
     }
 
     fn take(&mut self) -> Result<PgConnection> {

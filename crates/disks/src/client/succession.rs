@@ -87,6 +87,12 @@ impl Disks {
         }
     }
 
+    /// Has the daemon reach the shared store by this process's `AWS_*` variables.
+    pub async fn pass_variables(&self) -> Result<()> {
+        let variables = aenv_store::Variables::of_this_process();
+        self.pool.call(&Request::UseVariables(variables)).await.map(drop)
+    }
+
     /// The daemon's process id, if it is in this process's namespace.
     pub fn pid(&self) -> Option<u32> {
         self.pool.now().pid()

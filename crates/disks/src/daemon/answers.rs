@@ -75,6 +75,9 @@ impl Service {
                 }
                 Reply::TakenOver(self.config.clone())
             }
+            Request::UseVariables(variables) => {
+                reply(exports.store.use_variables(variables), |()| Reply::Done)
+            }
             Request::Leases => Reply::Leases(exports.leases()),
             Request::Shutdown => Reply::Done,
         }

@@ -74,6 +74,7 @@ pub fn run_daemon(config: &DaemonConfig, ready: impl FnOnce()) -> Result<(), Dae
     })?;
     protect_process();
     let store = Store::open_with(&config.store, config.shared.as_ref(), config.cache_size)?;
+    store.use_registry_logins(config.registry_logins.clone());
     store.sweep_staging().map_err(DaemonError::Sweep)?;
     let room = Room::new(config.reserve, &config.store)
         .map_err(|source| OpenError::Io { dir: config.store.clone(), source })?;

@@ -95,9 +95,7 @@ struct Request {
 fn read(body: &[u8]) -> Result<Request> {
     let request: Request = read_json(body)?;
     // Root has every capability anyway.
-    refuse_fields(&request.others, |name, _| {
-        ["Container", "Privileged"].contains(&name)
-    })?;
+    refuse_fields(&request.others, |name, _| ["Container", "Privileged"].contains(&name))?;
     Ok(request)
 }
 

@@ -22,7 +22,7 @@ pub fn serve(answer: impl Fn(&str) -> Vec<u8> + Send + 'static) -> String {
             while let Ok(read @ 1..) = stream.read(&mut buffer) {
                 request += &String::from_utf8_lossy(&buffer[..read]);
                 let awaits_body = request.starts_with("POST") && request.ends_with("\r\n\r\n");
-                if !request.starts_with(['G', 'P']) {
+                if !request.starts_with(['G', 'H', 'P']) {
                     let _ = stream.write_all(&reply("400 Not TLS", "", b""));
                 } else if awaits_body || !request.contains("\r\n\r\n") {
                     continue;
@@ -133,7 +133,12 @@ async fn a_registry_that_misbehaves_is_refused_by_its_fault() {
     let host = serve(move |request| match path(request).split('/').nth(2).unwrap() {
         "circle" => reply("302 Found", &format!("location: {}\r\n", path(request)), b""),
         "downgrade" => reply("302 Found", &format!("location: http://{unlisted}/\r\n"), b""),
-        "limited" => reply("429 Too Many", "", br#"{"errors":[{"message":"slow\u001b down"}]}"#),
+        "limited" => reply(
+            "429 Too Many",
+            "retry-after: 3600\r\n",
+            br#"{"errors":[{"message":"slow\u001b down"}]}"#,
+        ),
+        "barred" => reply("403 No", "", br#"{"errors":[{"message":"your token has expired"}]}"#),
         "huge" => reply("200 OK", "", &vec![b' '; 17 << 20]),
         "page" => reply("200 OK", "", b"<html>"),
         "old" => reply("200 OK", "", br#"{"schemaVersion":1}"#),
@@ -146,6 +151,7 @@ async fn a_registry_that_misbehaves_is_refused_by_its_fault() {
         ("circle", "redirects without end"),
         ("downgrade", "over plain HTTP"),
         ("limited", "429 Too Many Requests: slow down"),
+        ("barred", "or has no such image: your token has expired"),
         ("huge", "sends more than a manifest"),
         ("page", "manifest is malformed"),
         ("old", "schema 1"),
@@ -157,4 +163,75 @@ async fn a_registry_that_misbehaves_is_refused_by_its_fault() {
         open(&format!("{host}/app")).await.unwrap().fetch(0, |_| {}).await,
         "more than its",
     );
+}
+
+#[tokio::test]
+async fn a_manifest_is_fetched_once_until_its_tag_moves_and_a_busy_registry_is_waited_for() {
+    let (contents, moved) = (contents(), Arc::new(AtomicUsize::new(0)));
+    let (gets, began) = (Arc::new(Mutex::new(Vec::new())), std::time::Instant::now());
+    let (log, which) = (gets.clone(), moved.clone());
+    let host = serve(move |request| {
+        if !request.contains("/manifests/latest") {
+            let is_blob = request.contains("/blobs/");
+            return if is_blob {
+                reply("200 OK", "", &contents(request))
+            } else {
+                reply("404 No", "", b"")
+            };
+        }
+        let mut manifest = contents(request);
+        manifest.extend(b" ".repeat(which.load(Ordering::Relaxed)));
+        if request.starts_with("HEAD") {
+            return reply(
+                "200 OK",
+                &format!("docker-content-digest: {}\r\n", digest(&manifest)),
+                b"",
+            );
+        }
+        let mut log = log.lock().unwrap();
+        log.push(began.elapsed());
+        match log.len() {
+            1 => reply("429 Too Many", "retry-after: 2\r\n", b""),
+            _ => reply("200 OK", "", &manifest),
+        }
+    });
+    let (source, options) = (format!("{host}/app").parse().unwrap(), login("me", "pw"));
+    let open = async || Image::open(&source, &options).await.unwrap().source_digest().to_owned();
+
+    let first = open().await;
+    assert_eq!(tokio::join!(open(), open(), open()), (first.clone(), first.clone(), first.clone()));
+    let times = gets.lock().unwrap().clone();
+    assert!(times.len() == 2 && (times[1] - times[0]).as_secs() >= 2, "{times:?}");
+    moved.store(1, Ordering::Relaxed);
+    assert_ne!(open().await, first);
+}
+
+#[tokio::test]
+async fn the_operators_logins_open_a_mirror_and_stand_in_for_a_login_that_has_lapsed() {
+    let (contents, valid) = (contents(), Arc::new(Mutex::new("Basic b3A6MQ==")));
+    let wanted = valid.clone();
+    let host = serve(move |request| match request.contains(*wanted.lock().unwrap()) {
+        true => reply("200 OK", "", &contents(request)),
+        false => reply("401 Unauthorized", "www-authenticate: Basic realm=r\r\n", b""),
+    });
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let set_password = |password: &str| {
+        let config =
+            serde_json::json!({"auths": {&host: {"username": "op", "password": password}}});
+        fs::write(&file, config.to_string()).unwrap();
+    };
+    let mut options = login("me", "lapsed");
+    let (direct, mirrored) =
+        (format!("{host}/app").parse().unwrap(), "127.0.0.1:1/app".parse().unwrap());
+    options.registries.mirrors.push(format!("127.0.0.1:1=http://{host}").parse().unwrap());
+    assert_says(Image::open(&direct, &options).await, "denies the user `me`");
+
+    set_password("1");
+    options.registries.client =
+        aenv_registry::Client::default().with_logins(Some(file.path().into()));
+    Image::open(&mirrored, &options).await.unwrap();
+    let image = Image::open(&direct, &options).await.unwrap();
+    *valid.lock().unwrap() = "Basic b3A6Mg==";
+    set_password("2");
+    image.fetch(0, |_| {}).await.unwrap();
 }

@@ -1,7 +1,10 @@
 //! IP forwarding, which all servers on a host share. Everything here runs in the host's namespace.
 //!
-//! Where it was off, a guard table keeps the host from routing for anyone but sandboxes. The table
-//! is also the record, across servers and crashes, that the last to leave turns forwarding off.
+//! `ip_forward` belongs to the operator, and to programs such as Docker, which decide by it whether
+//! to set up a firewall. While it is off, forwarding is turned on for each interface instead, and a
+//! guard table keeps the host from routing for anyone new but sandboxes. The guard goes as soon as
+//! someone turns `ip_forward` on. It is also the record, across servers and crashes, of what the
+//! last server to leave must undo.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -10,10 +13,13 @@ use rustix::fs::{FlockOperation, flock};
 
 use crate::namespace::{self, Namespace};
 use crate::netlink::Socket;
-use crate::nft::{Batch, Hook, Side, rule};
-use crate::slot;
+use crate::nft::{Batch, Hook, Rule, Side, rule};
+use crate::slot::{self, Slot};
 
-const GUARD: &str = "aenv";
+const GUARD: &str = "aenv_guard";
+const CHAIN: &str = "forward";
+/// The guard of a server that had turned `ip_forward` itself on, and whose sandboxes are adopted.
+const EARLIER_GUARD: &str = "aenv";
 
 /// Keeps other servers from changing the host while it lives.
 #[derive(Debug)]
@@ -38,41 +44,95 @@ impl Drop for HostLock {
     }
 }
 
-/// Returns whether the host forwards only because a server asked. `guarded` is the last answer.
-pub fn enable(netfilter: &mut Socket, guarded: bool) -> io::Result<bool> {
-    let off = namespace::setting("ipv4/ip_forward")? == "0";
-    let present = has_guard(netfilter)?;
-    if (off || guarded) && !present {
-        let sandboxes = |side| rule().interface_prefix(side, slot::PREFIX).accept();
+/// Whether `ip_forward` is on.
+pub fn is_general() -> io::Result<bool> {
+    Ok(namespace::setting("ipv4/ip_forward")? != "0")
+}
+
+/// Makes the host forward for sandboxes. With a guard, it returns the interfaces that forwarded
+/// before. `known` is the last answer, which outlasts a flush of the rules.
+pub fn enable(netfilter: &mut Socket, known: Option<&[String]>) -> io::Result<Option<Vec<String>>> {
+    if has_table(netfilter, EARLIER_GUARD)? {
+        namespace::set("ipv4/ip_forward", "0")?;
+        Batch::deleting(EARLIER_GUARD).commit(netfilter)?;
+    }
+    let is_guarded = has_table(netfilter, GUARD)?;
+    if is_general()? {
+        if is_guarded {
+            Batch::deleting(GUARD).commit(netfilter)?;
+        }
+        return Ok(None);
+    }
+    let names = interfaces()?;
+    let routers = match known {
+        Some(known) => known.to_vec(),
+        None if is_guarded => recorded(netfilter, &names)?,
+        None => {
+            let forwards =
+                |name: &&String| namespace::setting(&switch(name)).is_ok_and(|it| it != "0");
+            names.iter().filter(|name| !is_sandbox(name)).filter(forwards).cloned().collect()
+        }
+    };
+    if !is_guarded {
+        let sandboxes =
+            [Side::In, Side::Out].map(|side| rule().interface_prefix(side, slot::PREFIX));
+        let others =
+            routers.iter().map(|name| rule().interface(Side::In, name).comment(&mark(name)));
+        let accepted = sandboxes.into_iter().chain(others).map(Rule::accept);
         let mut batch = Batch::new(GUARD);
         batch.add_table();
-        let rules = [sandboxes(Side::In), sandboxes(Side::Out), rule().drop()];
-        batch.chain("forward", Some(Hook::Forward), rules);
+        batch.chain(CHAIN, Some(Hook::Forward), accepted.chain([rule().drop()]));
         batch.commit(netfilter)?;
     }
-    if off {
-        switch("1")?;
-        tracing::info!("turned IP forwarding on, for sandboxes only");
-    }
-    Ok(off || guarded || present)
+    names.iter().try_for_each(|name| set(name, "1"))?;
+    Ok(Some(routers))
 }
 
 pub fn restore(netfilter: &mut Socket) -> io::Result<()> {
-    if !has_guard(netfilter)? {
+    if !has_table(netfilter, GUARD)? {
         return Ok(());
     }
-    switch("0")?;
+    if !is_general()? {
+        let names = interfaces()?;
+        let routers = recorded(netfilter, &names)?;
+        names.iter().filter(|name| !routers.contains(name)).try_for_each(|name| set(name, "0"))?;
+    }
     Batch::deleting(GUARD).commit(netfilter)
 }
 
-fn has_guard(netfilter: &mut Socket) -> io::Result<bool> {
-    Ok(netfilter.tables()?.iter().any(|table| table == GUARD))
+/// The first stands for the interfaces that are still to be made.
+fn interfaces() -> io::Result<Vec<String>> {
+    let present = Socket::route()?.interfaces()?.into_iter().map(|interface| interface.name);
+    Ok(["default".to_owned()].into_iter().chain(present).collect())
 }
 
-fn switch(value: &str) -> io::Result<()> {
-    // The kernel overwrites this setting whenever forwarding changes.
-    const REDIRECTS: &str = "ipv4/conf/all/accept_redirects";
-    let redirects = namespace::setting(REDIRECTS)?;
-    namespace::set("ipv4/ip_forward", value)?;
-    namespace::set(REDIRECTS, &redirects)
+fn is_sandbox(interface: &str) -> bool {
+    Slot::of_interface(interface).is_some()
+}
+
+fn mark(interface: &str) -> String {
+    format!("forwarded before: {interface}")
+}
+
+/// Those of `interfaces` that the guard has marked.
+fn recorded(netfilter: &mut Socket, interfaces: &[String]) -> io::Result<Vec<String>> {
+    let rules = netfilter.rules(GUARD, CHAIN)?;
+    let is_marked = |name: &&String| rules.iter().any(|rule| rule.has_comment(&mark(name)));
+    Ok(interfaces.iter().filter(is_marked).cloned().collect())
+}
+
+fn has_table(netfilter: &mut Socket, name: &str) -> io::Result<bool> {
+    Ok(netfilter.tables()?.iter().any(|table| table == name))
+}
+
+fn switch(interface: &str) -> String {
+    format!("ipv4/conf/{interface}/forwarding")
+}
+
+fn set(interface: &str, value: &str) -> io::Result<()> {
+    match namespace::set(&switch(interface), value) {
+        // The interface has gone, or has no IPv4.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
 }

@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 use crate::bans::Bans;
 use crate::namespace::Namespace;
 use crate::netlink::{Socket, route};
-use crate::nft::Batch;
+use crate::nft::{Batch, Hook};
 use crate::slot::Slot;
 
 /// Starts the name of each server's table.
@@ -37,10 +37,10 @@ pub struct Host {
 #[derive(Debug)]
 struct Installed {
     netfilter: Socket,
-    /// The generation of the rule set when it was last checked.
-    generation: Option<u32>,
-    /// Forwarding is on for the sandboxes' sake alone.
-    guarded: bool,
+    /// The generation of the rule set when it was last checked, and whether `ip_forward` was on.
+    seen: Option<(Option<u32>, bool)>,
+    /// While there is a guard, the interfaces that forwarded before it.
+    routers: Option<Vec<String>>,
     warnings: Vec<String>,
 }
 
@@ -54,7 +54,7 @@ impl Host {
         let ours = interfaces.iter().filter(|interface| interface.group == group);
         let leftovers: BTreeSet<_> =
             ours.filter_map(|ours| Slot::of_interface(&ours.name)).collect();
-        let installed = Installed { netfilter, generation: None, guarded: false, warnings: vec![] };
+        let installed = Installed { netfilter, seen: None, routers: None, warnings: vec![] };
         let host = Host {
             namespace,
             bans,
@@ -71,25 +71,26 @@ impl Host {
     /// Installs the rules, at first and again after a reload of the host's firewall took them.
     pub fn repair(&self) -> io::Result<()> {
         let mut installed = self.installed.lock();
-        let Some(Installed { netfilter, generation, guarded, warnings }) = &mut *installed else {
+        let Some(Installed { netfilter, seen, routers, warnings }) = &mut *installed else {
             return Ok(());
         };
-        let current = netfilter.generation()?;
-        if current == *generation {
+        let current =
+            Some((netfilter.generation()?, self.namespace.enter(forwarding::is_general)?));
+        if current == *seen {
             return Ok(());
         }
         self.namespace.enter(|| {
             let _lock = forwarding::lock_host()?;
-            let chains = netfilter.forward_chains()?;
-            if generation.is_none() || !chains.iter().any(|chain| chain.table == self.table) {
+            let chains = netfilter.base_chains(Hook::Forward)?;
+            if seen.is_none() || !chains.iter().any(|chain| chain.table == self.table) {
                 table::build(&self.table, self.group, &self.bans).commit(netfilter)?;
             }
-            *guarded = forwarding::enable(netfilter, *guarded)?;
-            let found = iptables::admit(netfilter, &self.table)?;
+            *routers = forwarding::enable(netfilter, routers.as_deref())?;
+            let found = iptables::admit(netfilter, &self.table, !self.bans.open.is_empty())?;
             for warning in found.iter().filter(|warning| !warnings.contains(warning)) {
                 tracing::warn!("{warning}");
             }
-            (*generation, *warnings) = (current, found);
+            (*seen, *warnings) = (current, found);
             Ok(())
         })
     }

@@ -16,6 +16,7 @@ const NEW_LINK: u16 = 16;
 const DELETE_LINK: u16 = 17;
 const GET_LINK: u16 = 18;
 const NEW_ADDRESS: u16 = 20;
+const GET_ADDRESS: u16 = 22;
 const NEW_ROUTE: u16 = 24;
 const NEW_NEIGHBOUR: u16 = 28;
 const NEW_QUEUE: u16 = 36;
@@ -65,6 +66,13 @@ impl Socket {
     pub fn interfaces(&mut self) -> io::Result<Vec<Interface>> {
         let replies = self.query(Message::new(GET_LINK, DUMP, &[0; LINK_HEADER], attributes()))?;
         Ok(replies.iter().filter_map(Interface::parse).collect())
+    }
+
+    pub fn addresses(&mut self) -> io::Result<Vec<Ipv4Addr>> {
+        const HEADER: [u8; 8] = [IPV4, 0, 0, 0, 0, 0, 0, 0];
+        let replies = self.query(Message::new(GET_ADDRESS, DUMP, &HEADER, attributes()))?;
+        let own = |reply: &Message| find_array::<4>(reply.body.get(HEADER.len()..)?, &[2]);
+        Ok(replies.iter().filter_map(own).map(Ipv4Addr::from).collect())
     }
 
     /// A socket that hears of each change to an interface.

@@ -6,6 +6,7 @@ mod rule;
 
 use std::io;
 
+pub use list::BaseChain;
 pub use rule::{Address, Rule, Side, State, rule};
 
 use crate::netlink::{APPEND, Attributes, CREATE, Message, Socket, attributes};
@@ -39,6 +40,20 @@ pub enum Hook {
     SourceNat,
 }
 
+impl Hook {
+    /// The chain's type, the kernel's number for the hook, and the priority there.
+    fn place(self) -> (&'static str, u32, i32) {
+        match self {
+            Hook::Arrival => ("filter", 0, -300),
+            Hook::DestinationNat => ("nat", 0, -100),
+            Hook::Input => ("filter", 1, 0),
+            Hook::Forward => ("filter", 2, 0),
+            Hook::Output => ("filter", 3, 0),
+            Hook::SourceNat => ("nat", 4, 100),
+        }
+    }
+}
+
 /// Changes to one table that take effect together or not at all.
 #[derive(Debug)]
 pub struct Batch {
@@ -67,14 +82,7 @@ impl Batch {
     pub fn chain(&mut self, name: &str, hook: Option<Hook>, rules: impl IntoIterator<Item = Rule>) {
         let mut chain = self.in_table().text(3, name);
         if let Some(hook) = hook {
-            let (kind, number, priority) = match hook {
-                Hook::Arrival => ("filter", 0, -300_i32),
-                Hook::DestinationNat => ("nat", 0, -100),
-                Hook::Input => ("filter", 1, 0),
-                Hook::Forward => ("filter", 2, 0),
-                Hook::Output => ("filter", 3, 0),
-                Hook::SourceNat => ("nat", 4, 100),
-            };
+            let (kind, number, priority) = hook.place();
             let hook = attributes().number(1, number).number(2, priority.cast_unsigned());
             chain = chain.nested(4, hook).text(7, kind);
         }
@@ -94,10 +102,24 @@ impl Batch {
     }
 
     pub fn append(&mut self, chain: &str, rules: impl IntoIterator<Item = Rule>) {
+        self.insert(chain, None, rules);
+    }
+
+    /// Adds `rules` before the rule with the handle `before`, or else at the chain's end.
+    pub fn insert(
+        &mut self,
+        chain: &str,
+        before: Option<u64>,
+        rules: impl IntoIterator<Item = Rule>,
+    ) {
         for rule in rules.into_iter().filter(Rule::can_match) {
             let head = self.in_table().text(2, chain);
+            let (head, flags) = match before {
+                Some(handle) => (head.bytes(6, &handle.to_be_bytes()), CREATE),
+                None => (head, CREATE | APPEND),
+            };
             let rule = rule.encode(head, self);
-            self.push(NEW_RULE, CREATE | APPEND, rule);
+            self.push(NEW_RULE, flags, rule);
         }
     }
 

@@ -18,7 +18,7 @@ fn after_the_last_shutdown_the_host_is_as_it_was() {
         for forwarding in [0, 1] {
             world.host.sh(&format!(
                 "cd /proc/sys/net/ipv4; echo {forwarding} > ip_forward
-                 echo {forwarding} > conf/all/accept_redirects"
+                 echo {forwarding} > conf/all/accept_redirects; echo 1 > conf/lo/forwarding"
             ));
             let before = state(world);
             let first = Network::start(Config { spare: 3, ..world.config() }).await.unwrap();
@@ -55,7 +55,7 @@ fn a_start_clears_what_a_crash_of_the_same_instance_left() {
 }
 
 #[test]
-fn a_host_that_routed_for_nobody_routes_only_for_sandboxes() {
+fn a_host_routes_only_for_sandboxes_until_another_program_turns_forwarding_on() {
     world(async |world| {
         let neighbour = Namespace::new();
         let fd = std::os::fd::AsRawFd::as_raw_fd(&neighbour.0);
@@ -67,7 +67,7 @@ fn a_host_that_routed_for_nobody_routes_only_for_sandboxes() {
         neighbour.sh("ip address add 192.0.2.2/24 dev lan; ip link set lan up
                       ip route add default via 192.0.2.1");
         world.internet.namespace.sh(&format!("ip route add default via {HOST}"));
-        let _network = world.network().await;
+        let network = world.network().await;
         serve_echo(world.host.listen("192.0.2.1", ECHO));
 
         let (sender, receiver) =
@@ -75,11 +75,19 @@ fn a_host_that_routed_for_nobody_routes_only_for_sandboxes() {
         sender.send_to(b"guarded", (API, 9)).await.unwrap();
         // Once this is answered, the host has dealt with the datagram.
         neighbour.connect("192.0.2.1", ECHO).await.unwrap();
-        world.host.sh("nft flush chain ip aenv forward");
+        // Docker sets up its own firewall only if it finds this off.
+        assert_eq!(world.host.sh("cat /proc/sys/net/ipv4/ip_forward").trim(), "0");
+        world.host.sh("echo 1 > /proc/sys/net/ipv4/ip_forward");
+        until("the guard goes", || !world.host.sh("nft list tables").contains("aenv_guard")).await;
         sender.send_to(b"unguarded", (API, 9)).await.unwrap();
         let mut first = Vec::with_capacity(32);
         receiver.recv_buf(&mut first).await.unwrap();
         assert_eq!(first, b"unguarded");
+
+        let sandbox = Sandbox::start(&network, &Egress::default()).await;
+        world.host.sh("echo 0 > /proc/sys/net/ipv4/ip_forward");
+        until("the guard returns", || state(world).contains("aenv0/forwarding:1")).await;
+        assert!(sandbox.reaches(API).await && state(world).contains("aenv_guard"));
     });
 }
 
@@ -106,9 +114,43 @@ fn the_rules_come_back_after_the_hosts_firewall_is_reloaded() {
         let network = world.network().await;
         serve_echo(world.host.listen(HOST, ECHO));
         let sandbox = Sandbox::start(&network, &Egress::default()).await;
+        // These hold while the host has no rules.
+        let inside = Namespace::of(sandbox.link.namespace());
+        assert!(inside.sh("nft list chain ip aenv egress").contains(HOST));
         world.host.sh("nft flush ruleset; iptables-nft -P FORWARD DROP");
+        assert!(!sandbox.reaches(HOST).await);
         until("the rules return", || world.host.sh("iptables-nft -S").contains("aenv+")).await;
         assert!(sandbox.reaches(API).await && !sandbox.reaches(HOST).await);
-        assert!(world.host.sh("nft list table ip aenv").contains("drop"));
+        assert!(world.host.sh("nft list table ip aenv_guard").contains("drop"));
+    });
+}
+
+#[test]
+fn guests_pass_a_final_reject_and_reach_an_opened_address_past_a_closed_input() {
+    world(async |world| {
+        world
+            .host
+            .sh("iptables-nft -P INPUT DROP; iptables-nft -A FORWARD -p udp --dport 9 -j DROP
+             iptables-nft -A FORWARD -j REJECT --reject-with icmp-host-prohibited");
+        let rules = || world.host.sh("iptables-nft -S");
+        let before = rules();
+        let network = world.opening(&[&format!("{HOST}/32")]).await;
+        serve_echo(world.host.listen(HOST, ECHO));
+        let sandbox = Sandbox::start(&network, &Egress::default()).await;
+        assert!(sandbox.reaches(API).await && sandbox.reaches(HOST).await);
+        assert!(rules().find("--dport 9") < rules().find("-A FORWARD -i aenv+"), "{}", rules());
+        network.shutdown().await;
+        assert_eq!(rules(), before);
+    });
+}
+
+#[test]
+fn a_range_that_the_operator_closes_is_closed() {
+    world(async |world| {
+        let closed_ranges = crate::world::nets(&[&format!("{API}/32")]);
+        let network = world
+            .serving(Config { closed_ranges, ..world.config() }, vec![([127, 0, 0, 1], 53).into()])
+            .await;
+        assert!(!Sandbox::start(&network, &Egress::default()).await.reaches(API).await);
     });
 }

@@ -64,8 +64,15 @@ pub fn world(test: impl AsyncFnOnce(&World)) {
 
 impl World {
     pub fn config(&self) -> Config {
-        let (mirrors, open_ranges) = Default::default();
-        Config { mirrors, instance: "test".into(), open_ranges, spare: 0, rate: None }
+        let (mirrors, open_ranges, closed_ranges) = Default::default();
+        Config {
+            mirrors,
+            instance: "test".into(),
+            open_ranges,
+            closed_ranges,
+            spare: 0,
+            rate: None,
+        }
     }
 
     pub async fn serving(&self, config: Config, resolvers: Vec<SocketAddr>) -> Served {
@@ -73,6 +80,7 @@ impl World {
             CertificateDer::from_pem_slice(self.internet.authority.certificate_pem().as_bytes());
         let services = Services::new(ServiceConfig {
             open_ranges: config.open_ranges.clone(),
+            closed_ranges: config.closed_ranges.clone(),
             mirrors: config.mirrors.clone(),
             resolvers: Resolvers::or_the_systems(resolvers).unwrap(),
             authority: self.authority.to_pem(),

@@ -20,6 +20,8 @@ use crate::AGENT;
 pub const EMULATION_NOTICE: &str = "virtual machines are emulated: they run some 20 times slower than on KVM, and emulation is no security boundary";
 const OLDEST_QEMU: (u32, u32) = (8, 2);
 const GET_QEMU: &str = "install QEMU 8.2 or later; on Debian 12, `apt-get install -t bookworm-backports qemu-system-x86`";
+const WITHOUT_KVM: &str =
+    "mend that, or do without KVM by choosing `--runtime gvisor` or `--runtime emulated`";
 const GET_GVISOR: &str =
     "install the package `runsc`; on Debian 12, `apt-get install -t bookworm-backports runsc`";
 
@@ -160,10 +162,13 @@ async fn choose_vm(args: &Args, data_dir: &DataDir, kernel: Option<&Kernel>) -> 
         Ok(()) => {
             let choice = on_kvm(args, data_dir)?;
             let Some(kernel) = kernel else { return Ok(choice) };
-            match probe::kvm(&*choice.runtimes.usual, data_dir, kernel).await {
+            match probe::vm(&*choice.runtimes.usual, data_dir, kernel).await {
                 Ok(()) => return Ok(choice),
                 Err(error) => {
                     let problem = format!("KVM did not boot a guest: {}", causes(error.as_ref()));
+                    if args.runtime != Wanted::Gvisor {
+                        return Err(hinted(problem, WITHOUT_KVM));
+                    }
                     (problem, "in a virtual machine, turn on nested virtualisation".into())
                 }
             }

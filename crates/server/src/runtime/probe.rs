@@ -21,7 +21,7 @@ const NOBODY: u32 = 65534;
 
 /// Some hosts have a `/dev/kvm` that makes machines in which no kernel runs. A success is
 /// remembered for as long as the host's kernel and processor are the same.
-pub(super) async fn kvm(runtime: &dyn Runtime, data_dir: &DataDir, kernel: &Kernel) -> Result<()> {
+pub(super) async fn vm(runtime: &dyn Runtime, data_dir: &DataDir, kernel: &Kernel) -> Result<()> {
     let record = data_dir.private().join("kvm-confirmed");
     let host = rustix::system::uname().release().to_string_lossy().into_owned();
     let what = format!("{} on {host} boots {}\n", runtime.platform(), kernel.release);
@@ -31,9 +31,10 @@ pub(super) async fn kvm(runtime: &dyn Runtime, data_dir: &DataDir, kernel: &Kern
     let scratch = tempfile::tempdir_in(data_dir.run())?;
     let blank = scratch.path().join("blank");
     File::create(&blank)?.set_len(MIB)?;
+    std::os::unix::fs::chown(&blank, Some(NOBODY), Some(NOBODY))?;
     let (jails, namespace) = (Jails::mount(&scratch.path().join("jails"))?, empty_namespace()?);
     let machine = Machine { memory_mib: 256, ..Machine::default() };
-    let spec = Spec { machine, jails: &jails, uid: None, namespace: namespace.as_fd() };
+    let spec = Spec { machine, jails: &jails, uid: Some(NOBODY), namespace: namespace.as_fd() };
     let files =
         Files { disk: &blank, modules: &kernel.modules_image, drives: Vec::new(), changes: &blank };
     let vm = runtime.boot(&spec, &files, &boot_files(kernel)?).await?;

@@ -91,7 +91,9 @@ fn an_unusable_binary_is_refused_if_named_and_otherwise_passed_over() {
         named
     };
     assert_eq!(look("1.16.7", "Firecracker Jailer").unwrap().unwrap().version, "1.16.7");
-    assert_says(look("1.160.0", "Firecracker Jailer"), "aenv needs 1.16.x");
+    for version in ["1.160.0", "1.16.0"] {
+        assert_says(look(version, "Firecracker Jailer"), "aenv needs 1.16.1 or a later 1.16.x");
+    }
     assert_says(look(VERSION, "Firecracker"), "jailer is not beside it");
     assert_says(find(Some(Path::new("/bin/true")), Path::new("/")), "is not Firecracker");
     assert_says(find(Some(Path::new("/nowhere")), Path::new("/")), "No such file");

@@ -77,8 +77,11 @@ impl Shared {
                 let reason = format!("it has no {MARK}, so it is not the one that other nodes use");
                 return Err(unusable(reason));
             }
+            if matches!(location, Location::S3 { .. }) {
+                self.try_out().map_err(unusable)?;
+            }
             let mark = Bytes::from(json(&self.mark()).map_err(unusable)?);
-            let initialise = || self.objects.initialise(MARK, mark.clone());
+            let initialise = || self.objects().initialise(MARK, mark.clone());
             self.retrying(patience, initialise).map_err(failed)?;
             found = read()?;
         }
@@ -91,7 +94,7 @@ impl Shared {
     }
 
     async fn read_mark(&self) -> Result<Option<Mark>, ObjectError> {
-        let got = match self.objects.get(MARK, Part::End(LONGEST_MARK)).await {
+        let got = match self.objects().get(MARK, Part::End(LONGEST_MARK)).await {
             Err(ObjectError::NotFound) => return Ok(None),
             got => got?,
         };

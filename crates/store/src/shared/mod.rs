@@ -4,10 +4,11 @@ mod directory;
 mod mark;
 mod objects;
 mod s3;
+mod trial;
 mod writer;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use aenv_types::BlobId;
@@ -20,7 +21,7 @@ use self::s3::S3;
 use crate::local::Local;
 use crate::network::Network;
 use crate::peers::{Home, Peers};
-use crate::{Fault, Location, OpenError, Result, SharedStore, StoreError};
+use crate::{Fault, Location, OpenError, Result, SharedStore, StoreError, Variables};
 
 /// Not `blobs`, so that a local store that is named by mistake loses nothing.
 const BLOBS: &str = "packed";
@@ -30,7 +31,7 @@ const DELETES_AT_ONCE: usize = 500;
 
 #[derive(Debug)]
 pub(crate) struct Shared {
-    objects: Box<dyn Objects>,
+    objects: parking_lot::RwLock<Arc<dyn Objects>>,
     config: SharedStore,
     network: Arc<Network>,
     /// Whether this process has seen that the store is its owner's.
@@ -41,34 +42,51 @@ fn name(id: &BlobId) -> String {
     format!("{BLOBS}/{id}")
 }
 
+fn connect(config: &SharedStore) -> Result<Arc<dyn Objects>, OpenError> {
+    let unusable = |reason| OpenError::Shared { location: config.location.clone(), reason };
+    Ok(match &config.location {
+        Location::Directory(path) => Arc::new(Directory(path.as_path().into())),
+        Location::S3 { bucket, prefix } => {
+            Arc::new(S3::new(bucket, prefix, config).map_err(unusable)?)
+        }
+    })
+}
+
 impl Shared {
     pub(crate) fn open(
         config: &SharedStore,
         local: &Local,
         network: Arc<Network>,
     ) -> Result<Self, OpenError> {
-        let unusable = |reason| OpenError::Shared { location: config.location.clone(), reason };
-        let objects: Box<dyn Objects> = match &config.location {
-            Location::Directory(path) => Box::new(Directory(path.as_path().into())),
-            Location::S3 { bucket, prefix } => {
-                Box::new(S3::new(bucket, prefix, config).map_err(unusable)?)
-            }
-        };
+        let objects = connect(config)?.into();
         let shared = Self { objects, config: config.clone(), network, ours: false.into() };
         shared.claim(local)?;
         Ok(shared)
     }
 
+    pub(crate) fn use_variables(&self, variables: Variables) -> Result<(), OpenError> {
+        let config = SharedStore { variables: Some(variables), ..self.config.clone() };
+        let objects = connect(&config)?;
+        *self.objects.write() = objects;
+        // They may lead to another service.
+        self.ours.store(false, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn objects(&self) -> Arc<dyn Objects> {
+        Arc::clone(&self.objects.read())
+    }
+
     pub(crate) fn get(&self, id: &BlobId, part: &Part) -> Result<Got> {
         let name = name(id);
         let once = async || {
-            match self.objects.get(&name, part.clone()).await {
+            match self.objects().get(&name, part.clone()).await {
                 // Only a store that is really there can say that it lacks a blob.
                 Err(ObjectError::NotFound) => self.confirm_mark().await?,
                 got => return got,
             }
             // It may have come back between those two requests.
-            self.objects.get(&name, part.clone()).await
+            self.objects().get(&name, part.clone()).await
         };
         // A connection that has gone silent is given up in time to try another.
         match self.retrying(self.config.patience / 3, once) {
@@ -101,14 +119,14 @@ impl Shared {
         ids.sort_unstable();
         ids.dedup();
         let deleted = ids.chunks(DELETES_AT_ONCE).try_for_each(|ids| {
-            self.change(|| self.objects.delete(ids.iter().map(name).collect()))
+            self.change(|| self.objects().delete(ids.iter().map(name).collect()))
         });
         deleted.map_err(|error| self.error("delete blobs", error))
     }
 
     pub(crate) fn list(&self) -> Result<Vec<(BlobId, Object)>> {
         // One try is many requests, each of which has its own limit.
-        let list = || self.retrying(self.config.patience * 20, || self.objects.list(BLOBS));
+        let list = || self.retrying(self.config.patience * 20, || self.objects().list(BLOBS));
         let objects = self.ensure_ours().and_then(|()| list());
         let objects = objects.map_err(|error| self.error("list blobs", error))?.into_iter();
         Ok(objects.filter_map(|object| Some((object.name.parse().ok()?, object))).collect())
@@ -142,7 +160,9 @@ impl Shared {
                     let silent = || format!("it did not answer within {patience:?}");
                     return Err(ObjectError::Failed(cause.unwrap_or_else(silent)));
                 }
-                tokio::time::sleep(pause).await;
+                // Nodes that were told to slow down together should not all come back together.
+                let [spread] = aenv_types::random_bytes();
+                tokio::time::sleep(pause * (256 + u32::from(spread)) / 512).await;
                 pause = LONGEST_PAUSE.min(pause * 2);
             }
         };

@@ -11,7 +11,7 @@ use object_store::{
 };
 
 use super::objects::{Draft, Got, Object, ObjectError, Objects, Part, Try};
-use crate::SharedStore;
+use crate::{SharedStore, Variables};
 
 #[derive(Debug)]
 pub(super) struct S3 {
@@ -21,13 +21,12 @@ pub(super) struct S3 {
 
 impl S3 {
     pub(super) fn new(bucket: &str, prefix: &str, config: &SharedStore) -> Result<Self, String> {
+        let variables = config.variables.clone().unwrap_or_else(Variables::of_this_process).0;
+        let known = variables.into_iter().filter_map(|(name, value)| {
+            Some((name.to_ascii_lowercase().parse::<Key>().ok()?, value))
+        });
         let mut builder =
-            config.variables.as_ref().map_or_else(AmazonS3Builder::from_env, |variables| {
-                let known = variables.0.iter().filter_map(|(name, value)| {
-                    Some((name.to_ascii_lowercase().parse::<Key>().ok()?, value))
-                });
-                known.fold(AmazonS3Builder::new(), |all, (key, value)| all.with_config(key, value))
-            });
+            known.fold(AmazonS3Builder::new(), |all, (key, value)| all.with_config(key, value));
         let setting = |key| builder.get_config_value(&key);
         if let Some(endpoint) = setting(Key::S3Endpoint).or(setting(Key::Endpoint)) {
             check_endpoint(&endpoint)?;
@@ -91,6 +90,12 @@ fn classify(error: Error) -> ObjectError {
         // The library gives no way to the status.
         Error::Generic { .. } if text.contains("507 Insufficient Storage") => {
             ObjectError::Full(text)
+        }
+        // The service has answered, and would answer the same again.
+        Error::Generic { .. }
+            if text.contains("NotImplemented") || text.contains("non-partial") =>
+        {
+            ObjectError::Refused(text)
         }
         Error::Generic { .. } | Error::JoinError { .. } => ObjectError::Failed(text),
         _ => ObjectError::Refused(text),

@@ -58,7 +58,7 @@ impl Shared {
         });
         if let (Err(_), Some(draft)) = (&outcome, draft) {
             let abort =
-                async { tokio::time::timeout(ABORT_LIMIT, self.objects.abort(&draft)).await };
+                async { tokio::time::timeout(ABORT_LIMIT, self.objects().abort(&draft)).await };
             // The first failure is the one to report.
             let _ = self.network.block_on(abort);
         }
@@ -80,7 +80,7 @@ impl Writer<'_, '_> {
 
     fn send(&mut self, part: Bytes) -> Result<(), ObjectError> {
         let shared = self.shared;
-        let begin = || shared.change(|| shared.objects.begin(&name(self.id)));
+        let begin = || shared.change(|| shared.objects().begin(&name(self.id)));
         let draft = self.draft.clone().map_or_else(begin, Ok)?;
         self.draft = Some(draft.clone());
         self.wait_until(PARTS_AT_ONCE - 1)?;
@@ -88,7 +88,7 @@ impl Writer<'_, '_> {
         let offset = index as u64 * self.part_size as u64;
         let send = move || {
             let sent =
-                shared.change(|| shared.objects.put_part(&draft, index, offset, part.clone()));
+                shared.change(|| shared.objects().put_part(&draft, index, offset, part.clone()));
             sent.inspect(|_| shared.network.uploaded.add(part.len()))
         };
         let thread = thread::Builder::new().name("store-upload".into());
@@ -111,12 +111,12 @@ impl Writer<'_, '_> {
     fn finish(&mut self) -> Result<(), ObjectError> {
         let (shared, last) = (self.shared, Bytes::from(mem::take(&mut self.pending)));
         let Some(draft) = self.draft.clone() else {
-            shared.change(|| shared.objects.put(&name(self.id), last.clone()))?;
+            shared.change(|| shared.objects().put(&name(self.id), last.clone()))?;
             shared.network.uploaded.add(last.len());
             return Ok(());
         };
         self.send(last)?;
         self.wait_until(0)?;
-        shared.change(|| shared.objects.complete(&draft, self.receipts.clone()))
+        shared.change(|| shared.objects().complete(&draft, self.receipts.clone()))
     }
 }

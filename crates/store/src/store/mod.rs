@@ -100,6 +100,19 @@ impl Store {
         })))
     }
 
+    /// Gives links the logins of this Docker configuration too. It must come before any is read.
+    pub fn use_registry_logins(&self, logins: Option<std::path::PathBuf>) {
+        self.0
+            .network
+            .registry
+            .get_or_init(|| aenv_registry::Client::default().with_logins(logins));
+    }
+
+    /// Reaches the shared store by these variables from now on, as after its keys were rotated.
+    pub fn use_variables(&self, variables: crate::Variables) -> Result<(), OpenError> {
+        self.0.shared.as_ref().map_or(Ok(()), |shared| shared.use_variables(variables))
+    }
+
     /// Fails every request, now and later, and lets another process have the cache.
     pub fn close(&self) {
         self.0.network.stopped.cancel();

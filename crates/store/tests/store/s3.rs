@@ -133,3 +133,48 @@ fn minio_as_a_real_s3_service_stores_serves_lists_and_deletes_blobs() {
     let error = rig.impatient().warm(slice::from_ref(&ids[1])).unwrap_err();
     assert_eq!(error.fault(), Some(Fault::Unavailable), "{error}");
 }
+
+/// A service that answers as S3 does, but for one of the ways in which Alibaba's OSS differs.
+fn nearly_s3(quirk: &'static str) -> String {
+    use std::io::{BufRead, BufReader, Read, Write};
+
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    let answer = move |head: &str| match head.split(' ').next().unwrap() {
+        _ if head.contains("aenv-store.json") => ("404 Not Found", "", ""),
+        "PUT" if quirk == "condition" => ("400 Bad Request", "", "<Code>NotImplemented</Code>"),
+        "PUT" => ("200 OK", "", ""),
+        "POST" => ("400 Bad Request", "", "<Code>MissingArgument</Code>"),
+        _ if quirk == "range" => ("200 OK", "", "0123456789"),
+        _ if head.contains("bytes=4-") => ("206 Part", "content-range: bytes 4-9/10\r\n", "456789"),
+        _ => ("206 Part", "content-range: bytes 0-9/10\r\n", "0123456789"),
+    };
+    std::thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            let (mut reader, mut head) = (BufReader::new(&stream), String::new());
+            while reader.read_line(&mut head).unwrap_or(0) > 2 {}
+            let length =
+                head.lines().find_map(|it| it.strip_prefix("content-length: ")?.parse().ok());
+            let _ = reader.read_exact(&mut vec![0; length.unwrap_or(0)]);
+            let (status, more, body) = answer(&head);
+            let usual =
+                "connection: close\r\netag: a\r\nlast-modified: Mon, 01 Jan 2024 00:00:00 GMT";
+            let length = body.len();
+            let _ = write!(
+                &stream,
+                "HTTP/1.1 {status}\r\n{usual}\r\n{more}content-length: {length}\r\n\r\n{body}"
+            );
+        }
+    });
+    endpoint
+}
+
+#[test]
+fn a_service_that_differs_from_s3_is_refused_at_the_start() {
+    for quirk in ["condition", "range", "delete several"] {
+        let mut config = config("s3://bucket", &nearly_s3(quirk), &[KEY, SECRET]);
+        config.patience = Duration::from_secs(3);
+        let error = open(&config).unwrap_err().to_string();
+        assert!(error.split(", as S3 can").next().unwrap().contains(quirk), "{error}");
+    }
+}

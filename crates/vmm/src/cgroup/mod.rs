@@ -35,8 +35,13 @@ impl Cgroups {
         let all = place::parent(parent)?.child(name);
         all.create()?;
         all.delegate()?;
-        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-        all.set_weight(u32::try_from(cores).unwrap_or(1) * USUAL_WEIGHT)?;
+        // In v1 the group competes with each of the server's threads. In v2 it competes with the
+        // server's whole group, which a larger weight would starve.
+        let rivals = match all {
+            Group::V1 { .. } => std::thread::available_parallelism().map_or(1, NonZero::get),
+            Group::V2(_) => 1,
+        };
+        all.set_weight(u32::try_from(rivals).unwrap_or(1) * USUAL_WEIGHT)?;
         Ok(Self { all, cpu_percent })
     }
 

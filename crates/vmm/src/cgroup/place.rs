@@ -38,6 +38,9 @@ pub(super) fn parent(wanted: Option<&Path>) -> io::Result<Group> {
             if own.ends_with(LEAF) {
                 own.pop();
             }
+            // The kubelet sets this, so that one kill for want of memory ends the whole container.
+            // The root group has no such file.
+            let _ = fs::write(own.join("memory.oom.group"), "0");
             vacate(own)
         }
     }

@@ -10,7 +10,7 @@ mod waiting;
 
 use std::path::PathBuf;
 
-use aenv_types::{Machine, PAGE_SIZE, Platform, RuntimeKind};
+use aenv_types::{HostTraits, Machine, PAGE_SIZE, Platform, RuntimeKind};
 use async_trait::async_trait;
 
 use self::breakpoint::Breakpoint;
@@ -40,6 +40,7 @@ impl Firecracker {
             runtime: RuntimeKind::Firecracker,
             version: version.join("."),
             cpu: cpu::host_model(),
+            host: HostTraits { kernel: cpu::host_kernel(), ..cpu::host_traits() },
         };
         let most = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
         Self {
@@ -55,6 +56,7 @@ impl Firecracker {
     /// Guests boot with this custom template, and so load on any host that has one of this `name`.
     pub fn with_cpu_template(mut self, name: &str, template: serde_json::Value) -> Self {
         (self.platform.cpu, self.cpu_template) = (cpu::templated(name), Some(template));
+        self.platform.host = HostTraits { kernel: cpu::host_kernel(), ..HostTraits::default() };
         self
     }
 }

@@ -38,6 +38,8 @@ impl Gvisor {
             runtime: RuntimeKind::Gvisor,
             version: version.into(),
             cpu: cpu::host_model(),
+            // gVisor compares the processors' features itself when it restores.
+            host: Default::default(),
         };
         Self { binary, platform }
     }

@@ -62,13 +62,18 @@ impl Qemu {
             // `microvm` has no versioned machine types, so its state may change in any release.
             version: format!("{}.{}", version.0, version.1),
             cpu: format!("{} as {cpu}", cpu::host_model()),
+            host: if matches!(accelerator, Accelerator::Kvm) {
+                cpu::host_traits()
+            } else {
+                Default::default()
+            },
         };
         Self { binary, version, accelerator, cpu, platform, counter_khz: OnceLock::new() }
     }
 
     /// Guests see this named model, and so load on any host of the vendor that has its features.
     pub fn with_cpu_template(mut self, model: &str) -> Self {
-        self.platform.cpu = cpu::templated(model);
+        (self.platform.cpu, self.platform.host) = (cpu::templated(model), Default::default());
         self.cpu = match self.accelerator {
             // QEMU would otherwise leave out what the host lacks, under a guest that uses it.
             Accelerator::Kvm => format!("{model},enforce"),

@@ -31,7 +31,7 @@ spec:
           args:
             - serve
             - --role=gateway
-            - --listen=0.0.0.0:8000
+            - "--listen=[::]:8000"
             - --allow-plain-http
             {{- with .Values.ingress.domain }}
             - --domain={{ . }}:443

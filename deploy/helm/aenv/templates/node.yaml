@@ -7,6 +7,20 @@ metadata:
   name: {{ $name }}-node
   labels: {{- include "aenv.labels" $it | nindent 4 }}
   annotations: {{ toJson $node.serviceAccountAnnotations }}
+{{- if hasPrefix "system-" $node.priorityClassName }}
+---
+# Some clusters, such as GKE's, admit a system priority only where a quota names it.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: {{ $name }}-node
+  labels: {{- include "aenv.labels" $it | nindent 4 }}
+spec:
+  hard: { pods: 1G }
+  scopeSelector:
+    matchExpressions:
+      - { scopeName: PriorityClass, operator: In, values: [{{ quote $node.priorityClassName }}] }
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -25,6 +39,8 @@ spec:
       labels: {{- include "aenv.labels" $it | nindent 8 }}
       annotations:
         checksum/secret: {{ omit .Values.secret "adminKey" | toJson | sha256sum }}
+        # Karpenter takes a machine that has only DaemonSets for empty.
+        karpenter.sh/do-not-disrupt: "true"
         prometheus.io/scrape: "true"
         prometheus.io/port: "7001"
     spec:
@@ -39,8 +55,11 @@ spec:
             - serve
             - --role=node
             - {{ printf "--store=%s" (required "store.url must name the shared store" .Values.store.url) | quote }}
-            - --cluster-listen=0.0.0.0:7000
-            - --listen=0.0.0.0:7001
+            - "--cluster-listen=[::]:7000"
+            - "--listen=[::]:7001"
+            {{- if $node.registryLogins }}
+            - --registry-logins=/etc/aenv/logins/.dockerconfigjson
+            {{- end }}
             {{- with ($node.resources.limits).memory }}
             {{- if not (hasKey $node.settings "memory-limit") }}
             - --memory-limit={{ include "aenv.sandboxMemory" . }}
@@ -88,6 +107,9 @@ spec:
           resources: {{ toJson $node.resources }}
           volumeMounts:
             - { name: data, mountPath: /var/lib/aenv }
+            {{- if $node.registryLogins }}
+            - { name: logins, mountPath: /etc/aenv/logins, readOnly: true }
+            {{- end }}
             {{- range $node.volumeMounts }}
             - {{ toJson . }}
             {{- end }}
@@ -96,6 +118,9 @@ spec:
           hostPath:
             path: {{ $node.dataDir | default (printf "/var/lib/aenv-%s-%s" .Release.Namespace $name) | quote }}
             type: DirectoryOrCreate
+        {{- with $node.registryLogins }}
+        - { name: logins, secret: { secretName: {{ quote . }} } }
+        {{- end }}
         {{- range $node.volumes }}
         - {{ toJson . }}
         {{- end }}

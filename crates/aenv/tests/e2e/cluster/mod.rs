@@ -111,3 +111,22 @@ async fn copies_histories_last_states_and_events_span_nodes() {
     let has_end = async || receiver.accepted().iter().any(|event| event["cause"] == "killed");
     eventually("the webhook has the end", has_end).await;
 }
+
+#[tokio::test]
+async fn a_cluster_works_through_pgbouncer_in_transaction_mode() {
+    let postgres = aenv_harness::Postgres::pooled().await;
+    let cluster = Cluster::on_database(postgres, SharedStore::directory(), &[&[]], 2, &[]).await;
+    cluster.pull(Seed::Tiny).await;
+    let sandbox = cluster.sandbox_on(0, json!({})).await;
+    sandbox.sh("echo kept > /file").await;
+
+    let children = sandbox.fork(3).await.unwrap();
+    store(&cluster, &sandbox).await;
+    output_of(cluster.cli().args(["node", "drain", "node-0"]));
+
+    for copy in children.into_iter().map(Result::unwrap).chain([sandbox]) {
+        copy.resume().await.unwrap();
+        assert_eq!(copy.sh("cat /file").await.trim(), "kept");
+    }
+    assert!(!cluster.postgres.log().contains("prepared statement"));
+}

@@ -39,12 +39,12 @@ impl Kubernetes {
                 tool(name).args(flags.split_whitespace()).current_dir(dir).stderr(log),
             )
         };
-        // No controller makes a namespace's default service account here.
+        // No controller makes a namespace's default service account here, or counts its quotas.
         let flags = "--etcd-servers=http://127.0.0.1:2379 --cert-dir=certs --token-auth-file=tokens
             --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --endpoint-reconciler-type=none
             --service-cluster-ip-range=10.0.0.0/24 --service-account-issuer=test
             --service-account-key-file=key --service-account-signing-key-file=key
-            --disable-admission-plugins=ServiceAccount --allow-privileged";
+            --disable-admission-plugins=ServiceAccount,ResourceQuota --allow-privileged";
         let _servers = [spawn("kube-apiserver", flags), spawn("etcd", "--data-dir=etcd")];
         let this = Self { dir: dir.to_owned(), _servers };
         aenv_harness::eventually("the API server is ready", async || {
@@ -236,6 +236,8 @@ async fn kubernetes_accepts_the_chart_and_its_pods_on_minio_form_a_cluster() {
         node["containers"][0]["args"].as_array().unwrap().contains(&json!("--memory-limit=9216"))
     );
 
+    assert_eq!(node["priorityClassName"], "system-node-critical");
+
     // Where a user other than root can run it.
     fs::set_permissions(bin, Permissions::from_mode(0o755)).unwrap();
     output_of(Command::new("cp").arg(binary()).arg(bin.join("aenv")));
@@ -249,6 +251,7 @@ async fn kubernetes_accepts_the_chart_and_its_pods_on_minio_form_a_cluster() {
     passes_probes(&mut serving, &gateway).await;
     passes_probes(&mut working, &node).await;
     working.answers("http://127.0.0.1:7001/metrics").await;
+    working.answers("http://[::1]:7001/health").await;
     output_of(&mut pull);
 
     let aenv = Aenv { program: binary(), data_dir: dir.join("none") };

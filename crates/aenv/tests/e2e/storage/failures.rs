@@ -87,3 +87,22 @@ async fn damage_in_the_store_is_named_and_never_read_as_data() {
     own.iter().zip(&sound).for_each(|(blob, bytes)| fs::write(blob, bytes).unwrap());
     files.check(&server.connect(id, Some(3600)).await.unwrap()).await;
 }
+
+#[tokio::test]
+async fn minio_a_restart_gives_new_keys_to_the_disk_daemon_that_it_keeps() {
+    let store = SharedStore::minio().await;
+    let mut server = Server::with(Seed::Tiny, &["--store", store.location()]).await;
+    server.stop();
+    let mut serve = server.cli();
+    let revoked =
+        aenv_harness::Background::spawn(serve.arg("serve").env("AWS_SECRET_ACCESS_KEY", "revoked"));
+    eventually("it answers", async || server.info().await.is_ok()).await;
+    drop(revoked);
+
+    server.restart().await;
+
+    let sandbox = server.sandbox().await;
+    sandbox.pause().await.unwrap();
+    sandbox.wait_for(Level::Stored).await.unwrap();
+    assert!(!std::fs::read_to_string(server.dir().join("log")).unwrap().contains("have changed"));
+}

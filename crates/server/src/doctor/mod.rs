@@ -1,5 +1,7 @@
 //! `aenv doctor`.
 
+mod verify;
+
 use std::process::ExitCode;
 
 use aenv_cli::data_dir::DataDir;
@@ -12,7 +14,16 @@ use serde_json::json;
 
 use crate::runtime;
 
-pub async fn run(args: &runtime::Args, data_dir: &DataDir, global: &Global) -> Result<ExitCode> {
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    runtime: runtime::Args,
+    /// Also start, fork, pause, confine and store a sandbox of this template, on the running server
+    #[arg(long, value_name = "TEMPLATE", num_args = 0..=1, default_missing_value = "base")]
+    verify: Option<String>,
+}
+
+pub async fn run(args: &Args, data_dir: &DataDir, global: &Global) -> Result<ExitCode> {
     let mut checks = aenv_setup::checks();
     let kernel = Kernel::load(&data_dir.kernel());
     let bundled = Bundle::find(Bundle::kernel).and_then(|dir| Kernel::load(&dir).ok());
@@ -24,11 +35,14 @@ pub async fn run(args: &runtime::Args, data_dir: &DataDir, global: &Global) -> R
         }
     };
     checks.push(Check { name: "guest kernel", outcome });
-    let outcome = runtime_outcome(args, data_dir, kernel.ok().as_ref()).await;
+    let outcome = runtime_outcome(&args.runtime, data_dir, kernel.ok().as_ref()).await;
     checks.push(Check { name: "runtime", outcome });
     let server = LocalServer::on(data_dir.clone()).map_or("not running".into(), |it| it.url);
     let outcome = Outcome::Ok(format!("{server}, on {}", data_dir.path().display()));
     checks.push(Check { name: "server", outcome });
+    if let Some(template) = &args.verify {
+        checks.extend(verify::run(template, data_dir, global).await);
+    }
 
     let rows = checks.iter().map(|Check { name, outcome }| match outcome {
         Outcome::Ok(detail) => (name, "ok", detail, None),
