@@ -46,7 +46,7 @@ enum Format {
 #[derive(Debug)]
 enum Contents {
     /// A registry or a layout, and the descriptor of the image's manifest in it.
-    Blobs(Blobs, Descriptor),
+    Blobs(Blobs, Box<Descriptor>),
     /// Each layer, and whether its digest is that of its bytes as stored.
     Archive(Vec<(Extent, bool)>),
 }
@@ -230,7 +230,7 @@ impl Image {
                 (Format::Tars, tars)
             }
         };
-        let contents = Contents::Blobs(blobs, found.descriptor);
+        let contents = Contents::Blobs(blobs, found.descriptor.into());
         Ok(Self { contents, config, source_digest, format, layers, scratch })
     }
 }

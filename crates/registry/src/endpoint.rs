@@ -167,8 +167,9 @@ impl Endpoint {
     }
 
     pub fn denied(&self, said: Option<String>) -> RegistryError {
-        let (registry, repository) = (self.site.host.clone(), self.site.name.clone());
-        let user = self.site.login.as_ref().map(|login| login.username.clone());
+        let (registry, repository) =
+            (self.site.host.as_str().into(), self.site.name.as_str().into());
+        let user = self.site.login.as_ref().map(|login| login.username.as_str().into());
         if self.site.scopes.iter().any(|scope| scope.ends_with(",push")) {
             return RegistryError::ReadOnly { registry, repository, user, said };
         }

@@ -30,13 +30,23 @@ pub enum RegistryError {
         who(user, "anonymous"),
         quote(said)
     )]
-    Denied { registry: String, repository: String, user: Option<String>, said: Option<String> },
+    Denied {
+        registry: Box<str>,
+        repository: Box<str>,
+        user: Option<Box<str>>,
+        said: Option<String>,
+    },
     #[error(
         "{registry} does not let {} push to {repository}{}",
         who(user, "anonymous users"),
         quote(said)
     )]
-    ReadOnly { registry: String, repository: String, user: Option<String>, said: Option<String> },
+    ReadOnly {
+        registry: Box<str>,
+        repository: Box<str>,
+        user: Option<Box<str>>,
+        said: Option<String>,
+    },
     #[error("{host} answered {status}{}", quote(said))]
     Status { host: String, status: StatusCode, said: Option<String>, retry_after: Option<Duration> },
     #[error("cannot read the server's own login")]
@@ -60,7 +70,7 @@ fn quote(said: &Option<String>) -> String {
     said.as_ref().map(|said| format!(": {said}")).unwrap_or_default()
 }
 
-fn who(user: &Option<String>, nobody: &str) -> String {
+fn who(user: &Option<Box<str>>, nobody: &str) -> String {
     user.as_ref().map_or_else(|| nobody.to_owned(), |user| format!("the user `{user}`"))
 }
 
