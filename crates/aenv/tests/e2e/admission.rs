@@ -44,7 +44,10 @@ async fn a_team_that_comes_late_gets_room_before_the_rest_of_anothers_burst() {
     eventually("the other team waits too", async || all_run_or_wait(17).await).await;
 
     for guest in server.node_status().await.unwrap().guests {
-        server.sandbox_named(guest.sandbox.as_str()).await.kill().await.unwrap();
+        // A guest is listed a moment before its sandbox is.
+        let id = guest.sandbox.as_str();
+        eventually("it has started", async || server.described(id).await.is_ok()).await;
+        server.sandbox_named(id).await.kill().await.unwrap();
     }
 
     late.await.unwrap().unwrap();
