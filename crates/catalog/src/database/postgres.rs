@@ -120,11 +120,13 @@ impl Pool {
         let (found, recorded) = lock_version(&mut connection).await.map_err(failed)?;
         if let Some(statements) = schema::upgrade(found, &recorded, &place)? {
             let (statements, version) = (schema::for_postgres(&statements), schema::VERSION);
-            let script = format!("{statements}INSERT INTO versions VALUES ({version})");
+            let script = format!("{statements}INSERT INTO versions VALUES ({version}); COMMIT");
             let migrate = sqlx::raw_sql(AssertSqlSafe(script));
             sqlx::Executor::execute(&mut connection, migrate).await.map_err(failed)?;
+        } else {
+            // A pooler would discard a connection that is closed within a transaction.
+            sqlx::Executor::execute(&mut connection, "ROLLBACK").await.map_err(failed)?;
         }
-        sqlx::Executor::execute(&mut connection, "COMMIT").await.map_err(failed)?;
         connection.close().await.map_err(failed)?;
         let is_pooled = url.is_pooled().await;
         if is_pooled {
