@@ -44,6 +44,7 @@ pub use network::{Config, Network, StartError};
 pub use packet_socket::replace_tap;
 pub use policy::{InvalidEgress, check_egress};
 pub use services::{ServiceConfig, ServiceError, Services, Serving};
+pub use tap::create_persistent as create_tap;
 
 /// Runs `work` to its end on a thread that may block, even if the caller stops waiting.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {

@@ -32,7 +32,7 @@ pub fn configure(routing: &mut Socket) -> io::Result<()> {
 }
 
 /// Some kernels let only a privileged user open a tap that has no owner.
-fn create_persistent(owner: u32) -> io::Result<()> {
+pub fn create_persistent(owner: u32) -> io::Result<()> {
     let device = File::options().read(true).write(true).open("/dev/net/tun");
     let device = device.map_err(|e| io::Error::new(e.kind(), format!("/dev/net/tun: {e}")))?;
     // SAFETY: `ifreq` is plain data, for which zeros are valid.

@@ -32,7 +32,7 @@ pub(super) async fn vm(runtime: &dyn Runtime, data_dir: &DataDir, kernel: &Kerne
     let blank = scratch.path().join("blank");
     File::create(&blank)?.set_len(MIB)?;
     std::os::unix::fs::chown(&blank, Some(NOBODY), Some(NOBODY))?;
-    let (jails, namespace) = (Jails::mount(&scratch.path().join("jails"))?, empty_namespace()?);
+    let (jails, namespace) = (Jails::mount(&scratch.path().join("jails"))?, namespace(true)?);
     let machine = Machine { memory_mib: 256, ..Machine::default() };
     let spec = Spec { machine, jails: &jails, uid: Some(NOBODY), namespace: namespace.as_fd() };
     let files =
@@ -61,7 +61,7 @@ pub(super) async fn gvisor(
     for dir in [&disk, &disk.join(DISK_ROOT)] {
         fs::set_permissions(dir, std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
     }
-    let (jails, namespace) = (Jails::mount(&scratch.path().join("jails"))?, empty_namespace()?);
+    let (jails, namespace) = (Jails::mount(&scratch.path().join("jails"))?, namespace(false)?);
     let machine = Machine::default();
     let spec = Spec { machine, jails: &jails, uid: Some(NOBODY), namespace: namespace.as_fd() };
     let files =
@@ -90,10 +90,14 @@ async fn end(vm: Box<dyn Vm>) -> aenv_vmm::Ending {
     vm.process().ended().await
 }
 
-fn empty_namespace() -> Result<OwnedFd> {
-    let made = std::thread::spawn(|| {
+/// A VMM in a jail cannot make a tap of its own.
+fn namespace(has_tap: bool) -> Result<OwnedFd> {
+    let made = std::thread::spawn(move || {
         // SAFETY: the table of file descriptors stays shared, and this thread ends here.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
+        if has_tap {
+            aenv_net::create_tap(NOBODY)?;
+        }
         File::open("/proc/thread-self/ns/net").map(OwnedFd::from)
     });
     let namespace = made.join().map_err(|_| anyhow!("the thread panicked"))?;
