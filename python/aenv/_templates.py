@@ -51,9 +51,11 @@ async def build(
     *,
     file: str = "Dockerfile",
     ending: str = "",
+    origin: str | None = None,
 ) -> str:
     """`source` is a directory with the Dockerfile `file`, or an image. `ending` has further
-    instructions, and `options` further fields of the request."""
+    instructions, and `options` further fields of the request. Lists show `origin`, which is no
+    part of the digest, so that tasks with the same environment share one template."""
     request = dict(options)
     dockerfile, context = f"FROM {source}", None
     if isinstance(source, Path):
@@ -68,6 +70,7 @@ async def build(
         if isinstance(source, Path):
             await asyncio.to_thread(_send_context, server, source, str(context))
         body = {**request, "name": name, "no_cache": force, "logins": _logins(dockerfile)}
+        body["source"] = origin
         try:
             started = await run_async(server.call("POST", "/aenv/v1/builds", body))
         except RequestError as error:

@@ -112,6 +112,7 @@ class ReverseForward:
     async def _listen(self) -> AenvError:
         """Serves calls until their stream ends, and gives the reason."""
         query: dict[str, str | int] = {**self._query, "port": self._port}
+        query["again"] = self._opened.done()
         try:
             async with self._client.stream("GET", "/aenv/v1/forwards", params=query) as reply:
                 if not reply.is_success:

@@ -1,61 +1,72 @@
 // Signing in, and choosing the view that the address names.
 
-import { get, key } from "./api.js";
-import { card, html, problem } from "./dom.js";
-import { nodes } from "./node.js";
-import { sandbox } from "./sandbox.js";
-import { sandboxes } from "./sandboxes.js";
-import { templates } from "./templates.js";
+import { render } from "preact";
+import { useLayoutEffect, useState } from "preact/hooks";
+import { key } from "./api.js";
+import { Builds, Templates } from "./builds.js";
+import { Nodes } from "./nodes.js";
+import { loaded, usePoll } from "./poll.js";
+import { Runs } from "./runs.js";
+import { SandboxPage } from "./sandbox.js";
+import { Ended, Sandboxes } from "./sandboxes.js";
+import { card, html, problem, submitted } from "./ui.js";
 
-const VIEWS = new Map([
-  ["sandboxes", (signal, id) => (id ? sandbox(signal, id) : sandboxes(signal))],
-  ["templates", templates],
-  ["nodes", nodes],
-]);
-const main = document.querySelector("main");
-const caller = document.querySelector("#caller");
-let leaving = new AbortController();
+const VIEWS = new Map(Object.entries({ Sandboxes, Ended, Runs, Templates, Builds, Nodes }));
 
-function signIn(error) {
-  const field = html("input", {
-    type: "password",
-    size: 50,
-    required: true,
-    "aria-label": "API key",
-  });
-  const submit = (event) => {
-    event.preventDefault();
-    key.set(field.value.trim());
-    return show();
-  };
-  const form = html("form", { class: "bar", submit }, field, html("button", {}, "Sign in"));
-  const hint = html("p", { class: "faint" }, "`aenv env` prints a key.");
-  caller.replaceChildren();
-  main.replaceChildren(card("API key", form, error ? problem(error) : hint));
+/** Draws again at each such event, and gives the latest. @param {string} type */
+function useEvent(type) {
+  const [event, setEvent] = useState(
+    /** @type {Event & { detail?: string } | undefined} */ (undefined),
+  );
+  useLayoutEffect(() => {
+    addEventListener(type, setEvent);
+    return () => removeEventListener(type, setEvent);
+  }, []);
+  return event;
 }
 
-function signOut() {
-  key.forget();
-  return show();
+/** @param {string | undefined} refusal */
+const signIn = (refusal) =>
+  card(
+    "Sign in",
+    html`<form class="bar" onSubmit=${submitted((fields) => key.set(fields.key))}>
+        <input name="key" type="password" size="50" required pattern="\\s*[!-~]+\\s*" aria-label="API key" placeholder="API key" />
+        <button>Sign in</button>
+      </form>
+      ${refusal ? problem(refusal) : html`<p class="faint"><code>aenv env</code> prints a key.</p>`}`,
+  );
+
+/** Unlike `decodeURIComponent`, this does not fail on a stray `%`. @param {string} part */
+const decode = (part) => new URLSearchParams(`part=${part}`).get("part") ?? "";
+
+function SignedIn() {
+  useEvent("hashchange");
+  const caller = /** @type {import("./poll.js").Poll<Caller>} */ (usePoll("/aenv/v1/caller"));
+  const [where, query] = location.hash.split(/\?(.*)/s);
+  const [, asked, ...parts] = where.split("/").map(decode);
+  const current = [...VIEWS.keys()].find((name) => name.toLowerCase() === asked) ?? "Sandboxes";
+  const View = current === "Sandboxes" && parts[0] ? SandboxPage : VIEWS.get(current);
+  const { team, role } = caller.data ?? {};
+  const names = [...VIEWS.keys()].filter(
+    (name) => name !== "Nodes" || role === "admin" || team === "default",
+  );
+  /** @param {string} name */
+  const tab = (name) =>
+    html`<a href="#/${name.toLowerCase()}" aria-current=${name === current && "page"}>${name}</a>`;
+  const place = { parts, query: new URLSearchParams(query), mayAct: role !== "read-only" };
+  return html`<header>
+      <strong>aenv</strong>
+      <nav>${names.map(tab)}</nav>
+      <span id="caller">${role && `${team} · ${role} `}<button onClick=${() => key.set(null)}>Sign out</button></span>
+    </header>
+    <main>${role ? html`<${View} key=${where} ...${place} />` : loaded(caller, () => null)}</main>`;
 }
 
-async function show() {
-  leaving.abort();
-  const { signal } = (leaving = new AbortController());
-  if (!key.get()) return signIn();
-  try {
-    const { team, role } = await get("/aenv/v1/caller", { signal });
-    caller.replaceChildren(`${team} · ${role} `, html("button", { click: signOut }, "Sign out"));
-    const [, asked, ...rest] = location.hash.split("/").map(decodeURIComponent);
-    const name = VIEWS.has(asked) ? asked : "sandboxes";
-    for (const link of document.querySelectorAll("nav a")) {
-      link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
-    }
-    main.replaceChildren(...VIEWS.get(name)(signal, ...rest));
-  } catch (error) {
-    if (!signal.aborted) signIn(error);
-  }
+function App() {
+  const refusal = useEvent("key")?.detail;
+  return key.get()
+    ? html`<${SignedIn} />`
+    : html`<header><strong>aenv</strong></header><main>${signIn(refusal)}</main>`;
 }
 
-addEventListener("hashchange", show);
-await show();
+render(html`<${App} />`, document.body);

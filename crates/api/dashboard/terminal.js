@@ -1,129 +1,93 @@
-// A shell in a sandbox, over its agent's process service.
+// The terminal on a sandbox's page, and the notice of input that has not arrived.
 
-import { accepted, get, path } from "./api.js";
-import { html, problem } from "./dom.js";
-import { Screen } from "./screen.js";
+import { FitAddon } from "@xterm/addon-fit";
+import { Terminal } from "@xterm/xterm";
+import { useLayoutEffect, useReducer, useRef, useState } from "preact/hooks";
+import { Shell } from "./shell.js";
+import { card, html, problem } from "./ui.js";
 
-const ROWS = 24;
-const CHARACTER_WIDTH = 7.3;
-const MOST_MESSAGE_BYTES = 1 << 20;
-const KEYS = { Enter: "\r", Backspace: "\x7f", Tab: "\t", Escape: "\x1b", Delete: "\x1b[3~" };
-const PAGES = { PageUp: "\x1b[5~", PageDown: "\x1b[6~" };
-const ARROWS = {
-  ArrowUp: "A",
-  ArrowDown: "B",
-  ArrowRight: "C",
-  ArrowLeft: "D",
-  Home: "H",
-  End: "F",
-};
+const MOST_SHOWN = 200;
 
-const encoder = new TextEncoder();
-const toBase64 = (text) =>
-  btoa(Array.from(encoder.encode(text), (it) => String.fromCharCode(it)).join(""));
-const fromBase64 = (text) => Uint8Array.from(atob(text), (it) => it.charCodeAt(0));
-
-function typed({ key, ctrlKey, altKey, metaKey, shiftKey }, screen) {
-  if (metaKey || (ctrlKey && shiftKey)) return null;
-  if (key in ARROWS) return `\x1b${screen.applicationKeys ? "O" : "["}${ARROWS[key]}`;
-  if ([...key].length > 1) return KEYS[key] ?? PAGES[key];
-  if (ctrlKey && !altKey) return String.fromCharCode(key.toUpperCase().charCodeAt(0) & 31);
-  return key;
+/** Draws the shell in `box` until `signal` is aborted. @param {Shell} shell @param {HTMLElement} box @param {AbortSignal} signal */
+function attach(shell, box, signal) {
+  const fontFamily = getComputedStyle(box).getPropertyValue("--mono");
+  const terminal = new Terminal({
+    fontFamily,
+    fontSize: 13,
+    scrollback: 10_000,
+    theme: { background: "#11151b" },
+  });
+  const fit = new FitAddon();
+  const sizes = new ResizeObserver(() => fit.fit());
+  const size = () => ({ cols: terminal.cols, rows: terminal.rows });
+  terminal.loadAddon(fit);
+  terminal.open(box);
+  fit.fit();
+  sizes.observe(box);
+  terminal.focus();
+  terminal.onResize(() => shell.resize(size()));
+  terminal.onBinary((bytes) => shell.type(bytes));
+  terminal.onData((text) =>
+    shell.type(
+      Array.from(new TextEncoder().encode(text), (it) => String.fromCharCode(it)).join(""),
+    ),
+  );
+  addEventListener("beforeunload", (event) => shell.unsent && event.preventDefault(), { signal });
+  signal.addEventListener("abort", () => {
+    sizes.disconnect();
+    terminal.dispose();
+  });
+  void shell.run(size, (bytes) => new Promise((resolve) => terminal.write(bytes, resolve)), signal);
 }
 
-function frame(message) {
-  const bytes = encoder.encode(`\0\0\0\0\0${JSON.stringify(message)}`);
-  new DataView(bytes.buffer).setUint32(1, bytes.length - 5);
-  return bytes;
+/** The style sheet shows this only after a moment, so that it does not flash at each key. @param {Shell} shell @param {() => void} focus */
+function unsentInput(shell, focus) {
+  const bytes = Uint8Array.from(shell.unsent.slice(0, MOST_SHOWN), (it) => it.charCodeAt(0));
+  const shown =
+    JSON.stringify(new TextDecoder().decode(bytes)) + (shell.unsent.length > MOST_SHOWN ? "…" : "");
+  const isOver = shell.state === "ended";
+  const fate = isOver
+    ? "were not delivered"
+    : shell.isInDoubt
+      ? "are held, because the first of them may or may not have arrived"
+      : "are waiting to be sent";
+  /** @param {boolean} again */
+  const settle = (again) => () => {
+    shell.settle(again);
+    focus();
+  };
+  return html`<div class="bar unsent" role="status">
+    <span>${shell.unsent.length} bytes of input ${fate}: <code>${shown}</code></span>
+    ${shell.isInDoubt && !isOver && html`<button onClick=${settle(true)}>Send them</button>`}
+    <button onClick=${settle(false)}>Discard them</button>
+  </div>`;
 }
 
-async function* messages(body) {
-  const reader = body.getReader();
-  let unread = new Uint8Array();
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    unread = new Uint8Array([...unread, ...read.value]);
-    while (unread.length >= 5) {
-      const end = 5 + new DataView(unread.buffer).getUint32(1);
-      if (end > MOST_MESSAGE_BYTES) throw new Error("the guest sent a message that is too long");
-      if (end > unread.length) break;
-      yield JSON.parse(new TextDecoder().decode(unread.subarray(5, end)));
-      unread = unread.slice(end);
+/** An open terminal stays on the page when its sandbox has ended. @param {{ sandbox?: Sandbox }} props */
+export function TerminalPanel({ sandbox }) {
+  const [shell, setShell] = useState(/** @type {Shell | undefined} */ (undefined));
+  const [, redraw] = useReducer((/** @type {number} */ count) => count + 1, 0);
+  const box = useRef(/** @type {HTMLElement | null} */ (null));
+  useLayoutEffect(() => {
+    const leaving = new AbortController();
+    if (shell && box.current) attach(shell, box.current, leaving.signal);
+    return () => leaving.abort();
+  }, [shell]);
+
+  const open =
+    sandbox?.state === "running" &&
+    (!shell || shell.state === "ended") &&
+    html`<button onClick=${() => setShell(new Shell(sandbox, () => redraw(0)))}>Open a shell</button>`;
+  if (!shell && !open) return null;
+  const focus = () => box.current?.querySelector("textarea")?.focus();
+  return card(
+    "Terminal",
+    html`${
+      shell &&
+      html`<div class="screen">
+      <div ref=${box} />${shell.unsent && unsentInput(shell, focus)}
+    </div>`
     }
-  }
-}
-
-async function run(signal, id, view) {
-  const { envdAccessToken } = await get(path`/sandboxes/${id}`);
-  const call = async (method, type, body, options) => {
-    const headers = {
-      "content-type": type,
-      "e2b-sandbox-id": id,
-      "x-access-token": envdAccessToken ?? "",
-    };
-    return accepted(
-      await fetch(`/process.Process/${method}`, { method: "POST", headers, body, ...options }),
-    );
-  };
-  const screen = new Screen(Math.floor((view.clientWidth - 32) / CHARACTER_WIDTH), ROWS);
-  const process = { cmd: "/bin/bash", args: ["-l"] };
-  const start = frame({ process, pty: { size: { cols: screen.columns, rows: ROWS } } });
-  const reply = await call("Start", "application/connect+json", start, { signal });
-
-  let pid;
-  const tell = (method, message) =>
-    call(method, "application/json", JSON.stringify({ process: { pid }, ...message }), {
-      keepalive: true,
-    });
-  // One request at a time keeps the keys in order.
-  let [waiting, sent] = ["", Promise.resolve()];
-  const flush = () => {
-    const text = waiting;
-    waiting = "";
-    return text && tell("SendInput", { input: { pty: toBase64(text) } }).catch(() => {});
-  };
-  const type = (event, text) => {
-    if (!text) return;
-    event.preventDefault();
-    waiting += text;
-    sent = sent.then(flush);
-  };
-  view.addEventListener("keydown", (event) => type(event, typed(event, screen)));
-  view.addEventListener("paste", (event) => type(event, event.clipboardData.getData("text")));
-  const hangUp = () => pid && tell("SendSignal", { signal: "SIGNAL_SIGKILL" }).catch(() => {});
-  signal.addEventListener("abort", hangUp);
-  addEventListener("pagehide", hangUp, { signal });
-
-  const decoder = new TextDecoder();
-  let drawing = 0;
-  for await (const { event, error } of messages(reply.body)) {
-    if (error) throw new Error(error.message);
-    pid ??= event?.start?.pid;
-    if (event?.end) pid = 0;
-    if (!event?.data?.pty) continue;
-    screen.write(decoder.decode(fromBase64(event.data.pty), { stream: true }));
-    drawing ||= requestAnimationFrame(() => {
-      drawing = 0;
-      view.replaceChildren(...screen.draw());
-      view.scrollTop = view.scrollHeight;
-    });
-  }
-}
-
-export function terminal(signal, id) {
-  const place = html("div", { class: "terminal" });
-  const click = async () => {
-    const view = html("pre", {
-      class: "screen",
-      tabindex: 0,
-      role: "log",
-      "aria-label": "Terminal",
-    });
-    place.replaceChildren(view);
-    view.focus();
-    const failure = await run(signal, id, view).catch(problem);
-    place.append(failure ?? "", button);
-  };
-  const button = html("button", { click }, "Open a shell");
-  place.append(button);
-  return place;
+    ${shell?.why && problem(shell.why)}${open}`,
+  );
 }

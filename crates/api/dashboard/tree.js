@@ -1,75 +1,103 @@
-// A tree of checkpoints and sandboxes, drawn from left to right.
+// A tree of checkpoints and sandboxes, with a row for each.
 
-import { address, html, svg, when } from "./dom.js";
+import { useLayoutEffect, useMemo, useRef } from "preact/hooks";
+import { checkpointActions } from "./actions.js";
+import { path } from "./api.js";
+import { loaded, usePoll } from "./poll.js";
+import { faint, html, labels, link, state, when } from "./ui.js";
 
-const [COLUMN, ROW, MARGIN] = [190, 30, 16];
-const MOST_CHARACTERS = 26;
+const [LANE, ROW] = [18, 32];
 
-const short = (text) =>
-  text.length > MOST_CHARACTERS ? `${text.slice(0, MOST_CHARACTERS - 1)}…` : text;
+/** @typedef {{ it: Checkpoint | Leaf, parent?: Member, children: Member[], weight: number, x: number, y: number }} Member */
 
-const parentOf = (it) => ("paused" in it ? it.checkpointID : it.parentID);
-
-/** Gives each member a column and a row. A first child shares its parent's row. */
-function layOut({ checkpoints, sandboxes }) {
-  const known = new Set(checkpoints.map((it) => it.checkpointID));
-  const below = Map.groupBy([...checkpoints, ...sandboxes], (it) =>
-    known.has(parentOf(it)) ? parentOf(it) : null,
-  );
-  const childrenOf = (id, parent) =>
-    (below.get(id) ?? []).map((it) => ({ it, parent })).toReversed();
-  const placed = [];
-  let row = 0;
-  for (const open = childrenOf(null, null); open.length > 0;) {
-    const node = open.pop();
-    node.x = node.parent ? node.parent.x + COLUMN : MARGIN;
-    node.y = MARGIN + ROW * row + 4;
-    placed.push(node);
-    const children = "paused" in node.it ? [] : childrenOf(node.it.checkpointID, node);
-    if (children.length === 0) row += 1;
-    for (const child of children) open.push(child);
+/**
+ * A plain fork hangs below the sandbox that it is a copy of, for as long as both have the same last checkpoint.
+ * @param {Tree} tree @returns {Member[]} The roots.
+ */
+function connect({ checkpoints, sandboxes }) {
+  /** @type {Map<string | undefined, Member>} */
+  const members = new Map();
+  for (const it of [...checkpoints, ...sandboxes]) {
+    members.set("paused" in it ? it.sandboxID : it.checkpointID, {
+      it,
+      children: [],
+      weight: 1,
+      x: 0,
+      y: 0,
+    });
   }
-  return placed;
+  for (const member of members.values()) {
+    const { it } = member;
+    const original = "paused" in it ? members.get(it.forkedFrom) : undefined;
+    const above = members.get("paused" in it ? it.checkpointID : it.parentID);
+    member.parent = original?.it.checkpointID === it.checkpointID ? original : above;
+    member.parent?.children.push(member);
+  }
+  return [...members.values()].filter((member) => !member.parent);
 }
 
-const edge = ({ x, y, parent }) => `M${parent.x} ${parent.y}V${y}H${x}`;
+/** The largest branch goes last and straight down, so that a long line does not drift to the right. @param {Tree} tree */
+function layOut(tree) {
+  const roots = connect(tree);
+  const downwards = [...roots];
+  for (const member of downwards) downwards.push(...member.children);
+  for (const { parent, weight } of downwards.toReversed()) if (parent) parent.weight += weight;
 
-function mark({ it, x, y }, chosen) {
-  if ("paused" in it) {
-    const state = it.paused ? "paused" : "running";
-    const origin = it.forkedFrom ? `, forked from ${it.forkedFrom}` : "";
-    return svg(
-      "a",
-      { href: address("sandboxes", it.sandboxID), class: it.sandboxID === chosen && "chosen" },
-      svg("title", {}, `${state} sandbox${origin}`),
-      svg("circle", { cx: x, cy: y, r: 5, class: state }),
-      svg("text", { x: x + 10, y: y + 4 }, it.sandboxID),
-    );
+  const rows = [];
+  for (let open = roots.toReversed(), member; (member = open.pop());) {
+    member.x ||= LANE / 2;
+    member.y = ROW * (rows.push(member) - 0.5);
+    const children = member.children.toSorted((a, b) => a.weight - b.weight).toReversed();
+    for (const [n, child] of children.entries())
+      child.x = member.x + (n === 0 && child.weight > 1 ? 0 : LANE);
+    open.push(...children);
   }
-  const pairs = Object.entries(it.labels).map(([key, value]) => `${key}=${value}`);
-  const words = [it.name, ...pairs].filter(Boolean).join(" ");
-  return svg(
-    "g",
-    {},
-    svg("title", {}, `checkpoint ${it.checkpointID}\n${when(it.createdAt)}\n${words}`),
-    svg("rect", { x: x - 5, y: y - 5, width: 10, height: 10, rx: 2 }),
-    svg("text", { x: x + 8, y: y - 6 }, short(words || it.checkpointID)),
-  );
+  return rows;
 }
 
-export function picture(tree, chosen) {
-  const nodes = layOut(tree);
-  const most = (axis) => nodes.reduce((far, node) => Math.max(far, node[axis]), 0);
-  const drawing = svg(
-    "svg",
-    { width: most("x") + COLUMN, height: most("y") + MARGIN, role: "img", "aria-label": "Tree" },
-    svg("path", {
-      d: nodes
-        .filter((node) => node.parent)
-        .map(edge)
-        .join(""),
-    }),
-    nodes.map((node) => mark(node, chosen)),
+/** @param {Member} member */
+const mark = ({ it, x, y }) =>
+  "paused" in it
+    ? html`<circle cx=${x} cy=${y} r="5" class=${it.paused ? "paused" : "running"} />`
+    : html`<rect x=${x - 5} y=${y - 5} width="10" height="10" rx="2" />`;
+
+/** @param {Tree} tree @param {string} id @param {boolean} mayAct */
+function draw(tree, id, mayAct) {
+  const rows = layOut(tree);
+  const open = tree.sandboxes.find((it) => it.sandboxID === id)?.sandboxID;
+  /** @param {Member} member */
+  const row = ({ it, x }) => {
+    const style = `padding-left: ${x + LANE}px`;
+    return "paused" in it
+      ? html`<li key=${it.sandboxID} style=${style} aria-current=${it.sandboxID === id}>
+          ${link(it.sandboxID, "sandboxes", it.sandboxID)}${state(it.paused ? "paused" : "running")}
+          ${it.forkedFrom && html`<span class="faint">fork of ${it.forkedFrom}</span>`}
+        </li>`
+      : html`<li key=${it.checkpointID} style=${style} title=${when(it.createdAt)}>
+          ${it.name && html`<strong>${it.name}</strong>`}<span class="id faint">${it.checkpointID}</span>
+          ${labels(it.labels)}${mayAct && checkpointActions(it, open)}
+        </li>`;
+  };
+  const edges = rows.map(({ parent, x, y }) =>
+    parent ? `M${parent.x} ${parent.y}V${y}H${x}` : "",
   );
-  return html("div", {}, drawing, tree.truncated ? "The tree has more sandboxes than these." : "");
+  return html`<svg aria-hidden="true"><path d=${edges.join("")} />${rows.map(mark)}</svg><ul>${rows.map(row)}</ul>`;
+}
+
+/** @param {{ id: string, mayAct: boolean }} props */
+export function TreePanel({ id, mayAct }) {
+  const poll = /** @type {import("./poll.js").Poll<Tree>} */ (usePoll(path`/aenv/v1/trees/${id}`));
+  const picture = useMemo(() => poll.data && draw(poll.data, id, mayAct), [poll.data]);
+  const box = useRef(/** @type {HTMLElement | null} */ (null));
+  useLayoutEffect(() => {
+    const own = box.current?.querySelector("[aria-current=true]");
+    if (own instanceof HTMLElement)
+      box.current?.scrollTo(0, own.offsetTop - box.current.clientHeight / 2);
+  }, [Boolean(picture)]);
+  if (poll.error?.status === 404) return faint("It is not in a tree any more.");
+  return loaded(
+    poll,
+    (tree) => html`<div class="tree" ref=${box}>${picture}</div>
+    ${tree.truncated && faint("The tree has more sandboxes than these.")}`,
+  );
 }

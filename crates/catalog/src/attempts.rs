@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::database::{Database, On, Result, Tx, decode, encode, parse, set_aside, sql};
 use crate::holds::Garbage;
+use crate::page::{Page, PageRequest};
 use crate::quotas::Quotas;
 use crate::templates::{add_build, claim_name, prune};
 use crate::{Owner, TemplateKind};
@@ -89,6 +90,23 @@ impl Attempts {
         Ok(rows.iter().filter_map(|(id, record)| set_aside(decode(id, record))).collect())
     }
 
+    /// The team's builds. With `unbuilt`, only the latest of each template that has never been built.
+    pub async fn page(
+        &self,
+        team: &Team,
+        unbuilt: bool,
+        page: &PageRequest,
+    ) -> Result<Page<Attempt>> {
+        let mut query = sql("SELECT a.updated_at, a.id, a.record
+             FROM attempts a JOIN templates t ON t.id = a.template WHERE t.team = $1")
+        .bind(team);
+        if unbuilt {
+            query.push(" AND NOT EXISTS (SELECT 1 FROM builds WHERE template = t.id)
+                AND NOT EXISTS (SELECT 1 FROM attempts WHERE template = t.id AND updated_at > a.updated_at)");
+        }
+        page.records(query, "a.updated_at", "a.id", &self.db).await
+    }
+
     /// False if the record is no longer `old`: another call came first, or it was deleted.
     pub async fn update(&self, old: &Attempt, new: &Attempt) -> Result<bool> {
         let mut tx = self.db.begin_serial().await?;
@@ -124,6 +142,14 @@ impl Attempts {
              SELECT id, $2 + key, value FROM attempts, each($3) WHERE id = $1");
         let insert = insert.bind(id).bind(first).bind_list(lines.iter().map(encode));
         insert.execute(self.db.writer()).await
+    }
+
+    pub async fn log_length(&self, id: &BuildId) -> Result<u32> {
+        let last = sql(
+            "SELECT position FROM attempt_logs WHERE attempt = $1 ORDER BY position DESC LIMIT 1",
+        );
+        let last: Option<i64> = last.bind(id).value(self.db.reader()).await?;
+        Ok(last.map_or(0, |last| u32::try_from(last + 1).unwrap_or(u32::MAX)))
     }
 
     pub async fn log(&self, id: &BuildId, first: u32, limit: u32) -> Result<Vec<LogLine>> {

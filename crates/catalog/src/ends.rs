@@ -8,12 +8,13 @@ use aenv_types::{SandboxId, Team, Time};
 use crate::database::{
     Database, FORGOTTEN_AT_ONCE, Result, Tx, decode, encode, indexable, set_aside, sql,
 };
-use crate::page::{Page, PageRequest};
+use crate::page::{Page, PageRequest, begins_with};
 
 #[derive(Debug, Default)]
 pub struct EndFilter {
     pub cause: Option<Cause>,
     pub ended_from: Option<Time>,
+    pub id_prefix: Option<String>,
     /// Every pair must match.
     pub metadata: Vec<(String, String)>,
 }
@@ -56,6 +57,7 @@ impl Ends {
         if let Some(from) = filter.ended_from {
             query.push(" AND ended_at >= ").push_bind(from);
         }
+        begins_with(&mut query, "sandbox", filter.id_prefix.as_deref());
         for (key, value) in &filter.metadata {
             query.push(" AND sandbox IN (SELECT sandbox FROM end_metadata WHERE key = ");
             query.push_bind(indexable(key)).push(" AND value = ");

@@ -52,7 +52,7 @@ pub use disturbances::Disturbances;
 pub use ends::{EndFilter, Ends};
 pub use error::{CatalogError, OpenError, OverQuota};
 pub use events::{Due, Events};
-pub use holds::{Garbage, Holder, Holds};
+pub use holds::{Garbage, HeldBlobs, Holder, Holds};
 pub use last_states::LastStates;
 pub use locks::Locks;
 pub use logins::Logins;

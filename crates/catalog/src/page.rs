@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::de::DeserializeOwned;
 
-use crate::database::{Database, Query, Result, decode, set_aside};
+use crate::database::{Database, Query, Result, decode, indexable, set_aside};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Order {
@@ -86,6 +86,14 @@ impl PageRequest {
         rows.truncate(self.limit as usize);
         let next = rows.last().filter(|_| more).map(cursor);
         Page { items: rows.into_iter().filter_map(read).collect(), next }
+    }
+}
+
+/// Adds the condition that `column`, which holds ids, begins with `prefix`.
+pub(crate) fn begins_with(query: &mut Query, column: &'static str, prefix: Option<&str>) {
+    if let Some(prefix) = prefix.map(indexable) {
+        query.push(" AND ").push(column).push(" BETWEEN ").push_bind(&prefix);
+        query.push(" AND ").push_bind(prefix + "~");
     }
 }
 

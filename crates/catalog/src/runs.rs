@@ -1,8 +1,9 @@
-//! The leases of runs.
+//! Runs, and their leases.
 
+use aenv_types::runs::{RUN_KEY, RunSummary};
 use aenv_types::{Team, random_hex};
 
-use crate::database::{Database, Result, parse, sql};
+use crate::database::{Database, Result, indexable, parse, sql};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct RunLease {
@@ -19,6 +20,28 @@ pub struct Runs {
 }
 
 impl Runs {
+    /// The team's runs that have a sandbox or a lease, by name.
+    pub async fn list(&self, team: &Team) -> Result<Vec<RunSummary>> {
+        let query = sql("SELECT run, COUNT(CASE WHEN state IN ('running', 'asleep') THEN 1 END),
+                COUNT(CASE WHEN state = 'paused' THEN 1 END), MAX(seconds)
+            FROM (SELECT value AS run, state, CAST(NULL AS BIGINT) AS seconds
+                FROM sandbox_metadata JOIN sandboxes ON id = sandbox WHERE key = $2 AND team = $1
+                UNION ALL SELECT run, '', seconds FROM run_leases WHERE team = $1) AS members
+            GROUP BY run ORDER BY run");
+        let rows: Vec<(String, i64, i64, Option<i64>)> =
+            query.bind(team).bind(RUN_KEY).rows(self.db.reader()).await?;
+        // A value that is stored as its hash is not a valid name of a run.
+        let named = rows.into_iter().filter(|(name, ..)| indexable(name) == *name);
+        Ok(named
+            .map(|(name, running, paused, lease_seconds)| RunSummary {
+                name,
+                running,
+                paused,
+                lease_seconds,
+            })
+            .collect())
+    }
+
     pub async fn renew(&self, team: &Team, run: &str, seconds: u32) -> Result<()> {
         let renew =
             sql("INSERT INTO run_leases (team, run, seconds, renewal) VALUES ($1, $2, $3, $4)

@@ -33,6 +33,7 @@ mod runs;
 mod shell;
 mod table;
 mod templates;
+mod top;
 mod transfer;
 mod tree;
 pub mod units;
@@ -65,6 +66,8 @@ pub enum Command {
     /// List sandboxes, newest first
     #[command(visible_alias = "ls")]
     List(list::ListArgs),
+    /// Show the memory, processor and disk that each running sandbox uses
+    Top(top::Args),
     /// Describe a sandbox
     Inspect(ids::One),
     /// List how sandboxes have ended, newest first
@@ -159,6 +162,7 @@ async fn dispatch(command: Command, global: &Global) -> Result<u8> {
         Command::Images(command) => images::run(&client()?, command, global).await,
         Command::Build(args) => build::run(&client()?, *args, global).await,
         Command::List(args) => list::list(&client()?, args, global).await,
+        Command::Top(args) => top::run(&client()?, args, global).await,
         Command::Inspect(args) => list::inspect(&client()?, &args, global).await,
         Command::Ends(args) => ends::run(&client()?, args, global).await,
         Command::Logs(args) => logs::run(&client()?, &args, global).await,

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use aenv_client::{Client, StatusCode};
+use aenv_client::{Client, Error, StatusCode};
 use aenv_types::Time;
 use aenv_types::e2b::LogEntry;
 use anyhow::Result;
 use serde_json::json;
 
+use crate::failure::hinted;
 use crate::global::Global;
 use crate::{ids, print};
 
@@ -23,7 +24,14 @@ pub struct Args {
 }
 
 pub async fn run(client: &Client, args: &Args, global: &Global) -> Result<()> {
-    let sandbox = args.sandbox.find(client).await?;
+    let sandbox =
+        args.sandbox.find(client).await.map_err(|error| match error.downcast_ref::<Error>() {
+            Some(ended) if ended.status() == Some(StatusCode::NOT_FOUND) => hinted(
+                ended.message(),
+                format!("`aenv history {}` shows what it did", args.sandbox.id),
+            ),
+            _ => error,
+        })?;
     let mut last: Option<Time> = None;
     loop {
         let logs = match sandbox.logs(last.map_or(0, |last| last.timestamp_millis())).await {

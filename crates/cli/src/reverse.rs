@@ -56,13 +56,14 @@ pub async fn run(client: &Client, args: Args, global: &Global) -> Result<()> {
     };
     let mut serving = Vec::new();
     for (port, address) in args.mappings {
-        let forward = Forward { port, sandbox: sandbox.clone(), metadata: metadata.clone() };
+        let forward =
+            Forward { port, sandbox: sandbox.clone(), metadata: metadata.clone(), again: false };
         let calls = client.forward(&forward).await?;
         let name = sandbox.as_ref().or(metadata.as_ref()).map_or("", String::as_str);
         let fields =
             json!({"sandboxID": sandbox, "metadata": metadata, "port": port, "address": address});
         print::plain(global, format_args!("{name}:{port} -> {address}"), &fields)?;
-        serving.push(serve(client, forward, address, calls));
+        serving.push(serve(client, Forward { again: true, ..forward }, address, calls));
     }
     try_join_all(serving).await.map(drop)
 }

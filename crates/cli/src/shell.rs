@@ -8,6 +8,7 @@ use aenv_types::e2b::{Drive, NewSandbox};
 use anyhow::Result;
 use serde_json::json;
 
+use crate::failure::hinted;
 use crate::global::Global;
 use crate::pairs::Pair;
 use crate::pull::{Image, pull};
@@ -94,7 +95,19 @@ pub async fn start(client: &Client, args: StartArgs, global: &Global) -> Result<
         Some(image) => {
             from_image(client, Image::new(image, args.cpu, args.memory)?, options).await?
         }
-        None => client.create(&args.name, options).await?,
+        None => match client.create(&args.name, options).await {
+            Err(error)
+                if error.status() == Some(StatusCode::NOT_FOUND)
+                    && args.name.contains([':', '/', '@']) =>
+            {
+                let others =
+                    error.hint().map(|hint| format!("; otherwise, {hint}")).unwrap_or_default();
+                let hint =
+                    format!("if that is an image, run `aenv start --image {}`{others}", args.name);
+                return Err(hinted(error.message(), hint));
+            }
+            created => created?,
+        },
     };
     if args.detach {
         print::plain(global, sandbox.id(), &json!({"sandboxID": sandbox.id()}))?;

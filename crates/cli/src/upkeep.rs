@@ -11,14 +11,18 @@ use serde_json::json;
 use crate::failure::hinted;
 use crate::global::Global;
 use crate::table::{Table, wants_table};
-use crate::{explain, print};
+use crate::{explain, print, table};
 
 const PREFETCHED_AT_ONCE: usize = 8;
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
     /// Show what the store holds, what waits for upload, and how the cache is doing
-    Df,
+    Df {
+        /// Instead, list what each template, run and tree of checkpoints holds, and what deleting it would free
+        #[arg(long, short)]
+        verbose: bool,
+    },
     /// Expire unused templates, and delete every blob that nothing needs, now
     Gc {
         /// Also delete the blobs that only a newer catalog may need, which makes a restore final
@@ -50,7 +54,15 @@ pub struct PrefetchArgs {
 
 pub async fn run(client: &Client, command: Command, global: &Global) -> Result<()> {
     match command {
-        Command::Df => df(client, global).await,
+        Command::Df { verbose: false } => df(client, global).await,
+        Command::Df { verbose: true } => {
+            let headings = ["KIND", "NAME", "HOLDS", "DELETING FREES"];
+            table::list(global, client.holdings().await?, headings, |it| {
+                let [all, own] =
+                    [it.bytes, it.own_bytes].map(|bytes| HumanBytes(bytes).to_string());
+                [print::text(&it.kind), it.name.clone(), all, own]
+            })
+        }
         Command::Gc { unknown } => gc(client, unknown, global).await,
         Command::Verify { names } => verify(client, &names, global).await,
         Command::Prefetch(args) => prefetch(client, args).await,

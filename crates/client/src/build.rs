@@ -45,7 +45,7 @@ impl Client {
         let mut from = 0;
         loop {
             let request = self.keyed(Method::GET, &format!("/aenv/v1/builds/{build}?from={from}"));
-            let Progress { state, lines } = self.ask(request).await?;
+            let Progress { state, lines, .. } = self.ask(request).await?;
             lines.iter().for_each(&mut on_line);
             from += lines.len();
             match state {

@@ -1,5 +1,6 @@
 //! What sandboxes did, and their last states.
 
+use aenv_types::e2b::Metric;
 use aenv_types::history::{LastStateStart, Report};
 
 use crate::client::encode;
@@ -10,6 +11,11 @@ impl Client {
     pub async fn history(&self, id: &str) -> Result<Report> {
         let path = format!("/aenv/v1/sandboxes/{}/history", encode(id));
         self.get(&path).await
+    }
+
+    /// A sandbox's samples of usage from `start` on, which is in seconds since 1970.
+    pub async fn samples(&self, id: &str, start: i64) -> Result<Vec<Metric>> {
+        self.get(&format!("/sandboxes/{}/metrics?start={start}", encode(id))).await
     }
 
     /// A new sandbox, from the state in which this one ended.

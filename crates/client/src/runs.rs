@@ -1,6 +1,6 @@
 //! Runs.
 
-use aenv_types::runs::{RunLease, Swept};
+use aenv_types::runs::{RunLease, RunSummary, Swept};
 use reqwest::Method;
 
 use crate::client::encode;
@@ -11,12 +11,17 @@ fn path(run: &str, rest: &str) -> String {
 }
 
 impl Client {
+    pub async fn runs(&self) -> Result<Vec<RunSummary>> {
+        self.get("/aenv/v1/runs").await
+    }
+
     pub async fn pause_run(&self, run: &str) -> Result<Swept> {
         self.ask(self.keyed(Method::POST, &path(run, "/pause"))).await
     }
 
-    pub async fn delete_run(&self, run: &str) -> Result<Swept> {
-        self.ask(self.keyed(Method::DELETE, &path(run, ""))).await
+    pub async fn delete_run(&self, run: &str, checkpoints: bool) -> Result<Swept> {
+        let request = self.keyed(Method::DELETE, &path(run, ""));
+        self.ask(request.query(&[("checkpoints", checkpoints)])).await
     }
 
     /// Without `seconds`, the run goes on with no lease.

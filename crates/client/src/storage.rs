@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::io;
 
 use aenv_types::storage::{
-    Collected, Expiry, Imported, Level, LevelsRequest, NewExpiry, PrefetchRequest, Safety, Usage,
-    Verified, VerifyRequest,
+    Collected, Expiry, Holding, Imported, Level, LevelsRequest, NewExpiry, PrefetchRequest, Safety,
+    Usage, Verified, VerifyRequest,
 };
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
@@ -60,6 +60,10 @@ impl Client {
 
     pub async fn usage(&self) -> Result<Usage> {
         self.get("/aenv/v1/store").await
+    }
+
+    pub async fn holdings(&self) -> Result<Vec<Holding>> {
+        self.get("/aenv/v1/store/holdings").await
     }
 
     pub async fn collect(&self) -> Result<Collected> {

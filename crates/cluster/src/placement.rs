@@ -130,6 +130,7 @@ mod tests {
             memory_free: 5000 * MIB,
             room: 60,
             running: 0,
+            waiting: 0,
             cached: Cached::default(),
         };
         let mut entry = NodeEntry {

@@ -144,7 +144,7 @@ impl ControlPlane {
             ),
             copies: Copies::new(records, jobs, &sandboxes, builder, cluster),
             history: History::new(records, &sandboxes, local, cluster),
-            runs: Runs::new(records, cluster),
+            runs: Runs::new(records, cluster, queue),
             secrets: Secrets::new(records, local),
             storage: Storage::new(records, jobs, &templates, &sandboxes, host, cluster),
             pools: Pools::new(records, &templates, variants, &node.pools),

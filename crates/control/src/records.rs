@@ -27,6 +27,7 @@ pub struct Listing {
     pub running: Option<bool>,
     pub template: Option<String>,
     pub started_from: Option<Time>,
+    pub id_prefix: Option<String>,
     pub metadata: Vec<(String, String)>,
 }
 
@@ -77,9 +78,9 @@ impl Records {
                 }
             }
         };
-        let Listing { running, started_from, metadata, .. } = listing;
+        let Listing { running, started_from, id_prefix, metadata, .. } = listing;
         limits::metadata(&metadata.iter().cloned().collect())?;
-        let filter = SandboxFilter { running, template, started_from, metadata };
+        let filter = SandboxFilter { running, template, started_from, id_prefix, metadata };
         Ok(self.catalog.sandboxes.list(self.team(), &filter, page).await?)
     }
 

@@ -4,8 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use aenv_catalog::{PageRequest, RunLease, SandboxFilter};
+use aenv_snapshots::SyncQueue;
 use aenv_types::peers::Act;
-use aenv_types::runs::{RUN_KEY, Swept};
+use aenv_types::runs::{RUN_KEY, RunSummary, Swept};
 use aenv_types::sandbox::Sandbox;
 use aenv_types::{Refusal, Team, causes};
 use tokio::task::JoinSet;
@@ -24,6 +25,10 @@ fn filter(run: &str, running: Option<bool>) -> SandboxFilter {
 }
 
 impl Records {
+    pub async fn runs(&self) -> Result<Vec<RunSummary>> {
+        Ok(self.catalog.runs.list(self.team()).await?)
+    }
+
     /// Gives a run's sandboxes, and the length of its lease in seconds.
     pub async fn run(&self, run: &str) -> Result<(Vec<Sandbox>, Option<i64>)> {
         limits::name(run)?;
@@ -35,7 +40,7 @@ impl Records {
 
 subject! {
     /// The runs of the caller's team. A run is all sandboxes that have one value as `run` in their metadata.
-    pub struct Runs { cluster: Cluster }
+    pub struct Runs { cluster: Cluster, queue: SyncQueue }
 }
 
 impl Runs {
@@ -44,11 +49,18 @@ impl Runs {
         self.cluster.actor().sweep(self.team(), run, Act::Pause).await
     }
 
-    pub async fn delete_run(&self, run: &str) -> Result<Swept> {
+    /// If a sandbox cannot be deleted, the lease and the checkpoints stay too.
+    pub async fn delete_run(&self, run: &str, checkpoints: bool) -> Result<Swept> {
         limits::name(run)?;
-        let swept = self.cluster.actor().sweep(self.team(), run, Act::Kill).await?;
+        let mut swept = self.cluster.actor().sweep(self.team(), run, Act::Kill).await?;
         if swept.failed.is_empty() {
             self.catalog.runs.release(self.team(), run).await.map_err(Refusal::midway)?;
+            if checkpoints {
+                let delete = |garbage| self.queue.delete(garbage);
+                let removed =
+                    self.catalog.checkpoints.remove_of_run(self.team(), run, delete).await;
+                swept.checkpoints = Some(removed.map_err(Refusal::midway)?);
+            }
         }
         Ok(swept)
     }
@@ -73,7 +85,7 @@ impl Actor {
             let left =
                 left.map_err(|it| Refusal { may_have_acted: all.done > 0, ..it.into() })?.items;
             let swept = self.act_on_all(left.into_iter().map(|it| it.id).collect(), act).await;
-            all = Swept { done: all.done + swept.done, failed: swept.failed };
+            (all.done, all.failed) = (all.done + swept.done, swept.failed);
             if swept.done == 0 {
                 break;
             }

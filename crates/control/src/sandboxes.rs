@@ -93,7 +93,7 @@ impl Sandboxes {
         if [0, agent::PORT].contains(&forward.port) {
             return Err(Refusal::invalid(format!("port {} cannot be forwarded", forward.port)));
         }
-        Ok(self.node.forward(self.team().clone(), scope, forward.port).await)
+        Ok(self.node.forward(self.team().clone(), scope, forward.port, forward.again).await)
     }
 
     pub async fn set_outbound(&self, id: &str, request: NetworkUpdate) -> Result<()> {

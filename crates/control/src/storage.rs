@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use aenv_catalog::{Build, TemplateKind};
 use aenv_node::Host;
 use aenv_snapshots::Failure;
-use aenv_types::storage::{Collected, Level, Safety, Usage, Verified};
+use aenv_types::storage::{Collected, Holding, Level, Safety, Usage, Verified};
 use aenv_types::{Manifest, Refusal, SandboxId, SnapshotId};
 use tokio::io::AsyncRead;
 
@@ -103,6 +103,24 @@ impl Storage {
 
     pub async fn usage(&self) -> Result<Usage> {
         self.host.snapshots.reports.usage().await.map_err(cannot("measure the store"))
+    }
+
+    /// What each of the team's templates, runs and trees stores, those that would free most first.
+    pub async fn holdings(&self) -> Result<Vec<Holding>> {
+        let _slot = self.jobs.begin(Job::Transfer)?;
+        let held = self.catalog.holdings(self.team()).await?;
+        let blobs = BTreeSet::from_iter(held.iter().flat_map(|it| &it.all));
+        let sizes = self.host.snapshots.stores.sizes(blobs.into_iter().cloned().collect()).await;
+        let sizes = sizes.map_err(cannot("measure the store"))?;
+        let sum = |blobs: Vec<_>| blobs.iter().filter_map(|blob| sizes.get(blob)).sum();
+        let mut holdings = Vec::from_iter(held.into_iter().map(|it| Holding {
+            kind: it.kind,
+            name: it.name,
+            bytes: sum(it.all),
+            own_bytes: sum(it.own),
+        }));
+        holdings.sort_by_key(|it| std::cmp::Reverse(it.own_bytes));
+        Ok(holdings)
     }
 
     pub async fn collect(&self, unknown: bool) -> Result<Collected> {

@@ -115,6 +115,20 @@ impl Containers {
         Ok(found.map(|it| it.identity.sandbox_id))
     }
 
+    /// Like [`Self::find`], but it does not ask the server about a container that is being watched.
+    /// So it misses a pause that was not made through this engine.
+    pub async fn find_running(&self, text: &str) -> Result<Arc<Container>> {
+        let watched = {
+            let in_use = self.in_use.lock();
+            let named = || in_use.values().filter_map(Weak::upgrade).find(|it| it.name == text);
+            in_use.get(text).and_then(Weak::upgrade).or_else(named)
+        };
+        match watched.filter(|it| it.check_running().is_ok()) {
+            Some(container) => Ok(container),
+            None => self.find(text).await,
+        }
+    }
+
     /// `text` is an id, a name, or the start of an id.
     pub async fn find(&self, text: &str) -> Result<Arc<Container>> {
         let text = text.trim_start_matches('/');

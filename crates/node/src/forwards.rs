@@ -5,18 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_types::agent::LISTEN_PATH;
+use aenv_types::disturbance::{Disturbance, Kind};
 use aenv_types::forward::Call;
 use aenv_types::sandbox::Sandbox;
-use aenv_types::{SandboxId, Team, causes};
+use aenv_types::{SandboxId, Team, causes, now};
 use futures_util::future::join_all;
 use http_body_util::BodyExt;
-use hyper::StatusCode;
 use hyper::body::Incoming;
+use hyper::{Response, StatusCode};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
-use crate::{Route, Sandboxes};
+use crate::{Live, Route, Sandboxes};
 
 /// A start waits this long at most for its guest to listen.
 const LISTEN_LIMIT: Duration = Duration::from_secs(10);
@@ -64,13 +65,26 @@ impl Forwards {
 
 impl Sandboxes {
     /// Returns once the running sandboxes listen. The forward lasts as long as the receiver.
-    pub async fn forward(&self, team: Team, scope: Scope, port: u16) -> mpsc::Receiver<Call> {
+    /// `again` says that the client had the forward before, and counts on it having been there.
+    pub async fn forward(
+        &self,
+        team: Team,
+        scope: Scope,
+        port: u16,
+        again: bool,
+    ) -> mpsc::Receiver<Call> {
         let (calls, receiver) = mpsc::channel(BACKLOG);
         let forward = Arc::new(Forward { team, scope, port, calls });
         self.host.forwards.0.lock().push(Arc::clone(&forward));
-        let running = self.tasks.all_live();
-        join_all(running.iter().map(|it| Arc::clone(&forward).attach(&it.sandbox, &it.route)))
-            .await;
+        let attach = async |live: Live| {
+            if Arc::clone(&forward).attach(&live.sandbox, &live.route).await && again {
+                let detail =
+                    format!("the forwarded port {port} was closed while its client was away");
+                let closed = Disturbance::at(now(), Kind::Services, detail);
+                live.watched.add(Disturbance { from: live.sandbox.started_at, ..closed });
+            }
+        };
+        join_all(self.tasks.all_live().into_iter().map(attach)).await;
         receiver
     }
 }
@@ -90,9 +104,11 @@ impl Forward {
         Some(format!("{LISTEN_PATH}?port={}&owner={owner}", self.port))
     }
 
-    async fn attach(self: Arc<Self>, sandbox: &Sandbox, route: &Route) {
-        let Some(path) = self.path_for(sandbox) else { return };
+    /// Returns true if the guest has opened the port only now.
+    async fn attach(self: Arc<Self>, sandbox: &Sandbox, route: &Route) -> bool {
+        let Some(path) = self.path_for(sandbox) else { return false };
         let first = listen(route, &path).await;
+        let is_new = matches!(&first, Ok(Some(reply)) if reply.status() == StatusCode::CREATED);
         let (sandbox, route) = (sandbox.id.to_string(), route.clone());
         tokio::spawn(async move {
             tokio::select! {
@@ -101,6 +117,7 @@ impl Forward {
                 _ = route.ended() => {}
             }
         });
+        is_new
     }
 
     /// It does not keep the sandbox awake, because one that sleeps makes no connection.
@@ -109,8 +126,8 @@ impl Forward {
         loop {
             match listening {
                 Ok(None) => return,
-                Ok(Some(mut body)) => {
-                    while let Some(Ok(frame)) = body.frame().await {
+                Ok(Some(mut reply)) => {
+                    while let Some(Ok(frame)) = reply.frame().await {
                         for _ in frame.into_data().unwrap_or_default().iter().take(BACKLOG) {
                             let _ = self
                                 .calls
@@ -133,14 +150,14 @@ impl Forward {
     }
 }
 
-/// A body with a byte for each connection, or `None` from a guest that has not inherited the port.
-type Listening = Result<Option<Incoming>, String>;
+/// A reply with a byte for each connection, or `None` from a guest that has not inherited the port.
+type Listening = Result<Option<Response<Incoming>>, String>;
 
 async fn listen(route: &Route, path: &str) -> Listening {
     let reply = timeout(LISTEN_LIMIT, route.get(path)).await;
     let reply = reply.map_err(|_| "its agent does not answer")?.map_err(|error| causes(&error))?;
     match reply.status() {
-        StatusCode::OK => Ok(Some(reply.into_body())),
+        StatusCode::OK | StatusCode::CREATED => Ok(Some(reply)),
         StatusCode::NOT_FOUND if path.ends_with("inherited") => Ok(None),
         StatusCode::NOT_FOUND => Err("its agent is from an older release".into()),
         StatusCode::CONFLICT => Err("a program in it listens on that port".into()),

@@ -88,6 +88,7 @@ impl Metrics {
             ("pooled_vmms", "VMMs spawned ahead", pooled(false)),
             ("memory_total_bytes", "The memory that the node may use", status.memory_total),
             ("memory_free_bytes", "What is left of it", status.memory_free),
+            ("memory_pressure", "0 for none, 1 tight, 2 full, 3 critical", status.pressure as u64),
             ("memory_guests_bytes", "The private memory of sandboxes' VMMs", private),
         ] {
             registry.register(name, help, ConstGauge::new(value.cast_signed()));

@@ -192,6 +192,7 @@ impl Node {
             cpus: count(capacity.cpus() as u64),
             memory_total: capacity.total,
             memory_free: capacity.free(),
+            waiting: count(capacity.waiting() as u64),
             room: count(capacity.room()),
             running: count(self.sandboxes.tasks.all_live().len() as u64),
             cached: self.host.snapshots.loader.cached(),

@@ -23,6 +23,8 @@ const DOCKER_TYPES: &str = "application/vnd.docker.distribution.manifest.list.v2
     application/vnd.docker.distribution.manifest.v2+json";
 /// The time to retry for while a user waits, who has most likely mistyped a host.
 pub(crate) const BRIEFLY: Duration = Duration::from_secs(1);
+/// How long a caller waits to share the request of another.
+const MOST_WAIT: Duration = Duration::from_secs(10);
 const MOST_PAGES: usize = 8;
 const MOST_KEPT: usize = 1024;
 const LARGEST_KEPT: usize = 64 << 10;
@@ -60,7 +62,11 @@ impl Manifests {
             all.insert(key, Arc::clone(&slot));
             slot
         };
-        let (mut kept, asked) = (slot.lock().await, Instant::now());
+        // Behind a registry that does not answer, callers must not time out one after another.
+        let Ok(mut kept) = tokio::time::timeout(MOST_WAIT, slot.lock()).await else {
+            return read(from, "manifests", name).await;
+        };
+        let asked = Instant::now();
         if let Some((document, confirmed)) = &mut *kept {
             if *confirmed >= called {
                 return Ok(document.clone());

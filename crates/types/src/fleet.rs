@@ -90,6 +90,9 @@ pub struct Report {
     pub room: u32,
     /// Sandboxes that have a VMM.
     pub running: u32,
+    /// Starts that wait for memory or for a processor.
+    #[serde(default)]
+    pub waiting: u32,
     pub cached: Cached,
 }
 

@@ -20,6 +20,9 @@ pub struct Forward {
     pub sandbox: Option<String>,
     /// `KEY=VALUE`, such as `run=NAME`. All present and future sandboxes with it have the port.
     pub metadata: Option<String>,
+    /// The client had this forward and lost it. A sandbox that lacks the port gets a disturbance.
+    #[serde(default)]
+    pub again: bool,
 }
 
 /// Says that a connection is waiting in a sandbox. It is repeated until the connection is taken.

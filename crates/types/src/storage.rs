@@ -170,9 +170,31 @@ pub enum Expiry {
     AfterSeconds(u32),
 }
 
+/// What one template, run or tree of checkpoints keeps in the store.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Holding {
+    pub kind: HoldingKind,
+    pub name: String,
+    /// The size of all that it needs, including what it shares with others.
+    pub bytes: u64,
+    /// The size of what nothing else needs, which deleting it would free.
+    pub own_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum HoldingKind {
+    Template,
+    Snapshot,
+    /// A run's sandboxes and checkpoints.
+    Run,
+    /// A tree's sandboxes and checkpoints. A sandbox that is in no run counts as a tree.
+    Tree,
+}
+
 /// What a user can do about a disk that is full.
 pub const NO_ROOM_HINT: &str =
-    "delete sandboxes, snapshots or templates; `aenv df` shows what takes the space";
+    "delete sandboxes, snapshots or templates; `aenv df --verbose` shows what takes the space";
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import shlex
 import tarfile
 import tempfile
@@ -164,7 +165,14 @@ class Environment(BaseEnvironment):
             source, kernel = image or self.environment_dir, {"vm": True} if self.options.vm else {}
             ending = f"CMD {json.dumps(IDLE)}"
             self._template = await _templates.build(
-                self._server, PREFIX, source, size | kernel, force_build, self.logger, ending=ending
+                self._server,
+                PREFIX,
+                source,
+                size | kernel,
+                force_build,
+                self.logger,
+                ending=ending,
+                origin=f"Harbor task {self.environment_name}",
             )
             self._place = await self._start_machine()
         await self._furnish()
@@ -198,7 +206,8 @@ class Environment(BaseEnvironment):
             Stack(self.environment_dir, files, MAIN, variables),
             self.options.docker_template,
         )
-        self._template = await stack.template(self._leases, PREFIX, base, size, force)
+        task = re.sub("[^a-z0-9]+", "-", self.environment_name.lower())[:64]
+        self._template = await stack.template(self._leases, f"{PREFIX}{task}-", base, size, force)
         network = self._network(self.network_policy)
         machine = await self._leases.start(self._template, {"network": network})
         for name, container in (await stack.start(machine, self._startup_env())).items():

@@ -75,6 +75,9 @@ def quick(root):
     assert report["dropped"] == [{"path": "/app/answer", "what": "the set-uid bit"}], report
     assert [change["path"] for change in report["changed_elsewhere"]] == ["/etc/elsewhere"], report
     assert len(api.get("/aenv/v1/ends?cause=platform_fault").json()) == 3
+    built = [it for it in api.get("/templates").json() if it["aliases"][0].startswith("harbor-")]
+    assert built
+    assert {it["image"] for it in built} <= {f"Harbor task {name}" for name in outcomes}, built
 
 
 PYTEST = """

@@ -1,6 +1,9 @@
 //! The dashboard, in Chromium. `AENV_SCREENSHOTS` names a directory for pictures of its pages.
 
-use aenv_harness::{Server, Shell};
+use std::process::Command;
+use std::time::Duration;
+
+use aenv_harness::{CRASH, Seed, Server, Shell};
 use aenv_types::checkpoint::NewCheckpoint;
 use serde_json::json;
 use sqlx::{Connection, SqliteConnection};
@@ -16,7 +19,7 @@ const CROWD: &str = "WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FR
         replace(record, id, printf('%020d', i)) FROM n, sandboxes WHERE state = 'paused'";
 
 #[tokio::test]
-async fn the_dashboard_shows_guests_words_as_text_and_stays_quick_with_ten_thousand() {
+async fn the_pages_find_explain_and_act_on_sandboxes_among_ten_thousand() {
     let server = Server::start().await;
     let marked = server.sandbox_with(json!({"metadata": {MARKUP: MARKUP, "kind": "marked"}})).await;
     marked.sh(&format!("echo '{MARKUP}' > /page.html")).await;
@@ -30,23 +33,58 @@ async fn the_dashboard_shows_guests_words_as_text_and_stays_quick_with_ten_thous
         .unwrap();
     marked.resume().await.unwrap();
 
-    let mut best =
-        server.sandbox_with(json!({"metadata": {"run": "search-7", "task": "parser"}})).await;
-    for step in 0..4 {
+    let of_run = || json!({"metadata": {"run": "search-7", "task": "parser"}});
+    let crashed = server.sandbox_with(of_run()).await;
+    let tests = r"echo 2 passed, 1 failed; printf '\033[31mAssertionError\033[0m\n' >&2; exit 3";
+    crashed.run(tests).await.unwrap();
+    let _ = crashed.run(&format!("{CRASH}; sleep 60")).await;
+    server.sandbox().await.kill().await.unwrap();
+
+    let mut best = server.sandbox_with(of_run()).await;
+    for step in 0..12 {
         best.sh(&format!("echo step {step} >> /notes")).await;
         let labels = [("step".into(), step.to_string())].into();
         let at = best.checkpoint(&NewCheckpoint { name: None, labels }).await.unwrap();
-        best = server
-            .fork_checkpoint(at.id.as_str(), &Default::default())
-            .await
-            .unwrap()
-            .remove(0)
-            .unwrap();
+        if step % 3 == 2 {
+            let options = serde_json::from_value(json!({"timeout": 3600})).unwrap();
+            best =
+                server.fork_checkpoint(at.id.as_str(), &options).await.unwrap().remove(0).unwrap();
+        }
     }
 
-    let mut sdks = Sdks::plain(server.cli());
-    let given = [("MARKUP", MARKUP), ("MARKED", marked.id()), ("BEST", best.id())];
-    sdks.variables.extend(given.map(|(name, value)| (name.into(), value.into())));
+    let given = [
+        ("MARKUP", MARKUP),
+        ("MARKED", marked.id()),
+        ("BEST", best.id()),
+        ("CRASHED", crashed.id()),
+    ];
+    browser(server.cli(), &given).node(&["dashboard/pages.test.ts"]);
+}
+
+fn browser(cli: Command, given: &[(&str, &str)]) -> Sdks {
+    let mut sdks = Sdks::plain(cli);
+    sdks.variables.extend(given.iter().map(|&(name, value)| (name.into(), value.into())));
     sdks.variables.extend(std::env::vars().filter(|(name, _)| name == "AENV_SCREENSHOTS"));
-    sdks.node(&["dashboard.test.ts"]);
+    sdks
+}
+
+#[tokio::test]
+async fn the_terminal_loses_no_input_and_the_page_outlasts_a_hang_and_a_restart() {
+    let mut server = Server::with(Seed::Base, &[]).await;
+    let (pid, restart) = (server.pid().to_string(), server.dir().join("restart"));
+    let given = [("SERVER_PID", &*pid), ("RESTART_FILE", restart.to_str().unwrap())];
+    let sdks = browser(server.cli(), &given);
+    let suite = tokio::task::spawn_blocking(move || sdks.node(&["dashboard/terminal.test.ts"]));
+    while !restart.exists() && !suite.is_finished() {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    server.crash();
+    server.restart().await;
+    suite.await.unwrap();
+}
+
+#[tokio::test]
+async fn a_clusters_nodes_are_shown_with_a_real_shortage_of_memory() {
+    let cluster = crate::cluster::cluster(2, &["--memory-limit=256", "--admission-wait=40"]).await;
+    browser(cluster.cli(), &[]).node(&["dashboard/nodes.test.ts"]);
 }

@@ -5,6 +5,7 @@ use std::process::{Command, Stdio};
 
 use aenv_client::{Client, Sandbox};
 use aenv_harness::{Background, Server, Shell, eventually};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
@@ -119,4 +120,26 @@ async fn every_sandbox_of_a_run_reaches_the_trainer_from_its_first_command_on_an
     eventually("the new node has the forward", async || !is_closed(&joined).await).await;
     assert_eq!(offline(&cluster.on(1), "ours").await.sh(CALL).await, "ONE-TWO");
     assert!(is_closed(&stranger).await);
+}
+
+#[tokio::test]
+async fn a_sandbox_that_starts_while_the_client_is_away_gets_a_disturbance_and_no_other_does() {
+    let mut server = Server::start().await;
+    let early = offline(&server, "ours").await;
+    let process = forward(server.cli(), &["--run", "ours"]).await;
+    let signal = |signal| kill_process(Pid::from_child(&process.0), signal).unwrap();
+    signal(Signal::STOP);
+    server.crash();
+    server.restart().await;
+    let late = offline(&server, "ours").await;
+    assert!(is_closed(&late).await);
+
+    signal(Signal::CONT);
+    let lacked_the_port = async |sandbox: &Sandbox| {
+        let all = sandbox.disturbances().await.unwrap();
+        all.iter().any(|it| it.disturbance.detail.contains("forwarded port 9000"))
+    };
+    eventually("it is recorded", async || lacked_the_port(&late).await).await;
+    assert_eq!([early.sh(CALL).await, late.sh(CALL).await], ["ONE-TWO"; 2]);
+    assert!(!lacked_the_port(&early).await);
 }

@@ -16,7 +16,7 @@ async fn setup_makes_a_base_like_e2bs_and_is_safe_to_repeat() {
     assert_eq!((server.templates().await.rows().unwrap(), server.blobs()), before);
     let sandbox = server.sandbox().await;
     assert_eq!(sandbox.sh("echo $USER $PWD $(sudo id -u) 2>&1").await, "user /home/user 0");
-    sandbox.sh("type python python3 pip node npm yarn git gh curl gcc make socat ss pgrep && touch /code/a /usr/local/a").await;
+    sandbox.sh("type python python3 pip node npm yarn git gh curl gcc make socat ss pgrep mount nano wget ssh jq file && touch /code/a /usr/local/a").await;
 }
 
 #[tokio::test]

@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use aenv_types::e2b::{self, Logs};
+use aenv_types::e2b::{self, Logs, Metric};
 use aenv_types::sandbox::LogEntry;
 use axum::Json;
-use chrono::{DateTime, Utc};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::json;
-use utoipa::{IntoParams, ToSchema};
+use utoipa::IntoParams;
 
 use crate::auth::Reader;
 use crate::error::Result;
@@ -25,20 +24,6 @@ struct Period {
     /// In seconds since 1970.
     start: Option<u64>,
     end: Option<u64>,
-}
-
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-struct Metric {
-    timestamp: DateTime<Utc>,
-    timestamp_unix: i64,
-    cpu_count: u32,
-    cpu_used_pct: f32,
-    mem_used: u64,
-    mem_total: u64,
-    mem_cache: u64,
-    disk_used: u64,
-    disk_total: u64,
 }
 
 /// The guest's usage. It is sampled every 5 s from the first call until an hour after the last.

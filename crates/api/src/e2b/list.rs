@@ -26,6 +26,8 @@ struct Filter {
     state: Option<String>,
     template: Option<String>,
     started_after: Option<DateTime<Utc>>,
+    /// The start of the sandbox's id.
+    id_prefix: Option<String>,
     #[param(inline)]
     order: Option<Direction>,
     limit: Option<u32>,
@@ -55,6 +57,7 @@ async fn list(
         running: running(filter.state.as_deref().unwrap_or_default())?,
         template: filter.template,
         started_from: filter.started_after,
+        id_prefix: filter.id_prefix,
         metadata: metadata(filter.metadata.as_deref().unwrap_or_default())?,
     };
     Ok(paging::reply(&records.sandboxes(listing, &page).await?, Listed::of))

@@ -93,7 +93,7 @@ fn routes(front: &Arc<Front>, limits: Limits) -> Router {
 }
 
 async fn pass_on(front: &Front, place: Place, request: Request) -> Result<Response> {
-    let pinned = front.pinned(&request)?;
+    let pinned = front.pinned(place, &request)?;
     let (mut head, body) = request.into_parts();
     let params = RawPathParams::from_request_parts(&mut head, &()).await;
     let id = params.iter().flatten().find(|(name, _)| *name == "id").unwrap_or_default().1;

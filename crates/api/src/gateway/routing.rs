@@ -20,7 +20,7 @@ use super::metrics::Metrics;
 use super::relay::{Outgoing, Relay, Unsent};
 use crate::error::ApiError;
 use crate::own;
-use crate::route::IfDown;
+use crate::route::{IfDown, Place};
 
 /// Long enough for a node to restart or be taken for dead, and under the SDKs' 60 s.
 const PATIENCE: Duration = Duration::from_secs(45);
@@ -79,14 +79,18 @@ pub(super) struct Front {
 }
 
 impl Front {
-    /// The node that an admin has asked for.
-    pub(super) fn pinned(&self, request: &Request) -> crate::error::Result<Option<Member>> {
+    /// The node that the request names. That takes an admin's key, except for reading metrics.
+    pub(super) fn pinned(
+        &self,
+        place: Place,
+        request: &Request,
+    ) -> crate::error::Result<Option<Member>> {
         let Some((name, caller)) =
             request.headers().get(NODE_HEADER).zip(request.extensions().get())
         else {
             return Ok(None);
         };
-        require(caller, Need::Admin)?;
+        require(caller, if place == Place::Gateway { Need::Watch } else { Need::Admin })?;
         own::nodes::named(&self.fleet, &String::from_utf8_lossy(name.as_bytes())).map(Some)
     }
 

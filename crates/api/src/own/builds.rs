@@ -1,14 +1,16 @@
 //! Building from a Dockerfile.
 
-use aenv_types::build::{BuildRequest, Progress, Started};
+use aenv_control::Order;
+use aenv_types::build::{BuildRequest, Listed, Progress, Started};
 use axum::Json;
 use axum::extract::Request;
 use axum::http::StatusCode;
+use axum::response::Response;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use crate::auth::{Reader, User};
-use crate::e2b::uploads;
+use crate::e2b::{paging, uploads};
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Path, Query};
 use crate::guard::Audited;
@@ -21,6 +23,7 @@ pub(super) fn routes() -> Routes {
         find_context: Place::AnyNode,
         send_context: Place::AnyNode,
         build: Place::AnyNode,
+        list_team_builds: Place::AnyNode,
         follow_build: Place::AnyNode,
         cancel_build: Place::AnyNode,
     }
@@ -59,6 +62,26 @@ async fn build(
         Audited(request.name.clone()),
         Json(control.builds.build(request).await?),
     ))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Filter {
+    /// Only the latest build of each template that has none that succeeded.
+    #[serde(default)]
+    unbuilt: bool,
+    limit: Option<u32>,
+    next_token: Option<String>,
+}
+
+/// List the team's builds of the last week, newest first.
+#[utoipa::path(get, path = "/aenv/v1/builds", params(Filter), responses((status = 200, body = Vec<Listed>)))]
+async fn list_team_builds(
+    Reader(control): Reader,
+    Query(filter): Query<Filter>,
+) -> Result<Response> {
+    let page = paging::request(filter.limit, filter.next_token.as_deref(), Order::NewestFirst)?;
+    Ok(paging::reply(&control.attempts.list(filter.unbuilt, &page).await?, Clone::clone))
 }
 
 #[derive(Deserialize, IntoParams)]

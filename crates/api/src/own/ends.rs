@@ -25,6 +25,8 @@ struct Filter {
     metadata: Option<String>,
     cause: Option<String>,
     ended_after: Option<DateTime<Utc>>,
+    /// The start of the sandbox's id.
+    id_prefix: Option<String>,
     limit: Option<u32>,
     next_token: Option<String>,
 }
@@ -39,6 +41,7 @@ async fn ends(
     let filter = EndFilter {
         cause: filter.cause.as_deref().map(str::parse).transpose().map_err(ApiError::invalid)?,
         ended_from: filter.ended_after,
+        id_prefix: filter.id_prefix,
         metadata: list::metadata(filter.metadata.as_deref().unwrap_or_default())?,
     };
     Ok(paging::reply(&records.ends(&filter, &page).await?, SandboxEnd::of))

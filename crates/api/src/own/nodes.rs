@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use aenv_cluster::{Fleet, Member};
+use aenv_control::access::require;
 use aenv_types::Refusal;
+use aenv_types::access::Need;
 use aenv_types::fleet::{Drained, NodeEntry};
 use aenv_types::peers::Call;
 use axum::Json;
@@ -11,7 +13,7 @@ use axum::extract::FromRequestParts;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 
-use crate::auth::AsAdmin;
+use crate::auth::caller;
 use crate::error::{ApiError, Result};
 use crate::extract::Path;
 use crate::route::{Place, Routes};
@@ -27,14 +29,14 @@ pub(super) fn routes() -> Routes {
     }
 }
 
-/// The fleet as it is now, for an admin. A gateway puts it among each request's extensions.
+/// The fleet as it is now, which only an admin may change. A gateway puts it among each request's extensions.
 struct Nodes(Fleet);
 
 impl<S: Send + Sync> FromRequestParts<S> for Nodes {
     type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
-        AsAdmin::from_request_parts(parts, state).await?;
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        require(&caller(parts)?, if parts.method.is_safe() { Need::Watch } else { Need::Admin })?;
         let fleet = parts.extensions.get::<Fleet>().cloned().ok_or_else(|| {
             ApiError::invalid("this server is a single machine, and has no nodes")
                 .hint("`aenv serve --role` makes a cluster")

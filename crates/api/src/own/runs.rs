@@ -3,10 +3,12 @@
 use aenv_types::runs::{RunLease, Swept};
 use axum::Json;
 use axum::http::StatusCode;
+use serde::Deserialize;
+use utoipa::IntoParams;
 
 use crate::auth::User;
 use crate::error::Result;
-use crate::extract::{Body, Path};
+use crate::extract::{Body, Path, Query};
 use crate::route::{Place, Routes};
 
 pub(super) fn routes() -> Routes {
@@ -18,10 +20,22 @@ pub(super) fn routes() -> Routes {
     }
 }
 
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+struct Deleting {
+    /// Also delete the checkpoints that were taken of its sandboxes, named ones too.
+    #[serde(default)]
+    checkpoints: bool,
+}
+
 /// Delete a run's sandboxes and its lease.
-#[utoipa::path(delete, path = "/aenv/v1/runs/{run}", responses((status = 200, body = Swept)))]
-async fn delete_run(User(control): User, Path(run): Path<String>) -> Result<Json<Swept>> {
-    Ok(Json(control.runs.delete_run(&run).await?))
+#[utoipa::path(delete, path = "/aenv/v1/runs/{run}", params(Deleting), responses((status = 200, body = Swept)))]
+async fn delete_run(
+    User(control): User,
+    Path(run): Path<String>,
+    Query(also): Query<Deleting>,
+) -> Result<Json<Swept>> {
+    Ok(Json(control.runs.delete_run(&run, also.checkpoints).await?))
 }
 
 /// Pause a run's sandboxes.

@@ -8,8 +8,8 @@ use aenv_control::storage::Subject;
 use aenv_control::{Control, full_name};
 use aenv_types::SandboxId;
 use aenv_types::storage::{
-    Collected, Imported, Level, LevelsRequest, NewExpiry, PrefetchRequest, Safety, Usage, Verified,
-    VerifyRequest,
+    Collected, Holding, Imported, Level, LevelsRequest, NewExpiry, PrefetchRequest, Safety, Usage,
+    Verified, VerifyRequest,
 };
 use axum::Json;
 use axum::http::{StatusCode, header};
@@ -35,6 +35,7 @@ pub(super) fn routes() -> Routes {
         sandbox_levels: Place::AnyNode.audit(Audit::Never),
         check_level: Place::AnyNode,
         store_usage: Place::AnyNode,
+        holdings: Place::AnyNode,
         collect: Place::AnyNode,
         verify: Place::AnyNode,
         prefetch: Place::AnyNode,
@@ -109,6 +110,12 @@ async fn check_level(Reader(control): Reader, Path(level): Path<Level>) -> Resul
 #[utoipa::path(get, path = "/aenv/v1/store", responses((status = 200, body = Usage)))]
 async fn store_usage(Watcher(control): Watcher) -> Result<Json<Usage>> {
     Ok(Json(control.storage.usage().await?))
+}
+
+/// What each of the team's templates, runs and trees stores, and what deleting it would free.
+#[utoipa::path(get, path = "/aenv/v1/store/holdings", responses((status = 200, body = Vec<Holding>)))]
+async fn holdings(Reader(control): Reader) -> Result<Json<Vec<Holding>>> {
+    Ok(Json(control.storage.holdings().await?))
 }
 
 #[derive(Deserialize, IntoParams)]

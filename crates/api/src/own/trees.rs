@@ -4,6 +4,7 @@ use aenv_control::{CheckpointFilter, Order};
 use aenv_types::SandboxId;
 use aenv_types::checkpoint::{CheckpointInfo, Tree};
 use aenv_types::e2b::Listed;
+use aenv_types::runs::RunSummary;
 use axum::Json;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,7 @@ pub(super) fn routes() -> Routes {
         list_checkpoints: Place::Catalog,
         describe_checkpoint: Place::Catalog,
         describe_tree: Place::Catalog,
+        list_runs: Place::Catalog,
         describe_run: Place::Catalog,
     }
 }
@@ -60,6 +62,12 @@ async fn describe_tree(
     Path(id): Path<String>,
 ) -> Result<Json<Tree>> {
     Ok(Json(records.tree(&id).await?))
+}
+
+/// List the runs that have a sandbox or a lease, by name.
+#[utoipa::path(get, path = "/aenv/v1/runs", responses((status = 200, body = Vec<RunSummary>)))]
+async fn list_runs(CatalogReader(records): CatalogReader) -> Result<Json<Vec<RunSummary>>> {
+    Ok(Json(records.runs().await?))
 }
 
 #[derive(Serialize, ToSchema)]

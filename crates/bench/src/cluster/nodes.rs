@@ -108,6 +108,7 @@ impl Node {
             memory_free,
             room: u32::try_from(memory_free / GUEST_BYTES).unwrap_or(u32::MAX),
             running,
+            waiting: 0,
             cached,
         }
     }

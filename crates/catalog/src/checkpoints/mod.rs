@@ -3,6 +3,7 @@
 mod trees;
 
 use aenv_types::checkpoint::{Checkpoint, Tree};
+use aenv_types::runs::RUN_KEY;
 use aenv_types::sandbox::Sandbox;
 use aenv_types::{CheckpointId, SandboxId, Team};
 
@@ -98,5 +99,23 @@ impl Checkpoints {
         let rows: Vec<Row> = query.rows(self.db.reader()).await?;
         let cursor = |(micros, id, ..): &Row| Cursor { micros: *micros, id: id.clone() };
         Ok(page.page(rows, cursor, |row| set_aside(read(row))))
+    }
+
+    /// Each of the team's checkpoints, with its tree and the run that its sandbox was in.
+    pub(crate) async fn memberships(
+        &self,
+        team: &Team,
+    ) -> Result<Vec<(String, String, Option<String>)>> {
+        let (mut all, mut page) = (Vec::new(), PageRequest { limit: 1000, ..PageRequest::ALL });
+        loop {
+            let Page { items, next } = self.list(team, &CheckpointFilter::default(), &page).await?;
+            all.extend(items.into_iter().map(|mut it| {
+                (it.info.id.into(), it.info.tree.into(), it.settings.metadata.remove(RUN_KEY))
+            }));
+            page.after = next;
+            if page.after.is_none() {
+                return Ok(all);
+            }
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use aenv_types::{CheckpointId, SandboxId, Time, now};
+use aenv_types::{CheckpointId, SandboxId, Team, Time, now};
 
 use super::Checkpoints;
 use crate::database::{Result, Tx, parse, sql};
@@ -62,6 +62,30 @@ impl Checkpoints {
         let garbage = remove(&mut tx, &links, &doomed).await?;
         tx.commit().await?;
         Ok((doomed.into_iter().map(parse).collect::<Result<_>>()?, garbage))
+    }
+
+    /// Removes the checkpoints that were taken of a run's sandboxes, and gives their number.
+    /// `delete` is called with the garbage of each tree.
+    pub async fn remove_of_run(
+        &self,
+        team: &Team,
+        run: &str,
+        delete: impl Fn(Garbage),
+    ) -> Result<usize> {
+        let (mut trees, mut count) = (HashMap::<_, HashSet<_>>::new(), 0);
+        let all = self.memberships(team).await?;
+        for (id, tree, _) in all.iter().filter(|(.., own)| own.as_deref() == Some(run)) {
+            trees.entry(tree).or_default().insert(&**id);
+        }
+        for (tree, doomed) in trees {
+            let mut tx = self.db.begin_serial().await?;
+            let links = links(&mut tx, tree).await?;
+            let garbage = remove(&mut tx, &links, &doomed).await?;
+            tx.commit().await?;
+            delete(garbage);
+            count += doomed.len();
+        }
+        Ok(count)
     }
 
     /// Removes the unnamed checkpoints of each tree that has had no sandbox since `empty_before`.

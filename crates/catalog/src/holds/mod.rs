@@ -11,6 +11,7 @@
 //! On PostgreSQL only serial transactions collect. Any transaction may hold a snapshot, which it
 //! locks against them, or what its caller is holding already.
 
+mod holdings;
 mod needs;
 
 use std::fmt::Display;
@@ -18,6 +19,8 @@ use std::fmt::Display;
 use aenv_types::{BlobId, BuildId, SandboxId, SnapshotId, random_hex};
 
 use crate::database::{Database, On, Result, Tx, sql};
+
+pub use self::holdings::HeldBlobs;
 
 const WORK: &str = "work:";
 const ORPHANS: &str =

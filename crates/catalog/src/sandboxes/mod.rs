@@ -14,7 +14,7 @@ use aenv_types::{Blame, Manifest, SandboxId, Team, TemplateId, Time};
 use crate::database::{Database, On, Result, Tx, decode, encode, indexable, parse, set_aside, sql};
 use crate::error::CatalogError;
 use crate::holds::{Garbage, Holder, hand_over, hold, hold_snapshot, release};
-use crate::page::{Page, PageRequest};
+use crate::page::{Page, PageRequest, begins_with};
 use crate::quotas::{Quotas, counts_until};
 use crate::teams::Teams;
 use crate::{disturbances, ends, events, last_states, snapshots};
@@ -26,6 +26,7 @@ pub struct SandboxFilter {
     pub running: Option<bool>,
     pub template: Option<TemplateId>,
     pub started_from: Option<Time>,
+    pub id_prefix: Option<String>,
     pub metadata: Vec<(String, String)>,
 }
 
@@ -174,6 +175,7 @@ impl Sandboxes {
         if let Some(from) = filter.started_from {
             query.push(" AND started_at >= ").push_bind(from);
         }
+        begins_with(&mut query, "id", filter.id_prefix.as_deref());
         for (key, value) in &filter.metadata {
             query.push(" AND id IN (SELECT sandbox FROM sandbox_metadata WHERE key = ");
             query.push_bind(indexable(key)).push(" AND value = ");

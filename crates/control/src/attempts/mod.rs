@@ -5,8 +5,8 @@ pub(crate) mod elsewhere;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_catalog::{Attempt, Build, BuildFilter};
-use aenv_types::build::{Failure, Progress, State, Tally};
+use aenv_catalog::{Attempt, Build, BuildFilter, Page, PageRequest};
+use aenv_types::build::{Failure, Listed, Progress, State, Tally};
 use aenv_types::{Kind, Refusal, TemplateId, now};
 
 use crate::Result;
@@ -97,12 +97,27 @@ impl Attempts {
             let filter = BuildFilter { tag: Some(id), ..BuildFilter::default() };
             let build =
                 self.all_builds(&filter).await?.into_iter().find(|build| build.id.as_str() == id);
-            let progress = Progress { state: State::Ready(Tally::default()), lines: Vec::new() };
+            let progress =
+                Progress { state: State::Ready(Tally::default()), lines: Vec::new(), length: 0 };
             return Ok((build.ok_or_else(|| no_such_build(id))?.template, progress));
         };
         // The state is read first, so a final one comes with the whole log.
         let lines = self.catalog.attempts.log(&attempt.id, first, limit).await?;
-        Ok((attempt.template.clone(), Progress { state: self.state_of(&attempt), lines }))
+        let length = self.catalog.attempts.log_length(&attempt.id).await?;
+        Ok((attempt.template.clone(), Progress { state: self.state_of(&attempt), lines, length }))
+    }
+
+    /// The builds of the last week. With `unbuilt`, the latest of each template that has none that succeeded.
+    pub async fn list(&self, unbuilt: bool, page: &PageRequest) -> Result<Page<Listed>> {
+        let Page { items, next } = self.catalog.attempts.page(self.team(), unbuilt, page).await?;
+        let describe = |it: Attempt| Listed {
+            state: self.state_of(&it),
+            build: it.id,
+            template: it.template,
+            name: it.name,
+            updated_at: it.updated_at,
+        };
+        Ok(Page { items: items.into_iter().map(describe).collect(), next })
     }
 
     /// Cancels a build, and waits for it to end.

@@ -63,7 +63,7 @@ async fn stored_bytes(host: &Host, team: &Team, token: &str) -> Result<u64, Fail
         opened.map(|volume| volume.size()).sum::<io::Result<u64>>()
     });
     let bytes = in_volumes.await.map_err(io::Error::from)??
-        + stores.size_of(catalog.quotas.blobs_of_team(team).await?).await?;
+        + stores.sizes(catalog.quotas.blobs_of_team(team).await?).await?.values().sum::<u64>();
     if bytes != recorded {
         catalog.quotas.set_stored_bytes(team, bytes).await?;
     }

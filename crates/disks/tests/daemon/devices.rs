@@ -124,3 +124,14 @@ async fn a_device_of_a_part_of_a_sector_is_refused() {
     assert!(error.contains("cannot have 1000 bytes"), "{error}");
     daemon.stop().await;
 }
+
+#[tokio::test]
+#[ignore = "needs ublk, so the lab runs it"]
+async fn there_is_room_for_more_devices_than_the_drivers_default_of_64() {
+    let (daemon, mut drives) = (Daemon::start().await, Vec::new());
+    for _ in 0..66 {
+        drives.push(device(&daemon.disks, &[]).await);
+    }
+    assert!(drives.iter().all(|it| fs::metadata(it.path()).unwrap().file_type().is_block_device()));
+    daemon.stop().await;
+}

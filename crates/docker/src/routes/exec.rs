@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::Shared;
 use super::containers::resize_process;
-use super::{Named, Shared};
 use crate::Engine;
 use crate::container::{Container, cannot_run};
 use crate::detach::DetachKeys;
@@ -101,10 +101,10 @@ fn read(body: &[u8]) -> Result<Request> {
 
 pub async fn create(
     State(engine): Shared,
-    Named(container): Named,
+    Path(name): Path<String>,
     body: Bytes,
 ) -> Result<(StatusCode, Json<Value>)> {
-    let request = read(&body)?;
+    let (container, request) = (engine.containers.find_running(&name).await?, read(&body)?);
     container.check_running()?;
     let words = request
         .cmd
@@ -171,6 +171,13 @@ pub async fn start(
             tokio::spawn(finish(engine, id, container, pid, follower, output));
         }
         Err(error) => {
+            if error.status() == Some(StatusCode::BAD_GATEWAY)
+                && let Ok(current) = engine.containers.find(container.id()).await
+                && let Err(paused) = current.check_unpaused()
+            {
+                engine.execs.set(&id, &container, 0, Stage::Ended(Err(paused.clone())));
+                return Err(paused);
+            }
             let outcome = cannot_run(&error).ok_or_else(|| match error.error_code() {
                 Some("failed_precondition") => container.not_running(),
                 _ => error.into(),

@@ -8,6 +8,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::stream::unfold;
+use hyper::StatusCode;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -64,7 +65,9 @@ impl Forwards {
                 }
             }
         });
-        Ok(wire::typed("application/octet-stream", Body::Stream(Box::pin(calls))))
+        let mut reply = wire::typed("application/octet-stream", Body::Stream(Box::pin(calls)));
+        *reply.status_mut() = if is_new { StatusCode::CREATED } else { StatusCode::OK };
+        Ok(reply)
     }
 
     async fn open(self: &Rc<Self>, number: u16) -> Result<Rc<Port>> {

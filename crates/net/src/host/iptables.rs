@@ -28,9 +28,10 @@ pub fn admit(netfilter: &mut Socket, owner: &str, to_host: bool) -> io::Result<V
             warnings.push(format!("the nftables table {table} filters forwarding: {advice}"));
         }
     }
-    for chain in netfilter.base_chains(Hook::Input)? {
-        if to_host && is_iptables(&chain, INPUT) {
-            open(netfilter, &chain, &[Side::In], owner)?;
+    if to_host {
+        for chain in netfilter.base_chains(Hook::Input)?.iter().filter(|it| is_iptables(it, INPUT))
+        {
+            open(netfilter, chain, &[Side::In], owner)?;
         }
     }
     let legacy = fs::read_to_string("/proc/thread-self/net/ip_tables_names").unwrap_or_default();

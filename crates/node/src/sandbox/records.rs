@@ -105,7 +105,7 @@ impl Task {
         let mut common = HashSet::from([&system.modules]);
         common.extend(builds.iter().flat_map(|build| build.snapshot.manifest.blobs()));
         let own = Vec::from_iter(manifest.blobs().filter(|blob| !common.contains(blob)).cloned());
-        Ok(self.host.snapshots.stores.size_of(own).await.map_err(WaitError::from)?)
+        Ok(self.host.snapshots.stores.sizes(own).await.map_err(WaitError::from)?.values().sum())
     }
 
     /// Makes room for the last state that was just recorded.

@@ -15,9 +15,9 @@ pub enum Recipe {
     Docker,
 }
 
-pub(super) const PACKAGES: &str = "build-essential ca-certificates curl git iproute2 \
-    iputils-ping less libcap2-bin netbase procps python-is-python3 python3 python3-dev sudo \
-    unzip xz-utils";
+pub(super) const PACKAGES: &str = "build-essential ca-certificates curl file git iproute2 \
+    iputils-ping jq less libcap2-bin mount nano netbase openssh-client procps python-is-python3 \
+    python3 python3-dev sudo unzip wget xz-utils";
 /// Ubuntu has these in `universe`, which a host may have turned off.
 pub(super) const OPTIONAL_PACKAGES: &str = "gh nodejs npm python3-pip python3-venv socat yarnpkg";
 

@@ -2,6 +2,7 @@
 
 mod modules;
 
+use std::collections::HashMap;
 use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -82,20 +83,22 @@ impl Stores {
         self.config.reserve.room(&space, writer).map(drop)
     }
 
-    /// The uncompressed size of `blobs`, less those that only another node has.
-    pub async fn size_of(&self, blobs: Vec<BlobId>) -> Result<u64> {
+    /// The uncompressed size of each of `blobs`, except those that only another node has.
+    pub async fn sizes(&self, blobs: Vec<BlobId>) -> Result<HashMap<BlobId, u64>> {
         let local = self.locally(move |store| {
-            Ok(Vec::from_iter(blobs.into_iter().map(|blob| store.size(&blob).map_err(|_| blob))))
+            Ok(Vec::from_iter(blobs.into_iter().map(|blob| (store.size(&blob).ok(), blob))))
         });
-        let (mut bytes, mut elsewhere) = (0, Vec::new());
-        for size in local.await? {
-            size.map_or_else(|blob| elsewhere.push(blob), |size| bytes += size);
+        let (mut sizes, mut elsewhere) = (HashMap::new(), Vec::new());
+        for (size, blob) in local.await? {
+            match size {
+                Some(size) => drop(sizes.insert(blob, size)),
+                None => elsewhere.push(blob),
+            }
         }
         for blobs in elsewhere.chunks(10_000) {
-            let sizes = self.catalog.uploads.sizes(blobs).await?;
-            bytes += sizes.iter().map(|(_, size)| size).sum::<u64>();
+            sizes.extend(self.catalog.uploads.sizes(blobs).await?);
         }
-        Ok(bytes)
+        Ok(sizes)
     }
 
     /// Gives the disk daemon the registry logins of linked `blobs`, which the shared store lacks.

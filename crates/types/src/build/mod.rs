@@ -92,6 +92,21 @@ pub struct Progress {
     pub state: State,
     /// The build has ended once it says so and no more of these come.
     pub lines: Vec<LogLine>,
+    /// How many lines the whole log has so far.
+    #[serde(default)]
+    pub length: u32,
+}
+
+/// A build in a list.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[schema(as = ListedBuild)]
+#[serde(rename_all = "camelCase")]
+pub struct Listed {
+    pub build: BuildId,
+    pub template: TemplateId,
+    pub name: String,
+    pub state: State,
+    pub updated_at: DateTime<Utc>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

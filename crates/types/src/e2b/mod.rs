@@ -11,5 +11,5 @@ pub use self::network::{Network, NetworkUpdate};
 pub use self::requests::{
     Connect, Drive, Fork, NewSandbox, NewSnapshot, Note, Timeout, VolumeMount,
 };
-pub use self::sandbox::{Detail, Listed, LogEntry, LogLine, Logs, Started, Status};
+pub use self::sandbox::{Detail, Listed, LogEntry, LogLine, Logs, Metric, Started, Status};
 pub use self::templates::{Snapshot, Template, TemplateUpdate};

@@ -211,3 +211,18 @@ pub struct LogEntry {
     pub message: String,
     pub fields: BTreeMap<String, String>,
 }
+
+/// One sample of a guest's usage, by its own account. Sizes are in bytes.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Metric {
+    pub timestamp: DateTime<Utc>,
+    pub timestamp_unix: i64,
+    pub cpu_count: u32,
+    pub cpu_used_pct: f32,
+    pub mem_used: u64,
+    pub mem_total: u64,
+    pub mem_cache: u64,
+    pub disk_used: u64,
+    pub disk_total: u64,
+}

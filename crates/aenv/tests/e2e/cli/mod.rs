@@ -5,6 +5,7 @@ mod finding;
 mod images;
 mod lifecycle;
 mod mock;
+mod operating;
 mod shell;
 mod terminal;
 mod transfer;

@@ -45,17 +45,6 @@ async fn our_package_works_through_a_gateway() {
         .package("tiny", &["-k", "moves_about or trainer_dies or after_a_pause"]);
 }
 
-#[tokio::test]
-async fn a_gateways_dashboard_has_every_node_and_a_terminal() {
-    let cluster = cluster(2, &[]).await;
-    let sandbox = cluster.sandbox_on(1, json!({})).await;
-    output_of(cluster.cli().args(["node", "drain", "node-0"]));
-    let mut sdks = Sdks::plain(cluster.cli());
-    sdks.variables.insert("SANDBOX".into(), sandbox.id().into());
-    sdks.variables.extend(std::env::vars().filter(|(name, _)| name == "AENV_SCREENSHOTS"));
-    sdks.node(&["fleet.test.ts"]);
-}
-
 /// Two plain gateways and one with TLS, and three nodes that all have `base` cached.
 async fn on_minio() -> Cluster {
     let (mirror, domain) =

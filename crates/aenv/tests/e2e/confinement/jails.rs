@@ -178,6 +178,9 @@ async fn with_cgroup_v2_vmms_stay_in_their_servers_container_unless_another_plac
     fs::write(top.join("cgroup.subtree_control"), "+cpu +memory +pids").unwrap();
     fs::create_dir_all(container).unwrap();
     fs::write(container.join("cgroup.procs"), "0").unwrap();
+    // As the kubelet leaves a pod's container.
+    fs::write(container.join("memory.oom.group"), "1").unwrap();
+    fs::write("/proc/self/oom_score_adj", "997").unwrap();
     let parent = async |server: &Server| {
         let group = cgroup(vmm(server, &server.sandbox().await).await.pid, "memory");
         group.ancestors().nth(2).unwrap().to_owned()
@@ -186,6 +189,9 @@ async fn with_cgroup_v2_vmms_stay_in_their_servers_container_unless_another_plac
     let mut server = Server::with(Seed::Tiny, &["--pool-memory=0"]).await;
     assert_eq!(parent(&server).await, container);
     assert_eq!(cgroup(server.pid(), "memory"), container.join("aenv-rest"));
+    assert_eq!(fs::read_to_string(container.join("memory.oom.group")).unwrap(), "0\n");
+    let score = |pid| fs::read_to_string(format!("/proc/{pid}/oom_score_adj")).unwrap();
+    assert_eq!([server.pid(), server.vmms().pop_first().unwrap()].map(score), ["0\n", "500\n"]);
     server.stop();
     server.restart_with(&["--pool-memory=0", "--cgroup-parent=/else/where"]).await;
     assert_eq!(parent(&server).await, top.join("else/where"));

@@ -29,7 +29,11 @@ async fn output_is_whole_across_a_pause_a_fork_and_a_crash_of_the_server() {
 
     engine.ok("pause box");
     engine.ok("unpause box");
-    server.sandbox_named(&id).await.fork(1).await.unwrap().remove(0).unwrap();
+    let sandbox = server.sandbox_named(&id).await;
+    sandbox.pause().await.unwrap();
+    engine.refuses("exec box true", "is paused");
+    sandbox.resume().await.unwrap();
+    sandbox.fork(1).await.unwrap().remove(0).unwrap();
     server.crash();
     server.restart().await;
 

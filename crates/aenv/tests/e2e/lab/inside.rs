@@ -1,10 +1,10 @@
-//! A whole rollout of a real Python project, which runs only inside the lab.
+//! Tests that run only inside the lab.
 
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use aenv_harness::{Image, Layer, Registry, Server, Shell, output_of};
+use aenv_harness::{Image, Layer, Registry, Server, Shell, binary, output_of};
 use futures_util::future::join_all;
 use serde_json::json;
 
@@ -63,4 +63,26 @@ async fn a_task_is_started_by_image_name_checkpointed_forked_and_graded_in_a_cle
         grader.sh(PASSES).await
     });
     assert_eq!(join_all(graded).await, ["1", "0"]);
+}
+
+#[tokio::test]
+#[ignore = "it runs inside the lab: scripts/test --lab"]
+async fn a_host_whose_kvm_boots_no_guest_fails_with_the_cause_and_takes_no_other_runtime() {
+    let mut server = Server::start().await;
+    server.stop();
+    let private = server.dir().join("private");
+    fs::remove_file(private.join("kvm-confirmed")).unwrap();
+    // KVM itself passes inspection, and then no guest can get its tap.
+    let mut serve = Command::new("unshare");
+    let script = "mount --bind /dev/null /dev/net/tun && exec \"$@\"";
+    serve.args(["-m", "sh", "-c", script, "sh"]).arg(binary()).args([
+        "serve",
+        "--runtime=auto",
+        "--data-dir",
+    ]);
+
+    let refused = serve.arg(server.dir()).output().unwrap();
+
+    let said = String::from_utf8_lossy(&refused.stderr);
+    assert!(!refused.status.success() && said.contains("KVM did not boot a guest: "), "{said}");
 }

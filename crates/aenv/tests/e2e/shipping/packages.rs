@@ -116,6 +116,11 @@ fn a_bad_release_installs_nothing(release: &Path, prefix: &Path) {
     fs::write(damaged.path().join(format!("aenv-{VERSION}-x86_64-linux.tar.gz")), "cut").unwrap();
     refuses(installer(release, prefix).arg(damaged.path()), "does not have the checksum");
     refuses(installer(release, prefix).arg("http://127.0.0.1/release"), "not an https:// URL");
+    let old = damaged.path().join("mke2fs");
+    fs::write(&old, "#!/bin/sh\necho 'mke2fs 1.46.5 (30-Dec-2021)' >&2\n").unwrap();
+    fs::set_permissions(old, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    let path = format!("{}:/usr/bin:/bin", damaged.path().display());
+    refuses(installer(release, prefix).env("PATH", path), "needs e2fsprogs 1.47");
     let unfit = [("AENV_RUNTIME", "firecracker"), ("AENV_FIRECRACKER", "/absent")];
     refuses(installer(release, prefix).envs(unfit), "cannot run sandboxes yet");
 }
