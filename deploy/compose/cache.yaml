@@ -1,4 +1,4 @@
-# Adds a cache of packages to compose.yaml. docs/packages.md says how to start it.
+# Adds a cache of packages to compose.yaml. docs/reference/deploy.md says how to start it.
 x-mirrors: &mirrors
   environment:
     AENV_APT_PROXY: http://cache:3142

@@ -1,4 +1,4 @@
-# A small cluster on one machine. docs/deploy.md says how to start it.
+# A small cluster on one machine. docs/reference/deploy.md says how to start it.
 name: aenv
 
 x-aenv: &aenv

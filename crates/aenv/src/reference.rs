@@ -1,10 +1,10 @@
-//! Keeps the reference in `docs/cli.md` the same as the commands.
+//! Keeps the reference in `docs/reference/cli.md` the same as the commands.
 
 use std::fs;
 
 use clap::{Arg, Command};
 
-const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/cli.md");
+const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference/cli.md");
 const MARK: &str = "<!-- Generated from here on: UPDATE_DOCS=1 cargo test -p aenv reference -->\n";
 
 fn row(arg: &Arg) -> String {
@@ -58,5 +58,5 @@ fn the_reference_lists_the_commands_as_they_are() {
         fs::write(PAGE, &fresh).unwrap();
     }
     let is_fresh = fs::read_to_string(PAGE).unwrap() == fresh;
-    assert!(is_fresh, "docs/cli.md is stale: run this test with UPDATE_DOCS=1");
+    assert!(is_fresh, "docs/reference/cli.md is stale: run this test with UPDATE_DOCS=1");
 }

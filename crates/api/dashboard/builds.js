@@ -10,7 +10,7 @@ const BUILD_HEADINGS = ["Template", "State", "Build", "Updated", "Failure"];
 
 /** @param {Build} it */
 const buildCells = (it) => [
-  link(it.name, "templates", it.template),
+  link(it.name, "templates", it.name),
   state(stateName(it.state)),
   link(it.build, "builds", it.build),
   when(it.updatedAt),
@@ -19,7 +19,7 @@ const buildCells = (it) => [
 
 /** @param {Template} it */
 const templateCells = (it) => [
-  link(it.aliases[0] ?? it.templateID, "templates", it.templateID),
+  link(it.aliases[0] ?? it.templateID, "templates", it.aliases[0] ?? it.templateID),
   it.image,
   machine(it),
   it.spawnCount,

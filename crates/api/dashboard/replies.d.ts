@@ -66,7 +66,7 @@ interface TemplateBuild { buildID: string; status: string; tags: string[]; creat
 
 type BuildState = string | { ready?: object; failed?: { message: string; hint?: string; output: string[] } };
 
-interface Build { build: string; template: string; name: string; state: BuildState; updatedAt: string }
+interface Build { build: string; name: string; state: BuildState; updatedAt: string }
 
 interface Progress { state: BuildState; lines: { kind: string; text: string }[]; length: number }
 

@@ -1,4 +1,4 @@
-//! What one client can take of the server's connections and patience. `docs/api.md` lists them.
+//! What one client can take of the server's connections and patience. `docs/reference/api.md` lists them.
 
 use std::collections::HashMap;
 use std::io;

@@ -1,4 +1,4 @@
-//! The bounds on what a request may ask for. `docs/api.md` lists them.
+//! The bounds on what a request may ask for. `docs/reference/api.md` lists them.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;

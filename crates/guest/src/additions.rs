@@ -1,4 +1,4 @@
-//! What a sandbox gets that its image may lack. `docs/guest.md` lists it.
+//! What a sandbox gets that its image may lack. `docs/reference/guest.md` lists it.
 //!
 //! A template's disk has these files from its boot, and a build on that template must not. So each
 //! is given one odd time of modification, which it loses as soon as somebody makes it their own.

@@ -119,6 +119,10 @@ impl Blob {
         drop(local);
     }
 
+    pub fn is_traced(&self) -> bool {
+        self.0.state.read().recordings.iter().any(|recording| recording.strong_count() > 0)
+    }
+
     /// Notes the chunks that are read for as long as the result is kept.
     pub(crate) fn record(&self) -> Arc<Recording> {
         let (recording, mut state) = (Arc::default(), self.0.state.write());

@@ -31,7 +31,7 @@ retries = collections.Counter()
 
 
 def attempt(run, dice, is_correct):
-    """It follows docs/rl.md."""
+    """It follows docs/guides/training-loop.md."""
     on_fault = dice.choice(["end", "restore"])
     sandbox = grader = aenv.Sandbox.start("tiny", run=run.name, on_fault=on_fault, timeout=900)
     try:

@@ -186,7 +186,8 @@ async fn the_benchmark_of_rollouts_compares_each_kind_of_work_with_runc() {
         assert!(row["ratio"].as_f64().unwrap() > 0.0, "{report}");
     }
     let episode_ms = report["measures"]["episode"]["p50_ms"].as_f64().unwrap();
-    let hourly = report["figures"][0]["value"].as_f64().unwrap();
+    let hourly = report["figures"].as_array().unwrap().iter().find(|it| it["name"] == "episodes");
+    let hourly = hourly.unwrap()["value"].as_f64().unwrap();
     assert!((hourly * episode_ms - 3_600_000.0).abs() < 1.0, "{report}");
     assert!(server.sandboxes(&Default::default()).await.unwrap().is_empty());
     assert!(!output_of(std::process::Command::new("runc").arg("list")).contains("aenv-bench"));

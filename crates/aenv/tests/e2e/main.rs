@@ -22,6 +22,7 @@ mod host;
 mod images;
 mod lab;
 mod lifecycle;
+mod manual;
 mod memory;
 mod mirrors;
 mod network;

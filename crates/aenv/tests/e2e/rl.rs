@@ -1,4 +1,4 @@
-//! Our Python package, the examples, and the code in `docs/rl.md`.
+//! Our Python package, and the examples.
 
 use aenv_harness::{Seed, Server, Shell, eventually};
 use rustix::process::{Pid, Signal, kill_process};
@@ -18,13 +18,9 @@ async fn sessions_work_with_busybox_too() {
 }
 
 #[tokio::test]
-async fn the_examples_and_the_manuals_code_run() {
+async fn the_examples_run() {
     let server = Server::with(Seed::Base, &[]).await;
-    let manual = include_str!("../../../../docs/rl.md").split("```python\n").skip(1);
-    let code = Vec::from_iter(manual.map(|rest| rest.split("```").next().unwrap()));
-    assert!(code.len() > 4);
     let sdks = Sdks::plain(server.cli());
-    sdks.run("python", &["python", "-c", &code.concat()]);
     for example in ["best_of_n", "tree_search"] {
         sdks.run("python", &["python", &format!("../../../examples/{example}.py")]);
     }

@@ -156,7 +156,7 @@ async fn generated_sessions_give_what_an_interactive_bash_gives() {
         terminal.args(["-c", include_str!("terminal.py"), ENDLESS, &json!(commands).to_string()]);
         let mut typed: Vec<(String, Value)> =
             serde_json::from_str(&output_of(&mut terminal)).unwrap();
-        // As `docs/rl.md` says, Ctrl-C runs a trap on `ERR` and a time limit does not.
+        // As `docs/reference/python.md` says, Ctrl-C runs a trap on `ERR` and a time limit does not.
         typed
             .iter_mut()
             .filter(|it| it.0 == "failed\n" && it.1 == "time_limit")

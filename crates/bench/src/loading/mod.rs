@@ -134,7 +134,9 @@ async fn measure(args: &Args, server: &mut Scratch, image: String) -> Result<Rep
             let (round, sandbox) =
                 cold_start(&server.start_cold(prefetch).await?, &args.command).await?;
             rounds.push(round);
-            file_bytes = used_bytes(&sandbox).await?;
+            if file_bytes == 0 {
+                file_bytes = used_bytes(&sandbox).await?;
+            }
             sandbox.kill().await?;
         }
     }
@@ -176,8 +178,9 @@ async fn output_of(sandbox: &Sandbox, script: &str) -> Result<String> {
 }
 
 async fn used_bytes(sandbox: &Sandbox) -> Result<u64> {
-    // Under gVisor, `df` counts only what the guest has written.
-    let total = output_of(sandbox, "du -sxk / 2>/dev/null || true").await?;
+    // Under gVisor, `df` counts only what the guest has written, and `du -x` only directories.
+    let script = "du -sck $(ls -d /* | grep -vxE '/(dev|proc|sys)') 2>/dev/null | tail -1";
+    let total = output_of(sandbox, script).await?;
     let used = total.split_whitespace().next().and_then(|kib| kib.parse::<u64>().ok());
     Ok(used.context("cannot understand the guest's `du`")?.saturating_mul(1024))
 }

@@ -159,7 +159,12 @@ impl Exports {
         size: u64,
     ) -> Result<(Lease, String), ExportError> {
         let keys = self.chains.keys(layers)?;
+        let is_traced = |top: &BlobId| self.store.open_blob(top).is_ok_and(|it| it.is_traced());
         let held = match kind {
+            // The kernel has cached what was read of a shared tree, and a trace would miss all that.
+            Kind::Tree if layers.last().is_some_and(is_traced) => {
+                Held::File(self.add(self.serve(kind, keys, size)?))
+            }
             Kind::Shared | Kind::Tree => Held::File(self.share((keys, size, kind))?),
             Kind::Drive | Kind::Scratch | Kind::Recorder | Kind::Changes => {
                 Held::File(self.add(self.serve(kind, keys, size)?))
@@ -262,9 +267,13 @@ impl Exports {
         let served = Arc::clone(held.served());
         served.waits.abandon();
         match held {
-            Held::File(_) if matches!(served.kind, Kind::Shared | Kind::Tree) => {
+            Held::File(entry) if matches!(served.kind, Kind::Shared | Kind::Tree) => {
                 let key = (served.chain().keys, served.size, served.kind);
-                let evicted = self.holders.lock().leave(key);
+                let mut holders = self.holders.lock();
+                let is_shared =
+                    holders.shared.get(&key).is_some_and(|it| it.entry.inode == entry.inode);
+                let evicted = if is_shared { holders.leave(key) } else { Some(entry) };
+                drop(holders);
                 return evicted.into_iter().for_each(|entry| self.evict(entry));
             }
             Held::File(entry) => {

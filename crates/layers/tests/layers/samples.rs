@@ -1,4 +1,4 @@
-//! Blobs that overlaybd's own tools wrote. `docs/storage.md` says where to get them.
+//! Blobs that overlaybd's own tools wrote. `docs/internals/testing.md` says where to get them.
 
 use std::io::Read;
 use std::os::unix::fs::FileExt;

@@ -17,7 +17,8 @@ test("a terminal works through a gateway", async () => {
 test("runs, builds, ids and holdings are found in PostgreSQL too", async () => {
   const { sandboxID } = await create("node-1");
   await api("POST", `/aenv/v1/sandboxes/${sandboxID}/checkpoints`, {});
-  await api("POST", "/aenv/v1/builds", { name: "broken", dockerfile: "FROM tiny\nCOPY --from=tiny /absent /" });
+  await api("POST", "/aenv/v1/builds", { name: "broken",
+    memory_mib: 256, dockerfile: "FROM tiny\nCOPY --from=tiny /absent /" });
   await open("runs");
   await shows("tr", /one\s*2\s*0\s*none/);
   await open("templates");

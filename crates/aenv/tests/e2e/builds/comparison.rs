@@ -160,7 +160,7 @@ async fn settings(server: &Server) -> Value {
 /// The modes that `--chmod` gives to `dir/sub` and `tool`, with their set-id bits and without.
 const SET_ID_MODES: [(&str, &str); 3] =
     [(" 45a0 ", " 41a0 "), (" 45e8 ", " 41e8 "), (" 89e8 ", " 81e8 ")];
-/// `docs/templates.md` lists these differences. Each is a build that only BuildKit refuses.
+/// `docs/reference/templates.md` lists these differences. Each is a build that only BuildKit refuses.
 const ACCEPTED_HERE: [&str; 2] = ["cannot copy to non-directory", "\"/nowhere\" not found"];
 
 #[tokio::test]

@@ -30,7 +30,7 @@ const DESCRIBE: &str = r#"
     list -type f -exec md5sum {} + | sed -E 's/^(\w+)  (.*)/\2|\1/'
     getfattr -hRPd -m - -e hex t | awk '/^#/ { f = $0 } /=/ { print f "|" $0 }'"#;
 
-/// The list in `docs/templates.md`, for an image that has none of them.
+/// The list in `docs/reference/guest.md`, for an image that has none of them.
 const PROVIDED: &str = "/dev /etc /etc/group /etc/hostname /etc/hosts /etc/mtab /etc/passwd /etc/profile.d \
     /etc/profile.d/00-aenv-path.sh /etc/resolv.conf /lib/modules /lost+found /proc /root /run /sys /tmp";
 

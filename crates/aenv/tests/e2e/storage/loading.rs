@@ -16,7 +16,6 @@ fn bench(server: &Server, args: &[&str]) -> Value {
 
 #[tokio::test]
 async fn minio_prefetch_takes_a_fraction_of_the_requests() {
-    aenv_harness::needs_vm("it reads all its memory in order, so there is little to gain");
     let store = SharedStore::minio().await;
     let mut server = Server::start().await;
     server.stop();
