@@ -15,7 +15,19 @@ fn bench(server: &Server, args: &[&str]) -> Value {
 }
 
 #[tokio::test]
-async fn minio_prefetch_takes_a_fraction_of_the_requests() {
+async fn minio_prefetch_saves_two_thirds_of_a_vms_requests() {
+    aenv_harness::needs_vm("gVisor has a test of its own");
+    assert_prefetch_divides_requests_by(3).await;
+}
+
+/// gVisor reads all its memory in order, so only its files gain.
+#[tokio::test]
+async fn minio_prefetch_saves_half_of_gvisors_requests() {
+    aenv_harness::needs_gvisor();
+    assert_prefetch_divides_requests_by(2).await;
+}
+
+async fn assert_prefetch_divides_requests_by(factor: u64) {
     let store = SharedStore::minio().await;
     let mut server = Server::start().await;
     server.stop();
@@ -27,7 +39,7 @@ async fn minio_prefetch_takes_a_fraction_of_the_requests() {
     );
 
     let requests = |mode: &str| report[mode]["first_result"]["requests"].as_u64().unwrap();
-    assert!(3 * requests("with_prefetch") <= requests("without_prefetch"));
+    assert!(factor * requests("with_prefetch") <= requests("without_prefetch"));
     assert_eq!(store.blobs().len(), 0);
 }
 
