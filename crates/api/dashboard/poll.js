@@ -5,6 +5,8 @@ import { Failure, read, sleep } from "./api.js";
 import { html, problem } from "./ui.js";
 
 const EVERY = 3000;
+/** These seldom change, and each would be a line in the server's log. */
+const [REFUSALS, AFTER_REFUSAL] = [[400, 403, 404], 30_000];
 const LATE_AFTER = 5000;
 
 /**
@@ -39,6 +41,7 @@ export function usePoll(url, { headers, parse = JSON.parse } = {}) {
         const woken = new Promise((resolve) => (wake = () => resolve(null)));
         const silence = new Failure("the server is not answering");
         const late = setTimeout(() => update({ error: silence }), LATE_AFTER);
+        let rest = EVERY;
         try {
           const reply = await read(from, signal, headers);
           const [text, next] = [await reply.text(), reply.headers.get("x-next-token")];
@@ -46,10 +49,11 @@ export function usePoll(url, { headers, parse = JSON.parse } = {}) {
           update({ data: known.data, next, at: new Date(), error: undefined });
         } catch (cause) {
           const error = Failure.of(cause);
+          if (REFUSALS.includes(error.status)) rest = AFTER_REFUSAL;
           update(error.status === 404 ? { error, data: undefined } : { error });
         }
         clearTimeout(late);
-        await (document.hidden ? woken : Promise.race([woken, sleep(EVERY)]));
+        await (document.hidden ? woken : Promise.race([woken, sleep(rest)]));
       }
     };
     if (url) void follow(url);

@@ -96,15 +96,10 @@ pub async fn start(client: &Client, args: StartArgs, global: &Global) -> Result<
             from_image(client, Image::new(image, args.cpu, args.memory)?, options).await?
         }
         None => match client.create(&args.name, options).await {
-            Err(error)
-                if error.status() == Some(StatusCode::NOT_FOUND)
-                    && args.name.contains([':', '/', '@']) =>
-            {
-                let others =
-                    error.hint().map(|hint| format!("; otherwise, {hint}")).unwrap_or_default();
-                let hint =
-                    format!("if that is an image, run `aenv start --image {}`{others}", args.name);
-                return Err(hinted(error.message(), hint));
+            Err(error) if error.status() == Some(StatusCode::NOT_FOUND) => {
+                let image = format!("for an image, run `aenv start --image {}`", args.name);
+                let hints = Vec::from_iter(error.hint().into_iter().chain([&*image]));
+                return Err(hinted(error.message(), hints.join("; ")));
             }
             created => created?,
         },

@@ -21,7 +21,7 @@ impl Client {
 
     pub async fn delete_run(&self, run: &str, checkpoints: bool) -> Result<Swept> {
         let request = self.keyed(Method::DELETE, &path(run, ""));
-        self.ask(request.query(&[("checkpoints", checkpoints)])).await
+        self.ask(request.query(&[("checkpoints", checkpoints.then_some(true))])).await
     }
 
     /// Without `seconds`, the run goes on with no lease.

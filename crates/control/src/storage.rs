@@ -107,7 +107,9 @@ impl Storage {
 
     /// What each of the team's templates, runs and trees stores, those that would free most first.
     pub async fn holdings(&self) -> Result<Vec<Holding>> {
-        let _slot = self.jobs.begin(Job::Transfer)?;
+        // Each call has the holds of all teams in memory, so only one runs at a time.
+        static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+        let (_slot, _turn) = (self.jobs.begin(Job::Transfer)?, TURN.lock().await);
         let held = self.catalog.holdings(self.team()).await?;
         let blobs = BTreeSet::from_iter(held.iter().flat_map(|it| &it.all));
         let sizes = self.host.snapshots.stores.sizes(blobs.into_iter().cloned().collect()).await;

@@ -56,7 +56,7 @@ fn initialise(dir: &Path) {
 
 /// It takes turns with its connections, so that a client which relies on a session soon fails.
 async fn pooler(dir: &Path) -> Background {
-    let settings = "[databases]\n* = host=127.0.0.1 port=5433 user=aenv\n[pgbouncer]\n\
+    let settings = "[databases]\n* = host=127.0.0.1 port=5431 user=aenv\n[pgbouncer]\n\
         listen_addr = 0.0.0.0\nlisten_port = 5432\nunix_socket_dir =\nauth_type = any\n\
         pool_mode = transaction\nserver_round_robin = 1\nserver_login_retry = 0.2\nmax_client_conn = 1000\n";
     fs::write(dir.join("pooler.ini"), settings).unwrap();
@@ -90,7 +90,7 @@ impl Postgres {
         std::os::unix::fs::chown(dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
         initialise(dir.path());
         let usual = ["listen_addresses=0.0.0.0", "unix_socket_directories=", "max_connections=200"];
-        let settings = usual.iter().chain(settings).chain(is_pooled.then_some(&"port=5433"));
+        let settings = usual.iter().chain(settings).chain(is_pooled.then_some(&"port=5431"));
         let settings = settings.map(|setting| format!("--{setting}")).collect();
         let _pooler = if is_pooled { Some(pooler(dir.path()).await) } else { None };
         let mut postgres = Self { process: None, settings, _pooler, dir };

@@ -41,6 +41,9 @@ const SETTINGS: [(&str, &str); 4] = [
     ("jit", "off"),
 ];
 
+/// Behind a pooler, `pg_dump` leaves its empty search path on a session that others then get.
+const BEGIN_ANEW: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path TO DEFAULT;";
+
 /// The statements that apply the settings for a `scope` of `SESSION` or `LOCAL`.
 fn settings(scope: &str) -> String {
     SETTINGS.map(|(name, value)| format!("SET {scope} {name} = '{value}';")).concat()
@@ -176,7 +179,7 @@ impl Pool {
     /// The statements that begin a transaction.
     fn begin(&self) -> String {
         match self.is_pooled {
-            true => format!("BEGIN ISOLATION LEVEL READ COMMITTED; {}", settings("LOCAL")),
+            true => format!("{BEGIN_ANEW} {}", settings("LOCAL")),
             false => "BEGIN;".to_owned(),
         }
     }
@@ -218,10 +221,12 @@ impl Pool {
 /// Begins a transaction in which no other server migrates. Returns the schema's version, and the
 /// checksums of its migrations.
 async fn lock_version(connection: &mut PgConnection) -> sqlx::Result<(u32, Vec<String>)> {
-    let begin = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL client_min_messages = warning;
+    let begin = format!(
+        "{BEGIN_ANEW} SET LOCAL client_min_messages = warning;
         SELECT pg_advisory_xact_lock(hashtextextended('migrations', 0));
-        CREATE TABLE IF NOT EXISTS versions (version INTEGER PRIMARY KEY)";
-    sqlx::Executor::execute(&mut *connection, begin).await?;
+        CREATE TABLE IF NOT EXISTS versions (version INTEGER PRIMARY KEY)"
+    );
+    sqlx::Executor::execute(&mut *connection, sqlx::raw_sql(AssertSqlSafe(begin))).await?;
     let found =
         sqlx::query_scalar("SELECT COALESCE(MAX(version), 0) FROM versions").persistent(false);
     let found = i32::cast_unsigned(found.fetch_one(&mut *connection).await?);

@@ -102,11 +102,14 @@ impl Catalog {
         }
 
         let rows = sql("SELECT holder, item FROM holds").rows(db.reader()).await?;
-        let graph = Graph::new(&rows);
-        let describe = |((kind, name), roots): (_, Vec<String>)| {
-            let (all, own) = graph.blobs_of(&roots);
-            HeldBlobs { kind, name, all, own }
-        };
-        Ok(groups.into_iter().map(describe).collect())
+        let walk = tokio::task::spawn_blocking(move || {
+            let graph = Graph::new(&rows);
+            let describe = |((kind, name), roots): (_, Vec<String>)| {
+                let (all, own) = graph.blobs_of(&roots);
+                HeldBlobs { kind, name, all, own }
+            };
+            groups.into_iter().map(describe).collect()
+        });
+        Ok(walk.await.map_err(|error| sqlx::Error::Io(error.into()))?)
     }
 }

@@ -81,7 +81,7 @@ async fn a_command_that_is_the_wrong_one_names_the_right_one() {
     let sandbox = server.sandbox().await;
     sandbox.kill().await.unwrap();
     server.fails(&["logs", sandbox.id()], 1, &format!("`aenv history {}`", sandbox.id()));
-    for image in ["python:3.12", "library/python"] {
+    for image in ["python:3.12", "ubuntu"] {
         server.fails(&["start", "-d", image], 1, &format!("`aenv start --image {image}`"));
     }
 }

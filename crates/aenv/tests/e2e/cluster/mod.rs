@@ -108,6 +108,8 @@ async fn a_cluster_works_through_pgbouncer_in_transaction_mode() {
     cluster.pull(Seed::Tiny).await;
     let sandbox = cluster.sandbox_on(0, json!({})).await;
     sandbox.sh("echo kept > /file").await;
+    // A backup through the pooler leaves its settings on a session that the cluster uses.
+    cluster.postgres.dump();
 
     let children = sandbox.fork(3).await.unwrap();
     store(&cluster, &sandbox).await;
