@@ -60,9 +60,10 @@ impl LossyProxy {
 
     fn relay(&self, client: &TcpStream) {
         let Ok(server) = &TcpStream::connect("127.0.0.1:5432") else { return };
-        let renews = AtomicBool::new(false);
+        let (renews, is_read) = (AtomicBool::new(false), AtomicBool::new(false));
         let loses = |loss| {
-            let loses = *self.0.loss.lock().unwrap() == loss && !renews.load(Ordering::Relaxed);
+            let is_spared = renews.load(Ordering::Relaxed) || is_read.load(Ordering::Relaxed);
+            let loses = *self.0.loss.lock().unwrap() == loss && !is_spared;
             self.0.lost.fetch_add(loses.into(), Ordering::Relaxed);
             loses
         };
@@ -70,6 +71,10 @@ impl LossyProxy {
             scope.spawn(|| {
                 pass(client, server, |request| {
                     renews.fetch_or(contains(request, b"SET renewals"), Ordering::Relaxed);
+                    // Behind a pooler a read commits too, but it has no receipt.
+                    if contains(request, b"SET LOCAL jit") {
+                        is_read.store(!contains(request, b"INTO receipts"), Ordering::Relaxed);
+                    }
                     request.ends_with(b"COMMIT\0") && loses(Loss::Commits)
                 });
             });
