@@ -61,7 +61,7 @@ MORE_THROUGH_HARBOR = {
 
 
 def reward(name, command, is_apart, time_limit=30):
-    """It follows docs/guides/training-loop.md, and lets every error through that the recipe there would not score."""
+    """It follows the guide to a training loop, and raises each error that gets no score there."""
     sandbox = grader = aenv.Sandbox.start("tiny", timeout=1800)
     sandbox.exec("mkdir /app; echo root:x:0:0::/:/bin/sh > /etc/passwd")
     shell = sandbox.session(cwd="/app")
