@@ -13,6 +13,7 @@ use crate::nft::Address::{Destination, Source};
 use crate::nft::Side::{In, Out};
 use crate::nft::{Batch, Hook, Rule, State, rule};
 use crate::policy::{HTTP, HTTPS, Policy};
+use crate::ranges::Ranges;
 use crate::veth::UPLINK;
 use crate::{proxy, relay};
 
@@ -45,7 +46,9 @@ impl Firewall {
         batch.notes(u32::try_from(MOST_REFUSED).unwrap_or(u32::MAX));
         batch.refusal([from_guest().tcp_first().note(), from_guest().udp().note()]);
         batch.chain("egress", None, refusals(policy));
+        batch.chain("host", None, []);
         let limits = [
+            rule().jump("host"),
             rule().faster_than(NEW_CONNECTIONS_A_SECOND, MOST_CONNECTIONS).drop(),
             rule().open_over(MOST_CONNECTIONS).refuse(),
         ];
@@ -94,6 +97,13 @@ impl Firewall {
         let mut batch = Batch::new(TABLE);
         batch.replace("egress", refusals(policy));
         batch.replace("divert", diversions(policy, &self.mirrors));
+        batch.commit(&mut self.netfilter)
+    }
+
+    /// Refuses new connections to `addresses`, which replace those of an earlier call.
+    pub fn close_host(&mut self, addresses: &Ranges) -> io::Result<()> {
+        let mut batch = Batch::new(TABLE);
+        batch.replace("host", [rule().within(Destination, addresses).refuse()]);
         batch.commit(&mut self.netfilter)
     }
 

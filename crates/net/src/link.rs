@@ -19,6 +19,7 @@ use crate::mirrors::Mirrors;
 use crate::namespace::Namespace;
 use crate::netlink::{Socket, route, sockets};
 use crate::policy::{InvalidEgress, Policy};
+use crate::ranges::Ranges;
 use crate::slot::Slot;
 use crate::veth::Veth;
 use crate::{blocking, namespace, tap};
@@ -120,7 +121,7 @@ impl Link {
         shared: &Arc<Shared>,
         namespace: Arc<Namespace>,
         veth: Veth,
-        firewall: Firewall,
+        mut firewall: Firewall,
     ) -> Result<Link, TakeError> {
         let (changes, working) = namespace.enter(tap::changes).map_err(TakeError::Tap)?;
         let (working, tap_working) = watch::channel(working);
@@ -129,13 +130,20 @@ impl Link {
             Dialer { namespace: Arc::downgrade(&namespace), tap_working, ended: ended.clone() };
         let (slot, _end) = (veth.slot, ended.clone().drop_guard());
         let (teardowns, held_namespace) = (shared.teardowns.clone(), namespace.clone());
+        let mut gained = shared.host.gained.subscribe();
+        let addresses = gained.borrow_and_update().clone();
+        if !addresses.is_empty() {
+            firewall.close_host(&addresses).map_err(TakeError::Firewall)?;
+        }
+        let firewall = Arc::new(Mutex::new(firewall));
+        let host = follow_host(gained, firewall.clone());
         shared.tasks.spawn(async move {
-            ended.run_until_cancelled(tap::follow(changes, working)).await;
+            let following = async { tokio::join!(tap::follow(changes, working), host) };
+            ended.run_until_cancelled(following).await;
             ended.cancelled().await;
             let _permit = teardowns.acquire().await;
             blocking(move || tear_down(&held_namespace, veth)).await;
         });
-        let firewall = Arc::new(Mutex::new(firewall));
         Ok(Link { namespace, slot, dialer, firewall, shared: shared.clone(), _end })
     }
 
@@ -188,6 +196,15 @@ impl Link {
             Ok(())
         })
         .await
+    }
+}
+
+async fn follow_host(mut gained: watch::Receiver<Ranges>, firewall: Arc<Mutex<Firewall>>) {
+    while gained.changed().await.is_ok() {
+        let (addresses, firewall) = (gained.borrow_and_update().clone(), firewall.clone());
+        if let Err(error) = blocking(move || firewall.lock().close_host(&addresses)).await {
+            tracing::warn!(%error, "cannot add the host's new addresses to a sandbox's firewall");
+        }
     }
 }
 

@@ -219,11 +219,12 @@ async fn fill(shared: Arc<Shared>, pool: Arc<Pool>) {
 }
 
 /// Puts our rules back whenever a reload of the host's firewall has flushed them with the rest.
+/// It also keeps the host's addresses current, for the sandboxes' own rules to close meanwhile.
 async fn repair(host: Arc<Host>) {
     loop {
         sleep(FIREWALL_CHECK).await;
         let host = host.clone();
-        if let Err(error) = blocking(move || host.repair()).await {
+        if let Err(error) = blocking(move || host.repair().and(host.read_addresses())).await {
             tracing::warn!(%error, "cannot check the host's firewall");
             sleep(RETRY).await;
         }

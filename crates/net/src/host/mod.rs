@@ -7,13 +7,16 @@ mod table;
 use std::collections::BTreeSet;
 use std::io;
 
+use ipnet::Ipv4Net;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
+use tokio::sync::watch;
 
-use crate::bans::Bans;
+use crate::bans::{Bans, host_addresses};
 use crate::namespace::Namespace;
 use crate::netlink::{Socket, route};
 use crate::nft::{Batch, Hook};
+use crate::ranges::Ranges;
 use crate::slot::Slot;
 
 /// Starts the name of each server's table.
@@ -24,6 +27,8 @@ const TABLE_PREFIX: &str = "aenv-";
 pub struct Host {
     pub namespace: Namespace,
     pub bans: Bans,
+    /// The public addresses that the host has gained since `bans` was made.
+    pub gained: watch::Sender<Ranges>,
     /// The interface group of this server's veths: its rules match on it, and it outlives a crash.
     pub group: u32,
     table: String,
@@ -58,6 +63,7 @@ impl Host {
         let host = Host {
             namespace,
             bans,
+            gained: watch::Sender::default(),
             group,
             table: format!("{TABLE_PREFIX}{instance}"),
             slots: Mutex::new(leftovers.clone()),
@@ -93,6 +99,15 @@ impl Host {
             (*seen, *warnings) = (current, found);
             Ok(())
         })
+    }
+
+    pub fn read_addresses(&self) -> io::Result<()> {
+        let all = Ranges::of(self.namespace.enter(host_addresses)?.into_iter().map(Ipv4Net::from));
+        let gained = all.without(&self.bans.banned).without(&self.bans.open);
+        if *self.gained.borrow() != gained {
+            self.gained.send_replace(gained);
+        }
+        Ok(())
     }
 
     pub fn restore(&self) {

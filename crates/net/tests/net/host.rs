@@ -61,7 +61,8 @@ fn a_host_routes_only_for_sandboxes_until_another_program_turns_forwarding_on() 
         let fd = std::os::fd::AsRawFd::as_raw_fd(&neighbour.0);
         world.host.sh(&format!(
             "ip link add lan type veth peer name lan netns /proc/{}/fd/{fd}
-             ip address add 192.0.2.1/24 dev lan; ip link set lan up",
+             ip address add 192.0.2.1/24 dev lan; ip link set lan up
+             echo 0 > /proc/sys/net/ipv4/conf/lan/forwarding",
             std::process::id()
         ));
         neighbour.sh("ip address add 192.0.2.2/24 dev lan; ip link set lan up
@@ -122,6 +123,31 @@ fn the_rules_come_back_after_the_hosts_firewall_is_reloaded() {
         until("the rules return", || world.host.sh("iptables-nft -S").contains("aenv+")).await;
         assert!(sandbox.reaches(API).await && !sandbox.reaches(HOST).await);
         assert!(world.host.sh("nft list table ip aenv_guard").contains("drop"));
+    });
+}
+
+#[test]
+fn an_address_that_the_host_gains_is_closed_without_the_hosts_rules() {
+    const GAINED: &str = "192.0.2.77";
+    world(async |world| {
+        let network = world.network().await;
+        let earlier = Sandbox::start(&network, &Egress::default()).await;
+        world.host.sh(&format!("ip address add {GAINED}/32 dev lo"));
+        serve_echo(world.host.listen(GAINED, ECHO));
+        let rules = || Namespace::of(earlier.link.namespace()).sh("nft list chain ip aenv host");
+        until("the sandbox's rules have it", || rules().contains(GAINED)).await;
+        let later = Sandbox::start(&network, &Egress::default()).await;
+
+        // Unlike a flush of all rules, the server does not repair this.
+        let tables = world.host.sh("nft list tables");
+        let table = tables.split_whitespace().find(|name| name.starts_with("aenv-")).unwrap();
+        world.host.sh(&format!("nft flush chain ip {table} input"));
+        assert!(!earlier.reaches(GAINED).await && !later.reaches(GAINED).await);
+        assert!(later.reaches(API).await);
+
+        // With that rule gone too, nothing else stands in the way.
+        Namespace::of(later.link.namespace()).sh("nft flush chain ip aenv host");
+        assert!(later.reaches(GAINED).await);
     });
 }
 
