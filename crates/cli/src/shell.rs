@@ -96,7 +96,11 @@ pub async fn start(client: &Client, args: StartArgs, global: &Global) -> Result<
             from_image(client, Image::new(image, args.cpu, args.memory)?, options).await?
         }
         None => match client.create(&args.name, options).await {
-            Err(error) if error.status() == Some(StatusCode::NOT_FOUND) => {
+            // What is missing may also be a volume or a drive.
+            Err(error)
+                if error.status() == Some(StatusCode::NOT_FOUND)
+                    && error.message().contains(&args.name) =>
+            {
                 let image = format!("for an image, run `aenv start --image {}`", args.name);
                 let hints = Vec::from_iter(error.hint().into_iter().chain([&*image]));
                 return Err(hinted(error.message(), hints.join("; ")));
