@@ -3,7 +3,7 @@
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { Failure, now, path, post, send } from "./api.js";
 import { refresh } from "./poll.js";
-import { address, html, problem, submitted } from "./ui.js";
+import { address, faint, html, problem, submitted } from "./ui.js";
 
 /**
  * With children, it first shows them as a form to confirm. A failure is shown in the same dialog.
@@ -44,7 +44,7 @@ export function Action({ name, act, loses, children }) {
 /** @param {string} before @param {Sandbox} [like] A sandbox that does the same at its timeout. */
 const minutes = (before, like) =>
   html`<label>${before} <input name="minutes" type="number" min="1" max="525600" defaultValue="30" required /> minutes</label>
-    <p class="faint">${like ? `It is then ${atTimeout(like)}.` : "It then times out as its parent would have."}</p>`;
+    ${faint(like ? `It is then ${atTimeout(like)}.` : "It then times out as its parent would have.")}`;
 
 /** @param {Sandbox} it */
 export const atTimeout = (it) => (it.lifecycle.onTimeout === "kill" ? "deleted" : "paused");
@@ -85,7 +85,7 @@ export function sandboxActions(it) {
   return html`${byState}${fork(`${url}/fork`, it)}
     <${Action} name="Checkpoint" act=${checkpoint}>
       <label>Name <input name="name" /></label>
-      <p class="faint">A checkpoint without a name expires once its tree has no sandbox.</p>
+      ${faint("A checkpoint without a name expires once its tree has no sandbox.")}
     <//>
     <${Action} name="Delete" act=${() => send(url, { method: "DELETE" })} loses>
       <p>This deletes the memory and the disk of ${it.sandboxID}. It cannot be undone.</p>

@@ -2,7 +2,7 @@
 
 import { useEffect, useState } from "preact/hooks";
 import { Failure, read, sleep } from "./api.js";
-import { html, problem } from "./ui.js";
+import { faint, html, problem } from "./ui.js";
 
 const EVERY = 3000;
 /** These seldom change, and each would be a line in the server's log. */
@@ -68,8 +68,7 @@ export function usePoll(url, { headers, parse = JSON.parse } = {}) {
  * @param {Poll<T>} poll @param {(data: T) => unknown} draw
  */
 export function loaded({ data, at, error }, draw) {
-  if (data === undefined)
-    return error ? problem(error.message) : html`<p class="faint">Loading…</p>`;
+  if (data === undefined) return error ? problem(error.message) : faint("Loading…");
   const warning =
     error && problem(`Not updated since ${at?.toLocaleTimeString()}: ${error.message}.`);
   return html`<div>${warning}<div class=${error ? "stale" : ""}>${draw(data)}</div></div>`;

@@ -32,6 +32,7 @@ pub(crate) fn routes() -> Router {
         "tree.js" "ui.js" "vendor/addon-fit.mjs" "vendor/hooks.mjs" "vendor/htm.mjs"
         "vendor/preact.mjs" "vendor/xterm.css" "vendor/xterm.mjs"
     );
+    let policy = policy();
     let redirect = get(async || Redirect::temporary("/dashboard/"));
     let start = Router::new().route("/", redirect.clone()).route("/dashboard", redirect);
     files.into_iter().chain([("", PAGE)]).fold(start, |routes, (name, text)| {
@@ -42,7 +43,7 @@ pub(crate) fn routes() -> Router {
         };
         let headers = [
             (header::CONTENT_TYPE, format!("text/{kind}; charset=utf-8")),
-            (header::CONTENT_SECURITY_POLICY, policy()),
+            (header::CONTENT_SECURITY_POLICY, policy.clone()),
             (header::X_CONTENT_TYPE_OPTIONS, "nosniff".to_owned()),
             (header::CACHE_CONTROL, "no-cache".to_owned()),
         ];
