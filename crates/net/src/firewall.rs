@@ -46,6 +46,7 @@ impl Firewall {
         batch.notes(u32::try_from(MOST_REFUSED).unwrap_or(u32::MAX));
         batch.refusal([from_guest().tcp_first().note(), from_guest().udp().note()]);
         batch.chain("egress", None, refusals(policy));
+        // `close_host` fills this, and every new connection to the outside passes through it.
         batch.chain("host", None, []);
         let limits = [
             rule().jump("host"),

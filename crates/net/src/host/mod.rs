@@ -101,6 +101,7 @@ impl Host {
         })
     }
 
+    /// Updates `gained`, which each link follows in its own firewall.
     pub fn read_addresses(&self) -> io::Result<()> {
         let all = Ranges::of(self.namespace.enter(host_addresses)?.into_iter().map(Ipv4Net::from));
         let gained = all.without(&self.bans.banned).without(&self.bans.open);

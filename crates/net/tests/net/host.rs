@@ -138,7 +138,7 @@ fn an_address_that_the_host_gains_is_closed_without_the_hosts_rules() {
         until("the sandbox's rules have it", || rules().contains(GAINED)).await;
         let later = Sandbox::start(&network, &Egress::default()).await;
 
-        // Unlike a flush of all rules, the server does not repair this.
+        // The server would repair a flush of all rules, but does not notice one emptied chain.
         let tables = world.host.sh("nft list tables");
         let table = tables.split_whitespace().find(|name| name.starts_with("aenv-")).unwrap();
         world.host.sh(&format!("nft flush chain ip {table} input"));
